@@ -1,0 +1,80 @@
+package host
+
+import "net/netip"
+
+// A Link is a network interface.
+type Link struct {
+	Index, Master int
+	Name          string
+	Bridge        bool
+}
+
+// A LinkAddress is an interface address as the kernel reports it.
+type LinkAddress struct {
+	Link   int
+	Addr   netip.Addr
+	Subnet netip.Prefix
+}
+
+// An Action is what a route or a rule does with a packet.
+type Action uint8
+
+// The actions that the rules for obstacles tell apart.
+const (
+	Forward Action = iota // send it on, or look it up in a table
+	Deliver               // local, broadcast, anycast or multicast
+	Reject                // unreachable, blackhole or prohibit
+	Pass                  // throw, goto or nop: leave it to a later rule
+)
+
+// A Hop is one way out for a route. Addr is invalid for an on-link route.
+type Hop struct {
+	Addr netip.Addr
+	Link int
+}
+
+// A Route is an entry of any routing table.
+type Route struct {
+	Dst       netip.Prefix
+	Hops      []Hop
+	Table     uint32
+	Action    Action
+	LinkScope bool
+	// Implicit marks a route that the kernel added for an interface address.
+	Implicit bool
+}
+
+// A Rule is a routing policy rule.
+type Rule struct {
+	To              netip.Prefix // zero-length if the rule has no "to"
+	Priority, Table uint32
+	Action          Action
+	Inverted        bool
+	// Selective marks a rule that also matches on a source, mark or the like.
+	Selective bool
+}
+
+// A Socket is an established TCP socket of the host.
+type Socket struct {
+	Cookie        uint64
+	Local, Remote netip.Addr
+}
+
+// A Flow is a tracked connection. Under NAT the reply's addresses differ from
+// the original's.
+type Flow struct {
+	ID                 uint32
+	Src, Dst           netip.Addr
+	ReplySrc, ReplyDst netip.Addr
+	Replied            bool
+	Handshaken         bool // a TCP handshake was completed
+}
+
+// An Event is one change announced by the kernel. At most one of the pointers
+// is set, and none for a change of a rule or a nexthop object.
+type Event struct {
+	Link    *Link
+	Address *LinkAddress
+	Route   *Route
+	Removed bool
+}

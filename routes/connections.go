@@ -1,0 +1,105 @@
+package routes
+
+import (
+	"encoding/binary"
+	"errors"
+	"net/netip"
+	"os"
+	"strconv"
+	"strings"
+
+	"github.com/vishvananda/netlink/nl"
+	"golang.org/x/sys/unix"
+
+	"safe-ipam/internal/host"
+)
+
+// Sockets lists the host's established TCP sockets. UDP is left out, because
+// connecting a UDP socket proves nothing about the other end.
+func Sockets() ([]host.Socket, error) {
+	const (
+		requestLen, replyLen = 56, 72 // struct inet_diag_req_v2 and inet_diag_msg
+		established          = 1 << 1
+	)
+	sockets := []host.Socket{}
+	for _, family := range []struct {
+		number  byte
+		addrLen int
+	}{{unix.AF_INET, 4}, {unix.AF_INET6, 16}} {
+		request := make([]byte, requestLen)
+		request[0], request[1] = family.number, unix.IPPROTO_TCP
+		binary.NativeEndian.PutUint32(request[4:], established)
+		err := dump(unix.NETLINK_SOCK_DIAG, nl.SOCK_DIAG_BY_FAMILY, request, replyLen, func(msg []byte) {
+			sockets = append(sockets, host.Socket{
+				Local:  addrOf(msg[8:][:family.addrLen]).Unmap(),
+				Remote: addrOf(msg[24:][:family.addrLen]).Unmap(),
+				Cookie: binary.NativeEndian.Uint64(msg[44:]),
+			})
+		})
+		if err != nil {
+			return nil, err
+		}
+	}
+	return sockets, nil
+}
+
+// Flows streams the connections that the kernel tracks. It costs about ten
+// milliseconds even when there are none, so no request may wait for it.
+func Flows(yield func(host.Flow)) error {
+	const (
+		request            = unix.NFNL_SUBSYS_CTNETLINK<<8 | nl.IPCTNL_MSG_CT_GET
+		seenReply, assured = 1 << 1, 1 << 2 // IPS_SEEN_REPLY and IPS_ASSURED
+	)
+	err := dump(unix.NETLINK_NETFILTER, request, make([]byte, nl.SizeofNfgenmsg), nl.SizeofNfgenmsg, func(msg []byte) {
+		var (
+			flow     host.Flow
+			status   uint32
+			protocol byte
+		)
+		for kind, value := range attributes(msg[nl.SizeofNfgenmsg:]) {
+			switch {
+			case kind == nl.CTA_TUPLE_ORIG:
+				flow.Src, flow.Dst, protocol = parseTuple(value)
+			case kind == nl.CTA_TUPLE_REPLY:
+				flow.ReplySrc, flow.ReplyDst, _ = parseTuple(value)
+			case kind == nl.CTA_STATUS && len(value) == 4:
+				status = binary.BigEndian.Uint32(value)
+			case kind == nl.CTA_ID:
+				flow.ID = uint32Of(value)
+			}
+		}
+		flow.Replied = status&seenReply != 0
+		flow.Handshaken = status&assured != 0 && protocol == unix.IPPROTO_TCP
+		if flow.Src.IsValid() && flow.ReplySrc.IsValid() {
+			yield(flow)
+		}
+	})
+	if errors.Is(err, nl.ErrDumpInterrupted) {
+		return nil // Flows always change, and a sample need not be exact.
+	}
+	return err
+}
+
+func parseTuple(b []byte) (src, dst netip.Addr, protocol byte) {
+	for part, b := range attributes(b) {
+		for kind, value := range attributes(b) {
+			switch {
+			case part == nl.CTA_TUPLE_IP && (kind == nl.CTA_IP_V4_SRC || kind == nl.CTA_IP_V6_SRC):
+				src = addrOf(value)
+			case part == nl.CTA_TUPLE_IP && (kind == nl.CTA_IP_V4_DST || kind == nl.CTA_IP_V6_DST):
+				dst = addrOf(value)
+			case part == nl.CTA_TUPLE_PROTO && kind == nl.CTA_PROTO_NUM && len(value) > 0:
+				protocol = value[0]
+			}
+		}
+	}
+	return src, dst, protocol
+}
+
+// FlowCount returns the number of tracked connections, or 0 if it cannot tell.
+// It is nearly free, and so says when Flows is worth calling.
+func FlowCount() int {
+	b, _ := os.ReadFile("/proc/sys/net/netfilter/nf_conntrack_count")
+	n, _ := strconv.Atoi(strings.TrimSpace(string(b)))
+	return n
+}

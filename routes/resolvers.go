@@ -1,0 +1,46 @@
+package routes
+
+import (
+	"errors"
+	"io/fs"
+	"net/netip"
+	"os"
+	"strings"
+
+	"safe-ipam/internal/host"
+)
+
+// surveyResolvers reads the name servers. The second file holds the servers
+// behind systemd-resolved's stub, and a managed plugin cannot see it.
+func surveyResolvers(survey *host.Survey) error {
+	var failures error
+	seen := map[netip.Addr]bool{}
+	for _, path := range []string{"/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"} {
+		conf, err := os.ReadFile(path)
+		if !errors.Is(err, fs.ErrNotExist) {
+			failures = errors.Join(failures, err)
+		}
+		for _, addr := range nameServers(string(conf)) {
+			if !seen[addr] {
+				seen[addr] = true
+				survey.Resolver(addr)
+			}
+		}
+	}
+	return failures
+}
+
+func nameServers(conf string) []netip.Addr {
+	var servers []netip.Addr
+	for line := range strings.Lines(strings.TrimPrefix(conf, "\ufeff")) {
+		if comment := strings.IndexAny(line, "#;"); comment >= 0 {
+			line = line[:comment]
+		}
+		if fields := strings.Fields(line); len(fields) >= 2 && fields[0] == "nameserver" {
+			if addr, err := netip.ParseAddr(fields[1]); err == nil {
+				servers = append(servers, addr.WithZone("").Unmap())
+			}
+		}
+	}
+	return servers
+}
