@@ -1,0 +1,123 @@
+// Package api defines what the command line asks of the plugin, and what it is
+// told. The JSON of the answers is also the output of --json, so a field may be
+// added but never renamed or removed.
+package api
+
+import (
+	"math/big"
+	"net/netip"
+	"time"
+
+	"safe-ipam/internal/host"
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/state"
+)
+
+// The command line's calls, beside Docker's on the plugin's socket.
+const (
+	PickPath        = "/SafeIPAM.Pick"
+	CheckPath       = "/SafeIPAM.Check"
+	StatusPath      = "/SafeIPAM.Status"
+	BeginRepairPath = "/SafeIPAM.BeginRepair"
+	RepairPath      = "/SafeIPAM.Repair"
+)
+
+// An Advisor answers questions about a host and reserves nothing. The plugin is
+// one; a command that cannot reach it runs its own.
+type Advisor interface {
+	Pick(PickRequest) (Verdict, error)
+	Check([]Pin) ([]Verdict, error)
+	Status() (Status, error)
+}
+
+// A PickRequest asks for a free subnet.
+type PickRequest struct {
+	Size  int            `json:"size,omitempty"`
+	IPv6  bool           `json:"ipv6,omitempty"`
+	Avoid []netip.Prefix `json:"avoid,omitempty"`
+}
+
+// A Pin is a subnet to be judged. With no subnet, only its options are.
+type Pin struct {
+	Subnet  string            `json:"subnet"`
+	Range   string            `json:"range,omitempty"`
+	Options map[string]string `json:"options,omitempty"`
+	// Replaces holds the subnets of the networks that the pin would replace, and
+	// Bridges their interfaces. They are not in its way.
+	Replaces []netip.Prefix `json:"replaces,omitempty"`
+	Bridges  []string       `json:"bridges,omitempty"`
+}
+
+// A Verdict is a decision on a subnet.
+type Verdict struct {
+	Subnet   netip.Prefix `json:"subnet,omitzero"`
+	Accepted bool         `json:"accepted"`
+	Refusal  string       `json:"refusal,omitempty"`
+	Warnings []string     `json:"warnings,omitempty"`
+	// Hinted says that the subnet overlaps something remembered.
+	Hinted bool `json:"hinted,omitempty"`
+	// Skipped lists the sources that could not be read.
+	Skipped []string `json:"skipped,omitempty"`
+}
+
+// Status is the plugin's view of the host and of itself.
+type Status struct {
+	Settings Settings `json:"settings"`
+	// BadSetting and BadState say why requests are being refused, if they are.
+	BadSetting string          `json:"bad_setting,omitempty"`
+	BadState   string          `json:"bad_state,omitempty"`
+	Pools      []PoolUse       `json:"pools"`
+	Networks   []NetworkUse    `json:"networks"`
+	Obstacles  []host.Obstacle `json:"obstacles"`
+	// Omitted counts the obstacles that were too many to list.
+	Omitted int          `json:"obstacles_omitted"`
+	Hints   []state.Hint `json:"hints"`
+	Skipped []string     `json:"skipped"`
+}
+
+// Settings are the settings in force.
+type Settings struct {
+	Pools        []settings.Pool `json:"pools"`
+	Exclude      []netip.Prefix  `json:"exclude"`
+	IgnoreRoutes []netip.Prefix  `json:"ignore_routes"`
+	AllowOverlap []netip.Prefix  `json:"allow_overlap"`
+	LogLevel     string          `json:"log_level"`
+}
+
+// The marks in a pool's map.
+const (
+	MarkGiven      = '#'
+	MarkRouted     = 'r'
+	MarkExcluded   = 'x'
+	MarkRemembered = 'm'
+	MarkFree       = '.'
+)
+
+// PoolUse counts a pool's blocks. Each counts once, in the first field that
+// applies to it.
+type PoolUse struct {
+	settings.Pool
+	Blocks     *big.Int `json:"blocks"`
+	Given      *big.Int `json:"given_out"`
+	Routed     *big.Int `json:"routed"`
+	Excluded   *big.Int `json:"excluded"`
+	Remembered *big.Int `json:"remembered"`
+	Free       *big.Int `json:"free"`
+	// Map has one mark for each of up to 64 equal parts of the pool.
+	Map string `json:"map"`
+}
+
+// NetworkUse describes a subnet that has been given out.
+type NetworkUse struct {
+	Subnet netip.Prefix `json:"subnet"`
+	Range  netip.Prefix `json:"range"`
+	// Names come from the engine. The plugin never learns them.
+	Names    []string  `json:"names"`
+	Networks int       `json:"networks"`
+	Used     int       `json:"addresses_used"`
+	Capacity *big.Int  `json:"addresses"`
+	LAN      bool      `json:"lan"`
+	Since    time.Time `json:"since"`
+	// Draining marks a subnet outside the current pools.
+	Draining bool `json:"draining"`
+}

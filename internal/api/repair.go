@@ -1,0 +1,84 @@
+package api
+
+import (
+	"cmp"
+	"net/netip"
+)
+
+// ChallengeOption carries a repair's token to the plugin by way of the engine,
+// in a request for a network that is always refused. Only the plugin that
+// issued the token refuses it with ChallengeAnswer, which proves that this
+// driver name on this engine leads to this plugin.
+const (
+	ChallengeOption = "com.docker.safe-ipam.challenge"
+	ChallengeAnswer = "safe-ipam answered its own check; no network is made"
+)
+
+// A Token names a repair that has begun. From then on the plugin notes what the
+// engine asks of it, and the repair leaves all of that alone.
+type Token string
+
+// A RepairRequest holds the engine's records, read after the token was issued.
+type RepairRequest struct {
+	Token   Token          `json:"token"`
+	DryRun  bool           `json:"dry_run"`
+	Subnets []EngineSubnet `json:"subnets"`
+	// Unsure holds the subnets of networks whose driver may or may not be this
+	// plugin.
+	Unsure []netip.Prefix `json:"unsure,omitempty"`
+}
+
+// An EngineSubnet is one subnet of one of the plugin's networks.
+type EngineSubnet struct {
+	Network string `json:"network"`
+	Bridge  string `json:"bridge,omitempty"`
+	LAN     bool   `json:"lan,omitempty"`
+	// Docker 20.10 shows Subnet and Gateway as they were asked for, so the one
+	// may be 0.0.0.0/26 and the other absent.
+	Subnet  netip.Prefix `json:"subnet"`
+	Range   netip.Prefix `json:"range,omitzero"`
+	Gateway netip.Addr   `json:"gateway,omitzero"`
+	// InUse holds the addresses of endpoints, and the auxiliary ones.
+	InUse []netip.Addr `json:"in_use,omitempty"`
+	// Fixed holds those that are asked for by value, by stopped containers too.
+	Fixed []netip.Addr `json:"fixed,omitempty"`
+}
+
+// CouldBe reports whether what the engine shows of a subnet fits the real one.
+func CouldBe(shown, subnet netip.Prefix) bool {
+	if !shown.Addr().IsUnspecified() {
+		return shown.Overlaps(subnet)
+	}
+	return shown.Addr().BitLen() == subnet.Addr().BitLen() && cmp.Or(shown.Bits(), subnet.Bits()) == subnet.Bits()
+}
+
+// An Action is what a repair does about one difference.
+type Action string
+
+// The actions. Keep changes nothing.
+const (
+	Free    Action = "free"
+	Restore Action = "restore"
+	Keep    Action = "keep"
+)
+
+// A Step is one difference between the plugin and the engine.
+type Step struct {
+	Action  Action       `json:"action"`
+	Subnet  netip.Prefix `json:"subnet"`
+	Address netip.Addr   `json:"address,omitzero"`
+	Reason  string       `json:"reason"`
+}
+
+// Changes reports whether the step alters the state.
+func (s Step) Changes() bool {
+	return s.Action != Keep
+}
+
+// String describes the step in one line.
+func (s Step) String() string {
+	if s.Address.IsValid() {
+		return string(s.Action) + " address " + s.Address.String() + " in " + s.Subnet.String() + ": " + s.Reason
+	}
+	return string(s.Action) + " pool " + s.Subnet.String() + ": " + s.Reason
+}

@@ -1,0 +1,169 @@
+// Package settings parses what the operator configures.
+package settings
+
+import (
+	"fmt"
+	"net/netip"
+	"strings"
+	"unicode"
+
+	"github.com/sirupsen/logrus"
+
+	"safe-ipam/internal/text"
+)
+
+// A Name is a setting's environment variable.
+type Name string
+
+// The settings.
+const (
+	Pools        Name = "POOLS"
+	Exclude      Name = "EXCLUDE"
+	IgnoreRoutes Name = "IGNORE_ROUTES"
+	AllowOverlap Name = "ALLOW_OVERLAP"
+	LogLevel     Name = "LOG_LEVEL"
+)
+
+// Names lists the settings in the order of the manual.
+func Names() []Name {
+	return []Name{Pools, Exclude, IgnoreRoutes, AllowOverlap, LogLevel}
+}
+
+// Flag returns the name of the setting's command-line flag.
+func (n Name) Flag() string {
+	return strings.ReplaceAll(strings.ToLower(string(n)), "_", "-")
+}
+
+// Description says in one line what the setting does.
+func (n Name) Description() string {
+	return map[Name]string{
+		Pools:        "where blocks come from, in order: CIDR or base=CIDR,size=N",
+		Exclude:      "ranges in use that the host cannot see: never chosen, and refused as pins",
+		IgnoreRoutes: "route destinations, matched exactly, that are not obstacles",
+		AllowOverlap: "pins inside these ranges behave as with allow-overlap=true",
+		LogLevel:     "debug, info, warning or error (default info)",
+	}[n]
+}
+
+// Raw holds settings as they were typed. Empty means the default.
+type Raw map[Name]string
+
+// Settings are the parsed settings.
+type Settings struct {
+	// Pools has the defaults for IPv4 filled in. The default for IPv6 is made
+	// for each installation, so it is part of the state.
+	Pools        []Pool
+	Exclude      []netip.Prefix
+	IgnoreRoutes []netip.Prefix
+	AllowOverlap []netip.Prefix
+	LogLevel     logrus.Level
+	// Err names every bad setting and its likely fix. The rest still holds,
+	// because a bad setting must not stop existing networks.
+	Err error
+}
+
+// Parse never fails: see Settings.Err.
+func Parse(raw Raw) Settings {
+	var problems []string
+	note := func(name Name, err error) {
+		if err != nil {
+			problems = append(problems, fmt.Sprintf("bad setting %s: %v", name, err))
+		}
+	}
+	list := func(name Name) []netip.Prefix {
+		prefixes, err := ParseList(raw[name])
+		note(name, err)
+		return prefixes
+	}
+
+	var s Settings
+	var err error
+	s.Pools, err = parsePools(raw[Pools])
+	note(Pools, err)
+	s.Exclude, s.IgnoreRoutes, s.AllowOverlap = list(Exclude), list(IgnoreRoutes), list(AllowOverlap)
+	s.LogLevel, err = parseLevel(raw[LogLevel])
+	note(LogLevel, err)
+	if problems != nil {
+		s.Err = fmt.Errorf("%s", strings.Join(problems, "; "))
+	}
+	return s
+}
+
+func parseLevel(value string) (logrus.Level, error) {
+	name := strings.Join(fields(value), " ")
+	if name == "" {
+		return logrus.InfoLevel, nil
+	}
+	level, err := logrus.ParseLevel(name)
+	if err != nil {
+		return logrus.InfoLevel, fmt.Errorf("%s is not a level: use debug, info, warning or error", text.Quote(value))
+	}
+	return level, nil
+}
+
+// quotes holds the marks that shells, env files and word processors leave
+// around a value.
+const quotes = "\"'“”‘’"
+
+// fields splits a list, and drops quotes and brackets around it or its entries.
+func fields(list string) []string {
+	return strings.FieldsFunc(list, func(r rune) bool {
+		return unicode.IsSpace(r) || strings.ContainsRune(",;[]\ufeff"+quotes, r)
+	})
+}
+
+// ParseList parses a list of ranges.
+func ParseList(list string) ([]netip.Prefix, error) {
+	var prefixes []netip.Prefix
+	for _, field := range fields(list) {
+		p, err := ParseRange(field)
+		if err != nil {
+			return nil, err
+		}
+		prefixes = append(prefixes, p)
+	}
+	return prefixes, nil
+}
+
+// ParseRange parses a CIDR, or a bare address as that one address.
+func ParseRange(s string) (netip.Prefix, error) {
+	p, err := ParseSubnet(s)
+	if err == nil && p != p.Masked() {
+		return netip.Prefix{}, fmt.Errorf("%s has host bits set: did you mean %s?", p, p.Masked())
+	}
+	return p, err
+}
+
+// ParseSubnet is ParseRange for what the engine passes on, where host bits are
+// allowed. It leaves them set.
+func ParseSubnet(s string) (netip.Prefix, error) {
+	address, _, hasLength := strings.Cut(s, "/")
+	addr, err := netip.ParseAddr(address)
+	switch {
+	case err != nil:
+		return netip.Prefix{}, fmt.Errorf("%s is not an address or a CIDR: %s", text.Quote(s), guess(s))
+	case addr.Zone() != "":
+		return netip.Prefix{}, fmt.Errorf("%s has a zone: drop the %% and the interface", text.Quote(s))
+	case addr.Is4In6():
+		return netip.Prefix{}, fmt.Errorf("%s is IPv4 written as IPv6: write it as %s", text.Quote(s), addr.Unmap())
+	case !hasLength:
+		return netip.PrefixFrom(addr, addr.BitLen()), nil
+	}
+	p, err := netip.ParsePrefix(s)
+	if err != nil {
+		return netip.Prefix{}, fmt.Errorf("%s has a bad prefix length: use a number from 0 to %d", text.Quote(s), addr.BitLen())
+	}
+	return p, nil
+}
+
+// guess suggests a fix for a range that does not parse, such as 10/8.
+func guess(s string) string {
+	address, length, _ := strings.Cut(s, "/")
+	for range 3 {
+		address += ".0"
+		if p, err := netip.ParsePrefix(address + "/" + length); err == nil {
+			return fmt.Sprintf("did you mean %s?", p.Masked())
+		}
+	}
+	return "write it like 10.20.0.0/16 or fd12:3456::/48"
+}

@@ -1,0 +1,213 @@
+package ipam
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"go4.org/netipx"
+
+	"safe-ipam/internal/ranges"
+	"safe-ipam/internal/state"
+)
+
+// An AddressRequest asks for an address in a pool.
+type AddressRequest struct {
+	Pool state.PoolID
+	// Addr is the address that is wanted, or invalid for any.
+	Addr    netip.Addr
+	Gateway bool
+	// Serial asks for the next free address after the last one given.
+	Serial bool
+	// Endpoint says that the engine named a container, as Docker 29 does.
+	Endpoint bool
+}
+
+// RequestAddress gives out an address, and says why it is that one.
+func (a *Allocator) RequestAddress(req AddressRequest) (addr netip.Addr, reason string, err error) {
+	p := a.pools[req.Pool]
+	if p == nil {
+		cause := "as happens after the plugin is reinstalled"
+		if a.meta.SetAside != "" {
+			cause = "because its state file was damaged and set aside as " + a.meta.SetAside
+		}
+		return addr, "", refusef("safe-ipam has no record of subnet %s, %s, and cannot tell which addresses are free; %s", req.Pool.Subnet, cause, repairCommand)
+	}
+	delete(a.unconfirmed, p.ID.Subnet)
+	auxiliary := a.auxiliary(p, req)
+
+	addr, reason = req.Addr, "asked for by value"
+	if !addr.IsValid() && req.Gateway && p.LAN {
+		addr, reason = a.lanGateway(p), "the router of this LAN"
+	}
+	automatic := !addr.IsValid()
+	if automatic {
+		addr, reason, err = a.freeAddress(p, req.Serial)
+	} else {
+		err = a.vet(p, addr, req.Gateway, auxiliary)
+	}
+	if err != nil {
+		return netip.Addr{}, "", err
+	}
+
+	var change state.Change
+	old, recorded := a.leases[addr]
+	if req.Gateway {
+		record := p.Pool
+		record.Gateways = append(slices.Clip(record.Gateways), addr)
+		change.Put.Pools = []state.Pool{record}
+		if recorded {
+			change.Delete.Leases = []state.Lease{old.record(addr)}
+		}
+	} else {
+		change.Put.Leases = []state.Lease{{Addr: addr, Pool: p.ID, Held: true, Fixed: !automatic || old.fixed, Boot: a.cfg.Boot, Since: a.cfg.Now()}}
+	}
+	if err := a.commit(change); err != nil {
+		return netip.Addr{}, "", err
+	}
+	a.touchAddress(p.ID, addr, req.Gateway)
+	if automatic {
+		p.cursor = addr.Next()
+	}
+	if p.setUp = (time.Time{}); req.Gateway || auxiliary {
+		p.setUp = a.cfg.Now()
+	}
+	return addr, reason, nil
+}
+
+// auxiliary reports whether req is for an --aux-address, which may well be the
+// host's own, and not for a container's --ip, which must not be.
+//
+// Docker 20.10 words the two alike. But it asks for auxiliary addresses in the
+// same breath as for the pool and the gateway, sooner than it can finish the
+// network and create a container.
+func (a *Allocator) auxiliary(p *pool, req AddressRequest) bool {
+	const breath = 30 * time.Millisecond
+	return req.Addr.IsValid() && !req.Gateway && !req.Endpoint && a.cfg.Now().Sub(p.setUp) < breath
+}
+
+// usable returns the addresses of a subnet that can be given out, as the built-in
+// driver has it: all but the first and, in IPv4, the last, except that an IPv4
+// /31 or /32 loses none.
+func usable(subnet netip.Prefix) netipx.IPRange {
+	all := netipx.RangeOfPrefix(subnet)
+	switch {
+	case subnet.Addr().Is6():
+		return netipx.IPRangeFrom(all.From().Next(), all.To())
+	case subnet.Bits() < 31:
+		return netipx.IPRangeFrom(all.From().Next(), all.To().Prev())
+	}
+	return all
+}
+
+// dynamic returns the addresses that a pool gives out unasked.
+func dynamic(id state.PoolID) netipx.IPRange {
+	from, to, limits := id.Range.Addr(), netipx.PrefixLastIP(id.Range), usable(id.Subnet)
+	if !limits.Contains(from) {
+		from = from.Next()
+	}
+	if !limits.Contains(to) {
+		to = to.Prev()
+	}
+	return netipx.IPRangeFrom(from, to)
+}
+
+func (a *Allocator) freeAddress(p *pool, serial bool) (addr netip.Addr, reason string, err error) {
+	span, reason := dynamic(p.ID), "the lowest free address"
+	spans := []netipx.IPRange{span}
+	if serial && span.Contains(p.cursor) {
+		spans, reason = []netipx.IPRange{netipx.IPRangeFrom(p.cursor, span.To()), span}, "the next free address"
+	}
+	reserved := addrSet(p.Reserved)
+	// A fixed address is left for last, or a sibling that starts first after a
+	// reboot would take it.
+	for _, avoid := range []*ranges.Set{&a.shunned, &a.taken} {
+		for _, span := range spans {
+			if free, ok := ranges.FirstFree(span, p.ID.Subnet.Addr().BitLen(), avoid, reserved); ok {
+				return free.Addr(), reason, nil
+			}
+		}
+		reason = "a stopped container's fixed address, since no other is left"
+	}
+	return addr, "", refusef("no address is free in %s; stop some containers or make the network larger, and if fewer are running than it holds, %s", p.ID.Range, repairCommand)
+}
+
+// lanGateway returns the gateway that a LAN already has, if any is known.
+func (a *Allocator) lanGateway(p *pool) netip.Addr {
+	if p.Router.IsValid() {
+		return p.Router
+	}
+	for _, other := range a.overlappingPools(p.ID.Subnet) {
+		if i := slices.IndexFunc(other.Gateways, usable(p.ID.Subnet).Contains); i >= 0 && other.LAN {
+			return other.Gateways[i]
+		}
+	}
+	return netip.Addr{}
+}
+
+// vet decides on an address that is asked for by value.
+func (a *Allocator) vet(p *pool, addr netip.Addr, gateway, auxiliary bool) error {
+	subnet, l := p.ID.Subnet, a.leases[addr]
+	// No container survives a reboot, but a release can be lost in one.
+	earlierBoot := l.boot != 0 && a.cfg.Boot != 0 && l.boot != a.cfg.Boot
+	var cause string
+	switch {
+	case !subnet.Contains(addr):
+		cause = fmt.Sprintf("is outside subnet %s; choose one inside it", subnet)
+	case gateway && addr == p.Router:
+		// The router is a fact of the LAN, even at its first address.
+		if l.held && !earlierBoot {
+			cause = "is the router of this LAN, but is in use; remove the container or the auxiliary address that has it, or " + repairCommand
+		}
+	case !usable(subnet).Contains(addr):
+		cause = fmt.Sprintf("is the network or broadcast address of %s; choose another", subnet)
+	case a.gateways[addr] > 0 && (!gateway || !p.LAN):
+		cause = fmt.Sprintf("is already in use as the gateway of %s; choose another, or if that network is gone, %s", subnet, repairCommand)
+	case l.held && !earlierBoot:
+		cause = fmt.Sprintf("is already in use in %s; choose another, or if no container has it, %s", subnet, repairCommand)
+	case !gateway && !auxiliary && a.isNeighbour(p, addr):
+		cause = "belongs to this host or to a router on its LAN, and is never given to a container; choose another"
+	}
+	if cause != "" {
+		return refusef("address %s %s", addr, cause)
+	}
+	return nil
+}
+
+// isNeighbour reports whether addr is the host's or a next hop on p's LAN.
+func (a *Allocator) isNeighbour(p *pool, addr netip.Addr) bool {
+	if !slices.Contains(p.Reserved, addr) || a.latest == nil {
+		return slices.Contains(p.Reserved, addr)
+	}
+	current, _ := neighbours(p.ID.Subnet, a.latest)
+	return len(current) == 0 || addr == p.Router || slices.Contains(current, addr)
+}
+
+// ReleaseAddress takes an address back, and reports whether the pool held it.
+func (a *Allocator) ReleaseAddress(id state.PoolID, addr netip.Addr) (known bool, err error) {
+	p, l := a.pools[id], a.leases[addr]
+	gateway := p != nil && slices.Contains(p.Gateways, addr)
+	a.touchAddress(id, addr, gateway)
+
+	var change state.Change
+	switch {
+	case gateway:
+		record, i := p.Pool, slices.Index(p.Gateways, addr)
+		record.Gateways = slices.Delete(slices.Clone(p.Gateways), i, i+1)
+		change.Put.Pools = []state.Pool{record}
+	case p != nil && l.pool == p && l.held:
+		release(&change, l.record(addr))
+	default:
+		return false, nil
+	}
+	return true, a.commit(change)
+}
+
+func release(change *state.Change, l state.Lease) {
+	if l.Held = false; l.Fixed {
+		change.Put.Leases = append(change.Put.Leases, l)
+	} else {
+		change.Delete.Leases = append(change.Delete.Leases, l)
+	}
+}

@@ -1,0 +1,210 @@
+package ipam
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+
+	"safe-ipam/internal/host"
+	"safe-ipam/internal/ranges"
+	"safe-ipam/internal/state"
+)
+
+// A Grant is a subnet for a network.
+type Grant struct {
+	ID state.PoolID
+	// Reason says why it is this subnet.
+	Reason   string
+	Warnings []string
+
+	hinted    bool // it overlaps something remembered
+	doubtful  bool // see engineKeepsRejecting
+	tolerated []netip.Prefix
+}
+
+// Focus says what a snapshot must hold for these requests to be decided.
+func (a *Allocator) Focus(requests ...Request) host.Focus {
+	focus := host.Focus{Ignore: a.cfg.Settings.IgnoreRoutes}
+	for _, base := range a.sourceRanges() {
+		focus.Areas = append(focus.Areas, neighbourhood(base))
+	}
+	for _, req := range requests {
+		if req.pinned() {
+			focus.Subnets = append(focus.Subnets, req.pin.Subnet)
+		} else if req.prefer.IsValid() {
+			focus.Subnets = append(focus.Subnets, req.prefer)
+		}
+	}
+	return focus
+}
+
+func (a *Allocator) decide(req Request, snap *host.Snapshot) (Grant, error) {
+	if err := a.cfg.Settings.Err; err != nil {
+		return Grant{}, refusef("%v; no new network is made until that is mended with 'docker plugin set', or in the flags of 'safe-ipam serve'", err)
+	}
+	if req.pinned() {
+		return a.judge(req, req.pin, snap)
+	}
+
+	var passedOver string
+	if req.prefer.IsValid() {
+		grant, objection := a.examine(req, state.PoolID{Subnet: req.prefer, Range: req.prefer}, snap)
+		if route, rejected := engineRoute(snap, req.prefer, false); objection == nil && rejected && req.engineChecks {
+			passedOver = "lies under " + route.String() + ", where Docker rejects it"
+		} else if objection != nil {
+			passedOver = objection.cause
+		} else {
+			grant.Reason = "preferred, and safe as a pin"
+			return grant, nil
+		}
+	}
+	grant, err := a.choose(req, snap)
+	if err == nil && passedOver != "" {
+		grant.Reason += "; the preferred " + req.prefer.String() + " " + passedOver
+	}
+	return grant, err
+}
+
+// RequestPool decides on a request and gives the subnet out. Snap must be fresh,
+// and taken with the request's Focus.
+func (a *Allocator) RequestPool(req Request, snap *host.Snapshot) (Grant, error) {
+	grant, err := a.decide(req, snap)
+	if err != nil {
+		return Grant{}, err
+	}
+	record := state.Pool{ID: grant.ID, LAN: req.lan, Tolerated: grant.tolerated}
+	if shared := a.pools[grant.ID]; shared != nil {
+		record = shared.Pool
+	}
+	record.Networks++
+	record.Since = a.cfg.Now()
+	record, _ = withNeighbours(record, snap)
+
+	change := a.rememberKey(req.key, grant.ID.Subnet)
+	change.Put.Pools = []state.Pool{record}
+	if err := a.commit(change); err != nil {
+		return Grant{}, err
+	}
+	a.touchPool(grant.ID)
+	a.pools[grant.ID].setUp = a.cfg.Now()
+	if req.lan {
+		a.latest = nil // It may be older than the record.
+	}
+	if grant.doubtful && !req.lan {
+		a.unconfirmed[grant.ID.Subnet] = a.cfg.Now()
+	}
+	return grant, nil
+}
+
+// ReleasePool takes a subnet back from one network. It reports whether the pool
+// was known, and whether that was its last network.
+func (a *Allocator) ReleasePool(id state.PoolID) (known, gone bool, err error) {
+	a.touchPool(id)
+	delete(a.unconfirmed, id.Subnet)
+	p := a.pools[id]
+	if p == nil {
+		return false, false, nil
+	}
+	if p.Networks > 1 {
+		record := p.Pool
+		record.Networks--
+		// When a network fails half-made, the engine does not release its gateway.
+		record.Gateways = record.Gateways[:min(len(record.Gateways), record.Networks)]
+		return true, false, a.commit(state.Change{Put: state.Records{Pools: []state.Pool{record}}})
+	}
+	err = a.commit(state.Change{Delete: state.Records{Pools: []state.Pool{p.Pool}, Leases: a.leasesOf(p)}})
+	return true, err == nil, err
+}
+
+// ContainerSubnets returns the subnets given out, less those that are a LAN's.
+func (a *Allocator) ContainerSubnets() []netip.Prefix {
+	var subnets []netip.Prefix
+	for id, p := range a.pools {
+		if !p.LAN {
+			subnets = append(subnets, id.Subnet)
+		}
+	}
+	return subnets
+}
+
+// IsContainerSubnet reports whether id is given out, and not as part of a LAN.
+func (a *Allocator) IsContainerSubnet(id state.PoolID) bool {
+	return a.pools[id] != nil && !a.pools[id].LAN
+}
+
+const maxKeys = 1024
+
+// rememberKey returns the change that ties a key to subnet.
+func (a *Allocator) rememberKey(name string, subnet netip.Prefix) (change state.Change) {
+	old, known := a.keys[keyName{name, subnet.Addr().Is6()}]
+	if _, retrying := a.unconfirmed[old.Subnet]; name == "" || retrying {
+		return change
+	}
+	change.Put.Keys = []state.Key{{Name: name, Subnet: subnet, Used: a.cfg.Now()}}
+	if !known && len(a.keys) >= maxKeys {
+		change.Delete.Keys = []state.Key{slices.MinFunc(slices.Collect(maps.Values(a.keys)), func(k, l state.Key) int {
+			if inUse := a.given.Overlaps(k.Subnet); inUse != a.given.Overlaps(l.Subnet) {
+				return compareBools(inUse, !inUse)
+			}
+			return k.Used.Compare(l.Used)
+		})}
+	}
+	return change
+}
+
+// compareBools orders false before true.
+func compareBools(a, b bool) int {
+	switch {
+	case a == b:
+		return 0
+	case b:
+		return -1
+	}
+	return 1
+}
+
+// neighbours returns the host's addresses and next hops inside subnet, and the
+// one that a LAN's gateway should be.
+func neighbours(subnet netip.Prefix, snap *host.Snapshot) (all []netip.Addr, router netip.Addr) {
+	for _, o := range host.Overlapping(snap.Obstacles, subnet) {
+		if o.Kind == host.KindGateway || o.Kind == host.KindNextHop {
+			all = append(all, o.Prefix.Addr())
+			if !router.IsValid() || o.Kind == host.KindGateway && o.Table == host.TableMain {
+				router = o.Prefix.Addr()
+			}
+		}
+	}
+	for _, own := range snap.Addresses {
+		if subnet.Contains(own.Addr) {
+			all = append(all, own.Addr)
+		}
+	}
+	return all, router
+}
+
+// withNeighbours brings a LAN pool's record up to date. Old neighbours stay in
+// it, since a link that is down for a moment shows none.
+func withNeighbours(record state.Pool, snap *host.Snapshot) (_ state.Pool, changed bool) {
+	const maxFormer = 64
+	if !record.LAN {
+		return record, false
+	}
+	current, router := neighbours(record.ID.Subnet, snap)
+	if router.IsValid() && router != record.Router {
+		record.Router, changed = router, true
+	}
+	if known := addrSet(record.Reserved); slices.ContainsFunc(current, func(addr netip.Addr) bool { return !known.Contains(addr) }) {
+		former := slices.DeleteFunc(slices.Clone(record.Reserved), addrSet(current).Contains)
+		slices.SortFunc(current, netip.Addr.Compare)
+		record.Reserved, changed = append(slices.Compact(current), former[:min(len(former), maxFormer)]...), true
+	}
+	return record, changed
+}
+
+func addrSet(addrs []netip.Addr) *ranges.Set {
+	var set ranges.Set
+	for _, addr := range addrs {
+		set.Add(ranges.Single(addr))
+	}
+	return &set
+}

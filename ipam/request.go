@@ -1,0 +1,150 @@
+package ipam
+
+import (
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/state"
+	"safe-ipam/internal/text"
+)
+
+// A Request asks for a subnet.
+type Request struct {
+	v6  bool
+	pin state.PoolID // zero for an automatic block
+	// engineChecks says that the engine will test the answer against its own
+	// idea of the routes, as it does when no subnet was given at all.
+	engineChecks bool
+
+	bits         int // zero for each pool's own size
+	prefer       netip.Prefix
+	key          string
+	allowOverlap bool
+	lan          bool
+
+	// Only questions from the command line have these.
+	avoid, replaces []netip.Prefix
+	bridges         []string
+}
+
+// ParseRequest reads a pool request as the engine words it. Subnet is empty, a
+// pin, or an unspecified address with the size that is wanted.
+func ParseRequest(subnet, addrRange string, v6 bool, options map[string]string) (Request, error) {
+	req := Request{v6: v6, engineChecks: subnet == ""}
+	var pin, within netip.Prefix
+	var err error
+	if subnet != "" {
+		if pin, err = parseCIDR("subnet", subnet); err != nil {
+			return Request{}, err
+		}
+		req.v6 = pin.Addr().Is6()
+	}
+	if addrRange != "" {
+		if within, err = parseCIDR("address range", addrRange); err != nil {
+			return Request{}, err
+		}
+	}
+	for _, name := range slices.Sorted(maps.Keys(options)) {
+		if err := req.setOption(name, strings.TrimSpace(options[name])); err != nil {
+			return Request{}, refusef("%v; the options are size=N, prefer=CIDR, key=NAME, allow-overlap=true and network-driver=macvlan or ipvlan", err)
+		}
+	}
+
+	switch {
+	case pin.IsValid() && !pin.Addr().IsUnspecified():
+		if req.pin, err = state.NewPoolID(pin, within); err != nil {
+			return Request{}, refusal(err.Error())
+		}
+	case within.IsValid():
+		return Request{}, refusef("address range %s needs a subnet to lie in; pin one, or omit the range", within)
+	case pin.Bits() > 0:
+		req.bits = pin.Bits()
+	}
+	return req, nil
+}
+
+func parseCIDR(what, s string) (netip.Prefix, error) {
+	p, err := settings.ParseSubnet(s)
+	if err != nil {
+		return p, refusef("%s %v", what, err)
+	}
+	if !strings.Contains(s, "/") {
+		return p, refusef("%s %s has no prefix length: write it like %s", what, s, p)
+	}
+	return p, nil
+}
+
+func (req *Request) setOption(name, value string) error {
+	bad := func(want string) error {
+		return fmt.Errorf("option %s=%s is not %s", name, text.Quote(value), want)
+	}
+	switch name {
+	case "size":
+		bits, err := strconv.Atoi(strings.TrimPrefix(value, "/"))
+		if err != nil || bits < 1 || bits > 32 {
+			return bad("an IPv4 prefix length from 1 to 32")
+		}
+		if !req.v6 {
+			req.bits = bits
+		}
+	case "prefer":
+		return req.setPrefer(value)
+	case "key":
+		if value == "" || len(value) > 255 || text.Plain(value) != value {
+			return bad("a name of 1 to 255 printable bytes")
+		}
+		req.key = value
+	case "allow-overlap":
+		allow, err := strconv.ParseBool(value)
+		if err != nil {
+			return bad("true or false")
+		}
+		req.allowOverlap = allow
+	case "network-driver":
+		if value != "macvlan" && value != "ipvlan" {
+			return bad("macvlan or ipvlan")
+		}
+		req.lan = true
+	default:
+		if !strings.HasPrefix(name, "com.docker.") {
+			return fmt.Errorf("option %s is unknown", text.Quote(name))
+		}
+	}
+	return nil
+}
+
+// setPrefer takes up to one subnet of each family, since both requests of a
+// dual-stack network carry the same options.
+func (req *Request) setPrefer(value string) error {
+	subnets, err := settings.ParseList(value)
+	if err != nil {
+		return fmt.Errorf("option prefer: %w", err)
+	}
+	if len(subnets) == 0 || len(subnets) != strings.Count(value, "/") || len(subnets) > 2 ||
+		len(subnets) == 2 && subnets[0].Addr().Is6() == subnets[1].Addr().Is6() ||
+		slices.ContainsFunc(subnets, func(p netip.Prefix) bool { return p.Addr().IsUnspecified() }) {
+		return fmt.Errorf("option prefer=%s is not one CIDR, or one of each family", text.Quote(value))
+	}
+	for _, p := range subnets {
+		if p.Addr().Is6() == req.v6 {
+			req.prefer = p
+		}
+	}
+	return nil
+}
+
+func (req Request) pinned() bool {
+	return req.pin.Subnet.IsValid()
+}
+
+func (req Request) family() string {
+	if req.v6 {
+		return "IPv6"
+	}
+	return "IPv4"
+}
