@@ -1,0 +1,128 @@
+// Package engine reads the Engine API for the command line.
+package engine
+
+import (
+	"bytes"
+	"context"
+	"fmt"
+	"io"
+	"net/http"
+	"regexp"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/moby/moby/api/types/network"
+	"github.com/moby/moby/client"
+
+	"safe-ipam/internal/api"
+)
+
+// The names under which the plugin is meant to be installed and used.
+const (
+	DriverName = "safe-ipam"
+	PluginName = "safe-ipam:v1"
+)
+
+// An Engine is a Docker daemon that has answered.
+type Engine struct {
+	api *client.Client
+}
+
+// Connect reaches the engine that the docker command would.
+func Connect(ctx context.Context, target Target) (*Engine, error) {
+	options, err := target.options()
+	if err != nil {
+		return nil, err
+	}
+	c, err := client.New(append(options, client.WithTimeout(time.Minute), client.WithHTTPResponseHook(mendGateways))...)
+	if err != nil {
+		return nil, err
+	}
+	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	defer cancel()
+	if _, err := c.Ping(ctx, client.PingOptions{NegotiateAPIVersion: true}); err != nil {
+		_ = c.Close()
+		return nil, err
+	}
+	return &Engine{c}, nil
+}
+
+// mendGateways rewrites the "fd00::1/64" and "<nil>" that older engines give as
+// an IPv6 gateway, either of which makes the client reject the whole answer.
+func mendGateways(resp *http.Response) {
+	if resp.Request == nil || !strings.Contains(resp.Request.URL.Path, "/networks") {
+		return
+	}
+	body, _ := io.ReadAll(resp.Body) // A body that is cut off fails to decode.
+	_ = resp.Body.Close()
+	gateway := regexp.MustCompile(`"Gateway":"(?:([0-9a-f:.]+)/\d+|(?:<|\\u003c)nil(?:>|\\u003e))"`)
+	resp.Body = io.NopCloser(bytes.NewReader(gateway.ReplaceAll(body, []byte(`"Gateway":"$1"`))))
+}
+
+// Close drops the connection.
+func (e *Engine) Close() {
+	_ = e.api.Close()
+}
+
+// Host returns the engine's address.
+func (e *Engine) Host() string {
+	return e.api.DaemonHost()
+}
+
+// Confinement names what keeps the engine's networks in a namespace or a
+// machine of their own, if anything does.
+func (e *Engine) Confinement(ctx context.Context) (string, error) {
+	result, err := e.api.Info(ctx, client.InfoOptions{})
+	switch {
+	case err != nil:
+		return "", err
+	case strings.Contains(result.Info.OperatingSystem, "Docker Desktop"):
+		return "Docker Desktop", nil
+	case slices.Contains(result.Info.SecurityOptions, "name=rootless"):
+		return "rootless Docker", nil
+	}
+	return "", nil
+}
+
+// A Plugin is an installation of safe-ipam as a managed plugin.
+type Plugin struct {
+	Name    string
+	Enabled bool
+	Env     map[string]string
+}
+
+// Plugins returns the installations of safe-ipam, under whatever name.
+func (e *Engine) Plugins(ctx context.Context) ([]Plugin, error) {
+	result, err := e.api.PluginList(ctx, client.PluginListOptions{})
+	if err != nil {
+		return nil, fmt.Errorf("listing Docker's plugins: %w", err)
+	}
+	var plugins []Plugin
+	for _, p := range result.Items {
+		if p.Config.Interface.Socket != DriverName+".sock" {
+			continue
+		}
+		env := map[string]string{}
+		for _, entry := range p.Settings.Env {
+			name, value, _ := strings.Cut(entry, "=")
+			env[name] = value
+		}
+		plugins = append(plugins, Plugin{p.Name, p.Enabled, env})
+	}
+	return plugins, nil
+}
+
+// Challenge reports whether the driver name leads to the plugin that issued
+// token. See api.ChallengeOption.
+func (e *Engine) Challenge(ctx context.Context, driver string, token api.Token) bool {
+	created, err := e.api.NetworkCreate(ctx, "safe-ipam-check-"+string(token), client.NetworkCreateOptions{
+		Driver: "bridge",
+		IPAM:   &network.IPAM{Driver: driver, Options: map[string]string{api.ChallengeOption: string(token)}},
+	})
+	if err == nil { // Some other driver has this name.
+		_, _ = e.api.NetworkRemove(context.WithoutCancel(ctx), created.ID, client.NetworkRemoveOptions{})
+		return false
+	}
+	return strings.Contains(err.Error(), api.ChallengeAnswer)
+}

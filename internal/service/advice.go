@@ -1,0 +1,65 @@
+package service
+
+import (
+	"errors"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/host"
+	"safe-ipam/ipam"
+)
+
+// Pick implements api.Advisor.
+func (s *Service) Pick(req api.PickRequest) (verdict api.Verdict, err error) {
+	err = s.onHost(
+		func(a *ipam.Allocator) host.Focus { return a.Focus() },
+		func(a *ipam.Allocator, snap *host.Snapshot) error {
+			verdict = a.Pick(req, snap)
+			return nil
+		})
+	return verdict, err
+}
+
+// Check implements api.Advisor.
+func (s *Service) Check(pins []api.Pin) ([]api.Verdict, error) {
+	verdicts, requests := make([]api.Verdict, len(pins)), make([]ipam.Request, len(pins))
+	for i, pin := range pins {
+		var err error
+		if requests[i], err = ipam.ParsePin(pin); err != nil {
+			verdicts[i].Refusal = err.Error()
+		}
+	}
+	return verdicts, s.onHost(
+		func(a *ipam.Allocator) host.Focus { return a.Focus(requests...) },
+		func(a *ipam.Allocator, snap *host.Snapshot) error {
+			for i, req := range requests {
+				if verdicts[i].Refusal == "" {
+					verdicts[i] = a.Check(req, snap)
+				}
+			}
+			return nil
+		})
+}
+
+// Status implements api.Advisor. It answers even when the state cannot be read,
+// because that is when people ask.
+func (s *Service) Status() (status api.Status, err error) {
+	err = s.onHost(
+		func(a *ipam.Allocator) host.Focus {
+			focus := a.SampleFocus()
+			focus.Elsewhere = 256
+			return focus
+		},
+		func(a *ipam.Allocator, snap *host.Snapshot) error {
+			status = a.Status(snap)
+			return nil
+		})
+	if errors.As(err, new(stateError)) {
+		problem := err.Error()
+		status, err = New(s.settings, "", s.log).Status()
+		status.BadState = problem
+	}
+	if skipped := s.sampler.flowsSkipped.Load(); skipped != nil {
+		status.Skipped = append(status.Skipped, *skipped)
+	}
+	return status, err
+}

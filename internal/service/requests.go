@@ -1,0 +1,148 @@
+package service
+
+import (
+	"errors"
+	"fmt"
+	"net/netip"
+	"strings"
+
+	"github.com/sirupsen/logrus"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/host"
+	"safe-ipam/internal/state"
+	"safe-ipam/ipam"
+)
+
+// RequestPool gives a network its subnet.
+func (s *Service) RequestPool(req ipam.Request) (state.PoolID, error) {
+	var grant ipam.Grant
+	err := s.onHost(
+		func(a *ipam.Allocator) host.Focus { return a.Focus(req) },
+		func(a *ipam.Allocator, snap *host.Snapshot) (err error) {
+			if grant, err = a.RequestPool(req, snap); err == nil && a.IsContainerSubnet(grant.ID) {
+				s.history.Hold(grant.ID.Subnet, true)
+			}
+			return err
+		})
+	if err != nil {
+		return state.PoolID{}, err
+	}
+	log := s.log.WithFields(logrus.Fields{"pool": grant.ID, "reason": grant.Reason})
+	if len(grant.Warnings) > 0 {
+		log.Warn("subnet given out, but " + strings.Join(grant.Warnings, "; "))
+	} else {
+		log.Info("subnet given out")
+	}
+	return grant.ID, nil
+}
+
+// ReleasePool takes a subnet back. One that is unknown is no error.
+func (s *Service) ReleasePool(id state.PoolID) error {
+	var known bool
+	err := s.with(func(a *ipam.Allocator) (err error) {
+		container, gone := a.IsContainerSubnet(id), false
+		if known, gone, err = a.ReleasePool(id); gone && container {
+			s.history.Hold(id.Subnet, false)
+			s.sampler.connectionsChanged()
+		}
+		return err
+	})
+	return s.released("subnet", logrus.Fields{"pool": id}, known, err)
+}
+
+// RequestAddress gives out an address. Endpoint is the container's name, where
+// the engine gives one; it can change, so it serves only the log.
+func (s *Service) RequestAddress(req ipam.AddressRequest, endpoint string) (addr netip.Addr, err error) {
+	var reason string
+	err = s.with(func(a *ipam.Allocator) (err error) {
+		addr, reason, err = a.RequestAddress(req)
+		return err
+	})
+	if err != nil {
+		return addr, err
+	}
+	fields, what := logrus.Fields{"pool": req.Pool, "address": addr, "reason": reason}, "address"
+	if endpoint != "" {
+		fields["endpoint"] = endpoint
+	}
+	if req.Gateway {
+		what = "gateway"
+	}
+	s.log.WithFields(fields).Info(what + " given out")
+	return addr, nil
+}
+
+// ReleaseAddress takes an address back. One that is unknown is no error.
+func (s *Service) ReleaseAddress(id state.PoolID, addr netip.Addr) error {
+	var known bool
+	err := s.with(func(a *ipam.Allocator) (err error) {
+		known, err = a.ReleaseAddress(id, addr)
+		return err
+	})
+	return s.released("address", logrus.Fields{"pool": id, "address": addr}, known, err)
+}
+
+func (s *Service) released(what string, fields logrus.Fields, known bool, err error) error {
+	switch {
+	case err != nil:
+		// The engine does not ask twice.
+		return fmt.Errorf("%w; the %s stays reserved until you run 'safe-ipam repair'", err, what)
+	case known:
+		s.log.WithFields(fields).Info(what + " released")
+	default:
+		s.log.WithFields(fields).Info(what + " was not held, so there is nothing to release")
+	}
+	return nil
+}
+
+// Challenge returns the refusal for a pool request with api.ChallengeOption.
+func (s *Service) Challenge(token api.Token) error {
+	return s.with(func(a *ipam.Allocator) error {
+		if a.Issued(token) {
+			return errors.New(api.ChallengeAnswer)
+		}
+		return errors.New("this check was begun with another safe-ipam")
+	})
+}
+
+// BeginRepair issues the token for a repair.
+func (s *Service) BeginRepair() (token api.Token, err error) {
+	err = s.with(func(a *ipam.Allocator) error {
+		token = a.BeginRepair()
+		return nil
+	})
+	return token, err
+}
+
+// Repair brings the state in line with the engine's records.
+func (s *Service) Repair(req api.RepairRequest) (steps []api.Step, err error) {
+	var focus host.Focus
+	for _, subnet := range req.Subnets {
+		if subnet.LAN && subnet.Subnet.IsValid() {
+			focus.Areas = append(focus.Areas, subnet.Subnet.Masked()) // for their next hops
+		}
+	}
+	err = s.onHost(
+		func(*ipam.Allocator) host.Focus { return focus },
+		func(a *ipam.Allocator, snap *host.Snapshot) (err error) {
+			before := a.ContainerSubnets()
+			if steps, err = a.Repair(req, snap); err != nil || req.DryRun {
+				return err
+			}
+			for _, subnet := range before {
+				s.history.Hold(subnet, false)
+			}
+			for _, subnet := range a.ContainerSubnets() {
+				s.history.Hold(subnet, true)
+			}
+			s.sampler.connectionsChanged()
+			return nil
+		})
+	for _, step := range steps {
+		if step.Changes() && !req.DryRun {
+			s.log.Info("repair: " + step.String())
+		}
+	}
+	return steps, err
+}

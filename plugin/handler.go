@@ -1,0 +1,132 @@
+// Package plugin speaks Docker's IPAM protocol on Unix sockets, and carries the
+// command line's questions over the same sockets.
+package plugin
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"net/http"
+	"runtime/debug"
+	"sync"
+	"time"
+
+	protocol "github.com/docker/go-plugins-helpers/ipam"
+	"github.com/docker/go-plugins-helpers/sdk"
+	"github.com/sirupsen/logrus"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/service"
+	"safe-ipam/internal/text"
+)
+
+const (
+	maxBody = 1 << 20
+	// patience is how long a client may take to send a body or to read a reply.
+	patience = 30 * time.Second
+)
+
+// A server is go-plugins-helpers' handler with routes of our own. Those of its
+// ipam package read a body of any size, and answer an empty one with "EOF".
+type server struct {
+	sdk.Handler
+	log logrus.FieldLogger
+	// working is held for reading from a request's decision until its reply is
+	// sent, so that stopping never loses the reply to something committed.
+	working sync.RWMutex
+}
+
+// A quiet error is part of a normal exchange, and is not worth a warning.
+type quiet struct{ error }
+
+func newServer(svc *service.Service, log logrus.FieldLogger) *server {
+	s := &server{Handler: sdk.NewHandler(`{"Implements": ["IpamDriver"]}`), log: log}
+	d := driver{svc}
+	handleBare(s, "/IpamDriver.GetCapabilities", d.GetCapabilities)
+	handleBare(s, "/IpamDriver.GetDefaultAddressSpaces", d.GetDefaultAddressSpaces)
+	handle(s, "/IpamDriver.RequestPool", d.RequestPool)
+	handle(s, "/IpamDriver.ReleasePool", func(r *protocol.ReleasePoolRequest) (struct{}, error) { return struct{}{}, d.ReleasePool(r) })
+	handle(s, "/IpamDriver.RequestAddress", d.RequestAddress)
+	handle(s, "/IpamDriver.ReleaseAddress", func(r *protocol.ReleaseAddressRequest) (struct{}, error) { return struct{}{}, d.ReleaseAddress(r) })
+
+	handle(s, api.PickPath, func(r *api.PickRequest) (api.Verdict, error) { return svc.Pick(*r) })
+	handle(s, api.CheckPath, func(r *[]api.Pin) ([]api.Verdict, error) { return svc.Check(*r) })
+	handleBare(s, api.StatusPath, svc.Status)
+	handleBare(s, api.BeginRepairPath, svc.BeginRepair)
+	handle(s, api.RepairPath, func(r *api.RepairRequest) ([]api.Step, error) { return svc.Repair(*r) })
+	return s
+}
+
+func handle[Request, Response any](s *server, path string, call func(*Request) (Response, error)) {
+	s.HandleFunc(path, func(w http.ResponseWriter, r *http.Request) {
+		request, err := decode[Request](w, r)
+		answer(s, w, r, func() (response Response, _ error) {
+			if err != nil {
+				return response, err
+			}
+			return call(request)
+		})
+	})
+}
+
+// handleBare handles a call that has no arguments.
+func handleBare[Response any](s *server, path string, call func() (Response, error)) {
+	s.HandleFunc(path, func(w http.ResponseWriter, r *http.Request) { answer(s, w, r, call) })
+}
+
+func decode[Request any](w http.ResponseWriter, r *http.Request) (*Request, error) {
+	tooLarge := errors.New("the request is larger than 1 MiB, so nothing was changed")
+	if r.ContentLength > maxBody {
+		w.Header().Set("Connection", "close")
+		return nil, tooLarge
+	}
+	control := http.NewResponseController(w)
+	_ = control.SetReadDeadline(time.Now().Add(patience))
+	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxBody))
+	switch {
+	case errors.As(err, new(*http.MaxBytesError)):
+		return nil, tooLarge
+	case err != nil:
+		return nil, fmt.Errorf("the request was cut off (%w), so nothing was changed; try again", err)
+	case len(body) == 0:
+		// Taking this for a request without a pin would drop the user's subnet.
+		return nil, errors.New("the request is empty, as Docker's retry is when the plugin was restarted during a call; try again, and if that reports an overlap or an address in use, run 'safe-ipam repair'")
+	}
+	_ = control.SetReadDeadline(time.Time{})
+	var request *Request
+	if err = json.Unmarshal(body, &request); err == nil && request == nil {
+		err = errors.New("it is null")
+	}
+	if err != nil {
+		return nil, fmt.Errorf("the request is not valid JSON for %s (%.200s), so nothing was changed", r.URL.Path, err)
+	}
+	return request, nil
+}
+
+func answer[Response any](s *server, w http.ResponseWriter, r *http.Request, call func() (Response, error)) {
+	s.working.RLock()
+	defer s.working.RUnlock()
+	response, err := func() (_ Response, err error) {
+		defer func() {
+			if cause := recover(); cause != nil {
+				s.log.WithField("stack", string(debug.Stack())).Errorf("panic: %v", cause)
+				err = fmt.Errorf("safe-ipam hit a bug (%v); try again, and report it with the plugin's log", cause)
+			}
+		}()
+		return call()
+	}()
+
+	control := http.NewResponseController(w)
+	_ = control.SetWriteDeadline(time.Now().Add(patience))
+	if err == nil {
+		sdk.EncodeResponse(w, response, false)
+	} else {
+		if !errors.As(err, new(quiet)) {
+			s.log.WithField("call", r.URL.Path[1:]).Warn("refused: " + err.Error())
+		}
+		sdk.EncodeResponse(w, protocol.NewErrorResponse(text.Plain(err.Error())), true)
+	}
+	_ = control.Flush()
+	_ = control.SetWriteDeadline(time.Time{})
+}

@@ -1,0 +1,90 @@
+package plugin
+
+import (
+	"context"
+	"sync"
+	"time"
+
+	"github.com/sirupsen/logrus"
+
+	"safe-ipam/internal/service"
+)
+
+// Sockets says where to listen.
+type Sockets struct {
+	// Main must be free, or Serve fails.
+	Main string
+	// Alias is optional, and is taken as soon as it is free. A managed plugin is
+	// known to the engine only by its tagged name, so it also listens in the
+	// host's plugin directory, where the engine looks up the bare one.
+	Alias string
+}
+
+// Serve answers requests and samples the host until ctx ends. It listens before
+// it loads anything, because the engine dials half a second after the start.
+func Serve(ctx context.Context, svc *service.Service, sockets Sockets, log logrus.FieldLogger) error {
+	main, err := listen(sockets.Main)
+	if err != nil {
+		return err
+	}
+	log.WithField("socket", sockets.Main).Info("listening")
+	s := newServer(svc, log)
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+
+	var wg sync.WaitGroup
+	if sockets.Alias != "" {
+		wg.Go(func() { s.serveAlias(ctx, sockets.Alias) })
+	}
+	sampled := make(chan struct{})
+	go func() {
+		defer close(sampled)
+		svc.Sample(ctx)
+	}()
+	err = s.serve(ctx, main)
+	stop()
+	wg.Wait()
+
+	finished := make(chan struct{})
+	go func() {
+		defer close(finished)
+		s.working.Lock()
+		defer s.working.Unlock()
+		<-sampled
+		svc.Close()
+		// net/http ends a flushed reply just after its handler returns.
+		time.Sleep(10 * time.Millisecond)
+	}()
+	select {
+	case <-finished:
+	case <-time.After(5 * time.Second): // The engine kills us after ten.
+	}
+	return err
+}
+
+func (s *server) serve(ctx context.Context, l *listener) error {
+	defer l.release()
+	defer context.AfterFunc(ctx, l.release)()
+	if err := s.Serve(l); ctx.Err() == nil {
+		return err
+	}
+	return nil
+}
+
+func (s *server) serveAlias(ctx context.Context, path string) {
+	var last string
+	for ctx.Err() == nil {
+		l, err := listen(path)
+		if err == nil {
+			err = s.serve(ctx, l)
+		}
+		if err != nil && err.Error() != last {
+			last = err.Error()
+			s.log.Errorf("only the tagged driver name leads to this plugin for now: %v", err)
+		}
+		select {
+		case <-ctx.Done():
+		case <-time.After(time.Second):
+		}
+	}
+}

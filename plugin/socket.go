@@ -1,0 +1,85 @@
+package plugin
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net"
+	"os"
+	"path/filepath"
+	"sync"
+	"syscall"
+
+	"golang.org/x/sys/unix"
+)
+
+// DefaultSocket is where the engine looks for a driver named safe-ipam.
+const DefaultSocket = "/run/docker/plugins/safe-ipam.sock"
+
+type listener struct {
+	net.Listener
+	// release closes the socket and removes its file, if that is still ours: a
+	// dead socket stalls every Docker command that scans for plugins.
+	release func()
+}
+
+// listen takes the socket at path, unless a live process has it. Only its owner
+// can ever connect.
+func listen(path string) (*listener, error) {
+	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
+		return nil, fmt.Errorf("%w; run as root, or choose another --socket", err)
+	}
+	// Two instances that start together must not both find the socket dead.
+	dir, err := os.Open(filepath.Dir(path))
+	if err != nil {
+		return nil, err
+	}
+	defer func() { _ = dir.Close() }()
+	if err := unix.Flock(int(dir.Fd()), unix.LOCK_EX); err != nil {
+		return nil, fmt.Errorf("locking %s: %w", dir.Name(), err)
+	}
+	if err := removeIfDead(path); err != nil {
+		return nil, err
+	}
+
+	// The file takes its mode from the socket, so it is never open to others.
+	config := net.ListenConfig{Control: func(_, _ string, conn syscall.RawConn) error {
+		var chmod error
+		err := conn.Control(func(fd uintptr) { chmod = unix.Fchmod(int(fd), 0o600) })
+		return errors.Join(err, chmod)
+	}}
+	l, err := config.Listen(context.Background(), "unix", path)
+	if err != nil {
+		return nil, fmt.Errorf("%w; run as root, or choose another --socket, of at most 107 bytes", err)
+	}
+	l.(*net.UnixListener).SetUnlinkOnClose(false)
+	ours, _ := os.Lstat(path)
+	return &listener{l, sync.OnceFunc(func() {
+		if now, err := os.Lstat(path); err == nil && os.SameFile(ours, now) {
+			_ = os.Remove(path)
+		}
+		_ = l.Close()
+	})}, nil
+}
+
+func removeIfDead(path string) error {
+	info, err := os.Lstat(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	if err != nil {
+		return err
+	}
+	if info.Mode().Type() != fs.ModeSocket {
+		return fmt.Errorf("%s exists and is not a socket; move it away, or choose another --socket", path)
+	}
+	conn, err := net.Dial("unix", path)
+	if errors.Is(err, unix.ECONNREFUSED) {
+		return os.Remove(path)
+	}
+	if err == nil {
+		_ = conn.Close()
+	}
+	return fmt.Errorf("another instance is already listening on %s; stop it first, or choose another --socket", path)
+}
