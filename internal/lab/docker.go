@@ -1,0 +1,195 @@
+package lab
+
+import (
+	"fmt"
+	"io/fs"
+	"net"
+	"net/netip"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strings"
+	"syscall"
+)
+
+// The names of the lab's only image, and of the installed plugin.
+const (
+	Image      = "busybox:lab"
+	PluginName = "safe-ipam:v1"
+)
+
+// A Docker is a private daemon on a host. $DOCKERD selects its binary.
+type Docker struct {
+	*Host
+	// Daemon is the running dockerd, whose log holds the plugin's too.
+	Daemon *Process
+	flags  []string
+}
+
+// StartDocker starts a daemon and gives it the lab's image.
+func (h *Host) StartDocker(flags ...string) *Docker {
+	h.T.Helper()
+	d := &Docker{Host: h, flags: flags}
+	h.Env = append(h.Env, "DOCKER_HOST=unix:///run/docker.sock")
+	h.T.Cleanup(d.remove)
+	d.StartDaemon()
+
+	rootfs := filepath.Join(h.Dir, "image")
+	busybox, err := exec.LookPath("busybox")
+	Must(h.T, err)
+	CopyFile(h.T, busybox, filepath.Join(rootfs, "bin", "busybox"))
+	for _, applet := range []string{"sh", "sleep", "ip", "nc", "ping", "true"} {
+		Must(h.T, os.Symlink("busybox", filepath.Join(rootfs, "bin", applet)))
+	}
+	h.Run("sh", "-c", `tar -C "$0" -c . | docker import - "$1"`, rootfs, Image)
+	return d
+}
+
+// DataRoot returns the daemon's data directory.
+func (d *Docker) DataRoot() string {
+	return filepath.Join(d.Dir, "docker")
+}
+
+func (d *Docker) cgroup() string {
+	return "safe-ipam-" + filepath.Base(d.Dir)
+}
+
+// StartDaemon starts the daemon again after it has stopped.
+func (d *Docker) StartDaemon() {
+	d.T.Helper()
+	d.Run("rm", "-f", "/run/docker.pid")
+	cmd := d.Command(dockerd(), append([]string{
+		"--data-root", d.DataRoot(), "--host", "unix:///run/docker.sock", "--pidfile", "/run/docker.pid",
+		"--exec-opt", "native.cgroupdriver=cgroupfs", "--cgroup-parent", "/" + d.cgroup(), "--shutdown-timeout", "1",
+	}, d.flags...)...)
+	// An engine that was built by hand has its helpers beside it.
+	cmd.Env = append(cmd.Env, "PATH="+filepath.Dir(cmd.Path)+":"+os.Getenv("PATH"))
+	d.Daemon = d.Start(cmd)
+	Await(d.T, "dockerd to start", func() bool {
+		if d.Daemon.Exited() {
+			d.T.Fatalf("dockerd has exited")
+		}
+		return strings.Contains(d.Daemon.Log(), "API listen on")
+	})
+}
+
+// Restart stops the daemon with a signal, and starts it again.
+func (d *Docker) Restart(sig syscall.Signal) {
+	d.T.Helper()
+	d.Daemon.Stop(sig)
+	d.StartDaemon()
+}
+
+// remove ends the host, and then removes the one thing that no namespace holds:
+// the control groups of its containers and plugins.
+func (d *Docker) remove() {
+	d.PowerOff()
+	names := []string{d.cgroup()}
+	plugins, _ := filepath.Glob(filepath.Join(d.DataRoot(), "plugins", strings.Repeat("?", 64)))
+	for _, dir := range plugins {
+		names = append(names, filepath.Base(dir), "plugins.moby/"+filepath.Base(dir))
+	}
+	var groups []string
+	for _, name := range names {
+		v1, _ := filepath.Glob("/sys/fs/cgroup/*/" + name)
+		for _, top := range append(v1, "/sys/fs/cgroup/"+name) {
+			_ = filepath.WalkDir(top, func(path string, entry fs.DirEntry, err error) error {
+				if err == nil && entry.IsDir() {
+					groups = append(groups, path)
+				}
+				return nil
+			})
+		}
+	}
+	for _, group := range slices.Backward(groups) {
+		_ = os.Remove(group)
+	}
+}
+
+// Docker runs a docker command that must succeed. The line is split at spaces,
+// and further arguments are taken as they are.
+func (d *Docker) Docker(line string, args ...string) string {
+	d.T.Helper()
+	return d.Run("docker", append(strings.Fields(line), args...)...)
+}
+
+// TryDocker runs a docker command that may fail.
+func (d *Docker) TryDocker(line string, args ...string) Result {
+	return d.Try("docker", append(strings.Fields(line), args...)...)
+}
+
+// Install creates and enables the managed plugin. Settings are NAME=VALUE.
+func (d *Docker) Install(settings ...string) {
+	d.T.Helper()
+	d.Docker("plugin create", PluginName, PluginDir(d.T))
+	if len(settings) > 0 {
+		d.Docker("plugin set "+PluginName, settings...)
+	}
+	d.Docker("plugin enable", PluginName)
+}
+
+// Network creates a network with safe-ipam, and returns its first subnet.
+func (d *Docker) Network(name, flags string) netip.Prefix {
+	d.T.Helper()
+	d.Docker("network create --ipam-driver safe-ipam "+flags, name)
+	return d.Subnet(name)
+}
+
+// Subnet returns a network's first subnet.
+func (d *Docker) Subnet(network string) netip.Prefix {
+	d.T.Helper()
+	subnet, err := netip.ParsePrefix(d.Docker("network inspect --format", "{{(index .IPAM.Config 0).Subnet}}", network))
+	Must(d.T, err)
+	return subnet
+}
+
+// Container starts a container that idles, and returns its addresses.
+func (d *Docker) Container(name, flags string) string {
+	d.T.Helper()
+	d.Docker(fmt.Sprintf("run --detach --stop-signal KILL --name %s %s %s sleep 86400", name, flags, Image))
+	return d.Addresses(name)
+}
+
+// Addresses returns a container's IPv4 and IPv6 addresses, with spaces between.
+func (d *Docker) Addresses(container string) string {
+	d.T.Helper()
+	addrs := strings.Fields(d.Docker("inspect --format", "{{range .NetworkSettings.Networks}}{{.IPAddress}} {{.GlobalIPv6Address}} {{end}}", container))
+	return strings.Join(slices.DeleteFunc(addrs, func(s string) bool { return net.ParseIP(s) == nil }), " ")
+}
+
+// Reaches reports whether a container reaches an address in the lab.
+func (d *Docker) Reaches(container, addr string) bool {
+	return d.TryDocker("exec "+container, ping(addr)...).Status == 0
+}
+
+// Inside returns a host that shares a container's network. A daemon started on
+// it is in the same position as one inside a privileged container.
+func (d *Docker) Inside(container string) *Host {
+	d.T.Helper()
+	return newHost(d.T, d.Path("/proc/"+d.Docker("inspect --format {{.State.Pid}}", container)+"/ns/net"))
+}
+
+// StartRegistry starts a registry on the host's loopback, and returns its address.
+func (h *Host) StartRegistry() string {
+	h.T.Helper()
+	const addr = "127.0.0.1:5000"
+	config := fmt.Sprintf("version: 0.1\nstorage: {filesystem: {rootdirectory: %s/registry}}\nhttp: {addr: %q}\n", h.Dir, addr)
+	h.Start(h.Command("docker-registry", "serve", WriteFile(h.T, filepath.Join(h.Dir, "registry.yml"), config))).AwaitLog("listening on")
+	return addr
+}
+
+// Composes returns the command line of each Compose on this machine, by version.
+func (d *Docker) Composes() map[string][]string {
+	commands := [][]string{{"docker", "compose"}}
+	for _, dir := range filepath.SplitList(os.Getenv("PATH")) {
+		commands = append(commands, []string{filepath.Join(dir, "docker-compose")})
+	}
+	found := map[string][]string{}
+	for _, command := range commands {
+		if r := d.Try(command[0], append(slices.Clone(command[1:]), "version", "--short")...); r.Status == 0 {
+			found[strings.TrimSpace(r.Stdout)] = command
+		}
+	}
+	return found
+}

@@ -1,0 +1,124 @@
+package lab
+
+import (
+	"net/netip"
+	"os/exec"
+	"path/filepath"
+	"syscall"
+
+	protocol "github.com/docker/go-plugins-helpers/ipam"
+
+	"safe-ipam/internal/control"
+	"safe-ipam/plugin"
+)
+
+// A Plugin is safe-ipam serve, running on a host.
+type Plugin struct {
+	*Process
+	Client
+}
+
+// StateDir is where Serve keeps the state.
+func (h *Host) StateDir() string {
+	return filepath.Join(h.Dir, "state")
+}
+
+// SafeIPAM prepares a safe-ipam command.
+func (h *Host) SafeIPAM(args ...string) *exec.Cmd {
+	h.T.Helper()
+	cmd := h.Command(Binary(h.T), args...)
+	cmd.Env = append(cmd.Env, "GORACE=atexit_sleep_ms=0")
+	return cmd
+}
+
+// CLI runs a safe-ipam command.
+func (h *Host) CLI(args ...string) Result {
+	h.T.Helper()
+	return h.Exec(h.SafeIPAM(args...))
+}
+
+// Serve starts the plugin as a host process. Settings are NAME=VALUE.
+func (h *Host) Serve(settings ...string) *Plugin {
+	h.T.Helper()
+	cmd := h.SafeIPAM("serve", "--state-dir", h.StateDir())
+	cmd.Env = append(cmd.Env, settings...)
+	return h.ServeWith(cmd)
+}
+
+// ServeWith starts a command that serves the default socket, and waits for it.
+func (h *Host) ServeWith(cmd *exec.Cmd) *Plugin {
+	h.T.Helper()
+	p := &Plugin{h.Start(cmd), h.Client()}
+	Await(h.T, "the plugin to listen", func() bool {
+		if p.Exited() {
+			h.T.Fatalf("the plugin has exited: %s", p.Log())
+		}
+		_, err := control.Call[struct{}](p.Client.Client, "/Plugin.Activate", struct{}{})
+		return err == nil
+	})
+	return p
+}
+
+// Shut stops the plugin as the engine or systemd would.
+func (p *Plugin) Shut() {
+	p.t.Helper()
+	if status := p.Stop(syscall.SIGTERM); status != 0 {
+		p.t.Fatalf("the plugin exited with status %d", status)
+	}
+}
+
+// A Client plays the engine's part on the plugin's socket.
+type Client struct {
+	*control.Client
+}
+
+// Socket returns the name by which this process reaches the plugin's socket.
+func (h *Host) Socket() string {
+	return h.Path(plugin.DefaultSocket)
+}
+
+// Client returns a client of whichever plugin has the host's default socket.
+func (h *Host) Client() Client {
+	c := control.New(h.Socket())
+	h.T.Cleanup(c.Close)
+	return Client{c}
+}
+
+// RequestPool asks for a pool, and returns its id and subnet.
+func (c Client) RequestPool(req protocol.RequestPoolRequest) (string, netip.Prefix, error) {
+	req.AddressSpace = "LocalDefault"
+	resp, err := control.Call[protocol.RequestPoolResponse](c.Client, "/IpamDriver.RequestPool", req)
+	if err != nil {
+		return "", netip.Prefix{}, err
+	}
+	subnet, err := netip.ParsePrefix(resp.Pool)
+	return resp.PoolID, subnet, err
+}
+
+// Pin asks for a subnet, or for any if that is empty.
+func (c Client) Pin(subnet string) (id string, err error) {
+	id, _, err = c.RequestPool(protocol.RequestPoolRequest{Pool: subnet})
+	return id, err
+}
+
+// ReleasePool gives a pool back.
+func (c Client) ReleasePool(id string) error {
+	_, err := control.Call[struct{}](c.Client, "/IpamDriver.ReleasePool", protocol.ReleasePoolRequest{PoolID: id})
+	return err
+}
+
+// RequestAddress asks for an address, or for any if that is empty.
+func (c Client) RequestAddress(id, addr string) (string, error) {
+	resp, err := control.Call[protocol.RequestAddressResponse](c.Client, "/IpamDriver.RequestAddress", protocol.RequestAddressRequest{PoolID: id, Address: addr})
+	if err != nil {
+		return "", err
+	}
+	given, err := netip.ParsePrefix(resp.Address)
+	return given.Addr().String(), err
+}
+
+// ReleaseAddress gives an address back.
+func (c Client) ReleaseAddress(id, addr string) error {
+	_, err := control.Call[struct{}](c.Client, "/IpamDriver.ReleaseAddress", protocol.ReleaseAddressRequest{PoolID: id, Address: addr})
+	return err
+}
