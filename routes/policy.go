@@ -3,9 +3,10 @@ package routes
 import (
 	"math"
 	"net/netip"
+	"slices"
 
 	"github.com/vishvananda/netlink"
-	"go4.org/netipx"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"safe-ipam/internal/host"
@@ -68,28 +69,36 @@ func ruleAction(action byte) host.Action {
 }
 
 func surveyIPsec(survey *host.Survey) error {
-	seen := map[netip.Prefix]bool{}
-	// Asked for all families at once, the library misreads IPv6 selectors.
-	for _, family := range []int{netlink.FAMILY_V4, netlink.FAMILY_V6} {
-		policies, err := retry(func() ([]netlink.XfrmPolicy, error) { return netlink.XfrmPolicyList(family) })
-		if err != nil {
-			return explain(err)
-		}
-		for _, p := range policies {
-			bypass := p.Action == netlink.XFRM_POLICY_ALLOW && len(p.Tmpls) == 0
-			// A forwarding policy repeats one of the other two, in either direction.
-			if bypass || p.Dir != netlink.XFRM_DIR_OUT && p.Dir != netlink.XFRM_DIR_IN {
-				continue
-			}
-			selector := p.Dst
-			if p.Dir == netlink.XFRM_DIR_IN {
-				selector = p.Src
-			}
-			if remote, ok := netipx.FromStdIPNet(selector); ok && remote.IsValid() && !seen[remote] {
-				seen[remote] = true
-				survey.IPsec(remote.Masked())
-			}
-		}
+	selectors, err := retry(listIPsec)
+	slices.SortFunc(selectors, netip.Prefix.Compare)
+	for _, remote := range slices.Compact(selectors) {
+		survey.IPsec(remote)
 	}
-	return nil
+	return err
+}
+
+// listIPsec returns the remote selector of each policy that is no bypass. The
+// library's listing takes an IPv6 selector such as fd10::/62 for an IPv4 one.
+func listIPsec() (selectors []netip.Prefix, err error) {
+	const header = nl.SizeofXfrmUserpolicyInfo
+	err = dump(unix.NETLINK_XFRM, nl.XFRM_MSG_GETPOLICY, nil, header, func(msg []byte) {
+		policy := nl.DeserializeXfrmUserpolicyInfo(msg)
+		bypass := netlink.PolicyAction(policy.Action) == netlink.XFRM_POLICY_ALLOW
+		for kind := range attributes(msg[header:]) {
+			bypass = bypass && kind != nl.XFRMA_TMPL
+		}
+		addr, bits := policy.Sel.Daddr, policy.Sel.PrefixlenD
+		switch netlink.Dir(policy.Dir) {
+		case netlink.XFRM_DIR_OUT:
+		case netlink.XFRM_DIR_IN:
+			addr, bits = policy.Sel.Saddr, policy.Sel.PrefixlenS
+		default:
+			return // A forwarding policy repeats one of those, in either direction.
+		}
+		size := unspecified(byte(policy.Sel.Family)).BitLen() / 8
+		if remote := netip.PrefixFrom(addrOf(addr[:size]), int(bits)); remote.IsValid() && !bypass {
+			selectors = append(selectors, remote.Masked())
+		}
+	})
+	return selectors, err
 }

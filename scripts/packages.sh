@@ -16,6 +16,7 @@ fi
 if [ "$1" = test ]; then
 	need docker-registry docker-registry
 	need nft nftables
+	need conntrack conntrack
 	need git git
 	need gcc 'gcc libc6-dev' # for the race detector
 	docker compose version >/dev/null 2>&1 || need docker-compose docker-compose

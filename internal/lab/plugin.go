@@ -4,6 +4,7 @@ import (
 	"net/netip"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"syscall"
 
 	protocol "github.com/docker/go-plugins-helpers/ipam"
@@ -35,6 +36,14 @@ func (h *Host) SafeIPAM(args ...string) *exec.Cmd {
 func (h *Host) CLI(args ...string) Result {
 	h.T.Helper()
 	return h.Exec(h.SafeIPAM(args...))
+}
+
+// CLIAsNobody runs a safe-ipam command without root.
+func (h *Host) CLIAsNobody(args ...string) Result {
+	h.T.Helper()
+	cmd := h.Command(CopyFile(h.T, StaticBinary(h.T), filepath.Join(h.Dir, "bin", "safe-ipam")), args...)
+	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
+	return h.Exec(cmd)
 }
 
 // Serve starts the plugin as a host process. Settings are NAME=VALUE.
@@ -121,4 +130,19 @@ func (c Client) RequestAddress(id, addr string) (string, error) {
 func (c Client) ReleaseAddress(id, addr string) error {
 	_, err := control.Call[struct{}](c.Client, "/IpamDriver.ReleaseAddress", protocol.ReleaseAddressRequest{PoolID: id, Address: addr})
 	return err
+}
+
+// AwaitHint waits until the plugin remembers a range, and returns all it does.
+func (c Client) AwaitHint(t T, prefix string) (remembered []string) {
+	t.Helper()
+	Await(t, prefix+" to be remembered", func() bool {
+		status, err := c.Status()
+		Must(t, err)
+		remembered = nil
+		for _, hint := range status.Hints {
+			remembered = append(remembered, hint.Prefix.String())
+		}
+		return slices.Contains(remembered, prefix)
+	})
+	return remembered
 }

@@ -1,0 +1,62 @@
+// Package engine_test runs the packaged plugin on private Docker daemons.
+// $DOCKERD selects the engine.
+package engine_test
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"safe-ipam/internal/lab"
+)
+
+func TestMain(m *testing.M) {
+	os.Exit(lab.Engine.Test(m.Run))
+}
+
+// bareDocker returns a daemon without the plugin, and the router of its LAN.
+func bareDocker(t *testing.T, flags ...string) (*lab.Docker, *lab.Host) {
+	t.Parallel()
+	h := lab.NewHost(t)
+	router := h.Connect()
+	return h.StartDocker(flags...), router
+}
+
+// docker is bareDocker with the managed plugin installed.
+func docker(t *testing.T, settings ...string) (*lab.Docker, *lab.Host) {
+	d, router := bareDocker(t)
+	d.Install(settings...)
+	return d, router
+}
+
+// reconfigure changes settings as docs/operations.md says.
+func reconfigure(d *lab.Docker, settings ...string) {
+	d.T.Helper()
+	d.Docker("plugin disable --force", lab.PluginName)
+	d.Docker("plugin set "+lab.PluginName, settings...)
+	d.Docker("plugin enable", lab.PluginName)
+}
+
+// given returns the subnets that the plugin holds, with spaces between.
+func given(d *lab.Docker) string {
+	d.T.Helper()
+	status, err := d.Client().Status()
+	lab.Must(d.T, err)
+	var subnets []string
+	for _, n := range status.Networks {
+		subnets = append(subnets, n.Subnet.String())
+	}
+	return strings.Join(subnets, " ")
+}
+
+func stateDir(d *lab.Docker) string {
+	return filepath.Join(d.DataRoot(), "plugins", d.Docker("plugin inspect --format {{.ID}}", lab.PluginName), "propagated-mount")
+}
+
+// checkout copies the working tree, as a user would have it after a clone.
+func checkout(t *testing.T) string {
+	dir := lab.TempDir(t)
+	lab.NewHost(t).Run("sh", "-c", `tar -C "$0" -c --exclude=./.git --exclude=./build --exclude=./dist . | tar -C "$1" -x`, lab.Root(t), dir)
+	return dir
+}

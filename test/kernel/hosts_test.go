@@ -1,0 +1,105 @@
+package kernel_test
+
+import (
+	"net/netip"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/BurntSushi/toml"
+	protocol "github.com/docker/go-plugins-helpers/ipam"
+
+	"safe-ipam/internal/lab"
+)
+
+// A hostCase is a host, one request, and the right result.
+type hostCase struct {
+	Sysctl    map[string]string
+	IP        []string // arguments to ip(8); each "dev NAME" is a veth that is up
+	Resolvers []string
+	Peers     []string // machines behind the gateway, each with a connection open
+	Settings  map[string]string
+
+	Subnet  string
+	Options map[string]string
+	IPv6    bool
+
+	Want   netip.Prefix   // exactly this block
+	Avoid  []netip.Prefix // any block that overlaps none of these
+	Accept bool           // the pin
+	Refuse []string       // a refusal that holds all of these
+	Logged string
+}
+
+func TestHosts(t *testing.T) {
+	files, _ := filepath.Glob("testdata/*.toml")
+	if len(files) == 0 {
+		t.Fatal("no cases")
+	}
+	for _, file := range files {
+		var cases map[string]hostCase
+		meta, err := toml.DecodeFile(file, &cases)
+		if err != nil || len(meta.Undecoded()) > 0 {
+			t.Fatalf("%s: %v, unknown fields %v", file, err, meta.Undecoded())
+		}
+		for name, c := range cases {
+			t.Run(name, c.run)
+		}
+	}
+}
+
+func (c hostCase) host(t *testing.T) *lab.Host {
+	h := lab.NewHost(t)
+	h.SetResolvers(c.Resolvers...)
+	for name, value := range c.Sysctl {
+		h.Sysctl(name, value)
+	}
+	if len(c.Peers) == 0 {
+		h.IP(c.IP...)
+		return h
+	}
+	router := lab.NewHost(t)
+	h.Cable("eth0", router, "lan")
+	h.IP(c.IP...)
+	gateway := strings.Fields(h.Run("ip", "route", "show", "default"))[2]
+	router.IP("addr add " + gateway + "/24 dev lan")
+	router.Echo()
+	for _, peer := range c.Peers {
+		router.IP("addr add " + peer + " dev lo")
+		h.Dial(peer)
+	}
+	return h
+}
+
+func (c hostCase) run(t *testing.T) {
+	t.Parallel()
+	var settings []string
+	for name, value := range c.Settings {
+		settings = append(settings, name+"="+value)
+	}
+	p := c.host(t).Serve(settings...)
+	_, block, err := p.RequestPool(protocol.RequestPoolRequest{Pool: c.Subnet, Options: c.Options, V6: c.IPv6})
+
+	switch {
+	case c.Refuse != nil:
+		refused(t, err, c.Refuse...)
+		lab.Equal(t, "log lines for the refusal", strings.Count(p.Log(), "refused: "), 1)
+		return
+	case err != nil:
+		t.Fatal(err)
+	case c.Accept:
+		lab.Equal(t, "subnet", block.String(), c.Subnet)
+	case c.Want.IsValid():
+		lab.Equal(t, "block", block, c.Want)
+	case c.Avoid == nil:
+		t.Fatal("the case expects nothing")
+	}
+	for _, avoid := range c.Avoid {
+		if block.Overlaps(avoid) {
+			t.Errorf("%s overlaps %s", block, avoid)
+		}
+	}
+	lab.Equal(t, "IPv6", block.Addr().Is6(), c.IPv6)
+	lab.Equal(t, "log lines for the grant", strings.Count(p.Log(), "subnet given out"), 1)
+	lab.Contains(t, p.Log(), block.String(), "reason=", c.Logged)
+}
