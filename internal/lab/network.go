@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"context"
 	"fmt"
 	"io"
 	"net"
@@ -90,7 +91,7 @@ func (h *Host) Echo() {
 	h.T.Helper()
 	var l net.Listener
 	Must(h.T, h.Do(func() (err error) {
-		l, err = net.Listen("tcp4", fmt.Sprintf(":%d", EchoPort))
+		l, err = (&net.ListenConfig{KeepAlive: -1}).Listen(context.Background(), "tcp4", fmt.Sprintf(":%d", EchoPort))
 		return err
 	}))
 	conns := make(chan net.Conn, 1<<16)

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
@@ -120,9 +121,8 @@ func splitPools(value string) ([]poolEntry, error) {
 // decodePools reads a default-address-pools array, with or without its key.
 func decodePools(value string) ([]poolEntry, error) {
 	array := strings.TrimFunc(value, func(r rune) bool { return unicode.IsSpace(r) || strings.ContainsRune(quotes, r) })
-	if from, to := strings.Index(array, "["), strings.LastIndex(array, "]"); from >= 0 && from < to {
-		array = array[from : to+1]
-	} else {
+	keyed := regexp.MustCompile(`(?s)^\{?\s*"?default-address-pools"\s*:\s*(\[.*\])\s*,?\s*\}?$`)
+	if array = keyed.ReplaceAllString(array, "$1"); !strings.HasPrefix(array, "[") {
 		array = "[" + array + "]"
 	}
 	var entries []poolEntry

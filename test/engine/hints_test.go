@@ -2,6 +2,7 @@ package engine_test
 
 import (
 	"fmt"
+	"slices"
 	"strings"
 	"testing"
 
@@ -53,13 +54,17 @@ func TestNoFalseAlarms(t *testing.T) {
 			d.Echo()
 			router.Echo()
 			traffic := fmt.Sprintf("for to in %s %s; do sleep 999 | nc $to %d & done; wait", lab.HostAddr, lab.Beyond, lab.EchoPort)
+			sockets := func() []string { return strings.Fields(d.Run("ss", "-Htn", "state", "established")) }
 			for round := range 20 {
 				d.Docker("network create " + c.flags + " app")
 				lab.Equal(t, fmt.Sprint("subnet in round ", round), d.Subnet("app").String(), c.subnet)
+				before := sockets()
 				d.Docker("run --detach --name web --network app "+lab.Image+" sh -c", traffic)
 				addr := d.Addresses("web")
 				lab.Await(t, "a connection to the host", func() bool {
-					return strings.Count(d.Run("ss", "-Htn", "state", "established"), addr+":") > round/2
+					return slices.ContainsFunc(sockets(), func(end string) bool {
+						return strings.HasPrefix(end, addr+":") && !slices.Contains(before, end)
+					})
 				})
 				lab.Equal(t, "the host reaches the container", d.Pings(addr), true)
 				if round%2 == 1 { // The host's socket now stays open for good.
@@ -74,6 +79,7 @@ func TestNoFalseAlarms(t *testing.T) {
 
 			// The leftovers are still no hints after a restart, and real peers are.
 			reconfigure(d, "LOG_LEVEL=info")
+			lab.Contains(t, fmt.Sprint(sockets()), strings.TrimSuffix(c.subnet, "0/24")+"2:")
 			router.IP("addr add 172.31.5.5 dev lo")
 			d.Pings("172.31.5.5")
 			lab.Equal(t, "memory", strings.Join(d.Client().AwaitHint(t, "172.31.5.0/24"), " "), "172.31.5.0/24 192.168.1.0/24")

@@ -158,14 +158,14 @@ func TestChangedPools(t *testing.T) {
 	lab.Equal(t, "block after a change with no networks", d.Network("old", "").String(), "10.200.0.0/24")
 	d.Network("keyed", "--ipam-opt key=db")
 	d.Docker("network rm keyed")
-	d.Container("a", "--network old")
+	d.Container("ca", "--network old")
 
 	reconfigure(d, "POOLS=172.24.0.0/33")
 	d.TryDocker("network create --ipam-driver safe-ipam new").Expect(t, 1, "POOLS", "172.24.0.0/33", "docker plugin set")
-	lab.Equal(t, "address under a bad setting", d.Container("b", "--network old"), "10.200.0.3")
+	lab.Equal(t, "address under a bad setting", d.Container("cb", "--network old"), "10.200.0.3")
 
 	reconfigure(d, "POOLS=172.24.0.0/16")
-	lab.Equal(t, "address in the old network", d.Container("c", "--network old"), "10.200.0.4")
+	lab.Equal(t, "address in the old network", d.Container("cc", "--network old"), "10.200.0.4")
 	lab.Equal(t, "new block", d.Network("new", "").String(), "172.24.0.0/24")
 	lab.Equal(t, "new block for an old key", d.Network("keyed", "--ipam-opt key=db").String(), "172.24.1.0/24")
 	for _, path := range []string{d.Socket(), stateDir(d), filepath.Join(stateDir(d), store.FileName)} {

@@ -94,8 +94,7 @@ func TestSameAddressesAsTheBuiltInDriver(t *testing.T) {
 			return got
 		}
 		builtIn, ours := run("default"), run("safe-ipam")
-		// Before Docker 23 the built-in driver had no /31 or /32, and gave out the
-		// broadcast address of a subnet that was asked for it by an address range.
+		// The built-in driver of Docker 20.10 has no /31 or /32.
 		if builtIn == nil && strings.HasPrefix(d.Docker("version --format {{.Server.Version}}"), "20.") && strings.Contains(c.network, "/3") {
 			continue
 		}
@@ -110,12 +109,12 @@ func TestSameAddressesAsTheBuiltInDriver(t *testing.T) {
 func TestAutomaticSizesAndIPv6(t *testing.T) {
 	d, _ := docker(t, "POOLS=10.200.0.0/16 fd77::/48")
 	d.Network("small", "--subnet 0.0.0.0/26")
-	lab.Equal(t, "address in any /26", d.Container("a", "--network small"), "10.200.0.2")
+	lab.Equal(t, "address in any /26", d.Container("ca", "--network small"), "10.200.0.2")
 	d.Network("dual", "--ipv6 --ipam-opt size=20")
-	lab.Equal(t, "dual stack", d.Container("b", "--network dual"), "10.200.16.2 fd77::2")
+	lab.Equal(t, "dual stack", d.Container("cb", "--network dual"), "10.200.16.2 fd77::2")
 	lab.Equal(t, "held", given(d), "10.200.0.0/26 10.200.16.0/20 fd77::/64")
-	d.Container("c", "--network dual")
-	lab.Equal(t, "IPv6 between containers", d.Reaches("c", "fd77::2"), true)
+	d.Container("cc", "--network dual")
+	lab.Equal(t, "IPv6 between containers", d.Reaches("cc", "fd77::2"), true)
 }
 
 func TestMacvlanOnTheLAN(t *testing.T) {
@@ -125,20 +124,20 @@ func TestMacvlanOnTheLAN(t *testing.T) {
 	d.TryDocker("network create --ipam-driver safe-ipam "+lan+" lan").Expect(t, 1, "network-driver=macvlan")
 
 	d.Network("lan", lan+" --ipam-opt network-driver=macvlan --aux-address shim=192.168.1.223")
-	lab.Equal(t, "first address", d.Container("a", "--network lan"), "192.168.1.3")
-	lab.Equal(t, "second address", d.Container("b", "--network lan"), "192.168.1.5")
-	lab.Equal(t, "reaches the router", d.Reaches("a", lab.RouterAddr), true)
-	lab.Equal(t, "reaches its sibling", d.Reaches("a", "192.168.1.5"), true)
+	lab.Equal(t, "first address", d.Container("ca", "--network lan"), "192.168.1.3")
+	lab.Equal(t, "second address", d.Container("cb", "--network lan"), "192.168.1.5")
+	lab.Equal(t, "reaches the router", d.Reaches("ca", lab.RouterAddr), true)
+	lab.Equal(t, "reaches its sibling", d.Reaches("ca", "192.168.1.5"), true)
 	for _, addr := range []string{lab.RouterAddr, lab.HostAddr, "192.168.1.4"} {
 		d.TryDocker("run --rm --network lan --ip "+addr+" "+lab.Image+" true").Expect(t, 125, "address "+addr)
 	}
 
 	d.IP("link set dev eth1 up")
 	d.Network("shared", "--driver macvlan --opt parent=eth1 --subnet 192.168.1.0/24 --gateway 192.168.1.1 --ipam-opt network-driver=macvlan")
-	lab.Equal(t, "address on a second network", d.Container("c", "--network shared"), "192.168.1.6")
-	d.Docker("rm --force c")
+	lab.Equal(t, "address on a second network", d.Container("cc", "--network shared"), "192.168.1.6")
+	d.Docker("rm --force cc")
 	d.Docker("network rm shared")
-	lab.Equal(t, "address after it has gone", d.Container("d", "--network lan"), "192.168.1.6")
+	lab.Equal(t, "address after it has gone", d.Container("cd", "--network lan"), "192.168.1.6")
 }
 
 func TestHundredNetworksAtOnce(t *testing.T) {

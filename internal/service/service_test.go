@@ -1,0 +1,37 @@
+package service
+
+import (
+	"io"
+	"net/netip"
+	"testing"
+
+	"github.com/sirupsen/logrus"
+
+	"safe-ipam/internal/host"
+	"safe-ipam/internal/settings"
+	"safe-ipam/ipam"
+)
+
+func TestPanicUnderTheLockLosesNothing(t *testing.T) {
+	log := logrus.New()
+	log.SetOutput(io.Discard)
+	s := New(settings.Parse(nil), t.TempDir(), log)
+	defer s.Close()
+
+	var grant ipam.Grant
+	func() {
+		defer func() { _ = recover() }()
+		_ = s.with(func(a *ipam.Allocator) error {
+			grant, _ = a.RequestPool(ipam.Request{}, &host.Snapshot{})
+			*a = ipam.Allocator{} // As bad as a panic could leave it.
+			panic("boom")
+		})
+	}()
+	if !s.mu.TryLock() {
+		t.Fatal("the lock is still held")
+	}
+	s.mu.Unlock()
+	if addr, err := s.RequestAddress(ipam.AddressRequest{Pool: grant.ID}, ""); addr != netip.MustParseAddr("10.72.0.1") {
+		t.Errorf("got %s, %v", addr, err)
+	}
+}

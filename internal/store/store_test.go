@@ -1,0 +1,131 @@
+package store
+
+import (
+	"bytes"
+	"errors"
+	"fmt"
+	"math/rand/v2"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"reflect"
+	"slices"
+	"strings"
+	"testing"
+	"time"
+
+	"safe-ipam/internal/host"
+	"safe-ipam/internal/state"
+)
+
+// sample is what testdata/v1.db holds. That file is never made again: every
+// later release must open it as it is.
+func sample() state.Records {
+	prefix, addr := netip.MustParsePrefix, netip.MustParseAddr
+	when := time.Date(2026, 12, 1, 8, 30, 0, 0, time.UTC)
+	bridge := state.PoolID{Subnet: prefix("10.72.0.0/24"), Range: prefix("10.72.0.0/24")}
+	lan := state.PoolID{Subnet: prefix("192.168.1.0/24"), Range: prefix("192.168.1.128/25")}
+	v6 := state.PoolID{Subnet: prefix("fd12:3456:789a::/64"), Range: prefix("fd12:3456:789a::/64")}
+	router := addr("192.168.1.1")
+	return state.Records{
+		Meta: &state.Meta{ULA: prefix("fd12:3456:789a::/48"), SetAside: "state.db.damaged-1", Haunted: []netip.Prefix{prefix("172.18.0.0/16")}},
+		Pools: []state.Pool{
+			{ID: bridge, Networks: 1, Gateways: []netip.Addr{addr("10.72.0.1")}, Since: when, Tolerated: []netip.Prefix{prefix("10.0.0.0/8")}},
+			{ID: lan, Networks: 2, Gateways: []netip.Addr{router, router}, Since: when, LAN: true, Router: router, Reserved: []netip.Addr{router, addr("192.168.1.20")}},
+			{ID: v6, Networks: 1, Since: when},
+		},
+		Leases: []state.Lease{
+			{Addr: addr("10.72.0.2"), Pool: bridge, Held: true, Boot: 7, Since: when},
+			{Addr: addr("10.72.0.9"), Pool: bridge, Fixed: true, Boot: 6, Since: when},
+			{Addr: addr("192.168.1.130"), Pool: lan, Held: true, Fixed: true, Boot: 7, Since: when},
+			{Addr: addr("fd12:3456:789a::2"), Pool: v6, Held: true, Boot: 7, Since: when},
+		},
+		Keys: []state.Key{{Name: "db", Subnet: v6.Subnet, Used: when}, {Name: "db", Subnet: bridge.Subnet, Used: when}},
+		Hints: []state.Hint{
+			{Prefix: prefix("10.8.0.0/16"), Kind: host.KindRoute, Link: "tun0", Seen: when},
+			{Prefix: prefix("192.168.17.0/24"), Kind: host.KindFlow, Seen: when},
+		},
+	}
+}
+
+func must(t *testing.T, err error) {
+	t.Helper()
+	if err != nil {
+		t.Fatal(err)
+	}
+}
+
+// reopen applies changes to the state in dir, and returns what it then holds.
+func reopen(t *testing.T, dir string, changes ...state.Change) state.Records {
+	t.Helper()
+	s, records, err := Open(dir)
+	must(t, err)
+	must(t, s.Damage)
+	for _, change := range changes {
+		must(t, s.Commit(change))
+	}
+	must(t, s.Close())
+	if len(changes) > 0 {
+		return reopen(t, dir)
+	}
+	return records
+}
+
+func TestOpensFormat1(t *testing.T) {
+	dir := t.TempDir()
+	fixture, err := os.ReadFile("testdata/v1.db")
+	must(t, err)
+	must(t, os.WriteFile(filepath.Join(dir, FileName), fixture, 0o600))
+	if got := reopen(t, dir); !reflect.DeepEqual(got, sample()) {
+		t.Errorf("got %+v\nwant %+v", got, sample())
+	}
+	if got := reopen(t, dir, state.Change{Delete: sample()}); !(state.Change{Put: got}).Empty() {
+		t.Errorf("left after deleting everything: %+v", got)
+	}
+	if got := reopen(t, dir, state.Change{Put: sample()}); !reflect.DeepEqual(got, sample()) {
+		t.Errorf("written again, got %+v", got)
+	}
+}
+
+// Whatever is done to the file, loading gives all of the state or an error.
+func TestDamageNeverGoesUnnoticed(t *testing.T) {
+	dir, records := t.TempDir(), sample()
+	for i := range 200 { // Enough for branch pages.
+		lease := records.Leases[0]
+		lease.Addr = netip.MustParseAddr(fmt.Sprint("10.72.0.", 20+i))
+		records.Leases = append(records.Leases, lease)
+	}
+	want := reopen(t, dir, state.Change{Put: records}, state.Change{Delete: state.Records{Keys: records.Keys[:1]}})
+	path := filepath.Join(dir, FileName)
+	good, err := os.ReadFile(path)
+	must(t, err)
+	page := os.Getpagesize()
+	pages := len(bytes.TrimRight(good, "\x00"))/page + 1
+
+	random, noticed := rand.New(rand.NewPCG(1, 1)), 0
+	for trial := range 2000 {
+		file, at := slices.Clone(good), random.IntN(pages)*page
+		switch trial % 8 {
+		case 0:
+			file = file[:at+random.IntN(page)]
+		case 1:
+			copy(file[at:at+page], good[random.IntN(pages)*page:])
+		case 2, 3:
+			file[at+random.IntN(page)] ^= 1 << random.IntN(8)
+		case 4, 5: // Small values in a header make cycles.
+			file[at+random.IntN(96)] = byte(random.IntN(pages))
+		default:
+			file[at+random.IntN(96)] = byte(random.IntN(256))
+		}
+		must(t, os.WriteFile(path, file, 0o600))
+		switch got, err := load(path); {
+		case errors.Is(err, errDamaged), err != nil && strings.Contains(err.Error(), "has format"):
+			noticed++
+		case err != nil || !reflect.DeepEqual(got, want):
+			t.Fatalf("trial %d: loaded %d leases and %d keys, with error %v", trial, len(got.Leases), len(got.Keys), err)
+		}
+	}
+	if noticed < 500 {
+		t.Errorf("only %d trials did any damage", noticed)
+	}
+}

@@ -1,0 +1,148 @@
+package ipam
+
+import (
+	"errors"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"safe-ipam/internal/host"
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/state"
+)
+
+// tb is what testing.T and rapid.T share.
+type tb interface {
+	Helper()
+	Fatalf(format string, args ...any)
+}
+
+// A fixture is an allocator with a clock, a host and a disk that tests control.
+type fixture struct {
+	*Allocator
+	t      tb
+	now    time.Time
+	snap   *host.Snapshot
+	full   bool // whether writes fail
+	writes int
+
+	meta   *state.Meta
+	stored map[state.PoolID]state.Pool
+	leased map[netip.Addr]state.Lease
+}
+
+var errFull = errors.New("the disk is full")
+
+func newFixture(t tb, raw settings.Raw) *fixture {
+	f := &fixture{
+		t: t, now: time.Date(2026, 12, 1, 0, 0, 0, 0, time.UTC), snap: &host.Snapshot{},
+		stored: map[state.PoolID]state.Pool{}, leased: map[netip.Addr]state.Lease{},
+	}
+	f.Allocator = &Allocator{cfg: Config{Settings: settings.Parse(raw), Boot: 1, Now: func() time.Time { return f.now }, Commit: f.write}}
+	f.restart()
+	return f
+}
+
+func (f *fixture) write(change state.Change) error {
+	if f.full {
+		return errFull
+	}
+	f.writes++
+	for _, p := range change.Delete.Pools {
+		delete(f.stored, p.ID)
+	}
+	for _, l := range change.Delete.Leases {
+		delete(f.leased, l.Addr)
+	}
+	for _, p := range change.Put.Pools {
+		f.stored[p.ID] = p
+	}
+	for _, l := range change.Put.Leases {
+		f.leased[l.Addr] = l
+	}
+	for _, l := range f.leased {
+		if _, ok := f.stored[l.Pool]; !ok {
+			f.t.Fatalf("the lease of %s is stored without its pool", l.Addr)
+		}
+	}
+	if change.Put.Meta != nil {
+		f.meta = change.Put.Meta
+	}
+	return nil
+}
+
+// restart keeps pools and leases, as far as they were written.
+func (f *fixture) restart() {
+	var err error
+	f.Allocator, err = New(f.cfg, state.Records{Meta: f.meta, Pools: slices.Collect(maps.Values(f.stored)), Leases: slices.Collect(maps.Values(f.leased))})
+	f.must(err)
+}
+
+func (f *fixture) must(err error) {
+	f.t.Helper()
+	if err != nil {
+		f.t.Fatalf("%v", err)
+	}
+}
+
+func (f *fixture) obstruct(kind host.Kind, prefix, link string) {
+	f.snap.Obstacles = append(f.snap.Obstacles, host.Obstacle{Prefix: netip.MustParsePrefix(prefix), Kind: kind, Link: link})
+}
+
+// request takes options as NAME=VALUE.
+func (f *fixture) request(subnet string, options ...string) (Grant, error) {
+	opts := map[string]string{}
+	for _, option := range options {
+		name, value, _ := strings.Cut(option, "=")
+		opts[name] = value
+	}
+	subnet, within, _ := strings.Cut(subnet, ",")
+	req, err := ParseRequest(subnet, within, false, opts)
+	if err != nil {
+		return Grant{}, err
+	}
+	return f.RequestPool(req, f.snap)
+}
+
+// expect makes a request that must be granted as want.
+func (f *fixture) expect(want, subnet string, options ...string) Grant {
+	f.t.Helper()
+	grant, err := f.request(subnet, options...)
+	if err != nil || grant.ID.String() != want {
+		f.t.Fatalf("got %s, %v; want %s", grant.ID, err, want)
+	}
+	return grant
+}
+
+func (f *fixture) release(id state.PoolID) {
+	f.t.Helper()
+	_, _, err := f.ReleasePool(id)
+	f.must(err)
+}
+
+func (f *fixture) expectAddress(want string, req AddressRequest) {
+	f.t.Helper()
+	if addr, _, err := f.RequestAddress(req); err != nil || addr.String() != want {
+		f.t.Fatalf("got %s, %v; want %s", addr, err, want)
+	}
+}
+
+func (f *fixture) says(message string, parts ...string) {
+	f.t.Helper()
+	for _, part := range parts {
+		if !strings.Contains(message, part) {
+			f.t.Fatalf("%q is missing from %q", part, message)
+		}
+	}
+}
+
+func (f *fixture) refused(err error, parts ...string) {
+	f.t.Helper()
+	if err == nil {
+		f.t.Fatalf("accepted, want a refusal with %q", parts)
+		return
+	}
+	f.says(err.Error(), parts...)
+}
