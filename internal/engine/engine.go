@@ -2,12 +2,8 @@
 package engine
 
 import (
-	"bytes"
 	"context"
 	"fmt"
-	"io"
-	"net/http"
-	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -35,7 +31,7 @@ func Connect(ctx context.Context, target Target) (*Engine, error) {
 	if err != nil {
 		return nil, err
 	}
-	c, err := client.New(append(options, client.WithTimeout(time.Minute), client.WithHTTPResponseHook(mendGateways))...)
+	c, err := newClient(options)
 	if err != nil {
 		return nil, err
 	}
@@ -46,18 +42,6 @@ func Connect(ctx context.Context, target Target) (*Engine, error) {
 		return nil, err
 	}
 	return &Engine{c}, nil
-}
-
-// mendGateways rewrites the "fd00::1/64" and "<nil>" that older engines give as
-// an IPv6 gateway, either of which makes the client reject the whole answer.
-func mendGateways(resp *http.Response) {
-	if resp.Request == nil || !strings.Contains(resp.Request.URL.Path, "/networks") {
-		return
-	}
-	body, _ := io.ReadAll(resp.Body) // A body that is cut off fails to decode.
-	_ = resp.Body.Close()
-	gateway := regexp.MustCompile(`"Gateway":"(?:([0-9a-f:.]+)/\d+|(?:<|\\u003c)nil(?:>|\\u003e))"`)
-	resp.Body = io.NopCloser(bytes.NewReader(gateway.ReplaceAll(body, []byte(`"Gateway":"$1"`))))
 }
 
 // Close drops the connection.

@@ -45,7 +45,7 @@ func (t Target) options() ([]client.Opt, error) {
 	if strings.HasPrefix(host, "ssh://") {
 		return nil, fmt.Errorf("%s is another machine, and safe-ipam reads the routes of this one; run it there", text.Quote(host))
 	}
-	return []client.Opt{tls, client.WithHost(cmp.Or(host, client.DefaultDockerHost)), client.WithAPIVersionFromEnv()}, nil
+	return []client.Opt{tls, client.WithHost(cmp.Or(host, client.DefaultDockerHost))}, nil
 }
 
 func currentContext(dir string) string {

@@ -71,7 +71,7 @@ func TestSameAddressesAsTheBuiltInDriver(t *testing.T) {
 		{"--subnet 10.9.0.0/24 --ip-range 10.9.0.252/30 --gateway 10.9.0.1", []string{"", "", "", ""}},
 		{"--subnet 10.9.0.0/30", []string{"", ""}},
 		{"--subnet 10.9.0.0/24 --ipv6 --subnet fd09::/64", []string{"", "--ip6 fd09::99", ""}},
-		{"--subnet 10.9.0.0/24 --ipv6 --subnet fd09::/48 --ip-range fd09:0:0:5::/64 --gateway fd09::ff", []string{"", ""}},
+		{"--subnet 10.9.0.0/24 --ipv6 --subnet fd09::/64 --ip-range fd09::5:0/112 --gateway fd09::ff", []string{"", ""}},
 		{"--subnet 10.9.0.0/31", []string{"", ""}},
 		{"--subnet 10.9.0.7/32", []string{""}},
 	} {
