@@ -97,19 +97,7 @@ func (r *repair) addClaim(s api.EngineSubnet) error {
 	if !s.Subnet.IsValid() {
 		return refusef("network %s has no subnet in this repair request", text.Quote(s.Network))
 	}
-	// The bridge knows what Docker 20.10 does not show.
-	for _, own := range r.snap.Addresses {
-		if own.Link != s.Bridge || own.Addr.IsLinkLocalUnicast() {
-			continue
-		}
-		if s.Subnet.Addr().IsUnspecified() && api.CouldBe(s.Subnet, own.Subnet) {
-			s.Subnet = own.Subnet
-		}
-		if !s.Gateway.IsValid() && own.Subnet == s.Subnet.Masked() {
-			s.Gateway = own.Addr
-		}
-	}
-	if s.Subnet.Addr().IsUnspecified() {
+	if s = s.Completed(r.snap.Addresses); s.Subnet.Addr().IsUnspecified() {
 		r.unsure = append(r.unsure, s.Subnet)
 		r.step(api.Keep, s.Subnet, netip.Addr{}, fmt.Sprintf("Docker does not show the subnet of network %s; if its containers cannot start, create it again", text.Plain(s.Network)))
 		return nil

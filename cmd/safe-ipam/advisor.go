@@ -1,6 +1,7 @@
 package main
 
 import (
+	"context"
 	"io"
 	"os"
 
@@ -9,6 +10,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/control"
+	"safe-ipam/internal/engine"
 	"safe-ipam/internal/service"
 	"safe-ipam/internal/settings"
 )
@@ -64,4 +66,30 @@ func (c *cli) noteSkipped(sources []string) {
 	for _, source := range sources {
 		c.notef("could not read %s", source)
 	}
+}
+
+// noteVerdict prints all of a verdict on a picked subnet but the subnet.
+func (c *cli) noteVerdict(verdict api.Verdict) {
+	c.noteSkipped(verdict.Skipped)
+	for _, warning := range verdict.Warnings {
+		c.notef("%s", warning)
+	}
+	if !verdict.Accepted {
+		c.notef("%s", verdict.Refusal)
+	}
+}
+
+// existingNetworks returns Docker's networks, or says what follows from not
+// knowing them.
+func (c *cli) existingNetworks(ctx context.Context, consequence string) []engine.Network {
+	docker, err := engine.Connect(ctx, c.engine)
+	var networks []engine.Network
+	if err == nil {
+		defer docker.Close()
+		networks, err = docker.Networks(ctx)
+	}
+	if err != nil {
+		c.notef("Docker cannot be reached, so %s: %v", consequence, err)
+	}
+	return networks
 }

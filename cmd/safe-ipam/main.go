@@ -36,6 +36,7 @@ type cli struct {
 	socket         string
 	json           bool
 	engine         engine.Target
+	started        bool // An error before a command starts is one of usage.
 }
 
 func main() {
@@ -45,9 +46,10 @@ func main() {
 
 func (c *cli) run(program string, args []string) int {
 	root := c.rootCommand()
+	if program == dockerPluginName {
+		root = c.underDocker(root)
+	}
 	root.SetArgs(args)
-	root.SetOut(c.stdout)
-	root.SetErr(c.stderr)
 
 	cmd, err := root.ExecuteC()
 	var status exit
@@ -56,7 +58,7 @@ func (c *cli) run(program string, args []string) int {
 		return 0
 	case errors.As(err, &status):
 		return int(status)
-	case !cmd.SilenceUsage:
+	case !c.started:
 		c.notef("%v; see '%s --help'", strings.Join(strings.Fields(err.Error()), " "), cmd.CommandPath())
 	default:
 		c.notef("%v", err)
@@ -77,9 +79,15 @@ Exit status: 0 fine, 1 a refusal or a finding, 2 bad usage or could not tell.`,
 		SilenceUsage:  true,
 	}
 	root.PersistentFlags().StringVar(&c.socket, "socket", plugin.DefaultSocket, "the plugin's socket")
-	root.AddCommand(c.serveCommand(), c.pickCommand(), c.repairCommand(), c.versionCommand())
-	// An error from before this point is one of usage.
-	root.PersistentPreRun = func(cmd *cobra.Command, _ []string) { cmd.SilenceUsage = true }
+	root.AddCommand(c.serveCommand(), c.pickCommand(), c.checkCommand(), c.statusCommand(), c.doctorCommand(),
+		c.daemonConfigCommand(), c.repairCommand(), c.versionCommand())
+	root.SetOut(c.stdout)
+	root.SetErr(c.stderr)
+	root.InitDefaultCompletionCmd()
+	if completion, _, err := root.Find([]string{"completion"}); err == nil {
+		completion.Example = "  source <(safe-ipam completion bash)"
+	}
+	root.PersistentPreRun = func(*cobra.Command, []string) { c.started = true }
 	return root
 }
 

@@ -6,6 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"safe-ipam/internal/finding"
 	"safe-ipam/internal/text"
 )
 
@@ -41,4 +42,24 @@ func report[Result any](c *cli, result Result, fine bool, asText func()) error {
 		return exit(exitFinding)
 	}
 	return nil
+}
+
+func (c *cli) printFindings(findings []finding.Finding) {
+	for _, f := range findings {
+		c.printf("%s [%s]: %s%s", f.Severity, f.Code, place(f.File, f.Network), f.Message)
+		for _, line := range f.Fix {
+			c.printf("    %s", line)
+		}
+	}
+}
+
+// place says where something was found, as the start of a line.
+func place(file, network string) (s string) {
+	if file != "" {
+		s = file + ": "
+	}
+	if network != "" {
+		s += "network " + network + ": "
+	}
+	return s
 }

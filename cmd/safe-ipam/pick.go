@@ -29,15 +29,10 @@ neither Docker, the plugin nor root.`,
 			if err != nil {
 				return err
 			}
-			c.noteSkipped(verdict.Skipped)
+			c.noteVerdict(verdict)
 			return report(c, verdict, verdict.Accepted, func() {
-				for _, warning := range verdict.Warnings {
-					c.notef("%s", warning)
-				}
 				if verdict.Accepted {
 					c.printf("%s", verdict.Subnet)
-				} else {
-					c.notef("%s", verdict.Refusal)
 				}
 			})
 		},

@@ -3,6 +3,8 @@ package api
 import (
 	"cmp"
 	"net/netip"
+
+	"safe-ipam/internal/host"
 )
 
 // ChallengeOption carries a repair's token to the plugin by way of the engine,
@@ -42,6 +44,22 @@ type EngineSubnet struct {
 	InUse []netip.Addr `json:"in_use,omitempty"`
 	// Fixed holds those that are asked for by value, by stopped containers too.
 	Fixed []netip.Addr `json:"fixed,omitempty"`
+}
+
+// Completed fills in, from the network's bridge, what the engine does not show.
+func (s EngineSubnet) Completed(addresses []host.Address) EngineSubnet {
+	for _, own := range addresses {
+		if own.Link != s.Bridge || own.Addr.IsLinkLocalUnicast() {
+			continue
+		}
+		if s.Subnet.Addr().IsUnspecified() && CouldBe(s.Subnet, own.Subnet) {
+			s.Subnet = own.Subnet
+		}
+		if !s.Gateway.IsValid() && own.Subnet == s.Subnet.Masked() {
+			s.Gateway = own.Addr
+		}
+	}
+	return s
 }
 
 // CouldBe reports whether what the engine shows of a subnet fits the real one.

@@ -4,6 +4,7 @@ package engine
 import (
 	"context"
 	"fmt"
+	"path"
 	"slices"
 	"strings"
 	"time"
@@ -12,6 +13,7 @@ import (
 	"github.com/moby/moby/client"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/settings"
 )
 
 // The names under which the plugin is meant to be installed and used.
@@ -19,6 +21,13 @@ const (
 	DriverName = "safe-ipam"
 	PluginName = "safe-ipam:v1"
 )
+
+// NamesPlugin reports whether an IPAM driver's name is safe-ipam's, with or
+// without a registry and a tag.
+func NamesPlugin(driver string) bool {
+	name, _, _ := strings.Cut(path.Base(driver), ":")
+	return name == DriverName
+}
 
 // An Engine is a Docker daemon that has answered.
 type Engine struct {
@@ -71,9 +80,11 @@ func (e *Engine) Confinement(ctx context.Context) (string, error) {
 
 // A Plugin is an installation of safe-ipam as a managed plugin.
 type Plugin struct {
-	Name    string
-	Enabled bool
-	Env     map[string]string
+	Name string
+	// Reference is where it was pulled from, if it was.
+	Reference string
+	Enabled   bool
+	Settings  settings.Raw
 }
 
 // Plugins returns the installations of safe-ipam, under whatever name.
@@ -87,12 +98,12 @@ func (e *Engine) Plugins(ctx context.Context) ([]Plugin, error) {
 		if p.Config.Interface.Socket != DriverName+".sock" {
 			continue
 		}
-		env := map[string]string{}
+		env := settings.Raw{}
 		for _, entry := range p.Settings.Env {
 			name, value, _ := strings.Cut(entry, "=")
-			env[name] = value
+			env[settings.Name(name)] = value
 		}
-		plugins = append(plugins, Plugin{p.Name, p.Enabled, env})
+		plugins = append(plugins, Plugin{p.Name, p.PluginReference, p.Enabled, env})
 	}
 	return plugins, nil
 }

@@ -16,8 +16,8 @@ import (
 
 // A Network is a Docker network that holds addresses.
 type Network struct {
-	Name, Driver, IPAMDriver string
-	IPAMOptions              map[string]string
+	ID, Name, Driver, IPAMDriver string
+	IPAMOptions                  map[string]string
 	// Bridge is its interface on the host, if it has one.
 	Bridge  string
 	Swarm   bool
@@ -78,7 +78,7 @@ func (e *Engine) fixedAddresses(ctx context.Context) (map[string][]netip.Addr, e
 
 func convert(n network.Inspect, fixed []netip.Addr) Network {
 	result := Network{
-		Name: n.Name, Driver: n.Driver, IPAMDriver: cmp.Or(n.IPAM.Driver, "default"), IPAMOptions: n.IPAM.Options,
+		ID: n.ID, Name: n.Name, Driver: n.Driver, IPAMDriver: cmp.Or(n.IPAM.Driver, "default"), IPAMOptions: n.IPAM.Options,
 		Swarm:   n.Scope == "swarm",
 		Project: n.Labels["com.docker.compose.project"], Key: n.Labels["com.docker.compose.network"],
 	}

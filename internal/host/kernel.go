@@ -44,6 +44,12 @@ type Route struct {
 	Implicit bool
 }
 
+// A Way is where the kernel would send a packet. Link is empty if it would not.
+type Way struct {
+	Link  string
+	Table uint32
+}
+
 // A Rule is a routing policy rule.
 type Rule struct {
 	To              netip.Prefix // zero-length if the rule has no "to"

@@ -168,7 +168,9 @@ type Snapshot struct {
 	Omitted int
 	// Waived holds what is no obstacle but still matters: whatever
 	// IGNORE_ROUTES matched, and pieces of a default route.
-	Waived    []Obstacle
+	Waived []Obstacle
+	// Detours are the policy rules that come before the main table.
+	Detours   []Obstacle
 	Addresses []Address
 	// Uplinks are the subnets of the interfaces with a default route.
 	Uplinks []netip.Prefix

@@ -105,6 +105,7 @@ func (s *Survey) Rules(rules []Rule) {
 		o := Obstacle{Prefix: r.To, Kind: KindRule, Table: r.Table}
 		if r.Priority < main && r.Table != TableLocal {
 			o.Ahead = r.Priority
+			s.snap.Detours = append(s.snap.Detours, o)
 			if key := (familyTable{r.To.Addr().Is6(), r.Table}); s.ahead[key] == 0 {
 				s.ahead[key] = r.Priority
 			}

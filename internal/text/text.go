@@ -7,6 +7,8 @@ import (
 	"strings"
 	"unicode"
 	"unicode/utf8"
+
+	"golang.org/x/text/width"
 )
 
 // Plain escapes whatever in s could break a line or drive a terminal. Letters
@@ -44,4 +46,38 @@ func Count[N int | uint64](n N, noun string) string {
 		noun += "s"
 	}
 	return fmt.Sprintf("%d %s", n, noun)
+}
+
+// Wrap breaks s into lines of at most the given number of columns, at spaces
+// where it can. It returns at least one line.
+func Wrap(s string, columns int) []string {
+	var lines []string
+	start, space, used := 0, -1, 0
+	for i, r := range s {
+		if r == ' ' {
+			space = i
+		}
+		for used+cells(string(r)) > columns && i > start {
+			end, next := i, i
+			if space > start {
+				end, next = space, space+1
+			}
+			lines, start, used = append(lines, s[start:end]), next, cells(s[min(next, i):i])
+		}
+		if i >= start {
+			used += cells(string(r))
+		}
+	}
+	return append(lines, s[start:])
+}
+
+// cells returns the columns that s takes in a terminal.
+func cells(s string) (n int) {
+	for _, r := range s {
+		if kind := width.LookupRune(r).Kind(); kind == width.EastAsianWide || kind == width.EastAsianFullwidth {
+			n++
+		}
+		n++
+	}
+	return n
 }

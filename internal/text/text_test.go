@@ -1,6 +1,9 @@
 package text
 
-import "testing"
+import (
+	"strings"
+	"testing"
+)
 
 func TestPlain(t *testing.T) {
 	for in, want := range map[string]string{
@@ -11,6 +14,19 @@ func TestPlain(t *testing.T) {
 	} {
 		if got := Plain(in); got != want {
 			t.Errorf("Plain(%q) = %q, want %q", in, got, want)
+		}
+	}
+}
+
+func TestWrap(t *testing.T) {
+	for in, want := range map[string]string{
+		"":               "",
+		"one two three":  "one two|three",
+		"a abcdefghijkl": "a|abcdefg|hijkl",
+		"网络网络网络":         "网络网|络网络",
+	} {
+		if got := strings.Join(Wrap(in, 7), "|"); got != want {
+			t.Errorf("Wrap(%q) = %q, want %q", in, got, want)
 		}
 	}
 }

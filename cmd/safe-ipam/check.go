@@ -1,0 +1,124 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"io"
+	"strings"
+
+	"github.com/sirupsen/logrus"
+	"github.com/spf13/cobra"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/compose"
+	"safe-ipam/internal/engine"
+	"safe-ipam/internal/finding"
+	"safe-ipam/ipam"
+)
+
+func (c *cli) checkCommand() *cobra.Command {
+	var (
+		opts    compose.Options
+		options []string
+		strict  bool
+	)
+	cmd := &cobra.Command{
+		Use:   "check {SUBNET... | -f FILE...}",
+		Short: "Judge subnets or a Compose file before they are deployed",
+		Long: `Judge subnets, or the networks of a Compose file whichever driver they name, as
+the plugin would. It reserves nothing, and exits with 1 if any is refused.`,
+		Example: `  safe-ipam check 172.30.0.0/16
+  safe-ipam check --strict -f compose.yaml -f compose.prod.yaml`,
+		Args: func(_ *cobra.Command, subnets []string) error {
+			if (len(subnets) > 0) == (len(opts.Files) > 0) {
+				return errors.New("give either subnets or -f FILE")
+			}
+			return nil
+		},
+		RunE: func(cmd *cobra.Command, subnets []string) error {
+			var project *compose.Project
+			var existing []engine.Network
+			var err error
+			if len(subnets) > 0 {
+				project, err = subnetProject(subnets, options)
+			} else if project, err = c.loadProject(cmd.Context(), opts); err == nil {
+				existing = c.existingNetworks(cmd.Context(), "a project that is already up may seem to collide with itself")
+			}
+			if err != nil {
+				return err
+			}
+			advisor, _, err := c.advisor(cmd)
+			if err != nil {
+				return err
+			}
+			result, err := compose.Check(project, existing, advisor)
+			if err != nil {
+				return err
+			}
+			c.noteSkipped(result.Skipped)
+			failed := finding.Any(result.Findings, finding.Error) || strict && len(result.Findings) > 0
+			return report(c, result, !failed, func() { c.printCheck(result) })
+		},
+	}
+	cmd.Flags().StringArrayVarP(&opts.Files, "file", "f", nil, "a Compose file, or - for standard input; may be repeated")
+	cmd.Flags().StringArrayVar(&opts.EnvFiles, "env-file", nil, "a file of variables, in place of .env")
+	cmd.Flags().StringVarP(&opts.ProjectName, "project-name", "p", "", "the Compose project's name")
+	cmd.Flags().StringArrayVar(&options, "ipam-opt", nil, "an option for the subnets, such as network-driver=macvlan")
+	cmd.Flags().BoolVar(&strict, "strict", false, "fail on warnings too")
+	cmd.MarkFlagsMutuallyExclusive("file", "ipam-opt")
+	c.addJSONFlag(cmd)
+	addSettingFlags(cmd)
+	return cmd
+}
+
+// subnetProject makes a mistyped argument bad usage, and not a refusal.
+func subnetProject(subnets, assignments []string) (*compose.Project, error) {
+	options := map[string]string{}
+	for _, assignment := range assignments {
+		name, value, _ := strings.Cut(assignment, "=")
+		options[name] = value
+	}
+	for _, subnet := range subnets {
+		if subnet == "" {
+			return nil, errors.New("a subnet is empty; write it like 10.20.0.0/16")
+		}
+		if _, err := ipam.ParsePin(api.Pin{Subnet: subnet, Options: options}); err != nil {
+			return nil, err
+		}
+	}
+	return compose.FromSubnets(subnets, options), nil
+}
+
+// loadProject passes on what compose-go logs, such as a variable that is not set.
+func (c *cli) loadProject(ctx context.Context, opts compose.Options) (*compose.Project, error) {
+	logrus.SetOutput(io.Discard)
+	logrus.AddHook(&composeNotes{c, map[string]bool{}})
+	return compose.Load(ctx, opts)
+}
+
+type composeNotes struct {
+	*cli
+	said map[string]bool
+}
+
+func (*composeNotes) Levels() []logrus.Level { return logrus.AllLevels[:logrus.InfoLevel] }
+
+func (n *composeNotes) Fire(entry *logrus.Entry) error {
+	if !n.said[entry.Message] && !strings.Contains(entry.Message, "`version` is obsolete") {
+		n.said[entry.Message] = true
+		n.notef("%s", entry.Message)
+	}
+	return nil
+}
+
+func (c *cli) printCheck(result compose.Report) {
+	for _, s := range result.Subnets {
+		if s.Accepted {
+			c.printf("ok: %s%s", place(s.File, s.Network), s.Subnet)
+		}
+	}
+	c.printFindings(result.Findings)
+	if len(result.Subnets)+len(result.Findings) == 0 {
+		c.printf("ok: no subnet is pinned, and no network is left to Docker's own choice")
+	}
+}

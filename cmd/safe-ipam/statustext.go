@@ -1,0 +1,153 @@
+package main
+
+import (
+	"cmp"
+	"fmt"
+	"math/big"
+	"slices"
+	"strings"
+	"time"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/host"
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/text"
+)
+
+const (
+	columns = 80
+	// maxRows bounds the lists of obstacles and hints. JSON has them all.
+	maxRows = 20
+)
+
+func (c *cli) printStatus(s statusResult) {
+	for _, problem := range []string{s.BadSetting, s.BadState} {
+		if problem != "" {
+			c.wrap("PROBLEM: ", problem)
+			c.printf("")
+		}
+	}
+	c.printf("Pools    %c given out   %c routed   %c excluded   %c remembered   %c free",
+		api.MarkGiven, api.MarkRouted, api.MarkExcluded, api.MarkRemembered, api.MarkFree)
+	for _, p := range s.Pools {
+		c.wrap("  ", fmt.Sprintf("%s in /%d: %s", p.Base, p.Size, counts(p)))
+		c.printf("    [%s]", p.Map)
+	}
+
+	var current, draining [][]string
+	for _, n := range s.Networks {
+		if n.Draining {
+			draining = append(draining, networkRow(n))
+		} else {
+			current = append(current, networkRow(n))
+		}
+	}
+	if !s.Plugin {
+		current = [][]string{{"unknown without the plugin"}}
+	}
+	c.table("Networks", current)
+	if len(draining) > 0 {
+		c.table("Outside the current pools: pinned, or left to drain", draining)
+	}
+	c.table("Obstacles", obstacleRows(s.Status))
+	c.table("Remembered", hintRows(s.Status))
+	c.table("Settings", [][]string{
+		{string(settings.Pools), list(s.Settings.Pools)},
+		{string(settings.Exclude), list(s.Settings.Exclude)},
+		{string(settings.IgnoreRoutes), list(s.Settings.IgnoreRoutes)},
+		{string(settings.AllowOverlap), list(s.Settings.AllowOverlap)},
+		{string(settings.LogLevel), s.Settings.LogLevel},
+	})
+	if len(s.Skipped) > 0 {
+		c.printf("")
+		c.printf("Could not be read")
+	}
+	for _, source := range s.Skipped {
+		c.wrap("  ", source)
+	}
+}
+
+func counts(p api.PoolUse) string {
+	var parts []string
+	for i, n := range []*big.Int{p.Given, p.Routed, p.Excluded, p.Remembered} {
+		if n.Sign() > 0 {
+			parts = append(parts, number(n)+" "+[]string{"given out", "routed", "excluded", "remembered"}[i])
+		}
+	}
+	return strings.Join(append(parts, number(p.Free)+" free"), ", ")
+}
+
+// number shortens the counts that IPv6 brings.
+func number(n *big.Int) string {
+	if n.BitLen() > 32 {
+		return fmt.Sprintf("%.2g", new(big.Float).SetInt(n))
+	}
+	return n.String()
+}
+
+func list[T fmt.Stringer](items []T) string {
+	return cmp.Or(strings.Trim(fmt.Sprint(items), "[]"), "-")
+}
+
+func networkRow(n api.NetworkUse) []string {
+	names := cmp.Or(strings.Join(n.Names, ", "), "(no name known)")
+	if n.Range != n.Subnet {
+		names += " (range " + n.Range.String() + ")"
+	}
+	return []string{n.Subnet.String(), fmt.Sprintf("%d of %s used", n.Used, number(n.Capacity)), names}
+}
+
+func obstacleRows(s api.Status) (rows [][]string) {
+	for _, o := range s.Obstacles {
+		listed := o.Container && slices.ContainsFunc(s.Networks, func(n api.NetworkUse) bool { return n.Subnet == o.Prefix })
+		if linkLocal := o.Kind == host.KindInterface && o.Link == ""; !listed && !linkLocal {
+			rows = append(rows, []string{o.Prefix.String(), string(o.Kind), o.Source()})
+		}
+	}
+	return clip(rows, s.Omitted)
+}
+
+func hintRows(s api.Status) (rows [][]string) {
+	for _, h := range s.Hints {
+		rows = append(rows, []string{h.Prefix.String(), string(h.Kind), h.Seen.Format(time.DateOnly) + " " + h.Link})
+	}
+	return clip(rows, 0)
+}
+
+func clip(rows [][]string, omitted int) [][]string {
+	if more := max(len(rows)-maxRows, 0) + omitted; more > 0 {
+		return append(rows[:min(len(rows), maxRows)], []string{fmt.Sprintf("and %d more", more)})
+	}
+	return rows
+}
+
+// table aligns all but the last cell of each row, and wraps that one.
+func (c *cli) table(title string, rows [][]string) {
+	c.printf("")
+	c.printf("%s", title)
+	if len(rows) == 0 {
+		c.printf("  none")
+	}
+	const widest = 26 // One long IPv6 prefix must not push every row aside.
+	widths := map[int]int{}
+	for _, row := range rows {
+		for i, cell := range row[:len(row)-1] {
+			widths[i] = max(widths[i], min(len(cell), widest))
+		}
+	}
+	for _, row := range rows {
+		lead := "  "
+		for i, cell := range row[:len(row)-1] {
+			lead += fmt.Sprintf("%-*s  ", widths[i], cell)
+		}
+		c.wrap(lead, row[len(row)-1])
+	}
+}
+
+// wrap prints s after lead, and goes on below it where the line is full.
+func (c *cli) wrap(lead, s string) {
+	for _, line := range text.Wrap(text.Plain(s), max(columns-len(lead), 1)) {
+		c.printf("%s", strings.TrimRight(lead+line, " "))
+		lead = strings.Repeat(" ", len(lead))
+	}
+}

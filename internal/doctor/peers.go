@@ -1,0 +1,84 @@
+package doctor
+
+import (
+	"fmt"
+	"net/netip"
+
+	"safe-ipam/internal/host"
+	"safe-ipam/internal/ranges"
+	"safe-ipam/routes"
+)
+
+// An evidence is a sign of a real machine inside a network's subnet.
+type evidence struct {
+	addr   netip.Addr
+	source string
+	sure   bool
+}
+
+// shadowedPeers finds, for each site, a machine outside the host that has an
+// address in its subnet. No route shows a LAN behind the gateway, but the
+// connections that were made to it before the network existed still do.
+func (e *exam) shadowedPeers(all []site) []evidence {
+	found := make([]evidence, len(all))
+	if e.docker == nil {
+		return found // Without the engine's records, every container would be one.
+	}
+	var subnets []netip.Prefix
+	for _, s := range all {
+		subnets = append(subnets, s.Subnet)
+	}
+	covered, own, outward := ranges.Of(subnets...), e.snap.Own(), map[netip.Addr]bool{}
+	for _, a := range e.snap.Addresses {
+		outward[a.Addr] = !a.Container && !a.Addr.IsLoopback() && !covered.Contains(a.Addr)
+	}
+	note := func(addr netip.Addr, source string, sure func(site) bool) {
+		if !covered.Contains(addr) || own[addr] {
+			return
+		}
+		for i, s := range all {
+			if !found[i].sure && s.Subnet.Contains(addr) && !s.holds(addr) {
+				found[i] = evidence{addr, source, sure(s)}
+			}
+		}
+	}
+	always := func(site) bool { return true }
+
+	const socket = "an open TCP connection"
+	for _, o := range e.status.Obstacles {
+		if o.Kind == host.KindPeer { // The plugin saw it before there was a network.
+			note(o.Prefix.Addr(), socket, always)
+		}
+	}
+	sockets, _ := routes.Sockets() // The snapshot has reported any failure.
+	for _, s := range sockets {
+		if outward[s.Local] {
+			note(s.Remote, socket, func(at site) bool { return !at.wasLikelyGiven(s.Remote) })
+		}
+	}
+	if err := routes.Flows(func(f host.Flow) {
+		if f.Left(outward) {
+			note(f.Dst, "a tracked connection", always)
+		}
+	}); err != nil {
+		e.Skipped = append(e.Skipped, fmt.Sprintf("tracked flows: %v", err))
+	}
+	return found
+}
+
+// wasLikelyGiven reports whether addr is among the first of the network, as that
+// of a container is which was disconnected with a connection still open.
+func (s site) wasLikelyGiven(addr netip.Addr) bool {
+	const recentlyGone = 16
+	at := s.Subnet.Addr()
+	if s.Range.IsValid() {
+		at = s.Range.Masked().Addr()
+	}
+	for range len(s.InUse) + recentlyGone {
+		if at == addr {
+			return true
+		}
+		at = at.Next()
+	}
+	return false
+}

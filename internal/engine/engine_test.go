@@ -1,0 +1,32 @@
+package engine
+
+import (
+	"fmt"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"testing"
+)
+
+// Neither kind of engine can run in the lab, so a server says what they would.
+func TestConfinement(t *testing.T) {
+	for info, want := range map[string]string{
+		`{"OperatingSystem":"Docker Desktop"}`:                                 "Docker Desktop",
+		`{"SecurityOptions":["name=seccomp,profile=builtin","name=rootless"]}`: "rootless Docker",
+		`{"OperatingSystem":"Debian","SecurityOptions":["name=cgroupns"]}`:     "",
+	} {
+		server := httptest.NewServer(http.HandlerFunc(func(w http.ResponseWriter, _ *http.Request) {
+			w.Header().Set("Api-Version", "1.44")
+			_, _ = fmt.Fprint(w, info)
+		}))
+		defer server.Close()
+		e, err := Connect(t.Context(), Target{Host: strings.Replace(server.URL, "http", "tcp", 1)})
+		if err != nil {
+			t.Fatal(err)
+		}
+		if got, err := e.Confinement(t.Context()); got != want || err != nil {
+			t.Errorf("%s: got %q, %v", info, got, err)
+		}
+		e.Close()
+	}
+}

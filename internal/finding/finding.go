@@ -1,0 +1,68 @@
+// Package finding defines what check and doctor report.
+package finding
+
+import (
+	"net/netip"
+	"slices"
+)
+
+// A Code names a kind of finding. Scripts depend on it, so none ever changes.
+type Code string
+
+// The codes. docs/commands.md explains each.
+const (
+	PinRefused  Code = "pin-refused"
+	PinsOverlap Code = "pins-overlap"
+	PinRisky    Code = "pin-risky"
+	Unprotected Code = "unprotected"
+
+	GatewaySwallowed Code = "gateway-swallowed"
+	RouteShadowed    Code = "route-shadowed"
+	ResolverShadowed Code = "resolver-shadowed"
+	ExcludeShadowed  Code = "exclude-shadowed"
+	PeerShadowed     Code = "peer-shadowed"
+	HintShadowed     Code = "hint-shadowed"
+	PolicyCapture    Code = "policy-capture"
+
+	PluginOff      Code = "plugin-off"
+	PluginMissing  Code = "plugin-missing"
+	WrongAlias     Code = "wrong-alias"
+	BadSetting     Code = "bad-setting"
+	BadState       Code = "bad-state"
+	StateLeaked    Code = "state-leaked"
+	StateLost      Code = "state-lost"
+	OtherEngine    Code = "other-engine"
+	PoolNearlyFull Code = "pool-nearly-full"
+	HostHidden     Code = "host-hidden"
+
+	ProbeRouting  Code = "probe-routing"
+	ProbeLink     Code = "probe-link"
+	ProbeFirewall Code = "probe-firewall"
+)
+
+// A Severity says how much a finding matters.
+type Severity string
+
+// The severities. A note never fails a command.
+const (
+	Error   Severity = "error"
+	Warning Severity = "warning"
+	Note    Severity = "note"
+)
+
+// A Finding is one thing that is wrong, and how to mend it.
+type Finding struct {
+	Code     Code         `json:"code"`
+	Severity Severity     `json:"severity"`
+	File     string       `json:"file,omitempty"`
+	Network  string       `json:"network,omitempty"`
+	Subnet   netip.Prefix `json:"subnet,omitzero"`
+	Message  string       `json:"message"`
+	// Fix holds lines of shell, or of a Compose file.
+	Fix []string `json:"fix,omitempty"`
+}
+
+// Any reports whether a finding has one of the severities.
+func Any(findings []Finding, severities ...Severity) bool {
+	return slices.ContainsFunc(findings, func(f Finding) bool { return slices.Contains(severities, f.Severity) })
+}

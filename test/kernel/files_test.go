@@ -1,0 +1,140 @@
+package kernel_test
+
+import (
+	"fmt"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"golang.org/x/text/encoding/unicode"
+
+	"safe-ipam/internal/compose"
+	"safe-ipam/internal/lab"
+)
+
+// saved returns the ways in which editors write a text to disk.
+func saved() map[string]func(string) string {
+	utf16 := func(order unicode.Endianness, mark unicode.BOMPolicy) func(string) string {
+		return func(s string) string {
+			s, _ = unicode.UTF16(order, mark).NewEncoder().String(strings.ReplaceAll(s, "\n", "\r\n"))
+			return s
+		}
+	}
+	return map[string]func(string) string{
+		"clean":    func(s string) string { return s },
+		"crlf":     func(s string) string { return strings.ReplaceAll(s, "\n", "\r\n") },
+		"mark":     func(s string) string { return "\ufeff" + s },
+		"utf-16le": utf16(unicode.LittleEndian, unicode.UseBOM),
+		"utf-16be": utf16(unicode.BigEndian, unicode.UseBOM),
+	}
+}
+
+func TestCheckComposeFiles(t *testing.T) {
+	h := lanHost(t)
+	for name, save := range saved() {
+		dir := filepath.Join(h.Dir, name, "проект")
+		for _, file := range []string{"compose.yaml", "override.yaml", ".env", "db/compose.yaml"} {
+			content, err := os.ReadFile(filepath.Join("testdata/project", file))
+			lab.Must(t, err)
+			lab.WriteFile(t, filepath.Join(dir, file), save(string(content)))
+		}
+		report := lab.JSON[compose.Report](t, h.CLI("check", "--json", "-f", dir+"/compose.yaml", "-f", dir+"/override.yaml").Expect(t, 1))
+		var got []string
+		for _, f := range report.Findings {
+			got = append(got, fmt.Sprint(f.Code, " ", strings.TrimPrefix(f.File, dir+"/"), " ", f.Network))
+		}
+		lab.Equal(t, name, strings.Join(got, "; "),
+			"unprotected compose.yaml default; pin-refused override.yaml back; pins-overlap compose.yaml front; pins-overlap compose.yaml lan")
+		lab.Equal(t, name+": included", strings.TrimPrefix(report.Subnets[1].File, dir), "/db/compose.yaml")
+	}
+
+	h.Env = append(h.Env, "FRONT=10.42.0.0/24")
+	r := h.CLI("check", "-f", "clean/проект/compose.yaml").Expect(t, 0, "ok: clean/проект/compose.yaml: network front: 10.42.0.0/24", "Docker cannot be reached")
+	lab.Contains(t, r.Stdout, "warning [unprotected]: clean/проект/compose.yaml: network default:", "    networks:\n      default:\n        ipam:\n          driver: safe-ipam\n")
+	h.CLI("check", "--strict", "-f", "clean/проект/compose.yaml").Expect(t, 1)
+}
+
+func TestCheckOddComposeFiles(t *testing.T) {
+	h := lanHost(t)
+	bomb := "x-0: &a0 [x, x, x, x, x, x, x, x, x]\n"
+	for i := 1; i < 12; i++ {
+		bomb += fmt.Sprintf("x-%d: &a%[1]d [%s]\n", i, strings.Repeat(fmt.Sprintf("*a%d, ", i-1), 9))
+	}
+	lab.WriteFile(t, h.Dir+"/bomb.yaml", bomb)
+	lab.WriteFile(t, h.Dir+"/huge.yaml", strings.Repeat("# padding\n", 110_000))
+	lab.WriteFile(t, h.Dir+"/base.yaml", "services: {base: {image: x, network_mode: host}}")
+	const pinned = "networks: {a: {ipam: {config: [{subnet: %s}]}}}"
+	for _, c := range []struct {
+		content string
+		status  int
+		want    string
+	}{
+		{"# caf\xe9\n" + fmt.Sprintf(pinned, "10.1.0.0/24"), 0, "ok: odd.yaml: network a: 10.1.0.0/24"},
+		{"services: {web: {extends: {file: base.yaml, service: base}}}", 0, "ok: no subnet is pinned"},
+		{fmt.Sprintf(pinned, "0.0.0.0/24"), 0, "[unprotected]"},
+		{fmt.Sprintf(pinned, `"${UNSET}"`), 0, `"UNSET" variable is not set`},
+		{fmt.Sprintf(pinned, `"\e[2J"`), 1, `odd.yaml: network a: subnet "\x1b[2J" is not an address`},
+		{"networks: {a: {ipam: {driver: safe-ipam, options: {sise: x}}}}", 1, "sise"},
+		{"networks: {a: {driver: macvlan, ipam: {driver: safe-ipam, config: [{subnet: 192.168.1.0/24}]}}}", 1, "network-driver=macvlan"},
+		{"networks:\n\ta: b\n", 2, "odd.yaml is not valid YAML"},
+		{"networks: {a: {ipam: {confg: []}}}", 2, "odd.yaml"},
+		{fmt.Sprintf(pinned, `"${NEEDED:?set it}"`), 2, "odd.yaml: error while interpolating"},
+		{"", 2, "odd.yaml: empty"},
+		{"\x7fELF\x02\x00\x00", 2, "odd.yaml is not text"},
+		{"include: [absent.yaml]", 2, "absent.yaml"},
+		{"include: [odd.yaml]", 2, "cycle"},
+		{"include: [/dev/zero]", 2, "not a regular file"},
+		{"include: ['oci://example.invalid/app']", 2, "fetches nothing"},
+		{bomb, 2, "odd.yaml holds more than the limit of 100000 values"},
+		{"include: [bomb.yaml]", 2, "bomb.yaml holds more than the limit"},
+		{"services: {web: {extends: {file: huge.yaml, service: x}}}", 2, "huge.yaml is larger than the limit of 1 MiB"},
+	} {
+		lab.WriteFile(t, h.Dir+"/odd.yaml", c.content)
+		h.CLI("check", "-f", "odd.yaml").Expect(t, c.status, c.want)
+	}
+	h.CLI("check", "-f", "absent.yaml").Expect(t, 2, "absent.yaml: no such file")
+}
+
+func TestDaemonConfig(t *testing.T) {
+	h := lanHost(t)
+	h.IP("route add 10.72.0.0/16 via 192.168.1.1")
+	lab.Equal(t, "flags", h.CLIAsNobody("daemon-config", "--flags").Stdout, "--bip=10.73.0.1/24 --default-address-pool=base=10.74.0.0/16,size=24\n")
+	lab.Equal(t, "in a small pool", fmt.Sprint(lab.JSON[[]string](t, h.CLI("daemon-config", "--flags", "--json", "--pools", "10.9.0.0/20"))),
+		"[--bip=10.9.0.1/24 --default-address-pool=base=10.9.8.0/21,size=24]")
+	h.CLI("daemon-config").Expect(t, 0, `{ "default-address-pools": [ { "base": "10.74.0.0/16", "size": 24 } ], "bip": "10.73.0.1/24" }`)
+	h.CLI("daemon-config", "--pools", "10.72.0.0/16").Expect(t, 1, "no free IPv4 block")
+
+	const before = `{
+  "labels": ["стойка=<1>"], "bip": "172.17.0.1/16", "big": 12345678901234567890,
+  "default-address-pools": [{"base": "172.16.0.0/12", "size": 20}, {"base": "fd00::/48", "size": 64}]
+}`
+	const after = `{ "labels": [ "стойка=<1>" ], "bip": "10.73.0.1/24", "big": 12345678901234567890, "default-address-pools": [ ` +
+		`{ "base": "10.74.0.0/16", "size": 24 }, { "base": "fd00::/48", "size": 64 } ] }`
+	read := func(path string) string {
+		b, _ := os.ReadFile(path)
+		return string(b)
+	}
+	for name, save := range saved() {
+		path := lab.WriteFile(t, filepath.Join(h.Dir, name, "daemon.json"), save(before))
+		merged := h.CLI("daemon-config", "--merge", path).Expect(t, 0, after).Stdout
+		lab.Equal(t, name+" unasked", read(path), save(before))
+		h.CLI("daemon-config", "--merge", path, "--write").Expect(t, 0, "restart Docker")
+		h.CLI("daemon-config", "--merge", path, "--write").Expect(t, 0, "daemon.json.bak.1")
+		lab.Equal(t, name+" written", read(path), merged)
+		lab.Equal(t, name+" kept", read(path+".bak"), save(before))
+	}
+
+	for content, want := range map[string]string{
+		"{\n  \"debug\": true,\n}":        "daemon.json is not valid JSON at line 3",
+		"{} {}":                           "not valid JSON",
+		"[]":                              "not a JSON object",
+		`{"fixed-cidr": "172.17.0.0/24"}`: `daemon.json sets "fixed-cidr"`,
+		strings.Repeat("[", 50_000):       "max depth",
+		strings.Repeat(" ", 1<<20+1):      "limit of 1 MiB",
+	} {
+		path := lab.WriteFile(t, filepath.Join(h.Dir, "daemon.json"), content)
+		h.CLI("daemon-config", "--merge", path, "--write").Expect(t, 2, want)
+		lab.Equal(t, "a broken file is untouched", read(path) == content, true)
+	}
+}

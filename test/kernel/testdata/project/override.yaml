@@ -1,0 +1,5 @@
+networks:
+  back:
+    ipam:
+      config: !override
+        - subnet: 192.168.0.0/16
