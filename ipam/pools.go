@@ -112,7 +112,13 @@ func (a *Allocator) ReleasePool(id state.PoolID) (known, gone bool, err error) {
 		record.Gateways = record.Gateways[:min(len(record.Gateways), record.Networks)]
 		return true, false, a.commit(state.Change{Put: state.Records{Pools: []state.Pool{record}}})
 	}
-	err = a.commit(state.Change{Delete: state.Records{Pools: []state.Pool{p.Pool}, Leases: a.leasesOf(p)}})
+	change := state.Change{Delete: state.Records{Pools: []state.Pool{p.Pool}, Leases: a.leasesOf(p)}}
+	// Its connections linger, and a restart may come before the next sample.
+	if meta := a.meta; !p.LAN && !slices.Contains(meta.Haunted, id.Subnet) {
+		meta.Haunted = append(slices.Clip(meta.Haunted), id.Subnet)
+		change.Put.Meta = &meta
+	}
+	err = a.commit(change)
 	return true, err == nil, err
 }
 

@@ -67,12 +67,18 @@ func (h *History) Hold(subnet netip.Prefix, held bool) {
 	}
 }
 
-// Haunted returns the subnets in which containers' connections linger. Passing
-// them to Recall after a restart keeps those connections from becoming hints.
+// Haunted returns the subnets in which containers' connections linger, or may,
+// apart from those held. Passing them to Recall after a restart keeps those
+// connections from becoming hints.
 func (h *History) Haunted() []netip.Prefix {
 	h.mu.Lock()
 	defer h.mu.Unlock()
 	subnets := slices.AppendSeq(slices.Collect(maps.Keys(h.sockets.haunted)), maps.Keys(h.flows.haunted))
+	for p, seen := range h.networks {
+		if seen >= min(h.sockets.started, h.flows.started) {
+			subnets = append(subnets, p)
+		}
+	}
 	subnets = slices.DeleteFunc(subnets, func(p netip.Prefix) bool { return h.held[p] })
 	slices.SortFunc(subnets, netip.Prefix.Compare)
 	return slices.Compact(subnets)

@@ -63,6 +63,8 @@ func (s *Service) Sample(ctx context.Context) {
 		wg.Go(func() { run(ctx) })
 	}
 	wg.Wait()
+	// Another driver's network may have come and gone since the last sample.
+	_ = s.with(func(a *ipam.Allocator) error { return a.ObserveFlows(nil, s.history.Haunted()) })
 }
 
 // guarded keeps a failure or a panic in a sample from mattering to anything else.

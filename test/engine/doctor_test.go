@@ -46,6 +46,7 @@ func TestIncidentNestedPin(t *testing.T) {
 	file := lab.WriteFile(t, filepath.Join(d.Dir, "compose.yaml"), "networks: {app: {ipam: {config: [{subnet: 172.30.0.0/16}]}}}")
 	d.CLI("check", "-f", file).Expect(t, 1, "network app", "default gateway 172.30.0.1")
 	d.CLI("doctor").Expect(t, 0, "ok: no problem with 1 network")
+	lab.Equal(t, "egress at first", egress(), true)
 
 	d.Docker("network create --subnet 172.30.0.0/16 app")
 	lab.Equal(t, "egress", egress(), false)
@@ -75,7 +76,7 @@ func TestIncidentFirewall(t *testing.T) {
 	d, _ := bareDocker(t)
 	d.Docker("network create app")
 	d.Container("web", "--network app")
-	links := func() string { return d.Run("ip", "-brief", "link") }
+	links := func() string { return d.Run("ls", "/sys/class/net") }
 	before := links()
 	d.CLI("doctor", "--probe", "app").Expect(t, 0, "ok: network app: a connection from 172.18.255.254")
 	d.CLI("doctor", "--probe", "absent").Expect(t, 2, "docker network ls")
