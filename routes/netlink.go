@@ -12,22 +12,91 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// dump streams the messages of one netlink listing. Those shorter than
-// minLen, the size of their fixed header, are left out.
-func dump(protocol, request int, payload []byte, minLen int, each func(msg []byte)) error {
-	req := nl.NewNetlinkRequest(request, unix.NLM_F_DUMP)
-	req.AddRawData(payload)
-	return explain(req.ExecuteIter(protocol, 0, func(msg []byte) bool {
-		if len(msg) >= minLen {
-			each(msg)
-		}
-		return true
-	}))
+// A conn is a netlink socket that reads into one buffer. The library's allocates
+// 64 KiB for each read, which a million routes or a busy router make the main cost.
+type conn struct {
+	fd  int
+	buf []byte
 }
 
-func explain(err error) error {
-	if errors.Is(err, unix.EPERM) {
-		return fmt.Errorf("%w (it needs CAP_NET_ADMIN)", err)
+func open(protocol int) (*conn, error) {
+	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, protocol)
+	if err != nil {
+		return nil, err
+	}
+	return &conn{fd, make([]byte, 32<<10)}, nil // The kernel fills no more than this.
+}
+
+func (c *conn) close() {
+	_ = unix.Close(c.fd)
+}
+
+// A message is valid until the next receive.
+type message struct {
+	kind, flags uint16
+	data        []byte
+}
+
+// receive reads one datagram, and passes on its messages if the kernel sent it.
+func (c *conn) receive(flags int, each func(message)) error {
+	n, from, err := unix.Recvfrom(c.fd, c.buf, flags|unix.MSG_TRUNC)
+	switch sender, _ := from.(*unix.SockaddrNetlink); {
+	case errors.Is(err, unix.EINTR):
+		return nil
+	case err != nil:
+		return err
+	case sender == nil || sender.Pid != nl.PidKernel:
+		return nil
+	case n > len(c.buf):
+		return unix.EMSGSIZE
+	}
+	for b := c.buf[:n]; len(b) >= unix.NLMSG_HDRLEN; {
+		size := int(uint32Of(b))
+		if size < unix.NLMSG_HDRLEN || size > len(b) {
+			return unix.EBADMSG
+		}
+		each(message{binary.NativeEndian.Uint16(b[4:]), binary.NativeEndian.Uint16(b[6:]), b[unix.NLMSG_HDRLEN:size]})
+		b = skip(b, size)
+	}
+	return nil
+}
+
+// dump streams the messages of one listing. Those shorter than minLen, the size
+// of their fixed header, are left out.
+func dump(protocol, request int, payload []byte, minLen int, each func(msg []byte)) error {
+	c, err := open(protocol)
+	if err != nil {
+		return err
+	}
+	defer c.close()
+	req := nl.NewNetlinkRequest(request, unix.NLM_F_DUMP)
+	req.AddRawData(payload)
+	if err := errors.Join(
+		unix.SetsockoptTimeval(c.fd, unix.SOL_SOCKET, unix.SO_RCVTIMEO, &unix.Timeval{Sec: 30}),
+		unix.Sendto(c.fd, req.Serialize(), 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}),
+	); err != nil {
+		return err
+	}
+
+	var done, interrupted bool
+	var errno unix.Errno
+	for !done && err == nil {
+		err = c.receive(0, func(m message) {
+			interrupted = interrupted || m.flags&unix.NLM_F_DUMP_INTR != 0
+			if m.kind == unix.NLMSG_DONE || m.kind == unix.NLMSG_ERROR {
+				done, errno = true, unix.Errno(-int32(uint32Of(m.data)))
+			} else if len(m.data) >= minLen {
+				each(m.data)
+			}
+		})
+	}
+	switch {
+	case errno == unix.EPERM:
+		return fmt.Errorf("%w (it needs CAP_NET_ADMIN)", errno)
+	case errno != 0:
+		return errno
+	case err == nil && interrupted:
+		return nl.ErrDumpInterrupted
 	}
 	return err
 }

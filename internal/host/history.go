@@ -111,11 +111,9 @@ func (h *History) Notice(e Event) bool {
 		}
 		// A container's end of a veth pair is renamed as it leaves the host.
 		routine = routine || isContainerPort(h.links[l.Index].Name)
+		wasDocker := h.isDocker(h.links[l.Master])
 		h.noteLink(l)
-		if master := h.links[l.Master]; isContainerPort(l.Name) && !hasDockerName(master.Name) && master.Bridge {
-			return true // The reading learns this bridge's subnets.
-		}
-		return !routine
+		return !routine || h.isDocker(h.links[l.Master]) != wasDocker
 	case e.Address != nil:
 		if linkLocal6(e.Address.Addr) {
 			return false

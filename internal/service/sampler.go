@@ -47,7 +47,7 @@ const maxAnnounced = 1 << 14 // Any more wait for the next listing.
 
 func newSampler(svc *Service) *sampler {
 	s := &sampler{svc: svc, added: map[host.Obstacle]int{}}
-	s.table = newJob(s.guarded(s.listTable), 60, time.Second, time.Minute)
+	s.table = newJob(s.guarded(s.listTable), 100, time.Second, 2*time.Minute)
 	s.survey = newJob(s.guarded(s.takeSurvey), 150, 100*time.Millisecond, 3*time.Second)
 	s.flows = newJob(s.guarded(s.readFlows), 200, time.Second, time.Minute)
 	return s
