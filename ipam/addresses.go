@@ -76,17 +76,6 @@ func (a *Allocator) RequestAddress(req AddressRequest) (addr netip.Addr, reason 
 	return addr, reason, nil
 }
 
-// auxiliary reports whether req is for an --aux-address, which may well be the
-// host's own, and not for a container's --ip, which must not be.
-//
-// Docker 20.10 words the two alike. But it asks for auxiliary addresses in the
-// same breath as for the pool and the gateway, sooner than it can finish the
-// network and create a container.
-func (a *Allocator) auxiliary(p *pool, req AddressRequest) bool {
-	const breath = 30 * time.Millisecond
-	return req.Addr.IsValid() && !req.Gateway && !req.Endpoint && a.cfg.Now().Sub(p.setUp) < breath
-}
-
 // usable returns the addresses of a subnet that can be given out, as the built-in
 // driver has it: all but the first and, in IPv4, the last, except that an IPv4
 // /31 or /32 loses none.
@@ -133,19 +122,6 @@ func (a *Allocator) freeAddress(p *pool, serial bool) (addr netip.Addr, reason s
 	return addr, "", refusef("no address is free in %s; stop some containers or make the network larger, and if fewer are running than it holds, %s", p.ID.Range, repairCommand)
 }
 
-// lanGateway returns the gateway that a LAN already has, if any is known.
-func (a *Allocator) lanGateway(p *pool) netip.Addr {
-	if p.Router.IsValid() {
-		return p.Router
-	}
-	for _, other := range a.overlappingPools(p.ID.Subnet) {
-		if i := slices.IndexFunc(other.Gateways, usable(p.ID.Subnet).Contains); i >= 0 && other.LAN {
-			return other.Gateways[i]
-		}
-	}
-	return netip.Addr{}
-}
-
 // vet decides on an address that is asked for by value.
 func (a *Allocator) vet(p *pool, addr netip.Addr, gateway, auxiliary bool) error {
 	subnet, l := p.ID.Subnet, a.leases[addr]
@@ -173,15 +149,6 @@ func (a *Allocator) vet(p *pool, addr netip.Addr, gateway, auxiliary bool) error
 		return refusef("address %s %s", addr, cause)
 	}
 	return nil
-}
-
-// isNeighbour reports whether addr is the host's or a next hop on p's LAN.
-func (a *Allocator) isNeighbour(p *pool, addr netip.Addr) bool {
-	if !slices.Contains(p.Reserved, addr) || a.latest == nil {
-		return slices.Contains(p.Reserved, addr)
-	}
-	current, _ := neighbours(p.ID.Subnet, a.latest)
-	return len(current) == 0 || addr == p.Router || slices.Contains(current, addr)
 }
 
 // ReleaseAddress takes an address back, and reports whether the pool held it.

@@ -69,12 +69,6 @@ func (l lease) record(addr netip.Addr) state.Lease {
 	return state.Lease{Addr: addr, Pool: l.pool.ID, Held: l.held, Fixed: l.fixed, Boot: l.boot, Since: time.UnixMilli(l.since)}
 }
 
-// A dual-stack network has one subnet of each family under the same key.
-type keyName struct {
-	name string
-	v6   bool
-}
-
 // A refusal is a decision against a request, as opposed to a failure.
 type refusal string
 

@@ -75,31 +75,6 @@ func firstBlock(stretches []stretch, avoid []*ranges.Set) (Grant, bool) {
 	return Grant{}, false
 }
 
-// lastTime returns the subnet that the request's key had, if it still fits and
-// is clear of avoid. Keeping it matters more than the two sets in despite.
-func (a *Allocator) lastTime(req Request, avoid []*ranges.Set, despite ...*ranges.Set) (Grant, bool) {
-	key, ok := a.keys[keyName{req.key, req.v6}]
-	ok = ok && slices.ContainsFunc(a.sources(), func(p settings.Pool) bool {
-		return ranges.Covers(p.Base, key.Subnet) && key.Subnet.Bits() == cmp.Or(req.bits, key.Subnet.Bits())
-	}) && !slices.ContainsFunc(avoid, func(set *ranges.Set) bool {
-		return !slices.Contains(despite, set) && set.Overlaps(key.Subnet)
-	})
-	return Grant{ID: state.PoolID{Subnet: key.Subnet, Range: key.Subnet}, Reason: "the subnet that its key had last time"}, ok
-}
-
-// otherKeys returns the subnets that wait for other keys to come back.
-func (a *Allocator) otherKeys(req Request) *ranges.Set {
-	own := a.keys[keyName{req.key, req.v6}].Subnet
-	var subnets []netip.Prefix
-	for _, key := range a.keys {
-		// Keys that have shared a subnet must not keep each other from it.
-		if key.Subnet != own && !a.given.Covers(key.Subnet) {
-			subnets = append(subnets, key.Subnet)
-		}
-	}
-	return ranges.Of(subnets...)
-}
-
 // candidates returns the pools that can serve req, with its block size.
 func (a *Allocator) candidates(req Request) []settings.Pool {
 	var pools []settings.Pool

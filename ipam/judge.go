@@ -73,20 +73,26 @@ func (a *Allocator) examine(req Request, id state.PoolID, snap *host.Snapshot) (
 		grant.Reason = "pinned to a LAN with network-driver"
 		return grant, nil
 	case len(inWay) == 0:
-	case req.allowOverlap || ranges.Of(a.cfg.Settings.AllowOverlap...).Covers(subnet):
+	case a.mayOverlap(req, subnet):
 		grant.Reason = "pinned, with overlap allowed"
 		grant.Warnings = []string{withBypass(fmt.Sprintf("subnet %s overlaps %s, as allowed", subnet, inWay[0]), subnet, inWay)}
 		for _, o := range inWay {
-			grant.tolerated = append(grant.tolerated, o.Prefix)
+			if o.Kind != host.KindPeer { // No peer's address is ever stored.
+				grant.tolerated = append(grant.tolerated, o.Prefix)
+			}
 		}
 	default:
 		return Grant{}, objectTo(subnet, inWay)
 	}
 	a.warn(&grant, snap)
-	if !ranges.Of(append(host.Private(), a.sourceRanges()...)...).Covers(subnet) && !subnet.Addr().IsLinkLocalUnicast() {
+	if !ranges.Of(a.privateRanges()...).Covers(subnet) && !subnet.Addr().IsLinkLocalUnicast() {
 		grant.Warnings = append(grant.Warnings, fmt.Sprintf("subnet %s is public address space, so this host will not reach whoever has those addresses", subnet))
 	}
 	return grant, nil
+}
+
+func (a *Allocator) mayOverlap(req Request, subnet netip.Prefix) bool {
+	return req.allowOverlap || ranges.Of(a.cfg.Settings.AllowOverlap...).Covers(subnet)
 }
 
 // replacing reports whether o belongs to a network that the pin would replace.

@@ -35,14 +35,22 @@ func (a *Allocator) outdated(hint state.Hint, now time.Time) bool {
 	return now.Sub(hint.Seen) > hintLife || hint.Kind.Ignorable() && slices.Contains(a.cfg.Settings.IgnoreRoutes, hint.Prefix)
 }
 
-// SampleFocus says what a snapshot must hold for Observe and Collisions. Its
-// areas are the only ranges that are ever remembered.
+// privateRanges returns the only ranges that are ever remembered.
+func (a *Allocator) privateRanges() []netip.Prefix {
+	return append(host.Private(), a.sourceRanges()...)
+}
+
+// SampleFocus says what a snapshot must hold for Observe and Collisions.
 func (a *Allocator) SampleFocus() host.Focus {
-	return host.Focus{
-		Subnets: a.ContainerSubnets(),
-		Areas:   append(host.Private(), a.sourceRanges()...),
-		Ignore:  a.cfg.Settings.IgnoreRoutes,
+	focus := host.Focus{Areas: a.privateRanges(), Ignore: a.cfg.Settings.IgnoreRoutes}
+	for id, p := range a.pools {
+		if p.LAN {
+			focus.Areas = append(focus.Areas, id.Subnet) // for all of its next hops
+		} else {
+			focus.Subnets = append(focus.Subnets, id.Subnet)
+		}
 	}
+	return focus
 }
 
 // Observe remembers what a sample of the host shows, and writes only if that is
@@ -90,7 +98,7 @@ func (a *Allocator) ObserveFlows(outsiders, haunted []netip.Prefix) error {
 
 // remember returns the change that adds what was seen to the memory.
 func (a *Allocator) remember(seen []state.Hint, haunted []netip.Prefix, mistaken func(state.Hint) bool) (change state.Change) {
-	now, areas := a.cfg.Now(), ranges.Of(append(host.Private(), a.sourceRanges()...)...)
+	now, areas := a.cfg.Now(), ranges.Of(a.privateRanges()...)
 	next := maps.Clone(a.hints)
 	maps.DeleteFunc(next, func(_ netip.Prefix, hint state.Hint) bool { return a.outdated(hint, now) || mistaken(hint) })
 	for _, hint := range seen {
@@ -143,48 +151,4 @@ func (a *Allocator) byWorth(now time.Time) func(h, k state.Hint) int {
 			h.Prefix.Compare(k.Prefix),
 		)
 	}
-}
-
-// A Collision is something on the host that overlaps a network given out.
-type Collision struct {
-	Subnet netip.Prefix
-	With   host.Obstacle
-}
-
-// Collisions returns, for each network and each link, the most telling route or
-// address that overlaps the network and was not allowed to when it was made.
-func (a *Allocator) Collisions(snap *host.Snapshot) []Collision {
-	type pair struct {
-		subnet netip.Prefix
-		link   string
-	}
-	var suspects []host.Obstacle
-	for _, o := range snap.Obstacles {
-		// A peer or a name server inside a network is taken for a container.
-		if a.given.Overlaps(o.Prefix) && o.Kind != host.KindPeer && o.Kind != host.KindResolver && !a.onOwnBridge(o) {
-			suspects = append(suspects, o)
-		}
-	}
-	slices.SortFunc(suspects, host.Compare)
-	var collisions []Collision
-	seen := map[pair]bool{}
-	for _, o := range suspects {
-		for _, p := range a.overlappingPools(o.Prefix) {
-			if key := (pair{p.ID.Subnet, o.Link}); !p.LAN && !seen[key] && !slices.Contains(p.Tolerated, o.Prefix) {
-				seen[key] = true
-				collisions = append(collisions, Collision{p.ID.Subnet, o})
-			}
-		}
-	}
-	return collisions
-}
-
-// onOwnBridge reports whether o is part of a container network that is ours, or
-// leads through a container. Another driver's network may still collide.
-func (a *Allocator) onOwnBridge(o host.Obstacle) bool {
-	if !o.Container || o.Kind != host.KindInterface {
-		return o.Container
-	}
-	return a.pools[state.PoolID{Subnet: o.Prefix, Range: o.Prefix}] != nil ||
-		slices.ContainsFunc(a.overlappingPools(o.Prefix), func(p *pool) bool { return p.ID.Subnet == o.Prefix })
 }

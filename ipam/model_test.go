@@ -159,11 +159,11 @@ func (m *model) address(t *rapid.T) {
 	req, byValue := AddressRequest{Pool: n.id()}, rapid.Bool().Draw(t, "by value")
 	var first, last []int
 	for i, a := range m.addrs {
-		if !n.usable(i) || !n.dynamic.has(i) || a.held {
-			continue
-		} else if a.fixed {
+		switch {
+		case !n.usable(i) || !n.dynamic.has(i) || a.held:
+		case a.fixed:
 			last = append(last, i)
-		} else {
+		default:
 			first = append(first, i)
 		}
 	}

@@ -1,12 +1,11 @@
 package ipam
 
 import (
-	"maps"
+	"cmp"
 	"net/netip"
 	"slices"
 
 	"safe-ipam/internal/host"
-	"safe-ipam/internal/ranges"
 	"safe-ipam/internal/state"
 )
 
@@ -29,10 +28,14 @@ func (a *Allocator) Focus(requests ...Request) host.Focus {
 		focus.Areas = append(focus.Areas, neighbourhood(base))
 	}
 	for _, req := range requests {
-		if req.pinned() {
-			focus.Subnets = append(focus.Subnets, req.pin.Subnet)
-		} else if req.prefer.IsValid() {
-			focus.Subnets = append(focus.Subnets, req.prefer)
+		subnet := cmp.Or(req.pin.Subnet, req.prefer)
+		if !subnet.IsValid() {
+			continue
+		}
+		focus.Subnets = append(focus.Subnets, subnet)
+		// One obstacle is enough to refuse a pin, but an accepted one records them all.
+		if req.lan || a.mayOverlap(req, subnet) {
+			focus.Areas = append(focus.Areas, subnet)
 		}
 	}
 	return focus
@@ -136,81 +139,4 @@ func (a *Allocator) ContainerSubnets() []netip.Prefix {
 // IsContainerSubnet reports whether id is given out, and not as part of a LAN.
 func (a *Allocator) IsContainerSubnet(id state.PoolID) bool {
 	return a.pools[id] != nil && !a.pools[id].LAN
-}
-
-const maxKeys = 1024
-
-// rememberKey returns the change that ties a key to subnet.
-func (a *Allocator) rememberKey(name string, subnet netip.Prefix) (change state.Change) {
-	old, known := a.keys[keyName{name, subnet.Addr().Is6()}]
-	if _, retrying := a.unconfirmed[old.Subnet]; name == "" || retrying {
-		return change
-	}
-	change.Put.Keys = []state.Key{{Name: name, Subnet: subnet, Used: a.cfg.Now()}}
-	if !known && len(a.keys) >= maxKeys {
-		change.Delete.Keys = []state.Key{slices.MinFunc(slices.Collect(maps.Values(a.keys)), func(k, l state.Key) int {
-			if inUse := a.given.Overlaps(k.Subnet); inUse != a.given.Overlaps(l.Subnet) {
-				return compareBools(inUse, !inUse)
-			}
-			return k.Used.Compare(l.Used)
-		})}
-	}
-	return change
-}
-
-// compareBools orders false before true.
-func compareBools(a, b bool) int {
-	switch {
-	case a == b:
-		return 0
-	case b:
-		return -1
-	}
-	return 1
-}
-
-// neighbours returns the host's addresses and next hops inside subnet, and the
-// one that a LAN's gateway should be.
-func neighbours(subnet netip.Prefix, snap *host.Snapshot) (all []netip.Addr, router netip.Addr) {
-	for _, o := range host.Overlapping(snap.Obstacles, subnet) {
-		if o.Kind == host.KindGateway || o.Kind == host.KindNextHop {
-			all = append(all, o.Prefix.Addr())
-			if !router.IsValid() || o.Kind == host.KindGateway && o.Table == host.TableMain {
-				router = o.Prefix.Addr()
-			}
-		}
-	}
-	for _, own := range snap.Addresses {
-		if subnet.Contains(own.Addr) {
-			all = append(all, own.Addr)
-		}
-	}
-	return all, router
-}
-
-// withNeighbours brings a LAN pool's record up to date. Old neighbours stay in
-// it, since a link that is down for a moment shows none.
-func withNeighbours(record state.Pool, snap *host.Snapshot) (_ state.Pool, changed bool) {
-	const maxFormer = 64
-	if !record.LAN {
-		return record, false
-	}
-	current, router := neighbours(record.ID.Subnet, snap)
-	if router.IsValid() && router != record.Router {
-		record.Router, changed = router, true
-	}
-	if known := addrSet(record.Reserved); slices.ContainsFunc(current, func(addr netip.Addr) bool { return !known.Contains(addr) }) {
-		former := slices.DeleteFunc(slices.Clone(record.Reserved), addrSet(current).Contains)
-		slices.SortFunc(current, netip.Addr.Compare)
-		record.Reserved, changed = append(slices.Compact(current), former[:min(len(former), maxFormer)]...), true
-	}
-	return record, changed
-}
-
-func addrSet(addrs []netip.Addr) *ranges.Set {
-	var set ranges.Set
-	for _, addr := range addrs {
-		set.Add(ranges.Single(addr))
-	}
-	return &set
 }

@@ -8,6 +8,8 @@ import (
 	"os"
 	"path/filepath"
 	"runtime/debug"
+	"slices"
+	"strings"
 	"time"
 
 	bolt "go.etcd.io/bbolt"
@@ -79,8 +81,9 @@ func (s *Store) open(path string) (state.Records, error) {
 		return records, err
 	}
 	// The engine makes a plugin's directory readable to all, and a restored file
-	// may be. A directory that others share, such as /tmp, is not ours to close.
-	if info, err := s.dir.Stat(); err == nil && info.Mode()&fs.ModeSticky == 0 {
+	// may be. A directory that holds anything else is not ours to close.
+	entries, _ := os.ReadDir(s.dir.Name())
+	if !slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return !strings.HasPrefix(e.Name(), FileName) }) {
 		_ = s.dir.Chmod(0o700)
 	}
 	if err := os.Chmod(path, 0o600); err != nil {

@@ -87,6 +87,15 @@ func TestOpensFormat1(t *testing.T) {
 	}
 }
 
+func TestSharedDirectoryKeepsItsMode(t *testing.T) {
+	dir := t.TempDir()
+	must(t, errors.Join(os.Chmod(dir, 0o755), os.Mkdir(filepath.Join(dir, "theirs"), 0o755)))
+	reopen(t, dir)
+	if info, _ := os.Stat(dir); info.Mode().Perm() != 0o755 {
+		t.Errorf("the mode is now %v", info.Mode())
+	}
+}
+
 // Whatever is done to the file, loading gives all of the state or an error.
 func TestDamageNeverGoesUnnoticed(t *testing.T) {
 	dir, records := t.TempDir(), sample()

@@ -1,6 +1,7 @@
 package kernel_test
 
 import (
+	"fmt"
 	"net/netip"
 	"path/filepath"
 	"strings"
@@ -102,4 +103,16 @@ func (c hostCase) run(t *testing.T) {
 	lab.Equal(t, "IPv6", block.Addr().Is6(), c.IPv6)
 	lab.Equal(t, "log lines for the grant", strings.Count(p.Log(), "subnet given out"), 1)
 	lab.Contains(t, p.Log(), block.String(), "reason=", c.Logged)
+}
+
+// On a cluster's LAN, every other node is a next hop.
+func TestLANWithManyNextHops(t *testing.T) {
+	h := lanHost(t)
+	for node := 2; node < 50; node++ {
+		h.IP(fmt.Sprintf("route add 10.244.%d.0/24 via 192.168.1.%[1]d", node))
+	}
+	p := h.Serve()
+	id, _, err := p.RequestPool(protocol.RequestPoolRequest{Pool: "192.168.1.0/24", Options: map[string]string{"network-driver": "macvlan"}})
+	lab.Must(t, err)
+	lab.Equal(t, "address", address(t, p, id), "192.168.1.50")
 }

@@ -12,6 +12,8 @@ import (
 	"testing"
 	"time"
 
+	protocol "github.com/docker/go-plugins-helpers/ipam"
+
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/lab"
 	"safe-ipam/internal/state"
@@ -136,10 +138,14 @@ func TestPeersAreKeptAsRanges(t *testing.T) {
 	h.Dial(lab.Beyond)
 	p := h.Serve()
 	p.AwaitHint(t, "10.72.8.0/24")
-	lab.Omits(t, string(stateFile(t, h)), "10.72.8.40", "203.0.113")
+	lab.Omits(t, string(stateFile(t, h)), "203.0.113")
 
 	_, err := p.Pin("10.72.8.0/24")
 	refused(t, err, "live peer 10.72.8.40")
+	id, _, err := p.RequestPool(protocol.RequestPoolRequest{Pool: "10.72.8.0/24", Options: map[string]string{"allow-overlap": "true"}})
+	lab.Must(t, err)
+	lab.Omits(t, string(stateFile(t, h)), "10.72.8.40")
+	lab.Must(t, p.ReleasePool(id))
 	h.IP("addr flush dev eth0") // The socket stays, but can never carry anything again.
 	pin(t, p, "10.72.8.0/24")
 }
