@@ -55,6 +55,13 @@ func (d *Docker) cgroup() string {
 	return "safe-ipam-" + filepath.Base(d.Dir)
 }
 
+// EnginePath returns a PATH that starts at dockerd, since an engine that was built
+// by hand has its helpers beside it.
+func EnginePath() string {
+	path, _ := exec.LookPath(dockerd())
+	return filepath.Dir(path) + ":" + os.Getenv("PATH")
+}
+
 // StartDaemon starts the daemon again after it has stopped.
 func (d *Docker) StartDaemon() {
 	d.T.Helper()
@@ -63,8 +70,7 @@ func (d *Docker) StartDaemon() {
 		"--data-root", d.DataRoot(), "--host", "unix:///run/docker.sock", "--pidfile", "/run/docker.pid",
 		"--exec-opt", "native.cgroupdriver=cgroupfs", "--cgroup-parent", "/" + d.cgroup(), "--shutdown-timeout", "1",
 	}, d.flags...)...)
-	// An engine that was built by hand has its helpers beside it.
-	cmd.Env = append(cmd.Env, "PATH="+filepath.Dir(cmd.Path)+":"+os.Getenv("PATH"))
+	cmd.Env = append(cmd.Env, "PATH="+EnginePath())
 	d.Daemon = d.Start(cmd)
 	Await(d.T, "dockerd to start", func() bool {
 		if d.Daemon.Exited() {

@@ -104,7 +104,7 @@ func (h *Host) Echo() {
 			}
 			conns <- conn
 			go func() {
-				_, _ = io.Copy(struct{ io.Writer }{conn}, struct{ io.Reader }{conn})
+				_, _ = io.CopyBuffer(struct{ io.Writer }{conn}, struct{ io.Reader }{conn}, make([]byte, 64))
 				_ = conn.Close()
 			}()
 		}

@@ -1,0 +1,52 @@
+package main
+
+import (
+	"context"
+	"time"
+
+	"github.com/moby/moby/api/types/network"
+	"github.com/moby/moby/client"
+
+	"safe-ipam/internal/lab"
+)
+
+// engine calls the Engine API directly, because the start-up of the docker
+// command would hide a difference.
+func (b bench) engine() {
+	h, _ := b.lanHost()
+	d := h.StartDocker()
+	d.Install()
+	api, err := client.New(client.WithHost("unix://" + d.Path("/run/docker.sock")))
+	lab.Must(b, err)
+	defer func() { _ = api.Close() }()
+	ctx, on := context.Background(), " on Docker "+d.Docker("version --format {{.Server.Version}}")
+
+	create := func(driver string) trial {
+		return func() time.Duration {
+			took := b.timed(func() error {
+				_, err := api.NetworkCreate(ctx, "net", client.NetworkCreateOptions{IPAM: &network.IPAM{Driver: driver}})
+				return err
+			})
+			_, err := api.NetworkRemove(ctx, "net", client.NetworkRemoveOptions{})
+			lab.Must(b, err)
+			return took
+		}
+	}
+	b.ratio("`network create`"+on+", plugin over built-in", 1.15, 200, create("safe-ipam"), create("default"))
+
+	d.Container("web", "")
+	connect := func(driver string) trial {
+		name := "by-" + driver
+		d.Docker("network create --ipam-driver", driver, name)
+		return func() time.Duration {
+			took := b.timed(func() error {
+				_, err := api.NetworkConnect(ctx, name, client.NetworkConnectOptions{Container: "web"})
+				return err
+			})
+			_, err := api.NetworkDisconnect(ctx, name, client.NetworkDisconnectOptions{Container: "web"})
+			lab.Must(b, err)
+			return took
+		}
+	}
+	b.ratio("`network connect`"+on+", likewise", 1.05, 300, connect("safe-ipam"), connect("default"))
+}

@@ -1,0 +1,128 @@
+// Command bench measures safe-ipam against its targets, on private hosts and
+// daemons. Arguments choose sections; docs/performance.md has the method.
+package main
+
+import (
+	"fmt"
+	"os"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"safe-ipam/internal/lab"
+)
+
+// A bench prints the results, as rows of a Markdown table.
+type bench struct {
+	lab.T
+	missed *int
+}
+
+func main() {
+	sections := []struct {
+		name string
+		run  func(bench)
+	}{
+		{"engine", bench.engine}, {"state", bench.state}, {"flows", bench.flows},
+		{"bridges", bench.bridges}, {"sockets", bench.sockets}, {"routes", bench.routes},
+	}
+	lab.Run(lab.Engine, func(t lab.T) {
+		fmt.Println("| Work | Measured | Result | Target | |\n|---|---|---|---|---|")
+		ran, missed := 0, 0
+		for _, section := range sections {
+			if len(os.Args) == 1 || slices.Contains(os.Args[1:], section.name) {
+				ran++
+				lab.Scope(t, func(t lab.T) { section.run(bench{t, &missed}) })
+			}
+		}
+		if ran < len(os.Args)-1 {
+			t.Errorf("The sections are engine, state, flows, bridges, sockets and routes.")
+		}
+		if missed > 0 {
+			t.Errorf("Targets missed: %d.", missed)
+		}
+	})
+}
+
+func (b bench) row(work, measured string, result, target float64, unit string) {
+	verdict := "holds"
+	if result > target {
+		verdict = "MISSED"
+		*b.missed++
+	}
+	fmt.Printf("| %s | %s | %.3g%s | %g%s | %s |\n", work, measured, result, unit, target, unit, verdict)
+}
+
+// A trial does one piece of work, and returns how long the part that counts took.
+type trial func() time.Duration
+
+// medians runs the trials in turn, in changing order, so that noise falls on all alike.
+func medians(rounds int, trials ...trial) []time.Duration {
+	times := make([][]time.Duration, len(trials))
+	for round := range rounds {
+		for i := range trials {
+			i = (i + round) % len(trials)
+			times[i] = append(times[i], trials[i]())
+		}
+	}
+	var result []time.Duration
+	for _, all := range times {
+		slices.Sort(all)
+		result = append(result, all[len(all)/2])
+	}
+	return result
+}
+
+func (b bench) ratio(work string, target float64, rounds int, subject, baseline trial) {
+	m := medians(rounds, subject, baseline)
+	b.row(work, ms(m[0])+" over "+ms(m[1]), float64(m[0])/float64(m[1]), target, "")
+}
+
+func ms(d time.Duration) string {
+	if d >= 100*time.Millisecond {
+		return fmt.Sprintf("%d ms", d.Milliseconds())
+	}
+	return fmt.Sprintf("%.3g ms", d.Seconds()*1000)
+}
+
+func (b bench) timed(f func() error) time.Duration {
+	start := time.Now()
+	err := f()
+	took := time.Since(start)
+	lab.Must(b, err)
+	return took
+}
+
+func (b bench) poolRequest(p *lab.Plugin) trial {
+	return func() time.Duration {
+		var id string
+		took := b.timed(func() (err error) { id, err = p.Pin(""); return err })
+		lab.Must(b, p.ReleasePool(id))
+		return took
+	}
+}
+
+func (b bench) addressRequest(p *lab.Plugin, id string) trial {
+	return func() time.Duration {
+		var addr string
+		took := b.timed(func() (err error) { addr, err = p.RequestAddress(id, ""); return err })
+		lab.Must(b, p.ReleaseAddress(id, addr))
+		return took
+	}
+}
+
+// megabytes reads a line of /proc/PID/status: VmRSS now, or VmHWM at its peak.
+func (b bench) megabytes(p *lab.Plugin, field string) float64 {
+	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.Pid()))
+	lab.Must(b, err)
+	_, rest, _ := strings.Cut(string(status), field+":")
+	kibibytes, err := strconv.ParseFloat(strings.Fields(rest)[0], 64)
+	lab.Must(b, err)
+	return kibibytes * 1024 / 1e6
+}
+
+func (b bench) lanHost() (h, router *lab.Host) {
+	h = lab.NewHost(b)
+	return h, h.Connect()
+}
