@@ -1,6 +1,8 @@
 GO       ?= go
 GO_IMAGE ?= golang:1.26
 BUILD    ?= build
+ARCHES   ?= amd64 arm64
+TAG      ?= v1
 
 COMMIT  := $(shell git rev-parse HEAD 2>/dev/null)
 VERSION ?= $(shell scripts/version.sh)
@@ -9,7 +11,7 @@ GOBUILD  = CGO_ENABLED=0 GOOS=linux $(GO) build -trimpath -buildvcs=false \
 
 export GO
 
-.PHONY: build plugin install uninstall demo test lint clean
+.PHONY: build plugin install uninstall demo test bench lint plugins dist push clean
 
 # The command line, which is also the plugin.
 build:
@@ -38,9 +40,27 @@ demo:
 test:
 	@scripts/test.sh
 
+bench:
+	@scripts/packages.sh demo
+	@$(GO) run ./internal/cmd/bench $(ONLY)
+
 lint:
 	$(GO) vet ./...
 	golangci-lint run ./...
+	actionlint
+
+plugins:
+	for arch in $(ARCHES); do \
+		install -D -m 644 config.json dist/plugin-$$arch/config.json && \
+		GOARCH=$$arch $(GOBUILD) -o dist/plugin-$$arch/rootfs/safe-ipam ./cmd/safe-ipam || exit; \
+	done
+
+dist: plugins
+	scripts/dist.sh '$(VERSION)' $(ARCHES)
+
+push: $(if $(REGISTRY),plugins)
+	$(if $(REGISTRY),,$(error Say where to: make push REGISTRY=HOST/NAMESPACE))
+	scripts/push.sh '$(REGISTRY)/safe-ipam:$(TAG)' $(ARCHES)
 
 clean:
 	rm -rf $(BUILD) dist

@@ -99,7 +99,7 @@ func decode[Request any](w http.ResponseWriter, r *http.Request) (*Request, erro
 		err = errors.New("it is null")
 	}
 	if err != nil {
-		return nil, fmt.Errorf("the request is not valid JSON for %s (%.200s), so nothing was changed", r.URL.Path, err)
+		return nil, fmt.Errorf("the request is not valid JSON for %s (%.200s), so nothing was changed", r.URL.Path, err.Error())
 	}
 	return request, nil
 }

@@ -5,6 +5,7 @@ import (
 	"sync"
 	"time"
 
+	"github.com/coreos/go-systemd/daemon"
 	"github.com/sirupsen/logrus"
 
 	"safe-ipam/internal/service"
@@ -28,6 +29,7 @@ func Serve(ctx context.Context, svc *service.Service, sockets Sockets, log logru
 		return err
 	}
 	log.WithField("socket", sockets.Main).Info("listening")
+	_, _ = daemon.SdNotify(false, "READY=1") // Under systemd, Docker waits for this.
 	s := newServer(svc, log)
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()

@@ -71,16 +71,7 @@ if installed; then
 	docker plugin rm --force $name >/dev/null
 fi
 
-# The engine collects a removed plugin's blobs in the background, and until then
-# refuses the same ones again.
-tries=0
-until failure=$(docker plugin create $name "$dir" 2>&1); do
-	tries=$((tries + 1))
-	case $tries:$failure in
-	[1-5]:*"already exists"*) sleep 1 ;;
-	*) echo "$failure" >&2 && exit 1 ;;
-	esac
-done
+"$(dirname "$0")/create-plugin.sh" $name "$dir"
 
 if [ -e "$saved/complete" ]; then
 	open_state

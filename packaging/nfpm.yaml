@@ -1,0 +1,26 @@
+# scripts/dist.sh runs nfpm in the directory that becomes the tarball.
+name: safe-ipam
+arch: ${ARCH}
+version: ${VERSION}
+version_schema: none
+section: admin
+maintainer: The safe-ipam authors
+license: Apache-2.0
+description: |-
+  IPAM driver that keeps Docker networks off the ranges that the host uses
+  Holds the command line, which is also "docker ipam", and a systemd unit that
+  runs the driver as a host process. The unit is not enabled by default.
+contents:
+  - {src: safe-ipam, dst: /usr/bin/safe-ipam}
+  - {src: /usr/bin/safe-ipam, dst: /usr/libexec/docker/cli-plugins/docker-ipam, type: symlink}
+  - {src: safe-ipam.service, dst: /usr/lib/systemd/system/safe-ipam.service}
+  - {src: safe-ipam.default, dst: /etc/default/safe-ipam, type: config}
+  - {src: completions/safe-ipam.bash, dst: /usr/share/bash-completion/completions/safe-ipam}
+  - {src: completions/safe-ipam.fish, dst: /usr/share/fish/vendor_completions.d/safe-ipam.fish}
+  - {src: completions/safe-ipam.zsh, dst: /usr/share/zsh/vendor-completions/_safe-ipam}
+  - {src: README.md, dst: /usr/share/doc/safe-ipam/README.md}
+  - {src: docs/*.md, dst: /usr/share/doc/safe-ipam/docs/}
+  - {src: LICENSE, dst: /usr/share/doc/safe-ipam/copyright}
+scripts:
+  postinstall: ../postinst
+  preremove: ../prerm
