@@ -49,6 +49,12 @@ func (c *cli) run(program string, args []string) int {
 	if program == dockerPluginName {
 		root = c.underDocker(root)
 	}
+	root.SetOut(c.stdout)
+	root.SetErr(c.stderr)
+	root.InitDefaultCompletionCmd()
+	if completion, _, err := root.Find([]string{"completion"}); err == nil && completion != root {
+		completion.Example = "  source <(safe-ipam completion bash)"
+	}
 	root.SetArgs(args)
 
 	cmd, err := root.ExecuteC()
@@ -81,12 +87,6 @@ Exit status: 0 fine, 1 a refusal or a finding, 2 bad usage or could not tell.`,
 	root.PersistentFlags().StringVar(&c.socket, "socket", plugin.DefaultSocket, "the plugin's socket")
 	root.AddCommand(c.serveCommand(), c.pickCommand(), c.checkCommand(), c.statusCommand(), c.doctorCommand(),
 		c.daemonConfigCommand(), c.repairCommand(), c.versionCommand())
-	root.SetOut(c.stdout)
-	root.SetErr(c.stderr)
-	root.InitDefaultCompletionCmd()
-	if completion, _, err := root.Find([]string{"completion"}); err == nil {
-		completion.Example = "  source <(safe-ipam completion bash)"
-	}
 	root.PersistentPreRun = func(*cobra.Command, []string) { c.started = true }
 	return root
 }

@@ -68,7 +68,7 @@ func (e *exam) auditOverlaps(s site, peer evidence) {
 		return
 	}
 	if peer.sure {
-		report(finding.PeerShadowed, liftable, fmt.Sprintf("contains %s, which is no container but a machine that this host has talked to (%s) and now cannot reach", peer.addr, peer.source))
+		report(finding.PeerShadowed, liftable, fmt.Sprintf("hides %s, a machine outside this host with which it has %s", peer.addr, peer.source))
 	} else if peer.addr.IsValid() {
 		report(finding.PeerShadowed, finding.Note, fmt.Sprintf("contains %s, the far end of %s; unless that was a container that has been disconnected, this host cannot reach it", peer.addr, peer.source))
 	}

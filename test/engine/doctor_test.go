@@ -33,13 +33,6 @@ func diagnose(d *lab.Docker, codes string, args ...string) []finding.Finding {
 	return report.Findings
 }
 
-// mend runs the lines of a fix as a user would.
-func mend(d *lab.Docker, lines ...string) {
-	d.T.Helper()
-	script := strings.ReplaceAll(strings.Join(lines, "\n"), "sudo ", "")
-	d.Run("sh", "-ec", "PATH="+filepath.Dir(lab.Binary(d.T))+":$PATH\n"+script)
-}
-
 func TestIncidentNestedPin(t *testing.T) {
 	h, egress := nested(t)
 	d := h.StartDocker()
@@ -51,7 +44,7 @@ func TestIncidentNestedPin(t *testing.T) {
 	d.Docker("network create --subnet 172.30.0.0/16 app")
 	lab.Equal(t, "egress", egress(), false)
 	d.CLI("doctor").Expect(t, 1, "error [gateway-swallowed]: network app:", "172.30.0.1 (eth0)")
-	mend(d, diagnose(d, "gateway-swallowed")[0].Fix...)
+	typed(d, diagnose(d, "gateway-swallowed")[0].Fix...)
 	lab.Equal(t, "egress after the fix", egress(), true)
 	diagnose(d, "")
 }
@@ -85,11 +78,11 @@ func TestIncidentFirewall(t *testing.T) {
 		`nft 'add table inet filter; add chain inet filter input { type filter hook input priority 0; policy drop; }; add rule inet filter input iifname docker0 accept'`,
 		`nft delete table inet filter; iptables -P INPUT DROP; iptables -A INPUT -i docker0 -j ACCEPT`,
 	} {
-		mend(d, firewall)
+		typed(d, firewall)
 		lab.Equal(t, "a container reaches the host", d.Reaches("web", "172.18.0.1"), false)
 		f := diagnose(d, "probe-firewall", "--probe", "app")[0]
 		lab.Contains(t, f.Message+fmt.Sprint(f.Fix), "trusts docker0 but not br-", "nft ", "iptables", "ufw", "firewall-cmd", "NixOS")
-		mend(d, f.Fix[i])
+		typed(d, f.Fix[i])
 		lab.Equal(t, "a container reaches the host after the fix", d.Reaches("web", "172.18.0.1"), true)
 	}
 	lab.Equal(t, "links after probing", links(), before)
@@ -105,7 +98,7 @@ func TestIncidentFirewall(t *testing.T) {
 	d.Run("iptables", "-P", "INPUT", "ACCEPT")
 	d.IP("route add default dev tun0 table 52", "rule add pref 5270 lookup 52")
 	findings := diagnose(d, "policy-capture policy-capture probe-routing", "--probe", "app")
-	mend(d, slices.Concat(findings[1].Fix, findings[2].Fix)...)
+	typed(d, slices.Concat(findings[1].Fix, findings[2].Fix)...)
 	diagnose(d, "", "--probe", "app")
 }
 
@@ -143,7 +136,7 @@ func TestDoctorOnNetworks(t *testing.T) {
 	d.Docker("network create --subnet 10.4.0.0/24 n2")
 	d.Docker("network create --subnet 10.5.0.0/24 n3")
 	for _, f := range diagnose(d, "resolver-shadowed exclude-shadowed route-shadowed") {
-		mend(d, f.Fix...)
+		typed(d, f.Fix...)
 	}
 	diagnose(d, "")
 }
@@ -156,7 +149,7 @@ func TestDoctorOnTheInstallation(t *testing.T) {
 	diagnose(d, "wrong-alias")
 	d.Docker("plugin rm --force safe-ipam")
 	lab.Await(t, "a new installation", func() bool { return d.TryDocker("plugin create", lab.PluginName, lab.PluginDir(t)).Status == 0 })
-	mend(d, diagnose(d, "plugin-off")[0].Fix...)
+	typed(d, diagnose(d, "plugin-off")[0].Fix...)
 	d.Network("app", "")
 	diagnose(d, "")
 
@@ -167,17 +160,17 @@ func TestDoctorOnTheInstallation(t *testing.T) {
 	reconfigure(d, "POOLS=")
 
 	lab.Must(t, os.Remove(d.Socket()))
-	mend(d, diagnose(d, "plugin-off")[0].Fix...)
+	typed(d, diagnose(d, "plugin-off")[0].Fix...)
 
 	_, err := d.Client().Pin("10.9.0.0/24")
 	lab.Must(t, err)
 	lab.Await(t, "the leak to be old enough", func() bool { return d.CLI("doctor").Status == 1 })
-	mend(d, diagnose(d, "state-leaked")[0].Fix...)
+	typed(d, diagnose(d, "state-leaked")[0].Fix...)
 
 	d.Docker("plugin disable --force", lab.PluginName)
 	lab.Must(t, os.Truncate(filepath.Join(stateDir(d), store.FileName), 0))
 	d.Docker("plugin enable", lab.PluginName)
-	mend(d, diagnose(d, "bad-state state-lost")[0].Fix...)
+	typed(d, diagnose(d, "bad-state state-lost")[0].Fix...)
 	diagnose(d, "")
 
 	d.Docker("plugin rm --force", lab.PluginName)

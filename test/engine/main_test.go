@@ -38,6 +38,13 @@ func reconfigure(d *lab.Docker, settings ...string) {
 	d.Docker("plugin enable", lab.PluginName)
 }
 
+// typed runs lines of shell as a user would, and returns their output.
+func typed(d *lab.Docker, lines ...string) string {
+	d.T.Helper()
+	script := strings.ReplaceAll(strings.Join(lines, "\n"), "sudo ", "")
+	return d.Run("sh", "-ec", "PATH="+filepath.Dir(lab.Binary(d.T))+":$PATH\n"+script)
+}
+
 // given returns the subnets that the plugin holds, with spaces between.
 func given(d *lab.Docker) string {
 	d.T.Helper()

@@ -81,11 +81,12 @@ func TestSameAddressesAsTheBuiltInDriver(t *testing.T) {
 			}
 			for i, step := range c.steps {
 				name := fmt.Sprint("c", i)
-				if len(step) == 2 {
+				switch {
+				case len(step) == 2:
 					d.Docker("rm --force c" + step[1:])
-				} else if d.TryDocker("run -d --network net --name "+name+" "+step+" "+lab.Image+" sleep 999").Status != 0 {
+				case d.TryDocker("run -d --network net --name "+name+" "+step+" "+lab.Image+" sleep 999").Status != 0:
 					got = append(got, "refused")
-				} else {
+				default:
 					got = append(got, d.Addresses(name)+" via "+d.Docker("inspect --format {{.NetworkSettings.Networks.net.Gateway}}", name))
 				}
 			}

@@ -1,0 +1,102 @@
+// Package test_test holds the rules that span the whole tree.
+package test_test
+
+import (
+	"encoding/json"
+	"os"
+	"os/exec"
+	"regexp"
+	"slices"
+	"strings"
+	"testing"
+
+	"safe-ipam/internal/settings"
+)
+
+type goPackage struct {
+	ImportPath    string
+	Imports, Deps []string
+}
+
+func packages(t *testing.T) (all []goPackage) {
+	output, err := exec.Command("go", "list", "-buildvcs=false", "-json=ImportPath,Imports,Deps", "safe-ipam/...").Output()
+	if err != nil {
+		t.Fatal(err)
+	}
+	for decoder := json.NewDecoder(strings.NewReader(string(output))); decoder.More(); {
+		var p goPackage
+		if err := decoder.Decode(&p); err != nil {
+			t.Fatal(err)
+		}
+		all = append(all, p)
+	}
+	return all
+}
+
+func under(prefix string) func(string) bool {
+	return func(path string) bool { return path == prefix || strings.HasPrefix(path, prefix+"/") }
+}
+
+// docs/architecture.md gives the reasons.
+func TestImportBoundaries(t *testing.T) {
+	all := packages(t)
+	for library, want := range map[string]string{
+		"github.com/vishvananda/netlink":       "routes routes/guest",
+		"go.etcd.io/bbolt":                     "internal/store",
+		"github.com/docker/go-plugins-helpers": "internal/lab plugin",
+		"github.com/moby/moby":                 "internal/cmd/bench internal/engine",
+		"github.com/compose-spec":              "internal/compose",
+		"github.com/spf13/cobra":               "cmd/safe-ipam",
+		"safe-ipam/routes/guest":               "internal/doctor",
+	} {
+		var importers []string
+		for _, p := range all {
+			if slices.ContainsFunc(p.Imports, under(library)) {
+				importers = append(importers, strings.TrimPrefix(p.ImportPath, "safe-ipam/"))
+			}
+		}
+		if got := strings.Join(importers, " "); got != want {
+			t.Errorf("%s is imported by %s, want %s", library, got, want)
+		}
+	}
+
+	for from, banned := range map[string][]string{
+		"safe-ipam/ipam":          {"net/http", "safe-ipam/routes", "safe-ipam/internal/store"},
+		"safe-ipam/routes":        {"net/http", "safe-ipam/ipam"},
+		"safe-ipam/plugin":        {"github.com/moby/moby", "safe-ipam/routes/guest", "os/exec"},
+		"safe-ipam/cmd/safe-ipam": {"safe-ipam/internal/lab"},
+	} {
+		p := all[slices.IndexFunc(all, func(p goPackage) bool { return p.ImportPath == from })]
+		for _, ban := range banned {
+			if slices.ContainsFunc(p.Deps, under(ban)) {
+				t.Errorf("%s depends on %s", from, ban)
+			}
+		}
+	}
+}
+
+func TestPublicNamesAreDocumented(t *testing.T) {
+	read := func(path string) string {
+		b, err := os.ReadFile("../" + path)
+		if err != nil {
+			t.Fatal(err)
+		}
+		return string(b)
+	}
+	codes := regexp.MustCompile(`Code = "(.*)"`).FindAllStringSubmatch(read("internal/finding/finding.go"), -1)
+	if len(codes) == 0 {
+		t.Fatal("no codes found")
+	}
+	for _, code := range codes {
+		if !strings.Contains(read("docs/commands.md"), "`"+code[1]+"`") {
+			t.Errorf("docs/commands.md lacks %s", code[1])
+		}
+	}
+	for _, name := range settings.Names() {
+		for _, path := range []string{"docs/settings.md", "packaging/default", "Makefile"} {
+			if !strings.Contains(read(path), string(name)) {
+				t.Errorf("%s lacks %s", path, name)
+			}
+		}
+	}
+}

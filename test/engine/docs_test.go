@@ -1,0 +1,95 @@
+package engine_test
+
+import (
+	"os"
+	"path/filepath"
+	"regexp"
+	"strings"
+	"syscall"
+	"testing"
+
+	"safe-ipam/internal/lab"
+)
+
+// snippet returns the code block of a language under a heading of the docs.
+func snippet(t lab.T, page, heading, language string) string {
+	t.Helper()
+	text, err := os.ReadFile(filepath.Join(lab.Root(t), page))
+	lab.Must(t, err)
+	_, section, _ := strings.Cut(string(text), "\n## "+heading+"\n")
+	section, _, _ = strings.Cut(section, "\n## ")
+	block := regexp.MustCompile("(?s)```" + language + "\n(.*?)```").FindStringSubmatch(section)
+	if block == nil {
+		t.Fatalf("%s has no %s under %q", page, language, heading)
+		return ""
+	}
+	return block[1]
+}
+
+func TestOperationsPage(t *testing.T) {
+	d, _ := bareDocker(t)
+	plugin := d.StartRegistry() + "/safe-ipam:v1-amd64"
+	publish(d, plugin, lab.PluginDir(t))
+	follow := func(heading string) string {
+		return typed(d, "PLUGIN="+plugin, snippet(t, "docs/operations.md", heading, "sh"))
+	}
+
+	follow("Install from a registry")
+	d.Network("app", "")
+	d.Container("web", "--network app")
+	lab.Contains(t, follow("Change a setting"), "10.20.0.0/16 192.168.0.0/16")
+	lab.Contains(t, follow("Change the pools"), "left to drain")
+	follow("Upgrade")
+	lab.Contains(t, follow("Recover"), "nothing to change")
+	lab.Contains(t, follow("Uninstall"), "safe-ipam app")
+	lab.Equal(t, "address after all that", d.Container("db", "--network app"), "10.72.0.3")
+
+	d.Docker("plugin disable --force", lab.PluginName)
+	d.TryDocker("network create --ipam-driver safe-ipam off").Expect(t, 1, "safe-ipam.sock: connect: no such file or directory")
+	d.Docker("plugin enable", lab.PluginName)
+	d.Docker("rm --force web db")
+	d.Docker("network rm app")
+	follow("Uninstall")
+	lab.Equal(t, "plugins", d.Docker("plugin ls -q"), "")
+}
+
+func TestRecipes(t *testing.T) {
+	d, _ := docker(t)
+	d.Docker("tag", lab.Image, "busybox")
+	recipe := func(heading string) string { return snippet(t, "docs/recipes.md", heading, "sh") }
+
+	lab.WriteFile(t, filepath.Join(d.Dir, "compose.yaml"), snippet(t, "docs/recipes.md", "Compose", "yaml"))
+	for _, command := range d.Composes() {
+		compose := strings.Join(command, " ")
+		typed(d, strings.ReplaceAll(recipe("Compose"), "docker compose", compose))
+		lab.Equal(t, "subnet under "+compose, given(d), "10.72.0.0/24")
+		typed(d, compose+" -f compose.yaml down -t 0")
+	}
+
+	lab.Contains(t, typed(d, recipe("macvlan")), "1 packets received")
+
+	d.IP("route add 10.0.0.0/8 dev tun0")
+	lab.Contains(t, typed(d, recipe("A laptop with a VPN")), "ok: no problem")
+	lab.Equal(t, "address under the VPN", d.Container("web", "--network dev"), "10.250.0.2")
+	d.IP("link del tun0")
+
+	typed(d, "systemctl() { :; }", recipe("A server with ranges issued by its network team"))
+	d.Restart(syscall.SIGTERM)
+	d.Docker("network create plain")
+	lab.Equal(t, "issued subnets", d.Container("one", "")+" "+d.Subnet("plain").String()+" "+d.Network("named", "").String(),
+		"10.180.0.2 10.180.8.0/24 10.180.1.0/26")
+}
+
+func TestDockerInDockerRecipe(t *testing.T) {
+	h, egress := nested(t)
+	h.Run("mount", "-t", "tmpfs", "tmpfs", "/var/lib")
+	entrypoint := h.Command("sh", "-c", snippet(t, "docs/recipes.md", "Docker-in-Docker in CI", "sh"))
+	entrypoint.Env = append(entrypoint.Env, "PATH="+filepath.Dir(lab.Binary(t))+":"+lab.EnginePath())
+	h.Start(entrypoint).AwaitLog("API listen on")
+
+	d := &lab.Docker{Host: h}
+	d.Docker("network create plain")
+	lab.Equal(t, "with no driver", d.Subnet("plain").String(), "10.73.0.0/24")
+	lab.Equal(t, "moved aside", d.Network("app", "--ipam-opt prefer=172.30.0.0/16").String(), "10.72.1.0/24")
+	lab.Equal(t, "egress", egress(), true)
+}
