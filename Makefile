@@ -9,22 +9,25 @@ VERSION ?= $(shell scripts/version.sh)
 GOBUILD  = CGO_ENABLED=0 GOOS=linux $(GO) build -trimpath -buildvcs=false \
 	-ldflags '-s -w -X main.version=$(VERSION) -X main.commit=$(COMMIT)'
 
+# $(call compile,DIR) makes DIR/safe-ipam, with the Dockerfile where there is no Go.
+ifneq ($(shell command -v $(GO)),)
+compile = $(GOBUILD) -o $(1)/safe-ipam ./cmd/safe-ipam
+else
+compile = scripts/build-in-docker.sh '$(GO_IMAGE)' '$(VERSION)' '$(COMMIT)' $(1)
+endif
+
 export GO
 
 .PHONY: build plugin install uninstall demo test bench lint plugins dist push clean
 
 # The command line, which is also the plugin.
 build:
-	$(GOBUILD) -o $(BUILD)/safe-ipam ./cmd/safe-ipam
+	$(call compile,$(BUILD))
 
 # The directory that `docker plugin create` takes, for the engine's architecture.
 plugin:
 	@rm -rf $(BUILD)/plugin && mkdir -p $(BUILD)/plugin/rootfs && cp config.json $(BUILD)/plugin/
-ifneq ($(shell command -v $(GO)),)
-	GOARCH=$$(docker version --format '{{.Server.Arch}}') $(GOBUILD) -o $(BUILD)/plugin/rootfs/safe-ipam ./cmd/safe-ipam
-else
-	scripts/build-in-docker.sh '$(GO_IMAGE)' '$(VERSION)' '$(COMMIT)' $(BUILD)/plugin/rootfs
-endif
+	GOARCH=$$(docker version --format '{{.Server.Arch}}') $(call compile,$(BUILD)/plugin/rootfs)
 
 # Installs or upgrades. Settings can follow: make install POOLS=10.200.0.0/16
 install: plugin

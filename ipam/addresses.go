@@ -32,7 +32,7 @@ func (a *Allocator) RequestAddress(req AddressRequest) (addr netip.Addr, reason 
 		if a.meta.SetAside != "" {
 			cause = "because its state file was damaged and set aside as " + a.meta.SetAside
 		}
-		return addr, "", refusef("safe-ipam has no record of subnet %s, %s, and cannot tell which addresses are free; %s", req.Pool.Subnet, cause, repairCommand)
+		return addr, "", fmt.Errorf("safe-ipam has no record of subnet %s, %s, and cannot tell which addresses are free; %s", req.Pool.Subnet, cause, repairCommand)
 	}
 	delete(a.unconfirmed, p.ID.Subnet)
 	auxiliary := a.auxiliary(p, req)
@@ -119,7 +119,7 @@ func (a *Allocator) freeAddress(p *pool, serial bool) (addr netip.Addr, reason s
 		}
 		reason = "a stopped container's fixed address, since no other is left"
 	}
-	return addr, "", refusef("no address is free in %s; stop some containers or make the network larger, and if fewer are running than it holds, %s", p.ID.Range, repairCommand)
+	return addr, "", fmt.Errorf("no address is free in %s; stop some containers or make the network larger, and if fewer are running than it holds, %s", p.ID.Range, repairCommand)
 }
 
 // vet decides on an address that is asked for by value.
@@ -146,7 +146,7 @@ func (a *Allocator) vet(p *pool, addr netip.Addr, gateway, auxiliary bool) error
 		cause = "belongs to this host or to a router on its LAN, and is never given to a container; choose another"
 	}
 	if cause != "" {
-		return refusef("address %s %s", addr, cause)
+		return fmt.Errorf("address %s %s", addr, cause)
 	}
 	return nil
 }

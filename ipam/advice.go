@@ -1,6 +1,7 @@
 package ipam
 
 import (
+	"fmt"
 	"math/big"
 	"net/netip"
 	"slices"
@@ -23,7 +24,7 @@ func verdict(subnet netip.Prefix, grant Grant, err error, snap *host.Snapshot) a
 func (a *Allocator) Pick(pick api.PickRequest, snap *host.Snapshot) api.Verdict {
 	req := Request{v6: pick.IPv6, bits: pick.Size, avoid: pick.Avoid, engineChecks: true}
 	if pick.Size < 0 || pick.Size > 128 || pick.Size > 32 && !pick.IPv6 {
-		return verdict(netip.Prefix{}, Grant{}, refusef("/%d is not an %s prefix length", pick.Size, req.family()), snap)
+		return verdict(netip.Prefix{}, Grant{}, fmt.Errorf("/%d is not an %s prefix length", pick.Size, req.family()), snap)
 	}
 	grant, err := a.decide(req, snap)
 	if err != nil {

@@ -6,7 +6,6 @@ package ipam
 
 import (
 	"crypto/rand"
-	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
@@ -67,15 +66,6 @@ type lease struct {
 
 func (l lease) record(addr netip.Addr) state.Lease {
 	return state.Lease{Addr: addr, Pool: l.pool.ID, Held: l.held, Fixed: l.fixed, Boot: l.boot, Since: time.UnixMilli(l.since)}
-}
-
-// A refusal is a decision against a request, as opposed to a failure.
-type refusal string
-
-func (r refusal) Error() string { return string(r) }
-
-func refusef(format string, args ...any) error {
-	return refusal(fmt.Sprintf(format, args...))
 }
 
 // repairCommand ends the messages that lost state or a lost release can cause.

@@ -2,6 +2,7 @@ package ipam
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -57,7 +58,7 @@ func (a *Allocator) choose(req Request, snap *host.Snapshot) (Grant, error) {
 			}
 			if grant.doubtful = doubtful.Overlaps(grant.ID.Subnet); grant.doubtful && a.engineKeepsRejecting() {
 				route, _ := engineRoute(snap, grant.ID.Subnet, true)
-				return Grant{}, refusal(wayIn(route, grant.ID.Subnet.Bits()))
+				return Grant{}, errors.New(wayIn(route, grant.ID.Subnet.Bits()))
 			}
 			a.warn(&grant, snap)
 			return grant, nil

@@ -1,6 +1,7 @@
 package ipam
 
 import (
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -44,7 +45,7 @@ func (a *Allocator) judge(req Request, id state.PoolID, snap *host.Snapshot) (Gr
 	if !req.lan && slices.ContainsFunc(snap.Addresses, func(own host.Address) bool { return own.Subnet == id.Subnet && !own.Container }) {
 		line += "; a macvlan or ipvlan network on this subnet needs the IPAM option network-driver=macvlan or ipvlan"
 	}
-	return Grant{}, refusal(line)
+	return Grant{}, errors.New(line)
 }
 
 func (a *Allocator) examine(req Request, id state.PoolID, snap *host.Snapshot) (Grant, *objection) {

@@ -2,6 +2,7 @@ package ipam
 
 import (
 	"cmp"
+	"fmt"
 	"net/netip"
 	"slices"
 
@@ -43,7 +44,7 @@ func (a *Allocator) Focus(requests ...Request) host.Focus {
 
 func (a *Allocator) decide(req Request, snap *host.Snapshot) (Grant, error) {
 	if err := a.cfg.Settings.Err; err != nil {
-		return Grant{}, refusef("%v; no new network is made until that is mended with 'docker plugin set', or in the flags of 'safe-ipam serve'", err)
+		return Grant{}, fmt.Errorf("%w; no new network is made until that is mended with 'docker plugin set', or in the flags of 'safe-ipam serve'", err)
 	}
 	if req.pinned() {
 		return a.judge(req, req.pin, snap)

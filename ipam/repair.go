@@ -2,6 +2,7 @@ package ipam
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -48,7 +49,7 @@ type repair struct {
 // must be fresh, and have the request's subnets in its focus.
 func (a *Allocator) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.Step, error) {
 	if !a.Issued(req.Token) {
-		return nil, refusal("the plugin was restarted or repaired since this repair began, so nothing was changed; " + repairCommand + " again")
+		return nil, errors.New("the plugin was restarted or repaired since this repair began, so nothing was changed; " + repairCommand + " again")
 	}
 	r := &repair{
 		Allocator: a, journal: a.repairs[req.Token], snap: snap, own: snap.Own(),
@@ -95,7 +96,7 @@ func (r *repair) step(action api.Action, subnet netip.Prefix, addr netip.Addr, r
 
 func (r *repair) addClaim(s api.EngineSubnet) error {
 	if !s.Subnet.IsValid() {
-		return refusef("network %s has no subnet in this repair request", text.Quote(s.Network))
+		return fmt.Errorf("network %s has no subnet in this repair request", text.Quote(s.Network))
 	}
 	if s = s.Completed(r.snap.Addresses); s.Subnet.Addr().IsUnspecified() {
 		r.unsure = append(r.unsure, s.Subnet)
@@ -104,7 +105,7 @@ func (r *repair) addClaim(s api.EngineSubnet) error {
 	}
 	id, err := state.NewPoolID(s.Subnet, s.Range)
 	if err != nil {
-		return refusef("network %s: %v", text.Quote(s.Network), err)
+		return fmt.Errorf("network %s: %w", text.Quote(s.Network), err)
 	}
 	c := r.claims[id]
 	if c == nil {

@@ -51,17 +51,17 @@ func ParseRequest(subnet, addrRange string, v6 bool, options map[string]string) 
 	}
 	for _, name := range slices.Sorted(maps.Keys(options)) {
 		if err := req.setOption(name, strings.TrimSpace(options[name])); err != nil {
-			return Request{}, refusef("%v; the options are size=N, prefer=CIDR, key=NAME, allow-overlap=true and network-driver=macvlan or ipvlan", err)
+			return Request{}, fmt.Errorf("%w; the options are size=N, prefer=CIDR, key=NAME, allow-overlap=true and network-driver=macvlan or ipvlan", err)
 		}
 	}
 
 	switch {
 	case pin.IsValid() && !pin.Addr().IsUnspecified():
 		if req.pin, err = state.NewPoolID(pin, within); err != nil {
-			return Request{}, refusal(err.Error())
+			return Request{}, err
 		}
 	case within.IsValid():
-		return Request{}, refusef("address range %s needs a subnet to lie in; pin one, or omit the range", within)
+		return Request{}, fmt.Errorf("address range %s needs a subnet to lie in; pin one, or omit the range", within)
 	case pin.Bits() > 0:
 		req.bits = pin.Bits()
 	}
@@ -71,10 +71,10 @@ func ParseRequest(subnet, addrRange string, v6 bool, options map[string]string) 
 func parseCIDR(what, s string) (netip.Prefix, error) {
 	p, err := settings.ParseSubnet(s)
 	if err != nil {
-		return p, refusef("%s %v", what, err)
+		return p, fmt.Errorf("%s %w", what, err)
 	}
 	if !strings.Contains(s, "/") {
-		return p, refusef("%s %s has no prefix length: write it like %s", what, s, p)
+		return p, fmt.Errorf("%s %s has no prefix length: write it like %s", what, s, p)
 	}
 	return p, nil
 }

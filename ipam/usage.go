@@ -82,7 +82,7 @@ func drawMap(p settings.Pool, layers []layer) string {
 func (a *Allocator) explainFull(req Request, snap *host.Snapshot) error {
 	pools := a.candidates(req)
 	if len(pools) == 0 {
-		return refusef("no %s pool is large enough for a /%d; ask for a smaller subnet, or add a wider range to POOLS", req.family(), req.bits)
+		return fmt.Errorf("no %s pool is large enough for a /%d; ask for a smaller subnet, or add a wider range to POOLS", req.family(), req.bits)
 	}
 	var parts, advice []string
 	advise := func(s string) {
@@ -106,7 +106,7 @@ func (a *Allocator) explainFull(req Request, snap *host.Snapshot) error {
 		}
 	}
 	advise("add a range to POOLS")
-	return refusef("no free %s block: %s; %s", req.family(), strings.Join(parts, "; "), strings.Join(advice, "; or "))
+	return fmt.Errorf("no free %s block: %s; %s", req.family(), strings.Join(parts, "; "), strings.Join(advice, "; or "))
 }
 
 func (a *Allocator) widestCulprit(use api.PoolUse, snap *host.Snapshot) (culprit, remedy string) {

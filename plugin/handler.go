@@ -59,23 +59,41 @@ func newServer(svc *service.Service, log logrus.FieldLogger) *server {
 }
 
 func handle[Request, Response any](s *server, path string, call func(*Request) (Response, error)) {
-	s.HandleFunc(path, func(w http.ResponseWriter, r *http.Request) {
-		request, err := decode[Request](w, r)
-		answer(s, w, r, func() (response Response, _ error) {
-			if err != nil {
-				return response, err
-			}
-			return call(request)
-		})
+	handleBody(s, path, func(body []byte) (response Response, err error) {
+		var request *Request
+		if len(body) == 0 {
+			// Taking this for a request without a pin would drop the user's subnet.
+			return response, errors.New("the request is empty, as Docker's retry is when the plugin was restarted during a call; " +
+				"try again, and if that reports an overlap or an address in use, run 'safe-ipam repair'")
+		}
+		if err = json.Unmarshal(body, &request); err == nil && request == nil {
+			err = errors.New("it is null")
+		}
+		if err != nil {
+			return response, fmt.Errorf("the request is not valid JSON for %s (%.200s), so nothing was changed", path, err.Error())
+		}
+		return call(request)
 	})
 }
 
 // handleBare handles a call that has no arguments.
 func handleBare[Response any](s *server, path string, call func() (Response, error)) {
-	s.HandleFunc(path, func(w http.ResponseWriter, r *http.Request) { answer(s, w, r, call) })
+	handleBody(s, path, func([]byte) (Response, error) { return call() })
 }
 
-func decode[Request any](w http.ResponseWriter, r *http.Request) (*Request, error) {
+func handleBody[Response any](s *server, path string, call func([]byte) (Response, error)) {
+	s.HandleFunc(path, func(w http.ResponseWriter, r *http.Request) {
+		body, err := readBody(w, r)
+		answer(s, w, r, func() (response Response, _ error) {
+			if err != nil {
+				return response, err
+			}
+			return call(body)
+		})
+	})
+}
+
+func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
 	tooLarge := errors.New("the request is larger than 1 MiB, so nothing was changed")
 	if r.ContentLength > maxBody {
 		w.Header().Set("Connection", "close")
@@ -84,24 +102,13 @@ func decode[Request any](w http.ResponseWriter, r *http.Request) (*Request, erro
 	control := http.NewResponseController(w)
 	_ = control.SetReadDeadline(time.Now().Add(patience))
 	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxBody))
-	switch {
-	case errors.As(err, new(*http.MaxBytesError)):
+	if errors.As(err, new(*http.MaxBytesError)) {
 		return nil, tooLarge
-	case err != nil:
-		return nil, fmt.Errorf("the request was cut off (%w), so nothing was changed; try again", err)
-	case len(body) == 0:
-		// Taking this for a request without a pin would drop the user's subnet.
-		return nil, errors.New("the request is empty, as Docker's retry is when the plugin was restarted during a call; try again, and if that reports an overlap or an address in use, run 'safe-ipam repair'")
-	}
-	_ = control.SetReadDeadline(time.Time{})
-	var request *Request
-	if err = json.Unmarshal(body, &request); err == nil && request == nil {
-		err = errors.New("it is null")
 	}
 	if err != nil {
-		return nil, fmt.Errorf("the request is not valid JSON for %s (%.200s), so nothing was changed", r.URL.Path, err.Error())
+		return nil, fmt.Errorf("the request was cut off (%w), so nothing was changed; try again", err)
 	}
-	return request, nil
+	return body, control.SetReadDeadline(time.Time{})
 }
 
 func answer[Response any](s *server, w http.ResponseWriter, r *http.Request, call func() (Response, error)) {

@@ -88,3 +88,4 @@ docker plugin enable $name >/dev/null
 rm -rf "$saved"
 rmdir .upgrade 2>/dev/null || true
 echo "$name is enabled. Try: docker network create --ipam-driver safe-ipam demo"
+echo "For doctor, status and repair: make build && sudo install build/safe-ipam /usr/local/bin/"

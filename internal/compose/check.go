@@ -11,6 +11,7 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/engine"
 	"safe-ipam/internal/finding"
+	"safe-ipam/ipam"
 )
 
 // A Report is the outcome of a check.
@@ -60,7 +61,10 @@ func Check(project *Project, existing []engine.Network, advisor api.Advisor) (Re
 					pin.Replaces = append(pin.Replaces, s.Subnet)
 				}
 			}
-			pins, owners = append(pins, pin), append(owners, n)
+			// A network that has its block already needs no room for another.
+			if _, err := ipam.ParsePin(pin); err != nil || s.pinned() || len(pin.Replaces) == 0 {
+				pins, owners = append(pins, pin), append(owners, n)
+			}
 		}
 	}
 

@@ -105,6 +105,7 @@ func environment(dir string, paths []string) (types.Mapping, error) {
 		if err != nil {
 			return nil, err
 		}
+		content = []byte(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(content)))
 		values, err := dotenv.ParseWithLookup(bytes.NewReader(content), env.Clone().Merge(fromFiles).Resolve)
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", path, err)

@@ -199,9 +199,10 @@ func TestDoctorOnAnEngineElsewhere(t *testing.T) {
 }
 
 func TestCheckAProjectThatIsUp(t *testing.T) {
-	d, _ := docker(t)
-	pins := "      config: [{subnet: 10.9.0.0/24}]\n  plain:\n    driver_opts: {com.docker.network.bridge.name: mine}\n    ipam: {config: [{subnet: 10.8.0.0/24}]}\n"
-	content := strings.Replace(composeFile, "container_name: two", "container_name: two\n    networks: [plain]", 1) + pins
+	d, _ := docker(t, "POOLS=10.7.0.0/24")
+	pins := "      config: [{subnet: 10.9.0.0/24}]\n  plain:\n    driver_opts: {com.docker.network.bridge.name: mine}\n    ipam: {config: [{subnet: 10.8.0.0/24}]}\n" +
+		"  last:\n    ipam: {driver: safe-ipam}\n"
+	content := strings.Replace(composeFile, "container_name: two", "container_name: two\n    networks: [plain, last]", 1) + pins
 	file := lab.WriteFile(t, filepath.Join(d.Dir, "app", "compose.yaml"), content)
 	for version, command := range d.Composes() {
 		d.Run(command[0], slices.Concat(command[1:], []string{"-f", file, "up", "-d"})...)

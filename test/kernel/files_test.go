@@ -24,6 +24,7 @@ func saved() map[string]func(string) string {
 	return map[string]func(string) string{
 		"clean":    func(s string) string { return s },
 		"crlf":     func(s string) string { return strings.ReplaceAll(s, "\n", "\r\n") },
+		"cr":       func(s string) string { return strings.ReplaceAll(s, "\n", "\r") },
 		"mark":     func(s string) string { return "\ufeff" + s },
 		"utf-16le": utf16(unicode.LittleEndian, unicode.UseBOM),
 		"utf-16be": utf16(unicode.BigEndian, unicode.UseBOM),

@@ -9,6 +9,7 @@ import (
 
 	"github.com/BurntSushi/toml"
 	protocol "github.com/docker/go-plugins-helpers/ipam"
+	"golang.org/x/sys/unix"
 
 	"safe-ipam/internal/lab"
 )
@@ -115,4 +116,14 @@ func TestLANWithManyNextHops(t *testing.T) {
 	id, _, err := p.RequestPool(protocol.RequestPoolRequest{Pool: "192.168.1.0/24", Options: map[string]string{"network-driver": "macvlan"}})
 	lab.Must(t, err)
 	lab.Equal(t, "address", address(t, p, id), "192.168.1.50")
+}
+
+func TestUnreadableHostIsNotGuessedAt(t *testing.T) {
+	p := lanHost(t).Serve()
+	id := pin(t, p, "")
+	// With no descriptors left it cannot open a netlink socket.
+	lab.Must(t, unix.Prlimit(p.Pid(), unix.RLIMIT_NOFILE, &unix.Rlimit{Cur: 3, Max: 1024}, nil))
+	_, err := p.Pin("192.168.1.0/24")
+	refused(t, err, "cannot read the host's addresses", "does not guess")
+	lab.Equal(t, "address meanwhile", address(t, p, id), "10.72.0.1")
 }
