@@ -8,12 +8,9 @@ import (
 	"fmt"
 	"io/fs"
 	"net"
-	"net/netip"
 	"regexp"
 	"slices"
 	"strings"
-
-	"go4.org/netipx"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/control"
@@ -186,35 +183,8 @@ func (e *exam) found(code finding.Code, severity finding.Severity, message strin
 	e.Findings = append(e.Findings, finding.Finding{Code: code, Severity: severity, Message: message, Fix: fix})
 }
 
-// A site is one subnet of one network.
-type site struct {
-	network engine.Network
-	api.EngineSubnet
-}
-
-func sites(n engine.Network) []site {
-	var all []site
-	for _, s := range n.Subnets {
-		if s.Network, s.Bridge = n.Name, n.Bridge; !s.Subnet.Addr().IsUnspecified() {
-			all = append(all, site{n, s})
-		}
-	}
-	return all
-}
-
 func (e *exam) foundAt(s site, code finding.Code, severity finding.Severity, message string, fix ...string) {
 	e.Findings = append(e.Findings, finding.Finding{Code: code, Severity: severity, Network: s.Network, Subnet: s.Subnet, Message: message, Fix: fix})
-}
-
-// spare returns the highest address of the subnet that nothing has or asks for.
-// IPAM drivers give out the lowest first, so none is about to, either.
-func (s site) spare() (netip.Addr, bool) {
-	for addr := netipx.PrefixLastIP(s.Subnet).Prev(); s.Subnet.Contains(addr.Prev()); addr = addr.Prev() {
-		if !s.holds(addr) {
-			return addr, true
-		}
-	}
-	return netip.Addr{}, false
 }
 
 // shellWord quotes a name for a command that someone will paste.

@@ -79,11 +79,6 @@ func (e *exam) auditOverlaps(s site, peer evidence) {
 	}
 }
 
-// holds reports whether addr is the network's own: its gateway or a container.
-func (s site) holds(addr netip.Addr) bool {
-	return addr == s.Gateway || slices.Contains(s.InUse, addr) || slices.Contains(s.Fixed, addr)
-}
-
 // move returns the commands that put a network on a safe subnet.
 func (e *exam) move(s site) []string {
 	name := shellWord(s.Network)

@@ -65,20 +65,3 @@ func (e *exam) shadowedPeers(all []site) []evidence {
 	}
 	return found
 }
-
-// wasLikelyGiven reports whether addr is among the first of the network, as that
-// of a container is which was disconnected with a connection still open.
-func (s site) wasLikelyGiven(addr netip.Addr) bool {
-	const recentlyGone = 16
-	at := s.Subnet.Addr()
-	if s.Range.IsValid() {
-		at = s.Range.Masked().Addr()
-	}
-	for range len(s.InUse) + recentlyGone {
-		if at == addr {
-			return true
-		}
-		at = at.Next()
-	}
-	return false
-}

@@ -3,7 +3,6 @@ package service
 import (
 	"context"
 	"fmt"
-	"net/netip"
 	"slices"
 	"sync"
 	"sync/atomic"
@@ -27,7 +26,7 @@ type sampler struct {
 
 	latest       atomic.Pointer[host.Snapshot]
 	flowsSkipped atomic.Pointer[string]
-	collisions   map[collisionKey]host.Obstacle // the survey job's own
+	collisions   collisionLog // the survey job's own
 
 	mu        sync.Mutex   // guards all below
 	announced []host.Route // for the next survey
@@ -36,11 +35,6 @@ type sampler struct {
 	listed   []host.Obstacle
 	added    map[host.Obstacle]int
 	listings int
-}
-
-type collisionKey struct {
-	subnet netip.Prefix
-	link   string
 }
 
 const maxAnnounced = 1 << 14 // Any more wait for the next listing.
@@ -194,7 +188,7 @@ func (s *sampler) takeSurvey() error {
 		return a.Observe(snap, s.svc.history.Haunted())
 	})
 	if err == nil || collisions != nil {
-		s.report(collisions)
+		s.collisions.update(s.svc.log, collisions)
 	}
 	return err
 }
@@ -213,26 +207,6 @@ func (s *sampler) addKnownRoutes(snap *host.Snapshot, listings int) {
 	for o := range s.added {
 		snap.Obstacles = append(snap.Obstacles, o)
 	}
-}
-
-// report logs the collisions that are new, and those that have cleared.
-func (s *sampler) report(collisions []ipam.Collision) {
-	now := map[collisionKey]host.Obstacle{}
-	for _, c := range collisions {
-		key := collisionKey{c.Subnet, c.With.Link}
-		first, known := s.collisions[key]
-		if !known {
-			first = c.With
-			s.svc.log.Warnf("network %s now collides with %s, so one of them is unreachable; the network is left as it is: create it again to move it, and see 'safe-ipam doctor'", c.Subnet, c.With)
-		}
-		now[key] = first
-	}
-	for key, with := range s.collisions {
-		if _, still := now[key]; !still {
-			s.svc.log.Infof("network %s no longer collides with %s", key.subnet, with)
-		}
-	}
-	s.collisions = now
 }
 
 func (s *sampler) readFlows() error {
