@@ -22,6 +22,9 @@ const (
 	PluginName = "safe-ipam:v1"
 )
 
+// BuiltInDriver is the name of Docker's own IPAM driver.
+const BuiltInDriver = "default"
+
 // NamesPlugin reports whether an IPAM driver's name is safe-ipam's, with or
 // without a registry and a tag.
 func NamesPlugin(driver string) bool {

@@ -78,7 +78,7 @@ func (e *Engine) fixedAddresses(ctx context.Context) (map[string][]netip.Addr, e
 
 func convert(n network.Inspect, fixed []netip.Addr) Network {
 	result := Network{
-		ID: n.ID, Name: n.Name, Driver: n.Driver, IPAMDriver: cmp.Or(n.IPAM.Driver, "default"), IPAMOptions: n.IPAM.Options,
+		ID: n.ID, Name: n.Name, Driver: n.Driver, IPAMDriver: cmp.Or(n.IPAM.Driver, BuiltInDriver), IPAMOptions: n.IPAM.Options,
 		Swarm:   n.Scope == "swarm",
 		Project: n.Labels["com.docker.compose.project"], Key: n.Labels["com.docker.compose.network"],
 	}
