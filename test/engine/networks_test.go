@@ -124,7 +124,14 @@ func TestMacvlanOnTheLAN(t *testing.T) {
 	const lan = "--driver macvlan --opt parent=eth0 --subnet 192.168.1.0/24"
 	d.TryDocker("network create --ipam-driver safe-ipam "+lan+" lan").Expect(t, 1, "network-driver=macvlan")
 
-	d.Network("lan", lan+" --ipam-opt network-driver=macvlan --aux-address shim=192.168.1.223")
+	// On a busy host, Docker 20.10 may need a second try at this: see docs/settings.md.
+	lab.Await(t, "a network with the host's address as an auxiliary one", func() bool {
+		r := d.TryDocker("network create --ipam-driver safe-ipam " + lan + " --ipam-opt network-driver=macvlan --aux-address shim=192.168.1.223 lan")
+		if r.Status != 0 && !strings.Contains(r.Stderr, "belongs to this host") {
+			t.Fatal(r)
+		}
+		return r.Status == 0
+	})
 	lab.Equal(t, "first address", d.Container("ca", "--network lan"), "192.168.1.3")
 	lab.Equal(t, "second address", d.Container("cb", "--network lan"), "192.168.1.5")
 	lab.Equal(t, "reaches the router", d.Reaches("ca", lab.RouterAddr), true)
