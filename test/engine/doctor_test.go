@@ -42,7 +42,7 @@ func TestIncidentNestedPin(t *testing.T) {
 	lab.Equal(t, "egress at first", egress(), true)
 
 	d.Docker("network create --subnet 172.30.0.0/16 app")
-	lab.Equal(t, "egress", egress(), false)
+	lab.Await(t, "the outage", func() bool { return !egress() })
 	d.CLI("doctor").Expect(t, 1, "error [gateway-swallowed]: network app:", "172.30.0.1 (eth0)")
 	typed(d, diagnose(d, "gateway-swallowed")[0].Fix...)
 	lab.Equal(t, "egress after the fix", egress(), true)

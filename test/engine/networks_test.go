@@ -11,7 +11,8 @@ import (
 )
 
 // nested returns a daemon inside a container on 172.30.0.0/16, and a function
-// that says whether it reaches the world.
+// that says whether it reaches the world. An outage must be awaited: any ARP from
+// inside puts it off, and Docker 29 sends some in a container's first seconds.
 func nested(t *testing.T) (inner *lab.Host, egress func() bool) {
 	outer, _ := bareDocker(t)
 	outer.Docker("network create --subnet 172.30.0.0/16 ci")
@@ -32,7 +33,7 @@ func TestNestedPin(t *testing.T) {
 	lab.Equal(t, "egress with safe-ipam", egress(), true)
 
 	d.Docker("network create --subnet 172.30.0.0/16 app")
-	lab.Equal(t, "egress with the built-in driver", egress(), false)
+	lab.Await(t, "the outage with the built-in driver", func() bool { return !egress() })
 }
 
 func TestFourNestedLevels(t *testing.T) {

@@ -38,8 +38,15 @@ func demo(t lab.T) {
 		}
 	}
 	jobEgress := func(expected bool) {
-		machine.IP("neigh flush all") // In real life the outage starts when this cache expires.
-		egress("the job", inner.Pings(lab.Beyond), expected)
+		var works bool
+		// In real life the outage starts when this cache expires. Docker 29 refills
+		// it in a container's first seconds.
+		lab.Await(t, "the neighbour cache to settle", func() bool {
+			machine.IP("neigh flush all")
+			works = inner.Pings(lab.Beyond)
+			return works == expected
+		})
+		egress("the job", works, expected)
 	}
 
 	fmt.Printf("\n1. A CI job runs in a container at %s, behind the gateway 172.30.0.1. It has its own Docker daemon.\n", addr)
