@@ -9,6 +9,7 @@ import (
 	"io"
 	"net/http"
 	"runtime/debug"
+	"strconv"
 	"sync"
 	"time"
 
@@ -124,16 +125,31 @@ func answer[Response any](s *server, w http.ResponseWriter, r *http.Request, cal
 		return call()
 	}()
 
+	var body []byte
+	if err == nil {
+		body, err = json.Marshal(response)
+	}
+	if err == nil {
+		reply(w, http.StatusOK, body)
+		return
+	}
+	if !errors.As(err, new(quiet)) {
+		s.log.WithField("call", r.URL.Path[1:]).Warn("refused: " + err.Error())
+	}
+	body, _ = json.Marshal(protocol.NewErrorResponse(text.Plain(err.Error())))
+	reply(w, http.StatusInternalServerError, body)
+}
+
+// reply sends a whole reply before it returns. It states the length, because the
+// engine reads no further than the JSON: after a chunked reply, it would hang up
+// and dial again for each call.
+func reply(w http.ResponseWriter, status int, body []byte) {
+	w.Header().Set("Content-Type", sdk.DefaultContentTypeV1_1)
+	w.Header().Set("Content-Length", strconv.Itoa(len(body)))
+	w.WriteHeader(status)
 	control := http.NewResponseController(w)
 	_ = control.SetWriteDeadline(time.Now().Add(patience))
-	if err == nil {
-		sdk.EncodeResponse(w, response, false)
-	} else {
-		if !errors.As(err, new(quiet)) {
-			s.log.WithField("call", r.URL.Path[1:]).Warn("refused: " + err.Error())
-		}
-		sdk.EncodeResponse(w, protocol.NewErrorResponse(text.Plain(err.Error())), true)
-	}
+	_, _ = w.Write(body)
 	_ = control.Flush()
 	_ = control.SetWriteDeadline(time.Time{})
 }

@@ -1,8 +1,11 @@
 package plugin
 
 import (
+	"bufio"
 	"errors"
 	"io"
+	"net"
+	"net/http"
 	"path/filepath"
 	"strings"
 	"sync/atomic"
@@ -28,17 +31,23 @@ func (t *trap) Fire(*logrus.Entry) error {
 	return nil
 }
 
-func TestPanicEndsOnlyItsRequest(t *testing.T) {
-	log, trap := logrus.New(), &trap{}
+func start(t *testing.T, log *logrus.Logger) (socket string) {
+	t.Helper()
 	log.SetOutput(io.Discard)
-	log.AddHook(trap)
-	socket := filepath.Join(t.TempDir(), "s")
+	socket = filepath.Join(t.TempDir(), "s")
 	l, err := listen(socket)
 	if err != nil {
 		t.Fatal(err)
 	}
 	s := newServer(service.New(settings.Parse(nil), "", log), log)
 	go func() { _ = s.serve(t.Context(), l) }()
+	return socket
+}
+
+func TestPanicEndsOnlyItsRequest(t *testing.T) {
+	log, trap := logrus.New(), &trap{}
+	log.AddHook(trap)
+	socket := start(t, log)
 	release := func() error {
 		_, err := control.Call[struct{}](control.New(socket), "/IpamDriver.ReleasePool", protocol.ReleasePoolRequest{PoolID: "10.0.0.0/24"})
 		return err
@@ -50,5 +59,26 @@ func TestPanicEndsOnlyItsRequest(t *testing.T) {
 	}
 	if err := release(); err != nil {
 		t.Errorf("the next request got %v", err)
+	}
+}
+
+func TestRepliesStateTheirLength(t *testing.T) {
+	conn, err := net.Dial("unix", start(t, logrus.New()))
+	if err != nil {
+		t.Fatal(err)
+	}
+	defer func() { _ = conn.Close() }()
+	replies := bufio.NewReader(conn)
+	for call, status := range map[string]int{"GetCapabilities": http.StatusOK, "RequestPool": http.StatusInternalServerError} {
+		_, _ = io.WriteString(conn, "POST /IpamDriver."+call+" HTTP/1.1\r\nHost: plugin\r\n\r\n")
+		reply, err := http.ReadResponse(replies, nil)
+		if err != nil {
+			t.Fatal(err)
+		}
+		body, err := io.ReadAll(reply.Body)
+		_ = reply.Body.Close()
+		if err != nil || reply.StatusCode != status || reply.ContentLength != int64(len(body)) {
+			t.Errorf("%s: got %s with length %d for %q, and %v", call, reply.Status, reply.ContentLength, body, err)
+		}
 	}
 }

@@ -50,12 +50,10 @@ func Serve(ctx context.Context, svc *service.Service, sockets Sockets, log logru
 	finished := make(chan struct{})
 	go func() {
 		defer close(finished)
+		<-sampled // Meanwhile, connections that the engine has kept are still served.
 		s.working.Lock()
 		defer s.working.Unlock()
-		<-sampled
 		svc.Close()
-		// net/http ends a flushed reply just after its handler returns.
-		time.Sleep(10 * time.Millisecond)
 	}()
 	select {
 	case <-finished:
