@@ -50,7 +50,11 @@ func Serve(ctx context.Context, svc *service.Service, sockets Sockets, log logru
 	finished := make(chan struct{})
 	go func() {
 		defer close(finished)
-		<-sampled // Meanwhile, connections that the engine has kept are still served.
+		// Meanwhile, connections that the engine has kept are still served.
+		select {
+		case <-sampled:
+		case <-time.After(3 * time.Second): // Replies matter more than a last sample.
+		}
 		s.working.Lock()
 		defer s.working.Unlock()
 		svc.Close()

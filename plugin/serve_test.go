@@ -1,0 +1,42 @@
+package plugin
+
+import (
+	"context"
+	"io"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"github.com/sirupsen/logrus"
+
+	"safe-ipam/internal/service"
+	"safe-ipam/internal/settings"
+)
+
+// A snare holds whoever logs an error, until its context ends.
+type snare struct{ until context.Context }
+
+func (snare) Levels() []logrus.Level { return []logrus.Level{logrus.ErrorLevel} }
+
+func (s snare) Fire(*logrus.Entry) error {
+	<-s.until.Done()
+	return nil
+}
+
+func TestStuckSamplerDoesNotPreventAnOrderlyStop(t *testing.T) {
+	log := logrus.New()
+	log.SetOutput(io.Discard)
+	log.AddHook(snare{t.Context()})
+	// The sampler begins by logging that this is no directory for the state.
+	svc := service.New(settings.Parse(nil), os.DevNull, log)
+	ctx, stop := context.WithCancel(t.Context())
+	stop()
+
+	if err := Serve(ctx, svc, Sockets{Main: filepath.Join(t.TempDir(), "s")}, log); err != nil {
+		t.Fatal(err)
+	}
+	if _, err := svc.BeginRepair(); err == nil || !strings.Contains(err.Error(), "is stopping") {
+		t.Errorf("the service still takes requests: got %v", err)
+	}
+}
