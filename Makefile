@@ -38,14 +38,14 @@ uninstall:
 
 demo:
 	@scripts/packages.sh demo
-	@$(GO) run ./internal/cmd/demo
+	@$(GO) run ./test/demo
 
 test:
 	@scripts/test.sh
 
 bench:
 	@scripts/packages.sh demo
-	@$(GO) run ./internal/cmd/bench $(ONLY)
+	@$(GO) run ./test/bench $(ONLY)
 
 lint:
 	$(GO) vet ./...

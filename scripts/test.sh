@@ -12,4 +12,4 @@ if [ -z "${CI:-}" ] && [ "$($go env CGO_ENABLED)" != 1 ]; then
 fi
 # The tiers take turns, and most of their tests wait for a daemon.
 $go test $race -count=1 -p 1 -parallel 4 -timeout 60m ./...
-$go run ./internal/cmd/tiers
+$go run ./test/tiers

@@ -43,8 +43,8 @@ func TestImportBoundaries(t *testing.T) {
 	for library, want := range map[string]string{
 		"github.com/vishvananda/netlink":       "routes routes/guest",
 		"go.etcd.io/bbolt":                     "internal/store",
-		"github.com/docker/go-plugins-helpers": "internal/lab plugin",
-		"github.com/moby/moby":                 "internal/cmd/bench internal/engine",
+		"github.com/docker/go-plugins-helpers": "plugin test/lab",
+		"github.com/moby/moby":                 "internal/engine test/bench",
 		"github.com/compose-spec":              "internal/compose",
 		"github.com/spf13/cobra":               "cmd/safe-ipam",
 		"safe-ipam/routes/guest":               "internal/doctor",
@@ -64,7 +64,7 @@ func TestImportBoundaries(t *testing.T) {
 		"safe-ipam/ipam":          {"net/http", "safe-ipam/routes", "safe-ipam/internal/store"},
 		"safe-ipam/routes":        {"net/http", "safe-ipam/ipam"},
 		"safe-ipam/plugin":        {"github.com/moby/moby", "safe-ipam/routes/guest", "os/exec"},
-		"safe-ipam/cmd/safe-ipam": {"safe-ipam/internal/lab"},
+		"safe-ipam/cmd/safe-ipam": {"safe-ipam/test"},
 	} {
 		p := all[slices.IndexFunc(all, func(p goPackage) bool { return p.ImportPath == from })]
 		for _, ban := range banned {
@@ -83,7 +83,7 @@ func TestPublicNamesAreDocumented(t *testing.T) {
 		}
 		return string(b)
 	}
-	codes := regexp.MustCompile(`Code = "(.*)"`).FindAllStringSubmatch(read("internal/finding/finding.go"), -1)
+	codes := regexp.MustCompile(`Code = "(.*)"`).FindAllStringSubmatch(read("internal/api/finding.go"), -1)
 	if len(codes) == 0 {
 		t.Fatal("no codes found")
 	}

@@ -12,7 +12,6 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/compose"
 	"safe-ipam/internal/engine"
-	"safe-ipam/internal/finding"
 	"safe-ipam/ipam"
 )
 
@@ -56,7 +55,7 @@ the plugin would. It reserves nothing, and exits with 1 if any is refused.`,
 				return err
 			}
 			c.noteSkipped(result.Skipped)
-			failed := finding.Any(result.Findings, finding.Error) || strict && len(result.Findings) > 0
+			failed := api.AnyOf(result.Findings, api.Error) || strict && len(result.Findings) > 0
 			return report(c, result, !failed, func() { c.printCheck(result) })
 		},
 	}

@@ -3,8 +3,8 @@ package main
 import (
 	"github.com/spf13/cobra"
 
+	"safe-ipam/internal/api"
 	"safe-ipam/internal/doctor"
-	"safe-ipam/internal/finding"
 	"safe-ipam/internal/text"
 )
 
@@ -36,7 +36,7 @@ routing or the firewall stops it. It needs root, but no image.`,
 			for _, what := range result.Skipped {
 				c.notef("could not examine %s", what)
 			}
-			healthy := !finding.Any(result.Findings, finding.Error, finding.Warning)
+			healthy := !api.AnyOf(result.Findings, api.Error, api.Warning)
 			err = report(c, result, healthy, func() {
 				c.printFindings(result.Findings)
 				if result.Probe != "" {

@@ -6,7 +6,7 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"safe-ipam/internal/finding"
+	"safe-ipam/internal/api"
 	"safe-ipam/internal/text"
 )
 
@@ -44,7 +44,7 @@ func report[Result any](c *cli, result Result, fine bool, asText func()) error {
 	return nil
 }
 
-func (c *cli) printFindings(findings []finding.Finding) {
+func (c *cli) printFindings(findings []api.Finding) {
 	for _, f := range findings {
 		c.printf("%s [%s]: %s%s", f.Severity, f.Code, place(f.File, f.Network), f.Message)
 		for _, line := range f.Fix {

@@ -10,15 +10,14 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/engine"
-	"safe-ipam/internal/finding"
 	"safe-ipam/ipam"
 )
 
 // A Report is the outcome of a check.
 type Report struct {
-	Subnets  []Judged          `json:"subnets"`
-	Findings []finding.Finding `json:"findings"`
-	Skipped  []string          `json:"skipped,omitempty"`
+	Subnets  []Judged      `json:"subnets"`
+	Findings []api.Finding `json:"findings"`
+	Skipped  []string      `json:"skipped,omitempty"`
 }
 
 // Judged is the verdict on one pin.
@@ -42,7 +41,7 @@ func FromSubnets(subnets []string, options map[string]string) *Project {
 // Check judges a project's networks, whichever IPAM driver they name. Those of
 // existing that are the project's own are not in its way.
 func Check(project *Project, existing []engine.Network, advisor api.Advisor) (Report, error) {
-	report := Report{Subnets: []Judged{}, Findings: []finding.Finding{}}
+	report := Report{Subnets: []Judged{}, Findings: []api.Finding{}}
 	var pins []api.Pin
 	var owners []Network
 	for _, n := range project.Networks {
@@ -80,17 +79,17 @@ func Check(project *Project, existing []engine.Network, advisor api.Advisor) (Re
 
 func (r *Report) add(n Network, pin api.Pin, verdict api.Verdict) {
 	r.Skipped = verdict.Skipped
-	found := func(code finding.Code, severity finding.Severity, message string) {
-		r.Findings = append(r.Findings, finding.Finding{Code: code, Severity: severity, File: n.File, Network: n.Key, Subnet: verdict.Subnet, Message: message})
+	found := func(code api.Code, severity api.Severity, message string) {
+		r.Findings = append(r.Findings, api.Finding{Code: code, Severity: severity, File: n.File, Network: n.Key, Subnet: verdict.Subnet, Message: message})
 	}
 	if !verdict.Accepted {
-		found(finding.PinRefused, finding.Error, verdict.Refusal)
+		found(api.PinRefused, api.Error, verdict.Refusal)
 	}
 	if !(Subnet{Subnet: pin.Subnet}).pinned() || !verdict.Subnet.IsValid() {
 		return
 	}
 	for _, warning := range verdict.Warnings {
-		found(finding.PinRisky, finding.Warning, warning)
+		found(api.PinRisky, api.Warning, warning)
 	}
 	judged := Judged{n.File, n.Key, verdict.Subnet, verdict.Accepted, pin.Options["network-driver"] != ""}
 	for _, earlier := range r.Subnets {
@@ -99,7 +98,7 @@ func (r *Report) add(n Network, pin api.Pin, verdict api.Verdict) {
 			if earlier.Network != "" {
 				other += fmt.Sprintf(" of network %s in %s", earlier.Network, earlier.File)
 			}
-			found(finding.PinsOverlap, finding.Error, fmt.Sprintf("subnet %s overlaps %s, so only one of them can be created; change or omit one", judged.Subnet, other))
+			found(api.PinsOverlap, api.Error, fmt.Sprintf("subnet %s overlaps %s, so only one of them can be created; change or omit one", judged.Subnet, other))
 			judged.Accepted = false
 			break
 		}
@@ -138,13 +137,13 @@ func (n Network) effectiveOptions() map[string]string {
 	return options
 }
 
-func (n Network) unprotected() finding.Finding {
+func (n Network) unprotected() api.Finding {
 	key := n.Key
 	if !regexp.MustCompile(`^[a-zA-Z][\w.-]*$`).MatchString(key) {
 		key = strconv.Quote(key)
 	}
-	return finding.Finding{
-		Code: finding.Unprotected, Severity: finding.Warning, File: n.File, Network: n.Key,
+	return api.Finding{
+		Code: api.Unprotected, Severity: api.Warning, File: n.File, Network: n.Key,
 		Message: "it has no pinned subnet and does not name safe-ipam, so Docker may give it a range that is in use; add these lines",
 		Fix:     []string{"networks:", "  " + key + ":", "    ipam:", "      driver: " + engine.DriverName},
 	}

@@ -13,7 +13,7 @@ import (
 
 	"go.yaml.in/yaml/v4"
 
-	"safe-ipam/internal/textfile"
+	"safe-ipam/internal/text"
 )
 
 // maxNodes bounds a file once its aliases are expanded. Nine lines of nested
@@ -39,7 +39,7 @@ type file struct {
 }
 
 func (fs *files) read(path string) ([]byte, error) {
-	content, err := textfile.Read(path)
+	content, err := text.ReadFile(path)
 	if err != nil {
 		return nil, err
 	}

@@ -18,7 +18,7 @@ import (
 	"github.com/compose-spec/compose-go/v2/loader"
 	"github.com/compose-spec/compose-go/v2/types"
 
-	"safe-ipam/internal/textfile"
+	"safe-ipam/internal/text"
 )
 
 // Options are those of the docker compose command that shape a project.
@@ -101,7 +101,7 @@ func environment(dir string, paths []string) (types.Mapping, error) {
 		paths = []string{path}
 	}
 	for _, path := range paths {
-		content, err := textfile.Read(path)
+		content, err := text.ReadFile(path)
 		if err != nil {
 			return nil, err
 		}

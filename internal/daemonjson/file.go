@@ -12,7 +12,7 @@ import (
 	"slices"
 	"syscall"
 
-	"safe-ipam/internal/textfile"
+	"safe-ipam/internal/text"
 )
 
 const poolsKey = "default-address-pools"
@@ -32,7 +32,7 @@ type member struct {
 // together with fs.ErrNotExist.
 func Read(path string) (*File, error) {
 	f := &File{path: path}
-	content, err := textfile.Read(path)
+	content, err := text.ReadFile(path)
 	if err != nil || len(bytes.TrimSpace(content)) == 0 {
 		return f, err
 	}

@@ -15,7 +15,6 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/control"
 	"safe-ipam/internal/engine"
-	"safe-ipam/internal/finding"
 	"safe-ipam/internal/host"
 	"safe-ipam/internal/settings"
 	"safe-ipam/routes"
@@ -33,8 +32,8 @@ type Options struct {
 
 // A Report is the outcome of an examination.
 type Report struct {
-	Networks int               `json:"networks_checked"`
-	Findings []finding.Finding `json:"findings"`
+	Networks int           `json:"networks_checked"`
+	Findings []api.Finding `json:"findings"`
 	// Probe describes a probe that succeeded.
 	Probe string `json:"probe,omitempty"`
 	// Skipped says what could not be examined, and why.
@@ -62,7 +61,7 @@ type exam struct {
 
 // Run examines the host. It does what it can without root, Docker or the plugin.
 func Run(ctx context.Context, opts Options) (Report, error) {
-	e := &exam{Report: Report{Findings: []finding.Finding{}, Skipped: []string{}, Complete: true}, settings: opts.Settings}
+	e := &exam{Report: Report{Findings: []api.Finding{}, Skipped: []string{}, Complete: true}, settings: opts.Settings}
 	if err := e.askEngine(ctx, opts.Engine); err != nil {
 		e.Skipped, e.Complete = append(e.Skipped, fmt.Sprintf("Docker's networks, apart from their bridges: %v", err)), false
 		if e.networks, err = bridgesAsNetworks(); err != nil {
@@ -86,8 +85,8 @@ func Run(ctx context.Context, opts Options) (Report, error) {
 	if ctx.Err() != nil {
 		return Report{}, errors.New("interrupted")
 	}
-	order := []finding.Severity{finding.Error, finding.Warning, finding.Note}
-	slices.SortStableFunc(e.Findings, func(a, b finding.Finding) int {
+	order := []api.Severity{api.Error, api.Warning, api.Note}
+	slices.SortStableFunc(e.Findings, func(a, b api.Finding) int {
 		return slices.Index(order, a.Severity) - slices.Index(order, b.Severity)
 	})
 	return e.Report, nil
@@ -179,12 +178,12 @@ func (e *exam) readHost() (err error) {
 	return nil
 }
 
-func (e *exam) found(code finding.Code, severity finding.Severity, message string, fix ...string) {
-	e.Findings = append(e.Findings, finding.Finding{Code: code, Severity: severity, Message: message, Fix: fix})
+func (e *exam) found(code api.Code, severity api.Severity, message string, fix ...string) {
+	e.Findings = append(e.Findings, api.Finding{Code: code, Severity: severity, Message: message, Fix: fix})
 }
 
-func (e *exam) foundAt(s site, code finding.Code, severity finding.Severity, message string, fix ...string) {
-	e.Findings = append(e.Findings, finding.Finding{Code: code, Severity: severity, Network: s.Network, Subnet: s.Subnet, Message: message, Fix: fix})
+func (e *exam) foundAt(s site, code api.Code, severity api.Severity, message string, fix ...string) {
+	e.Findings = append(e.Findings, api.Finding{Code: code, Severity: severity, Network: s.Network, Subnet: s.Subnet, Message: message, Fix: fix})
 }
 
 // shellWord quotes a name for a command that someone will paste.

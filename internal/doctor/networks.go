@@ -8,7 +8,7 @@ import (
 
 	"go4.org/netipx"
 
-	"safe-ipam/internal/finding"
+	"safe-ipam/internal/api"
 	"safe-ipam/internal/host"
 	"safe-ipam/internal/ranges"
 	"safe-ipam/routes"
@@ -33,16 +33,16 @@ func (e *exam) auditNetworks() {
 func (e *exam) auditOverlaps(s site, peer evidence) {
 	// An overlap that was asked for is reported, but is no failure.
 	allowed, _ := strconv.ParseBool(s.network.IPAMOptions["allow-overlap"])
-	liftable := finding.Warning
+	liftable := api.Warning
 	if allowed || ranges.Of(e.settings.AllowOverlap...).Covers(s.Subnet) {
-		liftable = finding.Note
+		liftable = api.Note
 	}
 	victim := "this host and its containers"
 	if s.Bridge == "" {
 		victim = "its containers"
 	}
-	reported := map[finding.Code]bool{}
-	report := func(code finding.Code, severity finding.Severity, message string) {
+	reported := map[api.Code]bool{}
+	report := func(code api.Code, severity api.Severity, message string) {
 		if !reported[code] {
 			reported[code] = true
 			e.foundAt(s, code, severity, fmt.Sprintf("subnet %s %s", s.Subnet, message), e.move(s)...)
@@ -53,28 +53,28 @@ func (e *exam) auditOverlaps(s site, peer evidence) {
 		switch {
 		case s.Bridge != "" && o.Link == s.Bridge, o.Kind == host.KindPeer, o.Prefix.Addr().IsLinkLocalUnicast() && o.Prefix.Addr().Is6():
 		case o.Kind == host.KindGateway:
-			report(finding.GatewaySwallowed, finding.Error, fmt.Sprintf("contains %s, which cuts %s off from the network", o, victim))
-			reported[finding.RouteShadowed] = true // The gateway's subnet is the same fault.
+			report(api.GatewaySwallowed, api.Error, fmt.Sprintf("contains %s, which cuts %s off from the network", o, victim))
+			reported[api.RouteShadowed] = true // The gateway's subnet is the same fault.
 		case o.Kind != host.KindResolver:
-			report(finding.RouteShadowed, liftable, fmt.Sprintf("overlaps %s, so %s can reach only one of the two", o, victim))
+			report(api.RouteShadowed, liftable, fmt.Sprintf("overlaps %s, so %s can reach only one of the two", o, victim))
 		case e.docker != nil && !s.holds(o.Prefix.Addr()):
-			report(finding.ResolverShadowed, liftable, fmt.Sprintf("contains %s, which %s therefore cannot reach", o, victim))
+			report(api.ResolverShadowed, liftable, fmt.Sprintf("contains %s, which %s therefore cannot reach", o, victim))
 		}
 	}
 	if i := slices.IndexFunc(e.settings.Exclude, s.Subnet.Overlaps); i >= 0 {
-		report(finding.ExcludeShadowed, finding.Warning, fmt.Sprintf("overlaps %s, which EXCLUDE marks as in use", e.settings.Exclude[i]))
+		report(api.ExcludeShadowed, api.Warning, fmt.Sprintf("overlaps %s, which EXCLUDE marks as in use", e.settings.Exclude[i]))
 	}
 	if len(reported) > 0 && peer.addr.IsValid() && !peer.sure {
 		return
 	}
 	if peer.sure {
-		report(finding.PeerShadowed, liftable, fmt.Sprintf("hides %s, a machine outside this host with which it has %s", peer.addr, peer.source))
+		report(api.PeerShadowed, liftable, fmt.Sprintf("hides %s, a machine outside this host with which it has %s", peer.addr, peer.source))
 	} else if peer.addr.IsValid() {
-		report(finding.PeerShadowed, finding.Note, fmt.Sprintf("contains %s, the far end of %s; unless that was a container that has been disconnected, this host cannot reach it", peer.addr, peer.source))
+		report(api.PeerShadowed, api.Note, fmt.Sprintf("contains %s, the far end of %s; unless that was a container that has been disconnected, this host cannot reach it", peer.addr, peer.source))
 	}
 	for _, hint := range e.status.Hints {
 		if hint.Prefix.Overlaps(s.Subnet) && len(reported) == 0 {
-			report(finding.HintShadowed, finding.Note, "overlaps "+hint.String())
+			report(api.HintShadowed, api.Note, "overlaps "+hint.String())
 		}
 	}
 }
@@ -120,7 +120,7 @@ func (e *exam) auditPolicy(s site) {
 		}
 		if rule, captured := e.detour(s, target, way); captured {
 			command, _ := rule.Bypass(s.Subnet)
-			e.foundAt(s, finding.PolicyCapture, finding.Error,
+			e.foundAt(s, api.PolicyCapture, api.Error,
 				fmt.Sprintf("policy rule %d %s before the main table can send it to %s, so replies never reach the containers", rule.Ahead, describe(s, way), s.Bridge),
 				"sudo "+command)
 			return

@@ -15,8 +15,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
+	"safe-ipam/internal/api"
 	"safe-ipam/internal/engine"
-	"safe-ipam/internal/finding"
 	"safe-ipam/internal/text"
 	"safe-ipam/routes"
 	"safe-ipam/routes/guest"
@@ -48,13 +48,13 @@ func (e *exam) probe(ctx context.Context, name string) error {
 			command, _ := rule.Bypass(s.Subnet)
 			fix = []string{"sudo " + command}
 		}
-		e.foundAt(s, finding.ProbeRouting, finding.Error, fmt.Sprintf("%s fails because of routing: the host %s, not to %s", attempt, describe(s, way), s.Bridge), fix...)
+		e.foundAt(s, api.ProbeRouting, api.Error, fmt.Sprintf("%s fails because of routing: the host %s, not to %s", attempt, describe(s, way), s.Bridge), fix...)
 	case !outcome.Resolved:
-		e.foundAt(s, finding.ProbeLink, finding.Error,
+		e.foundAt(s, api.ProbeLink, api.Error,
 			fmt.Sprintf("%s fails before it is sent: the host does not answer on %s, which is down or filters ARP", attempt, s.Bridge),
 			"sudo ip link set "+shellWord(s.Bridge)+" up")
 	default:
-		e.foundAt(s, finding.ProbeFirewall, finding.Error,
+		e.foundAt(s, api.ProbeFirewall, api.Error,
 			fmt.Sprintf("%s is stopped by the host's firewall, %s; use the line for your firewall", attempt, e.trust(ctx, s)), firewallFixes(s)...)
 	}
 	return nil

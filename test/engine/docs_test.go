@@ -8,7 +8,7 @@ import (
 	"syscall"
 	"testing"
 
-	"safe-ipam/internal/lab"
+	"safe-ipam/test/lab"
 )
 
 // snippet returns the code block of a language under a heading of the docs.

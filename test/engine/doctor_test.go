@@ -9,14 +9,14 @@ import (
 	"syscall"
 	"testing"
 
+	"safe-ipam/internal/api"
 	"safe-ipam/internal/doctor"
-	"safe-ipam/internal/finding"
-	"safe-ipam/internal/lab"
 	"safe-ipam/internal/store"
+	"safe-ipam/test/lab"
 )
 
 // diagnose runs doctor, which must report exactly these codes, each with a fix.
-func diagnose(d *lab.Docker, codes string, args ...string) []finding.Finding {
+func diagnose(d *lab.Docker, codes string, args ...string) []api.Finding {
 	d.T.Helper()
 	r := d.CLI(append([]string{"doctor", "--json"}, args...)...)
 	report := lab.JSON[doctor.Report](d.T, r)
@@ -29,7 +29,7 @@ func diagnose(d *lab.Docker, codes string, args ...string) []finding.Finding {
 	if strings.Join(got, " ") != codes {
 		d.T.Fatalf("want the codes %q in:\n%s", codes, r)
 	}
-	lab.Equal(d.T, "exit status 1", r.Status == 1, finding.Any(report.Findings, finding.Error, finding.Warning))
+	lab.Equal(d.T, "exit status 1", r.Status == 1, api.AnyOf(report.Findings, api.Error, api.Warning))
 	return report.Findings
 }
 

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"safe-ipam/internal/lab"
+	"safe-ipam/test/lab"
 )
 
 // talk keeps a connection open from a container to an echo server, and returns a

@@ -9,8 +9,8 @@ import (
 	"testing"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/lab"
 	"safe-ipam/internal/store"
+	"safe-ipam/test/lab"
 )
 
 // populate starts containers on a network of each driver name, two of them at

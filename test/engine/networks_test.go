@@ -7,7 +7,7 @@ import (
 	"sync"
 	"testing"
 
-	"safe-ipam/internal/lab"
+	"safe-ipam/test/lab"
 )
 
 // nested returns a daemon inside a container on 172.30.0.0/16, and a function

@@ -9,7 +9,7 @@ import (
 	"testing"
 	"time"
 
-	"safe-ipam/internal/lab"
+	"safe-ipam/test/lab"
 )
 
 // shell runs on the real machine, where Go can fetch modules.

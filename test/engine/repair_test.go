@@ -9,8 +9,8 @@ import (
 	"sync/atomic"
 	"testing"
 
-	"safe-ipam/internal/lab"
 	"safe-ipam/internal/store"
+	"safe-ipam/test/lab"
 )
 
 func TestRepairRebuildsEveryKindOfNetwork(t *testing.T) {

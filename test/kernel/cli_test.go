@@ -9,7 +9,7 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/compose"
 	"safe-ipam/internal/doctor"
-	"safe-ipam/internal/lab"
+	"safe-ipam/test/lab"
 )
 
 func TestHelpAndUsage(t *testing.T) {

@@ -10,7 +10,7 @@ import (
 	"golang.org/x/text/encoding/unicode"
 
 	"safe-ipam/internal/compose"
-	"safe-ipam/internal/lab"
+	"safe-ipam/test/lab"
 )
 
 // saved returns the ways in which editors write a text to disk.

@@ -11,7 +11,7 @@ import (
 	protocol "github.com/docker/go-plugins-helpers/ipam"
 	"golang.org/x/sys/unix"
 
-	"safe-ipam/internal/lab"
+	"safe-ipam/test/lab"
 )
 
 // A hostCase is a host, one request, and the right result.

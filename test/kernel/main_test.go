@@ -7,7 +7,7 @@ import (
 	"strings"
 	"testing"
 
-	"safe-ipam/internal/lab"
+	"safe-ipam/test/lab"
 )
 
 func TestMain(m *testing.M) {

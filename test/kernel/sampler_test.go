@@ -15,9 +15,9 @@ import (
 	protocol "github.com/docker/go-plugins-helpers/ipam"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/lab"
 	"safe-ipam/internal/state"
 	"safe-ipam/internal/store"
+	"safe-ipam/test/lab"
 )
 
 func next(t *testing.T, p *lab.Plugin) string {

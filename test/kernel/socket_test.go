@@ -17,9 +17,9 @@ import (
 	protocol "github.com/docker/go-plugins-helpers/ipam"
 
 	"safe-ipam/internal/control"
-	"safe-ipam/internal/lab"
 	"safe-ipam/internal/store"
 	"safe-ipam/plugin"
+	"safe-ipam/test/lab"
 )
 
 // begin sends the head of a request, and as much of its body as is given.

@@ -16,8 +16,8 @@ import (
 	bolt "go.etcd.io/bbolt"
 
 	"safe-ipam/internal/control"
-	"safe-ipam/internal/lab"
 	"safe-ipam/internal/store"
+	"safe-ipam/test/lab"
 )
 
 // A ledger holds what the plugin has acknowledged and has not been asked to

@@ -7,7 +7,7 @@ import (
 	"github.com/moby/moby/api/types/network"
 	"github.com/moby/moby/client"
 
-	"safe-ipam/internal/lab"
+	"safe-ipam/test/lab"
 )
 
 // engine calls the Engine API directly, because the start-up of the docker

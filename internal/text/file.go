@@ -1,5 +1,4 @@
-// Package textfile reads users' text files as editors really save them.
-package textfile
+package text
 
 import (
 	"bytes"
@@ -11,12 +10,12 @@ import (
 	"golang.org/x/text/encoding/unicode"
 )
 
-// MaxSize is the size of the largest file that is read.
-const MaxSize = 1 << 20
+// maxFileSize is the size of the largest file that is read.
+const maxFileSize = 1 << 20
 
-// Read returns a file's text without a byte-order mark, and with UTF-16 turned
+// ReadFile returns a file's text without a byte-order mark, and with UTF-16 turned
 // into UTF-8. The path "-" is standard input. Errors name the file.
-func Read(path string) ([]byte, error) {
+func ReadFile(path string) ([]byte, error) {
 	f := os.Stdin
 	if path != "-" {
 		var err error
@@ -25,11 +24,11 @@ func Read(path string) ([]byte, error) {
 		}
 		defer func() { _ = f.Close() }()
 	}
-	b, err := io.ReadAll(io.LimitReader(f, MaxSize+1))
+	b, err := io.ReadAll(io.LimitReader(f, maxFileSize+1))
 	switch {
 	case err != nil:
 		return nil, fmt.Errorf("%s: %w", path, errors.Unwrap(err))
-	case len(b) > MaxSize:
+	case len(b) > maxFileSize:
 		return nil, fmt.Errorf("%s is larger than the limit of 1 MiB; split it, or check that it is the right file", path)
 	}
 	if b, err = decode(b); err != nil || bytes.IndexByte(b, 0) >= 0 {

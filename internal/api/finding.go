@@ -1,5 +1,4 @@
-// Package finding defines what check and doctor report.
-package finding
+package api
 
 import (
 	"net/netip"
@@ -62,7 +61,7 @@ type Finding struct {
 	Fix []string `json:"fix,omitempty"`
 }
 
-// Any reports whether a finding has one of the severities.
-func Any(findings []Finding, severities ...Severity) bool {
+// AnyOf reports whether a finding has one of the severities.
+func AnyOf(findings []Finding, severities ...Severity) bool {
 	return slices.ContainsFunc(findings, func(f Finding) bool { return slices.Contains(severities, f.Severity) })
 }

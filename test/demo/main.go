@@ -6,7 +6,7 @@ import (
 	"fmt"
 	"strings"
 
-	"safe-ipam/internal/lab"
+	"safe-ipam/test/lab"
 )
 
 func main() {

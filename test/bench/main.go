@@ -10,7 +10,7 @@ import (
 	"strings"
 	"time"
 
-	"safe-ipam/internal/lab"
+	"safe-ipam/test/lab"
 )
 
 // A bench prints the results, as rows of a Markdown table.

@@ -15,7 +15,7 @@ import (
 	"golang.org/x/sys/unix"
 
 	"safe-ipam/internal/control"
-	"safe-ipam/internal/lab"
+	"safe-ipam/test/lab"
 )
 
 func (b bench) routes() {

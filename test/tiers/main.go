@@ -5,7 +5,7 @@ package main
 import (
 	"fmt"
 
-	"safe-ipam/internal/lab"
+	"safe-ipam/test/lab"
 )
 
 func main() {

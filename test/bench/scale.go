@@ -12,9 +12,9 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"safe-ipam/internal/lab"
 	"safe-ipam/internal/state"
 	"safe-ipam/internal/store"
+	"safe-ipam/test/lab"
 )
 
 const leasePool = "10.1.0.0/16"
