@@ -12,9 +12,10 @@ import (
 	"safe-ipam/internal/state"
 )
 
-// An AddressRequest asks for an address in a pool.
+// An AddressRequest asks for an address in a granted subnet.
 type AddressRequest struct {
-	Pool state.PoolID
+	// Pool names the grant, as the engine does.
+	Pool state.GrantID
 	// Addr is the address that is wanted, or invalid for any.
 	Addr    netip.Addr
 	Gateway bool
@@ -26,52 +27,53 @@ type AddressRequest struct {
 
 // RequestAddress gives out an address, and says why it is that one.
 func (a *Allocator) RequestAddress(req AddressRequest) (addr netip.Addr, reason string, err error) {
-	p := a.pools[req.Pool]
-	if p == nil {
+	e := a.local.grants[req.Pool]
+	if e == nil {
 		cause := "as happens after the plugin is reinstalled"
 		if a.meta.SetAside != "" {
 			cause = "because its state file was damaged and set aside as " + a.meta.SetAside
 		}
 		return addr, "", fmt.Errorf("safe-ipam has no record of subnet %s, %s, and cannot tell which addresses are free; %s", req.Pool.Subnet, cause, repairCommand)
 	}
-	delete(a.unconfirmed, p.ID.Subnet)
-	auxiliary := a.auxiliary(p, req)
+	delete(a.loop, e.ID.Subnet)
+	now := a.cfg.Now()
+	auxiliary := e.auxiliary(req, now)
 
 	addr, reason = req.Addr, "asked for by value"
-	if !addr.IsValid() && req.Gateway && p.LAN {
-		addr, reason = a.lanGateway(p), "the router of this LAN"
+	if !addr.IsValid() && req.Gateway && e.LAN {
+		addr, reason = a.local.lanGateway(e), "the router of this LAN"
 	}
 	automatic := !addr.IsValid()
 	if automatic {
-		addr, reason, err = a.freeAddress(p, req.Serial)
+		addr, reason, err = a.local.freeAddress(e, req.Serial)
 	} else {
-		err = a.vet(p, addr, req.Gateway, auxiliary)
+		err = a.local.vet(e, addr, req.Gateway, auxiliary, a.cfg.Boot)
 	}
 	if err != nil {
 		return netip.Addr{}, "", err
 	}
 
 	var change state.Change
-	old, recorded := a.leases[addr]
+	old, recorded := a.local.leases[addr]
 	if req.Gateway {
-		record := p.Pool
+		record := e.Grant
 		record.Gateways = append(slices.Clip(record.Gateways), addr)
-		change.Put.Pools = []state.Pool{record}
+		change.Put.Grants = []state.Grant{record}
 		if recorded {
 			change.Delete.Leases = []state.Lease{old.record(addr)}
 		}
 	} else {
-		change.Put.Leases = []state.Lease{{Addr: addr, Pool: p.ID, Held: true, Fixed: !automatic || old.fixed, Boot: a.cfg.Boot, Since: a.cfg.Now()}}
+		change.Put.Leases = []state.Lease{{Addr: addr, Grant: e.ID, Held: true, Fixed: !automatic || old.fixed, Boot: a.cfg.Boot, Since: now}}
 	}
 	if err := a.commit(change); err != nil {
 		return netip.Addr{}, "", err
 	}
-	a.touchAddress(p.ID, addr, req.Gateway)
+	a.repairs.touchAddress(e.ID, addr, req.Gateway, now)
 	if automatic {
-		p.cursor = addr.Next()
+		e.cursor = addr.Next()
 	}
-	if p.setUp = (time.Time{}); req.Gateway || auxiliary {
-		p.setUp = a.cfg.Now()
+	if e.setUp = (time.Time{}); req.Gateway || auxiliary {
+		e.setUp = a.cfg.Now()
 	}
 	return addr, reason, nil
 }
@@ -90,8 +92,8 @@ func usable(subnet netip.Prefix) netipx.IPRange {
 	return all
 }
 
-// dynamic returns the addresses that a pool gives out unasked.
-func dynamic(id state.PoolID) netipx.IPRange {
+// dynamic returns the addresses that a grant gives out unasked.
+func dynamic(id state.GrantID) netipx.IPRange {
 	from, to, limits := id.Range.Addr(), netipx.PrefixLastIP(id.Range), usable(id.Subnet)
 	if !limits.Contains(from) {
 		from = from.Next()
@@ -102,47 +104,47 @@ func dynamic(id state.PoolID) netipx.IPRange {
 	return netipx.IPRangeFrom(from, to)
 }
 
-func (a *Allocator) freeAddress(p *pool, serial bool) (addr netip.Addr, reason string, err error) {
-	span, reason := dynamic(p.ID), "the lowest free address"
+func (l *ledger) freeAddress(e *entry, serial bool) (addr netip.Addr, reason string, err error) {
+	span, reason := dynamic(e.ID), "the lowest free address"
 	spans := []netipx.IPRange{span}
-	if serial && span.Contains(p.cursor) {
-		spans, reason = []netipx.IPRange{netipx.IPRangeFrom(p.cursor, span.To()), span}, "the next free address"
+	if serial && span.Contains(e.cursor) {
+		spans, reason = []netipx.IPRange{netipx.IPRangeFrom(e.cursor, span.To()), span}, "the next free address"
 	}
-	reserved := addrSet(p.Reserved)
+	neighbours := addrSet(e.Reserved)
 	// A fixed address is left for last, or a sibling that starts first after a
 	// reboot would take it.
-	for _, avoid := range []*ranges.Set{&a.shunned, &a.taken} {
+	for _, avoid := range []*ranges.Set{&l.recorded, &l.taken} {
 		for _, span := range spans {
-			if free, ok := ranges.FirstFree(span, p.ID.Subnet.Addr().BitLen(), avoid, reserved); ok {
+			if free, ok := ranges.FirstFree(span, e.ID.Subnet.Addr().BitLen(), avoid, neighbours); ok {
 				return free.Addr(), reason, nil
 			}
 		}
 		reason = "a stopped container's fixed address, since no other is left"
 	}
-	return addr, "", fmt.Errorf("no address is free in %s; stop some containers or make the network larger, and if fewer are running than it holds, %s", p.ID.Range, repairCommand)
+	return addr, "", fmt.Errorf("no address is free in %s; stop some containers or make the network larger, and if fewer are running than it holds, %s", e.ID.Range, repairCommand)
 }
 
 // vet decides on an address that is asked for by value.
-func (a *Allocator) vet(p *pool, addr netip.Addr, gateway, auxiliary bool) error {
-	subnet, l := p.ID.Subnet, a.leases[addr]
+func (l *ledger) vet(e *entry, addr netip.Addr, gateway, auxiliary bool, boot state.Boot) error {
+	subnet, lease := e.ID.Subnet, l.leases[addr]
 	// No container survives a reboot, but a release can be lost in one.
-	earlierBoot := l.boot != 0 && a.cfg.Boot != 0 && l.boot != a.cfg.Boot
+	inUse := lease.held && (lease.boot == 0 || boot == 0 || lease.boot == boot)
 	var cause string
 	switch {
 	case !subnet.Contains(addr):
 		cause = fmt.Sprintf("is outside subnet %s; choose one inside it", subnet)
-	case gateway && addr == p.Router:
+	case gateway && addr == e.Router:
 		// The router is a fact of the LAN, even at its first address.
-		if l.held && !earlierBoot {
+		if inUse {
 			cause = "is the router of this LAN, but is in use; remove the container or the auxiliary address that has it, or " + repairCommand
 		}
 	case !usable(subnet).Contains(addr):
 		cause = fmt.Sprintf("is the network or broadcast address of %s; choose another", subnet)
-	case a.gateways[addr] > 0 && (!gateway || !p.LAN):
+	case l.gateways[addr] > 0 && (!gateway || !e.LAN):
 		cause = fmt.Sprintf("is already in use as the gateway of %s; choose another, or if that network is gone, %s", subnet, repairCommand)
-	case l.held && !earlierBoot:
+	case inUse:
 		cause = fmt.Sprintf("is already in use in %s; choose another, or if no container has it, %s", subnet, repairCommand)
-	case !gateway && !auxiliary && a.isNeighbour(p, addr):
+	case !gateway && !auxiliary && e.isNeighbour(addr):
 		cause = "belongs to this host or to a router on its LAN, and is never given to a container; choose another"
 	}
 	if cause != "" {
@@ -151,19 +153,19 @@ func (a *Allocator) vet(p *pool, addr netip.Addr, gateway, auxiliary bool) error
 	return nil
 }
 
-// ReleaseAddress takes an address back, and reports whether the pool held it.
-func (a *Allocator) ReleaseAddress(id state.PoolID, addr netip.Addr) (known bool, err error) {
-	p, l := a.pools[id], a.leases[addr]
-	gateway := p != nil && slices.Contains(p.Gateways, addr)
-	a.touchAddress(id, addr, gateway)
+// ReleaseAddress takes an address back, and reports whether the grant held it.
+func (a *Allocator) ReleaseAddress(id state.GrantID, addr netip.Addr) (known bool, err error) {
+	e, l := a.local.grants[id], a.local.leases[addr]
+	gateway := e != nil && slices.Contains(e.Gateways, addr)
+	a.repairs.touchAddress(id, addr, gateway, a.cfg.Now())
 
 	var change state.Change
 	switch {
 	case gateway:
-		record, i := p.Pool, slices.Index(p.Gateways, addr)
-		record.Gateways = slices.Delete(slices.Clone(p.Gateways), i, i+1)
-		change.Put.Pools = []state.Pool{record}
-	case p != nil && l.pool == p && l.held:
+		record, i := e.Grant, slices.Index(e.Gateways, addr)
+		record.Gateways = slices.Delete(slices.Clone(e.Gateways), i, i+1)
+		change.Put.Grants = []state.Grant{record}
+	case e != nil && l.owner == e && l.held:
 		release(&change, l.record(addr))
 	default:
 		return false, nil

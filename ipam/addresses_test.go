@@ -72,7 +72,7 @@ func TestHostMovesWithinItsLAN(t *testing.T) {
 	f := lanFixture(t)
 	id := f.expect("192.168.1.0/24", "192.168.1.0/24", "network-driver=macvlan").ID
 	f.snap.Addresses[0].Addr = addr("192.168.1.3")
-	f.must(f.Observe(f.snap, nil))
+	f.must(f.Observe(f.snap))
 	f.expectAddress("192.168.1.1", AddressRequest{Pool: id, Addr: addr("192.168.1.1"), Endpoint: true})
 	f.restart()
 	f.expectAddress("192.168.1.4", AddressRequest{Pool: id})

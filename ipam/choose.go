@@ -9,10 +9,8 @@ import (
 
 	"go4.org/netipx"
 
-	"safe-ipam/internal/host"
 	"safe-ipam/internal/ranges"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/state"
 )
 
 // A stretch is a part of a pool, to be searched from its low end.
@@ -24,17 +22,14 @@ type stretch struct {
 
 // choose returns the first free block. Hints are given up one kind at a time,
 // the weakest first, and only when no block in any pool is clear of them.
-func (a *Allocator) choose(req Request, snap *host.Snapshot) (Grant, error) {
-	stretches := a.searchOrder(req, snap)
-	hard := []*ranges.Set{&a.given, obstructed(snap), a.forbidden(req.avoid)}
-	certain, doubtful := &ranges.Set{}, &ranges.Set{}
+func (d decider) choose(req Request) (Grant, error) {
+	stretches := d.searchOrder(req)
+	hard, risky := []*ranges.Set{&d.held.subnets, d.obstructed(), d.forbidden(req.avoid)}, &ranges.Set{}
 	if req.engineChecks {
-		certain, doubtful = engineRejects(snap)
+		hard, risky = append(hard, rejected(d.Snapshot, everyEngine)), rejected(d.Snapshot, someEngine)
 	}
-	hard = append(hard, certain)
-
-	near, remembered := a.hintSets(snap)
-	keyed := a.otherKeys(req)
+	near, remembered := d.hintSets()
+	keyed := d.keys.awaitingOthers(req, &d.held.subnets)
 	tiers := []struct {
 		avoid  []*ranges.Set
 		gaveUp string
@@ -44,10 +39,10 @@ func (a *Allocator) choose(req Request, snap *host.Snapshot) (Grant, error) {
 		{[]*ranges.Set{keyed}, "ranges that this host has used before"},
 		{nil, "the subnets of other keys"},
 	}
-	for _, engine := range []*ranges.Set{doubtful, {}} {
+	for _, engine := range []*ranges.Set{risky, {}} {
 		for _, tier := range tiers {
 			avoid := slices.Concat(hard, []*ranges.Set{engine}, tier.avoid)
-			grant, ok := a.lastTime(req, avoid, near, doubtful)
+			grant, ok := d.keys.lastTime(req, d.Settings.Pools, avoid, near, risky)
 			if !ok {
 				if grant, ok = firstBlock(stretches, avoid); ok && tier.gaveUp != "" {
 					grant.Warnings = []string{fmt.Sprintf("no free block is clear of %s, so %s is used; add a range to POOLS for more room", tier.gaveUp, grant.ID)}
@@ -56,30 +51,32 @@ func (a *Allocator) choose(req Request, snap *host.Snapshot) (Grant, error) {
 			if !ok {
 				continue
 			}
-			if grant.doubtful = doubtful.Overlaps(grant.ID.Subnet); grant.doubtful && a.engineKeepsRejecting() {
-				route, _ := engineRoute(snap, grant.ID.Subnet, true)
-				return Grant{}, errors.New(wayIn(route, grant.ID.Subnet.Bits()))
+			subnet := grant.ID.Subnet
+			if grant.mayBeRejected = risky.Overlaps(subnet); grant.mayBeRejected && d.loop.spinning(d.now) {
+				route, _ := rejectingRoute(d.Snapshot, subnet, someEngine)
+				return Grant{}, errors.New(adviseAnySubnet(route, subnet.Bits()))
 			}
-			a.warn(&grant, snap)
+			grant.conflicts = d.judge(Network{}, subnet)
+			grant.Warnings = append(grant.Warnings, warnings(grant.conflicts)...)
 			return grant, nil
 		}
 	}
-	return Grant{}, a.explainFull(req, snap)
+	return Grant{}, d.explainFull(req)
 }
 
 func firstBlock(stretches []stretch, avoid []*ranges.Set) (Grant, bool) {
 	for _, s := range stretches {
 		if block, ok := ranges.FirstFree(s.span, s.bits, avoid...); ok {
-			return Grant{ID: state.PoolID{Subnet: block, Range: block}, Reason: s.why}, true
+			return Grant{ID: whole(block), Reason: s.why}, true
 		}
 	}
 	return Grant{}, false
 }
 
 // candidates returns the pools that can serve req, with its block size.
-func (a *Allocator) candidates(req Request) []settings.Pool {
+func (d decider) candidates(req Request) []settings.Pool {
 	var pools []settings.Pool
-	for _, p := range a.sources() {
+	for _, p := range d.Settings.Pools {
 		if p.Size = cmp.Or(req.bits, p.Size); p.Base.Addr().Is6() == req.v6 && p.Size >= p.Base.Bits() {
 			pools = append(pools, p)
 		}
@@ -92,13 +89,13 @@ func (a *Allocator) candidates(req Request) []settings.Pool {
 // An uplink inside a pool suggests that this host is a container under another
 // safe-ipam. It sees the level above, but not the levels above that; those took
 // their blocks earlier in the same order, so the search starts past the uplink.
-func (a *Allocator) searchOrder(req Request, snap *host.Snapshot) []stretch {
-	pools := a.candidates(req)
+func (d decider) searchOrder(req Request) []stretch {
+	pools := d.candidates(req)
 	var order []stretch
 	for _, p := range pools {
 		order = append(order, stretch{netipx.RangeOfPrefix(p.Base), p.Size, "the first free block of " + p.Base.String()})
 	}
-	for _, uplink := range snap.Uplinks {
+	for _, uplink := range d.Uplinks {
 		i := slices.IndexFunc(pools, func(p settings.Pool) bool { return ranges.Covers(p.Base, uplink) })
 		if i < 0 {
 			continue
@@ -114,18 +111,18 @@ func (a *Allocator) searchOrder(req Request, snap *host.Snapshot) []stretch {
 }
 
 // obstructed returns all that the host uses.
-func obstructed(snap *host.Snapshot) *ranges.Set {
-	prefixes := slices.Clone(snap.Bulk)
-	for _, o := range snap.Obstacles {
+func (d decider) obstructed() *ranges.Set {
+	prefixes := slices.Clone(d.Bulk)
+	for _, o := range d.Obstacles {
 		prefixes = append(prefixes, o.Prefix)
 	}
 	return ranges.Of(prefixes...)
 }
 
 // forbidden returns what is never chosen, whatever the host looks like.
-func (a *Allocator) forbidden(also []netip.Prefix) *ranges.Set {
+func (d decider) forbidden(also []netip.Prefix) *ranges.Set {
 	thisNetwork := netip.MustParsePrefix("0.0.0.0/8") // The engine reads 0.0.0.0/N as "any subnet".
-	return ranges.Of(slices.Concat(a.cfg.Settings.Exclude, unusable(), also, []netip.Prefix{thisNetwork})...)
+	return ranges.Of(slices.Concat(d.Settings.Exclude, reserved(), also, []netip.Prefix{thisNetwork})...)
 }
 
 // neighbourhood returns the /16 around a narrower IPv4 range, and any other
@@ -138,35 +135,28 @@ func neighbourhood(p netip.Prefix) netip.Prefix {
 }
 
 // hintSets returns the neighbourhoods and the memory, as far as they touch a pool.
-func (a *Allocator) hintSets(snap *host.Snapshot) (near, remembered *ranges.Set) {
-	pools := ranges.Of(a.sourceRanges()...)
+func (d decider) hintSets() (near, remembered *ranges.Set) {
+	pools := ranges.Of(d.Settings.Bases()...)
 	near = &ranges.Set{}
 	addNear := func(p netip.Prefix) {
 		if p = neighbourhood(p); pools.Overlaps(p) && !near.Covers(p) {
 			near.Add(p)
 		}
 	}
-	for _, o := range snap.Obstacles {
-		if a.isHint(o) {
+	for _, o := range d.Obstacles {
+		if d.held.isHint(o) {
 			addNear(o.Prefix)
 		}
 	}
-	for _, p := range snap.Bulk {
+	for _, p := range d.Bulk {
 		addNear(p)
 	}
 	var memory []netip.Prefix
-	for hint := range a.memory() {
+	for _, hint := range d.hints {
 		addNear(hint.Prefix)
 		if pools.Overlaps(hint.Prefix) {
 			memory = append(memory, hint.Prefix)
 		}
 	}
 	return near, ranges.Of(memory...)
-}
-
-// isHint reports whether o says anything about the world outside this host.
-func (a *Allocator) isHint(o host.Obstacle) bool {
-	return !o.Container && !slices.ContainsFunc(a.overlappingPools(o.Prefix), func(p *pool) bool {
-		return !p.LAN && ranges.Covers(p.ID.Subnet, o.Prefix) && (o.Link == "" || o.Prefix == p.ID.Subnet)
-	})
 }

@@ -17,7 +17,7 @@ func (f *fixture) rememberFlows(prefixes ...string) {
 	for _, p := range prefixes {
 		outsiders = append(outsiders, netip.MustParsePrefix(p))
 	}
-	f.must(f.ObserveFlows(outsiders, nil))
+	f.must(f.ObserveFlows(outsiders, f.snap))
 }
 
 func TestHintsAreGivenUpInOrder(t *testing.T) {
@@ -119,23 +119,23 @@ func TestSlowRejectLoopIsCutShort(t *testing.T) {
 func TestMemoryIsBoundedAndSettles(t *testing.T) {
 	f := newFixture(t, nil)
 	f.obstruct(host.KindRoute, "172.20.0.0/16", "vpn")
-	f.must(f.Observe(f.snap, nil))
-	f.now, f.snap = f.now.Add(3*day), &host.Snapshot{}
+	f.must(f.Observe(f.snap))
+	f.now, f.snap.Obstacles = f.now.Add(3*day), nil
 	for i := range 2 * maxHints {
 		f.obstruct(host.KindRoute, fmt.Sprintf("10.0.%d.%d/32", i>>8, i&255), "pod")
 	}
-	f.must(f.Observe(f.snap, nil))
+	f.must(f.Observe(f.snap))
 	if _, kept := f.hints[netip.MustParsePrefix("172.20.0.0/16")]; !kept || len(f.hints) != maxHints {
 		t.Errorf("%d hints; the VPN kept: %v", len(f.hints), kept)
 	}
 
 	writes := f.writes
 	f.now = f.now.Add(time.Hour)
-	if f.must(f.Observe(f.snap, nil)); f.writes != writes {
+	if f.must(f.Observe(f.snap)); f.writes != writes {
 		t.Error("an unchanged host caused a write")
 	}
 	f.now = f.now.Add(31 * day)
-	if f.must(f.Observe(&host.Snapshot{}, nil)); len(f.hints) != 0 {
+	if f.must(f.Observe(&host.Snapshot{})); len(f.hints) != 0 {
 		t.Errorf("%d hints outlived 30 days", len(f.hints))
 	}
 }
@@ -143,10 +143,10 @@ func TestMemoryIsBoundedAndSettles(t *testing.T) {
 func TestIgnoringARouteOverridesItsMemory(t *testing.T) {
 	f := newFixture(t, nil)
 	f.obstruct(host.KindRoute, "10.0.0.0/8", "tun0")
-	f.must(f.Observe(f.snap, nil))
-	f.snap = &host.Snapshot{}
+	f.must(f.Observe(f.snap))
+	f.snap.Obstacles = nil
 	f.expect("172.22.0.0/24", "")
-	f.cfg.Settings = settings.Parse(settings.Raw{settings.IgnoreRoutes: "10.0.0.0/8"})
+	f.configure(settings.Raw{settings.IgnoreRoutes: "10.0.0.0/8"})
 	f.expect("10.72.0.0/24", "")
 }
 

@@ -29,7 +29,7 @@ type fixture struct {
 	writes int
 
 	meta   *state.Meta
-	stored map[state.PoolID]state.Pool
+	stored map[state.GrantID]state.Grant
 	leased map[netip.Addr]state.Lease
 }
 
@@ -37,12 +37,18 @@ var errFull = errors.New("the disk is full")
 
 func newFixture(t tb, raw settings.Raw) *fixture {
 	f := &fixture{
-		t: t, now: time.Date(2026, 12, 1, 0, 0, 0, 0, time.UTC), snap: &host.Snapshot{},
-		stored: map[state.PoolID]state.Pool{}, leased: map[netip.Addr]state.Lease{},
+		t: t, now: time.Date(2026, 12, 1, 0, 0, 0, 0, time.UTC), 
+		stored: map[state.GrantID]state.Grant{}, leased: map[netip.Addr]state.Lease{},
 	}
-	f.Allocator = &Allocator{cfg: Config{Settings: settings.Parse(raw), Boot: 1, Now: func() time.Time { return f.now }, Commit: f.write}}
+	f.Allocator = &Allocator{cfg: Config{Boot: 1, Now: func() time.Time { return f.now }, Commit: f.write}}
 	f.restart()
+	f.configure(raw)
 	return f
+}
+
+// configure starts a new, empty snapshot for the given settings.
+func (f *fixture) configure(raw settings.Raw) {
+	f.snap = &host.Snapshot{Settings: f.Focus(settings.Parse(raw)).Settings}
 }
 
 func (f *fixture) write(change state.Change) error {
@@ -50,21 +56,21 @@ func (f *fixture) write(change state.Change) error {
 		return errFull
 	}
 	f.writes++
-	for _, p := range change.Delete.Pools {
+	for _, p := range change.Delete.Grants {
 		delete(f.stored, p.ID)
 	}
 	for _, l := range change.Delete.Leases {
 		delete(f.leased, l.Addr)
 	}
-	for _, p := range change.Put.Pools {
+	for _, p := range change.Put.Grants {
 		f.stored[p.ID] = p
 	}
 	for _, l := range change.Put.Leases {
 		f.leased[l.Addr] = l
 	}
 	for _, l := range f.leased {
-		if _, ok := f.stored[l.Pool]; !ok {
-			f.t.Fatalf("the lease of %s is stored without its pool", l.Addr)
+		if _, ok := f.stored[l.Grant]; !ok {
+			f.t.Fatalf("the lease of %s is stored without its grant", l.Addr)
 		}
 	}
 	if change.Put.Meta != nil {
@@ -73,10 +79,10 @@ func (f *fixture) write(change state.Change) error {
 	return nil
 }
 
-// restart keeps pools and leases, as far as they were written.
+// restart keeps grants and leases, as far as they were written.
 func (f *fixture) restart() {
 	var err error
-	f.Allocator, err = New(f.cfg, state.Records{Meta: f.meta, Pools: slices.Collect(maps.Values(f.stored)), Leases: slices.Collect(maps.Values(f.leased))})
+	f.Allocator, err = New(f.cfg, state.Records{Meta: f.meta, Grants: slices.Collect(maps.Values(f.stored)), Leases: slices.Collect(maps.Values(f.leased))})
 	f.must(err)
 }
 
@@ -116,9 +122,9 @@ func (f *fixture) expect(want, subnet string, options ...string) Grant {
 	return grant
 }
 
-func (f *fixture) release(id state.PoolID) {
+func (f *fixture) release(id state.GrantID) {
 	f.t.Helper()
-	_, _, err := f.ReleasePool(id)
+	_, err := f.ReleasePool(id)
 	f.must(err)
 }
 

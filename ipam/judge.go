@@ -1,24 +1,200 @@
 package ipam
 
 import (
-	"errors"
-	"fmt"
+	"cmp"
 	"net/netip"
 	"slices"
+	"strconv"
+	"strings"
+	"time"
 
+	"safe-ipam/internal/api"
 	"safe-ipam/internal/host"
 	"safe-ipam/internal/ranges"
+	"safe-ipam/internal/settings"
 	"safe-ipam/internal/state"
 )
 
-// An objection is a reason to refuse a pin.
-type objection struct {
-	cause string // follows "subnet X"
-	aside string // advice beyond choosing another subnet
+// A Network is what Judge needs to know of a network, whether it exists or is
+// only asked for.
+type Network struct {
+	Subnets []netip.Prefix
+	// Driver is the network driver. Where it is not known, the option
+	// network-driver stands in for it.
+	Driver string
+	// Options are the IPAM options.
+	Options map[string]string
+
+	// The rest describes the network as it exists, or the one that it replaces.
+	// Current holds its subnets, and Bridges its interfaces; without Bridges, they
+	// are Docker's bridges on those subnets.
+	Current []netip.Prefix
+	Bridges []string
+	// Fixed holds the addresses of its containers. If it is nil they
+	// are not known, and a name server inside Current is taken for one.
+	Fixed []netip.Addr
+	// Tolerated holds the obstacles that it was allowed to overlap when it was made.
+	Tolerated []netip.Prefix
 }
 
-// unusable returns the space in which no network can work.
-func unusable() []netip.Prefix {
+// A View is all that a network is judged against.
+type View struct {
+	Settings          settings.Settings
+	Obstacles, Waived []host.Obstacle
+	Grants            []state.Grant
+	Hints             []state.Hint
+	// GrantsLost says that Grants may be incomplete.
+	GrantsLost bool
+}
+
+// A Lift is what makes a conflict acceptable.
+type Lift int
+
+// The lifts, from the hardest conflict to the mildest.
+const (
+	LiftNone     Lift = iota
+	LiftLAN           // being a macvlan or ipvlan network
+	LiftOverlap       // that, or allow-overlap, or ALLOW_OVERLAP
+	LiftUnneeded      // it is only ever a warning
+)
+
+// A Conflict is an overlap between a network's subnet and something else.
+type Conflict struct {
+	Code   api.Code
+	Subnet netip.Prefix
+	With   host.Obstacle
+	// Seen is when With was last seen, if it is only remembered.
+	Seen time.Time
+	Lift Lift
+	// Lifted says that the network has what Lift asks for.
+	Lifted bool
+}
+
+// A Collision is a conflict of a network that exists.
+type Collision = Conflict
+
+// Judge returns the conflicts of a network, for each subnet the gravest first.
+// It is the only judgement of overlap: the driver, check, doctor and the
+// collision log differ in what they know and in their words, and in nothing else.
+func Judge(n Network, v View) (conflicts []Conflict) {
+	for _, subnet := range n.Subnets {
+		conflicts = append(conflicts, n.judge(subnet, v)...)
+	}
+	return conflicts
+}
+
+func (n Network) judge(subnet netip.Prefix, v View) (conflicts []Conflict) {
+	found := func(code api.Code, with host.Obstacle, lift Lift) {
+		lifted := lift == LiftUnneeded || lift == LiftOverlap && (n.mayOverlap(subnet, v.Settings) || slices.Contains(n.Tolerated, with.Prefix))
+		conflicts = append(conflicts, Conflict{Code: code, Subnet: subnet, With: with, Lift: lift, Lifted: lifted})
+	}
+
+	// A network on a LAN can hide nothing from the host.
+	lan := n.OnLAN()
+	var inWay []host.Obstacle
+	if !lan {
+		inWay = n.withoutOwn(host.Overlapping(v.Obstacles, subnet), v)
+	}
+	for ; len(inWay) > 0 && inWay[0].Kind == host.KindGateway; inWay = inWay[1:] {
+		found(api.GatewaySwallowed, inWay[0], LiftLAN)
+	}
+	// A lost bridge network still shows as an interface. A lost LAN network does
+	// not, and a new one on its subnet would give its addresses out again.
+	if lan && v.GrantsLost {
+		found(api.StateLost, host.Obstacle{Prefix: subnet}, LiftNone)
+	}
+	for _, g := range v.Grants {
+		switch with := (host.Obstacle{Prefix: g.ID.Subnet}); {
+		case !subnet.Overlaps(with.Prefix) || slices.Contains(n.Current, with.Prefix):
+		case !g.LAN:
+			found(api.SubnetTaken, with, LiftNone)
+		case !lan:
+			found(api.SubnetTaken, with, LiftLAN)
+		}
+	}
+	for _, p := range v.Settings.Exclude {
+		if p.Overlaps(subnet) && !lan {
+			found(api.ExcludeShadowed, host.Obstacle{Prefix: p, Kind: host.KindExclude}, LiftLAN)
+		}
+	}
+	for _, p := range reserved() {
+		if p.Overlaps(subnet) {
+			found(api.SubnetUnusable, host.Obstacle{Prefix: p, Kind: host.KindReserved}, LiftNone)
+		}
+	}
+	if lan {
+		return conflicts
+	}
+
+	for _, o := range inWay {
+		found(shadowing(o.Kind), o, LiftOverlap)
+	}
+	for _, o := range host.Overlapping(v.Waived, subnet) {
+		if o.Ahead != 0 { // Ignoring a route does not stop it from working.
+			found(api.PolicyCapture, o, LiftUnneeded)
+		}
+	}
+	remembered := slices.DeleteFunc(slices.Clone(v.Hints), func(h state.Hint) bool {
+		return !h.Prefix.Overlaps(subnet) || slices.ContainsFunc(inWay, func(o host.Obstacle) bool { return o.Prefix == h.Prefix })
+	})
+	for _, h := range slices.SortedFunc(slices.Values(remembered), lowestFirst) {
+		conflicts = append(conflicts, Conflict{api.HintShadowed, subnet, h.Obstacle(), h.Seen, LiftUnneeded, true})
+	}
+	if !ranges.Of(localSpace(v.Settings)...).Covers(subnet) && !subnet.Addr().IsLinkLocalUnicast() {
+		found(api.SubnetPublic, host.Obstacle{Prefix: subnet}, LiftUnneeded)
+	}
+	return conflicts
+}
+
+func shadowing(kind host.Kind) api.Code {
+	switch kind {
+	case host.KindResolver:
+		return api.ResolverShadowed
+	case host.KindPeer:
+		return api.PeerShadowed
+	}
+	return api.RouteShadowed
+}
+
+// withoutOwn leaves out what the network cannot hide. That includes its own
+// containers, even if the host uses one as its router or its name server.
+func (n Network) withoutOwn(obstacles []host.Obstacle, v View) []host.Obstacle {
+	bridges := n.Bridges
+	if len(bridges) == 0 && len(n.Current) > 0 {
+		for _, o := range v.Obstacles {
+			if o.Container && slices.Contains(n.Current, o.Prefix) {
+				bridges = append(bridges, o.Link)
+			}
+		}
+	}
+	return slices.DeleteFunc(obstacles, func(o host.Obstacle) bool {
+		switch {
+		case o.Scoped():
+			return true
+		case o.Link != "":
+			return slices.Contains(bridges, o.Link)
+		case o.Kind != host.KindResolver:
+			return false
+		case n.Fixed == nil:
+			return slices.ContainsFunc(n.Current, o.Prefix.Overlaps)
+		}
+		return slices.Contains(n.Fixed, o.Prefix.Addr())
+	})
+}
+
+// OnLAN reports whether the network joins an existing LAN, and so adds no route.
+func (n Network) OnLAN() bool {
+	driver := cmp.Or(n.Driver, strings.TrimSpace(n.Options[driverOption]))
+	return driver == "macvlan" || driver == "ipvlan"
+}
+
+func (n Network) mayOverlap(subnet netip.Prefix, s settings.Settings) bool {
+	allowed, _ := strconv.ParseBool(strings.TrimSpace(n.Options[overlapOption]))
+	return allowed || ranges.Of(s.AllowOverlap...).Covers(subnet)
+}
+
+// reserved returns the space in which no network can work.
+func reserved() []netip.Prefix {
 	return []netip.Prefix{
 		netip.MustParsePrefix("127.0.0.0/8"),
 		netip.MustParsePrefix("::1/128"),
@@ -27,142 +203,15 @@ func unusable() []netip.Prefix {
 	}
 }
 
-// judge accepts a pin, or refuses it in one line that says what to do.
-func (a *Allocator) judge(req Request, id state.PoolID, snap *host.Snapshot) (Grant, error) {
-	grant, objection := a.examine(req, id, snap)
-	if objection == nil {
-		return grant, nil
-	}
-	line := fmt.Sprintf("subnet %s %s; omit the subnet", id.Subnet, objection.cause)
-	if free, err := a.choose(Request{v6: req.v6, bits: id.Subnet.Bits()}, snap); err == nil {
-		line += fmt.Sprintf(", or use %s, which is free", free.ID)
-	} else {
-		line += ", or pin one that 'safe-ipam pick' prints"
-	}
-	if objection.aside != "" {
-		line += "; " + objection.aside
-	}
-	if !req.lan && slices.ContainsFunc(snap.Addresses, func(own host.Address) bool { return own.Subnet == id.Subnet && !own.Container }) {
-		line += "; a macvlan or ipvlan network on this subnet needs the IPAM option network-driver=macvlan or ipvlan"
-	}
-	return Grant{}, errors.New(line)
+// localSpace returns private space and the pools. Nothing else is remembered.
+func localSpace(s settings.Settings) []netip.Prefix {
+	return append(host.Private(), s.Bases()...)
 }
 
-func (a *Allocator) examine(req Request, id state.PoolID, snap *host.Snapshot) (Grant, *objection) {
-	subnet := id.Subnet
-	inWay := slices.DeleteFunc(host.Overlapping(snap.Obstacles, subnet), req.replacing)
-	if !req.lan && len(inWay) > 0 && inWay[0].Kind == host.KindGateway {
-		return Grant{}, &objection{cause: fmt.Sprintf("contains %s and would cut its connectivity", inWay[0])}
+// first returns the gravest conflict that matches.
+func first(conflicts []Conflict, match func(Conflict) bool) (Conflict, bool) {
+	if i := slices.IndexFunc(conflicts, match); i >= 0 {
+		return conflicts[i], true
 	}
-	if o := a.objectToSharing(req, subnet); o != nil {
-		return Grant{}, o
-	}
-	if i := slices.IndexFunc(a.cfg.Settings.Exclude, subnet.Overlaps); i >= 0 && !req.lan {
-		return Grant{}, &objection{cause: fmt.Sprintf("overlaps %s, which EXCLUDE marks as in use", a.cfg.Settings.Exclude[i])}
-	}
-	if i := slices.IndexFunc(unusable(), subnet.Overlaps); i >= 0 {
-		space := "loopback"
-		if unusable()[i].Addr().IsMulticast() {
-			space = "multicast"
-		}
-		return Grant{}, &objection{cause: fmt.Sprintf("overlaps the %s space %s, where no network can work", space, unusable()[i])}
-	}
-
-	grant := Grant{ID: id, Reason: "pinned, and clear of every obstacle"}
-	switch {
-	case req.lan:
-		grant.Reason = "pinned to a LAN with network-driver"
-		return grant, nil
-	case len(inWay) == 0:
-	case a.mayOverlap(req, subnet):
-		grant.Reason = "pinned, with overlap allowed"
-		grant.Warnings = []string{withBypass(fmt.Sprintf("subnet %s overlaps %s, as allowed", subnet, inWay[0]), subnet, inWay)}
-		for _, o := range inWay {
-			if o.Kind != host.KindPeer { // No peer's address is ever stored.
-				grant.tolerated = append(grant.tolerated, o.Prefix)
-			}
-		}
-	default:
-		return Grant{}, objectTo(subnet, inWay)
-	}
-	a.warn(&grant, snap)
-	if !ranges.Of(a.privateRanges()...).Covers(subnet) && !subnet.Addr().IsLinkLocalUnicast() {
-		grant.Warnings = append(grant.Warnings, fmt.Sprintf("subnet %s is public address space, so this host will not reach whoever has those addresses", subnet))
-	}
-	return grant, nil
-}
-
-func (a *Allocator) mayOverlap(req Request, subnet netip.Prefix) bool {
-	return req.allowOverlap || ranges.Of(a.cfg.Settings.AllowOverlap...).Covers(subnet)
-}
-
-// replacing reports whether o belongs to a network that the pin would replace.
-func (req Request) replacing(o host.Obstacle) bool {
-	return o.Kind != host.KindGateway && (o.Container || slices.Contains(req.bridges, o.Link)) &&
-		slices.ContainsFunc(req.replaces, func(p netip.Prefix) bool { return ranges.Covers(p, o.Prefix) })
-}
-
-func (a *Allocator) objectToSharing(req Request, subnet netip.Prefix) *objection {
-	// A lost bridge network still shows as an interface. A lost LAN network does
-	// not, and a new one on its subnet would give its addresses out again.
-	if req.lan && a.meta.SetAside != "" {
-		return &objection{
-			cause: "may hold addresses that are in use, because the state file was damaged and set aside as " + a.meta.SetAside,
-			aside: "to use this subnet, first " + repairCommand,
-		}
-	}
-	for _, p := range a.overlappingPools(subnet) {
-		if (!p.LAN || !req.lan) && !slices.Contains(req.replaces, p.ID.Subnet) {
-			return &objection{
-				cause: fmt.Sprintf("overlaps %s, a subnet given out to another network", p.ID.Subnet),
-				aside: "if that network is gone, " + repairCommand,
-			}
-		}
-	}
-	return nil
-}
-
-func objectTo(subnet netip.Prefix, inWay []host.Obstacle) *objection {
-	o, verb := inWay[0], "overlaps"
-	if o.Prefix.IsSingleIP() {
-		verb = "contains"
-	}
-	if o.Container && o.Kind == host.KindInterface {
-		return &objection{cause: fmt.Sprintf("%s %s, which is another Docker network's", verb, o)}
-	}
-	return &objection{
-		cause: fmt.Sprintf("%s %s and would hide it from this host", verb, o),
-		aside: withBypass("if the overlap is meant, set the IPAM option allow-overlap=true or add the subnet to ALLOW_OVERLAP", subnet, inWay),
-	}
-}
-
-// withBypass adds the policy rule that subnet needs, if one of the obstacles
-// would capture its traffic whatever safe-ipam is told to allow.
-func withBypass(message string, subnet netip.Prefix, obstacles []host.Obstacle) string {
-	for _, o := range obstacles {
-		if command, needed := o.Bypass(subnet); needed {
-			return fmt.Sprintf("%s, and run '%s', or that rule or table will capture the network's traffic", message, command)
-		}
-	}
-	return message
-}
-
-// warn adds the warnings that chosen and pinned subnets share.
-func (a *Allocator) warn(grant *Grant, snap *host.Snapshot) {
-	subnet := grant.ID.Subnet
-	for _, o := range host.Overlapping(snap.Waived, subnet) {
-		if o.Ahead != 0 {
-			grant.Warnings = append(grant.Warnings, withBypass(fmt.Sprintf("subnet %s overlaps %s, which is ignored; check that it is unused", subnet, o), subnet, []host.Obstacle{o}))
-			break
-		}
-	}
-	var lowest state.Hint
-	for hint := range a.memory() {
-		if hint.Prefix.Overlaps(subnet) && !slices.Contains(grant.tolerated, hint.Prefix) && (!grant.hinted || hint.Prefix.Compare(lowest.Prefix) < 0) {
-			lowest, grant.hinted = hint, true
-		}
-	}
-	if grant.hinted {
-		grant.Warnings = append(grant.Warnings, fmt.Sprintf("subnet %s overlaps %s, which this host cannot reach while the network exists", subnet, lowest))
-	}
+	return Conflict{}, false
 }

@@ -32,9 +32,9 @@ func neighbours(subnet netip.Prefix, snap *host.Snapshot) (all []netip.Addr, rou
 	return all, router
 }
 
-// withNeighbours brings a LAN pool's record up to date. Old neighbours stay in
+// withNeighbours brings a LAN grant's record up to date. Old neighbours stay in
 // it, since a link that is down for a moment shows none.
-func withNeighbours(record state.Pool, snap *host.Snapshot) (_ state.Pool, changed bool) {
+func withNeighbours(record state.Grant, snap *host.Snapshot) (_ state.Grant, changed bool) {
 	const maxFormer = 64
 	if !record.LAN {
 		return record, false
@@ -62,32 +62,28 @@ func addrSet(addrs []netip.Addr) *ranges.Set {
 // auxiliary reports whether req is for an --aux-address, which may well be the
 // host's own, and not for a container's --ip, which must not be.
 //
-// Docker 20.10 words the two alike. But it asks for auxiliary addresses in the
-// same breath as for the pool and the gateway, sooner than it can finish the
-// network and create a container.
-func (a *Allocator) auxiliary(p *pool, req AddressRequest) bool {
-	const breath = 30 * time.Millisecond
-	return req.Addr.IsValid() && !req.Gateway && !req.Endpoint && a.cfg.Now().Sub(p.setUp) < breath
+// Docker 20.10 words the two alike. But it asks for auxiliary addresses right
+// after the subnet and the gateway, sooner than it can finish the network and
+// create a container.
+func (e *entry) auxiliary(req AddressRequest, now time.Time) bool {
+	const setUpWindow = 30 * time.Millisecond
+	return req.Addr.IsValid() && !req.Gateway && !req.Endpoint && now.Sub(e.setUp) < setUpWindow
 }
 
 // lanGateway returns the gateway that a LAN already has, if any is known.
-func (a *Allocator) lanGateway(p *pool) netip.Addr {
-	if p.Router.IsValid() {
-		return p.Router
+func (l *ledger) lanGateway(e *entry) netip.Addr {
+	if e.Router.IsValid() {
+		return e.Router
 	}
-	for _, other := range a.overlappingPools(p.ID.Subnet) {
-		if i := slices.IndexFunc(other.Gateways, usable(p.ID.Subnet).Contains); i >= 0 && other.LAN {
+	for _, other := range l.overlapping(e.ID.Subnet) {
+		if i := slices.IndexFunc(other.Gateways, usable(e.ID.Subnet).Contains); i >= 0 && other.LAN {
 			return other.Gateways[i]
 		}
 	}
 	return netip.Addr{}
 }
 
-// isNeighbour reports whether addr is the host's or a next hop on p's LAN.
-func (a *Allocator) isNeighbour(p *pool, addr netip.Addr) bool {
-	if !slices.Contains(p.Reserved, addr) || a.latest == nil {
-		return slices.Contains(p.Reserved, addr)
-	}
-	current, _ := neighbours(p.ID.Subnet, a.latest)
-	return len(current) == 0 || addr == p.Router || slices.Contains(current, addr)
+// isNeighbour reports whether addr is the host's or a next hop on the grant's LAN.
+func (e *entry) isNeighbour(addr netip.Addr) bool {
+	return slices.Contains(e.Reserved, addr) && (len(e.neighbours) == 0 || addr == e.Router || slices.Contains(e.neighbours, addr))
 }

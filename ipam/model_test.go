@@ -50,8 +50,8 @@ type modelNetwork struct {
 	lan             bool
 }
 
-func (n modelNetwork) id() state.PoolID {
-	return state.PoolID{Subnet: n.subnet.prefix(), Range: n.dynamic.prefix()}
+func (n modelNetwork) id() state.GrantID {
+	return state.GrantID{Subnet: n.subnet.prefix(), Range: n.dynamic.prefix()}
 }
 
 func (n modelNetwork) usable(i int) bool {
@@ -142,7 +142,7 @@ func (m *model) anyNetwork(t *rapid.T) modelNetwork {
 
 func (m *model) releasePool(t *rapid.T) {
 	n := m.anyNetwork(t)
-	if _, _, err := m.f.ReleasePool(n.id()); !m.agree(t, "done", err, "done") {
+	if _, err := m.f.ReleasePool(n.id()); !m.agree(t, "done", err, "done") {
 		return
 	}
 	i := slices.Index(m.networks, n)

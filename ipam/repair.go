@@ -19,7 +19,7 @@ import (
 // grace is how long the engine may take to record what it was given.
 const grace = 10 * time.Second
 
-// A claim is what the engine's records say of one pool.
+// A claim is what the engine's records say of one grant.
 type claim struct {
 	names    []string
 	gateways []netip.Addr // fewer than names if the engine does not show them all
@@ -34,11 +34,13 @@ func (c *claim) networks() string {
 
 // A repair works out the change that brings the state in line with the engine.
 type repair struct {
-	*Allocator
+	held    *ledger
+	boot    state.Boot
+	now     time.Time
 	journal *journal
 	snap    *host.Snapshot
 	own     map[netip.Addr]bool
-	claims  map[state.PoolID]*claim
+	claims  map[state.GrantID]*claim
 	unsure  []netip.Prefix
 
 	change state.Change
@@ -52,23 +54,23 @@ func (a *Allocator) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.St
 		return nil, errors.New("the plugin was restarted or repaired since this repair began, so nothing was changed; " + repairCommand + " again")
 	}
 	r := &repair{
-		Allocator: a, journal: a.repairs[req.Token], snap: snap, own: snap.Own(),
-		claims: map[state.PoolID]*claim{}, unsure: req.Unsure, steps: []api.Step{},
+		held: a.local, boot: a.cfg.Boot, now: a.cfg.Now(), journal: a.repairs[req.Token], snap: snap, own: snap.Own(),
+		claims: map[state.GrantID]*claim{}, unsure: req.Unsure, steps: []api.Step{},
 	}
 	for _, subnet := range req.Subnets {
 		if err := r.addClaim(subnet); err != nil {
 			return nil, err
 		}
 	}
-	for _, p := range a.sortedPools() {
-		if r.claims[p.ID] == nil {
-			r.freePool(p)
+	for _, e := range a.local.sorted() {
+		if r.claims[e.ID] == nil {
+			r.freeGrant(e)
 		} else {
-			r.freeLeases(p)
+			r.freeLeases(e)
 		}
 	}
-	for _, id := range slices.SortedFunc(maps.Keys(r.claims), state.PoolID.Compare) {
-		if r.mendPool(id) {
+	for _, id := range slices.SortedFunc(maps.Keys(r.claims), state.GrantID.Compare) {
+		if r.mendGrant(id) {
 			r.restoreLeases(id)
 		}
 	}
@@ -103,7 +105,7 @@ func (r *repair) addClaim(s api.EngineSubnet) error {
 		r.step(api.Keep, s.Subnet, netip.Addr{}, fmt.Sprintf("Docker does not show the subnet of network %s; if its containers cannot start, create it again", text.Plain(s.Network)))
 		return nil
 	}
-	id, err := state.NewPoolID(s.Subnet, s.Range)
+	id, err := state.NewGrantID(s.Subnet, s.Range)
 	if err != nil {
 		return fmt.Errorf("network %s: %w", text.Quote(s.Network), err)
 	}
@@ -129,67 +131,67 @@ func (r *repair) recent(since time.Time) bool {
 	return r.journal.began.Sub(since) < grace
 }
 
-// doubt says why something of p's that the engine does not list must stay.
-func (r *repair) doubt(p *pool) string {
-	if slices.ContainsFunc(r.unsure, func(shown netip.Prefix) bool { return api.CouldBe(shown, p.ID.Subnet) }) {
+// doubt says why something of e's that the engine does not list must stay.
+func (r *repair) doubt(e *entry) string {
+	if slices.ContainsFunc(r.unsure, func(shown netip.Prefix) bool { return api.CouldBe(shown, e.ID.Subnet) }) {
 		return "it may belong to a network that cannot be matched for certain"
 	}
 	return ""
 }
 
-func (r *repair) freePool(p *pool) {
-	leases, doubt := r.leasesOf(p), r.doubt(p)
+func (r *repair) freeGrant(e *entry) {
+	leases, doubt := r.held.leasesOf(e), r.doubt(e)
 	busy := func(l state.Lease) bool { return r.journal.addrs[l.Addr] || r.recent(l.Since) }
-	if r.journal.pools[p.ID] || r.recent(p.Since) || slices.ContainsFunc(leases, busy) {
+	if r.journal.grants[e.ID] || r.recent(e.Since) || slices.ContainsFunc(leases, busy) {
 		doubt = "it was in use under 10 s ago; repair again later"
 	}
 	for _, own := range r.snap.Addresses {
 		// The host's place on a LAN says nothing about a network on that LAN.
-		if p.ID.Subnet.Contains(own.Addr) && (!p.LAN || own.Container) {
+		if e.ID.Subnet.Contains(own.Addr) && (!e.LAN || own.Container) {
 			doubt = fmt.Sprintf("no network has it, but it is still on interface %s; if that is a leftover, delete it and repair again", text.Plain(own.Link))
 		}
 	}
 	if doubt != "" {
-		r.step(api.Keep, p.ID.Subnet, netip.Addr{}, doubt)
+		r.step(api.Keep, e.ID.Subnet, netip.Addr{}, doubt)
 		return
 	}
-	r.change.Delete.Pools = append(r.change.Delete.Pools, p.Pool)
+	r.change.Delete.Grants = append(r.change.Delete.Grants, e.Grant)
 	r.change.Delete.Leases = append(r.change.Delete.Leases, leases...)
-	r.step(api.Free, p.ID.Subnet, netip.Addr{}, "no network has it")
+	r.step(api.Free, e.ID.Subnet, netip.Addr{}, "no network has it")
 }
 
-func (r *repair) freeLeases(p *pool) {
-	for _, l := range r.leasesOf(p) {
-		if !l.Held || r.claims[p.ID].inUse[l.Addr] || r.journal.addrs[l.Addr] {
+func (r *repair) freeLeases(e *entry) {
+	for _, l := range r.held.leasesOf(e) {
+		if !l.Held || r.claims[e.ID].inUse[l.Addr] || r.journal.addrs[l.Addr] {
 			continue
 		}
-		doubt := r.doubt(p)
+		doubt := r.doubt(e)
 		if r.recent(l.Since) {
 			doubt = "it was given out under 10 s ago; repair again later"
 		} else if r.own[l.Addr] {
 			doubt = "no container has it, but it is still on a host interface"
 		}
 		if doubt != "" {
-			r.step(api.Keep, p.ID.Subnet, l.Addr, doubt)
+			r.step(api.Keep, e.ID.Subnet, l.Addr, doubt)
 			continue
 		}
 		release(&r.change, l)
-		r.step(api.Free, p.ID.Subnet, l.Addr, "no container has it")
+		r.step(api.Free, e.ID.Subnet, l.Addr, "no container has it")
 	}
 }
 
-// mendPool brings one pool's record in line, and reports whether it then exists.
-func (r *repair) mendPool(id state.PoolID) bool {
-	c, p := r.claims[id], r.pools[id]
-	if r.journal.pools[id] {
-		return p != nil
+// mendGrant brings one grant's record in line, and reports whether it then exists.
+func (r *repair) mendGrant(id state.GrantID) bool {
+	c, e := r.claims[id], r.held.grants[id]
+	if r.journal.grants[id] {
+		return e != nil
 	}
-	record := state.Pool{ID: id, LAN: c.lan}
-	if p != nil {
-		record = p.Pool
+	record := state.Grant{ID: id, LAN: c.lan}
+	if e != nil {
+		record = e.Grant
 	}
 	before := len(r.steps)
-	mayFree := p != nil && !r.recent(p.Since) && r.doubt(p) == ""
+	mayFree := e != nil && !r.recent(e.Since) && r.doubt(e) == ""
 	if n := len(c.names); n > record.Networks {
 		record.Networks = n
 		r.step(api.Restore, id.Subnet, netip.Addr{}, c.networks()+" has it")
@@ -200,7 +202,7 @@ func (r *repair) mendPool(id state.PoolID) bool {
 	record, _ = withNeighbours(record, r.snap)
 
 	wanted := c.gateways
-	if p == nil && len(wanted) == 0 {
+	if e == nil && len(wanted) == 0 {
 		// The engine shows none, so it is absent or the one that we would have given.
 		if guess := cmp.Or(record.Router, dynamic(id).From()); id.Subnet.Contains(guess) && !c.inUse[guess] {
 			wanted = []netip.Addr{guess}
@@ -219,13 +221,13 @@ func (r *repair) mendPool(id state.PoolID) bool {
 		spare = spare[1:]
 	}
 	if record.Gateways = slices.Concat(wanted, spare); len(r.steps) > before {
-		record.Since = cmp.Or(record.Since, r.cfg.Now())
-		r.change.Put.Pools = append(r.change.Put.Pools, record)
+		record.Since = cmp.Or(record.Since, r.now)
+		r.change.Put.Grants = append(r.change.Put.Grants, record)
 	}
 	return true
 }
 
-func (r *repair) restoreLeases(id state.PoolID) {
+func (r *repair) restoreLeases(id state.GrantID) {
 	c := r.claims[id]
 	addrs := slices.AppendSeq(slices.Collect(maps.Keys(c.inUse)), maps.Keys(c.fixed))
 	slices.SortFunc(addrs, netip.Addr.Compare)
@@ -233,15 +235,15 @@ func (r *repair) restoreLeases(id state.PoolID) {
 		if r.journal.addrs[addr] || !id.Subnet.Contains(addr) {
 			continue
 		}
-		l, recorded := r.leases[addr]
-		record := state.Lease{Addr: addr, Pool: id, Held: c.inUse[addr], Fixed: c.fixed[addr] || l.fixed, Boot: r.cfg.Boot, Since: r.cfg.Now()}
+		l, recorded := r.held.leases[addr]
+		record := state.Lease{Addr: addr, Grant: id, Held: c.inUse[addr], Fixed: c.fixed[addr] || l.fixed, Boot: r.boot, Since: r.now}
 		switch {
-		case !record.Held && !recorded && r.gateways[addr] == 0:
+		case !record.Held && !recorded && r.held.gateways[addr] == 0:
 			r.step(api.Restore, id.Subnet, addr, "a stopped container of "+c.networks()+" asks for it")
-		case !record.Held || l.held && l.pool.ID == id:
+		case !record.Held || l.held && l.owner.ID == id:
 			continue
-		case l.held && r.claims[l.pool.ID] != nil && r.claims[l.pool.ID].inUse[addr]:
-			r.step(api.Keep, id.Subnet, addr, fmt.Sprintf("both %s and %s use it; restart the container on one of them", c.networks(), r.claims[l.pool.ID].networks()))
+		case l.held && r.claims[l.owner.ID] != nil && r.claims[l.owner.ID].inUse[addr]:
+			r.step(api.Keep, id.Subnet, addr, fmt.Sprintf("both %s and %s use it; restart the container on one of them", c.networks(), r.claims[l.owner.ID].networks()))
 			continue
 		default:
 			r.step(api.Restore, id.Subnet, addr, c.networks()+" uses it")

@@ -14,7 +14,7 @@ import (
 
 func TestRepair(t *testing.T) {
 	prefix := netip.MustParsePrefix
-	id := state.PoolID{Subnet: prefix("10.72.0.0/24"), Range: prefix("10.72.0.0/24")}
+	id := state.GrantID{Subnet: prefix("10.72.0.0/24"), Range: prefix("10.72.0.0/24")}
 	listed := func(inUse ...netip.Addr) []api.EngineSubnet {
 		return []api.EngineSubnet{{Network: "app", Subnet: id.Subnet, Gateway: addr("10.72.0.1"), InUse: inUse}}
 	}

@@ -8,6 +8,7 @@ import (
 	"strconv"
 	"strings"
 
+	"safe-ipam/internal/api"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/state"
 	"safe-ipam/internal/text"
@@ -16,26 +17,28 @@ import (
 // A Request asks for a subnet.
 type Request struct {
 	v6  bool
-	pin state.PoolID // zero for an automatic block
+	pin state.GrantID // zero for an automatic block
 	// engineChecks says that the engine will test the answer against its own
 	// idea of the routes, as it does when no subnet was given at all.
 	engineChecks bool
 
-	bits         int // zero for each pool's own size
-	prefer       netip.Prefix
-	key          string
-	allowOverlap bool
-	lan          bool
-
-	// Only questions from the command line have these.
-	avoid, replaces []netip.Prefix
-	bridges         []string
+	bits    int // zero for each pool's own size
+	prefer  netip.Prefix
+	key     string
+	avoid   []netip.Prefix // only pick has these
+	network Network        // all but its subnets
 }
+
+// The options that bear on the judgement.
+const (
+	overlapOption = "allow-overlap"
+	driverOption  = "network-driver"
+)
 
 // ParseRequest reads a pool request as the engine words it. Subnet is empty, a
 // pin, or an unspecified address with the size that is wanted.
 func ParseRequest(subnet, addrRange string, v6 bool, options map[string]string) (Request, error) {
-	req := Request{v6: v6, engineChecks: subnet == ""}
+	req := Request{v6: v6, engineChecks: subnet == "", network: Network{Options: maps.Clone(options)}}
 	var pin, within netip.Prefix
 	var err error
 	if subnet != "" {
@@ -57,7 +60,7 @@ func ParseRequest(subnet, addrRange string, v6 bool, options map[string]string) 
 
 	switch {
 	case pin.IsValid() && !pin.Addr().IsUnspecified():
-		if req.pin, err = state.NewPoolID(pin, within); err != nil {
+		if req.pin, err = state.NewGrantID(pin, within); err != nil {
 			return Request{}, err
 		}
 	case within.IsValid():
@@ -66,6 +69,13 @@ func ParseRequest(subnet, addrRange string, v6 bool, options map[string]string) 
 		req.bits = pin.Bits()
 	}
 	return req, nil
+}
+
+// ParsePin is ParseRequest for a question from the command line.
+func ParsePin(pin api.Pin) (Request, error) {
+	req, err := ParseRequest(pin.Subnet, pin.Range, false, pin.Options)
+	req.network.Current, req.network.Bridges, req.network.Fixed = pin.Replaces, pin.Bridges, pin.Fixed
+	return req, err
 }
 
 func parseCIDR(what, s string) (netip.Prefix, error) {
@@ -99,17 +109,14 @@ func (req *Request) setOption(name, value string) error {
 			return bad("a name of 1 to 255 printable bytes")
 		}
 		req.key = value
-	case "allow-overlap":
-		allow, err := strconv.ParseBool(value)
-		if err != nil {
+	case overlapOption:
+		if _, err := strconv.ParseBool(value); err != nil {
 			return bad("true or false")
 		}
-		req.allowOverlap = allow
-	case "network-driver":
+	case driverOption:
 		if value != "macvlan" && value != "ipvlan" {
 			return bad("macvlan or ipvlan")
 		}
-		req.lan = true
 	default:
 		if !strings.HasPrefix(name, "com.docker.") {
 			return fmt.Errorf("option %s is unknown", text.Quote(name))
@@ -136,10 +143,6 @@ func (req *Request) setPrefer(value string) error {
 		}
 	}
 	return nil
-}
-
-func (req Request) pinned() bool {
-	return req.pin.Subnet.IsValid()
 }
 
 func (req Request) family() string {

@@ -1,28 +1,24 @@
 package ipam
 
 import (
-	"cmp"
-	"fmt"
 	"math/big"
 	"net/netip"
 	"slices"
-	"strings"
 
 	"go4.org/netipx"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/host"
 	"safe-ipam/internal/ranges"
 	"safe-ipam/internal/settings"
 )
 
 // usage counts and maps the blocks of each pool.
-func (a *Allocator) usage(pools []settings.Pool, snap *host.Snapshot) []api.PoolUse {
-	_, remembered := a.hintSets(snap)
+func (d decider) usage(pools []settings.Pool) []api.PoolUse {
+	_, remembered := d.hintSets()
 	layers := []layer{
-		{&a.given, api.MarkGiven},
-		{obstructed(snap), api.MarkRouted},
-		{a.forbidden(nil), api.MarkExcluded},
+		{&d.held.subnets, api.MarkGiven},
+		{d.obstructed(), api.MarkRouted},
+		{d.forbidden(nil), api.MarkExcluded},
 		{remembered, api.MarkRemembered},
 	}
 	var uses []api.PoolUse
@@ -76,62 +72,4 @@ func drawMap(p settings.Pool, layers []layer) string {
 		marks, at = append(marks, mark), netipx.PrefixLastIP(cell).Next()
 	}
 	return string(marks)
-}
-
-// explainFull says what fills each pool, and which setting would help.
-func (a *Allocator) explainFull(req Request, snap *host.Snapshot) error {
-	pools := a.candidates(req)
-	if len(pools) == 0 {
-		return fmt.Errorf("no %s pool is large enough for a /%d; ask for a smaller subnet, or add a wider range to POOLS", req.family(), req.bits)
-	}
-	var parts, advice []string
-	advise := func(s string) {
-		if !slices.Contains(advice, s) {
-			advice = append(advice, s)
-		}
-	}
-	for _, use := range a.usage(pools, snap) {
-		part := fmt.Sprintf("%s (%s of /%d) has %s given out, %s routed and %s excluded", use.Base, use.Blocks, use.Size, use.Given, use.Routed, use.Excluded)
-		culprit, remedy := a.widestCulprit(use, snap)
-		if route, rejected := engineRoute(snap, use.Base, false); rejected && req.engineChecks && use.Free.Sign()+use.Remembered.Sign() > 0 {
-			culprit, remedy = route.String(), wayIn(route, use.Size)
-		} else if route, rejected = engineRoute(snap, use.Base, true); rejected && route.Prefix.Addr().IsUnspecified() && req.engineChecks && len(a.unconfirmed) > 0 {
-			culprit, remedy = route.String(), wayIn(route, use.Size)
-		}
-		if culprit != "" {
-			part += ", the widest culprit being " + culprit
-		}
-		if parts = append(parts, part); remedy != "" {
-			advise(remedy)
-		}
-	}
-	advise("add a range to POOLS")
-	return fmt.Errorf("no free %s block: %s; %s", req.family(), strings.Join(parts, "; "), strings.Join(advice, "; or "))
-}
-
-func (a *Allocator) widestCulprit(use api.PoolUse, snap *host.Snapshot) (culprit, remedy string) {
-	bits := use.Base.Addr().BitLen() + 1
-	consider := func(p netip.Prefix, what, how string) {
-		if p.Overlaps(use.Base) && p.Bits() < bits {
-			bits, culprit, remedy = p.Bits(), what, how
-		}
-	}
-	for _, p := range a.overlappingPools(use.Base) {
-		consider(p.ID.Subnet, "the network on "+p.ID.Subnet.String(), "remove unused networks, and if fewer exist than are given out, "+repairCommand)
-	}
-	if found := host.Overlapping(snap.Obstacles, use.Base); len(found) > 0 {
-		o := slices.MinFunc(found, func(o, p host.Obstacle) int { return cmp.Compare(o.Prefix.Bits(), p.Prefix.Bits()) })
-		var how string
-		if o.Kind.Ignorable() {
-			how = withBypass(fmt.Sprintf("if %s has unused room, add it to IGNORE_ROUTES", o.Prefix), use.Base, []host.Obstacle{o})
-			if o.OnLink {
-				how += fmt.Sprintf(" and ask with --subnet 0.0.0.0/%d", use.Size)
-			}
-		}
-		consider(o.Prefix, o.String(), how)
-	}
-	for _, p := range a.cfg.Settings.Exclude {
-		consider(p, p.String()+" in EXCLUDE", "narrow EXCLUDE")
-	}
-	return culprit, remedy
 }

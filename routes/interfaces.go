@@ -1,15 +1,19 @@
 package routes
 
 import (
+	"cmp"
 	"errors"
 	"net/netip"
 
+	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"safe-ipam/internal/host"
 )
 
+// listLinks does not use the library's LinkList, which fetches and parses every
+// counter of every link, and fails on one whose altnames fill its 64 KiB buffer.
 func listLinks() ([]host.Link, error) {
 	const skipStats = 1 << 3 // RTEXT_FILTER_SKIP_STATS
 	request := append(make([]byte, unix.SizeofIfInfomsg), nl.NewRtAttr(unix.IFLA_EXT_MASK, nl.Uint32Attr(skipStats)).Serialize()...)
@@ -44,37 +48,36 @@ func parseLink(msg []byte) host.Link {
 	return link
 }
 
-func listAddresses() ([]host.LinkAddress, error) {
-	var addrs []host.LinkAddress
-	err := dump(unix.NETLINK_ROUTE, unix.RTM_GETADDR, make([]byte, unix.SizeofIfAddrmsg), unix.SizeofIfAddrmsg, func(msg []byte) {
-		if a, ok := parseAddress(msg); ok {
-			addrs = append(addrs, a)
+func listAddresses() (addrs []host.LinkAddress, err error) {
+	list, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
+	for _, a := range list {
+		if a.IPNet == nil {
+			continue // It is of another family, such as MCTP.
 		}
-	})
+		// On a point-to-point link the subnet is the peer's.
+		far := cmp.Or(a.Peer, a.IPNet)
+		bits, _ := far.Mask.Size()
+		if addr := linkAddress(a.LinkIndex, addrOf(a.IP), netip.PrefixFrom(addrOf(far.IP), bits)); addr.Subnet.IsValid() {
+			addrs = append(addrs, addr)
+		}
+	}
 	return addrs, err
 }
 
-func parseAddress(msg []byte) (host.LinkAddress, bool) {
-	// On a point-to-point link IFA_ADDRESS is the peer. Elsewhere IFA_LOCAL
-	// repeats it, or is absent.
-	var local, far netip.Addr
+// announcedAddress reads an event, as far as the address of a bridge needs.
+func announcedAddress(msg []byte) host.LinkAddress {
+	var addr netip.Addr
 	for kind, value := range attributes(msg[unix.SizeofIfAddrmsg:]) {
-		switch kind {
-		case unix.IFA_LOCAL:
-			local = addrOf(value)
-		case unix.IFA_ADDRESS:
-			far = addrOf(value)
+		if kind == unix.IFA_ADDRESS {
+			addr = addrOf(value)
 		}
 	}
-	if !local.IsValid() {
-		local = far
-	} else if !far.IsValid() {
-		far = local
-	}
-	subnet := netip.PrefixFrom(far, int(msg[1])).Masked()
+	return linkAddress(int(uint32Of(msg[4:])), addr, netip.PrefixFrom(addr, int(msg[1])))
+}
+
+func linkAddress(link int, addr netip.Addr, subnet netip.Prefix) host.LinkAddress {
 	if subnet.Bits() == 0 {
-		subnet = netip.PrefixFrom(local, local.BitLen()) // The kernel adds no route for a /0.
+		subnet = netip.PrefixFrom(addr, addr.BitLen()) // The kernel adds no route for a /0.
 	}
-	a := host.LinkAddress{Link: int(uint32Of(msg[4:])), Addr: local, Subnet: subnet}
-	return a, unspecified(msg[0]).IsValid() && subnet.IsValid()
+	return host.LinkAddress{Link: link, Addr: addr, Subnet: subnet.Masked()}
 }

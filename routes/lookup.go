@@ -3,7 +3,6 @@ package routes
 import (
 	"errors"
 	"fmt"
-	"net"
 	"net/netip"
 
 	"github.com/vishvananda/netlink"
@@ -25,9 +24,9 @@ func Lookup(from, to netip.Addr) (host.Way, error) {
 	if err != nil || len(found) == 0 {
 		return host.Way{}, fmt.Errorf("looking up the route to %s: %w", to, err)
 	}
-	link, err := net.InterfaceByIndex(found[0].LinkIndex)
+	link, err := netlink.LinkByIndex(found[0].LinkIndex)
 	if err != nil {
-		return host.Way{}, err
+		return host.Way{}, fmt.Errorf("looking up the route to %s: %w", to, err)
 	}
-	return host.Way{Link: link.Name, Table: uint32(found[0].Table)}, nil
+	return host.Way{Link: link.Attrs().Name, Table: uint32(found[0].Table)}, nil
 }

@@ -12,93 +12,77 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A conn is a netlink socket that reads into one buffer. The library's allocates
-// 64 KiB for each read, which a million routes or a busy router make the main cost.
-type conn struct {
-	fd  int
-	buf []byte
-}
-
-func open(protocol int) (*conn, error) {
+// dump streams the messages of one listing, each valid until the next. Those
+// shorter than minLen, the size of their fixed header, are left out.
+//
+// It reads into one buffer. The library allocates 64 KiB for each read, which a
+// million routes make the main cost.
+func dump(protocol, request int, payload []byte, minLen int, each func(msg []byte)) error {
 	fd, err := unix.Socket(unix.AF_NETLINK, unix.SOCK_RAW|unix.SOCK_CLOEXEC, protocol)
 	if err != nil {
-		return nil, err
-	}
-	return &conn{fd, make([]byte, 32<<10)}, nil // The kernel fills no more than this.
-}
-
-func (c *conn) close() {
-	_ = unix.Close(c.fd)
-}
-
-// A message is valid until the next receive.
-type message struct {
-	kind, flags uint16
-	data        []byte
-}
-
-// receive reads one datagram, and passes on its messages if the kernel sent it.
-func (c *conn) receive(flags int, each func(message)) error {
-	n, from, err := unix.Recvfrom(c.fd, c.buf, flags|unix.MSG_TRUNC)
-	switch sender, _ := from.(*unix.SockaddrNetlink); {
-	case errors.Is(err, unix.EINTR):
-		return nil
-	case err != nil:
-		return err
-	case sender == nil || sender.Pid != nl.PidKernel:
-		return nil
-	case n > len(c.buf):
-		return unix.EMSGSIZE
-	}
-	for b := c.buf[:n]; len(b) >= unix.NLMSG_HDRLEN; {
-		size := int(uint32Of(b))
-		if size < unix.NLMSG_HDRLEN || size > len(b) {
-			return unix.EBADMSG
-		}
-		each(message{binary.NativeEndian.Uint16(b[4:]), binary.NativeEndian.Uint16(b[6:]), b[unix.NLMSG_HDRLEN:size]})
-		b = skip(b, size)
-	}
-	return nil
-}
-
-// dump streams the messages of one listing. Those shorter than minLen, the size
-// of their fixed header, are left out.
-func dump(protocol, request int, payload []byte, minLen int, each func(msg []byte)) error {
-	c, err := open(protocol)
-	if err != nil {
 		return err
 	}
-	defer c.close()
+	defer func() { _ = unix.Close(fd) }()
 	req := nl.NewNetlinkRequest(request, unix.NLM_F_DUMP)
 	req.AddRawData(payload)
 	if err := errors.Join(
-		unix.SetsockoptTimeval(c.fd, unix.SOL_SOCKET, unix.SO_RCVTIMEO, &unix.Timeval{Sec: 30}),
-		unix.Sendto(c.fd, req.Serialize(), 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}),
+		unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_RCVTIMEO, &unix.Timeval{Sec: 30}),
+		unix.Sendto(fd, req.Serialize(), 0, &unix.SockaddrNetlink{Family: unix.AF_NETLINK}),
 	); err != nil {
 		return err
 	}
 
-	var done, interrupted bool
-	var errno unix.Errno
-	for !done && err == nil {
-		err = c.receive(0, func(m message) {
-			interrupted = interrupted || m.flags&unix.NLM_F_DUMP_INTR != 0
-			if m.kind == unix.NLMSG_DONE || m.kind == unix.NLMSG_ERROR {
-				done, errno = true, unix.Errno(-int32(uint32Of(m.data)))
-			} else if len(m.data) >= minLen {
-				each(m.data)
-			}
-		})
+	// The kernel fills at most 32 KiB, unless one link needs more: its altnames
+	// alone may take 64.
+	buf := make([]byte, 32<<10)
+	if protocol == unix.NETLINK_ROUTE && request == unix.RTM_GETLINK {
+		buf = make([]byte, 128<<10)
 	}
+	for interrupted := false; ; {
+		b, err := datagram(fd, buf)
+		if err != nil {
+			return err
+		}
+		for len(b) >= unix.NLMSG_HDRLEN {
+			size, kind, flags := int(uint32Of(b)), binary.NativeEndian.Uint16(b[4:]), binary.NativeEndian.Uint16(b[6:])
+			if size < unix.NLMSG_HDRLEN || size > len(b) {
+				return unix.EBADMSG
+			}
+			interrupted = interrupted || flags&unix.NLM_F_DUMP_INTR != 0
+			if msg := b[unix.NLMSG_HDRLEN:size]; kind == unix.NLMSG_DONE || kind == unix.NLMSG_ERROR {
+				return outcome(unix.Errno(-int32(uint32Of(msg))), interrupted)
+			} else if len(msg) >= minLen {
+				each(msg)
+			}
+			b = skip(b, size)
+		}
+	}
+}
+
+// datagram reads one datagram, and returns it if the kernel sent it.
+func datagram(fd int, buf []byte) ([]byte, error) {
+	n, from, err := unix.Recvfrom(fd, buf, unix.MSG_TRUNC)
+	switch sender, _ := from.(*unix.SockaddrNetlink); {
+	case err != nil && !errors.Is(err, unix.EINTR):
+		return nil, err
+	case err != nil || sender == nil || sender.Pid != nl.PidKernel:
+		return nil, nil
+	case n > len(buf):
+		return nil, unix.EMSGSIZE
+	}
+	return buf[:n], nil
+}
+
+func outcome(errno unix.Errno, interrupted bool) error {
 	switch {
 	case errno == unix.EPERM:
 		return fmt.Errorf("%w (it needs CAP_NET_ADMIN)", errno)
 	case errno != 0:
 		return errno
-	case err == nil && interrupted:
+	case interrupted:
 		return nl.ErrDumpInterrupted
 	}
-	return err
+	return nil
 }
 
 // retry repeats a listing that a concurrent change has interrupted, as the

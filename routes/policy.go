@@ -12,13 +12,13 @@ import (
 	"safe-ipam/internal/host"
 )
 
-func surveyRules(survey *host.Survey) error {
+func readRules(reading *host.Reading) error {
 	rules, err := retry(listRules)
 	if err != nil {
 		return err
 	}
-	survey.Rules(rules[unix.AF_INET])
-	survey.Rules(rules[unix.AF_INET6])
+	reading.Rules(rules[unix.AF_INET])
+	reading.Rules(rules[unix.AF_INET6])
 	return nil
 }
 
@@ -68,11 +68,11 @@ func ruleAction(action byte) host.Action {
 	return host.Pass
 }
 
-func surveyIPsec(survey *host.Survey) error {
+func readIPsec(reading *host.Reading) error {
 	selectors, err := retry(listIPsec)
 	slices.SortFunc(selectors, netip.Prefix.Compare)
 	for _, remote := range slices.Compact(selectors) {
-		survey.IPsec(remote)
+		reading.IPsec(remote)
 	}
 	return err
 }

@@ -10,9 +10,9 @@ import (
 	"safe-ipam/internal/host"
 )
 
-// surveyResolvers reads the name servers. The second file holds the servers
+// readResolvers reads the name servers. The second file holds the servers
 // behind systemd-resolved's stub, and a managed plugin cannot see it.
-func surveyResolvers(survey *host.Survey) error {
+func readResolvers(reading *host.Reading) error {
 	var failures error
 	seen := map[netip.Addr]bool{}
 	for _, path := range []string{"/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"} {
@@ -23,7 +23,7 @@ func surveyResolvers(survey *host.Survey) error {
 		for _, addr := range nameServers(string(conf)) {
 			if !seen[addr] {
 				seen[addr] = true
-				survey.Resolver(addr)
+				reading.Resolver(addr)
 			}
 		}
 	}

@@ -40,7 +40,7 @@ type cli struct {
 }
 
 func main() {
-	c := &cli{stdout: os.Stdout, stderr: os.Stderr}
+	c := &cli{stdout: os.Stdout, stderr: os.Stderr, engine: engine.NewTarget()}
 	os.Exit(c.run(filepath.Base(os.Args[0]), os.Args[1:]))
 }
 

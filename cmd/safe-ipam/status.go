@@ -56,7 +56,7 @@ func nameNetworks(status api.Status, networks []engine.Network) {
 	}
 	for _, n := range networks {
 		for _, s := range n.Subnets {
-			id, _ := state.NewPoolID(s.Completed(bridges).Subnet, s.Range)
+			id, _ := state.NewGrantID(s.Completed(bridges).Subnet, s.Range)
 			i := slices.IndexFunc(status.Networks, func(use api.NetworkUse) bool { return use.Subnet == id.Subnet && use.Range == id.Range })
 			if i >= 0 && n.IPAMDriver != engine.BuiltInDriver {
 				status.Networks[i].Names = append(status.Networks[i].Names, n.Name)

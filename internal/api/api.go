@@ -42,10 +42,11 @@ type Pin struct {
 	Subnet  string            `json:"subnet"`
 	Range   string            `json:"range,omitempty"`
 	Options map[string]string `json:"options,omitempty"`
-	// Replaces holds the subnets of the networks that the pin would replace, and
-	// Bridges their interfaces. They are not in its way.
+	// Replaces holds the subnets of the networks that the pin would replace,
+	// Bridges their interfaces and Fixed their addresses. They are not in its way.
 	Replaces []netip.Prefix `json:"replaces,omitempty"`
 	Bridges  []string       `json:"bridges,omitempty"`
+	Fixed    []netip.Addr   `json:"fixed,omitzero"`
 }
 
 // A Verdict is a decision on a subnet.
@@ -53,7 +54,9 @@ type Verdict struct {
 	Subnet   netip.Prefix `json:"subnet,omitzero"`
 	Accepted bool         `json:"accepted"`
 	Refusal  string       `json:"refusal,omitempty"`
-	Warnings []string     `json:"warnings,omitempty"`
+	// Code is that of the conflict behind the refusal, if there is one.
+	Code     Code     `json:"code,omitempty"`
+	Warnings []string `json:"warnings,omitempty"`
 	// Hinted says that the subnet overlaps something remembered.
 	Hinted bool `json:"hinted,omitempty"`
 	// Skipped lists the sources that could not be read.
@@ -64,11 +67,13 @@ type Verdict struct {
 type Status struct {
 	Settings Settings `json:"settings"`
 	// BadSetting and BadState say why requests are being refused, if they are.
-	BadSetting string          `json:"bad_setting,omitempty"`
-	BadState   string          `json:"bad_state,omitempty"`
-	Pools      []PoolUse       `json:"pools"`
-	Networks   []NetworkUse    `json:"networks"`
-	Obstacles  []host.Obstacle `json:"obstacles"`
+	BadSetting string `json:"bad_setting,omitempty"`
+	BadState   string `json:"bad_state,omitempty"`
+	// BadNames lists the settings that BadSetting is about.
+	BadNames  []settings.Name `json:"bad_setting_names,omitempty"`
+	Pools     []PoolUse       `json:"pools"`
+	Networks  []NetworkUse    `json:"networks"`
+	Obstacles []host.Obstacle `json:"obstacles"`
 	// Omitted counts the obstacles that were too many to list.
 	Omitted int          `json:"obstacles_omitted"`
 	Hints   []state.Hint `json:"hints"`

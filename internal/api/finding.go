@@ -5,7 +5,7 @@ import (
 	"slices"
 )
 
-// A Code names a kind of finding. Scripts depend on it, so none ever changes.
+// A Code names a kind of finding or conflict. Scripts depend on it, so none ever changes.
 type Code string
 
 // The codes. docs/commands.md explains each.
@@ -22,6 +22,9 @@ const (
 	PeerShadowed     Code = "peer-shadowed"
 	HintShadowed     Code = "hint-shadowed"
 	PolicyCapture    Code = "policy-capture"
+	SubnetUnusable   Code = "subnet-unusable"
+	SubnetTaken      Code = "subnet-taken"
+	SubnetPublic     Code = "subnet-public"
 
 	PluginOff      Code = "plugin-off"
 	PluginMissing  Code = "plugin-missing"

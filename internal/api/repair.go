@@ -3,6 +3,7 @@ package api
 import (
 	"cmp"
 	"net/netip"
+	"slices"
 
 	"safe-ipam/internal/host"
 )
@@ -44,6 +45,11 @@ type EngineSubnet struct {
 	InUse []netip.Addr `json:"in_use,omitempty"`
 	// Fixed holds those that are asked for by value, by stopped containers too.
 	Fixed []netip.Addr `json:"fixed,omitempty"`
+}
+
+// Addresses returns the network's own: its gateway's and its containers'.
+func (s EngineSubnet) Addresses() []netip.Addr {
+	return slices.DeleteFunc(slices.Concat([]netip.Addr{s.Gateway}, s.InUse, s.Fixed), func(a netip.Addr) bool { return !a.IsValid() })
 }
 
 // Completed fills in, from the network's bridge, what the engine does not show.

@@ -10,6 +10,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/engine"
+	"safe-ipam/internal/state"
 	"safe-ipam/ipam"
 )
 
@@ -18,6 +19,8 @@ type Report struct {
 	Subnets  []Judged      `json:"subnets"`
 	Findings []api.Finding `json:"findings"`
 	Skipped  []string      `json:"skipped,omitempty"`
+
+	grants []state.Grant // what Subnets would become
 }
 
 // Judged is the verdict on one pin.
@@ -26,7 +29,6 @@ type Judged struct {
 	Network  string       `json:"network,omitempty"`
 	Subnet   netip.Prefix `json:"subnet"`
 	Accepted bool         `json:"accepted"`
-	lan      bool
 }
 
 // FromSubnets returns a project of nameless networks, one for each subnet.
@@ -53,13 +55,7 @@ func Check(project *Project, existing []engine.Network, advisor api.Advisor) (Re
 			report.Findings = append(report.Findings, n.unprotected())
 		}
 		for _, s := range subnets {
-			pin := api.Pin{Subnet: s.Subnet, Range: s.Range, Options: n.effectiveOptions()}
-			for _, own := range project.own(n, existing) {
-				pin.Bridges = append(pin.Bridges, own.Bridge)
-				for _, s := range own.Subnets {
-					pin.Replaces = append(pin.Replaces, s.Subnet)
-				}
-			}
+			pin := project.pin(n, s, existing)
 			// A network that has its block already needs no room for another.
 			if _, err := ipam.ParsePin(pin); err != nil || s.pinned() || len(pin.Replaces) == 0 {
 				pins, owners = append(pins, pin), append(owners, n)
@@ -91,26 +87,46 @@ func (r *Report) add(n Network, pin api.Pin, verdict api.Verdict) {
 	for _, warning := range verdict.Warnings {
 		found(api.PinRisky, api.Warning, warning)
 	}
-	judged := Judged{n.File, n.Key, verdict.Subnet, verdict.Accepted, pin.Options["network-driver"] != ""}
-	for _, earlier := range r.Subnets {
-		if earlier.Subnet.Overlaps(judged.Subnet) && (!earlier.lan || !judged.lan) {
-			other := earlier.Subnet.String()
-			if earlier.Network != "" {
-				other += fmt.Sprintf(" of network %s in %s", earlier.Network, earlier.File)
-			}
-			found(api.PinsOverlap, api.Error, fmt.Sprintf("subnet %s overlaps %s, so only one of them can be created; change or omit one", judged.Subnet, other))
-			judged.Accepted = false
-			break
+	judged, network := Judged{n.File, n.Key, verdict.Subnet, verdict.Accepted}, ipam.Network{Subnets: []netip.Prefix{verdict.Subnet}, Options: pin.Options}
+	if earlier, taken := r.takenBy(network); taken {
+		other := earlier.Subnet.String()
+		if earlier.Network != "" {
+			other += fmt.Sprintf(" of network %s in %s", earlier.Network, earlier.File)
 		}
+		found(api.PinsOverlap, api.Error, fmt.Sprintf("subnet %s overlaps %s, so only one of them can be created; change or omit one", judged.Subnet, other))
+		judged.Accepted = false
 	}
 	r.Subnets = append(r.Subnets, judged)
+	r.grants = append(r.grants, state.Grant{ID: state.GrantID{Subnet: judged.Subnet}, LAN: network.OnLAN()})
 }
 
-// own returns the existing networks that deploying n would keep or replace.
-func (p *Project) own(n Network, existing []engine.Network) []engine.Network {
-	return slices.DeleteFunc(slices.Clone(existing), func(e engine.Network) bool {
-		return e.Name != n.Name && (e.Project != p.Name || e.Key != n.Key)
-	})
+// takenBy returns an earlier pin that would be in the network's way once granted.
+func (r *Report) takenBy(n ipam.Network) (Judged, bool) {
+	for _, c := range ipam.Judge(n, ipam.View{Grants: r.grants}) {
+		if c.Code == api.SubnetTaken {
+			return r.Subnets[slices.IndexFunc(r.Subnets, func(j Judged) bool { return j.Subnet == c.With.Prefix })], true
+		}
+	}
+	return Judged{}, false
+}
+
+// pin describes one of n's subnets, with the existing networks that deploying n
+// would keep or replace.
+func (p *Project) pin(n Network, s Subnet, existing []engine.Network) api.Pin {
+	pin := api.Pin{Subnet: s.Subnet, Range: s.Range, Options: n.effectiveOptions()}
+	for _, e := range existing {
+		if e.Name != n.Name && (e.Project != p.Name || e.Key != n.Key) {
+			continue
+		}
+		pin.Bridges = append(pin.Bridges, e.Bridge)
+		for _, own := range e.Subnets {
+			pin.Replaces, pin.Fixed = append(pin.Replaces, own.Subnet), append(pin.Fixed, own.Addresses()...)
+		}
+	}
+	if pin.Bridges != nil { // Of a new network, the plugin is told no address.
+		pin.Fixed = append(append([]netip.Addr{}, n.Fixed...), pin.Fixed...)
+	}
+	return pin
 }
 
 func (s Subnet) pinned() bool {

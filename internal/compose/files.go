@@ -43,8 +43,6 @@ func (fs *files) read(path string) ([]byte, error) {
 	if err != nil {
 		return nil, err
 	}
-	// A comment in a legacy code page is no reason to stop, for subnets are ASCII.
-	content = bytes.ToValidUTF8(content, []byte("\ufffd"))
 	f := file{path: path, networks: map[string]bool{}}
 	for decoder := yaml.NewDecoder(bytes.NewReader(content)); ; {
 		var document yaml.Node

@@ -9,6 +9,7 @@ import (
 	"fmt"
 	"io/fs"
 	"maps"
+	"net/netip"
 	"os"
 	"path/filepath"
 	"slices"
@@ -40,6 +41,8 @@ type Network struct {
 	Driver, IPAMDriver string
 	Options            map[string]string
 	Subnets            []Subnet
+	// Fixed holds the addresses that services ask for by value.
+	Fixed []netip.Addr
 }
 
 // A Subnet is an entry of a network's ipam.config, as it was written.
@@ -105,7 +108,6 @@ func environment(dir string, paths []string) (types.Mapping, error) {
 		if err != nil {
 			return nil, err
 		}
-		content = []byte(strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(content)))
 		values, err := dotenv.ParseWithLookup(bytes.NewReader(content), env.Clone().Merge(fromFiles).Resolve)
 		if err != nil {
 			return nil, fmt.Errorf("%s: %w", path, err)
@@ -126,6 +128,15 @@ func convert(loaded *types.Project, seen *files) *Project {
 		for _, pool := range config.Ipam.Config {
 			if pool != nil && (pool.Subnet != "" || pool.IPRange != "") {
 				n.Subnets = append(n.Subnets, Subnet{pool.Subnet, pool.IPRange})
+			}
+		}
+		for _, service := range loaded.Services {
+			if attached := service.Networks[key]; attached != nil {
+				for _, s := range []string{attached.Ipv4Address, attached.Ipv6Address} {
+					if addr, err := netip.ParseAddr(s); err == nil {
+						n.Fixed = append(n.Fixed, addr)
+					}
+				}
 			}
 		}
 		project.Networks = append(project.Networks, n)

@@ -12,6 +12,10 @@ import (
 	"slices"
 	"syscall"
 
+	"golang.org/x/text/encoding"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
 	"safe-ipam/internal/text"
 )
 
@@ -33,13 +37,20 @@ type member struct {
 func Read(path string) (*File, error) {
 	f := &File{path: path}
 	content, err := text.ReadFile(path)
-	if err != nil || len(bytes.TrimSpace(content)) == 0 {
+	if err != nil {
 		return f, err
+	}
+	// As for dockerd, it is UTF-8 unless a byte-order mark says otherwise.
+	if content, _, err = transform.Bytes(transform.Chain(unicode.BOMOverride(transform.Nop), encoding.UTF8Validator), content); err != nil {
+		return nil, fmt.Errorf("%s is not valid UTF-8, so dockerd cannot read it either; save it as UTF-8", path)
+	}
+	if len(bytes.TrimSpace(content)) == 0 {
+		return f, nil
 	}
 	var syntax *json.SyntaxError
 	if err := json.Unmarshal(content, new(json.RawMessage)); errors.As(err, &syntax) {
 		line := 1 + bytes.Count(content[:max(syntax.Offset-1, 0)], []byte("\n"))
-		return nil, fmt.Errorf("%s is not valid JSON at line %d: %w; dockerd takes no comments or trailing commas either", path, line, err)
+		return nil, fmt.Errorf("%s is not valid JSON at line %d: %w; dockerd takes UTF-8 with no comments or trailing commas", path, line, err)
 	}
 	decoder := json.NewDecoder(bytes.NewReader(content))
 	if open, _ := decoder.Token(); open != json.Delim('{') {

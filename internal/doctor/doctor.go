@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"net"
 	"regexp"
 	"slices"
 	"strings"
@@ -30,7 +29,7 @@ type Options struct {
 	Probe string
 }
 
-// A Report is the outcome of an examination.
+// A Report is the outcome of an audit.
 type Report struct {
 	Networks int           `json:"networks_checked"`
 	Findings []api.Finding `json:"findings"`
@@ -42,8 +41,8 @@ type Report struct {
 	Complete bool `json:"complete"`
 }
 
-// An exam holds all that is known, and what has been found.
-type exam struct {
+// An audit holds all that is known, and what has been found.
+type audit struct {
 	Report
 	settings settings.Settings
 
@@ -55,67 +54,64 @@ type exam struct {
 	unreachable error
 	status      api.Status
 
-	snap  *host.Snapshot
-	links map[string]bool
+	snap *host.Snapshot
 }
 
 // Run examines the host. It does what it can without root, Docker or the plugin.
 func Run(ctx context.Context, opts Options) (Report, error) {
-	e := &exam{Report: Report{Findings: []api.Finding{}, Skipped: []string{}, Complete: true}, settings: opts.Settings}
-	if err := e.askEngine(ctx, opts.Engine); err != nil {
-		e.Skipped, e.Complete = append(e.Skipped, fmt.Sprintf("Docker's networks, apart from their bridges: %v", err)), false
-		if e.networks, err = bridgesAsNetworks(); err != nil {
-			return Report{}, err
-		}
-	} else {
-		defer e.docker.Close()
+	a := &audit{Report: Report{Findings: []api.Finding{}, Skipped: []string{}, Complete: true}, settings: opts.Settings}
+	interfaces, err := routes.ReadInterfaces(host.Focus{})
+	if err != nil {
+		return Report{}, err
 	}
-	e.askPlugin(opts.Socket)
-	if err := e.readHost(); err != nil {
+	addresses := host.NewTracker().Classify(interfaces, host.Known{}).Addresses
+	if err := a.askEngine(ctx, opts.Engine); err != nil {
+		a.Skipped, a.Complete = append(a.Skipped, fmt.Sprintf("Docker's networks, apart from their bridges: %v", err)), false
+		a.networks = bridgesAsNetworks(addresses)
+	} else {
+		defer a.docker.Close()
+	}
+	a.askPlugin(opts.Socket)
+	if err := a.readHost(addresses); err != nil {
 		return Report{}, err
 	}
 
-	e.auditNetworks()
-	e.auditInstallation(ctx, opts.Socket)
+	a.auditNetworks()
+	a.auditInstallation(ctx, opts.Socket)
 	if opts.Probe != "" {
-		if err := e.probe(ctx, opts.Probe); err != nil {
-			e.Skipped, e.Complete = append(e.Skipped, fmt.Sprintf("the probe: %v", err)), false
+		if err := a.probe(ctx, opts.Probe); err != nil {
+			a.Skipped, a.Complete = append(a.Skipped, fmt.Sprintf("the probe: %v", err)), false
 		}
 	}
 	if ctx.Err() != nil {
 		return Report{}, errors.New("interrupted")
 	}
 	order := []api.Severity{api.Error, api.Warning, api.Note}
-	slices.SortStableFunc(e.Findings, func(a, b api.Finding) int {
-		return slices.Index(order, a.Severity) - slices.Index(order, b.Severity)
+	slices.SortStableFunc(a.Findings, func(f, g api.Finding) int {
+		return slices.Index(order, f.Severity) - slices.Index(order, g.Severity)
 	})
-	return e.Report, nil
+	return a.Report, nil
 }
 
-func (e *exam) askEngine(ctx context.Context, target engine.Target) error {
+func (a *audit) askEngine(ctx context.Context, target engine.Target) error {
 	docker, err := engine.Connect(ctx, target)
 	if err != nil {
 		return err
 	}
-	if e.networks, err = docker.Networks(ctx); err == nil {
-		e.installed, err = docker.Plugins(ctx)
+	if a.networks, err = docker.Networks(ctx); err == nil {
+		a.installed, err = docker.Plugins(ctx)
 	}
 	if err != nil {
 		docker.Close()
 		return err
 	}
-	e.docker = docker
+	a.docker = docker
 	return nil
 }
 
 // bridgesAsNetworks stands in for the engine's list.
-func bridgesAsNetworks() ([]engine.Network, error) {
-	snap, err := routes.ReadAssuming(nil, host.Focus{}, host.NewHistory())
-	if err != nil {
-		return nil, err
-	}
-	var networks []engine.Network
-	for _, a := range snap.Addresses {
+func bridgesAsNetworks(addresses []host.Address) (networks []engine.Network) {
+	for _, a := range addresses {
 		if !a.Container || a.Addr.IsLinkLocalUnicast() {
 			continue
 		}
@@ -126,64 +122,64 @@ func bridgesAsNetworks() ([]engine.Network, error) {
 			Subnets: []api.EngineSubnet{{Subnet: a.Subnet, Gateway: a.Addr}},
 		})
 	}
-	return networks, nil
+	return networks
 }
 
 // askPlugin takes the plugin's settings from the plugin, or else from the engine.
-func (e *exam) askPlugin(socket string) {
-	if e.plugin, e.unreachable = control.Dial(socket); e.unreachable == nil {
-		e.status, e.unreachable = e.plugin.Status()
+func (a *audit) askPlugin(socket string) {
+	if a.plugin, a.unreachable = control.Dial(socket); a.unreachable == nil {
+		a.status, a.unreachable = a.plugin.Status()
 	}
-	theirs := e.status.Settings
-	if e.unreachable != nil {
-		e.plugin = nil
-		if len(e.installed) > 0 || errors.Is(e.unreachable, fs.ErrPermission) {
-			e.Skipped = append(e.Skipped, fmt.Sprintf("the plugin's state, pools and memory: %v", e.unreachable))
+	theirs := a.status.Settings
+	if a.unreachable != nil {
+		a.plugin = nil
+		if len(a.installed) > 0 || errors.Is(a.unreachable, fs.ErrPermission) {
+			a.Skipped = append(a.Skipped, fmt.Sprintf("the plugin's state, pools and memory: %v", a.unreachable))
 		}
-		if len(e.installed) > 0 {
-			s := settings.Parse(e.installed[0].Settings)
+		if len(a.installed) > 0 {
+			s := settings.Parse(a.installed[0].Settings)
 			if theirs = (api.Settings{Exclude: s.Exclude, IgnoreRoutes: s.IgnoreRoutes, AllowOverlap: s.AllowOverlap}); s.Err != nil {
-				e.status.BadSetting = s.Err.Error()
+				a.status.BadSetting, a.status.BadNames = s.Err.Error(), s.Bad
 			}
 		}
 	}
-	e.settings.Exclude = slices.Concat(e.settings.Exclude, theirs.Exclude)
-	e.settings.IgnoreRoutes = slices.Concat(e.settings.IgnoreRoutes, theirs.IgnoreRoutes)
-	e.settings.AllowOverlap = slices.Concat(e.settings.AllowOverlap, theirs.AllowOverlap)
+	a.settings.Exclude = slices.Concat(a.settings.Exclude, theirs.Exclude)
+	a.settings.IgnoreRoutes = slices.Concat(a.settings.IgnoreRoutes, theirs.IgnoreRoutes)
+	a.settings.AllowOverlap = slices.Concat(a.settings.AllowOverlap, theirs.AllowOverlap)
 }
 
-func (e *exam) readHost() (err error) {
-	interfaces, err := net.Interfaces()
-	if err != nil {
-		return fmt.Errorf("cannot read the host's interfaces: %w", err)
-	}
-	e.links = map[string]bool{}
-	for _, i := range interfaces {
-		e.links[i.Name] = true
-	}
-	if e.snap, err = routes.ReadAssuming(nil, host.Focus{}, host.NewHistory()); err != nil {
-		return err
-	}
-	focus := host.Focus{Ignore: e.settings.IgnoreRoutes}
-	for _, n := range e.networks {
+// readHost takes a snapshot around the networks' subnets. Where the engine does
+// not show one, its bridge's address does.
+func (a *audit) readHost(addresses []host.Address) error {
+	focus, known := host.Focus{Settings: a.settings}, host.Known{}
+	for _, n := range a.networks {
+		if n.Bridge != "" {
+			known.Bridges = append(known.Bridges, n.Bridge)
+		}
 		for i := range n.Subnets {
-			n.Subnets[i] = n.Subnets[i].Completed(e.snap.Addresses)
+			n.Subnets[i] = n.Subnets[i].Completed(addresses)
 			focus.Subnets = append(focus.Subnets, n.Subnets[i].Subnet)
 		}
 	}
-	if e.snap, err = routes.Read(focus, host.NewHistory()); err != nil {
+	reading, err := routes.Read(focus)
+	if err != nil {
 		return err
 	}
-	e.Skipped = append(e.Skipped, e.snap.Skipped...)
+	a.snap = host.NewTracker().Classify(reading, known)
+	a.Skipped = append(a.Skipped, a.snap.Skipped...)
 	return nil
 }
 
-func (e *exam) found(code api.Code, severity api.Severity, message string, fix ...string) {
-	e.Findings = append(e.Findings, api.Finding{Code: code, Severity: severity, Message: message, Fix: fix})
+func (a *audit) hasLink(name string) bool {
+	return slices.ContainsFunc(a.snap.Links, func(l host.Link) bool { return l.Name == name })
 }
 
-func (e *exam) foundAt(s site, code api.Code, severity api.Severity, message string, fix ...string) {
-	e.Findings = append(e.Findings, api.Finding{Code: code, Severity: severity, Network: s.Network, Subnet: s.Subnet, Message: message, Fix: fix})
+func (a *audit) found(code api.Code, severity api.Severity, message string, fix ...string) {
+	a.Findings = append(a.Findings, api.Finding{Code: code, Severity: severity, Message: message, Fix: fix})
+}
+
+func (a *audit) foundAt(s site, code api.Code, severity api.Severity, message string, fix ...string) {
+	a.Findings = append(a.Findings, api.Finding{Code: code, Severity: severity, Network: s.Network, Subnet: s.Subnet, Message: message, Fix: fix})
 }
 
 // shellWord quotes a name for a command that someone will paste.

@@ -6,7 +6,6 @@ import (
 
 	"safe-ipam/internal/host"
 	"safe-ipam/internal/ranges"
-	"safe-ipam/routes"
 )
 
 // An evidence is a sign of a real machine inside a network's subnet.
@@ -19,18 +18,18 @@ type evidence struct {
 // shadowedPeers finds, for each site, a machine outside the host that has an
 // address in its subnet. No route shows a LAN behind the gateway, but the
 // connections that were made to it before the network existed still do.
-func (e *exam) shadowedPeers(all []site) []evidence {
+func (a *audit) shadowedPeers(all []site, listSockets func() ([]host.Socket, error), readFlows func(func(host.Flow)) error) []evidence {
 	found := make([]evidence, len(all))
-	if e.docker == nil {
+	if a.docker == nil {
 		return found // Without the engine's records, every container would be one.
 	}
 	var subnets []netip.Prefix
 	for _, s := range all {
 		subnets = append(subnets, s.Subnet)
 	}
-	covered, own, outward := ranges.Of(subnets...), e.snap.Own(), map[netip.Addr]bool{}
-	for _, a := range e.snap.Addresses {
-		outward[a.Addr] = !a.Container && !a.Addr.IsLoopback() && !covered.Contains(a.Addr)
+	covered, own, outward := ranges.Of(subnets...), a.snap.Own(), map[netip.Addr]bool{}
+	for _, at := range a.snap.Addresses {
+		outward[at.Addr] = !at.Container && !at.Addr.IsLoopback() && !covered.Contains(at.Addr)
 	}
 	note := func(addr netip.Addr, source string, sure func(site) bool) {
 		if !covered.Contains(addr) || own[addr] {
@@ -45,23 +44,23 @@ func (e *exam) shadowedPeers(all []site) []evidence {
 	always := func(site) bool { return true }
 
 	const socket = "an open TCP connection"
-	for _, o := range e.status.Obstacles {
+	for _, o := range a.status.Obstacles {
 		if o.Kind == host.KindPeer { // The plugin saw it before there was a network.
 			note(o.Prefix.Addr(), socket, always)
 		}
 	}
-	sockets, _ := routes.Sockets() // The snapshot has reported any failure.
+	sockets, _ := listSockets() // The snapshot has reported any failure.
 	for _, s := range sockets {
 		if outward[s.Local] {
 			note(s.Remote, socket, func(at site) bool { return !at.wasLikelyGiven(s.Remote) })
 		}
 	}
-	if err := routes.Flows(func(f host.Flow) {
+	if err := readFlows(func(f host.Flow) {
 		if f.Left(outward) {
 			note(f.Dst, "a tracked connection", always)
 		}
 	}); err != nil {
-		e.Skipped = append(e.Skipped, fmt.Sprintf("tracked flows: %v", err))
+		a.Skipped = append(a.Skipped, fmt.Sprintf("tracked flows: %v", err))
 	}
 	return found
 }

@@ -23,8 +23,8 @@ import (
 )
 
 // probe connects from a network to the host, and says what stops it.
-func (e *exam) probe(ctx context.Context, name string) error {
-	s, err := e.probeSite(name)
+func (a *audit) probe(ctx context.Context, name string) error {
+	s, err := a.probeSite(name)
 	if err != nil {
 		return err
 	}
@@ -34,7 +34,7 @@ func (e *exam) probe(ctx context.Context, name string) error {
 	}
 	attempt := fmt.Sprintf("a connection from %s to this host at %s", from, s.Gateway)
 	if outcome.Err == nil {
-		e.Probe = fmt.Sprintf("network %s: %s works", s.Network, attempt)
+		a.Probe = fmt.Sprintf("network %s: %s works", s.Network, attempt)
 		return nil
 	}
 
@@ -43,42 +43,42 @@ func (e *exam) probe(ctx context.Context, name string) error {
 	case err != nil:
 		return err
 	case way.Link != s.Bridge:
-		fix := e.move(s)
-		if rule, captured := e.detour(s, from, way); captured {
+		fix := a.move(s)
+		if rule, captured := a.detour(s, from, way); captured {
 			command, _ := rule.Bypass(s.Subnet)
 			fix = []string{"sudo " + command}
 		}
-		e.foundAt(s, api.ProbeRouting, api.Error, fmt.Sprintf("%s fails because of routing: the host %s, not to %s", attempt, describe(s, way), s.Bridge), fix...)
+		a.foundAt(s, api.ProbeRouting, api.Error, fmt.Sprintf("%s fails because of routing: the host %s, not to %s", attempt, describe(s, way), s.Bridge), fix...)
 	case !outcome.Resolved:
-		e.foundAt(s, api.ProbeLink, api.Error,
+		a.foundAt(s, api.ProbeLink, api.Error,
 			fmt.Sprintf("%s fails before it is sent: the host does not answer on %s, which is down or filters ARP", attempt, s.Bridge),
 			"sudo ip link set "+shellWord(s.Bridge)+" up")
 	default:
-		e.foundAt(s, api.ProbeFirewall, api.Error,
-			fmt.Sprintf("%s is stopped by the host's firewall, %s; use the line for your firewall", attempt, e.trust(ctx, s)), firewallFixes(s)...)
+		a.foundAt(s, api.ProbeFirewall, api.Error,
+			fmt.Sprintf("%s is stopped by the host's firewall, %s; use the line for your firewall", attempt, a.trust(ctx, s)), firewallFixes(s)...)
 	}
 	return nil
 }
 
-func (e *exam) probeSite(name string) (site, error) {
-	i := slices.IndexFunc(e.networks, func(n engine.Network) bool {
+func (a *audit) probeSite(name string) (site, error) {
+	i := slices.IndexFunc(a.networks, func(n engine.Network) bool {
 		return n.Name == name || len(name) >= 12 && strings.HasPrefix(n.ID, name)
 	})
 	switch {
 	case os.Geteuid() != 0:
 		return site{}, errors.New("it needs root, to make a network namespace")
-	case e.docker == nil:
+	case a.docker == nil:
 		return site{}, errors.New("it needs Docker, to know which addresses are free")
 	case i < 0:
 		return site{}, fmt.Errorf("no network with addresses is named %s; see 'docker network ls'", text.Quote(name))
-	case !e.links[e.networks[i].Bridge]:
+	case !a.hasLink(a.networks[i].Bridge):
 		return site{}, fmt.Errorf("network %s has no bridge on this host, so no direct way to it; a macvlan network never has", text.Quote(name))
 	}
-	all := slices.DeleteFunc(sites(e.networks[i]), func(s site) bool { return !s.Gateway.IsValid() })
+	all := slices.DeleteFunc(sites(a.networks[i]), func(s site) bool { return !s.Gateway.IsValid() })
 	if len(all) == 0 {
 		return site{}, fmt.Errorf("the host has no address on network %s", text.Quote(name))
 	}
-	return slices.MinFunc(all, func(a, b site) int { return a.Subnet.Addr().BitLen() - b.Subnet.Addr().BitLen() }), nil
+	return slices.MinFunc(all, func(s, t site) int { return s.Subnet.Addr().BitLen() - t.Subnet.Addr().BitLen() }), nil
 }
 
 func connect(ctx context.Context, s site) (from netip.Addr, _ guest.Outcome, _ error) {
@@ -104,8 +104,8 @@ func connect(ctx context.Context, s site) (from netip.Addr, _ guest.Outcome, _ e
 }
 
 // trust says whom the firewall does let in, by trying from docker0.
-func (e *exam) trust(ctx context.Context, s site) string {
-	if standard, err := e.probeSite("bridge"); err == nil && s.Network != "bridge" {
+func (a *audit) trust(ctx context.Context, s site) string {
+	if standard, err := a.probeSite("bridge"); err == nil && s.Network != "bridge" {
 		if _, outcome, err := connect(ctx, standard); err == nil && outcome.Err == nil {
 			return fmt.Sprintf("which trusts %s but not %s", standard.Bridge, s.Bridge)
 		}

@@ -39,7 +39,7 @@ type Engine struct {
 
 // Connect reaches the engine that the docker command would.
 func Connect(ctx context.Context, target Target) (*Engine, error) {
-	options, err := target.options()
+	options, err := target.clientOptions()
 	if err != nil {
 		return nil, err
 	}

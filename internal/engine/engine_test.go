@@ -20,7 +20,8 @@ func TestConfinement(t *testing.T) {
 			_, _ = fmt.Fprint(w, info)
 		}))
 		defer server.Close()
-		e, err := Connect(t.Context(), Target{Host: strings.Replace(server.URL, "http", "tcp", 1)})
+		t.Setenv("DOCKER_HOST", strings.Replace(server.URL, "http", "tcp", 1))
+		e, err := Connect(t.Context(), NewTarget())
 		if err != nil {
 			t.Fatal(err)
 		}

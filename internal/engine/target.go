@@ -2,71 +2,84 @@ package engine
 
 import (
 	"cmp"
-	"crypto/sha256"
-	"encoding/json"
 	"fmt"
 	"os"
 	"path/filepath"
 	"strings"
 
+	"github.com/docker/cli/cli/config"
+	"github.com/docker/cli/cli/context"
+	"github.com/docker/cli/cli/context/docker"
+	"github.com/docker/cli/cli/context/store"
+	"github.com/docker/cli/cli/flags"
+	"github.com/docker/cli/opts"
 	"github.com/moby/moby/client"
+	"github.com/spf13/pflag"
 
 	"safe-ipam/internal/text"
 )
 
-// A Target holds the docker command's flags that choose an engine. What is
-// empty comes from the environment and the docker command's configuration.
+// A Target chooses an engine as the docker command does: by its global flags,
+// the environment and the current context.
+//
+// docker/cli's command package would do all of this, but it brings gRPC and the
+// OpenTelemetry exporters, which nearly double the size of the driver.
 type Target struct {
-	Host, Context, ConfigDir string
+	// Flags are the docker command's. Left unparsed, they follow the environment.
+	Flags   *pflag.FlagSet
+	options *flags.ClientOptions
 }
 
-func (t Target) options() ([]client.Opt, error) {
-	home, _ := os.UserHomeDir()
-	dir := cmp.Or(t.ConfigDir, os.Getenv("DOCKER_CONFIG"), filepath.Join(home, ".docker"))
-	host, name := t.Host, t.Context
-	if host == "" && name == "" {
-		host, name = os.Getenv("DOCKER_HOST"), cmp.Or(os.Getenv("DOCKER_CONTEXT"), currentContext(dir))
-	}
-
-	tls := client.WithTLSClientConfigFromEnv()
-	if host == "" && name != "" && name != "default" {
-		id := fmt.Sprintf("%x", sha256.Sum256([]byte(name)))
-		var meta struct {
-			Endpoints struct{ Docker struct{ Host string } }
-		}
-		if err := readJSON(filepath.Join(dir, "contexts", "meta", id, "meta.json"), &meta); err != nil {
-			return nil, fmt.Errorf("context %s cannot be read (%w); see 'docker context ls'", text.Quote(name), err)
-		}
-		host = meta.Endpoints.Docker.Host
-		if certs := filepath.Join(dir, "contexts", "tls", id, "docker"); existing(certs) != "" {
-			tls = client.WithTLSClientConfig(existing(certs, "ca.pem"), existing(certs, "cert.pem"), existing(certs, "key.pem"))
-		}
-	}
-	if strings.HasPrefix(host, "ssh://") {
-		return nil, fmt.Errorf("%s is another machine, and safe-ipam reads the routes of this one; run it there", text.Quote(host))
-	}
-	return []client.Opt{tls, client.WithHost(cmp.Or(host, client.DefaultDockerHost))}, nil
+// NewTarget returns a target with no flag set.
+func NewTarget() Target {
+	t := Target{pflag.NewFlagSet("docker", pflag.ContinueOnError), flags.NewClientOptions()}
+	t.options.InstallFlags(t.Flags)
+	return t
 }
 
-func currentContext(dir string) string {
-	var config struct{ CurrentContext string }
-	_ = readJSON(filepath.Join(dir, "config.json"), &config) // The docker command goes on without it, too.
-	return config.CurrentContext
-}
-
-func readJSON[T any](path string, into *T) error {
-	b, err := os.ReadFile(path)
+func (t Target) clientOptions() ([]client.Opt, error) {
+	endpoint, err := t.endpoint()
 	if err != nil {
-		return err
+		return nil, err
 	}
-	return json.Unmarshal(b, into)
+	if strings.HasPrefix(endpoint.Host, "ssh://") {
+		return nil, fmt.Errorf("%s is another machine, and safe-ipam reads the routes of this one; run it there", text.Quote(endpoint.Host))
+	}
+	return endpoint.ClientOpts()
 }
 
-// existing joins a path, and returns "" if nothing is there.
-func existing(parts ...string) string {
-	path := filepath.Join(parts...)
-	if _, err := os.Stat(path); err != nil {
-		return ""
+func (t Target) endpoint() (endpoint docker.Endpoint, err error) {
+	o := t.options
+	o.SetDefaultOptions(t.Flags)
+	host, name := cmp.Or(append(o.Hosts, os.Getenv(client.EnvOverrideHost))...), o.Context
+	if name == "" && host == "" {
+		file, _ := config.Load(o.ConfigDir) // The docker command goes on without it, too.
+		name = cmp.Or(os.Getenv("DOCKER_CONTEXT"), file.CurrentContext)
 	}
-	return path
+	if name != "" && name != "default" {
+		if endpoint, err = storedEndpoint(o.ConfigDir, name); err != nil {
+			err = fmt.Errorf("context %s cannot be read (%w); see 'docker context ls'", text.Quote(name), err)
+		}
+		return endpoint, err
+	}
+
+	if endpoint.Host, err = opts.ParseHost(o.TLS, host); err == nil && o.TLS {
+		endpoint.SkipTLSVerify = o.TLSOptions.InsecureSkipVerify
+		endpoint.TLSData, err = context.TLSDataFromFiles(o.TLSOptions.CAFile, o.TLSOptions.CertFile, o.TLSOptions.KeyFile)
+	}
+	return endpoint, err
+}
+
+func storedEndpoint(configDir, name string) (docker.Endpoint, error) {
+	contexts := store.New(filepath.Join(configDir, "contexts"),
+		store.NewConfig(nil, store.EndpointTypeGetter(docker.DockerEndpoint, func() any { return &docker.EndpointMeta{} })))
+	stored, err := contexts.GetMetadata(name)
+	if err != nil {
+		return docker.Endpoint{}, err
+	}
+	meta, err := docker.EndpointFromContext(stored)
+	if err != nil {
+		return docker.Endpoint{}, err
+	}
+	return docker.WithTLSData(contexts, name, meta)
 }

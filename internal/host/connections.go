@@ -1,105 +1,101 @@
 package host
 
 import (
+	"cmp"
 	"maps"
 	"net/netip"
 	"slices"
+	"time"
 
 	"safe-ipam/internal/ranges"
 )
 
-// networkFinder finds the container network around an address.
-type networkFinder struct {
-	subnets map[netip.Prefix]bool
+// Sockets, and flows for up to five days, outlive the container network that
+// they belong to, and then look like peers behind the gateway. So a connection
+// is judged once, when a sample first sees it: it is a container's if its far
+// end is in a network that existed at any time since the sample before. Ignoring
+// the whole subnet instead would hide the real machines that turn up there later.
+
+// A pass is what one look at all sockets, or at all flows, found. Its maps do not
+// change once the tracker has it.
+type pass struct {
+	started time.Time
+	// subnets gives each connection's container subnet, invalid if it has none.
+	subnets map[uint64]netip.Prefix
+	// lingering holds those subnets, less the ones that safe-ipam has granted.
+	lingering map[netip.Prefix]bool
+}
+
+func newPass(started time.Time) pass {
+	return pass{started, map[uint64]netip.Prefix{}, map[netip.Prefix]bool{}}
+}
+
+func (p pass) note(connection uint64, subnet netip.Prefix, granted *subnetIndex) {
+	if p.subnets[connection] = subnet; subnet.IsValid() && !granted.has[subnet] {
+		p.lingering[subnet] = true
+	}
+}
+
+// A subnetIndex finds the subnet around an address.
+type subnetIndex struct {
+	has     map[netip.Prefix]bool
 	lengths []int
 }
 
-func (f *networkFinder) add(p netip.Prefix) {
-	f.subnets[p] = true
-	if !slices.Contains(f.lengths, p.Bits()) {
-		f.lengths = append(f.lengths, p.Bits())
-	}
-}
-
-func (f *networkFinder) around(addr netip.Addr) (netip.Prefix, bool) {
-	for _, bits := range f.lengths {
-		if p, err := addr.Prefix(bits); err == nil && f.subnets[p] {
-			return p, true
+func indexOf(subnets []netip.Prefix) *subnetIndex {
+	index := &subnetIndex{has: make(map[netip.Prefix]bool, len(subnets))}
+	for _, p := range subnets {
+		if index.has[p] = true; !slices.Contains(index.lengths, p.Bits()) {
+			index.lengths = append(index.lengths, p.Bits())
 		}
 	}
-	return netip.Prefix{}, false
+	return index
 }
 
-// networksSince returns the container networks that existed at any time since
-// the given tick, and forgets those that no reading needs any more.
-func (h *History) networksSince(tick uint64) *networkFinder {
-	f := &networkFinder{subnets: map[netip.Prefix]bool{}}
-	for p, seen := range h.networks {
-		if seen >= tick {
-			f.add(p)
-		} else if seen < min(h.sockets.started, h.flows.started) {
-			delete(h.networks, p)
+// around returns the invalid prefix if there is none.
+func (index *subnetIndex) around(addr netip.Addr) netip.Prefix {
+	for _, bits := range index.lengths {
+		if p, _ := addr.Prefix(bits); index.has[p] {
+			return p
 		}
 	}
-	for p := range h.held {
-		f.add(p)
-	}
-	return f
+	return netip.Prefix{}
 }
 
-// sighted notes the networks that a snapshot shows.
-func (h *History) sighted(snap *Snapshot) {
-	for _, p := range snap.Networks() {
-		h.networks[p] = h.clock
+// networksSince returns the other drivers' networks, and the released ones, that
+// existed at any time since then.
+func (t *Tracker) networksSince(then time.Time) (subnets []netip.Prefix) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for p, seen := range t.networks {
+		if !seen.Before(then) {
+			subnets = append(subnets, p)
+		}
 	}
+	return subnets
 }
 
-// livePeers returns the remote ends of sockets that lead off the host.
-func (h *History) livePeers(started uint64, sockets []Socket, snap *Snapshot) []netip.Addr {
-	own := snap.Own()
-	sockets = slices.DeleteFunc(sockets, func(s Socket) bool {
-		return !own[s.Local] || own[s.Remote] || s.Remote.IsLoopback() || linkLocal6(s.Remote)
-	})
-
-	h.mu.Lock()
-	defer h.mu.Unlock()
-	h.sighted(snap)
-	now := reading{started: started, verdicts: make(map[uint64]bool, len(sockets)), haunted: map[netip.Prefix]bool{}}
-	var recent *networkFinder // Made only when there is a new socket to judge.
+// livePeers returns the remote ends of the sockets that lead off the host, and
+// notes each socket in now.
+func (t *Tracker) livePeers(sockets []Socket, snap *Snapshot, granted *subnetIndex, now pass) []netip.Addr {
+	t.mu.Lock()
+	before := t.sockets
+	t.mu.Unlock()
+	own, others := snap.Own(), indexOf(append(t.networksSince(before.started), snap.Networks()...))
 	peers := map[netip.Addr]bool{}
 	for _, s := range sockets {
-		container, known := h.sockets.verdicts[s.Cookie]
-		if !known {
-			if recent == nil {
-				recent = h.networksSince(h.sockets.started)
-			}
-			var subnet netip.Prefix
-			if subnet, container = recent.around(s.Remote); container {
-				now.haunted[subnet] = true
-			}
-		} else if container {
-			h.sockets.passOn(&now, s.Remote)
+		if !own[s.Local] || own[s.Remote] || s.Remote.IsLoopback() || linkLocal6(s.Remote) {
+			continue
 		}
-		now.verdicts[s.Cookie] = container
-		if !container {
+		subnet, judged := before.subnets[s.Cookie]
+		if !judged {
+			subnet = cmp.Or(granted.around(s.Remote), others.around(s.Remote))
+		}
+		if now.note(s.Cookie, subnet, granted); !subnet.IsValid() {
 			peers[s.Remote] = true
 		}
 	}
-	// Of two surveys that overlap in time, the later one's findings stand.
-	if started > h.sockets.started {
-		h.sockets = now
-	}
 	return slices.SortedFunc(maps.Keys(peers), netip.Addr.Compare)
-}
-
-// passOn carries the haunted subnet around addr over to the next reading.
-func (r *reading) passOn(next *reading, addr netip.Addr) {
-	for bits := addr.BitLen(); bits > 0; bits-- {
-		if p, _ := addr.Prefix(bits); r.haunted[p] {
-			next.haunted[p] = true
-			return
-		}
-	}
 }
 
 // PeerRange returns the range by which a peer is remembered, so that memory
@@ -111,17 +107,17 @@ func PeerRange(addr netip.Addr) netip.Prefix {
 	return ranges.Widen(ranges.Single(addr), 64)
 }
 
-// Outsiders returns the ranges inside areas that hold the outside end of a
-// tracked flow. It calls read once, to stream the flows. Snap supplies the
-// host's addresses, and need not be fresh.
-func (h *History) Outsiders(snap *Snapshot, areas *ranges.Set, read func(func(Flow)) error) ([]netip.Prefix, error) {
+// LearnFlows returns the ranges inside areas that hold the outside end of a
+// tracked flow. It calls read once, to stream the flows. Snap is the last that
+// Learn returned, and need not be fresh.
+func (t *Tracker) LearnFlows(snap *Snapshot, known Known, areas *ranges.Set, read func(func(Flow)) error) ([]netip.Prefix, error) {
 	const maxFound = 4096
-	now := reading{started: h.tick(), verdicts: map[uint64]bool{}, haunted: map[netip.Prefix]bool{}}
-	h.mu.Lock()
-	h.sighted(snap)
-	before := h.flows
-	recent := h.networksSince(before.started)
-	h.mu.Unlock()
+	now := newPass(time.Now())
+	t.mu.Lock()
+	before := t.flows
+	t.mu.Unlock()
+	// All of them count, since snap may lack some that are older than the last pass.
+	granted, others := indexOf(known.Subnets), indexOf(append(t.networksSince(time.Time{}), snap.Networks()...))
 
 	own, networks := snap.Own(), ranges.Of(snap.Networks()...)
 	found := map[netip.Prefix]netip.Addr{}
@@ -130,28 +126,23 @@ func (h *History) Outsiders(snap *Snapshot, areas *ranges.Set, read func(func(Fl
 		if !ok || !areas.Contains(end) {
 			return
 		}
-		if subnet, ok := recent.around(end); ok {
-			now.verdicts[uint64(f.ID)], now.haunted[subnet] = true, true
-		} else if before.verdicts[uint64(f.ID)] {
-			now.verdicts[uint64(f.ID)] = true
-			before.passOn(&now, end)
+		if subnet := cmp.Or(granted.around(end), others.around(end), before.subnets[uint64(f.ID)]); subnet.IsValid() {
+			now.note(uint64(f.ID), subnet, granted)
 		} else if len(found) < maxFound {
 			found[PeerRange(end)] = end
 		}
 	})
+	meanwhile := indexOf(t.networksSince(now.started))
+	maps.DeleteFunc(found, func(_ netip.Prefix, end netip.Addr) bool { return meanwhile.around(end).IsValid() })
 
-	h.mu.Lock()
-	defer h.mu.Unlock()
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	defer t.forget()
 	if err != nil {
-		h.flows.started = now.started // Or networks would pile up where there is no conntrack.
+		t.flows.started = now.started // Or networks would pile up where there is no conntrack.
 		return nil, err
 	}
-	h.flows = now
-	recent = h.networksSince(now.started) // A network may have appeared meanwhile.
-	maps.DeleteFunc(found, func(_ netip.Prefix, end netip.Addr) bool {
-		_, container := recent.around(end)
-		return container
-	})
+	t.flows = now
 	return slices.Collect(maps.Keys(found)), nil
 }
 

@@ -6,18 +6,20 @@ import (
 	"slices"
 
 	"safe-ipam/internal/ranges"
+	"safe-ipam/internal/settings"
 )
 
-// A Focus says which routes and peers a survey must keep. A router can hold a
+// A Focus says which routes and peers a reading must keep. A router can hold a
 // million, and one wide pin can overlap most of them.
 type Focus struct {
-	// Subnets are about to be judged. For each, the survey keeps enough of what
+	// Settings pass into the snapshot, and a decision takes them from there. So
+	// none can rest on a snapshot that was taken for other pools.
+	Settings settings.Settings
+	// Subnets are about to be judged. For each, the reading keeps enough of what
 	// overlaps it to refuse it and to say why.
 	Subnets []netip.Prefix
 	// Areas are where blocks come from. Everything in them is accounted for.
 	Areas []netip.Prefix
-	// Ignore is IGNORE_ROUTES.
-	Ignore []netip.Prefix
 	// Elsewhere is how many other obstacles to keep, for display.
 	Elsewhere int
 }
@@ -28,8 +30,8 @@ const (
 	maxBulk      = 1 << 14
 )
 
-// A keeper applies a Focus to a stream of obstacles.
-type keeper struct {
+// A filter applies a Focus to a stream of obstacles.
+type filter struct {
 	focus          Focus
 	subnets, areas *ranges.Set
 	perSubnet      []int
@@ -42,8 +44,8 @@ type keeper struct {
 	bulk4, bulk6 cover
 }
 
-func newKeeper(focus Focus) *keeper {
-	return &keeper{
+func newFilter(focus Focus) *filter {
+	return &filter{
 		focus:     focus,
 		subnets:   ranges.Of(focus.Subnets...),
 		areas:     ranges.Of(focus.Areas...),
@@ -53,64 +55,60 @@ func newKeeper(focus Focus) *keeper {
 	}
 }
 
-func (k *keeper) always(o Obstacle) {
-	k.obstacles = append(k.obstacles, o)
+func (f *filter) always(o Obstacle) {
+	f.obstacles = append(f.obstacles, o)
 }
 
 // skips reports whether nothing wants an obstacle at p, and counts it if so.
-func (k *keeper) skips(p netip.Prefix) bool {
-	if k.elsewhere < k.focus.Elsewhere || k.areas.Overlaps(p) || k.subnets.Overlaps(p) {
+func (f *filter) skips(p netip.Prefix) bool {
+	if f.elsewhere < f.focus.Elsewhere || f.areas.Overlaps(p) || f.subnets.Overlaps(p) {
 		return false
 	}
-	k.omitted++
+	f.omitted++
 	return true
 }
 
-func (k *keeper) offer(o Obstacle) {
-	inAreas := k.areas.Overlaps(o.Prefix)
+func (f *filter) offer(o Obstacle) {
+	inAreas := f.areas.Overlaps(o.Prefix)
 	switch {
-	case k.wantedBySubnet(o.Prefix):
-	case inAreas && k.inAreas < maxInAreas:
-		k.inAreas++
-	case !inAreas && k.elsewhere < k.focus.Elsewhere:
-		k.elsewhere++
+	case f.wantedBySubnet(o.Prefix):
+	case inAreas && f.inAreas < maxInAreas:
+		f.inAreas++
+	case !inAreas && f.elsewhere < f.focus.Elsewhere:
+		f.elsewhere++
 	default:
-		k.omitted++
+		f.omitted++
 		if inAreas && o.Prefix.Addr().Is4() {
-			k.bulk4.add(o.Prefix)
+			f.bulk4.add(o.Prefix)
 		} else if inAreas {
-			k.bulk6.add(o.Prefix)
+			f.bulk6.add(o.Prefix)
 		}
 		return
 	}
-	k.always(o)
+	f.always(o)
 }
 
-func (k *keeper) wantedBySubnet(p netip.Prefix) (wanted bool) {
-	if !k.subnets.Overlaps(p) {
+func (f *filter) wantedBySubnet(p netip.Prefix) (wanted bool) {
+	if !f.subnets.Overlaps(p) {
 		return false
 	}
 	filled := false
-	for i, subnet := range k.focus.Subnets {
-		if k.perSubnet[i] < maxPerSubnet && subnet.Overlaps(p) {
-			k.perSubnet[i]++
-			wanted, filled = true, filled || k.perSubnet[i] == maxPerSubnet
+	for i, subnet := range f.focus.Subnets {
+		if f.perSubnet[i] < maxPerSubnet && subnet.Overlaps(p) {
+			f.perSubnet[i]++
+			wanted, filled = true, filled || f.perSubnet[i] == maxPerSubnet
 		}
 	}
 	if filled {
 		var open []netip.Prefix
-		for i, subnet := range k.focus.Subnets {
-			if k.perSubnet[i] < maxPerSubnet {
+		for i, subnet := range f.focus.Subnets {
+			if f.perSubnet[i] < maxPerSubnet {
 				open = append(open, subnet)
 			}
 		}
-		k.subnets = ranges.Of(open...)
+		f.subnets = ranges.Of(open...)
 	}
 	return wanted
-}
-
-func (k *keeper) result() (obstacles []Obstacle, bulk []netip.Prefix, omitted int) {
-	return k.obstacles, append(k.bulk4.prefixes, k.bulk6.prefixes...), k.omitted
 }
 
 // A cover holds any number of prefixes of one family in bounded space, by

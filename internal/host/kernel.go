@@ -44,6 +44,12 @@ type Route struct {
 	Implicit bool
 }
 
+// Routine reports whether the route is one that comes and goes with every
+// container's port, or that only repeats an address.
+func (r *Route) Routine() bool {
+	return r.Implicit && (r.Action == Deliver || linkLocal6(r.Dst.Addr()))
+}
+
 // A Way is where the kernel would send a packet. Link is empty if it would not.
 type Way struct {
 	Link  string
@@ -76,11 +82,10 @@ type Flow struct {
 	Handshaken         bool // a TCP handshake was completed
 }
 
-// An Event is one change announced by the kernel. At most one of the pointers
-// is set, and none for a change of a rule or a nexthop object.
+// An Event is a change of a link or of an address, as the kernel announces it.
+// At most one of the pointers is set.
 type Event struct {
 	Link    *Link
 	Address *LinkAddress
-	Route   *Route
 	Removed bool
 }

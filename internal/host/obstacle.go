@@ -1,5 +1,6 @@
 // Package host describes a host's network state as plain values, and holds the
-// rules that say which parts of it are obstacles. It never reads the kernel.
+// rules that say which parts of it are obstacles, and which are Docker's own. It
+// never reads the kernel.
 package host
 
 import (
@@ -16,7 +17,8 @@ import (
 // A Kind says why a range is in use.
 type Kind string
 
-// The kinds of obstacle. A flow is only ever remembered.
+// The kinds of obstacle. A flow is only ever remembered, and the last two are
+// not seen on the host but known beforehand.
 const (
 	KindGateway   Kind = "gateway"
 	KindInterface Kind = "interface"
@@ -27,6 +29,8 @@ const (
 	KindIPsec     Kind = "ipsec"
 	KindPeer      Kind = "peer"
 	KindFlow      Kind = "flow"
+	KindExclude   Kind = "exclude"
+	KindReserved  Kind = "reserved" // for loopback or multicast
 )
 
 // rank orders kinds by how well they explain a refusal.
@@ -39,11 +43,6 @@ func (k Kind) rank() int {
 // Ignorable reports whether IGNORE_ROUTES applies to this kind.
 func (k Kind) Ignorable() bool {
 	return k == KindRoute || k == KindRule || k == KindIPsec
-}
-
-// FromTable reports whether obstacles of this kind come from the routing table.
-func (k Kind) FromTable() bool {
-	return k == KindGateway || k == KindRoute || k == KindNextHop
 }
 
 // The routing tables that the kernel gives a meaning.
@@ -87,6 +86,13 @@ func (o Obstacle) String() string {
 		what = "the IPsec policy for " + o.Prefix.String()
 	case KindPeer:
 		what = "the live peer " + o.Prefix.Addr().String()
+	case KindExclude:
+		what = o.Prefix.String() + " in EXCLUDE"
+	case KindReserved:
+		what = "the loopback space " + o.Prefix.String()
+		if o.Prefix.Addr().IsMulticast() {
+			what = "the multicast space " + o.Prefix.String()
+		}
 	default:
 		what = "traffic with " + o.Prefix.String()
 	}
@@ -111,6 +117,12 @@ func (o Obstacle) Source() string {
 		where = append(where, fmt.Sprintf("table %d", o.Table))
 	}
 	return strings.Join(where, ", ")
+}
+
+// Scoped reports whether the obstacle is IPv6 link-local. Every link has that
+// space to itself, so no network can hide it.
+func (o Obstacle) Scoped() bool {
+	return linkLocal6(o.Prefix.Addr())
 }
 
 // Bypass returns the command that keeps subnet's traffic in the main table, if
@@ -147,55 +159,6 @@ func Overlapping(obstacles []Obstacle, p netip.Prefix) []Obstacle {
 	}
 	slices.SortFunc(found, Compare)
 	return found
-}
-
-// An Address is an address of one of the host's interfaces.
-type Address struct {
-	Addr netip.Addr `json:"address"`
-	// Subnet is the on-link range, or the far end of a point-to-point link.
-	Subnet    netip.Prefix `json:"subnet"`
-	Link      string       `json:"link"`
-	Container bool         `json:"container,omitempty"`
-}
-
-// A Snapshot is what the host was using at one moment.
-type Snapshot struct {
-	Obstacles []Obstacle
-	// Bulk covers the obstacles in the focus's areas that were too many to keep
-	// one by one. It may cover more than they do, so it never refuses a pin.
-	Bulk []netip.Prefix
-	// Omitted counts the obstacles that are not in Obstacles.
-	Omitted int
-	// Waived holds what is no obstacle but still matters: whatever
-	// IGNORE_ROUTES matched, and pieces of a default route.
-	Waived []Obstacle
-	// Detours are the policy rules that come before the main table.
-	Detours   []Obstacle
-	Addresses []Address
-	// Uplinks are the subnets of the interfaces with a default route.
-	Uplinks []netip.Prefix
-	// Skipped says which sources could not be read, and why.
-	Skipped []string
-}
-
-// Networks returns the subnets of the container bridges.
-func (s *Snapshot) Networks() []netip.Prefix {
-	var subnets []netip.Prefix
-	for _, a := range s.Addresses {
-		if a.Container && !linkLocal6(a.Addr) {
-			subnets = append(subnets, a.Subnet)
-		}
-	}
-	return subnets
-}
-
-// Own returns the host's addresses.
-func (s *Snapshot) Own() map[netip.Addr]bool {
-	own := make(map[netip.Addr]bool, len(s.Addresses))
-	for _, a := range s.Addresses {
-		own[a.Addr] = true
-	}
-	return own
 }
 
 // Private returns the address space that the internet does not route, and that

@@ -5,17 +5,16 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/host"
+	"safe-ipam/internal/settings"
 	"safe-ipam/ipam"
 )
 
 // Pick implements api.Advisor.
 func (s *Service) Pick(req api.PickRequest) (verdict api.Verdict, err error) {
-	err = s.onHost(
-		func(a *ipam.Allocator) host.Focus { return a.Focus() },
-		func(a *ipam.Allocator, snap *host.Snapshot) error {
-			verdict = a.Pick(req, snap)
-			return nil
-		})
+	err = s.onHost(focusOn(), func(a *ipam.Allocator, snap *host.Snapshot) error {
+		verdict = a.Pick(req, snap)
+		return nil
+	})
 	return verdict, err
 }
 
@@ -28,31 +27,28 @@ func (s *Service) Check(pins []api.Pin) ([]api.Verdict, error) {
 			verdicts[i].Refusal = err.Error()
 		}
 	}
-	return verdicts, s.onHost(
-		func(a *ipam.Allocator) host.Focus { return a.Focus(requests...) },
-		func(a *ipam.Allocator, snap *host.Snapshot) error {
-			for i, req := range requests {
-				if verdicts[i].Refusal == "" {
-					verdicts[i] = a.Check(req, snap)
-				}
+	return verdicts, s.onHost(focusOn(requests...), func(a *ipam.Allocator, snap *host.Snapshot) error {
+		for i, req := range requests {
+			if verdicts[i].Refusal == "" {
+				verdicts[i] = a.Check(req, snap)
 			}
-			return nil
-		})
+		}
+		return nil
+	})
 }
 
 // Status implements api.Advisor. It answers even when the state cannot be read,
 // because that is when people ask.
 func (s *Service) Status() (status api.Status, err error) {
-	err = s.onHost(
-		func(a *ipam.Allocator) host.Focus {
-			focus := a.SampleFocus()
-			focus.Elsewhere = 256
-			return focus
-		},
-		func(a *ipam.Allocator, snap *host.Snapshot) error {
-			status = a.Status(snap)
-			return nil
-		})
+	everything := func(a *ipam.Allocator, s settings.Settings) host.Focus {
+		focus := a.SampleFocus(s)
+		focus.Elsewhere = 256
+		return focus
+	}
+	err = s.onHost(everything, func(a *ipam.Allocator, snap *host.Snapshot) error {
+		status = a.Status(snap)
+		return nil
+	})
 	if errors.As(err, new(stateError)) {
 		problem := err.Error()
 		status, err = New(s.settings, "", s.log).Status()

@@ -2,9 +2,11 @@ package service
 
 import (
 	"net/netip"
+	"slices"
 
 	"github.com/sirupsen/logrus"
 
+	"safe-ipam/internal/api"
 	"safe-ipam/internal/host"
 	"safe-ipam/ipam"
 )
@@ -12,8 +14,8 @@ import (
 // A collisionLog warns once of each collision, and says when it has cleared. The
 // zero value is ready to use.
 type collisionLog struct {
-	// open holds the obstacle that each warning named.
-	open map[collisionKey]host.Obstacle
+	// open holds the collision that each warning named.
+	open map[collisionKey]ipam.Collision
 }
 
 // A link that brings several colliding routes is still one cause.
@@ -22,21 +24,36 @@ type collisionKey struct {
 	link   string
 }
 
+// collisions judges networks that exist, and returns the gravest conflict of
+// each with each link.
+func collisions(networks []ipam.Network, snap *host.Snapshot) map[collisionKey]ipam.Collision {
+	// A network tolerates what it was allowed to overlap, and not what came later.
+	view := ipam.View{Settings: snap.Settings, Obstacles: snap.Obstacles}
+	view.Settings.AllowOverlap = nil
+	found := map[collisionKey]ipam.Collision{}
+	for _, n := range networks {
+		for _, c := range slices.Backward(ipam.Judge(n, view)) {
+			// A peer inside a network was there first, so it too was allowed.
+			if !c.Lifted && c.Code != api.PeerShadowed {
+				found[collisionKey{c.Subnet, c.With.Link}] = c
+			}
+		}
+	}
+	return found
+}
+
 // update takes all the collisions that there are now.
-func (l *collisionLog) update(log logrus.FieldLogger, collisions []ipam.Collision) {
-	now := map[collisionKey]host.Obstacle{}
-	for _, c := range collisions {
-		key := collisionKey{c.Subnet, c.With.Link}
-		first, known := l.open[key]
-		if !known {
-			first = c.With
+func (l *collisionLog) update(log logrus.FieldLogger, now map[collisionKey]ipam.Collision) {
+	for key, c := range now {
+		if first, known := l.open[key]; known {
+			now[key] = first
+		} else {
 			log.Warnf("network %s now collides with %s, so one of them is unreachable; the network is left as it is: create it again to move it, and see 'safe-ipam doctor'", c.Subnet, c.With)
 		}
-		now[key] = first
 	}
-	for key, with := range l.open {
+	for key, c := range l.open {
 		if _, still := now[key]; !still {
-			log.Infof("network %s no longer collides with %s", key.subnet, with)
+			log.Infof("network %s no longer collides with %s", c.Subnet, c.With)
 		}
 	}
 	l.open = now

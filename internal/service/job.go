@@ -12,15 +12,15 @@ import (
 // to the processor time that it took. So it is prompt on a small host, and cheap
 // on a large one however often it is kicked.
 type job struct {
-	work func()
+	// settle is the time from a kick to the run, in which a burst of changes can end.
+	settle time.Duration
 	// rest is the pause after a run, as a multiple of its cost.
-	rest             time.Duration
-	minRest, maxRest time.Duration
-	kicks            chan struct{}
+	rest  time.Duration
+	kicks chan struct{}
 }
 
-func newJob(work func(), rest, minRest, maxRest time.Duration) *job {
-	return &job{work: work, rest: rest, minRest: minRest, maxRest: maxRest, kicks: make(chan struct{}, 1)}
+func newJob(settle, rest time.Duration) *job {
+	return &job{settle, rest, make(chan struct{}, 1)}
 }
 
 // kick asks for a run that starts after now. It never blocks.
@@ -31,14 +31,25 @@ func (j *job) kick() {
 	}
 }
 
-func (j *job) run(ctx context.Context) {
-	for {
+// run does the work at once, and again until ctx ends. Unkicked, it does so each
+// minute, or as rarely as it takes to stay within a 2,000th of a core. The
+// context that work gets lasts until the next run.
+func (j *job) run(ctx context.Context, work func(context.Context)) {
+	for ctx.Err() == nil {
+		round, end := context.WithCancel(ctx)
+		took := cost(func() { work(round) })
+		sleep(ctx, j.rest*took)
 		select {
 		case <-ctx.Done():
-			return
+		case <-time.After(max(time.Minute, 2000*took)):
 		case <-j.kicks:
+			sleep(ctx, j.settle)
 		}
-		sleep(ctx, min(max(j.rest*cost(j.work), j.minRest), j.maxRest))
+		end()
+		select {
+		case <-j.kicks: // The coming run answers this one too.
+		default:
+		}
 	}
 }
 

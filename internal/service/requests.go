@@ -10,23 +10,20 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/host"
+	"safe-ipam/internal/settings"
 	"safe-ipam/internal/state"
 	"safe-ipam/ipam"
 )
 
 // RequestPool gives a network its subnet.
-func (s *Service) RequestPool(req ipam.Request) (state.PoolID, error) {
+func (s *Service) RequestPool(req ipam.Request) (state.GrantID, error) {
 	var grant ipam.Grant
-	err := s.onHost(
-		func(a *ipam.Allocator) host.Focus { return a.Focus(req) },
-		func(a *ipam.Allocator, snap *host.Snapshot) (err error) {
-			if grant, err = a.RequestPool(req, snap); err == nil && a.IsContainerSubnet(grant.ID) {
-				s.history.Hold(grant.ID.Subnet, true)
-			}
-			return err
-		})
+	err := s.onHost(focusOn(req), func(a *ipam.Allocator, snap *host.Snapshot) (err error) {
+		grant, err = a.RequestPool(req, snap)
+		return err
+	})
 	if err != nil {
-		return state.PoolID{}, err
+		return state.GrantID{}, err
 	}
 	log := s.log.WithFields(logrus.Fields{"pool": grant.ID, "reason": grant.Reason})
 	if len(grant.Warnings) > 0 {
@@ -38,14 +35,10 @@ func (s *Service) RequestPool(req ipam.Request) (state.PoolID, error) {
 }
 
 // ReleasePool takes a subnet back. One that is unknown is no error.
-func (s *Service) ReleasePool(id state.PoolID) error {
+func (s *Service) ReleasePool(id state.GrantID) error {
 	var known bool
 	err := s.with(func(a *ipam.Allocator) (err error) {
-		container, gone := a.IsContainerSubnet(id), false
-		if known, gone, err = a.ReleasePool(id); gone && container {
-			s.history.Hold(id.Subnet, false)
-			s.sampler.connectionsChanged()
-		}
+		known, err = a.ReleasePool(id)
 		return err
 	})
 	return s.released("subnet", logrus.Fields{"pool": id}, known, err)
@@ -74,7 +67,7 @@ func (s *Service) RequestAddress(req ipam.AddressRequest, endpoint string) (addr
 }
 
 // ReleaseAddress takes an address back. One that is unknown is no error.
-func (s *Service) ReleaseAddress(id state.PoolID, addr netip.Addr) error {
+func (s *Service) ReleaseAddress(id state.GrantID, addr netip.Addr) error {
 	var known bool
 	err := s.with(func(a *ipam.Allocator) (err error) {
 		known, err = a.ReleaseAddress(id, addr)
@@ -117,28 +110,18 @@ func (s *Service) BeginRepair() (token api.Token, err error) {
 
 // Repair brings the state in line with the engine's records.
 func (s *Service) Repair(req api.RepairRequest) (steps []api.Step, err error) {
-	var focus host.Focus
-	for _, subnet := range req.Subnets {
-		if subnet.LAN && subnet.Subnet.IsValid() {
-			focus.Areas = append(focus.Areas, subnet.Subnet.Masked()) // for their next hops
+	lans := func(*ipam.Allocator, settings.Settings) (focus host.Focus) {
+		for _, subnet := range req.Subnets {
+			if subnet.LAN && subnet.Subnet.IsValid() {
+				focus.Areas = append(focus.Areas, subnet.Subnet.Masked()) // for their next hops
+			}
 		}
+		return focus
 	}
-	err = s.onHost(
-		func(*ipam.Allocator) host.Focus { return focus },
-		func(a *ipam.Allocator, snap *host.Snapshot) (err error) {
-			before := a.ContainerSubnets()
-			if steps, err = a.Repair(req, snap); err != nil || req.DryRun {
-				return err
-			}
-			for _, subnet := range before {
-				s.history.Hold(subnet, false)
-			}
-			for _, subnet := range a.ContainerSubnets() {
-				s.history.Hold(subnet, true)
-			}
-			s.sampler.connectionsChanged()
-			return nil
-		})
+	err = s.onHost(lans, func(a *ipam.Allocator, snap *host.Snapshot) (err error) {
+		steps, err = a.Repair(req, snap)
+		return err
+	})
 	for _, step := range steps {
 		if step.Changes() && !req.DryRun {
 			s.log.Info("repair: " + step.String())

@@ -3,11 +3,13 @@
 package service
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"hash/fnv"
 	"os"
 	"runtime/debug"
+	"slices"
 	"sync"
 	"time"
 
@@ -26,19 +28,20 @@ type Service struct {
 	settings settings.Settings
 	stateDir string
 	log      logrus.FieldLogger
-	history  *host.History
+	tracker  *host.Tracker
 	sampler  *sampler
 
 	mu     sync.Mutex      // guards all below
 	store  *store.Store    // nil until first needed, and after a failed write
 	alloc  *ipam.Allocator // nil when it must be loaded again
+	meta   state.Meta      // as it is stored
 	closed bool
 }
 
 // New returns a service that keeps its state in stateDir, or nowhere if that is
 // empty. It touches nothing yet, so that the caller can listen first.
 func New(s settings.Settings, stateDir string, log logrus.FieldLogger) *Service {
-	svc := &Service{settings: s, stateDir: stateDir, log: log, history: host.NewHistory()}
+	svc := &Service{settings: s, stateDir: stateDir, log: log, tracker: host.NewTracker()}
 	svc.sampler = newSampler(svc)
 	return svc
 }
@@ -76,7 +79,7 @@ type stateError struct{ error }
 func (e stateError) Unwrap() error { return e.error }
 
 func (s *Service) load() error {
-	cfg := ipam.Config{Settings: s.settings, Boot: currentBoot(), Now: time.Now, Commit: func(state.Change) error { return nil }}
+	cfg := ipam.Config{Boot: currentBoot(), Now: time.Now, Commit: s.commit}
 	var records state.Records
 	if s.stateDir != "" {
 		var err error
@@ -86,29 +89,40 @@ func (s *Service) load() error {
 		if s.store.Damage != nil {
 			s.log.Errorf("%v; it is set aside as %s, and existing networks get no addresses until you run 'safe-ipam repair'", s.store.Damage, records.Meta.SetAside)
 		}
-		cfg.Commit = s.commit
+		s.meta = *cmp.Or(records.Meta, &state.Meta{})
+		s.tracker.Existed(s.meta.Former...)
 	}
 	alloc, err := ipam.New(cfg, records)
 	if err != nil {
 		return err
 	}
 	s.alloc = alloc
-	for _, subnet := range alloc.ContainerSubnets() {
-		s.history.Hold(subnet, true)
-	}
-	if records.Meta != nil {
-		s.history.Recall(records.Meta.Haunted)
-	}
 	if len(records.Leases) > 1000 {
 		go debug.FreeOSMemory() // An idle process would keep the records for minutes.
 	}
 	return nil
 }
 
+// commit is the only way to the disk. It adds the tracker's former subnets, so
+// that a release is never stored without the means to know its connections.
 func (s *Service) commit(change state.Change) error {
+	for _, g := range change.Delete.Grants {
+		if !g.LAN {
+			s.tracker.Existed(g.ID.Subnet)
+			s.sampler.host.kick()
+		}
+	}
+	meta := *cmp.Or(change.Put.Meta, &s.meta)
+	if meta.Former = s.tracker.Former(); change.Put.Meta != nil || !slices.Equal(meta.Former, s.meta.Former) {
+		change.Put.Meta = &meta
+	}
+	if s.store == nil || change.Empty() {
+		return nil
+	}
 	if err := s.store.Commit(change); err != nil {
 		return stateError{fmt.Errorf("safe-ipam cannot write its state, so nothing was changed: %w%s", err, diskAdvice(err))}
 	}
+	s.meta = meta
 	return nil
 }
 
@@ -146,16 +160,36 @@ func currentBoot() state.Boot {
 	return state.Boot(h.Sum64())
 }
 
-// onHost reads the host afresh, and then runs decide under the lock. The lock is
-// free in between, so that no address request waits behind a route dump.
-func (s *Service) onHost(focus func(*ipam.Allocator) host.Focus, decide func(*ipam.Allocator, *host.Snapshot) error) error {
-	var f host.Focus
-	if err := s.with(func(a *ipam.Allocator) error { f = focus(a); return nil }); err != nil {
+// A focuser says what a reading must hold. The settings go into the focus, and
+// from there into the snapshot, so one request has one value of them.
+type focuser func(*ipam.Allocator, settings.Settings) host.Focus
+
+func focusOn(requests ...ipam.Request) focuser {
+	return func(a *ipam.Allocator, s settings.Settings) host.Focus { return a.Focus(s, requests...) }
+}
+
+// read reads the host afresh. It does so without the lock, so that no address
+// request waits behind a route dump.
+func (s *Service) read(focusFor focuser) (reading *host.Reading, known host.Known, err error) {
+	var focus host.Focus
+	if err := s.with(func(a *ipam.Allocator) error {
+		focus, known.Subnets = focusFor(a, s.settings), a.ContainerSubnets()
+		return nil
+	}); err != nil {
+		return nil, known, err
+	}
+	if reading, err = routes.Read(focus); err != nil {
+		err = fmt.Errorf("%w, and safe-ipam does not guess; try again", err)
+	}
+	return reading, known, err
+}
+
+// onHost runs decide under the lock, on a fresh snapshot.
+func (s *Service) onHost(focus focuser, decide func(*ipam.Allocator, *host.Snapshot) error) error {
+	reading, known, err := s.read(focus)
+	if err != nil {
 		return err
 	}
-	snap, err := routes.Read(f, s.history)
-	if err != nil {
-		return fmt.Errorf("%w, and safe-ipam does not guess; try again", err)
-	}
+	snap := s.tracker.Classify(reading, known)
 	return s.with(func(a *ipam.Allocator) error { return decide(a, snap) })
 }

@@ -22,7 +22,7 @@ func TestPanicUnderTheLockLosesNothing(t *testing.T) {
 	func() {
 		defer func() { _ = recover() }()
 		_ = s.with(func(a *ipam.Allocator) error {
-			grant, _ = a.RequestPool(ipam.Request{}, &host.Snapshot{})
+			grant, _ = a.RequestPool(ipam.Request{}, &host.Snapshot{Settings: s.settings})
 			*a = ipam.Allocator{} // As bad as a panic could leave it.
 			panic("boom")
 		})

@@ -60,14 +60,25 @@ type Settings struct {
 	// Err names every bad setting and its likely fix. The rest still holds,
 	// because a bad setting must not stop existing networks.
 	Err error
+	Bad []Name
+}
+
+// Bases returns the ranges of the pools.
+func (s Settings) Bases() (bases []netip.Prefix) {
+	for _, p := range s.Pools {
+		bases = append(bases, p.Base)
+	}
+	return bases
 }
 
 // Parse never fails: see Settings.Err.
 func Parse(raw Raw) Settings {
+	var s Settings
 	var problems []string
 	note := func(name Name, err error) {
 		if err != nil {
 			problems = append(problems, fmt.Sprintf("bad setting %s: %v", name, err))
+			s.Bad = append(s.Bad, name)
 		}
 	}
 	list := func(name Name) []netip.Prefix {
@@ -76,7 +87,6 @@ func Parse(raw Raw) Settings {
 		return prefixes
 	}
 
-	var s Settings
 	var err error
 	s.Pools, err = parsePools(raw[Pools])
 	note(Pools, err)

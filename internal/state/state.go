@@ -13,40 +13,40 @@ import (
 	"safe-ipam/internal/text"
 )
 
-// A PoolID names what the engine calls a pool: a network's subnet, and the
-// range within it that automatic addresses come from. It holds nothing else,
-// so that it can be rebuilt from the engine's records.
-type PoolID struct {
+// A GrantID names a grant: a network's subnet, and the range within it that
+// automatic addresses come from. It is the PoolID of Docker's protocol, and
+// holds nothing else, so that it can be rebuilt from the engine's records.
+type GrantID struct {
 	Subnet, Range netip.Prefix
 }
 
-// NewPoolID returns the id for a subnet and an optional address range. As in
+// NewGrantID returns the id for a subnet and an optional address range. As in
 // the built-in driver, a range wider than the subnet means all of it.
-func NewPoolID(subnet, addrRange netip.Prefix) (PoolID, error) {
+func NewGrantID(subnet, addrRange netip.Prefix) (GrantID, error) {
 	subnet, addrRange = subnet.Masked(), addrRange.Masked()
 	switch {
 	case !addrRange.IsValid() || ranges.Covers(addrRange, subnet):
-		return PoolID{subnet, subnet}, nil
+		return GrantID{subnet, subnet}, nil
 	case ranges.Covers(subnet, addrRange):
-		return PoolID{subnet, addrRange}, nil
+		return GrantID{subnet, addrRange}, nil
 	}
-	return PoolID{}, fmt.Errorf("address range %s is outside subnet %s; give a range inside it", addrRange, subnet)
+	return GrantID{}, fmt.Errorf("address range %s is outside subnet %s; give a range inside it", addrRange, subnet)
 }
 
-// ParsePoolID reverses PoolID.String, and takes no other spelling.
-func ParsePoolID(s string) (PoolID, error) {
+// ParseGrantID reverses GrantID.String, and takes no other spelling.
+func ParseGrantID(s string) (GrantID, error) {
 	first, second, _ := strings.Cut(s, ",")
 	subnet, _ := netip.ParsePrefix(first)
 	addrRange, _ := netip.ParsePrefix(second)
-	id, err := NewPoolID(subnet, addrRange)
+	id, err := NewGrantID(subnet, addrRange)
 	if err != nil || !subnet.IsValid() || id.String() != s {
-		return PoolID{}, fmt.Errorf("%s is not a safe-ipam pool id, which looks like 10.72.0.0/24", text.Quote(s))
+		return GrantID{}, fmt.Errorf("%s is not a safe-ipam pool id, which looks like 10.72.0.0/24", text.Quote(s))
 	}
 	return id, nil
 }
 
 // String returns "SUBNET", or "SUBNET,RANGE".
-func (id PoolID) String() string {
+func (id GrantID) String() string {
 	if id.Range == id.Subnet {
 		return id.Subnet.String()
 	}
@@ -54,17 +54,17 @@ func (id PoolID) String() string {
 }
 
 // Compare orders ids by address.
-func (id PoolID) Compare(other PoolID) int {
+func (id GrantID) Compare(other GrantID) int {
 	if c := id.Subnet.Compare(other.Subnet); c != 0 {
 		return c
 	}
 	return id.Range.Compare(other.Range)
 }
 
-// A Pool is a subnet that has been given out.
-type Pool struct {
-	ID PoolID `json:"-"`
-	// Networks counts the networks that share the pool.
+// A Grant is a subnet that has been given out.
+type Grant struct {
+	ID GrantID `json:"-"`
+	// Networks counts the networks that share it.
 	Networks int `json:"networks"`
 	// Gateways has an entry for each network that asked for one.
 	Gateways []netip.Addr `json:"gateways,omitempty"`
@@ -85,8 +85,8 @@ type Boot uint64
 
 // A Lease is an address of a container, or an auxiliary address.
 type Lease struct {
-	Addr netip.Addr
-	Pool PoolID
+	Addr  netip.Addr
+	Grant GrantID
 	// Held is false for a fixed address that has been released. Its record stays
 	// so that the address is the last to be given out.
 	Held bool
@@ -112,9 +112,14 @@ type Hint struct {
 	Seen time.Time `json:"seen"`
 }
 
-// String names the hint and its source, for use inside a sentence.
-func (h Hint) String() string {
-	return fmt.Sprintf("%s, last seen on %s", host.Obstacle{Prefix: h.Prefix, Kind: h.Kind, Link: h.Link}, h.Seen.UTC().Format(time.DateOnly))
+// Obstacle returns what was seen.
+func (h Hint) Obstacle() host.Obstacle {
+	return host.Obstacle{Prefix: h.Prefix, Kind: h.Kind, Link: h.Link}
+}
+
+// LastSeen names a remembered obstacle, for use inside a sentence.
+func LastSeen(o host.Obstacle, when time.Time) string {
+	return fmt.Sprintf("%s, last seen on %s", o, when.UTC().Format(time.DateOnly))
 }
 
 // Meta holds what exists once.
@@ -123,14 +128,15 @@ type Meta struct {
 	ULA netip.Prefix `json:"ula,omitzero"`
 	// SetAside names a damaged state file, until a repair makes up for it.
 	SetAside string `json:"set_aside,omitempty"`
-	// Haunted is host.History.Haunted.
-	Haunted []netip.Prefix `json:"haunted,omitempty"`
+	// Former holds the container subnets whose connections may linger. It is the
+	// tracker's, which the service adds to every commit; the allocator ignores it.
+	Former []netip.Prefix `json:"haunted,omitempty"`
 }
 
 // Records is the whole state, or any part of it.
 type Records struct {
 	Meta   *Meta
-	Pools  []Pool
+	Grants []Grant
 	Leases []Lease
 	Keys   []Key
 	Hints  []Hint
@@ -147,5 +153,5 @@ func (c Change) Empty() bool {
 }
 
 func (r Records) empty() bool {
-	return r.Meta == nil && len(r.Pools)+len(r.Leases)+len(r.Keys)+len(r.Hints) == 0
+	return r.Meta == nil && len(r.Grants)+len(r.Leases)+len(r.Keys)+len(r.Hints) == 0
 }

@@ -8,7 +8,7 @@ import (
 )
 
 // The engine stores these ids, so their spelling can never change.
-func TestPoolIDSpelling(t *testing.T) {
+func TestGrantIDSpelling(t *testing.T) {
 	for _, c := range [][3]string{
 		{"10.1.0.9/24", "", "10.1.0.0/24"},
 		{"10.1.0.0/24", "10.1.0.0/16", "10.1.0.0/24"},
@@ -16,18 +16,18 @@ func TestPoolIDSpelling(t *testing.T) {
 		{"FD00:0::/48", "fd00::/64", "fd00::/48,fd00::/64"},
 	} {
 		within, _ := netip.ParsePrefix(c[1])
-		if id, err := NewPoolID(netip.MustParsePrefix(c[0]), within); err != nil || id.String() != c[2] {
+		if id, err := NewGrantID(netip.MustParsePrefix(c[0]), within); err != nil || id.String() != c[2] {
 			t.Errorf("%v: got %s, %v", c, id, err)
 		}
 	}
 }
 
-func FuzzParsePoolID(f *testing.F) {
+func FuzzParseGrantID(f *testing.F) {
 	for _, s := range []string{"10.1.0.0/24", "10.1.0.0/24,10.1.0.128/25", "fd00::/48,fd00::/64", "10.1.0.1/24", "invalid Prefix", "10.1.0.0/24,"} {
 		f.Add(s)
 	}
 	f.Fuzz(func(t *testing.T, s string) {
-		id, err := ParsePoolID(s)
+		id, err := ParseGrantID(s)
 		if err == nil && (id.String() != s || id.Subnet != id.Subnet.Masked() || !ranges.Covers(id.Subnet, id.Range)) {
 			t.Fatalf("%q gave %+v", s, id)
 		}

@@ -21,7 +21,7 @@ const version = 1
 // Buckets, and the keys of the meta bucket.
 const (
 	metaBucket   = "meta"
-	poolBucket   = "pools"
+	grantBucket  = "pools"
 	leaseBucket  = "leases"
 	keyBucket    = "keys"
 	memoryBucket = "memory"
@@ -32,7 +32,7 @@ const (
 )
 
 func buckets() []string {
-	return []string{metaBucket, poolBucket, leaseBucket, keyBucket, memoryBucket}
+	return []string{metaBucket, grantBucket, leaseBucket, keyBucket, memoryBucket}
 }
 
 // checksum hashes one record. bbolt checksums only its meta pages, so a flipped
@@ -107,9 +107,9 @@ func (w *writer) records(r state.Records, keep bool) {
 		value, err := json.Marshal(r.Meta)
 		set(metaBucket, hostKey, value, err)
 	}
-	for _, pool := range r.Pools {
-		value, err := json.Marshal(pool)
-		set(poolBucket, pool.ID.String(), value, err)
+	for _, grant := range r.Grants {
+		value, err := json.Marshal(grant)
+		set(grantBucket, grant.ID.String(), value, err)
 	}
 	for _, lease := range r.Leases {
 		set(leaseBucket, string(lease.Addr.AsSlice()), encodeLease(lease), nil)
@@ -128,7 +128,7 @@ func (w *writer) records(r state.Records, keep bool) {
 const (
 	leaseHeld = 1 << iota
 	leaseFixed
-	leaseHeader = 17 // flags, boot and time; the pool's id follows
+	leaseHeader = 17 // flags, boot and time; the grant's id follows
 )
 
 func encodeLease(l state.Lease) []byte {
@@ -141,13 +141,13 @@ func encodeLease(l state.Lease) []byte {
 	}
 	b := binary.BigEndian.AppendUint64([]byte{flags}, uint64(l.Boot))
 	b = binary.BigEndian.AppendUint64(b, uint64(l.Since.UnixMilli()))
-	return append(b, l.Pool.String()...)
+	return append(b, l.Grant.String()...)
 }
 
-// A reader collects records. Pools must come before leases.
+// A reader collects records. Grants must come before leases.
 type reader struct {
 	state.Records
-	ids map[string]state.PoolID
+	ids map[string]state.GrantID
 }
 
 func (r *reader) record(bucket string, key, value []byte) error {
@@ -156,12 +156,12 @@ func (r *reader) record(bucket string, key, value []byte) error {
 		if string(key) == hostKey {
 			return json.Unmarshal(value, &r.Meta)
 		}
-	case poolBucket:
-		id, err := state.ParsePoolID(string(key))
-		if err := errors.Join(err, appendJSON(&r.Pools, value)); err != nil {
+	case grantBucket:
+		id, err := state.ParseGrantID(string(key))
+		if err := errors.Join(err, appendJSON(&r.Grants, value)); err != nil {
 			return err
 		}
-		r.ids[string(key)], r.Pools[len(r.Pools)-1].ID = id, id
+		r.ids[string(key)], r.Grants[len(r.Grants)-1].ID = id, id
 	case leaseBucket:
 		return r.lease(key, value)
 	case keyBucket:
@@ -180,7 +180,7 @@ func (r *reader) lease(key, value []byte) error {
 	}
 	r.Leases = append(r.Leases, state.Lease{
 		Addr:  addr,
-		Pool:  id,
+		Grant: id,
 		Held:  value[0]&leaseHeld != 0,
 		Fixed: value[0]&leaseFixed != 0,
 		Boot:  state.Boot(binary.BigEndian.Uint64(value[1:])),
@@ -209,7 +209,7 @@ func read(tx *bolt.Tx) (state.Records, error) {
 	if err := checkDigest(tx, meta.Get([]byte(digestKey))); err != nil {
 		return state.Records{}, damaged(err)
 	}
-	r := reader{ids: map[string]state.PoolID{}}
+	r := reader{ids: map[string]state.GrantID{}}
 	r.Leases = make([]state.Lease, 0, tx.Bucket([]byte(leaseBucket)).Stats().KeyN)
 	if err := eachRecord(tx, r.record); err != nil {
 		return state.Records{}, damaged(err)

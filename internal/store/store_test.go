@@ -23,22 +23,22 @@ import (
 func sample() state.Records {
 	prefix, addr := netip.MustParsePrefix, netip.MustParseAddr
 	when := time.Date(2026, 12, 1, 8, 30, 0, 0, time.UTC)
-	bridge := state.PoolID{Subnet: prefix("10.72.0.0/24"), Range: prefix("10.72.0.0/24")}
-	lan := state.PoolID{Subnet: prefix("192.168.1.0/24"), Range: prefix("192.168.1.128/25")}
-	v6 := state.PoolID{Subnet: prefix("fd12:3456:789a::/64"), Range: prefix("fd12:3456:789a::/64")}
+	bridge := state.GrantID{Subnet: prefix("10.72.0.0/24"), Range: prefix("10.72.0.0/24")}
+	lan := state.GrantID{Subnet: prefix("192.168.1.0/24"), Range: prefix("192.168.1.128/25")}
+	v6 := state.GrantID{Subnet: prefix("fd12:3456:789a::/64"), Range: prefix("fd12:3456:789a::/64")}
 	router := addr("192.168.1.1")
 	return state.Records{
-		Meta: &state.Meta{ULA: prefix("fd12:3456:789a::/48"), SetAside: "state.db.damaged-1", Haunted: []netip.Prefix{prefix("172.18.0.0/16")}},
-		Pools: []state.Pool{
+		Meta: &state.Meta{ULA: prefix("fd12:3456:789a::/48"), SetAside: "state.db.damaged-1", Former: []netip.Prefix{prefix("172.18.0.0/16")}},
+		Grants: []state.Grant{
 			{ID: bridge, Networks: 1, Gateways: []netip.Addr{addr("10.72.0.1")}, Since: when, Tolerated: []netip.Prefix{prefix("10.0.0.0/8")}},
 			{ID: lan, Networks: 2, Gateways: []netip.Addr{router, router}, Since: when, LAN: true, Router: router, Reserved: []netip.Addr{router, addr("192.168.1.20")}},
 			{ID: v6, Networks: 1, Since: when},
 		},
 		Leases: []state.Lease{
-			{Addr: addr("10.72.0.2"), Pool: bridge, Held: true, Boot: 7, Since: when},
-			{Addr: addr("10.72.0.9"), Pool: bridge, Fixed: true, Boot: 6, Since: when},
-			{Addr: addr("192.168.1.130"), Pool: lan, Held: true, Fixed: true, Boot: 7, Since: when},
-			{Addr: addr("fd12:3456:789a::2"), Pool: v6, Held: true, Boot: 7, Since: when},
+			{Addr: addr("10.72.0.2"), Grant: bridge, Held: true, Boot: 7, Since: when},
+			{Addr: addr("10.72.0.9"), Grant: bridge, Fixed: true, Boot: 6, Since: when},
+			{Addr: addr("192.168.1.130"), Grant: lan, Held: true, Fixed: true, Boot: 7, Since: when},
+			{Addr: addr("fd12:3456:789a::2"), Grant: v6, Held: true, Boot: 7, Since: when},
 		},
 		Keys: []state.Key{{Name: "db", Subnet: v6.Subnet, Used: when}, {Name: "db", Subnet: bridge.Subnet, Used: when}},
 		Hints: []state.Hint{

@@ -1,4 +1,4 @@
-// Package text shapes words for messages, logs and terminals.
+// Package text reads users' files, and shapes words for messages, logs and terminals.
 package text
 
 import (
@@ -8,7 +8,8 @@ import (
 	"unicode"
 	"unicode/utf8"
 
-	"golang.org/x/text/width"
+	"github.com/muesli/reflow/wordwrap"
+	"github.com/muesli/reflow/wrap"
 )
 
 // Plain escapes whatever in s could break a line or drive a terminal. Letters
@@ -51,33 +52,9 @@ func Count[N int | uint64](n N, noun string) string {
 // Wrap breaks s into lines of at most the given number of columns, at spaces
 // where it can. It returns at least one line.
 func Wrap(s string, columns int) []string {
-	var lines []string
-	start, space, used := 0, -1, 0
-	for i, r := range s {
-		if r == ' ' {
-			space = i
-		}
-		for used+cells(string(r)) > columns && i > start {
-			end, next := i, i
-			if space > start {
-				end, next = space, space+1
-			}
-			lines, start, used = append(lines, s[start:end]), next, cells(s[min(next, i):i])
-		}
-		if i >= start {
-			used += cells(string(r))
-		}
-	}
-	return append(lines, s[start:])
-}
-
-// cells returns the columns that s takes in a terminal.
-func cells(s string) (n int) {
-	for _, r := range s {
-		if kind := width.LookupRune(r).Kind(); kind == width.EastAsianWide || kind == width.EastAsianFullwidth {
-			n++
-		}
-		n++
-	}
-	return n
+	words := wordwrap.NewWriter(columns)
+	words.Breakpoints = nil // Not at hyphens, which names and flags have.
+	_, _ = words.Write([]byte(s))
+	_ = words.Close()
+	return strings.Split(wrap.String(words.String(), columns), "\n")
 }

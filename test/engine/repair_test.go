@@ -38,11 +38,11 @@ func TestRepairRebuildsEveryKindOfNetwork(t *testing.T) {
 		lab.Must(t, err)
 		lab.Must(t, s.Close())
 		var lines []string
-		for _, p := range records.Pools {
+		for _, p := range records.Grants {
 			lines = append(lines, fmt.Sprintln(p.ID, p.Networks, p.Gateways, p.LAN, p.Router, p.Reserved))
 		}
 		for _, l := range records.Leases {
-			lines = append(lines, fmt.Sprintln(l.Addr, l.Pool, l.Held, l.Fixed))
+			lines = append(lines, fmt.Sprintln(l.Addr, l.Grant, l.Held, l.Fixed))
 		}
 		return strings.Join(lines, "")
 	}

@@ -1,0 +1,59 @@
+package host
+
+import (
+	"net/netip"
+
+	"safe-ipam/internal/settings"
+)
+
+// An Address is an address of one of the host's interfaces.
+type Address struct {
+	Addr netip.Addr `json:"address"`
+	// Subnet is the on-link range, or the far end of a point-to-point link.
+	Subnet    netip.Prefix `json:"subnet"`
+	Link      string       `json:"link"`
+	Container bool         `json:"container,omitempty"`
+}
+
+// A Snapshot is what the host was using at one moment.
+type Snapshot struct {
+	// Settings are those that it was taken for.
+	Settings  settings.Settings
+	Obstacles []Obstacle
+	// Bulk covers the obstacles in the focus's areas that were too many to keep
+	// one by one. It may cover more than they do, so it never refuses a pin.
+	Bulk []netip.Prefix
+	// Omitted counts the obstacles that are not in Obstacles.
+	Omitted int
+	// Waived holds what is no obstacle but still matters: whatever
+	// IGNORE_ROUTES matched, and pieces of a default route.
+	Waived []Obstacle
+	// Detours are the policy rules that come before the main table.
+	Detours   []Obstacle
+	Links     []Link
+	Addresses []Address
+	// Uplinks are the subnets of the interfaces with a default route.
+	Uplinks []netip.Prefix
+	// Skipped says which sources could not be read, and why.
+	Skipped []string
+}
+
+// Networks returns the subnets of the container bridges.
+func (s *Snapshot) Networks() []netip.Prefix {
+	var subnets []netip.Prefix
+	for _, a := range s.Addresses {
+		if a.Container && !linkLocal6(a.Addr) {
+			subnets = append(subnets, a.Subnet)
+		}
+	}
+	return subnets
+}
+
+// Own returns the host's addresses.
+func (s *Snapshot) Own() map[netip.Addr]bool {
+	own := make(map[netip.Addr]bool, len(s.Addresses))
+	for _, a := range s.Addresses {
+		own[a.Addr] = true
+	}
+	return own
+}

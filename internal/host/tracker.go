@@ -1,0 +1,202 @@
+package host
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+)
+
+// A Tracker says which bridges and connections are Docker's own. One reading
+// cannot always tell, so it also goes by earlier samples and by events. It is
+// safe for concurrent use.
+type Tracker struct {
+	mu    sync.Mutex // guards all below
+	links map[int]trackedLink
+	// networks gives the last time that each container subnet existed. Those that
+	// safe-ipam has granted are Known instead, until their release.
+	networks       map[netip.Prefix]time.Time
+	sockets, flows pass
+}
+
+type trackedLink struct {
+	Link
+	served bool // it has had a container's port, or has been found to be Docker's
+}
+
+// Known holds what records say is Docker's. The names of bridges decide the rest.
+type Known struct {
+	// Subnets are those that safe-ipam has granted, which may have no bridge.
+	Subnets []netip.Prefix
+	// Bridges come from the engine.
+	Bridges []string
+}
+
+// NewTracker returns a tracker that has seen nothing.
+func NewTracker() *Tracker {
+	return &Tracker{links: map[int]trackedLink{}, networks: map[netip.Prefix]time.Time{}}
+}
+
+// Classify makes a snapshot of a reading, and leaves the tracker as it is.
+func (t *Tracker) Classify(r *Reading, known Known) *Snapshot {
+	snap, _, _ := t.classify(r, known)
+	return snap
+}
+
+func (t *Tracker) classify(r *Reading, known Known) (_ *Snapshot, bridges map[string]bool, sockets pass) {
+	granted := indexOf(known.Subnets)
+	bridges, sockets = t.dockerBridges(r, granted, known.Bridges), newPass(r.started)
+	return r.finish(bridges, func(snap *Snapshot) []netip.Addr { return t.livePeers(r.sockets, snap, granted, sockets) }), bridges, sockets
+}
+
+// Learn is Classify for a sample: the tracker keeps what it shows. Samples must
+// not overlap in time.
+func (t *Tracker) Learn(r *Reading, known Known) *Snapshot {
+	snap, bridges, sockets := t.classify(r, known)
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	if len(t.links) > 2*len(r.links)+1024 { // Their removals were lost with a broken subscription.
+		maps.DeleteFunc(t.links, func(index int, _ trackedLink) bool { return r.links[index] == Link{} })
+	}
+	for _, l := range r.links {
+		t.noteLink(l, bridges[l.Name])
+	}
+	for _, p := range snap.Networks() {
+		if t.networks[p].Before(r.started) {
+			t.networks[p] = r.started
+		}
+	}
+	for _, p := range known.Subnets {
+		if !t.networks[p].After(r.started) { // Else it may have been released meanwhile.
+			delete(t.networks, p)
+		}
+	}
+	if r.sockets == nil { // They could not be read, so the old verdicts stand.
+		sockets.subnets, sockets.lingering = t.sockets.subnets, t.sockets.lingering
+	}
+	t.sockets = sockets
+	t.forget()
+	return snap
+}
+
+// forget drops the networks that both kinds of pass have looked past.
+func (t *Tracker) forget() {
+	maps.DeleteFunc(t.networks, func(_ netip.Prefix, seen time.Time) bool {
+		return seen.Before(t.sockets.started) && seen.Before(t.flows.started)
+	})
+}
+
+// Existed notes container subnets that no sample can vouch for any more: one
+// that is being released, or what Former returned before a restart.
+func (t *Tracker) Existed(subnets ...netip.Prefix) {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	for _, p := range subnets {
+		t.networks[p] = time.Now()
+	}
+}
+
+// Former returns the container subnets whose connections may be left over at the
+// next start, apart from those that safe-ipam has granted.
+func (t *Tracker) Former() []netip.Prefix {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	subnets := slices.Collect(maps.Keys(t.networks))
+	subnets = slices.AppendSeq(slices.AppendSeq(subnets, maps.Keys(t.sockets.lingering)), maps.Keys(t.flows.lingering))
+	slices.SortFunc(subnets, netip.Prefix.Compare)
+	return slices.Compact(subnets)
+}
+
+// Notice takes an event, because a network can come and go between two samples.
+// It reports whether the event is worth a new sample, which those of a starting
+// or stopping container are not.
+func (t *Tracker) Notice(e Event) bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	switch {
+	case e.Link != nil:
+		// A container's end of a veth pair is renamed as it leaves the host.
+		l, old := *e.Link, t.links[e.Link.Index]
+		routine := isContainerPort(l.Name) || isContainerPort(old.Name) || trackedLink{l, old.served}.isDocker()
+		if e.Removed {
+			delete(t.links, l.Index)
+			return !routine
+		}
+		wasDocker := t.links[l.Master].isDocker()
+		t.noteLink(l, false)
+		return !routine || t.links[l.Master].isDocker() != wasDocker
+	case e.Address != nil:
+		if linkLocal6(e.Address.Addr) {
+			return false
+		}
+		if t.links[e.Address.Link].isDocker() {
+			t.networks[e.Address.Subnet] = time.Now()
+		}
+	}
+	return true
+}
+
+func (t *Tracker) noteLink(l Link, served bool) {
+	t.links[l.Index] = trackedLink{l, served || t.links[l.Index].served}
+	if l.Master != 0 && isContainerPort(l.Name) {
+		t.links[l.Master] = trackedLink{t.links[l.Master].Link, true}
+	}
+}
+
+func (l trackedLink) isDocker() bool {
+	return l.Bridge && (l.served || hasDockerName(l.Name))
+}
+
+// dockerBridges names the bridges that are Docker's, and not a br0, vmbr0 or
+// br-lan that joins the host to a real network.
+func (t *Tracker) dockerBridges(r *Reading, granted *subnetIndex, recorded []string) map[string]bool {
+	t.mu.Lock()
+	defer t.mu.Unlock()
+	containerPort, otherPort := map[int]bool{}, map[int]bool{}
+	for _, l := range r.links {
+		if isContainerPort(l.Name) {
+			containerPort[l.Master] = true
+		} else {
+			otherPort[l.Master] = true
+		}
+	}
+	hasGrant, hasFormer := map[string]bool{}, map[string]bool{}
+	for _, o := range r.kept.obstacles {
+		if granted.has[o.Prefix] {
+			hasGrant[o.Link] = true
+		} else if !t.networks[o.Prefix].IsZero() {
+			hasFormer[o.Link] = true
+		}
+	}
+
+	// A link that came or went during the reading is far more likely Docker's than
+	// a VPN's.
+	bridges := maps.Clone(r.unlisted)
+	for _, l := range r.links {
+		// The host may route through a container, so a default route outweighs only
+		// the weaker signs.
+		certain := hasDockerName(l.Name) || hasGrant[l.Name]
+		likely := (containerPort[l.Index] || t.links[l.Index].served || hasFormer[l.Name]) &&
+			!slices.ContainsFunc(r.defaults, func(way Obstacle) bool { return way.Link == l.Name && way.Table == TableMain })
+		bridges[l.Name] = l.Bridge && !otherPort[l.Index] && (certain || likely)
+	}
+	for _, name := range recorded {
+		bridges[name] = true
+	}
+	return bridges
+}
+
+func isContainerPort(name string) bool {
+	return hasHexSuffix(name, "veth", 7)
+}
+
+func hasDockerName(name string) bool {
+	return name == "docker0" || name == "docker_gwbridge" || hasHexSuffix(name, "br-", 12)
+}
+
+func hasHexSuffix(name, prefix string, digits int) bool {
+	rest, ok := strings.CutPrefix(name, prefix)
+	return ok && len(rest) == digits && strings.Trim(rest, "0123456789abcdef") == ""
+}

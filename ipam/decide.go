@@ -1,0 +1,158 @@
+package ipam
+
+import (
+	"cmp"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/host"
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/state"
+)
+
+// A Grant is a subnet for a network.
+type Grant struct {
+	ID state.GrantID
+	// Reason says why it is this subnet.
+	Reason   string
+	Warnings []string
+
+	conflicts     []Conflict // all of them lifted
+	mayBeRejected bool       // by some engines: see rejectLoop
+}
+
+// A decider says what is safe at one moment. It changes no record, and its only
+// settings are the snapshot's.
+type decider struct {
+	*host.Snapshot
+	held     *ledger
+	keys     keys
+	hints    []state.Hint
+	loop     rejectLoop
+	setAside string
+	now      time.Time
+}
+
+func (a *Allocator) decider(snap *host.Snapshot) decider {
+	now := a.cfg.Now()
+	return decider{snap, a.local, a.keys, a.hints.current(now, snap.Settings), a.loop, a.meta.SetAside, now}
+}
+
+// Focus says what a snapshot must hold for these requests to be decided under
+// these settings.
+func (a *Allocator) Focus(s settings.Settings, requests ...Request) host.Focus {
+	if !slices.ContainsFunc(s.Pools, func(p settings.Pool) bool { return p.Base.Addr().Is6() }) {
+		s.Pools = append(slices.Clip(s.Pools), settings.NewPool(a.meta.ULA))
+	}
+	focus := host.Focus{Settings: s}
+	for _, base := range s.Bases() {
+		focus.Areas = append(focus.Areas, neighbourhood(base))
+	}
+	for _, req := range requests {
+		subnet := cmp.Or(req.pin.Subnet, req.prefer)
+		if !subnet.IsValid() {
+			continue
+		}
+		focus.Subnets = append(focus.Subnets, subnet)
+		// One obstacle is enough to refuse a pin, but an accepted one records them all.
+		if req.network.OnLAN() || req.network.mayOverlap(subnet, s) {
+			focus.Areas = append(focus.Areas, subnet)
+		}
+	}
+	return focus
+}
+
+func (d decider) decide(req Request) (Grant, error) {
+	if err := d.Settings.Err; err != nil {
+		return Grant{}, fmt.Errorf("%w; no new network is made until that is mended with 'docker plugin set', or in the flags of 'safe-ipam serve'", err)
+	}
+	if req.pin.Subnet.IsValid() {
+		grant, refused := d.pin(req.network, req.pin)
+		if refused == nil {
+			return grant, nil
+		}
+		free, _ := d.choose(Request{v6: req.v6, bits: req.pin.Subnet.Bits()})
+		refused.free = free.ID.Subnet
+		return Grant{}, refused
+	}
+
+	var passedOver string
+	if req.prefer.IsValid() {
+		grant, refused := d.pin(req.network, whole(req.prefer))
+		if refused != nil {
+			passedOver, _ = refused.explain()
+		} else if route, rejected := rejectingRoute(d.Snapshot, req.prefer, everyEngine); rejected && req.engineChecks {
+			passedOver = "lies under " + route.String() + ", where Docker rejects it"
+		} else {
+			grant.Reason = "preferred, and safe as a pin"
+			return grant, nil
+		}
+	}
+	grant, err := d.choose(req)
+	if err == nil && passedOver != "" {
+		grant.Reason += "; the preferred " + req.prefer.String() + " " + passedOver
+	}
+	return grant, err
+}
+
+func (d decider) judge(n Network, subnet netip.Prefix) []Conflict {
+	view := View{Settings: d.Settings, Obstacles: d.Obstacles, Waived: d.Waived, Hints: d.hints, GrantsLost: d.setAside != ""}
+	for _, g := range d.held.overlapping(subnet) {
+		view.Grants = append(view.Grants, g.Grant)
+	}
+	n.Subnets = []netip.Prefix{subnet}
+	return Judge(n, view)
+}
+
+func (d decider) pin(n Network, id state.GrantID) (Grant, *refusal) {
+	conflicts := d.judge(n, id.Subnet)
+	if c, refused := first(conflicts, func(c Conflict) bool { return !c.Lifted }); refused {
+		return Grant{}, &refusal{
+			Conflict: c, inWay: inWay(conflicts), setAside: d.setAside,
+			wantsALAN: !n.OnLAN() && slices.ContainsFunc(d.Addresses, func(own host.Address) bool { return own.Subnet == id.Subnet && !own.Container }),
+		}
+	}
+	grant := Grant{ID: id, Reason: "pinned, and clear of every obstacle", Warnings: warnings(conflicts), conflicts: conflicts}
+	if n.OnLAN() {
+		grant.Reason = "pinned to a LAN with network-driver"
+	} else if len(inWay(conflicts)) > 0 {
+		grant.Reason = "pinned, with overlap allowed"
+	}
+	return grant, nil
+}
+
+// whole returns the id of a subnet with no narrower address range.
+func whole(subnet netip.Prefix) state.GrantID {
+	return state.GrantID{Subnet: subnet, Range: subnet}
+}
+
+// Pick returns the block that the next network would get, and reserves nothing.
+func (a *Allocator) Pick(pick api.PickRequest, snap *host.Snapshot) api.Verdict {
+	req := Request{v6: pick.IPv6, bits: pick.Size, avoid: pick.Avoid, engineChecks: true}
+	if pick.Size < 0 || pick.Size > 128 || pick.Size > 32 && !pick.IPv6 {
+		return api.Verdict{Refusal: fmt.Sprintf("/%d is not an %s prefix length", pick.Size, req.family()), Skipped: snap.Skipped}
+	}
+	if verdict := a.Check(req, snap); verdict.Accepted {
+		return verdict
+	}
+	req.engineChecks = false // The engine does not check a block that is then pinned.
+	return a.Check(req, snap)
+}
+
+// Check decides on a request as RequestPool does, and reserves nothing.
+func (a *Allocator) Check(req Request, snap *host.Snapshot) api.Verdict {
+	grant, err := a.decider(snap).decide(req)
+	if err == nil {
+		_, hinted := first(grant.conflicts, func(c Conflict) bool { return c.Code == api.HintShadowed })
+		return api.Verdict{Subnet: grant.ID.Subnet, Accepted: true, Warnings: grant.Warnings, Hinted: hinted, Skipped: snap.Skipped}
+	}
+	verdict := api.Verdict{Subnet: req.pin.Subnet, Refusal: err.Error(), Skipped: snap.Skipped}
+	if refused, ok := errors.AsType[*refusal](err); ok {
+		verdict.Code = refused.Code
+	}
+	return verdict
+}

@@ -1,0 +1,96 @@
+package ipam
+
+import (
+	"cmp"
+	"maps"
+	"net/netip"
+	"slices"
+	"time"
+
+	"safe-ipam/internal/ranges"
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/state"
+)
+
+const (
+	day      = 24 * time.Hour
+	hintLife = 30 * day
+	maxHints = 2048
+)
+
+// hints holds the ranges that the host was seen to use.
+type hints map[netip.Prefix]state.Hint
+
+func (hs hints) apply(change state.Change) {
+	for _, h := range change.Delete.Hints {
+		delete(hs, h.Prefix)
+	}
+	for _, h := range change.Put.Hints {
+		hs[h.Prefix] = h
+	}
+}
+
+// current returns the hints that count now.
+func (hs hints) current(now time.Time, s settings.Settings) []state.Hint {
+	all := slices.AppendSeq(make([]state.Hint, 0, len(hs)), maps.Values(hs))
+	return slices.DeleteFunc(all, func(h state.Hint) bool { return outdated(h, now, s) })
+}
+
+func lowestFirst(h, k state.Hint) int { return h.Prefix.Compare(k.Prefix) }
+
+func outdated(hint state.Hint, now time.Time, s settings.Settings) bool {
+	return now.Sub(hint.Seen) > hintLife || hint.Kind.Ignorable() && slices.Contains(s.IgnoreRoutes, hint.Prefix)
+}
+
+// remember returns the change that adds what was seen, and drops what is outdated
+// or was seen on one of Docker's bridges.
+func (hs hints) remember(seen []state.Hint, bridges map[string]bool, now time.Time, s settings.Settings) (change state.Change) {
+	areas := ranges.Of(localSpace(s)...)
+	next := maps.Clone(hs)
+	maps.DeleteFunc(next, func(_ netip.Prefix, hint state.Hint) bool { return outdated(hint, now, s) || bridges[hint.Link] })
+	for _, hint := range seen {
+		if old, known := next[hint.Prefix]; areas.Overlaps(hint.Prefix) && (!known || now.Sub(old.Seen).Abs() >= day) {
+			hint.Seen = now
+			next[hint.Prefix] = hint
+		}
+	}
+	if len(next) > maxHints {
+		for _, hint := range slices.SortedFunc(maps.Values(next), hs.byWorth(now))[maxHints:] {
+			delete(next, hint.Prefix)
+		}
+	}
+
+	for p, hint := range hs {
+		if _, kept := next[p]; !kept {
+			change.Delete.Hints = append(change.Delete.Hints, hint)
+		}
+	}
+	for p, hint := range next {
+		if hs[p] != hint {
+			change.Put.Hints = append(change.Put.Hints, hint)
+		}
+	}
+	return change
+}
+
+// byWorth puts first the hints that a full memory keeps: the widest, so that a
+// thousand host routes cannot push out one VPN, then the most recent by whole
+// days, then those already stored, so that a steady host causes no writes.
+func (hs hints) byWorth(now time.Time) func(h, k state.Hint) int {
+	length := func(p netip.Prefix) int {
+		if p.Addr().Is6() {
+			return p.Bits() - 40 // A /64 is worth a /24.
+		}
+		return p.Bits()
+	}
+	return func(h, k state.Hint) int {
+		_, hStored := hs[h.Prefix]
+		_, kStored := hs[k.Prefix]
+		return cmp.Or(
+			cmp.Compare(length(h.Prefix), length(k.Prefix)),
+			cmp.Compare(now.Sub(h.Seen)/day, now.Sub(k.Seen)/day),
+			compareBools(kStored, hStored),
+			h.Prefix.Compare(k.Prefix),
+		)
+	}
+}

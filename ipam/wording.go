@@ -1,0 +1,108 @@
+package ipam
+
+import (
+	"fmt"
+	"net/netip"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/host"
+	"safe-ipam/internal/state"
+)
+
+// This file puts conflicts into the driver's words.
+
+// repairCommand ends the messages that lost state or a lost release can cause.
+const repairCommand = "run 'safe-ipam repair'"
+
+// A refusal is the error for a pin with a conflict that is not lifted.
+type refusal struct {
+	Conflict                  // the gravest such conflict
+	inWay     []host.Obstacle // all that allow-overlap would lift
+	setAside  string          // see state.Meta
+	free      netip.Prefix    // a subnet to use instead, if there is one
+	wantsALAN bool            // the pin is exactly the subnet of one of the host's links
+}
+
+// Error is one line that says what to do.
+func (r *refusal) Error() string {
+	cause, advice := r.explain()
+	line := fmt.Sprintf("subnet %s %s; omit the subnet", r.Subnet, cause)
+	if r.free.IsValid() {
+		line += fmt.Sprintf(", or use %s, which is free", r.free)
+	} else {
+		line += ", or pin one that 'safe-ipam pick' prints"
+	}
+	if advice != "" {
+		line += "; " + advice
+	}
+	if r.wantsALAN {
+		line += "; a macvlan or ipvlan network on this subnet needs the IPAM option network-driver=macvlan or ipvlan"
+	}
+	return line
+}
+
+// explain returns the words that follow "subnet X", and any advice beyond
+// choosing another.
+func (r *refusal) explain() (cause, advice string) {
+	switch r.Code {
+	case api.GatewaySwallowed:
+		return fmt.Sprintf("contains %s and would cut its connectivity", r.With), ""
+	case api.StateLost:
+		return "may hold addresses that are in use, because the state file was damaged and set aside as " + r.setAside, "to use this subnet, first " + repairCommand
+	case api.SubnetTaken:
+		return fmt.Sprintf("overlaps %s, a subnet given out to another network", r.With.Prefix), "if that network is gone, " + repairCommand
+	case api.ExcludeShadowed:
+		return fmt.Sprintf("overlaps %s, which EXCLUDE marks as in use", r.With.Prefix), ""
+	case api.SubnetUnusable:
+		return fmt.Sprintf("overlaps %s, where no network can work", r.With), ""
+	}
+	verb := "overlaps"
+	if r.With.Prefix.IsSingleIP() {
+		verb = "contains"
+	}
+	if r.With.Container && r.With.Kind == host.KindInterface {
+		return fmt.Sprintf("%s %s, which is another Docker network's", verb, r.With), ""
+	}
+	return fmt.Sprintf("%s %s and would hide it from this host", verb, r.With),
+		withBypass("if the overlap is meant, set the IPAM option allow-overlap=true or add the subnet to ALLOW_OVERLAP", r.Subnet, r.inWay...)
+}
+
+// warnings words the conflicts of an accepted subnet, one of each sort.
+func warnings(conflicts []Conflict) (lines []string) {
+	if c, ok := first(conflicts, func(c Conflict) bool { return c.Lift == LiftOverlap }); ok {
+		lines = append(lines, withBypass(fmt.Sprintf("subnet %s overlaps %s, as allowed", c.Subnet, c.With), c.Subnet, inWay(conflicts)...))
+	}
+	for i, c := range conflicts {
+		switch {
+		case i > 0 && conflicts[i-1].Code == c.Code:
+		case c.Code == api.PolicyCapture:
+			lines = append(lines, withBypass(fmt.Sprintf("subnet %s overlaps %s, which is ignored; check that it is unused", c.Subnet, c.With), c.Subnet, c.With))
+		case c.Code == api.HintShadowed:
+			lines = append(lines, fmt.Sprintf("subnet %s overlaps %s, which this host cannot reach while the network exists", c.Subnet, state.LastSeen(c.With, c.Seen)))
+		case c.Code == api.SubnetPublic:
+			lines = append(lines, fmt.Sprintf("subnet %s is public address space, so this host will not reach whoever has those addresses", c.Subnet))
+		}
+	}
+	return lines
+}
+
+// inWay returns the obstacles that allow-overlap lifts.
+func inWay(conflicts []Conflict) (obstacles []host.Obstacle) {
+	for _, c := range conflicts {
+		if c.Lift == LiftOverlap {
+			obstacles = append(obstacles, c.With)
+		}
+	}
+	return obstacles
+}
+
+// withBypass adds the policy rule that subnet needs, if one of the obstacles
+// would capture its traffic whatever safe-ipam is told to allow.
+func withBypass(message string, subnet netip.Prefix, obstacles ...host.Obstacle) string {
+	for _, o := range obstacles {
+		if command, needed := o.Bypass(subnet); needed {
+			return fmt.Sprintf("%s, and run '%s', or that rule or table will capture the network's traffic", message, command)
+		}
+	}
+	return message
+}
