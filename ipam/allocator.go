@@ -75,6 +75,15 @@ func (a *Allocator) apply(change state.Change) {
 		a.meta = *change.Put.Meta
 	}
 	a.local.apply(change)
-	a.hints.apply(change)
-	a.keys.apply(change)
+	update(a.hints, change.Delete.Hints, change.Put.Hints, func(h state.Hint) netip.Prefix { return h.Prefix })
+	update(a.keys, change.Delete.Keys, change.Put.Keys, nameOf)
+}
+
+func update[K comparable, V any](records map[K]V, deleted, put []V, key func(V) K) {
+	for _, r := range deleted {
+		delete(records, key(r))
+	}
+	for _, r := range put {
+		records[key(r)] = r
+	}
 }

@@ -9,6 +9,7 @@ import (
 
 	"go4.org/netipx"
 
+	"safe-ipam/internal/host"
 	"safe-ipam/internal/ranges"
 	"safe-ipam/internal/settings"
 )
@@ -26,7 +27,7 @@ func (d decider) choose(req Request) (Grant, error) {
 	stretches := d.searchOrder(req)
 	hard, risky := []*ranges.Set{&d.held.subnets, d.obstructed(), d.forbidden(req.avoid)}, &ranges.Set{}
 	if req.engineChecks {
-		hard, risky = append(hard, rejected(d.Snapshot, everyEngine)), rejected(d.Snapshot, someEngine)
+		hard, risky = append(hard, d.rejected(stopsEveryEngine)), d.rejected(stopsSomeEngine)
 	}
 	near, remembered := d.hintSets()
 	keyed := d.keys.awaitingOthers(req, &d.held.subnets)
@@ -53,7 +54,7 @@ func (d decider) choose(req Request) (Grant, error) {
 			}
 			subnet := grant.ID.Subnet
 			if grant.mayBeRejected = risky.Overlaps(subnet); grant.mayBeRejected && d.loop.spinning(d.now) {
-				route, _ := rejectingRoute(d.Snapshot, subnet, someEngine)
+				route, _ := d.rejectingRoute(subnet, stopsSomeEngine)
 				return Grant{}, errors.New(adviseAnySubnet(route, subnet.Bits()))
 			}
 			grant.conflicts = d.judge(Network{}, subnet)
@@ -112,17 +113,13 @@ func (d decider) searchOrder(req Request) []stretch {
 
 // obstructed returns all that the host uses.
 func (d decider) obstructed() *ranges.Set {
-	prefixes := slices.Clone(d.Bulk)
-	for _, o := range d.Obstacles {
-		prefixes = append(prefixes, o.Prefix)
-	}
-	return ranges.Of(prefixes...)
+	return ranges.Of(append(host.Prefixes(d.Obstacles), d.Bulk...)...)
 }
 
 // forbidden returns what is never chosen, whatever the host looks like.
 func (d decider) forbidden(also []netip.Prefix) *ranges.Set {
 	thisNetwork := netip.MustParsePrefix("0.0.0.0/8") // The engine reads 0.0.0.0/N as "any subnet".
-	return ranges.Of(slices.Concat(d.Settings.Exclude, reserved(), also, []netip.Prefix{thisNetwork})...)
+	return ranges.Of(slices.Concat(d.Settings.Exclude, host.Prefixes(unusable()), also, []netip.Prefix{thisNetwork})...)
 }
 
 // neighbourhood returns the /16 around a narrower IPv4 range, and any other
@@ -136,27 +133,16 @@ func neighbourhood(p netip.Prefix) netip.Prefix {
 
 // hintSets returns the neighbourhoods and the memory, as far as they touch a pool.
 func (d decider) hintSets() (near, remembered *ranges.Set) {
-	pools := ranges.Of(d.Settings.Bases()...)
-	near = &ranges.Set{}
-	addNear := func(p netip.Prefix) {
+	var memory []netip.Prefix
+	for _, hint := range d.hints {
+		memory = append(memory, hint.Prefix)
+	}
+	outside := slices.DeleteFunc(slices.Clone(d.Obstacles), func(o host.Obstacle) bool { return !d.held.isHint(o) })
+	pools, near := ranges.Of(d.Settings.Bases()...), &ranges.Set{}
+	for _, p := range slices.Concat(host.Prefixes(outside), d.Bulk, memory) {
 		if p = neighbourhood(p); pools.Overlaps(p) && !near.Covers(p) {
 			near.Add(p)
 		}
 	}
-	for _, o := range d.Obstacles {
-		if d.held.isHint(o) {
-			addNear(o.Prefix)
-		}
-	}
-	for _, p := range d.Bulk {
-		addNear(p)
-	}
-	var memory []netip.Prefix
-	for _, hint := range d.hints {
-		addNear(hint.Prefix)
-		if pools.Overlaps(hint.Prefix) {
-			memory = append(memory, hint.Prefix)
-		}
-	}
-	return near, ranges.Of(memory...)
+	return near, ranges.Of(slices.DeleteFunc(memory, func(p netip.Prefix) bool { return !pools.Overlaps(p) })...)
 }

@@ -150,6 +150,21 @@ func TestIgnoringARouteOverridesItsMemory(t *testing.T) {
 	f.expect("10.72.0.0/24", "")
 }
 
+// A snapshot keeps only the routes near its pools, so it is good for no others.
+func TestARequestKeepsTheSettingsOfItsFocus(t *testing.T) {
+	f := newFixture(t, nil)
+	read := func(pools string) *host.Snapshot {
+		reading := host.NewReading(f.Focus(settings.Parse(settings.Raw{settings.Pools: pools})))
+		reading.Route(&host.Route{Dst: netip.MustParsePrefix("10.2.0.0/24"), Table: host.TableMain})
+		return host.NewTracker().Classify(reading, host.Known{})
+	}
+	before, after := read("10.1.0.0/16"), read("10.2.0.0/16")
+	f.snap = before
+	f.expect("10.1.0.0/24", "")
+	f.snap = after
+	f.expect("10.2.1.0/24", "")
+}
+
 func TestBadOptionsListTheValidOnes(t *testing.T) {
 	f := newFixture(t, nil)
 	for _, option := range []string{

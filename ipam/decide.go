@@ -85,7 +85,7 @@ func (d decider) decide(req Request) (Grant, error) {
 		grant, refused := d.pin(req.network, whole(req.prefer))
 		if refused != nil {
 			passedOver, _ = refused.explain()
-		} else if route, rejected := rejectingRoute(d.Snapshot, req.prefer, everyEngine); rejected && req.engineChecks {
+		} else if route, rejected := d.rejectingRoute(req.prefer, stopsEveryEngine); rejected && req.engineChecks {
 			passedOver = "lies under " + route.String() + ", where Docker rejects it"
 		} else {
 			grant.Reason = "preferred, and safe as a pin"
@@ -110,10 +110,10 @@ func (d decider) judge(n Network, subnet netip.Prefix) []Conflict {
 
 func (d decider) pin(n Network, id state.GrantID) (Grant, *refusal) {
 	conflicts := d.judge(n, id.Subnet)
-	if c, refused := first(conflicts, func(c Conflict) bool { return !c.Lifted }); refused {
+	if i := slices.IndexFunc(conflicts, func(c Conflict) bool { return !c.Lifted }); i >= 0 {
 		return Grant{}, &refusal{
-			Conflict: c, inWay: inWay(conflicts), setAside: d.setAside,
-			wantsALAN: !n.OnLAN() && slices.ContainsFunc(d.Addresses, func(own host.Address) bool { return own.Subnet == id.Subnet && !own.Container }),
+			Conflict: conflicts[i], inWay: inWay(conflicts), setAside: d.setAside,
+			isLinkSubnet: !n.OnLAN() && slices.ContainsFunc(d.Addresses, func(own host.Address) bool { return own.Subnet == id.Subnet && !own.Container }),
 		}
 	}
 	grant := Grant{ID: id, Reason: "pinned, and clear of every obstacle", Warnings: warnings(conflicts), conflicts: conflicts}
@@ -147,7 +147,7 @@ func (a *Allocator) Pick(pick api.PickRequest, snap *host.Snapshot) api.Verdict 
 func (a *Allocator) Check(req Request, snap *host.Snapshot) api.Verdict {
 	grant, err := a.decider(snap).decide(req)
 	if err == nil {
-		_, hinted := first(grant.conflicts, func(c Conflict) bool { return c.Code == api.HintShadowed })
+		hinted := slices.ContainsFunc(grant.conflicts, func(c Conflict) bool { return c.Code == api.HintShadowed })
 		return api.Verdict{Subnet: grant.ID.Subnet, Accepted: true, Warnings: grant.Warnings, Hinted: hinted, Skipped: snap.Skipped}
 	}
 	verdict := api.Verdict{Subnet: req.pin.Subnet, Refusal: err.Error(), Skipped: snap.Skipped}

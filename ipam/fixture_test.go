@@ -37,7 +37,7 @@ var errFull = errors.New("the disk is full")
 
 func newFixture(t tb, raw settings.Raw) *fixture {
 	f := &fixture{
-		t: t, now: time.Date(2026, 12, 1, 0, 0, 0, 0, time.UTC), 
+		t: t, now: time.Date(2026, 12, 1, 0, 0, 0, 0, time.UTC),
 		stored: map[state.GrantID]state.Grant{}, leased: map[netip.Addr]state.Lease{},
 	}
 	f.Allocator = &Allocator{cfg: Config{Boot: 1, Now: func() time.Time { return f.now }, Commit: f.write}}

@@ -2,6 +2,7 @@ package ipam
 
 import (
 	"net/netip"
+	"slices"
 
 	"safe-ipam/internal/host"
 	"safe-ipam/internal/ranges"
@@ -16,12 +17,9 @@ func (a *Allocator) RequestPool(req Request, snap *host.Snapshot) (Grant, error)
 		return Grant{}, err
 	}
 	now := a.cfg.Now()
-	record := state.Grant{ID: grant.ID, LAN: req.network.OnLAN()}
-	for _, o := range inWay(grant.conflicts) {
-		if o.Kind != host.KindPeer { // No peer's address is ever stored.
-			record.Tolerated = append(record.Tolerated, o.Prefix)
-		}
-	}
+	// No peer's address is ever stored.
+	tolerated := slices.DeleteFunc(inWay(grant.conflicts), func(o host.Obstacle) bool { return o.Kind == host.KindPeer })
+	record := state.Grant{ID: grant.ID, LAN: req.network.OnLAN(), Tolerated: host.Prefixes(tolerated)}
 	if shared := a.local.grants[grant.ID]; shared != nil {
 		record = shared.Grant
 	}
@@ -78,8 +76,8 @@ func (a *Allocator) ContainerSubnets() []netip.Prefix {
 	return subnets
 }
 
-// Networks describes, for Judge, the networks on those of these subnets that are
-// still given out. Of their addresses it lists the ones that snap has as obstacles.
+// Networks describes the grants for Judge: those on a LAN, and those on the given
+// subnets. Of their addresses it lists the ones that snap has as obstacles.
 func (a *Allocator) Networks(subnets []netip.Prefix, snap *host.Snapshot) (networks []Network) {
 	fixed := []netip.Addr{}
 	for _, o := range snap.Obstacles {
@@ -89,7 +87,9 @@ func (a *Allocator) Networks(subnets []netip.Prefix, snap *host.Snapshot) (netwo
 	}
 	wanted := ranges.Of(subnets...)
 	for _, e := range a.local.sorted() {
-		if subnet := []netip.Prefix{e.ID.Subnet}; !e.LAN && wanted.Covers(e.ID.Subnet) {
+		if subnet := []netip.Prefix{e.ID.Subnet}; e.LAN {
+			networks = append(networks, Network{Subnets: subnet, Driver: "macvlan"})
+		} else if wanted.Covers(e.ID.Subnet) {
 			networks = append(networks, Network{Subnets: subnet, Current: subnet, Fixed: fixed, Tolerated: e.Tolerated})
 		}
 	}

@@ -6,7 +6,6 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"time"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/host"
@@ -30,8 +29,8 @@ type Network struct {
 	// are Docker's bridges on those subnets.
 	Current []netip.Prefix
 	Bridges []string
-	// Fixed holds the addresses of its containers. If it is nil they
-	// are not known, and a name server inside Current is taken for one.
+	// Fixed holds the addresses of its containers. If it is nil they are not known,
+	// and a name server inside Current is taken for one.
 	Fixed []netip.Addr
 	// Tolerated holds the obstacles that it was allowed to overlap when it was made.
 	Tolerated []netip.Prefix
@@ -63,9 +62,7 @@ type Conflict struct {
 	Code   api.Code
 	Subnet netip.Prefix
 	With   host.Obstacle
-	// Seen is when With was last seen, if it is only remembered.
-	Seen time.Time
-	Lift Lift
+	Lift   Lift
 	// Lifted says that the network has what Lift asks for.
 	Lifted bool
 }
@@ -84,13 +81,13 @@ func Judge(n Network, v View) (conflicts []Conflict) {
 }
 
 func (n Network) judge(subnet netip.Prefix, v View) (conflicts []Conflict) {
+	lan, allowed := n.OnLAN(), n.mayOverlap(subnet, v.Settings)
 	found := func(code api.Code, with host.Obstacle, lift Lift) {
-		lifted := lift == LiftUnneeded || lift == LiftOverlap && (n.mayOverlap(subnet, v.Settings) || slices.Contains(n.Tolerated, with.Prefix))
+		lifted := lift == LiftUnneeded || lift == LiftOverlap && (allowed || slices.Contains(n.Tolerated, with.Prefix))
 		conflicts = append(conflicts, Conflict{Code: code, Subnet: subnet, With: with, Lift: lift, Lifted: lifted})
 	}
 
 	// A network on a LAN can hide nothing from the host.
-	lan := n.OnLAN()
 	var inWay []host.Obstacle
 	if !lan {
 		inWay = n.withoutOwn(host.Overlapping(v.Obstacles, subnet), v)
@@ -117,17 +114,16 @@ func (n Network) judge(subnet netip.Prefix, v View) (conflicts []Conflict) {
 			found(api.ExcludeShadowed, host.Obstacle{Prefix: p, Kind: host.KindExclude}, LiftLAN)
 		}
 	}
-	for _, p := range reserved() {
-		if p.Overlaps(subnet) {
-			found(api.SubnetUnusable, host.Obstacle{Prefix: p, Kind: host.KindReserved}, LiftNone)
-		}
+	for _, o := range host.Overlapping(unusable(), subnet) {
+		found(api.SubnetUnusable, o, LiftNone)
 	}
 	if lan {
 		return conflicts
 	}
 
+	codes := map[host.Kind]api.Code{host.KindResolver: api.ResolverShadowed, host.KindPeer: api.PeerShadowed}
 	for _, o := range inWay {
-		found(shadowing(o.Kind), o, LiftOverlap)
+		found(cmp.Or(codes[o.Kind], api.RouteShadowed), o, LiftOverlap)
 	}
 	for _, o := range host.Overlapping(v.Waived, subnet) {
 		if o.Ahead != 0 { // Ignoring a route does not stop it from working.
@@ -138,22 +134,12 @@ func (n Network) judge(subnet netip.Prefix, v View) (conflicts []Conflict) {
 		return !h.Prefix.Overlaps(subnet) || slices.ContainsFunc(inWay, func(o host.Obstacle) bool { return o.Prefix == h.Prefix })
 	})
 	for _, h := range slices.SortedFunc(slices.Values(remembered), lowestFirst) {
-		conflicts = append(conflicts, Conflict{api.HintShadowed, subnet, h.Obstacle(), h.Seen, LiftUnneeded, true})
+		found(api.HintShadowed, h.Obstacle(), LiftUnneeded)
 	}
 	if !ranges.Of(localSpace(v.Settings)...).Covers(subnet) && !subnet.Addr().IsLinkLocalUnicast() {
 		found(api.SubnetPublic, host.Obstacle{Prefix: subnet}, LiftUnneeded)
 	}
 	return conflicts
-}
-
-func shadowing(kind host.Kind) api.Code {
-	switch kind {
-	case host.KindResolver:
-		return api.ResolverShadowed
-	case host.KindPeer:
-		return api.PeerShadowed
-	}
-	return api.RouteShadowed
 }
 
 // withoutOwn leaves out what the network cannot hide. That includes its own
@@ -169,8 +155,8 @@ func (n Network) withoutOwn(obstacles []host.Obstacle, v View) []host.Obstacle {
 	}
 	return slices.DeleteFunc(obstacles, func(o host.Obstacle) bool {
 		switch {
-		case o.Scoped():
-			return true
+		case o.Prefix.Addr().Is6() && o.Prefix.Addr().IsLinkLocalUnicast():
+			return true // Every link has that space to itself.
 		case o.Link != "":
 			return slices.Contains(bridges, o.Link)
 		case o.Kind != host.KindResolver:
@@ -193,25 +179,17 @@ func (n Network) mayOverlap(subnet netip.Prefix, s settings.Settings) bool {
 	return allowed || ranges.Of(s.AllowOverlap...).Covers(subnet)
 }
 
-// reserved returns the space in which no network can work.
-func reserved() []netip.Prefix {
-	return []netip.Prefix{
-		netip.MustParsePrefix("127.0.0.0/8"),
-		netip.MustParsePrefix("::1/128"),
-		netip.MustParsePrefix("224.0.0.0/4"),
-		netip.MustParsePrefix("ff00::/8"),
+// unusable returns the space in which no network can work.
+func unusable() []host.Obstacle {
+	return []host.Obstacle{
+		{Prefix: netip.MustParsePrefix("127.0.0.0/8"), Kind: host.KindLoopback},
+		{Prefix: netip.MustParsePrefix("::1/128"), Kind: host.KindLoopback},
+		{Prefix: netip.MustParsePrefix("224.0.0.0/4"), Kind: host.KindMulticast},
+		{Prefix: netip.MustParsePrefix("ff00::/8"), Kind: host.KindMulticast},
 	}
 }
 
 // localSpace returns private space and the pools. Nothing else is remembered.
 func localSpace(s settings.Settings) []netip.Prefix {
 	return append(host.Private(), s.Bases()...)
-}
-
-// first returns the gravest conflict that matches.
-func first(conflicts []Conflict, match func(Conflict) bool) (Conflict, bool) {
-	if i := slices.IndexFunc(conflicts, match); i >= 0 {
-		return conflicts[i], true
-	}
-	return Conflict{}, false
 }

@@ -26,15 +26,6 @@ func nameOf(k state.Key) keyName {
 	return keyName{k.Name, k.Subnet.Addr().Is6()}
 }
 
-func (ks keys) apply(change state.Change) {
-	for _, k := range change.Delete.Keys {
-		delete(ks, nameOf(k))
-	}
-	for _, k := range change.Put.Keys {
-		ks[nameOf(k)] = k
-	}
-}
-
 // lastTime returns the subnet that the request's key had, if it still fits and
 // is clear of avoid. Keeping it matters more than the two sets in despite.
 func (ks keys) lastTime(req Request, pools []settings.Pool, avoid []*ranges.Set, despite ...*ranges.Set) (Grant, bool) {

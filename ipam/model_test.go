@@ -4,12 +4,15 @@ import (
 	"errors"
 	"flag"
 	"fmt"
+	"maps"
 	"net/netip"
+	"reflect"
 	"slices"
 	"testing"
 
 	"pgregory.net/rapid"
 
+	"safe-ipam/internal/api"
 	"safe-ipam/internal/host"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/state"
@@ -61,6 +64,7 @@ func (n modelNetwork) usable(i int) bool {
 type modelAddress struct {
 	owner       modelNetwork
 	held, fixed bool
+	boot        state.Boot
 }
 
 type model struct {
@@ -69,6 +73,20 @@ type model struct {
 	routes   []block
 	networks []modelNetwork // one that is shared appears more than once
 	addrs    [worldSize]modelAddress
+	gateways map[modelNetwork][]int // at most one for each time that it appears
+}
+
+func (m *model) count(n modelNetwork) int {
+	return len(slices.DeleteFunc(slices.Clone(m.networks), func(other modelNetwork) bool { return other != n }))
+}
+
+func (m *model) isGateway(i int) bool {
+	return slices.ContainsFunc(m.networks, func(n modelNetwork) bool { return slices.Contains(m.gateways[n], i) })
+}
+
+// inUse says that an address is held, and not just since an earlier boot.
+func (m *model) inUse(i int) bool {
+	return m.addrs[i].held && m.addrs[i].boot == m.f.cfg.Boot
 }
 
 func (m *model) blocked(b block, lan bool) bool {
@@ -145,8 +163,13 @@ func (m *model) releasePool(t *rapid.T) {
 	if _, err := m.f.ReleasePool(n.id()); !m.agree(t, "done", err, "done") {
 		return
 	}
+	m.remove(n)
+}
+
+func (m *model) remove(n modelNetwork) {
 	i := slices.Index(m.networks, n)
 	m.networks = slices.Delete(m.networks, i, i+1)
+	m.gateways[n] = m.gateways[n][:min(len(m.gateways[n]), m.count(n))]
 	for i, a := range m.addrs {
 		if a.owner == n && !slices.Contains(m.networks, n) {
 			m.addrs[i] = modelAddress{}
@@ -154,40 +177,182 @@ func (m *model) releasePool(t *rapid.T) {
 	}
 }
 
-func (m *model) address(t *rapid.T) {
-	n := m.anyNetwork(t)
-	req, byValue := AddressRequest{Pool: n.id()}, rapid.Bool().Draw(t, "by value")
+// free returns the addresses that a network may get unasked, the first first.
+func (m *model) free(n modelNetwork) []int {
 	var first, last []int
 	for i, a := range m.addrs {
 		switch {
-		case !n.usable(i) || !n.dynamic.has(i) || a.held:
+		case !n.usable(i) || !n.dynamic.has(i) || a.held || m.isGateway(i):
 		case a.fixed:
 			last = append(last, i)
 		default:
 			first = append(first, i)
 		}
 	}
-	candidates := slices.Concat(first, last)
-	if byValue {
-		i := (n.subnet.from + rapid.IntRange(0, n.subnet.size).Draw(t, "offset")) % worldSize
-		if req.Addr, candidates = nth(i), nil; n.usable(i) && !m.addrs[i].held {
-			candidates = []int{i}
-		}
-	}
+	return slices.Concat(first, last)
+}
+
+// ask makes a request that must get the first candidate, or fail if there is none.
+func (m *model) ask(t *rapid.T, req AddressRequest, candidates []int) bool {
 	var want string
 	if len(candidates) > 0 {
 		want = nth(candidates[0]).String()
 	}
-	if addr, _, err := m.f.RequestAddress(req); m.agree(t, addr.String(), err, want) {
-		m.addrs[candidates[0]] = modelAddress{n, true, byValue || m.addrs[candidates[0]].fixed}
+	addr, _, err := m.f.RequestAddress(req)
+	return m.agree(t, addr.String(), err, want)
+}
+
+func drawAddress(t *rapid.T, n modelNetwork) int {
+	return (n.subnet.from + rapid.IntRange(0, n.subnet.size).Draw(t, "offset")) % worldSize
+}
+
+func (m *model) address(t *rapid.T) {
+	n := m.anyNetwork(t)
+	req, byValue, candidates := AddressRequest{Pool: n.id()}, rapid.Bool().Draw(t, "by value"), m.free(n)
+	if byValue {
+		i := drawAddress(t, n)
+		if req.Addr, candidates = nth(i), nil; n.usable(i) && !m.inUse(i) && !m.isGateway(i) {
+			candidates = []int{i}
+		}
+	}
+	if m.ask(t, req, candidates) {
+		m.addrs[candidates[0]] = modelAddress{n, true, byValue || m.addrs[candidates[0]].fixed, m.f.cfg.Boot}
+	}
+}
+
+func (m *model) gateway(t *rapid.T) {
+	n := m.anyNetwork(t)
+	if len(m.gateways[n]) == m.count(n) {
+		t.Skip("it has one")
+	}
+	req, candidates := AddressRequest{Pool: n.id(), Gateway: true}, m.free(n)
+	if rapid.Bool().Draw(t, "by value") {
+		i := drawAddress(t, n)
+		if req.Addr, candidates = nth(i), nil; n.usable(i) && !m.inUse(i) && (n.lan || !m.isGateway(i)) {
+			candidates = []int{i}
+		}
+	} else if n.lan { // It shares the gateway that its LAN has, if any.
+		var shared []int
+		for _, other := range slices.SortedFunc(slices.Values(m.networks), func(a, b modelNetwork) int { return a.id().Compare(b.id()) }) {
+			shared = append(shared, m.gateways[other]...)
+		}
+		candidates = append(slices.DeleteFunc(shared, func(i int) bool { return !n.usable(i) }), candidates...)
+	}
+	if m.ask(t, req, candidates) {
+		m.gateways[n], m.addrs[candidates[0]] = append(m.gateways[n], candidates[0]), modelAddress{}
 	}
 }
 
 func (m *model) releaseAddress(t *rapid.T) {
 	n := m.anyNetwork(t)
 	i := n.subnet.from + rapid.IntRange(0, n.subnet.size-1).Draw(t, "offset")
-	if _, err := m.f.ReleaseAddress(n.id(), nth(i)); m.agree(t, "done", err, "done") && m.addrs[i].owner == n {
+	if _, err := m.f.ReleaseAddress(n.id(), nth(i)); !m.agree(t, "done", err, "done") {
+		return
+	}
+	if at := slices.Index(m.gateways[n], i); at >= 0 {
+		m.gateways[n] = slices.Delete(m.gateways[n], at, at+1)
+	} else if m.addrs[i].owner == n {
 		m.addrs[i].held = false
+	}
+}
+
+func (m *model) reboot(*rapid.T) {
+	m.f.cfg.Boot++
+	m.f.restart()
+}
+
+// repair lets the engine remove networks and containers unheard, and perhaps the
+// plugin lose its state. The model is the engine, so a repair must come back to it.
+func (m *model) repair(t *rapid.T) {
+	if m.f.full {
+		t.Skip("the disk is full")
+	}
+	lost := rapid.IntRange(0, 2).Draw(t, "lose the state") == 0
+	for _, n := range slices.Clone(m.networks) {
+		// For a lost network that shows no gateway, repair guesses one.
+		if rapid.IntRange(0, 7).Draw(t, "remove") == 7 || lost && len(m.gateways[n]) < m.count(n) {
+			m.remove(n)
+		}
+	}
+	for i := range m.addrs {
+		if a := &m.addrs[i]; a.held && rapid.IntRange(0, 3).Draw(t, "stop") == 3 {
+			a.held = false
+		} else if lost {
+			a.boot = m.f.cfg.Boot
+		}
+	}
+	if lost {
+		clear(m.f.stored)
+		clear(m.f.leased)
+		m.f.restart()
+	}
+
+	m.f.now = m.f.now.Add(grace)
+	for _, again := range []bool{false, true} {
+		steps, err := m.f.Repair(api.RepairRequest{Token: m.f.BeginRepair(), Subnets: m.records()}, m.f.snap)
+		if m.f.must(err); again && len(steps) > 0 {
+			t.Fatalf("a second repair found %v", steps)
+		}
+	}
+}
+
+// records returns what the engine would show.
+func (m *model) records() (subnets []api.EngineSubnet) {
+	listed := map[modelNetwork]int{}
+	for _, n := range m.networks {
+		s := api.EngineSubnet{Network: "net", Subnet: n.subnet.prefix(), Range: n.dynamic.prefix(), LAN: n.lan}
+		if listed[n]++; listed[n] <= len(m.gateways[n]) {
+			s.Gateway = nth(m.gateways[n][listed[n]-1])
+		}
+		for i, a := range m.addrs {
+			if a.owner == n && a.held {
+				s.InUse = append(s.InUse, nth(i))
+			}
+			if a.owner == n && a.fixed {
+				s.Fixed = append(s.Fixed, nth(i))
+			}
+		}
+		subnets = append(subnets, s)
+	}
+	return subnets
+}
+
+// check holds the ledger to its invariants, to the disk, and to the model.
+func (m *model) check(t *rapid.T) {
+	l := m.f.local
+	expect := func(ok bool, format string, args ...any) {
+		if !ok {
+			t.Fatalf(format, args...)
+		}
+	}
+	networks, gateways := 0, map[netip.Addr]int{}
+	for id, e := range l.grants {
+		networks += e.Networks
+		expect(e.ID == id && reflect.DeepEqual(e.Grant, m.f.stored[id]), "%s is %+v, and stored as %+v", id, e.Grant, m.f.stored[id])
+		expect(e.Networks >= max(1, len(e.Gateways)) && (e.LAN || e.Networks == 1), "%s has %d networks and the gateways %v", id, e.Networks, e.Gateways)
+		for _, other := range l.grants {
+			expect(other == e || e.LAN && other.LAN || !other.ID.Subnet.Overlaps(id.Subnet), "%s overlaps %s", id, other.ID)
+		}
+		for _, gateway := range e.Gateways {
+			gateways[gateway]++
+			expect(usable(id.Subnet).Contains(gateway), "%s has the gateway %s", id, gateway)
+		}
+	}
+	expect(networks == len(m.networks) && len(l.grants) == len(m.f.stored) && len(l.leases) == len(m.f.leased), "the ledger, the disk and the model differ in size")
+	expect(maps.Equal(gateways, l.gateways), "the gateways are %v, and counted as %v", gateways, l.gateways)
+
+	for i, a := range m.addrs {
+		addr := nth(i)
+		lease, recorded := l.leases[addr]
+		gateway := gateways[addr] > 0
+		expect(lease.held == a.held && lease.fixed == a.fixed && recorded == (a.held || a.fixed) && gateway == m.isGateway(i), "%s is %+v, want %+v", addr, lease, a)
+		expect(l.taken.Contains(addr) == (gateway || lease.held) && l.recorded.Contains(addr) == (gateway || recorded), "%s is indexed wrongly", addr)
+		expect(l.subnets.Contains(addr) == slices.ContainsFunc(m.networks, func(n modelNetwork) bool { return n.subnet.has(i) }), "the subnets are wrong about %s", addr)
+		if stored := m.f.leased[addr]; recorded {
+			expect(!gateway, "%s is both a gateway and a lease", addr)
+			expect(lease.owner == l.grants[a.owner.id()] && usable(lease.owner.ID.Subnet).Contains(addr), "%s belongs to %s", addr, lease.owner.ID)
+			expect(stored.Grant == lease.owner.ID && stored.Held == lease.held && stored.Fixed == lease.fixed && stored.Boot == lease.boot, "%s is stored as %+v", addr, stored)
+		}
 	}
 }
 
@@ -205,7 +370,7 @@ func (m *model) changeRoutes(t *rapid.T) {
 func TestAgainstABruteForceModel(t *testing.T) {
 	_, _ = flag.Set("rapid.seed", "1"), flag.Set("rapid.steps", "200")
 	rapid.Check(t, func(t *rapid.T) {
-		m := &model{excluded: drawBlock(t, block{0, worldSize})}
+		m := &model{excluded: drawBlock(t, block{0, worldSize}), gateways: map[modelNetwork][]int{}}
 		m.f = newFixture(t, settings.Raw{settings.Pools: modelPools, settings.Exclude: m.excluded.prefix().String()})
 		t.Repeat(map[string]func(*rapid.T){
 			"automatic":       m.automatic,
@@ -213,6 +378,10 @@ func TestAgainstABruteForceModel(t *testing.T) {
 			"release pool":    m.releasePool,
 			"address":         m.address,
 			"another address": m.address,
+			"gateway":         m.gateway,
+			"reboot":          m.reboot,
+			"repair":          m.repair,
+			"":                m.check, // after every step
 			"release address": m.releaseAddress,
 			"change routes":   m.changeRoutes,
 			"restart":         func(*rapid.T) { m.f.restart() },

@@ -2,6 +2,7 @@ package ipam
 
 import (
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 	"time"
@@ -16,34 +17,19 @@ import (
 // starts at 0.0.0.0, such as a VPN's 0.0.0.0/1, and Docker 29 does not. A plugin
 // cannot ask which engine is calling.
 
-// engines says whether a route must stop every engine to count, or only some.
-type engines bool
+func stopsSomeEngine(o host.Obstacle) bool  { return o.OnLink }
+func stopsEveryEngine(o host.Obstacle) bool { return o.OnLink && !o.Prefix.Addr().IsUnspecified() }
 
-const (
-	everyEngine engines = false
-	someEngine  engines = true
-)
-
-func (e engines) stoppedBy(o host.Obstacle) bool {
-	return o.OnLink && (e == someEngine || !o.Prefix.Addr().IsUnspecified())
+// rejected returns where such routes make the engine reject a block. Only waived
+// ones matter, for the others are obstacles anyway.
+func (d decider) rejected(stops func(host.Obstacle) bool) *ranges.Set {
+	return ranges.Of(host.Prefixes(slices.DeleteFunc(slices.Clone(d.Waived), func(o host.Obstacle) bool { return !stops(o) }))...)
 }
 
-// rejected returns where those engines reject a block. Only waived routes
-// matter, for the others are obstacles anyway.
-func rejected(snap *host.Snapshot, by engines) *ranges.Set {
-	var set ranges.Set
-	for _, o := range snap.Waived {
-		if by.stoppedBy(o) {
-			set.Add(o.Prefix)
-		}
-	}
-	return &set
-}
-
-// rejectingRoute returns a route that makes those engines reject block.
-func rejectingRoute(snap *host.Snapshot, block netip.Prefix, by engines) (host.Obstacle, bool) {
-	for _, o := range slices.Concat(snap.Waived, snap.Obstacles) {
-		if by.stoppedBy(o) && o.Prefix.Overlaps(block) {
+// rejectingRoute returns such a route that overlaps block.
+func (d decider) rejectingRoute(block netip.Prefix, stops func(host.Obstacle) bool) (host.Obstacle, bool) {
+	for _, o := range slices.Concat(d.Waived, d.Obstacles) {
+		if stops(o) && o.Prefix.Overlaps(block) {
 			return o, true
 		}
 	}
@@ -66,13 +52,6 @@ func (l rejectLoop) spinning(now time.Time) bool {
 		huge, several = 256, 3
 		slow, stale   = 8 * time.Second, time.Minute
 	)
-	var longest time.Duration
-	for subnet, since := range l {
-		if age := now.Sub(since); age > stale {
-			delete(l, subnet)
-		} else {
-			longest = max(longest, age)
-		}
-	}
-	return len(l) >= huge || len(l) >= several && longest >= slow
+	maps.DeleteFunc(l, func(_ netip.Prefix, since time.Time) bool { return now.Sub(since) > stale })
+	return len(l) >= huge || len(l) >= several && now.Sub(slices.MinFunc(slices.Collect(maps.Values(l)), time.Time.Compare)) >= slow
 }

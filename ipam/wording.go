@@ -6,7 +6,6 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/host"
-	"safe-ipam/internal/state"
 )
 
 // This file puts conflicts into the driver's words.
@@ -16,11 +15,11 @@ const repairCommand = "run 'safe-ipam repair'"
 
 // A refusal is the error for a pin with a conflict that is not lifted.
 type refusal struct {
-	Conflict                  // the gravest such conflict
-	inWay     []host.Obstacle // all that allow-overlap would lift
-	setAside  string          // see state.Meta
-	free      netip.Prefix    // a subnet to use instead, if there is one
-	wantsALAN bool            // the pin is exactly the subnet of one of the host's links
+	Conflict                     // the gravest such conflict
+	inWay        []host.Obstacle // all that allow-overlap would lift
+	setAside     string          // see state.Meta
+	free         netip.Prefix    // a subnet to use instead, if there is one
+	isLinkSubnet bool            // the pin is exactly the subnet of one of the host's links
 }
 
 // Error is one line that says what to do.
@@ -35,7 +34,7 @@ func (r *refusal) Error() string {
 	if advice != "" {
 		line += "; " + advice
 	}
-	if r.wantsALAN {
+	if r.isLinkSubnet {
 		line += "; a macvlan or ipvlan network on this subnet needs the IPAM option network-driver=macvlan or ipvlan"
 	}
 	return line
@@ -69,16 +68,15 @@ func (r *refusal) explain() (cause, advice string) {
 
 // warnings words the conflicts of an accepted subnet, one of each sort.
 func warnings(conflicts []Conflict) (lines []string) {
-	if c, ok := first(conflicts, func(c Conflict) bool { return c.Lift == LiftOverlap }); ok {
-		lines = append(lines, withBypass(fmt.Sprintf("subnet %s overlaps %s, as allowed", c.Subnet, c.With), c.Subnet, inWay(conflicts)...))
-	}
 	for i, c := range conflicts {
 		switch {
+		case c.Lift == LiftOverlap && i == 0:
+			lines = append(lines, withBypass(fmt.Sprintf("subnet %s overlaps %s, as allowed", c.Subnet, c.With), c.Subnet, inWay(conflicts)...))
 		case i > 0 && conflicts[i-1].Code == c.Code:
 		case c.Code == api.PolicyCapture:
 			lines = append(lines, withBypass(fmt.Sprintf("subnet %s overlaps %s, which is ignored; check that it is unused", c.Subnet, c.With), c.Subnet, c.With))
 		case c.Code == api.HintShadowed:
-			lines = append(lines, fmt.Sprintf("subnet %s overlaps %s, which this host cannot reach while the network exists", c.Subnet, state.LastSeen(c.With, c.Seen)))
+			lines = append(lines, fmt.Sprintf("subnet %s overlaps %s, which this host cannot reach while the network exists", c.Subnet, c.With))
 		case c.Code == api.SubnetPublic:
 			lines = append(lines, fmt.Sprintf("subnet %s is public address space, so this host will not reach whoever has those addresses", c.Subnet))
 		}

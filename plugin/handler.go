@@ -85,12 +85,20 @@ func handleBare[Response any](s *server, path string, call func() (Response, err
 func handleBody[Response any](s *server, path string, call func([]byte) (Response, error)) {
 	s.HandleFunc(path, func(w http.ResponseWriter, r *http.Request) {
 		body, err := readBody(w, r)
-		answer(s, w, r, func() (response Response, _ error) {
-			if err != nil {
-				return response, err
-			}
-			return call(body)
-		})
+		s.working.RLock()
+		defer s.working.RUnlock()
+		if err == nil {
+			body, err = answer(s, call, body)
+		}
+		if err == nil {
+			reply(w, http.StatusOK, body)
+			return
+		}
+		if !errors.As(err, new(quiet)) {
+			s.log.WithField("call", path[1:]).Warn("refused: " + err.Error())
+		}
+		body, _ = json.Marshal(protocol.NewErrorResponse(text.Plain(err.Error())))
+		reply(w, http.StatusInternalServerError, body)
 	})
 }
 
@@ -112,32 +120,19 @@ func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
 	return body, control.SetReadDeadline(time.Time{})
 }
 
-func answer[Response any](s *server, w http.ResponseWriter, r *http.Request, call func() (Response, error)) {
-	s.working.RLock()
-	defer s.working.RUnlock()
-	response, err := func() (_ Response, err error) {
-		defer func() {
-			if cause := recover(); cause != nil {
-				s.log.WithField("stack", string(debug.Stack())).Errorf("panic: %v", cause)
-				err = fmt.Errorf("safe-ipam hit a bug (%v); try again, and report it with the plugin's log", cause)
-			}
-		}()
-		return call()
+// answer makes the call, and keeps a panic in it from ending more than its request.
+func answer[Response any](s *server, call func([]byte) (Response, error), body []byte) (_ []byte, err error) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			s.log.WithField("stack", string(debug.Stack())).Errorf("panic: %v", cause)
+			err = fmt.Errorf("safe-ipam hit a bug (%v); try again, and report it with the plugin's log", cause)
+		}
 	}()
-
-	var body []byte
-	if err == nil {
-		body, err = json.Marshal(response)
+	response, err := call(body)
+	if err != nil {
+		return nil, err
 	}
-	if err == nil {
-		reply(w, http.StatusOK, body)
-		return
-	}
-	if !errors.As(err, new(quiet)) {
-		s.log.WithField("call", r.URL.Path[1:]).Warn("refused: " + err.Error())
-	}
-	body, _ = json.Marshal(protocol.NewErrorResponse(text.Plain(err.Error())))
-	reply(w, http.StatusInternalServerError, body)
+	return json.Marshal(response)
 }
 
 // reply sends a whole reply before it returns. It states the length, because the

@@ -16,29 +16,27 @@ import (
 
 // Sockets lists the host's established TCP sockets. UDP is left out, because
 // connecting a UDP socket proves nothing about the other end.
+//
+// It makes the older request, which lists both families in one walk of the
+// kernel's table. That walk is the largest cost of reading a small host.
 func Sockets() ([]host.Socket, error) {
 	const (
-		requestLen, replyLen = 56, 72 // struct inet_diag_req_v2 and inet_diag_msg
+		getSockets           = 18     // TCPDIAG_GETSOCK
+		requestLen, replyLen = 60, 72 // struct inet_diag_req and inet_diag_msg
 		established          = 1 << 1
 	)
-	sockets := []host.Socket{}
-	for _, family := range []struct {
-		number  byte
-		addrLen int
-	}{{unix.AF_INET, 4}, {unix.AF_INET6, 16}} {
-		request := make([]byte, requestLen)
-		request[0], request[1] = family.number, unix.IPPROTO_TCP
-		binary.NativeEndian.PutUint32(request[4:], established)
-		err := dump(unix.NETLINK_SOCK_DIAG, nl.SOCK_DIAG_BY_FAMILY, request, replyLen, func(msg []byte) {
-			sockets = append(sockets, host.Socket{
-				Local:  addrOf(msg[8:][:family.addrLen]).Unmap(),
-				Remote: addrOf(msg[24:][:family.addrLen]).Unmap(),
-				Cookie: binary.NativeEndian.Uint64(msg[44:]),
-			})
+	sockets, request := []host.Socket{}, make([]byte, requestLen)
+	binary.NativeEndian.PutUint32(request[52:], established)
+	err := dump(unix.NETLINK_SOCK_DIAG, getSockets, request, replyLen, func(msg []byte) {
+		size := unspecified(msg[0]).BitLen() / 8
+		sockets = append(sockets, host.Socket{
+			Local:  addrOf(msg[8:][:size]).Unmap(),
+			Remote: addrOf(msg[24:][:size]).Unmap(),
+			Cookie: binary.NativeEndian.Uint64(msg[44:]),
 		})
-		if err != nil {
-			return nil, err
-		}
+	})
+	if err != nil {
+		return nil, err
 	}
 	return sockets, nil
 }

@@ -14,12 +14,11 @@ import (
 
 func readRules(reading *host.Reading) error {
 	rules, err := retry(listRules)
-	if err != nil {
-		return err
+	if err == nil {
+		reading.Rules(rules[unix.AF_INET])
+		reading.Rules(rules[unix.AF_INET6])
 	}
-	reading.Rules(rules[unix.AF_INET])
-	reading.Rules(rules[unix.AF_INET6])
-	return nil
+	return err
 }
 
 // listRules returns the policy rules by family, in order of priority.

@@ -5,6 +5,7 @@ import (
 	"io/fs"
 	"net/netip"
 	"os"
+	"slices"
 	"strings"
 
 	"safe-ipam/internal/host"
@@ -12,26 +13,22 @@ import (
 
 // readResolvers reads the name servers. The second file holds the servers
 // behind systemd-resolved's stub, and a managed plugin cannot see it.
-func readResolvers(reading *host.Reading) error {
-	var failures error
-	seen := map[netip.Addr]bool{}
+func readResolvers(reading *host.Reading) (failures error) {
+	var servers []netip.Addr
 	for _, path := range []string{"/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"} {
 		conf, err := os.ReadFile(path)
-		if !errors.Is(err, fs.ErrNotExist) {
+		if servers = append(servers, nameServers(string(conf))...); !errors.Is(err, fs.ErrNotExist) {
 			failures = errors.Join(failures, err)
 		}
-		for _, addr := range nameServers(string(conf)) {
-			if !seen[addr] {
-				seen[addr] = true
-				reading.Resolver(addr)
-			}
-		}
+	}
+	slices.SortFunc(servers, netip.Addr.Compare)
+	for _, addr := range slices.Compact(servers) {
+		reading.Resolver(addr)
 	}
 	return failures
 }
 
-func nameServers(conf string) []netip.Addr {
-	var servers []netip.Addr
+func nameServers(conf string) (servers []netip.Addr) {
 	for line := range strings.Lines(strings.TrimPrefix(conf, "\ufeff")) {
 		if comment := strings.IndexAny(line, "#;"); comment >= 0 {
 			line = line[:comment]

@@ -19,42 +19,31 @@ func Read(focus host.Focus) (*host.Reading, error) {
 	return retry(func() (*host.Reading, error) { return read(focus) })
 }
 
-// ReadInterfaces is Read for the links and their addresses alone.
-func ReadInterfaces(focus host.Focus) (*host.Reading, error) {
-	reading := host.NewReading(focus)
-	addrs, err := retry(listAddresses)
-	if err != nil {
-		return nil, fmt.Errorf("cannot read the host's addresses: %w", err)
-	}
-	links, err := listLinks()
-	if err != nil {
-		return nil, fmt.Errorf("cannot read the host's interfaces: %w", err)
-	}
-	reading.Interfaces(links, addrs)
-	return reading, nil
-}
-
 func read(focus host.Focus) (*host.Reading, error) {
-	reading, err := ReadInterfaces(focus)
-	if err != nil {
+	reading := host.NewReading(focus)
+	if err := ReadInterfaces(reading); err != nil {
 		return nil, err
 	}
-	if err := readRules(reading); err != nil {
-		reading.Skip("policy rules", err)
-	}
+	reading.Skip("policy rules", readRules(reading))
 	if err := dumpRoutes(reading.Route); err != nil {
 		return nil, fmt.Errorf("cannot read the host's routes: %w", err)
 	}
-	if err := readIPsec(reading); err != nil {
-		reading.Skip("IPsec policies", err)
-	}
-	if err := readResolvers(reading); err != nil {
-		reading.Skip("name servers", err)
-	}
-	sockets, err := Sockets()
-	if err != nil {
-		reading.Skip("sockets", err)
-	}
-	reading.Sockets(sockets)
+	reading.Skip("IPsec policies", readIPsec(reading))
+	reading.Skip("name servers", readResolvers(reading))
+	reading.Sockets(Sockets())
 	return reading, nil
+}
+
+// ReadInterfaces is the first step of Read: the links and their addresses.
+func ReadInterfaces(reading *host.Reading) error {
+	addrs, err := retry(listAddresses)
+	if err != nil {
+		return fmt.Errorf("cannot read the host's addresses: %w", err)
+	}
+	links, err := listLinks()
+	if err != nil {
+		return fmt.Errorf("cannot read the host's interfaces: %w", err)
+	}
+	reading.Interfaces(links, addrs)
+	return nil
 }

@@ -47,8 +47,8 @@ func Check(project *Project, existing []engine.Network, advisor api.Advisor) (Re
 	var pins []api.Pin
 	var owners []Network
 	for _, n := range project.Networks {
-		subnets := slices.DeleteFunc(slices.Clone(n.Subnets), func(s Subnet) bool { return !n.usesPlugin() && !s.pinned() })
-		if len(subnets) == 0 && n.usesPlugin() {
+		subnets := slices.DeleteFunc(slices.Clone(n.Subnets), func(s Subnet) bool { return !engine.NamesPlugin(n.IPAMDriver) && !s.pinned() })
+		if len(subnets) == 0 && engine.NamesPlugin(n.IPAMDriver) {
 			subnets = []Subnet{{}} // Its options can still be wrong, and the pools full.
 		}
 		if len(subnets) == 0 && slices.Contains([]string{"", "bridge"}, n.Driver) {
@@ -134,20 +134,16 @@ func (s Subnet) pinned() bool {
 	return s.Subnet != "" && (err != nil || !p.Addr().IsUnspecified())
 }
 
-func (n Network) usesPlugin() bool {
-	return engine.NamesPlugin(n.IPAMDriver)
-}
-
 // effectiveOptions returns the options to judge by. The plugin knows only what
 // it is told, but a network that will never reach it is judged for what it is.
 func (n Network) effectiveOptions() map[string]string {
-	if n.usesPlugin() {
+	if engine.NamesPlugin(n.IPAMDriver) {
 		return n.Options
 	}
 	options := map[string]string{}
 	maps.Copy(options, n.Options)
 	maps.DeleteFunc(options, func(name, _ string) bool { return name != "allow-overlap" && name != "network-driver" })
-	if n.Driver == "macvlan" || n.Driver == "ipvlan" {
+	if (ipam.Network{Driver: n.Driver}).OnLAN() {
 		options["network-driver"] = n.Driver
 	}
 	return options

@@ -49,7 +49,7 @@ func (fs *files) read(path string) ([]byte, error) {
 		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
 			break
 		} else if err != nil {
-			return nil, fmt.Errorf("%s is not valid YAML: %w", path, err)
+			return nil, fmt.Errorf("%s is not valid YAML in UTF-8: %w", path, err)
 		}
 		if budget := maxNodes; !fits(&document, &budget) {
 			return nil, fmt.Errorf("%s holds more than the limit of %d values once its aliases are expanded; nest fewer of them, or split it", path, maxNodes)

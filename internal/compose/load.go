@@ -110,7 +110,7 @@ func environment(dir string, paths []string) (types.Mapping, error) {
 		}
 		values, err := dotenv.ParseWithLookup(bytes.NewReader(content), env.Clone().Merge(fromFiles).Resolve)
 		if err != nil {
-			return nil, fmt.Errorf("%s: %w", path, err)
+			return nil, fmt.Errorf("%s is not a valid env file in UTF-8: %w", path, err)
 		}
 		maps.Copy(fromFiles, values)
 	}

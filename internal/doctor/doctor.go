@@ -60,8 +60,8 @@ type audit struct {
 // Run examines the host. It does what it can without root, Docker or the plugin.
 func Run(ctx context.Context, opts Options) (Report, error) {
 	a := &audit{Report: Report{Findings: []api.Finding{}, Skipped: []string{}, Complete: true}, settings: opts.Settings}
-	interfaces, err := routes.ReadInterfaces(host.Focus{})
-	if err != nil {
+	interfaces := host.NewReading(host.Focus{})
+	if err := routes.ReadInterfaces(interfaces); err != nil {
 		return Report{}, err
 	}
 	addresses := host.NewTracker().Classify(interfaces, host.Known{}).Addresses
@@ -111,16 +111,12 @@ func (a *audit) askEngine(ctx context.Context, target engine.Target) error {
 
 // bridgesAsNetworks stands in for the engine's list.
 func bridgesAsNetworks(addresses []host.Address) (networks []engine.Network) {
-	for _, a := range addresses {
-		if !a.Container || a.Addr.IsLinkLocalUnicast() {
-			continue
+	for _, own := range addresses {
+		if own.Container && !own.Addr.IsLinkLocalUnicast() {
+			// The docker command takes the start of an id, which is in the bridge's name.
+			name := strings.NewReplacer("br-", "", "docker0", "bridge").Replace(own.Link)
+			networks = append(networks, engine.Network{Name: name, Driver: "bridge", Bridge: own.Link, Subnets: []api.EngineSubnet{{Subnet: own.Subnet, Gateway: own.Addr}}})
 		}
-		// The docker command takes the start of an id, which is in the bridge's name.
-		name := strings.NewReplacer("br-", "", "docker0", "bridge").Replace(a.Link)
-		networks = append(networks, engine.Network{
-			Name: name, Driver: "bridge", Bridge: a.Link,
-			Subnets: []api.EngineSubnet{{Subnet: a.Subnet, Gateway: a.Addr}},
-		})
 	}
 	return networks
 }

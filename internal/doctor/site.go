@@ -1,6 +1,7 @@
 package doctor
 
 import (
+	"cmp"
 	"net/netip"
 	"slices"
 
@@ -46,10 +47,7 @@ func (s site) spare() (netip.Addr, bool) {
 // of a container is which was disconnected with a connection still open.
 func (s site) wasLikelyGiven(addr netip.Addr) bool {
 	const recentlyGone = 16
-	at := s.Subnet.Addr()
-	if s.Range.IsValid() {
-		at = s.Range.Masked().Addr()
-	}
+	at := cmp.Or(s.Range, s.Subnet).Masked().Addr()
 	for range len(s.InUse) + recentlyGone {
 		if at == addr {
 			return true

@@ -20,18 +20,19 @@ import (
 // change once the tracker has it.
 type pass struct {
 	started time.Time
+	granted *subnetIndex
 	// subnets gives each connection's container subnet, invalid if it has none.
 	subnets map[uint64]netip.Prefix
-	// lingering holds those subnets, less the ones that safe-ipam has granted.
+	// lingering holds those subnets, less the granted ones.
 	lingering map[netip.Prefix]bool
 }
 
-func newPass(started time.Time) pass {
-	return pass{started, map[uint64]netip.Prefix{}, map[netip.Prefix]bool{}}
+func newPass(started time.Time, known Known) pass {
+	return pass{started, indexOf(known.Subnets), map[uint64]netip.Prefix{}, map[netip.Prefix]bool{}}
 }
 
-func (p pass) note(connection uint64, subnet netip.Prefix, granted *subnetIndex) {
-	if p.subnets[connection] = subnet; subnet.IsValid() && !granted.has[subnet] {
+func (p pass) note(connection uint64, subnet netip.Prefix) {
+	if p.subnets[connection] = subnet; subnet.IsValid() && !p.granted.has[subnet] {
 		p.lingering[subnet] = true
 	}
 }
@@ -62,8 +63,7 @@ func (index *subnetIndex) around(addr netip.Addr) netip.Prefix {
 	return netip.Prefix{}
 }
 
-// networksSince returns the other drivers' networks, and the released ones, that
-// existed at any time since then.
+// networksSince returns the tracked networks that existed at any time since then.
 func (t *Tracker) networksSince(then time.Time) (subnets []netip.Prefix) {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -77,7 +77,7 @@ func (t *Tracker) networksSince(then time.Time) (subnets []netip.Prefix) {
 
 // livePeers returns the remote ends of the sockets that lead off the host, and
 // notes each socket in now.
-func (t *Tracker) livePeers(sockets []Socket, snap *Snapshot, granted *subnetIndex, now pass) []netip.Addr {
+func (t *Tracker) livePeers(sockets []Socket, snap *Snapshot, now pass) []netip.Addr {
 	t.mu.Lock()
 	before := t.sockets
 	t.mu.Unlock()
@@ -89,9 +89,9 @@ func (t *Tracker) livePeers(sockets []Socket, snap *Snapshot, granted *subnetInd
 		}
 		subnet, judged := before.subnets[s.Cookie]
 		if !judged {
-			subnet = cmp.Or(granted.around(s.Remote), others.around(s.Remote))
+			subnet = cmp.Or(now.granted.around(s.Remote), others.around(s.Remote))
 		}
-		if now.note(s.Cookie, subnet, granted); !subnet.IsValid() {
+		if now.note(s.Cookie, subnet); !subnet.IsValid() {
 			peers[s.Remote] = true
 		}
 	}
@@ -112,12 +112,12 @@ func PeerRange(addr netip.Addr) netip.Prefix {
 // Learn returned, and need not be fresh.
 func (t *Tracker) LearnFlows(snap *Snapshot, known Known, areas *ranges.Set, read func(func(Flow)) error) ([]netip.Prefix, error) {
 	const maxFound = 4096
-	now := newPass(time.Now())
+	now := newPass(time.Now(), known)
 	t.mu.Lock()
-	before := t.flows
+	before, sampled := t.flows, t.sockets.started
 	t.mu.Unlock()
 	// All of them count, since snap may lack some that are older than the last pass.
-	granted, others := indexOf(known.Subnets), indexOf(append(t.networksSince(time.Time{}), snap.Networks()...))
+	others := indexOf(append(t.networksSince(time.Time{}), snap.Networks()...))
 
 	own, networks := snap.Own(), ranges.Of(snap.Networks()...)
 	found := map[netip.Prefix]netip.Addr{}
@@ -126,8 +126,8 @@ func (t *Tracker) LearnFlows(snap *Snapshot, known Known, areas *ranges.Set, rea
 		if !ok || !areas.Contains(end) {
 			return
 		}
-		if subnet := cmp.Or(granted.around(end), others.around(end), before.subnets[uint64(f.ID)]); subnet.IsValid() {
-			now.note(uint64(f.ID), subnet, granted)
+		if subnet := cmp.Or(now.granted.around(end), others.around(end), before.subnets[uint64(f.ID)]); subnet.IsValid() {
+			now.note(uint64(f.ID), subnet)
 		} else if len(found) < maxFound {
 			found[PeerRange(end)] = end
 		}
@@ -137,9 +137,9 @@ func (t *Tracker) LearnFlows(snap *Snapshot, known Known, areas *ranges.Set, rea
 
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	defer t.forget()
+	// What was gone by that sample, both kinds of pass have now looked past.
+	maps.DeleteFunc(t.networks, func(_ netip.Prefix, seen time.Time) bool { return seen.Before(sampled) })
 	if err != nil {
-		t.flows.started = now.started // Or networks would pile up where there is no conntrack.
 		return nil, err
 	}
 	t.flows = now

@@ -9,6 +9,7 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	"safe-ipam/internal/ranges"
 	"safe-ipam/internal/text"
@@ -17,8 +18,8 @@ import (
 // A Kind says why a range is in use.
 type Kind string
 
-// The kinds of obstacle. A flow is only ever remembered, and the last two are
-// not seen on the host but known beforehand.
+// The kinds of obstacle. A flow is only ever remembered, and the last three
+// are not seen on the host but known beforehand.
 const (
 	KindGateway   Kind = "gateway"
 	KindInterface Kind = "interface"
@@ -30,7 +31,8 @@ const (
 	KindPeer      Kind = "peer"
 	KindFlow      Kind = "flow"
 	KindExclude   Kind = "exclude"
-	KindReserved  Kind = "reserved" // for loopback or multicast
+	KindLoopback  Kind = "loopback"
+	KindMulticast Kind = "multicast"
 )
 
 // rank orders kinds by how well they explain a refusal.
@@ -64,40 +66,31 @@ type Obstacle struct {
 	OnLink bool `json:"-"`
 	// Container marks what belongs to a container network, and so is no hint.
 	Container bool `json:"container,omitempty"`
+	// Seen is when it was last seen, if it is only remembered.
+	Seen time.Time `json:"-"`
 }
 
 // String names the obstacle and its source, for use inside a sentence.
 func (o Obstacle) String() string {
-	var what string
-	switch o.Kind {
-	case KindGateway:
-		what = "this host's default gateway " + o.Prefix.Addr().String()
-	case KindInterface:
-		what = "the interface subnet " + o.Prefix.String()
-	case KindRoute:
-		what = "the route " + o.Prefix.String()
-	case KindNextHop:
-		what = "the next hop " + o.Prefix.Addr().String()
-	case KindResolver:
-		what = "the name server " + o.Prefix.Addr().String()
-	case KindRule:
-		what = "the policy rule to " + o.Prefix.String()
-	case KindIPsec:
-		what = "the IPsec policy for " + o.Prefix.String()
-	case KindPeer:
-		what = "the live peer " + o.Prefix.Addr().String()
-	case KindExclude:
-		what = o.Prefix.String() + " in EXCLUDE"
-	case KindReserved:
-		what = "the loopback space " + o.Prefix.String()
-		if o.Prefix.Addr().IsMulticast() {
-			what = "the multicast space " + o.Prefix.String()
-		}
-	default:
-		what = "traffic with " + o.Prefix.String()
-	}
+	format := map[Kind]string{ // Each takes the range, or its address.
+		KindGateway:   "this host's default gateway %[2]s",
+		KindInterface: "the interface subnet %[1]s",
+		KindRoute:     "the route %[1]s",
+		KindNextHop:   "the next hop %[2]s",
+		KindResolver:  "the name server %[2]s",
+		KindRule:      "the policy rule to %[1]s",
+		KindIPsec:     "the IPsec policy for %[1]s",
+		KindPeer:      "the live peer %[2]s",
+		KindExclude:   "%[1]s in EXCLUDE",
+		KindLoopback:  "the loopback space %[1]s",
+		KindMulticast: "the multicast space %[1]s",
+	}[o.Kind]
+	what := fmt.Sprintf(cmp.Or(format, "traffic with %[1]s"), o.Prefix, o.Prefix.Addr())
 	if source := o.Source(); source != "" {
-		return what + " (" + source + ")"
+		what += " (" + source + ")"
+	}
+	if !o.Seen.IsZero() {
+		what += ", last seen on " + o.Seen.UTC().Format(time.DateOnly)
 	}
 	return what
 }
@@ -117,12 +110,6 @@ func (o Obstacle) Source() string {
 		where = append(where, fmt.Sprintf("table %d", o.Table))
 	}
 	return strings.Join(where, ", ")
-}
-
-// Scoped reports whether the obstacle is IPv6 link-local. Every link has that
-// space to itself, so no network can hide it.
-func (o Obstacle) Scoped() bool {
-	return linkLocal6(o.Prefix.Addr())
 }
 
 // Bypass returns the command that keeps subnet's traffic in the main table, if
@@ -150,15 +137,23 @@ func Compare(a, b Obstacle) int {
 }
 
 // Overlapping returns the obstacles that overlap p, the most telling first.
-func Overlapping(obstacles []Obstacle, p netip.Prefix) []Obstacle {
-	var found []Obstacle
-	for _, o := range obstacles {
-		if o.Prefix.Overlaps(p) {
-			found = append(found, o)
+func Overlapping(obstacles []Obstacle, p netip.Prefix) (found []Obstacle) {
+	for i := range obstacles {
+		if obstacles[i].Prefix.Overlaps(p) {
+			found = append(found, obstacles[i])
 		}
 	}
 	slices.SortFunc(found, Compare)
 	return found
+}
+
+// Prefixes returns the obstacles' ranges.
+func Prefixes(obstacles []Obstacle) []netip.Prefix {
+	prefixes := make([]netip.Prefix, len(obstacles))
+	for i, o := range obstacles {
+		prefixes[i] = o.Prefix
+	}
+	return prefixes
 }
 
 // Private returns the address space that the internet does not route, and that

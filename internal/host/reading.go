@@ -191,14 +191,17 @@ func (r *Reading) Resolver(addr netip.Addr) {
 	}
 }
 
-// Sockets takes all of the host's established sockets.
-func (r *Reading) Sockets(sockets []Socket) {
+// Sockets takes all of the host's established sockets, or why they cannot be read.
+func (r *Reading) Sockets(sockets []Socket, err error) {
 	r.sockets = sockets
+	r.Skip("sockets", err)
 }
 
-// Skip notes that an optional source could not be read.
+// Skip notes that an optional source could not be read, if there is an error.
 func (r *Reading) Skip(source string, err error) {
-	r.snap.Skipped = append(r.snap.Skipped, fmt.Sprintf("%s: %v", source, err))
+	if err != nil {
+		r.snap.Skipped = append(r.snap.Skipped, fmt.Sprintf("%s: %v", source, err))
+	}
 }
 
 // finish returns the snapshot, given Docker's bridges by name and a function

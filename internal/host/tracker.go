@@ -15,8 +15,8 @@ import (
 type Tracker struct {
 	mu    sync.Mutex // guards all below
 	links map[int]trackedLink
-	// networks gives the last time that each container subnet existed. Those that
-	// safe-ipam has granted are Known instead, until their release.
+	// networks gives the last time that each container subnet existed. Samples renew
+	// only those of other drivers, for safe-ipam's own are Known until their release.
 	networks       map[netip.Prefix]time.Time
 	sockets, flows pass
 }
@@ -46,9 +46,9 @@ func (t *Tracker) Classify(r *Reading, known Known) *Snapshot {
 }
 
 func (t *Tracker) classify(r *Reading, known Known) (_ *Snapshot, bridges map[string]bool, sockets pass) {
-	granted := indexOf(known.Subnets)
-	bridges, sockets = t.dockerBridges(r, granted, known.Bridges), newPass(r.started)
-	return r.finish(bridges, func(snap *Snapshot) []netip.Addr { return t.livePeers(r.sockets, snap, granted, sockets) }), bridges, sockets
+	sockets = newPass(r.started, known)
+	bridges = t.dockerBridges(r, sockets.granted, known.Bridges)
+	return r.finish(bridges, func(snap *Snapshot) []netip.Addr { return t.livePeers(r.sockets, snap, sockets) }), bridges, sockets
 }
 
 // Learn is Classify for a sample: the tracker keeps what it shows. Samples must
@@ -64,28 +64,15 @@ func (t *Tracker) Learn(r *Reading, known Known) *Snapshot {
 		t.noteLink(l, bridges[l.Name])
 	}
 	for _, p := range snap.Networks() {
-		if t.networks[p].Before(r.started) {
+		if !sockets.granted.has[p] && t.networks[p].Before(r.started) {
 			t.networks[p] = r.started
-		}
-	}
-	for _, p := range known.Subnets {
-		if !t.networks[p].After(r.started) { // Else it may have been released meanwhile.
-			delete(t.networks, p)
 		}
 	}
 	if r.sockets == nil { // They could not be read, so the old verdicts stand.
 		sockets.subnets, sockets.lingering = t.sockets.subnets, t.sockets.lingering
 	}
 	t.sockets = sockets
-	t.forget()
 	return snap
-}
-
-// forget drops the networks that both kinds of pass have looked past.
-func (t *Tracker) forget() {
-	maps.DeleteFunc(t.networks, func(_ netip.Prefix, seen time.Time) bool {
-		return seen.Before(t.sockets.started) && seen.Before(t.flows.started)
-	})
 }
 
 // Existed notes container subnets that no sample can vouch for any more: one
@@ -99,7 +86,7 @@ func (t *Tracker) Existed(subnets ...netip.Prefix) {
 }
 
 // Former returns the container subnets whose connections may be left over at the
-// next start, apart from those that safe-ipam has granted.
+// next start, and which the grants may not show by then.
 func (t *Tracker) Former() []netip.Prefix {
 	t.mu.Lock()
 	defer t.mu.Unlock()
@@ -175,12 +162,12 @@ func (t *Tracker) dockerBridges(r *Reading, granted *subnetIndex, recorded []str
 	// a VPN's.
 	bridges := maps.Clone(r.unlisted)
 	for _, l := range r.links {
-		// The host may route through a container, so a default route outweighs only
-		// the weaker signs.
-		certain := hasDockerName(l.Name) || hasGrant[l.Name]
-		likely := (containerPort[l.Index] || t.links[l.Index].served || hasFormer[l.Name]) &&
+		// The host may route through a container, so a default route outweighs only the
+		// weak signs. A port that is no container's outweighs all but both strong ones.
+		named, given := hasDockerName(l.Name), hasGrant[l.Name]
+		weak := (containerPort[l.Index] || t.links[l.Index].served || hasFormer[l.Name]) &&
 			!slices.ContainsFunc(r.defaults, func(way Obstacle) bool { return way.Link == l.Name && way.Table == TableMain })
-		bridges[l.Name] = l.Bridge && !otherPort[l.Index] && (certain || likely)
+		bridges[l.Name] = l.Bridge && (named && given || !otherPort[l.Index] && (named || given || weak))
 	}
 	for _, name := range recorded {
 		bridges[name] = true

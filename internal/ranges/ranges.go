@@ -146,16 +146,5 @@ func FirstFree(span netipx.IPRange, bits int, avoid ...*Set) (netip.Prefix, bool
 	return netip.Prefix{}, false
 }
 
-func lower(a, b netip.Addr) netip.Addr {
-	if a.Less(b) {
-		return a
-	}
-	return b
-}
-
-func higher(a, b netip.Addr) netip.Addr {
-	if a.Less(b) {
-		return b
-	}
-	return a
-}
+func lower(addrs ...netip.Addr) netip.Addr  { return slices.MinFunc(addrs, netip.Addr.Compare) }
+func higher(addrs ...netip.Addr) netip.Addr { return slices.MaxFunc(addrs, netip.Addr.Compare) }

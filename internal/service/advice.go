@@ -10,12 +10,8 @@ import (
 )
 
 // Pick implements api.Advisor.
-func (s *Service) Pick(req api.PickRequest) (verdict api.Verdict, err error) {
-	err = s.onHost(focusOn(), func(a *ipam.Allocator, snap *host.Snapshot) error {
-		verdict = a.Pick(req, snap)
-		return nil
-	})
-	return verdict, err
+func (s *Service) Pick(req api.PickRequest) (api.Verdict, error) {
+	return onHost(s, focusOn(), func(a *ipam.Allocator, snap *host.Snapshot) (api.Verdict, error) { return a.Pick(req, snap), nil })
 }
 
 // Check implements api.Advisor.
@@ -27,28 +23,25 @@ func (s *Service) Check(pins []api.Pin) ([]api.Verdict, error) {
 			verdicts[i].Refusal = err.Error()
 		}
 	}
-	return verdicts, s.onHost(focusOn(requests...), func(a *ipam.Allocator, snap *host.Snapshot) error {
+	return onHost(s, focusOn(requests...), func(a *ipam.Allocator, snap *host.Snapshot) ([]api.Verdict, error) {
 		for i, req := range requests {
 			if verdicts[i].Refusal == "" {
 				verdicts[i] = a.Check(req, snap)
 			}
 		}
-		return nil
+		return verdicts, nil
 	})
 }
 
 // Status implements api.Advisor. It answers even when the state cannot be read,
 // because that is when people ask.
-func (s *Service) Status() (status api.Status, err error) {
+func (s *Service) Status() (api.Status, error) {
 	everything := func(a *ipam.Allocator, s settings.Settings) host.Focus {
 		focus := a.SampleFocus(s)
 		focus.Elsewhere = 256
 		return focus
 	}
-	err = s.onHost(everything, func(a *ipam.Allocator, snap *host.Snapshot) error {
-		status = a.Status(snap)
-		return nil
-	})
+	status, err := onHost(s, everything, func(a *ipam.Allocator, snap *host.Snapshot) (api.Status, error) { return a.Status(snap), nil })
 	if errors.As(err, new(stateError)) {
 		problem := err.Error()
 		status, err = New(s.settings, "", s.log).Status()

@@ -19,9 +19,7 @@ type job struct {
 	kicks chan struct{}
 }
 
-func newJob(settle, rest time.Duration) *job {
-	return &job{settle, rest, make(chan struct{}, 1)}
-}
+func newJob(settle, rest time.Duration) *job { return &job{settle, rest, make(chan struct{}, 1)} }
 
 // kick asks for a run that starts after now. It never blocks.
 func (j *job) kick() {

@@ -17,11 +17,7 @@ import (
 
 // RequestPool gives a network its subnet.
 func (s *Service) RequestPool(req ipam.Request) (state.GrantID, error) {
-	var grant ipam.Grant
-	err := s.onHost(focusOn(req), func(a *ipam.Allocator, snap *host.Snapshot) (err error) {
-		grant, err = a.RequestPool(req, snap)
-		return err
-	})
+	grant, err := onHost(s, focusOn(req), func(a *ipam.Allocator, snap *host.Snapshot) (ipam.Grant, error) { return a.RequestPool(req, snap) })
 	if err != nil {
 		return state.GrantID{}, err
 	}
@@ -36,11 +32,7 @@ func (s *Service) RequestPool(req ipam.Request) (state.GrantID, error) {
 
 // ReleasePool takes a subnet back. One that is unknown is no error.
 func (s *Service) ReleasePool(id state.GrantID) error {
-	var known bool
-	err := s.with(func(a *ipam.Allocator) (err error) {
-		known, err = a.ReleasePool(id)
-		return err
-	})
+	known, err := ask(s, func(a *ipam.Allocator) (bool, error) { return a.ReleasePool(id) })
 	return s.released("subnet", logrus.Fields{"pool": id}, known, err)
 }
 
@@ -68,11 +60,7 @@ func (s *Service) RequestAddress(req ipam.AddressRequest, endpoint string) (addr
 
 // ReleaseAddress takes an address back. One that is unknown is no error.
 func (s *Service) ReleaseAddress(id state.GrantID, addr netip.Addr) error {
-	var known bool
-	err := s.with(func(a *ipam.Allocator) (err error) {
-		known, err = a.ReleaseAddress(id, addr)
-		return err
-	})
+	known, err := ask(s, func(a *ipam.Allocator) (bool, error) { return a.ReleaseAddress(id, addr) })
 	return s.released("address", logrus.Fields{"pool": id, "address": addr}, known, err)
 }
 
@@ -100,16 +88,12 @@ func (s *Service) Challenge(token api.Token) error {
 }
 
 // BeginRepair issues the token for a repair.
-func (s *Service) BeginRepair() (token api.Token, err error) {
-	err = s.with(func(a *ipam.Allocator) error {
-		token = a.BeginRepair()
-		return nil
-	})
-	return token, err
+func (s *Service) BeginRepair() (api.Token, error) {
+	return ask(s, func(a *ipam.Allocator) (api.Token, error) { return a.BeginRepair(), nil })
 }
 
 // Repair brings the state in line with the engine's records.
-func (s *Service) Repair(req api.RepairRequest) (steps []api.Step, err error) {
+func (s *Service) Repair(req api.RepairRequest) ([]api.Step, error) {
 	lans := func(*ipam.Allocator, settings.Settings) (focus host.Focus) {
 		for _, subnet := range req.Subnets {
 			if subnet.LAN && subnet.Subnet.IsValid() {
@@ -118,10 +102,7 @@ func (s *Service) Repair(req api.RepairRequest) (steps []api.Step, err error) {
 		}
 		return focus
 	}
-	err = s.onHost(lans, func(a *ipam.Allocator, snap *host.Snapshot) (err error) {
-		steps, err = a.Repair(req, snap)
-		return err
-	})
+	steps, err := onHost(s, lans, func(a *ipam.Allocator, snap *host.Snapshot) ([]api.Step, error) { return a.Repair(req, snap) })
 	for _, step := range steps {
 		if step.Changes() && !req.DryRun {
 			s.log.Info("repair: " + step.String())

@@ -3,7 +3,6 @@ package service
 import (
 	"context"
 	"fmt"
-	"net/netip"
 	"sync"
 	"sync/atomic"
 	"time"
@@ -27,10 +26,6 @@ type sampler struct {
 	latest       atomic.Pointer[host.Snapshot] // for whoever can do with a recent one
 	flowsSkipped atomic.Pointer[string]
 	collisions   collisionLog // the host job's own
-}
-
-func newSampler(svc *Service) *sampler {
-	return &sampler{svc: svc, host: newJob(250*time.Millisecond, 40), flows: newJob(0, 200)}
 }
 
 // Sample loads the state, and then samples the host until ctx ends.
@@ -135,15 +130,11 @@ func (s *sampler) sampleFlows(context.Context) error {
 	if snap == nil {
 		return nil // The first sample of the host asks again.
 	}
-	var known host.Known
-	var areas []netip.Prefix
-	if err := s.svc.with(func(a *ipam.Allocator) error {
-		known.Subnets, areas = a.ContainerSubnets(), a.SampleFocus(snap.Settings).Areas
-		return nil
-	}); err != nil {
+	focus, err := ask(s.svc, func(a *ipam.Allocator) (host.Focus, error) { return a.SampleFocus(snap.Settings), nil })
+	if err != nil {
 		return err
 	}
-	outsiders, err := s.svc.tracker.LearnFlows(snap, known, ranges.Of(areas...), routes.Flows)
+	outsiders, err := s.svc.tracker.LearnFlows(snap, host.Known{Subnets: focus.Subnets}, ranges.Of(focus.Areas...), routes.Flows)
 	if err != nil {
 		err = fmt.Errorf("tracked flows: %w", err)
 		s.flowsSkipped.Store(new(err.Error()))

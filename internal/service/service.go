@@ -42,7 +42,7 @@ type Service struct {
 // empty. It touches nothing yet, so that the caller can listen first.
 func New(s settings.Settings, stateDir string, log logrus.FieldLogger) *Service {
 	svc := &Service{settings: s, stateDir: stateDir, log: log, tracker: host.NewTracker()}
-	svc.sampler = newSampler(svc)
+	svc.sampler = &sampler{svc: svc, host: newJob(250*time.Millisecond, 40), flows: newJob(0, 200)}
 	return svc
 }
 
@@ -184,12 +184,18 @@ func (s *Service) read(focusFor focuser) (reading *host.Reading, known host.Know
 	return reading, known, err
 }
 
+// ask is with for a function that has an answer.
+func ask[T any](s *Service, f func(*ipam.Allocator) (T, error)) (answer T, err error) {
+	err = s.with(func(a *ipam.Allocator) (err error) { answer, err = f(a); return err })
+	return answer, err
+}
+
 // onHost runs decide under the lock, on a fresh snapshot.
-func (s *Service) onHost(focus focuser, decide func(*ipam.Allocator, *host.Snapshot) error) error {
+func onHost[T any](s *Service, focus focuser, decide func(*ipam.Allocator, *host.Snapshot) (T, error)) (answer T, _ error) {
 	reading, known, err := s.read(focus)
 	if err != nil {
-		return err
+		return answer, err
 	}
 	snap := s.tracker.Classify(reading, known)
-	return s.with(func(a *ipam.Allocator) error { return decide(a, snap) })
+	return ask(s, func(a *ipam.Allocator) (T, error) { return decide(a, snap) })
 }

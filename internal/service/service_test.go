@@ -1,6 +1,8 @@
 package service
 
 import (
+	"errors"
+	"fmt"
 	"io"
 	"net/netip"
 	"testing"
@@ -33,5 +35,25 @@ func TestPanicUnderTheLockLosesNothing(t *testing.T) {
 	s.mu.Unlock()
 	if addr, err := s.RequestAddress(ipam.AddressRequest{Pool: grant.ID}, ""); addr != netip.MustParseAddr("10.72.0.1") {
 		t.Errorf("got %s, %v", addr, err)
+	}
+}
+
+// The process may be killed before any sample.
+func TestAReleaseIsStoredWithItsFormerSubnet(t *testing.T) {
+	log, dir := logrus.New(), t.TempDir()
+	log.SetOutput(io.Discard)
+	s := New(settings.Parse(nil), dir, log)
+	grant, err := ask(s, func(a *ipam.Allocator) (ipam.Grant, error) {
+		return a.RequestPool(ipam.Request{}, &host.Snapshot{Settings: s.settings})
+	})
+	if err := errors.Join(err, s.ReleasePool(grant.ID)); err != nil {
+		t.Fatal(err)
+	}
+	s.Close()
+
+	s = New(settings.Parse(nil), dir, log)
+	defer s.Close()
+	if _, err := s.BeginRepair(); err != nil || fmt.Sprint(s.tracker.Former()) != "[10.72.0.0/24]" || !s.meta.ULA.IsValid() {
+		t.Errorf("after a restart the tracker has %v and the state %+v, %v", s.tracker.Former(), s.meta, err)
 	}
 }

@@ -3,6 +3,7 @@
 package state
 
 import (
+	"cmp"
 	"fmt"
 	"net/netip"
 	"strings"
@@ -55,10 +56,7 @@ func (id GrantID) String() string {
 
 // Compare orders ids by address.
 func (id GrantID) Compare(other GrantID) int {
-	if c := id.Subnet.Compare(other.Subnet); c != 0 {
-		return c
-	}
-	return id.Range.Compare(other.Range)
+	return cmp.Or(id.Subnet.Compare(other.Subnet), id.Range.Compare(other.Range))
 }
 
 // A Grant is a subnet that has been given out.
@@ -114,12 +112,7 @@ type Hint struct {
 
 // Obstacle returns what was seen.
 func (h Hint) Obstacle() host.Obstacle {
-	return host.Obstacle{Prefix: h.Prefix, Kind: h.Kind, Link: h.Link}
-}
-
-// LastSeen names a remembered obstacle, for use inside a sentence.
-func LastSeen(o host.Obstacle, when time.Time) string {
-	return fmt.Sprintf("%s, last seen on %s", o, when.UTC().Format(time.DateOnly))
+	return host.Obstacle{Prefix: h.Prefix, Kind: h.Kind, Link: h.Link, Seen: h.Seen}
 }
 
 // Meta holds what exists once.

@@ -1,6 +1,7 @@
 package store
 
 import (
+	"bytes"
 	"encoding/binary"
 	"encoding/json"
 	"errors"
@@ -206,40 +207,27 @@ func read(tx *bolt.Tx) (state.Records, error) {
 		return state.Records{}, fmt.Errorf("%s has format %d and this safe-ipam reads format %d, so it is left untouched; "+
 			"upgrade safe-ipam again, or move the file away and run 'safe-ipam repair'", tx.DB().Path(), found, version)
 	}
-	if err := checkDigest(tx, meta.Get([]byte(digestKey))); err != nil {
-		return state.Records{}, damaged(err)
-	}
 	r := reader{ids: map[string]state.GrantID{}}
-	r.Leases = make([]state.Lease, 0, tx.Bucket([]byte(leaseBucket)).Stats().KeyN)
-	if err := eachRecord(tx, r.record); err != nil {
-		return state.Records{}, damaged(err)
-	}
-	return r.Records, nil
-}
-
-func checkDigest(tx *bolt.Tx, digest []byte) error {
 	var sum uint64
-	err := eachRecord(tx, func(bucket string, key, value []byte) error {
-		if bucket != metaBucket || string(key) != digestKey {
-			sum += checksum(bucket, key, value)
-		}
-		return nil
-	})
-	if err == nil && (len(digest) != 8 || sum != binary.BigEndian.Uint64(digest)) {
-		return errors.New("its records do not match their digest")
-	}
-	return err
-}
-
-func eachRecord(tx *bolt.Tx, visit func(bucket string, key, value []byte) error) error {
 	for _, name := range buckets() {
 		b := tx.Bucket([]byte(name))
 		if b == nil {
-			return fmt.Errorf("it has no %s bucket", name)
+			return state.Records{}, damaged(fmt.Errorf("it has no %s bucket", name))
 		}
-		if err := b.ForEach(func(key, value []byte) error { return visit(name, key, value) }); err != nil {
-			return err
+		if name == leaseBucket {
+			r.Leases = make([]state.Lease, 0, b.Stats().KeyN)
+		}
+		if err := b.ForEach(func(key, value []byte) error {
+			if name != metaBucket || string(key) != digestKey {
+				sum += checksum(name, key, value)
+			}
+			return r.record(name, key, value)
+		}); err != nil {
+			return state.Records{}, damaged(err)
 		}
 	}
-	return nil
+	if !bytes.Equal(meta.Get([]byte(digestKey)), binary.BigEndian.AppendUint64(nil, sum)) {
+		return state.Records{}, damaged(errors.New("its records do not match their digest"))
+	}
+	return r.Records, nil
 }

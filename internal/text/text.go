@@ -38,12 +38,8 @@ func Quote(s string) string {
 }
 
 // Count returns "1 block" or "2 blocks".
-func Count[N int | uint64](n N, noun string) string {
-	switch {
-	case n == 1:
-	case strings.HasSuffix(noun, "s"):
-		noun += "es"
-	default:
+func Count(n int, noun string) string {
+	if n != 1 {
 		noun += "s"
 	}
 	return fmt.Sprintf("%d %s", n, noun)

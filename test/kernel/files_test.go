@@ -38,7 +38,11 @@ func TestCheckComposeFiles(t *testing.T) {
 		for _, file := range []string{"compose.yaml", "override.yaml", ".env", "db/compose.yaml"} {
 			content, err := os.ReadFile(filepath.Join("testdata/project", file))
 			lab.Must(t, err)
-			lab.WriteFile(t, filepath.Join(dir, file), save(string(content)))
+			// Compose itself misreads an env file in UTF-16, or with bare CRs.
+			if file != ".env" || name == "crlf" || name == "mark" {
+				content = []byte(save(string(content)))
+			}
+			lab.WriteFile(t, filepath.Join(dir, file), string(content))
 		}
 		report := lab.JSON[compose.Report](t, h.CLI("check", "--json", "-f", dir+"/compose.yaml", "-f", dir+"/override.yaml").Expect(t, 1))
 		var got []string
@@ -71,7 +75,7 @@ func TestCheckOddComposeFiles(t *testing.T) {
 		status  int
 		want    string
 	}{
-		{"# caf\xe9\n" + fmt.Sprintf(pinned, "10.1.0.0/24"), 0, "ok: odd.yaml: network a: 10.1.0.0/24"},
+		{"# caf\xe9\n" + fmt.Sprintf(pinned, "10.1.0.0/24"), 2, "odd.yaml is not valid YAML in UTF-8"},
 		{"services: {web: {extends: {file: base.yaml, service: base}}}", 0, "ok: no subnet is pinned"},
 		{fmt.Sprintf(pinned, "0.0.0.0/24"), 0, "[unprotected]"},
 		{fmt.Sprintf(pinned, `"${UNSET}"`), 0, `"UNSET" variable is not set`},
@@ -82,7 +86,7 @@ func TestCheckOddComposeFiles(t *testing.T) {
 		{"networks: {a: {ipam: {confg: []}}}", 2, "odd.yaml"},
 		{fmt.Sprintf(pinned, `"${NEEDED:?set it}"`), 2, "odd.yaml: error while interpolating"},
 		{"", 2, "odd.yaml: empty"},
-		{"\x7fELF\x02\x00\x00", 2, "odd.yaml is not text"},
+		{"\x7fELF\x02\x00\x00", 2, "odd.yaml is not valid YAML in UTF-8"},
 		{"include: [absent.yaml]", 2, "absent.yaml"},
 		{"include: [odd.yaml]", 2, "cycle"},
 		{"include: [/dev/zero]", 2, "not a regular file"},

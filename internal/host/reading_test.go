@@ -1,0 +1,132 @@
+package host
+
+import (
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"testing"
+
+	"safe-ipam/internal/ranges"
+	"safe-ipam/internal/settings"
+)
+
+var (
+	addr   = netip.MustParseAddr
+	prefix = netip.MustParsePrefix
+)
+
+const eth0, tun0 = 2, 3
+
+// lan starts a reading of a host on 192.168.1.0/24. A further link has index 10,
+// and the address 172.20.0.1/24; its ports follow it.
+func lan(focus Focus, further ...Link) *Reading {
+	addrs := []LinkAddress{{1, addr("127.0.0.1"), prefix("127.0.0.0/8")}, {eth0, addr("192.168.1.20"), prefix("192.168.1.0/24")}}
+	if len(further) > 0 {
+		addrs = append(addrs, bridgeAddress())
+	}
+	r := NewReading(focus)
+	r.Interfaces(append([]Link{{Index: 1, Name: "lo"}, {Index: eth0, Name: "eth0"}, {Index: tun0, Name: "tun0"}}, further...), addrs)
+	r.Route(&Route{Dst: prefix("192.168.1.0/24"), Hops: []Hop{{Link: eth0}}, Table: TableMain, Implicit: true})
+	r.Route(via("0.0.0.0/0", "192.168.1.1", eth0))
+	return r
+}
+
+func bridgeAddress() LinkAddress {
+	return LinkAddress{10, addr("172.20.0.1"), prefix("172.20.0.0/24")}
+}
+
+func via(dst, hop string, link int) *Route {
+	next, _ := netip.ParseAddr(hop)
+	return &Route{Dst: prefix(dst), Hops: []Hop{{next, link}}, Table: TableMain}
+}
+
+func everything() Focus {
+	return Focus{Areas: Private(), Settings: settings.Parse(settings.Raw{settings.IgnoreRoutes: "172.16.0.0/12"})}
+}
+
+func snapshot(r *Reading) *Snapshot {
+	return NewTracker().Classify(r, Known{})
+}
+
+// beyondTheLAN names the obstacles that are not on eth0.
+func beyondTheLAN(obstacles []Obstacle) string {
+	var names []string
+	for _, o := range slices.SortedFunc(slices.Values(obstacles), Compare) {
+		if o.Link != "eth0" {
+			names = append(names, o.String())
+		}
+	}
+	return strings.Join(names, "; ")
+}
+
+func TestWhatIsAnObstacle(t *testing.T) {
+	main := Rule{To: prefix("0.0.0.0/0"), Priority: 32766, Table: TableMain}
+	route := func(r Route) func(*Reading) { return func(reading *Reading) { reading.Route(&r) } }
+	rule := func(r Rule) func(*Reading) { return func(reading *Reading) { reading.Rules([]Rule{r, main}) } }
+	for name, c := range map[string]struct {
+		read func(*Reading)
+		want string
+	}{
+		"vpn-route":      {route(*via("10.0.0.0/8", "10.8.0.1", tun0)), "the route 10.0.0.0/8 (tun0); the next hop 10.8.0.1 (tun0)"},
+		"openvpn-def1":   {route(*via("0.0.0.0/1", "10.8.0.1", tun0)), "this host's default gateway 10.8.0.1 (tun0)"},
+		"ignored-route":  {route(*via("172.16.0.0/12", "10.8.0.1", tun0)), "the next hop 10.8.0.1 (tun0)"},
+		"inside-ignored": {route(*via("172.16.0.0/16", "", tun0)), "the route 172.16.0.0/16 (tun0)"},
+		"out-of-focus":   {route(*via("198.51.100.0/24", "", tun0)), ""},
+		"leak-guard":     {route(Route{Dst: prefix("10.0.0.0/8"), Table: TableMain, Action: Reject}), ""},
+		"narrow-reject":  {route(Route{Dst: prefix("10.0.0.0/9"), Table: TableMain, Action: Reject}), "the route 10.0.0.0/9"},
+		"other-table":    {route(Route{Dst: prefix("10.0.0.0/8"), Table: 7, Action: Reject}), "the route 10.0.0.0/8 (table 7)"},
+		"throw":          {route(Route{Dst: prefix("10.1.0.0/16"), Table: 52, Action: Pass}), ""},
+		"broadcast":      {route(Route{Dst: prefix("10.1.0.255/32"), Table: TableLocal, Action: Deliver, Implicit: true}), ""},
+
+		"rule-to-a-table":   {rule(Rule{To: prefix("10.1.0.0/16"), Priority: 100, Table: 200}), "the policy rule to 10.1.0.0/16 (table 200)"},
+		"rule-to-main":      {rule(Rule{To: prefix("10.1.0.0/16"), Priority: 100, Table: TableMain}), ""},
+		"inverted-rule":     {rule(Rule{To: prefix("10.1.0.0/16"), Priority: 100, Table: 200, Inverted: true}), ""},
+		"reject-after-main": {rule(Rule{To: prefix("10.0.0.0/8"), Priority: 40000, Action: Reject}), ""},
+		"reject-ahead":      {rule(Rule{To: prefix("10.0.0.0/8"), Priority: 100, Action: Reject}), "the policy rule to 10.0.0.0/8"},
+
+		"ipsec":         {func(r *Reading) { r.IPsec(prefix("10.40.0.0/16")) }, "the IPsec policy for 10.40.0.0/16"},
+		"resolver":      {func(r *Reading) { r.Resolver(addr("10.0.0.2")) }, "the name server 10.0.0.2 (resolv.conf)"},
+		"stub-resolver": {func(r *Reading) { r.Resolver(addr("127.0.0.53")) }, ""},
+		"own-resolver":  {func(r *Reading) { r.Resolver(addr("192.168.1.20")) }, ""}, // It is on eth0.
+	} {
+		r := lan(everything())
+		c.read(r)
+		if got := beyondTheLAN(snapshot(r).Obstacles); got != c.want {
+			t.Errorf("%s: got %q, want %q", name, got, c.want)
+		}
+	}
+}
+
+func TestTableAheadOfMainNeedsARule(t *testing.T) {
+	r := lan(everything())
+	r.Rules([]Rule{{To: prefix("0.0.0.0/0"), Priority: 5270, Table: 52}, {To: prefix("0.0.0.0/0"), Priority: 32766, Table: TableMain}})
+	r.Route(&Route{Dst: prefix("10.0.0.0/8"), Hops: []Hop{{Link: tun0}}, Table: 52})
+	subnet := prefix("10.72.0.0/24")
+	if command, _ := Overlapping(snapshot(r).Obstacles, subnet)[0].Bypass(subnet); command != "ip rule add to 10.72.0.0/24 lookup main pref 5269" {
+		t.Errorf("got %q", command)
+	}
+}
+
+func TestAHugeTableIsKeptWithinBounds(t *testing.T) {
+	const routes = 1 << 16
+	nth := func(i int) netip.Prefix { return prefix(fmt.Sprintf("10.%d.%d.8/30", i>>8, i&255)) }
+	pin := prefix("10.255.255.0/24")
+	r := lan(Focus{Areas: []netip.Prefix{prefix("10.0.0.0/8")}, Subnets: []netip.Prefix{pin}})
+	for i := range routes {
+		r.Route(&Route{Dst: nth(i), Table: TableMain})
+	}
+	snap := snapshot(r)
+	if len(snap.Obstacles) > maxInAreas+maxPerSubnet || len(snap.Bulk) > 2*maxBulk || len(snap.Obstacles)+snap.Omitted != routes+2 {
+		t.Errorf("%d obstacles, %d omitted and %d in bulk", len(snap.Obstacles), snap.Omitted, len(snap.Bulk))
+	}
+	covered := ranges.Of(append(Prefixes(snap.Obstacles), snap.Bulk...)...)
+	for i := range routes {
+		if !covered.Covers(nth(i)) {
+			t.Fatalf("%s looks free", nth(i))
+		}
+	}
+	if got := beyondTheLAN(Overlapping(snap.Obstacles, pin)); got != "the route 10.255.255.8/30" {
+		t.Errorf("in the pin's way: %q", got)
+	}
+}

@@ -1,0 +1,202 @@
+package host
+
+import (
+	"fmt"
+	"net/netip"
+	"testing"
+	"testing/synctest"
+	"time"
+
+	"safe-ipam/internal/ranges"
+)
+
+func bridge(name string, ports ...string) []Link {
+	links := []Link{{Index: 10, Name: name, Bridge: true}}
+	for i, port := range ports {
+		links = append(links, Link{Index: 11 + i, Master: 10, Name: port})
+	}
+	return links
+}
+
+const dockerName, containerPort = "br-0123456789ab", "veth0a1b2c3"
+
+func TestWhichBridgesAreDockers(t *testing.T) {
+	granted := Known{Subnets: []netip.Prefix{bridgeAddress().Subnet}}
+	for name, c := range map[string]struct {
+		links        []Link
+		known        Known
+		uplink, want bool
+	}{
+		"by-name":                 {links: bridge(dockerName), want: true},
+		"by-port":                 {links: bridge("mine", containerPort), want: true},
+		"by-grant":                {links: bridge("mine"), known: granted, want: true},
+		"by-the-engine":           {links: bridge("br0", "eth1"), known: Known{Bridges: []string{"br0"}}, want: true},
+		"routing-via-a-container": {links: bridge(dockerName, containerPort), uplink: true, want: true},
+		"likewise-with-its-name":  {links: bridge("mine", containerPort), known: granted, uplink: true, want: true},
+		"ours-with-a-machine":     {links: bridge(dockerName, "tap0"), known: granted, want: true},
+		"vmbr0":                   {links: bridge("vmbr0")},
+		"br-lan":                  {links: bridge("br-lan", "eth1", containerPort)},
+		"br-lan-on-a-granted-one": {links: bridge("br-lan", "eth1"), known: granted},
+		"uplink-with-a-veth":      {links: bridge("br0", containerPort), uplink: true},
+		"wifi-on-a-granted-one":   {links: []Link{{Index: 10, Name: "wlan0"}}, known: granted},
+	} {
+		r := lan(everything(), c.links...)
+		if c.uplink {
+			r.Route(via("0.0.0.0/0", "172.20.0.50", 10))
+		}
+		if got := len(NewTracker().Classify(r, c.known).Networks()) == 1; got != c.want {
+			t.Errorf("%s: got %v", name, got)
+		}
+	}
+}
+
+// A scene drives a tracker, on a clock that moves between any two steps.
+type scene struct {
+	*Tracker
+	t       *testing.T
+	known   Known
+	sockets []Socket
+	flows   []Flow
+}
+
+func play(t *testing.T, script func(*scene)) {
+	synctest.Test(t, func(t *testing.T) { script(&scene{Tracker: NewTracker(), t: t, sockets: []Socket{}}) })
+}
+
+// connect opens a connection from the host, which both a socket and a flow show.
+func (s *scene) connect(to string) {
+	id, here, there := len(s.sockets), addr("192.168.1.20"), addr(to)
+	s.sockets = append(s.sockets, Socket{uint64(id), here, there})
+	s.flows = append(s.flows, Flow{ID: uint32(id), Src: here, Dst: there, ReplySrc: there, ReplyDst: here, Replied: true})
+}
+
+func (s *scene) read(links ...Link) *Reading {
+	time.Sleep(time.Second)
+	defer time.Sleep(time.Second)
+	r := lan(everything(), links...)
+	r.Sockets(s.sockets, nil)
+	return r
+}
+
+func peers(snap *Snapshot) (found []netip.Prefix) {
+	for _, o := range snap.Obstacles {
+		if o.Kind == KindPeer {
+			found = append(found, PeerRange(o.Prefix.Addr()))
+		}
+	}
+	return found
+}
+
+// sample expects sockets and flows alike to show outsiders in just these ranges.
+func (s *scene) sample(want string, links ...Link) {
+	s.t.Helper()
+	snap := s.Learn(s.read(links...), s.known)
+	outsiders, err := s.LearnFlows(snap, s.known, ranges.Of(Private()...), func(yield func(Flow)) error {
+		for _, f := range s.flows {
+			yield(f)
+		}
+		return nil
+	})
+	if fmt.Sprint(peers(snap)) != want || fmt.Sprint(outsiders) != want || err != nil {
+		s.t.Errorf("the peers are %v and the outsiders %v, %v; want %s", peers(snap), outsiders, err, want)
+	}
+}
+
+func (s *scene) former(want string) {
+	s.t.Helper()
+	if got := fmt.Sprint(s.Former()); got != want {
+		s.t.Errorf("the former subnets are %s, want %s", got, want)
+	}
+}
+
+func TestLeftoverConnectionsHideNoRealPeer(t *testing.T) {
+	play(t, func(s *scene) {
+		s.sample("[]", bridge(dockerName)...)
+		s.connect("172.20.0.2")
+		s.sample("[]")
+		s.sample("[]")
+		s.former("[172.20.0.0/24]")
+		s.connect("172.20.0.2")
+		s.sample("[172.20.0.0/24]")
+
+		s.sockets, s.flows = []Socket{}, nil
+		s.sample("[]")
+		s.former("[]")
+	})
+}
+
+func TestANetworkBetweenTwoSamples(t *testing.T) {
+	play(t, func(s *scene) {
+		s.sample("[]")
+		links := bridge("mine", containerPort)
+		for i, step := range []struct {
+			event      Event
+			worthALook bool
+		}{
+			{Event{Link: &links[0]}, true},
+			{Event{Address: new(bridgeAddress())}, true},
+			{Event{Link: &links[1]}, true}, // It shows the bridge to be Docker's.
+			{Event{Link: &links[1], Removed: true}, false},
+			{Event{Address: new(bridgeAddress()), Removed: true}, true},
+			{Event{Link: &links[0], Removed: true}, false},
+		} {
+			if s.Notice(step.event) != step.worthALook {
+				s.t.Errorf("event %d: want %v", i, step.worthALook)
+			}
+		}
+		s.connect("172.20.0.2")
+		s.sample("[]")
+	})
+}
+
+func TestAReleasedSubnetIsKnownAfterARestart(t *testing.T) {
+	play(t, func(s *scene) {
+		subnet := bridgeAddress().Subnet
+		s.known.Subnets = []netip.Prefix{subnet}
+		s.connect("172.20.0.2")
+		s.sample("[]", bridge(dockerName)...)
+		s.former("[]") // The grant says it.
+
+		s.known = Known{}
+		s.Existed(subnet)
+		stored := s.Former()
+		s.Tracker = NewTracker()
+		s.Existed(stored...)
+		s.sample("[]")
+		s.sample("[]")
+	})
+}
+
+func TestClassifyingChangesNothing(t *testing.T) {
+	play(t, func(s *scene) {
+		s.Classify(s.read(bridge("mine", containerPort)...), s.known)
+		s.former("[]")
+		if networks := s.Classify(s.read(bridge("mine")...), s.known).Networks(); networks != nil {
+			s.t.Errorf("a question taught it of %v", networks)
+		}
+		s.Learn(s.read(bridge("mine", containerPort)...), s.known)
+		if s.Classify(s.read(bridge("mine")...), s.known).Networks() == nil {
+			s.t.Error("a sample taught it nothing")
+		}
+	})
+}
+
+func TestWhichFlowsProveAnOutsider(t *testing.T) {
+	here, there, container := addr("192.168.1.20"), addr("10.9.0.9"), addr("172.20.0.2")
+	for name, c := range map[string]struct {
+		flow Flow
+		want bool
+	}{
+		"answered":        {Flow{Src: here, Dst: there, ReplySrc: there, ReplyDst: here, Replied: true}, true},
+		"unanswered":      {Flow{Src: here, Dst: there, ReplySrc: there, ReplyDst: here}, false},
+		"masqueraded":     {Flow{Src: container, Dst: there, ReplySrc: there, ReplyDst: here, Replied: true}, true},
+		"inbound-ping":    {Flow{Src: there, Dst: here, ReplySrc: here, ReplyDst: there, Replied: true}, false},
+		"published-port":  {Flow{Src: there, Dst: here, ReplySrc: container, ReplyDst: there, Replied: true, Handshaken: true}, true},
+		"passing-through": {Flow{Src: there, Dst: addr("10.1.1.1"), ReplySrc: addr("10.1.1.1"), ReplyDst: there, Replied: true, Handshaken: true}, false},
+	} {
+		end, proven := c.flow.outsideEnd(map[netip.Addr]bool{here: true}, ranges.Of(bridgeAddress().Subnet))
+		if proven != c.want || proven && end != there {
+			t.Errorf("%s: got %s, %v", name, end, proven)
+		}
+	}
+}

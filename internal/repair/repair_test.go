@@ -1,0 +1,120 @@
+package repair
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"slices"
+	"sync"
+	"testing"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/control"
+	"safe-ipam/internal/engine"
+	"safe-ipam/test/lab"
+)
+
+// A recorder is a plugin that notes each repair request, and answers with steps.
+type recorder struct {
+	steps  []api.Step
+	onLook func()
+
+	mu       sync.Mutex
+	requests []api.RepairRequest
+}
+
+func (p *recorder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
+	if r.URL.Path == api.BeginRepairPath {
+		_ = json.NewEncoder(w).Encode("token")
+		return
+	}
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	var req api.RepairRequest
+	_ = json.NewDecoder(r.Body).Decode(&req)
+	if p.requests = append(p.requests, req); p.onLook != nil {
+		p.onLook()
+	}
+	_ = json.NewEncoder(w).Encode(p.steps)
+}
+
+// dryRuns says of each request whether it was a dry run.
+func (p *recorder) dryRuns() string {
+	p.mu.Lock()
+	defer p.mu.Unlock()
+	var all []bool
+	for _, req := range p.requests {
+		all = append(all, req.DryRun)
+	}
+	return fmt.Sprint(all)
+}
+
+// run repairs from an engine that reaches the plugin by the given driver names.
+func run(ctx context.Context, t *testing.T, p *recorder, dryRun bool, leadHere ...string) error {
+	network := func(name, scope, driver, subnet, more string) string {
+		return fmt.Sprintf(`{"Id": "id-%s", "Name": %[1]q, "Driver": "bridge", "Scope": %q, "IPAM": {"Driver": %q, "Config": [{"Subnet": %q}]}%s}`, name, scope, driver, subnet, more)
+	}
+	t.Setenv("DOCKER_HOST", lab.FakeEngine{
+		Networks: []string{
+			network("bare", "local", "safe-ipam", "10.1.0.0/24", `, "Containers": {"web": {"IPv4Address": "10.1.0.2/24"}}`),
+			network("tagged", "local", "safe-ipam:v1", "10.2.0.0/24", ""),
+			network("builtin", "local", "default", "10.3.0.0/24", ""),
+			network("foreign", "local", "infoblox", "10.4.0.0/24", ""),
+			network("overlay", "swarm", "safe-ipam:v1", "10.5.0.0/24", ""),
+		},
+		Containers: []string{`{"NetworkSettings": {"Networks": {"bare": {"IPAMConfig": {"IPv4Address": "10.1.0.9"}}}}}`},
+		Plugins:    []string{`{"Name": "safe-ipam:v1", "Enabled": true, "Config": {"Interface": {"Socket": "safe-ipam.sock"}}}`},
+		Refusal: func(driver string) string {
+			if slices.Contains(leadHere, driver) {
+				return "IpamDriver.RequestPool: " + api.ChallengeAnswer
+			}
+			return "this check was begun with another safe-ipam"
+		},
+	}.Start(t))
+	docker, err := engine.Connect(ctx, engine.NewTarget())
+	lab.Must(t, err)
+	defer docker.Close()
+	socket := lab.ServeSocket(t, p)
+	_, err = Run(ctx, control.New(socket), socket, docker, dryRun)
+	return err
+}
+
+func TestOnlyProvenDriversCount(t *testing.T) {
+	for want, leadHere := range map[string][]string{
+		"bare [10.1.0.2] [10.1.0.9], tagged [] [], unsure [10.4.0.0/24]": {"safe-ipam", "safe-ipam:v1"},
+		"bare [10.1.0.2] [10.1.0.9], unsure [10.4.0.0/24 10.2.0.0/24]":   {"safe-ipam"},
+		"tagged [] [], unsure [10.1.0.0/24 10.4.0.0/24]":                 {"safe-ipam:v1"},
+	} {
+		p := &recorder{}
+		lab.Must(t, run(t.Context(), t, p, false, leadHere...))
+		lab.Equal(t, "dry runs", p.dryRuns(), "[true false]")
+		var got string
+		for _, s := range p.requests[1].Subnets {
+			got += fmt.Sprintf("%s %v %v, ", s.Network, s.InUse, s.Fixed)
+		}
+		lab.Equal(t, "records", fmt.Sprint(got, "unsure ", p.requests[1].Unsure), want)
+	}
+}
+
+func TestAnotherEngineRepairsNothing(t *testing.T) {
+	p := &recorder{}
+	lab.Equal(t, "refused", errors.Is(run(t.Context(), t, p, false), ErrOtherEngine), true)
+	lab.Equal(t, "requests", p.dryRuns(), "[]")
+}
+
+func TestADryRunStaysDry(t *testing.T) {
+	p := &recorder{}
+	lab.Must(t, run(t.Context(), t, p, true, "safe-ipam"))
+	lab.Equal(t, "dry runs", p.dryRuns(), "[true true]")
+}
+
+func TestAnInterruptedRepairChangesNothing(t *testing.T) {
+	for _, steps := range [][]api.Step{nil, {{Action: api.Free}}} {
+		ctx, interrupt := context.WithCancel(t.Context())
+		p := &recorder{steps: steps, onLook: interrupt}
+		lab.Equal(t, "fails", run(ctx, t, p, false, "safe-ipam") != nil, true)
+		lab.Equal(t, "dry runs", p.dryRuns(), "[true]")
+	}
+}
