@@ -2,6 +2,7 @@ package engine_test
 
 import (
 	"fmt"
+	"path/filepath"
 	"slices"
 	"strings"
 	"testing"
@@ -102,4 +103,26 @@ func TestPeerTurnsUpWhereANetworkWas(t *testing.T) {
 	router.Echo()
 	d.Dial("10.9.0.2")
 	d.TryDocker("network create --ipam-driver safe-ipam --subnet 10.9.0.0/24 app").Expect(t, 1, "live peer 10.9.0.2")
+}
+
+// A network cannot hide its own container from the host, whoever is asked.
+func TestDefaultRouteThroughOwnContainer(t *testing.T) {
+	for name, flags := range map[string]string{"usual bridge": "", "named bridge": "--opt com.docker.network.bridge.name=vpn0"} {
+		t.Run(name, func(t *testing.T) {
+			d, _ := docker(t)
+			file := lab.WriteFile(t, filepath.Join(d.Dir, "compose.yaml"), "networks: {vpn: {name: vpn, ipam: {driver: safe-ipam, config: [{subnet: 10.9.0.0/24}]}}}")
+			d.Network("vpn", "--subnet 10.9.0.0/24 "+flags)
+			d.IP("route add default via " + d.Container("gateway", "--network vpn") + " metric 9")
+
+			// A sample is remembered before it is logged, so it takes two to be sure of one.
+			for _, marker := range []string{"10.80.0.0/16", "10.81.0.0/16"} {
+				d.IP("route add " + marker + " via " + lab.RouterAddr)
+				d.Client().AwaitHint(t, marker)
+			}
+			lab.Omits(t, d.Daemon.Log(), "collides")
+			diagnose(d, "")
+			d.CLI("check", "--strict", "-f", file).Expect(t, 0, "ok:")
+			d.CLI("check", "10.9.0.0/25").Expect(t, 1, "default gateway 10.9.0.2")
+		})
+	}
 }

@@ -2,6 +2,7 @@ package kernel_test
 
 import (
 	"fmt"
+	"net"
 	"net/netip"
 	"path/filepath"
 	"strings"
@@ -33,21 +34,31 @@ type hostCase struct {
 	Logged string
 }
 
-func TestHosts(t *testing.T) {
+func hostCases(t *testing.T) (cases map[string]hostCase) {
 	files, _ := filepath.Glob("testdata/*.toml")
-	if len(files) == 0 {
-		t.Fatal("no cases")
-	}
 	for _, file := range files {
-		var cases map[string]hostCase
 		meta, err := toml.DecodeFile(file, &cases)
 		if err != nil || len(meta.Undecoded()) > 0 {
 			t.Fatalf("%s: %v, unknown fields %v", file, err, meta.Undecoded())
 		}
-		for name, c := range cases {
-			t.Run(name, c.run)
-		}
 	}
+	if len(cases) == 0 {
+		t.Fatal("no cases")
+	}
+	return cases
+}
+
+func TestHosts(t *testing.T) {
+	for name, c := range hostCases(t) {
+		t.Run(name, c.run)
+	}
+}
+
+func (c hostCase) settings() (settings []string) {
+	for name, value := range c.Settings {
+		settings = append(settings, name+"="+value)
+	}
+	return settings
 }
 
 func (c hostCase) host(t *testing.T) *lab.Host {
@@ -75,11 +86,7 @@ func (c hostCase) host(t *testing.T) *lab.Host {
 
 func (c hostCase) run(t *testing.T) {
 	t.Parallel()
-	var settings []string
-	for name, value := range c.Settings {
-		settings = append(settings, name+"="+value)
-	}
-	p := c.host(t).Serve(settings...)
+	p := c.host(t).Serve(c.settings()...)
 	_, block, err := p.RequestPool(protocol.RequestPoolRequest{Pool: c.Subnet, Options: c.Options, V6: c.IPv6})
 
 	switch {
@@ -126,4 +133,42 @@ func TestUnreadableHostIsNotGuessedAt(t *testing.T) {
 	_, err := p.Pin("192.168.1.0/24")
 	refused(t, err, "cannot read the host's addresses", "does not guess")
 	lab.Equal(t, "address meanwhile", address(t, p, id), "10.72.0.1")
+}
+
+// The kernel describes a link in one message, which its altnames can take to 64 KiB.
+func TestLinkWithLongAltnames(t *testing.T) {
+	for _, count := range []int{300, 496} {
+		t.Run(fmt.Sprint(count), func(t *testing.T) {
+			h := lanHost(t)
+			p := h.Serve()
+			p.AwaitHint(t, "192.168.1.0/24")
+			var names strings.Builder
+			for i := range count {
+				fmt.Fprintf(&names, "link property add dev eth0 altname %0127d\n", i)
+			}
+			h.Batch(strings.NewReader(names.String()))
+
+			h.IP("route add 10.72.0.0/16 via 192.168.1.1")
+			p.AwaitHint(t, "10.72.0.0/16")
+			_, err := p.Pin("192.168.0.0/16")
+			refused(t, err, "default gateway 192.168.1.1 (eth0)")
+			h.CLI("pick", "--socket", "").Expect(t, 0, "10.73.0.0/24")
+			h.IP("link add docker0 up type bridge", "addr add 10.72.0.1/24 dev docker0")
+			h.CLI("doctor").Expect(t, 1, "[route-shadowed]", "10.72.0.0/16 (eth0)")
+		})
+	}
+}
+
+func TestLivePeerOverIPv6(t *testing.T) {
+	t.Parallel()
+	h := lab.NewHost(t)
+	router := h.Connect()
+	router.IP("addr add fd01::1/64 dev lan nodad", "addr add fd20::7 dev lo")
+	h.IP("addr add fd01::2/64 dev eth0 nodad", "route add default via fd01::1")
+	var l net.Listener
+	lab.Must(t, router.Do(func() (err error) { l, err = net.Listen("tcp6", fmt.Sprintf("[::]:%d", lab.EchoPort)); return err }))
+	t.Cleanup(func() { _ = l.Close() })
+	h.Dial("fd20::7")
+	_, err := h.Serve().Pin("fd20::/64")
+	refused(t, err, "live peer fd20::7")
 }
