@@ -75,6 +75,39 @@ func TestImportBoundaries(t *testing.T) {
 	}
 }
 
+// A package imports only from the layers below its own, so a request never turns back.
+func TestLayers(t *testing.T) {
+	layers := []string{
+		"cmd/safe-ipam",
+		"plugin internal/doctor internal/compose internal/daemonjson",
+		"internal/service internal/repair",
+		"routes routes/guest ipam internal/store internal/control internal/engine",
+		"internal/api",
+		"internal/state",
+		"internal/host",
+		"internal/settings",
+		"internal/ranges internal/text",
+	}
+	layerOf := func(path string) int {
+		return slices.IndexFunc(layers, func(layer string) bool {
+			return slices.Contains(strings.Fields(layer), strings.TrimPrefix(path, "safe-ipam/"))
+		})
+	}
+	for _, p := range packages(t) {
+		if under("safe-ipam/test")(p.ImportPath) {
+			continue
+		}
+		if layerOf(p.ImportPath) < 0 {
+			t.Errorf("%s is in no layer", p.ImportPath)
+		}
+		for _, imported := range p.Imports {
+			if under("safe-ipam")(imported) && layerOf(imported) <= layerOf(p.ImportPath) {
+				t.Errorf("%s imports %s, which is not below it", p.ImportPath, imported)
+			}
+		}
+	}
+}
+
 func TestPublicNamesAreDocumented(t *testing.T) {
 	read := func(path string) string {
 		b, err := os.ReadFile("../" + path)
