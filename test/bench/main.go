@@ -25,7 +25,7 @@ func main() {
 		run  func(bench)
 	}{
 		{"engine", bench.engine}, {"state", bench.state}, {"flows", bench.flows},
-		{"bridges", bench.bridges}, {"sockets", bench.sockets}, {"routes", bench.routes},
+		{"bridges", bench.bridges}, {"sockets", bench.sockets}, {"notice", bench.notice}, {"routes", bench.routes},
 	}
 	lab.Run(lab.Engine, func(t lab.T) {
 		fmt.Println("| Work | Measured | Result | Target | |\n|---|---|---|---|---|")
@@ -37,7 +37,7 @@ func main() {
 			}
 		}
 		if ran < len(os.Args)-1 {
-			t.Errorf("The sections are engine, state, flows, bridges, sockets and routes.")
+			t.Errorf("The sections are engine, state, flows, bridges, sockets, notice and routes.")
 		}
 		if missed > 0 {
 			t.Errorf("Targets missed: %d.", missed)

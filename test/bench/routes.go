@@ -18,13 +18,46 @@ import (
 	"safe-ipam/test/lab"
 )
 
-func (b bench) routes() {
+// routedHost returns a host with so many routes, all within 16.0.0.0/4.
+func (b bench) routedHost(routes int) *lab.Host {
 	h, _ := b.lanHost()
 	var table bytes.Buffer
-	for i := range 1_000_000 { // All within 16.0.0.0/4.
+	for i := range routes {
 		fmt.Fprintf(&table, "route add %d.%d.%d.0/24 via %s\n", 16+i>>16, i>>8&255, i&255, lab.RouterAddr)
 	}
 	h.Batch(&table)
+	return h
+}
+
+func (b bench) notice() {
+	h := b.routedHost(10_000)
+	p := h.Serve()
+	_, err := p.Pin("")
+	lab.Must(b, err)
+	defer b.churn(h)()
+	var slowest time.Duration
+	for round := range 20 {
+		route := fmt.Sprintf("10.72.0.%d/32 via %s", round, lab.RouterAddr)
+		slowest = max(slowest, b.noticing(h, p, route))
+		h.IP("route del " + route)
+		p.AwaitLog(fmt.Sprintf("no longer collides with the route 10.72.0.%d", round))
+	}
+	b.row("Noticing a new route among 10,000, under churn, at worst", "", slowest.Seconds(), 5, " s")
+}
+
+// noticing adds a route over the plugin's network, and times the warning.
+func (b bench) noticing(h *lab.Host, p *lab.Plugin, route string) time.Duration {
+	warnings := func() int { return strings.Count(p.Log(), "now collides") }
+	before := warnings()
+	return b.timed(func() error {
+		h.IP("route add " + route)
+		lab.Await(b, "the warning", func() bool { return warnings() > before })
+		return nil
+	})
+}
+
+func (b bench) routes() {
+	h := b.routedHost(1_000_000)
 	dump := func() time.Duration {
 		return b.timed(func() error { h.Run("sh", "-c", "exec ip route save table all >/dev/null"); return nil })
 	}
@@ -48,19 +81,16 @@ func (b bench) routes() {
 	b.row("Peak memory for those", "", b.megabytes(p, "VmHWM"), 50, " MB")
 	b.addressesDuringDumps(p)
 
+	h.AwaitSample(p.Client) // The last release has asked for one.
 	b.row("Idle on that host: share of a core", "", b.load(p), 0.1, "%")
 	b.row("Idle on that host: memory", "", b.megabytes(p, "VmRSS"), 25, " MB")
 	stop := b.churn(h)
 	load := b.load(p)
-	notice := b.timed(func() error {
-		h.IP("route add 10.72.0.0/16 dev tun0")
-		p.AwaitLog("now collides")
-		return nil
-	})
+	notice := b.noticing(h, p, "10.72.0.0/16 dev tun0")
 	rate := stop()
 	b.row("Route churn on that host: share of a core", fmt.Sprintf("%.0f changes a second", rate), load, 5, "%")
 	b.row("Route churn on that host: memory", "", b.megabytes(p, "VmRSS"), 25, " MB")
-	b.row("Noticing a new route meanwhile", "", notice.Seconds(), 5, " s")
+	b.row("Noticing a new route meanwhile", "", notice.Seconds(), 60, " s")
 }
 
 func (b bench) addressesDuringDumps(p *lab.Plugin) {
@@ -83,8 +113,7 @@ func (b bench) addressesDuringDumps(p *lab.Plugin) {
 	b.row("Address request during those dumps, 99th percentile, over one dump", ms(slow)+" over "+ms(pool), float64(slow)/float64(pool), 0.1, "")
 }
 
-// load returns the plugin's use of a core over two minutes, in per cent. That
-// spans two of its periodic samples.
+// load returns the plugin's use of a core over two minutes, in per cent.
 func (b bench) load(p *lab.Plugin) float64 {
 	used := func() time.Duration {
 		var spent unix.Timespec

@@ -114,11 +114,7 @@ func TestDefaultRouteThroughOwnContainer(t *testing.T) {
 			d.Network("vpn", "--subnet 10.9.0.0/24 "+flags)
 			d.IP("route add default via " + d.Container("gateway", "--network vpn") + " metric 9")
 
-			// A sample is remembered before it is logged, so it takes two to be sure of one.
-			for _, marker := range []string{"10.80.0.0/16", "10.81.0.0/16"} {
-				d.IP("route add " + marker + " via " + lab.RouterAddr)
-				d.Client().AwaitHint(t, marker)
-			}
+			d.AwaitSample(d.Client())
 			lab.Omits(t, d.Daemon.Log(), "collides")
 			diagnose(d, "")
 			d.CLI("check", "--strict", "-f", file).Expect(t, 0, "ok:")

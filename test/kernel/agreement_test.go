@@ -163,11 +163,7 @@ func (tr trial) bringUp() {
 
 // collisionsLogged returns the obstacles that the log names after a whole sample.
 func (tr trial) collisionsLogged(p *lab.Plugin) (obstacles []string) {
-	// A sample is remembered before it is logged, so it takes two to be sure of one.
-	for _, marker := range []string{"100.127.0.0/24", "100.127.1.0/24"} {
-		tr.IP("route add " + marker + " dev marker")
-		p.AwaitHint(tr.t, marker)
-	}
+	tr.AwaitSample(p.Client)
 	for _, line := range regexp.MustCompile(`network \S+ now collides.*`).FindAllString(p.Log(), -1) {
 		obstacles = append(obstacles, obstacleIn(line))
 	}
