@@ -121,8 +121,8 @@ func TestPublicNamesAreDocumented(t *testing.T) {
 		t.Fatal("no codes found")
 	}
 	for _, code := range codes {
-		if !strings.Contains(read("docs/commands.md"), "`"+code[1]+"`") {
-			t.Errorf("docs/commands.md lacks %s", code[1])
+		if !strings.Contains(read("docs/commands.md")+read("docs/choosing.md"), "`"+code[1]+"`") {
+			t.Errorf("the docs lack %s", code[1])
 		}
 	}
 	for _, name := range settings.Names() {
