@@ -221,7 +221,7 @@ func (r *Reading) finish(bridges map[string]bool, peers func(*Snapshot) []netip.
 		r.kept.offer(Obstacle{Prefix: ranges.Single(peer), Kind: KindPeer})
 	}
 	snap.Obstacles, snap.Omitted = r.kept.obstacles, r.kept.omitted
-	snap.Bulk = append(r.kept.bulk4.prefixes, r.kept.bulk6.prefixes...)
+	snap.Bulk = slices.Concat(r.kept.bulk4.prefixes, r.kept.bulk6.prefixes)
 
 	networks := ranges.Of(snap.Networks()...)
 	for i, o := range snap.Obstacles {

@@ -63,9 +63,9 @@ func play(t *testing.T, script func(*scene)) {
 	synctest.Test(t, func(t *testing.T) { script(&scene{Tracker: NewTracker(), t: t, sockets: []Socket{}}) })
 }
 
-// connect opens a connection from the host, which both a socket and a flow show.
-func (s *scene) connect(to string) {
-	id, here, there := len(s.sockets), addr("192.168.1.20"), addr(to)
+// connect opens a connection from the host to 172.20.0.2, which both a socket and a flow show.
+func (s *scene) connect() {
+	id, here, there := len(s.sockets), addr("192.168.1.20"), addr("172.20.0.2")
 	s.sockets = append(s.sockets, Socket{uint64(id), here, there})
 	s.flows = append(s.flows, Flow{ID: uint32(id), Src: here, Dst: there, ReplySrc: there, ReplyDst: here, Replied: true})
 }
@@ -112,11 +112,11 @@ func (s *scene) former(want string) {
 func TestLeftoverConnectionsHideNoRealPeer(t *testing.T) {
 	play(t, func(s *scene) {
 		s.sample("[]", bridge(dockerName)...)
-		s.connect("172.20.0.2")
+		s.connect()
 		s.sample("[]")
 		s.sample("[]")
 		s.former("[172.20.0.0/24]")
-		s.connect("172.20.0.2")
+		s.connect()
 		s.sample("[172.20.0.0/24]")
 
 		s.sockets, s.flows = []Socket{}, nil
@@ -144,7 +144,7 @@ func TestANetworkBetweenTwoSamples(t *testing.T) {
 				s.t.Errorf("event %d: want %v", i, step.worthALook)
 			}
 		}
-		s.connect("172.20.0.2")
+		s.connect()
 		s.sample("[]")
 	})
 }
@@ -153,7 +153,7 @@ func TestAReleasedSubnetIsKnownAfterARestart(t *testing.T) {
 	play(t, func(s *scene) {
 		subnet := bridgeAddress().Subnet
 		s.known.Subnets = []netip.Prefix{subnet}
-		s.connect("172.20.0.2")
+		s.connect()
 		s.sample("[]", bridge(dockerName)...)
 		s.former("[]") // The grant says it.
 
