@@ -27,8 +27,8 @@ type pass struct {
 	lingering map[netip.Prefix]bool
 }
 
-func newPass(started time.Time, known Known) pass {
-	return pass{started, indexOf(known.Subnets), map[uint64]netip.Prefix{}, map[netip.Prefix]bool{}}
+func newPass(started time.Time, known Known, connections int) pass {
+	return pass{started, indexOf(known.Subnets), make(map[uint64]netip.Prefix, connections), map[netip.Prefix]bool{}}
 }
 
 func (p pass) note(connection uint64, subnet netip.Prefix) {
@@ -82,7 +82,7 @@ func (t *Tracker) livePeers(sockets []Socket, snap *Snapshot, now pass) []netip.
 	before := t.sockets
 	t.mu.Unlock()
 	own, others := snap.Own(), indexOf(append(t.networksSince(before.started), snap.Networks()...))
-	peers := map[netip.Addr]bool{}
+	peers := make([]netip.Addr, 0, len(sockets))
 	for _, s := range sockets {
 		if !own[s.Local] || own[s.Remote] || s.Remote.IsLoopback() || linkLocal6(s.Remote) {
 			continue
@@ -92,10 +92,11 @@ func (t *Tracker) livePeers(sockets []Socket, snap *Snapshot, now pass) []netip.
 			subnet = cmp.Or(now.granted.around(s.Remote), others.around(s.Remote))
 		}
 		if now.note(s.Cookie, subnet); !subnet.IsValid() {
-			peers[s.Remote] = true
+			peers = append(peers, s.Remote)
 		}
 	}
-	return slices.SortedFunc(maps.Keys(peers), netip.Addr.Compare)
+	slices.SortFunc(peers, netip.Addr.Compare)
+	return slices.Compact(peers)
 }
 
 // PeerRange returns the range by which a peer is remembered, so that memory
@@ -112,7 +113,7 @@ func PeerRange(addr netip.Addr) netip.Prefix {
 // Learn returned, and need not be fresh.
 func (t *Tracker) LearnFlows(snap *Snapshot, known Known, areas *ranges.Set, read func(func(Flow)) error) ([]netip.Prefix, error) {
 	const maxFound = 4096
-	now := newPass(time.Now(), known)
+	now := newPass(time.Now(), known, 0)
 	t.mu.Lock()
 	before, sampled := t.flows, t.sockets.started
 	t.mu.Unlock()

@@ -46,7 +46,7 @@ func (t *Tracker) Classify(r *Reading, known Known) *Snapshot {
 }
 
 func (t *Tracker) classify(r *Reading, known Known) (_ *Snapshot, bridges map[string]bool, sockets pass) {
-	sockets = newPass(r.started, known)
+	sockets = newPass(r.started, known, len(r.sockets))
 	bridges = t.dockerBridges(r, sockets.granted, known.Bridges)
 	return r.finish(bridges, func(snap *Snapshot) []netip.Addr { return t.livePeers(r.sockets, snap, sockets) }), bridges, sockets
 }
