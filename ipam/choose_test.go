@@ -140,6 +140,18 @@ func TestMemoryIsBoundedAndSettles(t *testing.T) {
 	}
 }
 
+func TestAFullMemoryKeepsTheHostsOwnLAN(t *testing.T) {
+	f := newFixture(t, nil)
+	for i := range 2 * maxHints {
+		f.obstruct(host.KindRoute, fmt.Sprintf("10.%d.%d.0/24", i>>8, i&255), "bgp")
+	}
+	f.obstruct(host.KindInterface, "192.168.1.0/24", "eth0")
+	f.must(f.Observe(f.snap))
+	if _, kept := f.hints[netip.MustParsePrefix("192.168.1.0/24")]; !kept {
+		t.Error("routes of the same width pushed it out")
+	}
+}
+
 func TestIgnoringARouteOverridesItsMemory(t *testing.T) {
 	f := newFixture(t, nil)
 	f.obstruct(host.KindRoute, "10.0.0.0/8", "tun0")

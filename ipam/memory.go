@@ -131,7 +131,8 @@ func (hs hints) remember(seen []state.Hint, bridges map[string]bool, now time.Ti
 
 // byWorth puts first the hints that a full memory keeps: the widest, so that a
 // thousand host routes cannot push out one VPN, then the most recent by whole
-// days, then those already stored, so that a steady host causes no writes.
+// days, then the host's own subnets, then those already stored, so that a steady
+// host causes no writes.
 func (hs hints) byWorth(now time.Time) func(h, k state.Hint) int {
 	length := func(p netip.Prefix) int {
 		if p.Addr().Is6() {
@@ -145,6 +146,7 @@ func (hs hints) byWorth(now time.Time) func(h, k state.Hint) int {
 		return cmp.Or(
 			cmp.Compare(length(h.Prefix), length(k.Prefix)),
 			cmp.Compare(now.Sub(h.Seen)/day, now.Sub(k.Seen)/day),
+			compareBools(k.Kind == host.KindInterface, h.Kind == host.KindInterface),
 			compareBools(kStored, hStored),
 			h.Prefix.Compare(k.Prefix),
 		)
