@@ -148,11 +148,11 @@ func (c Client) AwaitHint(t T, prefix string) (remembered []string) {
 }
 
 // AwaitSample waits until the plugin has sampled the host as it is now, and has
-// logged what it found. It leaves two routes in 100.127.0.0/16, and works once.
+// logged what it found. It leaves two routes in 100.126.0.0/15, and works once.
 func (h *Host) AwaitSample(c Client) {
 	h.T.Helper()
 	// A sample is remembered before it is logged, so it takes two to be sure of one.
-	for _, marker := range []string{"100.127.0.0/24", "100.127.1.0/24"} {
+	for _, marker := range []string{"100.126.0.0/16", "100.127.0.0/16"} { // A full memory keeps wide ones.
 		h.IP("route add blackhole " + marker)
 		c.AwaitHint(h.T, marker)
 	}
