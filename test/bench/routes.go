@@ -57,6 +57,7 @@ func (b bench) noticing(h *lab.Host, p *lab.Plugin, route string) time.Duration 
 }
 
 func (b bench) routes() {
+	const rounds = 25 // One dump's time varies by more than the margin to the target.
 	h := b.routedHost(1_000_000)
 	dump := func() time.Duration {
 		return b.timed(func() error { h.Run("sh", "-c", "exec ip route save table all >/dev/null"); return nil })
@@ -64,13 +65,13 @@ func (b bench) routes() {
 
 	p := h.Serve("POOLS=16.0.0.0/4")
 	p.AwaitHint(b, "192.168.1.0/24")
-	b.ratio("Pool request, a million routes all inside the pool, over `ip route save`", 1, 9, b.poolRequest(p), dump)
+	b.ratio("Pool request, a million routes all inside the pool, over `ip route save`", 1, rounds, b.poolRequest(p), dump)
 	b.row("Peak memory for that", "", b.megabytes(p, "VmHWM"), 50, " MB")
 	p.Shut()
 
 	p = h.Serve()
-	b.ratio("Pool request, a million routes, over `ip route save`", 1, 9, b.poolRequest(p), dump)
-	b.ratio("Refusing a /4 pin that holds them all, likewise", 1, 9, func() time.Duration {
+	b.ratio("Pool request, a million routes, over `ip route save`", 1, rounds, b.poolRequest(p), dump)
+	b.ratio("Refusing a /4 pin that holds them all, likewise", 1, rounds, func() time.Duration {
 		return b.timed(func() error {
 			if _, err := p.Pin("16.0.0.0/4"); !errors.As(err, new(control.RemoteError)) {
 				return fmt.Errorf("the pin was not refused: %w", err)
