@@ -120,7 +120,7 @@ func TestDoctorOnNetworks(t *testing.T) {
 	// None of these is a problem.
 	d.Network("meant", "--subnet 10.5.1.0/24 --ipam-opt allow-overlap=true")
 	d.Docker("network create --driver macvlan --opt parent=eth0 --subnet 192.168.1.0/24 lan")
-	d.Network("app", "--ipv6")
+	d.Network("app", "--ipv6 --subnet 10.6.0.0/24") // Its dead connection stays, so no later network may land here.
 	d.SetResolvers(strings.Fields(d.Container("dns", "--network app"))...)
 	talk(d, "dns", lab.HostAddr)
 	d.Container("gone", "--network app")
