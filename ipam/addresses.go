@@ -3,8 +3,6 @@ package ipam
 import (
 	"fmt"
 	"net/netip"
-	"slices"
-	"time"
 
 	"go4.org/netipx"
 
@@ -14,8 +12,8 @@ import (
 
 // An AddressRequest asks for an address in a granted subnet.
 type AddressRequest struct {
-	// Pool names the grant, as the engine does.
-	Pool state.GrantID
+	// Pool names the grant and its holder, as the engine does.
+	Pool state.PoolID
 	// Addr is the address that is wanted, or invalid for any.
 	Addr    netip.Addr
 	Gateway bool
@@ -27,17 +25,18 @@ type AddressRequest struct {
 
 // RequestAddress gives out an address, and says why it is that one.
 func (a *Allocator) RequestAddress(req AddressRequest) (addr netip.Addr, reason string, err error) {
-	e := a.local.grants[req.Pool]
-	if e == nil {
+	e := a.local.grants[req.Pool.GrantID]
+	if e == nil || !e.serves(req.Pool.Tag) {
 		cause := "as happens after the plugin is reinstalled"
 		if a.meta.SetAside != "" {
 			cause = "because its state file was damaged and set aside as " + a.meta.SetAside
 		}
 		return addr, "", fmt.Errorf("safe-ipam has no record of subnet %s, %s, and cannot tell which addresses are free; %s", req.Pool.Subnet, cause, repairCommand)
 	}
-	delete(a.loop, e.ID.Subnet)
-	now := a.cfg.Now()
-	auxiliary := e.auxiliary(req, now)
+	// Docker 20.10 words an --aux-address, which may well be the host's own, just
+	// like a container's --ip. But it asks for all of those before any container's.
+	i := e.holder(req.Pool.Tag, withoutGateway)
+	mayBeAuxiliary := req.Addr.IsValid() && !req.Gateway && !req.Endpoint && i >= 0 && e.Holders[i].New
 
 	addr, reason = req.Addr, "asked for by value"
 	if !addr.IsValid() && req.Gateway && e.LAN {
@@ -47,7 +46,7 @@ func (a *Allocator) RequestAddress(req AddressRequest) (addr netip.Addr, reason 
 	if automatic {
 		addr, reason, err = a.local.freeAddress(e, req.Serial)
 	} else {
-		err = a.local.vet(e, addr, req.Gateway, auxiliary, a.cfg.Boot)
+		err = a.vet(e, addr, req, mayBeAuxiliary)
 	}
 	if err != nil {
 		return netip.Addr{}, "", err
@@ -55,15 +54,20 @@ func (a *Allocator) RequestAddress(req AddressRequest) (addr netip.Addr, reason 
 
 	var change state.Change
 	old, recorded := a.local.leases[addr]
-	if req.Gateway {
-		record := e.Grant
-		record.Gateways = append(slices.Clip(record.Gateways), addr)
-		change.Put.Grants = []state.Grant{record}
-		if recorded {
+	now := a.cfg.Now()
+	if req.Gateway && i >= 0 && withoutGateway(e.Holders[i]) {
+		h := e.Holders[i]
+		h.Gateway = addr
+		if change.Put.Grants = e.withHolder(i, h); recorded {
 			change.Delete.Leases = []state.Lease{old.record(addr)}
 		}
 	} else {
-		change.Put.Leases = []state.Lease{{Addr: addr, Grant: e.ID, Held: true, Fixed: !automatic || old.fixed, Boot: a.cfg.Boot, Since: now}}
+		change.Put.Leases = []state.Lease{{
+			Addr: addr, Pool: req.Pool, Use: old.nextUse(req, mayBeAuxiliary), Held: true, Fixed: !automatic || old.fixed, Boot: a.cfg.Boot, Since: now,
+		}}
+		if !mayBeAuxiliary {
+			e.settle(&change, i)
+		}
 	}
 	if err := a.commit(change); err != nil {
 		return netip.Addr{}, "", err
@@ -72,9 +76,7 @@ func (a *Allocator) RequestAddress(req AddressRequest) (addr netip.Addr, reason 
 	if automatic {
 		e.cursor = addr.Next()
 	}
-	if e.setUp = (time.Time{}); req.Gateway || auxiliary {
-		e.setUp = a.cfg.Now()
-	}
+	e.contested, e.unused = false, e.unused && req.Gateway
 	return addr, reason, nil
 }
 
@@ -125,58 +127,28 @@ func (l *ledger) freeAddress(e *entry, serial bool) (addr netip.Addr, reason str
 }
 
 // vet decides on an address that is asked for by value.
-func (l *ledger) vet(e *entry, addr netip.Addr, gateway, auxiliary bool, boot state.Boot) error {
-	subnet, lease := e.ID.Subnet, l.leases[addr]
-	// No container survives a reboot, but a release can be lost in one.
-	inUse := lease.held && (lease.boot == 0 || boot == 0 || lease.boot == boot)
+func (a *Allocator) vet(e *entry, addr netip.Addr, req AddressRequest, mayBeAuxiliary bool) error {
+	subnet, occupied := e.ID.Subnet, a.local.leases[addr].occupied(req, a.cfg.Boot)
 	var cause string
 	switch {
 	case !subnet.Contains(addr):
 		cause = fmt.Sprintf("is outside subnet %s; choose one inside it", subnet)
-	case gateway && addr == e.Router:
+	case req.Gateway && addr == e.Router:
 		// The router is a fact of the LAN, even at its first address.
-		if inUse {
+		if occupied != "" {
 			cause = "is the router of this LAN, but is in use; remove the container or the auxiliary address that has it, or " + repairCommand
 		}
 	case !usable(subnet).Contains(addr):
 		cause = fmt.Sprintf("is the network or broadcast address of %s; choose another", subnet)
-	case l.gateways[addr] > 0 && (!gateway || !e.LAN):
+	case a.local.gateways[addr] > 0 && (!req.Gateway || !e.LAN):
 		cause = fmt.Sprintf("is already in use as the gateway of %s; choose another, or if that network is gone, %s", subnet, repairCommand)
-	case inUse:
-		cause = fmt.Sprintf("is already in use in %s; choose another, or if no container has it, %s", subnet, repairCommand)
-	case !gateway && !auxiliary && e.isNeighbour(addr):
-		cause = "belongs to this host or to a router on its LAN, and is never given to a container; choose another"
+	case occupied != "":
+		cause = occupied
+	case !req.Gateway && !mayBeAuxiliary:
+		cause = a.neighbourly(e, addr)
 	}
 	if cause != "" {
 		return fmt.Errorf("address %s %s", addr, cause)
 	}
 	return nil
-}
-
-// ReleaseAddress takes an address back, and reports whether the grant held it.
-func (a *Allocator) ReleaseAddress(id state.GrantID, addr netip.Addr) (known bool, err error) {
-	e, l := a.local.grants[id], a.local.leases[addr]
-	gateway := e != nil && slices.Contains(e.Gateways, addr)
-	a.repairs.touchAddress(id, addr, gateway, a.cfg.Now())
-
-	var change state.Change
-	switch {
-	case gateway:
-		record, i := e.Grant, slices.Index(e.Gateways, addr)
-		record.Gateways = slices.Delete(slices.Clone(e.Gateways), i, i+1)
-		change.Put.Grants = []state.Grant{record}
-	case e != nil && l.owner == e && l.held:
-		release(&change, l.record(addr))
-	default:
-		return false, nil
-	}
-	return true, a.commit(change)
-}
-
-func release(change *state.Change, l state.Lease) {
-	if l.Held = false; l.Fixed {
-		change.Put.Leases = append(change.Put.Leases, l)
-	} else {
-		change.Delete.Leases = append(change.Delete.Leases, l)
-	}
 }

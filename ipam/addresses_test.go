@@ -60,12 +60,15 @@ func TestLANNetworksShareOnlyTheGateway(t *testing.T) {
 func TestHostAddressIsForAuxiliaryUseOnly(t *testing.T) {
 	f := lanFixture(t)
 	id := f.expect("192.168.1.0/24", "192.168.1.0/24", "network-driver=ipvlan").ID
-	_, _, err := f.RequestAddress(AddressRequest{Pool: id, Addr: addr("192.168.1.1"), Endpoint: true})
-	f.refused(err, "belongs to this host")
+	f.refuseAddress(AddressRequest{Pool: id, Addr: addr("192.168.1.1"), Endpoint: true}, "belongs to this host")
+	f.now = f.now.Add(time.Hour)
+	f.restart()
 	f.expectAddress("192.168.1.1", AddressRequest{Pool: id, Addr: addr("192.168.1.1")})
-	f.now = f.now.Add(100 * time.Millisecond)
-	_, _, err = f.RequestAddress(AddressRequest{Pool: id, Addr: addr("192.168.1.2")})
-	f.refused(err, "router")
+
+	// Once a container has come, no more are asked for.
+	f.expectAddress("192.168.1.3", AddressRequest{Pool: id})
+	f.restart()
+	f.refuseAddress(AddressRequest{Pool: id, Addr: addr("192.168.1.2")}, "router")
 }
 
 func TestHostMovesWithinItsLAN(t *testing.T) {

@@ -31,25 +31,26 @@ type Allocator struct {
 	cfg  Config
 	meta state.Meta
 
-	local *ledger // what is held
-	hints hints   // what is remembered of the host
-	keys  keys    // and of named networks
+	local   *ledger // what is held
+	hints   hints   // what is remembered of the host
+	keys    keys    // of named networks
+	history history // and of all networks
 
 	// These are lost at a restart, harmlessly.
-	loop    rejectLoop
-	repairs journals
+	departed departures
+	repairs  journals
 }
 
 // New returns an allocator that goes on from the given records.
 func New(cfg Config, records state.Records) (*Allocator, error) {
-	a := &Allocator{cfg: cfg, local: newLedger(len(records.Leases)), hints: hints{}, keys: keys{}, loop: rejectLoop{}, repairs: journals{}}
+	a := &Allocator{cfg: cfg, local: newLedger(len(records.Leases)), hints: hints{}, keys: keys{}, history: history{}, departed: departures{}, repairs: journals{}}
 	a.apply(state.Change{Put: records})
-	if a.meta.ULA.IsValid() {
-		return a, nil
+	change := a.local.afterBoot(cfg.Boot)
+	if meta := a.meta; !meta.ULA.IsValid() {
+		meta.ULA = randomULA()
+		change.Put.Meta = &meta
 	}
-	meta := a.meta
-	meta.ULA = randomULA()
-	return a, a.commit(state.Change{Put: state.Records{Meta: &meta}})
+	return a, a.commit(change)
 }
 
 // randomULA returns a unique local /48 as RFC 4193 asks.
@@ -77,6 +78,7 @@ func (a *Allocator) apply(change state.Change) {
 	a.local.apply(change)
 	update(a.hints, change.Delete.Hints, change.Put.Hints, func(h state.Hint) netip.Prefix { return h.Prefix })
 	update(a.keys, change.Delete.Keys, change.Put.Keys, nameOf)
+	update(a.history, change.Delete.Marks, change.Put.Marks, keyOf)
 }
 
 func update[K comparable, V any](records map[K]V, deleted, put []V, key func(V) K) {

@@ -100,17 +100,23 @@ func TestDefaultIPv6PoolIsRandomAndKept(t *testing.T) {
 	f.expect(netip.PrefixFrom(ula.Addr(), 64).String(), "::/0")
 }
 
-func TestSlowRejectLoopIsCutShort(t *testing.T) {
+func TestRejectLoopIsToldFromIsolatedNetworks(t *testing.T) {
 	f := newFixture(t, settings.Raw{settings.Pools: "10.0.0.0/8"})
 	f.snap.Waived = []host.Obstacle{{Prefix: netip.MustParsePrefix("0.0.0.0/1"), Kind: host.KindRoute, Link: "tun0", OnLink: true}}
-	for i := range 6 { // An engine that accepts asks for a gateway.
-		grant := f.expect(fmt.Sprintf("10.0.%d.0/24", i), "")
-		f.expectAddress(fmt.Sprintf("10.0.%d.1", i), AddressRequest{Pool: grant.ID, Gateway: true})
-		f.now = f.now.Add(4 * time.Second)
+	granted := func() Grant {
+		f.now = f.now.Add(time.Minute)
+		grant, err := f.request("")
+		f.must(err)
+		return grant
 	}
-	for i := range 3 {
-		f.expect(fmt.Sprintf("10.0.%d.0/24", 6+i), "")
-		f.now = f.now.Add(4 * time.Second)
+	for i := range 300 { // An engine that accepts asks for a gateway, or makes a bridge without one.
+		_, _, err := f.RequestAddress(AddressRequest{Pool: granted().ID, Gateway: true})
+		f.must(err)
+		granted()
+		f.snap.Links = append(f.snap.Links, host.Link{Name: fmt.Sprint("br", i), Bridge: true})
+	}
+	for range 256 {
+		granted()
 	}
 	_, err := f.request("")
 	f.refused(err, "0.0.0.0/1 (tun0)", "--subnet 0.0.0.0/24")
@@ -157,7 +163,7 @@ func TestIgnoringARouteOverridesItsMemory(t *testing.T) {
 	f.obstruct(host.KindRoute, "10.0.0.0/8", "tun0")
 	f.must(f.Observe(f.snap))
 	f.snap.Obstacles = nil
-	f.expect("172.22.0.0/24", "")
+	f.expect("198.18.0.0/24", "")
 	f.configure(settings.Raw{settings.IgnoreRoutes: "10.0.0.0/8"})
 	f.expect("10.72.0.0/24", "")
 }

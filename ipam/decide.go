@@ -16,30 +16,32 @@ import (
 
 // A Grant is a subnet for a network.
 type Grant struct {
-	ID state.GrantID
+	// ID gets its tag when the subnet is given out.
+	ID state.PoolID
 	// Reason says why it is this subnet.
 	Reason   string
 	Warnings []string
 
 	conflicts     []Conflict // all of them lifted
-	mayBeRejected bool       // by some engines: see rejectLoop
+	mayBeRejected bool       // by some engines: see spinning
 }
 
 // A decider says what is safe at one moment. It changes no record, and its only
 // settings are the snapshot's.
 type decider struct {
 	*host.Snapshot
-	held     *ledger
-	keys     keys
-	hints    []state.Hint
-	loop     rejectLoop
-	setAside string
-	now      time.Time
+	held      *ledger
+	keys      keys
+	hints     []state.Hint
+	history   history
+	residents []netip.Addr
+	setAside  string
+	now       time.Time
 }
 
 func (a *Allocator) decider(snap *host.Snapshot) decider {
 	now := a.cfg.Now()
-	return decider{snap, a.local, a.keys, a.hints.current(now, snap.Settings), a.loop, a.meta.SetAside, now}
+	return decider{snap, a.local, a.keys, a.hints.current(now, snap.Settings), a.history, a.residents(snap), a.meta.SetAside, now}
 }
 
 // Focus says what a snapshot must hold for these requests to be decided under
@@ -48,10 +50,7 @@ func (a *Allocator) Focus(s settings.Settings, requests ...Request) host.Focus {
 	if !slices.ContainsFunc(s.Pools, func(p settings.Pool) bool { return p.Base.Addr().Is6() }) {
 		s.Pools = append(slices.Clip(s.Pools), settings.NewPool(a.meta.ULA))
 	}
-	focus := host.Focus{Settings: s}
-	for _, base := range s.Bases() {
-		focus.Areas = append(focus.Areas, neighbourhood(base))
-	}
+	focus := host.Focus{Settings: s, Areas: s.Neighbourhoods().Prefixes(), Tolerated: a.Tolerated()}
 	for _, req := range requests {
 		subnet := cmp.Or(req.pin.Subnet, req.prefer)
 		if !subnet.IsValid() {
@@ -87,6 +86,8 @@ func (d decider) decide(req Request) (Grant, error) {
 			passedOver, _ = refused.explain()
 		} else if route, rejected := d.rejectingRoute(req.prefer, stopsEveryEngine); rejected && req.engineChecks {
 			passedOver = "lies under " + route.String() + ", where Docker rejects it"
+		} else if d.likelyTaken(req.prefer) {
+			passedOver = "was rejected by Docker before"
 		} else {
 			grant.Reason = "preferred, and safe as a pin"
 			return grant, nil
@@ -100,7 +101,8 @@ func (d decider) decide(req Request) (Grant, error) {
 }
 
 func (d decider) judge(n Network, subnet netip.Prefix) []Conflict {
-	view := View{Settings: d.Settings, Obstacles: d.Obstacles, Waived: d.Waived, Hints: d.hints, GrantsLost: d.setAside != ""}
+	view := ViewOf(d.Snapshot)
+	view.Hints, view.Residents, view.GrantsLost = d.hints, d.residents, d.setAside != ""
 	for _, g := range d.held.overlapping(subnet) {
 		view.Grants = append(view.Grants, g.Grant)
 	}
@@ -116,7 +118,7 @@ func (d decider) pin(n Network, id state.GrantID) (Grant, *refusal) {
 			isLinkSubnet: !n.OnLAN() && slices.ContainsFunc(d.Addresses, func(own host.Address) bool { return own.Subnet == id.Subnet && !own.Container }),
 		}
 	}
-	grant := Grant{ID: id, Reason: "pinned, and clear of every obstacle", Warnings: warnings(conflicts), conflicts: conflicts}
+	grant := Grant{ID: state.PoolID{GrantID: id}, Reason: "pinned, and clear of every obstacle", Warnings: warnings(conflicts), conflicts: conflicts}
 	if n.OnLAN() {
 		grant.Reason = "pinned to a LAN with network-driver"
 	} else if len(inWay(conflicts)) > 0 {
@@ -147,8 +149,13 @@ func (a *Allocator) Pick(pick api.PickRequest, snap *host.Snapshot) api.Verdict 
 func (a *Allocator) Check(req Request, snap *host.Snapshot) api.Verdict {
 	grant, err := a.decider(snap).decide(req)
 	if err == nil {
-		hinted := slices.ContainsFunc(grant.conflicts, func(c Conflict) bool { return c.Code == api.HintShadowed })
-		return api.Verdict{Subnet: grant.ID.Subnet, Accepted: true, Warnings: grant.Warnings, Hinted: hinted, Skipped: snap.Skipped}
+		has := func(code api.Code) bool {
+			return slices.ContainsFunc(grant.conflicts, func(c Conflict) bool { return c.Code == code })
+		}
+		return api.Verdict{
+			Subnet: grant.ID.Subnet, Accepted: true, Warnings: grant.Warnings,
+			Hinted: has(api.HintShadowed), Captured: has(api.PolicyCapture), Skipped: snap.Skipped,
+		}
 	}
 	verdict := api.Verdict{Subnet: req.pin.Subnet, Refusal: err.Error(), Skipped: snap.Skipped}
 	if refused, ok := errors.AsType[*refusal](err); ok {

@@ -31,6 +31,7 @@ type fixture struct {
 	meta   *state.Meta
 	stored map[state.GrantID]state.Grant
 	leased map[netip.Addr]state.Lease
+	marks  history
 }
 
 var errFull = errors.New("the disk is full")
@@ -38,7 +39,7 @@ var errFull = errors.New("the disk is full")
 func newFixture(t tb, raw settings.Raw) *fixture {
 	f := &fixture{
 		t: t, now: time.Date(2026, 12, 1, 0, 0, 0, 0, time.UTC),
-		stored: map[state.GrantID]state.Grant{}, leased: map[netip.Addr]state.Lease{},
+		stored: map[state.GrantID]state.Grant{}, leased: map[netip.Addr]state.Lease{}, marks: history{},
 	}
 	f.Allocator = &Allocator{cfg: Config{Boot: 1, Now: func() time.Time { return f.now }, Commit: f.write}}
 	f.restart()
@@ -69,20 +70,23 @@ func (f *fixture) write(change state.Change) error {
 		f.leased[l.Addr] = l
 	}
 	for _, l := range f.leased {
-		if _, ok := f.stored[l.Grant]; !ok {
+		if _, ok := f.stored[l.Pool.GrantID]; !ok {
 			f.t.Fatalf("the lease of %s is stored without its grant", l.Addr)
 		}
 	}
+	update(f.marks, change.Delete.Marks, change.Put.Marks, keyOf)
 	if change.Put.Meta != nil {
 		f.meta = change.Put.Meta
 	}
 	return nil
 }
 
-// restart keeps grants and leases, as far as they were written.
+// restart keeps grants, leases and marks, as far as they were written.
 func (f *fixture) restart() {
 	var err error
-	f.Allocator, err = New(f.cfg, state.Records{Meta: f.meta, Grants: slices.Collect(maps.Values(f.stored)), Leases: slices.Collect(maps.Values(f.leased))})
+	f.Allocator, err = New(f.cfg, state.Records{
+		Meta: f.meta, Grants: slices.Collect(maps.Values(f.stored)), Leases: slices.Collect(maps.Values(f.leased)), Marks: slices.Collect(maps.Values(f.marks)),
+	})
 	f.must(err)
 }
 
@@ -116,16 +120,38 @@ func (f *fixture) request(subnet string, options ...string) (Grant, error) {
 func (f *fixture) expect(want, subnet string, options ...string) Grant {
 	f.t.Helper()
 	grant, err := f.request(subnet, options...)
-	if err != nil || grant.ID.String() != want {
+	if err != nil || grant.ID.GrantID.String() != want {
 		f.t.Fatalf("got %s, %v; want %s", grant.ID, err, want)
 	}
 	return grant
 }
 
-func (f *fixture) release(id state.GrantID) {
+// bridgeOf returns the addresses of a host on which the network has its bridge.
+func bridgeOf(id state.PoolID) []host.LinkAddress {
+	return []host.LinkAddress{{Subnet: id.Subnet}}
+}
+
+func (f *fixture) release(id state.PoolID) {
 	f.t.Helper()
-	_, err := f.ReleasePool(id)
+	_, err := f.ReleasePool(id, bridgeOf(id))
 	f.must(err)
+}
+
+func (f *fixture) releaseAddress(id state.PoolID, address string) {
+	f.t.Helper()
+	_, err := f.ReleaseAddress(id, netip.MustParseAddr(address))
+	f.must(err)
+}
+
+func (f *fixture) reboot() {
+	f.cfg.Boot++
+	f.restart()
+}
+
+func (f *fixture) refuseAddress(req AddressRequest, parts ...string) {
+	f.t.Helper()
+	_, _, err := f.RequestAddress(req)
+	f.refused(err, parts...)
 }
 
 func (f *fixture) expectAddress(want string, req AddressRequest) {

@@ -17,52 +17,102 @@ func (a *Allocator) RequestPool(req Request, snap *host.Snapshot) (Grant, error)
 		return Grant{}, err
 	}
 	now := a.cfg.Now()
-	// No peer's address is ever stored.
-	tolerated := slices.DeleteFunc(inWay(grant.conflicts), func(o host.Obstacle) bool { return o.Kind == host.KindPeer })
-	record := state.Grant{ID: grant.ID, LAN: req.network.OnLAN(), Tolerated: host.Prefixes(tolerated)}
-	if shared := a.local.grants[grant.ID]; shared != nil {
+	record := state.Grant{ID: grant.ID.GrantID, LAN: req.network.OnLAN(), Tolerated: tolerated(grant.conflicts)}
+	if shared := a.local.grants[record.ID]; shared != nil {
 		record = shared.Grant
 	}
-	record.Networks++
+	grant.ID.Tag = newTag(record)
+	record.Holders = append(slices.Clip(record.Holders), state.Holder{Tag: grant.ID.Tag, New: true})
 	record.Since = now
-	record, _ = withNeighbours(record, snap)
+	record, _ = a.withNeighbours(record, snap)
 
 	var change state.Change
+	subnet := record.ID.Subnet
 	// While the engine rejects one block after another, the key keeps its first.
-	if _, retrying := a.loop[a.keys[keyName{req.key, req.v6}].Subnet]; req.key != "" && !retrying {
-		change = a.keys.tie(state.Key{Name: req.key, Subnet: grant.ID.Subnet, Used: now}, &a.local.subnets)
+	if first := a.local.grants[whole(a.keys[keyName{req.key, req.v6}].Subnet)]; req.key != "" && (first == nil || !first.contested) {
+		change = a.keys.tie(state.Key{Name: req.key, Subnet: subnet, Used: now}, &a.local.subnets)
+	}
+	pinned := req.pin.Subnet.IsValid()
+	if (pinned || subnet == req.prefer) && slices.ContainsFunc(snap.Settings.Bases(), subnet.Overlaps) {
+		a.history.mark(&change, state.MarkPinned, now, subnet)
 	}
 	change.Put.Grants = []state.Grant{record}
 	if err := a.commit(change); err != nil {
 		return Grant{}, err
 	}
-	a.repairs.touchGrant(grant.ID, now)
-	e := a.local.grants[grant.ID]
-	e.setUp, e.neighbours = a.cfg.Now(), nil // The last sample may be older than the record.
-	if grant.mayBeRejected && !record.LAN {
-		a.loop[grant.ID.Subnet] = now
+	a.repairs.touchGrant(record.ID, now)
+	e := a.local.grants[record.ID]
+	if record.LAN {
+		e.lan = a.viewLAN(subnet, snap)
+	} else {
+		e.contested, e.unused = grant.mayBeRejected, !pinned
+	}
+	// A lost LAN network leaves no trace on the host.
+	if record.LAN && !a.meta.Reconciled {
+		grant.Warnings = append(grant.Warnings, "if safe-ipam was installed here before, a macvlan or ipvlan network from then may have the same addresses; "+
+			"to rule that out, "+repairCommand+" before you start a container")
 	}
 	return grant, nil
 }
 
-// ReleasePool takes a subnet back from one network, and reports whether it was held.
-func (a *Allocator) ReleasePool(id state.GrantID) (known bool, err error) {
-	a.repairs.touchGrant(id, a.cfg.Now())
-	delete(a.loop, id.Subnet)
-	var change state.Change
-	switch e := a.local.grants[id]; {
-	case e == nil:
+// tolerated returns what a network was allowed to overlap. No peer's address is
+// ever stored.
+func tolerated(conflicts []Conflict) []netip.Prefix {
+	lifted := slices.DeleteFunc(slices.Clone(conflicts), func(c Conflict) bool { return !c.Lifted || c.With.Kind == host.KindPeer })
+	return host.Prefixes(inWay(lifted))
+}
+
+// ReleasePool takes a subnet back from one network, and reports whether that
+// network held it. Addrs are the host's addresses, if Unused asks for them.
+func (a *Allocator) ReleasePool(id state.PoolID, addrs []host.LinkAddress) (known bool, err error) {
+	e, now := a.local.grants[id.GrantID], a.cfg.Now()
+	a.repairs.touchGrant(id.GrantID, now)
+	if e == nil {
 		return false, nil
-	case e.Networks > 1:
-		record := e.Grant
-		record.Networks--
-		// When a network fails half-made, the engine does not release its gateway.
-		record.Gateways = record.Gateways[:min(len(record.Gateways), record.Networks)]
-		change.Put.Grants = []state.Grant{record}
-	default:
-		change.Delete = state.Records{Grants: []state.Grant{e.Grant}, Leases: a.local.leasesOf(e)}
+	}
+	i := e.holder(id.Tag, withoutGateway)
+	if i < 0 {
+		return false, nil
+	}
+
+	var change state.Change
+	last := len(e.Holders) == 1
+	if last {
+		change.Delete.Grants = []state.Grant{e.Grant}
+	} else {
+		change.Put.Grants = e.withoutHolder(i, id.Tag)
+	}
+	var fixed []netip.Prefix
+	for _, l := range a.local.leasesOf(e) {
+		if !last && (l.Pool.Tag != id.Tag || id.Tag == 0 || l.Use == state.UseDoubled) {
+			continue
+		}
+		if heir := a.local.heir(l, e); heir != nil {
+			l.Pool = state.PoolID{GrantID: heir.ID}
+			change.Put.Leases = append(change.Put.Leases, l)
+			continue
+		}
+		if change.Delete.Leases = append(change.Delete.Leases, l); l.Fixed {
+			fixed = append(fixed, ranges.Single(l.Addr))
+		}
+	}
+	a.history.mark(&change, state.MarkFixed, now, fixed...)
+	if a.Unused(id) {
+		a.markReturned(&change, e, addrs)
 	}
 	return true, a.commit(change)
+}
+
+// heir returns another grant whose container may have a doubled address of e's.
+func (l *ledger) heir(lease state.Lease, e *entry) *entry {
+	if lease.Use == state.UseDoubled {
+		for _, other := range l.overlapping(ranges.Single(lease.Addr)) {
+			if other != e {
+				return other
+			}
+		}
+	}
+	return nil
 }
 
 // ContainerSubnets returns the subnets given out, less those that are a LAN's.
@@ -76,15 +126,18 @@ func (a *Allocator) ContainerSubnets() []netip.Prefix {
 	return subnets
 }
 
+// Tolerated returns all that the grants were allowed to overlap.
+func (a *Allocator) Tolerated() (prefixes []netip.Prefix) {
+	for _, e := range a.local.grants {
+		prefixes = append(prefixes, e.Tolerated...)
+	}
+	return prefixes
+}
+
 // Networks describes the grants for Judge: those on a LAN, and those on the given
 // subnets. Of their addresses it lists the ones that snap has as obstacles.
 func (a *Allocator) Networks(subnets []netip.Prefix, snap *host.Snapshot) (networks []Network) {
-	fixed := []netip.Addr{}
-	for _, o := range snap.Obstacles {
-		if o.Prefix.IsSingleIP() && a.local.recorded.Covers(o.Prefix) {
-			fixed = append(fixed, o.Prefix.Addr())
-		}
-	}
+	fixed := a.residents(snap)
 	wanted := ranges.Of(subnets...)
 	for _, e := range a.local.sorted() {
 		if subnet := []netip.Prefix{e.ID.Subnet}; e.LAN {

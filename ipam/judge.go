@@ -38,12 +38,20 @@ type Network struct {
 
 // A View is all that a network is judged against.
 type View struct {
-	Settings          settings.Settings
-	Obstacles, Waived []host.Obstacle
-	Grants            []state.Grant
-	Hints             []state.Hint
+	Settings  settings.Settings
+	Obstacles []host.Obstacle
+	Captures  []host.Capture
+	Grants    []state.Grant
+	Hints     []state.Hint
+	// Residents are name servers that are known to be containers, running or not.
+	Residents []netip.Addr
 	// GrantsLost says that Grants may be incomplete.
 	GrantsLost bool
+}
+
+// ViewOf returns what a snapshot gives of a view.
+func ViewOf(snap *host.Snapshot) View {
+	return View{Settings: snap.Settings, Obstacles: snap.Obstacles, Captures: snap.Captures}
 }
 
 // A Lift is what makes a conflict acceptable.
@@ -88,9 +96,15 @@ func (n Network) judge(subnet netip.Prefix, v View) (conflicts []Conflict) {
 	}
 
 	// A network on a LAN can hide nothing from the host.
-	var inWay []host.Obstacle
+	var overlapping, inWay []host.Obstacle
+	var slice bool // of a sparse range, and so of the host's own space
 	if !lan {
-		inWay = n.withoutOwn(host.Overlapping(v.Obstacles, subnet), v)
+		n.Bridges, overlapping = n.bridges(v), host.Overlapping(v.Obstacles, subnet)
+		slice = slices.ContainsFunc(overlapping, func(o host.Obstacle) bool { return o.HasRoomFor(subnet) })
+		inWay = slices.DeleteFunc(slices.Clone(overlapping), func(o host.Obstacle) bool {
+			// Unless this is a slice, the subnet of an address stands for it.
+			return n.owns(o, v) || o.Copy || o.HasRoomFor(subnet) || o.Kind == host.KindAddress && !slice
+		})
 	}
 	for ; len(inWay) > 0 && inWay[0].Kind == host.KindGateway; inWay = inWay[1:] {
 		found(api.GatewaySwallowed, inWay[0], LiftLAN)
@@ -125,26 +139,27 @@ func (n Network) judge(subnet netip.Prefix, v View) (conflicts []Conflict) {
 	for _, o := range inWay {
 		found(cmp.Or(codes[o.Kind], api.RouteShadowed), o, LiftOverlap)
 	}
-	for _, o := range host.Overlapping(v.Waived, subnet) {
-		if o.Ahead != 0 { // Ignoring a route does not stop it from working.
-			found(api.PolicyCapture, o, LiftUnneeded)
+	for _, c := range v.Captures {
+		if c.Ranges.Overlaps(subnet) && !n.owns(c.By, v) {
+			found(api.PolicyCapture, c.By, LiftUnneeded)
 		}
 	}
+	// What the host has now has been judged as it is.
 	remembered := slices.DeleteFunc(slices.Clone(v.Hints), func(h state.Hint) bool {
-		return !h.Prefix.Overlaps(subnet) || slices.ContainsFunc(inWay, func(o host.Obstacle) bool { return o.Prefix == h.Prefix })
+		return !h.Prefix.Overlaps(subnet) || slices.ContainsFunc(overlapping, func(o host.Obstacle) bool {
+			return o.Prefix == h.Prefix && (!o.Container || o.Kind == host.KindResolver)
+		})
 	})
 	for _, h := range slices.SortedFunc(slices.Values(remembered), lowestFirst) {
 		found(api.HintShadowed, h.Obstacle(), LiftUnneeded)
 	}
-	if !ranges.Of(localSpace(v.Settings)...).Covers(subnet) && !subnet.Addr().IsLinkLocalUnicast() {
+	if !ranges.Of(localSpace(v.Settings)...).Covers(subnet) && !subnet.Addr().IsLinkLocalUnicast() && !slice {
 		found(api.SubnetPublic, host.Obstacle{Prefix: subnet}, LiftUnneeded)
 	}
 	return conflicts
 }
 
-// withoutOwn leaves out what the network cannot hide. That includes its own
-// containers, even if the host uses one as its router or its name server.
-func (n Network) withoutOwn(obstacles []host.Obstacle, v View) []host.Obstacle {
+func (n Network) bridges(v View) []string {
 	bridges := n.Bridges
 	if len(bridges) == 0 && len(n.Current) > 0 {
 		for _, o := range v.Obstacles {
@@ -153,19 +168,25 @@ func (n Network) withoutOwn(obstacles []host.Obstacle, v View) []host.Obstacle {
 			}
 		}
 	}
-	return slices.DeleteFunc(obstacles, func(o host.Obstacle) bool {
-		switch {
-		case o.Prefix.Addr().Is6() && o.Prefix.Addr().IsLinkLocalUnicast():
-			return true // Every link has that space to itself.
-		case o.Link != "":
-			return slices.Contains(bridges, o.Link)
-		case o.Kind != host.KindResolver:
-			return false
-		case n.Fixed == nil:
-			return slices.ContainsFunc(n.Current, o.Prefix.Overlaps)
-		}
-		return slices.Contains(n.Fixed, o.Prefix.Addr())
-	})
+	return bridges
+}
+
+// owns reports whether an obstacle is one that the network cannot hide. That includes
+// its own containers, even if the host uses one as its router or its name server.
+func (n Network) owns(o host.Obstacle, v View) bool {
+	switch {
+	case o.Prefix.Addr().Is6() && o.Prefix.Addr().IsLinkLocalUnicast():
+		return true // Every link has that space to itself.
+	case o.Link != "":
+		return slices.Contains(n.Bridges, o.Link)
+	case o.Kind != host.KindResolver:
+		return false
+	case slices.Contains(v.Residents, o.Prefix.Addr()):
+		return true
+	case n.Fixed == nil:
+		return slices.ContainsFunc(n.Current, o.Prefix.Overlaps)
+	}
+	return slices.Contains(n.Fixed, o.Prefix.Addr())
 }
 
 // OnLAN reports whether the network joins an existing LAN, and so adds no route.

@@ -7,6 +7,7 @@ import (
 	"testing"
 
 	"safe-ipam/internal/host"
+	"safe-ipam/internal/ranges"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/state"
 )
@@ -34,9 +35,9 @@ func judgedHost() View {
 			obstacle(host.KindResolver, "172.20.0.2", ""), obstacle(host.KindRoute, "10.3.0.0/16", "tun0"),
 			obstacle(host.KindPeer, "10.5.0.9", ""), obstacle(host.KindInterface, "fe80::/64", ""),
 		},
-		Waived: []host.Obstacle{ignored},
-		Grants: []state.Grant{{ID: whole(prefixes("172.20.0.0/24")[0])}, {ID: whole(prefixes("10.8.0.0/24")[0]), LAN: true}},
-		Hints:  []state.Hint{{Prefix: prefixes("10.7.0.0/16")[0]}, {Prefix: prefixes("10.3.0.0/16")[0]}},
+		Captures: []host.Capture{{Ranges: ranges.Of(ignored.Prefix), By: ignored}},
+		Grants:   []state.Grant{{ID: whole(prefixes("172.20.0.0/24")[0])}, {ID: whole(prefixes("10.8.0.0/24")[0]), LAN: true}},
+		Hints:    []state.Hint{{Prefix: prefixes("10.7.0.0/16")[0]}, {Prefix: prefixes("10.3.0.0/16")[0]}},
 	}
 }
 

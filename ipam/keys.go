@@ -27,15 +27,12 @@ func nameOf(k state.Key) keyName {
 }
 
 // lastTime returns the subnet that the request's key had, if it still fits and
-// is clear of avoid. Keeping it matters more than the two sets in despite.
-func (ks keys) lastTime(req Request, pools []settings.Pool, avoid []*ranges.Set, despite ...*ranges.Set) (Grant, bool) {
+// is clear of avoid.
+func (ks keys) lastTime(req Request, pools []settings.Pool, avoid []*ranges.Set) (netip.Prefix, bool) {
 	key, ok := ks[keyName{req.key, req.v6}]
-	ok = ok && slices.ContainsFunc(pools, func(p settings.Pool) bool {
+	return key.Subnet, ok && slices.ContainsFunc(pools, func(p settings.Pool) bool {
 		return ranges.Covers(p.Base, key.Subnet) && key.Subnet.Bits() == cmp.Or(req.bits, key.Subnet.Bits())
-	}) && !slices.ContainsFunc(avoid, func(set *ranges.Set) bool {
-		return !slices.Contains(despite, set) && set.Overlaps(key.Subnet)
-	})
-	return Grant{ID: whole(key.Subnet), Reason: "the subnet that its key had last time"}, ok
+	}) && !slices.ContainsFunc(avoid, func(set *ranges.Set) bool { return set.Overlaps(key.Subnet) })
 }
 
 // awaitingOthers returns the subnets that wait for other keys to come back.

@@ -3,7 +3,6 @@ package ipam
 import (
 	"net/netip"
 	"slices"
-	"time"
 
 	"safe-ipam/internal/host"
 	"safe-ipam/internal/ranges"
@@ -13,38 +12,47 @@ import (
 // A macvlan or ipvlan network shares its subnet with the host and its routers.
 // This file keeps their addresses from containers.
 
-// neighbours returns the host's addresses and next hops inside subnet, and the
-// one that a LAN's gateway should be.
-func neighbours(subnet netip.Prefix, snap *host.Snapshot) (all []netip.Addr, router netip.Addr) {
+// A lanView is what one snapshot shows of a LAN.
+type lanView struct {
+	own, hops []netip.Addr
+	router    netip.Addr // the hop that a network's gateway should be
+}
+
+func (a *Allocator) viewLAN(subnet netip.Prefix, snap *host.Snapshot) (v lanView) {
 	for _, o := range host.Overlapping(snap.Obstacles, subnet) {
-		if o.Kind == host.KindGateway || o.Kind == host.KindNextHop {
-			all = append(all, o.Prefix.Addr())
-			if !router.IsValid() || o.Kind == host.KindGateway && o.Table == host.TableMain {
-				router = o.Prefix.Addr()
-			}
+		if !o.Kind.IsHop() {
+			continue
+		}
+		v.hops = append(v.hops, o.Prefix.Addr())
+		if a.ownerOf(o.Prefix.Addr()) == stranger && (!v.router.IsValid() || o.Kind == host.KindGateway && o.Table == host.TableMain) {
+			v.router = o.Prefix.Addr()
 		}
 	}
 	for _, own := range snap.Addresses {
 		if subnet.Contains(own.Addr) {
-			all = append(all, own.Addr)
+			v.own = append(v.own, own.Addr)
 		}
 	}
-	return all, router
+	return v
 }
 
 // withNeighbours brings a LAN grant's record up to date. Old neighbours stay in
 // it, since a link that is down for a moment shows none.
-func withNeighbours(record state.Grant, snap *host.Snapshot) (_ state.Grant, changed bool) {
+func (a *Allocator) withNeighbours(record state.Grant, snap *host.Snapshot) (_ state.Grant, changed bool) {
 	const maxFormer = 64
 	if !record.LAN {
 		return record, false
 	}
-	current, router := neighbours(record.ID.Subnet, snap)
-	if router.IsValid() && router != record.Router {
-		record.Router, changed = router, true
+	v := a.viewLAN(record.ID.Subnet, snap)
+	if v.router != record.Router && (v.router.IsValid() || a.ownerOf(record.Router) != stranger) {
+		record.Router, changed = v.router, true
 	}
-	if known := addrSet(record.Reserved); slices.ContainsFunc(current, func(addr netip.Addr) bool { return !known.Contains(addr) }) {
-		former := slices.DeleteFunc(slices.Clone(record.Reserved), addrSet(current).Contains)
+	comesBack := func(addr netip.Addr) bool {
+		return a.ownerOf(addr) == automaticContainer && !slices.Contains(v.own, addr)
+	}
+	current, known := slices.DeleteFunc(slices.Concat(v.own, v.hops), comesBack), addrSet(record.Reserved)
+	if slices.ContainsFunc(current, func(addr netip.Addr) bool { return !known.Contains(addr) }) || slices.ContainsFunc(record.Reserved, comesBack) {
+		former := slices.DeleteFunc(slices.DeleteFunc(slices.Clone(record.Reserved), addrSet(current).Contains), comesBack)
 		slices.SortFunc(current, netip.Addr.Compare)
 		record.Reserved, changed = append(slices.Compact(current), former[:min(len(former), maxFormer)]...), true
 	}
@@ -59,31 +67,29 @@ func addrSet(addrs []netip.Addr) *ranges.Set {
 	return &set
 }
 
-// auxiliary reports whether req is for an --aux-address, which may well be the
-// host's own, and not for a container's --ip, which must not be.
-//
-// Docker 20.10 words the two alike. But it asks for auxiliary addresses right
-// after the subnet and the gateway, sooner than it can finish the network and
-// create a container.
-func (e *entry) auxiliary(req AddressRequest, now time.Time) bool {
-	const setUpWindow = 30 * time.Millisecond
-	return req.Addr.IsValid() && !req.Gateway && !req.Endpoint && now.Sub(e.setUp) < setUpWindow
-}
-
 // lanGateway returns the gateway that a LAN already has, if any is known.
 func (l *ledger) lanGateway(e *entry) netip.Addr {
 	if e.Router.IsValid() {
 		return e.Router
 	}
 	for _, other := range l.overlapping(e.ID.Subnet) {
-		if i := slices.IndexFunc(other.Gateways, usable(e.ID.Subnet).Contains); i >= 0 && other.LAN {
-			return other.Gateways[i]
+		gateways := other.Gateways()
+		if i := slices.IndexFunc(gateways, usable(e.ID.Subnet).Contains); i >= 0 && other.LAN {
+			return gateways[i]
 		}
 	}
 	return netip.Addr{}
 }
 
-// isNeighbour reports whether addr is the host's or a next hop on the grant's LAN.
-func (e *entry) isNeighbour(addr netip.Addr) bool {
-	return slices.Contains(e.Reserved, addr) && (len(e.neighbours) == 0 || addr == e.Router || slices.Contains(e.neighbours, addr))
+// neighbourly says why a container cannot have addr, if that is the host's or
+// another machine's on the grant's LAN.
+func (a *Allocator) neighbourly(e *entry, addr netip.Addr) string {
+	unseen := len(e.lan.own)+len(e.lan.hops) == 0
+	switch {
+	case slices.Contains(e.lan.own, addr):
+		return "belongs to this host, and is never given to a container; choose another"
+	case slices.Contains(e.Reserved, addr) && (unseen || addr == e.Router || slices.Contains(e.lan.hops, addr)) && a.ownerOf(addr) == stranger:
+		return "belongs to this host or to a router on its LAN; choose another, or if this container is to be that router, start it before you add the route"
+	}
+	return ""
 }

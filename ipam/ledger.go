@@ -19,16 +19,17 @@ type ledger struct {
 	// Derived from the records above.
 	subnets  ranges.Set         // of all grants
 	gateways map[netip.Addr]int // by how many networks each is used
-	taken    ranges.Set         // gateways and held leases
+	taken    ranges.Set         // gateways, and leases that are held or kept
 	recorded ranges.Set         // the same, and fixed addresses that are not held
 }
 
 // An entry is a grant, with what may be lost at a restart.
 type entry struct {
 	state.Grant
-	cursor     netip.Addr   // where serial allocation goes on
-	setUp      time.Time    // see auxiliary
-	neighbours []netip.Addr // those of Reserved that the last sample showed
+	cursor    netip.Addr // where serial allocation goes on
+	lan       lanView    // as last seen
+	contested bool       // see spinning
+	unused    bool       // see Unused
 }
 
 // A lease is a state.Lease in a third of the space.
@@ -36,11 +37,13 @@ type lease struct {
 	owner       *entry
 	boot        state.Boot
 	since       int64 // Unix milliseconds
+	tag         state.Tag
+	use         state.Use
 	held, fixed bool
 }
 
 func (l lease) record(addr netip.Addr) state.Lease {
-	return state.Lease{Addr: addr, Grant: l.owner.ID, Held: l.held, Fixed: l.fixed, Boot: l.boot, Since: time.UnixMilli(l.since)}
+	return state.Lease{Addr: addr, Pool: state.PoolID{GrantID: l.owner.ID, Tag: l.tag}, Use: l.use, Held: l.held, Fixed: l.fixed, Boot: l.boot, Since: time.UnixMilli(l.since)}
 }
 
 func newLedger(leases int) *ledger {
@@ -86,7 +89,7 @@ func (l *ledger) apply(change state.Change) {
 		l.reindex(r.Addr)
 	}
 	for _, g := range change.Delete.Grants {
-		l.setGateways(l.grants[g.ID].Gateways, nil)
+		l.setGateways(l.grants[g.ID].Gateways(), nil)
 		delete(l.grants, g.ID)
 		others := l.overlapping(g.ID.Subnet)
 		l.subnets.Remove(g.ID.Subnet)
@@ -99,11 +102,11 @@ func (l *ledger) apply(change state.Change) {
 			l.grants[g.ID] = &entry{}
 			l.subnets.Add(g.ID.Subnet)
 		}
-		l.setGateways(l.grants[g.ID].Gateways, g.Gateways)
+		l.setGateways(l.grants[g.ID].Gateways(), g.Gateways())
 		l.grants[g.ID].Grant = g
 	}
 	for _, r := range change.Put.Leases {
-		l.leases[r.Addr] = lease{owner: l.grants[r.Grant], boot: r.Boot, since: r.Since.UnixMilli(), held: r.Held, fixed: r.Fixed}
+		l.leases[r.Addr] = lease{owner: l.grants[r.Pool.GrantID], boot: r.Boot, since: r.Since.UnixMilli(), tag: r.Pool.Tag, use: r.Use, held: r.Held, fixed: r.Fixed}
 		l.reindex(r.Addr)
 	}
 }
@@ -131,6 +134,6 @@ func (l *ledger) reindex(addr netip.Addr) {
 	}
 	lease, recorded := l.leases[addr]
 	gateway := l.gateways[addr] > 0
-	include(&l.taken, gateway || lease.held)
+	include(&l.taken, gateway || lease.held || lease.use == state.UseKept)
 	include(&l.recorded, gateway || recorded)
 }

@@ -36,8 +36,8 @@ func outdated(hint state.Hint, now time.Time, s settings.Settings) bool {
 
 // SampleFocus says what a snapshot must hold for Observe, Networks and Status.
 func (a *Allocator) SampleFocus(s settings.Settings) host.Focus {
-	s = a.Focus(s).Settings
-	focus := host.Focus{Settings: s, Subnets: a.ContainerSubnets(), Areas: localSpace(s)}
+	focus := a.Focus(s)
+	focus.Subnets, focus.Areas = a.ContainerSubnets(), localSpace(focus.Settings)
 	for id, e := range a.local.grants {
 		if e.LAN {
 			focus.Areas = append(focus.Areas, id.Subnet) // for all of its next hops
@@ -59,8 +59,12 @@ func (a *Allocator) Observe(snap *host.Snapshot) error {
 	links := ranges.Of(onLink...)
 
 	var seen []state.Hint
+	residents, copies := a.residents(snap), map[netip.Prefix]bool{}
 	for _, o := range snap.Obstacles {
-		if !a.local.isHint(o) || o.Kind != host.KindInterface && links.Covers(o.Prefix) {
+		if o.Copy {
+			copies[o.Prefix] = true
+		}
+		if !a.local.isHint(o, residents) || o.Kind != host.KindInterface && links.Covers(o.Prefix) {
 			continue
 		}
 		if o.Kind == host.KindPeer {
@@ -68,17 +72,24 @@ func (a *Allocator) Observe(snap *host.Snapshot) error {
 		}
 		seen = append(seen, state.Hint{Prefix: o.Prefix, Kind: o.Kind, Link: o.Link})
 	}
-	change := a.hints.remember(seen, bridges, a.cfg.Now(), snap.Settings)
+	change := a.hints.remember(seen, a.cfg.Now(), snap.Settings, func(h state.Hint) bool {
+		return bridges[h.Link] || copies[h.Prefix] || h.Prefix.IsSingleIP() && slices.Contains(residents, h.Prefix.Addr())
+	})
+	a.markResidents(&change, snap)
 
 	for _, e := range a.local.grants {
 		if e.LAN {
-			e.neighbours, _ = neighbours(e.ID.Subnet, snap)
+			e.lan = a.viewLAN(e.ID.Subnet, snap)
 		}
-		if record, changed := withNeighbours(e.Grant, snap); changed {
+		if record, changed := a.withNeighbours(e.Grant, snap); changed {
 			change.Put.Grants = append(change.Put.Grants, record)
 		}
 	}
-	return a.commit(change)
+	if err := a.commit(change); err != nil {
+		return err
+	}
+	a.departed.sampled(snap.Taken)
+	return nil
 }
 
 // ObserveFlows is Observe for the outside ends of the flows of the host in snap.
@@ -87,23 +98,26 @@ func (a *Allocator) ObserveFlows(outsiders []netip.Prefix, snap *host.Snapshot) 
 	for _, p := range outsiders {
 		seen = append(seen, state.Hint{Prefix: p, Kind: host.KindFlow})
 	}
-	return a.commit(a.hints.remember(seen, nil, a.cfg.Now(), snap.Settings))
+	return a.commit(a.hints.remember(seen, a.cfg.Now(), snap.Settings, func(state.Hint) bool { return false }))
 }
 
 // isHint reports whether o says anything about the world outside this host. The
 // tracker cannot know of a subnet that was granted during the reading.
-func (l *ledger) isHint(o host.Obstacle) bool {
-	return !o.Container && !slices.ContainsFunc(l.overlapping(o.Prefix), func(e *entry) bool {
+func (l *ledger) isHint(o host.Obstacle, residents []netip.Addr) bool {
+	if o.Container || o.Copy || o.Prefix.IsSingleIP() && slices.Contains(residents, o.Prefix.Addr()) {
+		return false
+	}
+	return !slices.ContainsFunc(l.overlapping(o.Prefix), func(e *entry) bool {
 		return !e.LAN && ranges.Covers(e.ID.Subnet, o.Prefix) && (o.Link == "" || o.Prefix == e.ID.Subnet)
 	})
 }
 
 // remember returns the change that adds what was seen, and drops what is outdated
-// or was seen on one of Docker's bridges.
-func (hs hints) remember(seen []state.Hint, bridges map[string]bool, now time.Time, s settings.Settings) (change state.Change) {
+// or has turned out to be Docker's own.
+func (hs hints) remember(seen []state.Hint, now time.Time, s settings.Settings, dockers func(state.Hint) bool) (change state.Change) {
 	areas := ranges.Of(localSpace(s)...)
 	next := maps.Clone(hs)
-	maps.DeleteFunc(next, func(_ netip.Prefix, hint state.Hint) bool { return outdated(hint, now, s) || bridges[hint.Link] })
+	maps.DeleteFunc(next, func(_ netip.Prefix, hint state.Hint) bool { return outdated(hint, now, s) || dockers(hint) })
 	for _, hint := range seen {
 		if old, known := next[hint.Prefix]; areas.Overlaps(hint.Prefix) && (!known || now.Sub(old.Seen).Abs() >= day) {
 			hint.Seen = now
@@ -111,7 +125,7 @@ func (hs hints) remember(seen []state.Hint, bridges map[string]bool, now time.Ti
 		}
 	}
 	if len(next) > maxHints {
-		for _, hint := range slices.SortedFunc(maps.Values(next), hs.byWorth(now))[maxHints:] {
+		for _, hint := range slices.SortedFunc(maps.Values(next), hs.byWorth(now, s))[maxHints:] {
 			delete(next, hint.Prefix)
 		}
 	}
@@ -129,11 +143,14 @@ func (hs hints) remember(seen []state.Hint, bridges map[string]bool, now time.Ti
 	return change
 }
 
-// byWorth puts first the hints that a full memory keeps: the widest, so that a
-// thousand host routes cannot push out one VPN, then the most recent by whole
-// days, then the host's own subnets, then those already stored, so that a steady
-// host causes no writes.
-func (hs hints) byWorth(now time.Time) func(h, k state.Hint) int {
+// byWorth puts first the hints that a full memory keeps: those that bear on the
+// choice of a block, and the host's own subnets; then the widest, so that a thousand
+// host routes cannot push out one VPN; then what is configured before what is only
+// traffic; then the most recent by whole days; then those already stored, so that a
+// steady host causes no writes.
+func (hs hints) byWorth(now time.Time, s settings.Settings) func(h, k state.Hint) int {
+	pools := s.Neighbourhoods()
+	matters := func(h state.Hint) bool { return h.Kind == host.KindInterface || pools.Overlaps(h.Prefix) }
 	length := func(p netip.Prefix) int {
 		if p.Addr().Is6() {
 			return p.Bits() - 40 // A /64 is worth a /24.
@@ -144,7 +161,9 @@ func (hs hints) byWorth(now time.Time) func(h, k state.Hint) int {
 		_, hStored := hs[h.Prefix]
 		_, kStored := hs[k.Prefix]
 		return cmp.Or(
+			compareBools(matters(k), matters(h)),
 			cmp.Compare(length(h.Prefix), length(k.Prefix)),
+			compareBools(h.Kind == host.KindFlow, k.Kind == host.KindFlow),
 			cmp.Compare(now.Sub(h.Seen)/day, now.Sub(k.Seen)/day),
 			compareBools(k.Kind == host.KindInterface, h.Kind == host.KindInterface),
 			compareBools(kStored, hStored),

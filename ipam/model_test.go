@@ -30,6 +30,11 @@ func nth(i int) netip.Addr {
 	return netip.AddrFrom4([4]byte{10, byte(n >> 16), byte(n >> 8), byte(n)})
 }
 
+func indexOf(addr netip.Addr) int {
+	b := addr.As4()
+	return int(b[1])<<16 + int(b[2])<<8 + int(b[3]) - 0xffc0
+}
+
 type block struct{ from, size int }
 
 func (b block) has(i int) bool        { return i >= b.from && i < b.from+b.size }
@@ -51,10 +56,15 @@ func drawBlock(t *rapid.T, within block) block {
 type modelNetwork struct {
 	subnet, dynamic block
 	lan             bool
+	tag             state.Tag
 }
 
-func (n modelNetwork) id() state.GrantID {
-	return state.GrantID{Subnet: n.subnet.prefix(), Range: n.dynamic.prefix()}
+func (n modelNetwork) id() state.PoolID {
+	return state.PoolID{GrantID: state.GrantID{Subnet: n.subnet.prefix(), Range: n.dynamic.prefix()}, Tag: n.tag}
+}
+
+func (n modelNetwork) shares(other modelNetwork) bool {
+	return n.subnet == other.subnet && n.dynamic == other.dynamic
 }
 
 func (n modelNetwork) usable(i int) bool {
@@ -64,29 +74,31 @@ func (n modelNetwork) usable(i int) bool {
 type modelAddress struct {
 	owner       modelNetwork
 	held, fixed bool
-	boot        state.Boot
+	restored    bool // so the plugin knows only its owner's grant
 }
 
 type model struct {
 	f        *fixture
 	excluded block
 	routes   []block
-	networks []modelNetwork // one that is shared appears more than once
+	pinned   []block
+	networks []modelNetwork
+	removed  []modelNetwork // since the last repair
 	addrs    [worldSize]modelAddress
-	gateways map[modelNetwork][]int // at most one for each time that it appears
+	gateways map[modelNetwork]int
 }
 
-func (m *model) count(n modelNetwork) int {
-	return len(slices.DeleteFunc(slices.Clone(m.networks), func(other modelNetwork) bool { return other != n }))
+func (m *model) sharers(n modelNetwork) []modelNetwork {
+	return slices.DeleteFunc(slices.Clone(m.networks), func(other modelNetwork) bool { return !n.shares(other) })
+}
+
+func (m *model) hasGateway(n modelNetwork) bool {
+	_, has := m.gateways[n]
+	return has
 }
 
 func (m *model) isGateway(i int) bool {
-	return slices.ContainsFunc(m.networks, func(n modelNetwork) bool { return slices.Contains(m.gateways[n], i) })
-}
-
-// inUse says that an address is held, and not just since an earlier boot.
-func (m *model) inUse(i int) bool {
-	return m.addrs[i].held && m.addrs[i].boot == m.f.cfg.Boot
+	return slices.Contains(slices.Collect(maps.Values(m.gateways)), i)
 }
 
 func (m *model) blocked(b block, lan bool) bool {
@@ -114,30 +126,37 @@ func (m *model) automatic(t *rapid.T) {
 		b := drawBlock(t, block{0, 64})
 		sizes, subnet = []int{b.size, b.size}, fmt.Sprint("0.0.0.0/", b.prefix().Bits())
 	}
-	var clean, near []block
+	var ranked [4][]block // by the wishes that they miss
 	for pool, size := range sizes {
 		for from := pool * 64; from < pool*64+64; from += size {
-			if b := (block{from, size}); m.blocked(b, false) {
-				continue
-			} else if slices.ContainsFunc(m.routes, block{pool * 64, 64}.overlaps) {
-				near = append(near, b)
-			} else {
-				clean = append(clean, b)
+			b, rank := block{from, size}, 0
+			if slices.ContainsFunc(m.routes, block{pool * 64, 64}.overlaps) {
+				rank += 2
+			}
+			if slices.ContainsFunc(m.pinned, b.overlaps) {
+				rank++
+			}
+			if !m.blocked(b, false) {
+				ranked[rank] = append(ranked[rank], b)
 			}
 		}
 	}
-	free, want := slices.Concat(clean, near), ""
+	free, want := slices.Concat(ranked[:]...), ""
 	if len(free) > 0 {
 		want = free[0].prefix().String()
 	}
-	if grant, err := m.f.request(subnet); m.agree(t, grant.ID.String(), err, want) {
-		m.networks = append(m.networks, modelNetwork{free[0], free[0], false})
+	if grant, err := m.f.request(subnet); m.agree(t, grant.ID.GrantID.String(), err, want) {
+		m.networks = append(m.networks, modelNetwork{free[0], free[0], false, grant.ID.Tag})
 	}
 }
 
 func (m *model) pin(t *rapid.T) {
 	n := modelNetwork{subnet: drawBlock(t, block{0, worldSize}), lan: rapid.Bool().Draw(t, "lan")}
 	n.dynamic = drawBlock(t, n.subnet)
+	if len(m.networks) > 0 && rapid.Bool().Draw(t, "share") {
+		other := m.anyNetwork(t)
+		n.subnet, n.dynamic = other.subnet, other.dynamic
+	}
 	var options []string
 	if n.lan {
 		options = []string{"network-driver=macvlan"}
@@ -146,8 +165,9 @@ func (m *model) pin(t *rapid.T) {
 	if m.blocked(n.subnet, n.lan) {
 		want = ""
 	}
-	if grant, err := m.f.request(n.id().String(), options...); m.agree(t, grant.ID.String(), err, want) {
-		m.networks = append(m.networks, n)
+	if grant, err := m.f.request(n.id().String(), options...); m.agree(t, grant.ID.GrantID.String(), err, want) {
+		n.tag = grant.ID.Tag
+		m.networks, m.pinned = append(m.networks, n), append(m.pinned, n.subnet)
 	}
 }
 
@@ -158,23 +178,56 @@ func (m *model) anyNetwork(t *rapid.T) modelNetwork {
 	return rapid.SampledFrom(m.networks).Draw(t, "network")
 }
 
+// releasePool removes a network. Only one that is half-made keeps its gateway and
+// its addresses to the end, and the plugin has the tag of such a one.
 func (m *model) releasePool(t *rapid.T) {
 	n := m.anyNetwork(t)
-	if _, err := m.f.ReleasePool(n.id()); !m.agree(t, "done", err, "done") {
-		return
-	}
-	m.remove(n)
-}
-
-func (m *model) remove(n modelNetwork) {
-	i := slices.Index(m.networks, n)
-	m.networks = slices.Delete(m.networks, i, i+1)
-	m.gateways[n] = m.gateways[n][:min(len(m.gateways[n]), m.count(n))]
-	for i, a := range m.addrs {
-		if a.owner == n && !slices.Contains(m.networks, n) {
-			m.addrs[i] = modelAddress{}
+	tagged := slices.ContainsFunc(m.f.stored[n.id().GrantID].Holders, func(h state.Holder) bool { return h.Tag == n.tag })
+	if !tagged {
+		if m.f.full || slices.ContainsFunc(m.sharers(n), func(other modelNetwork) bool { return m.hasGateway(other) != m.hasGateway(n) }) {
+			t.Skip("the plugin cannot tell which network it is")
+		}
+		for range 2 {
+			m.f.releaseAddress(n.id(), nth(m.gateways[n]).String())
 		}
 	}
+	for i, a := range m.addrs {
+		if a.owner == n && a.held && a.restored && !m.f.full {
+			m.f.releaseAddress(n.id(), nth(i).String())
+			m.addrs[i].held = false
+		}
+	}
+	if _, err := m.f.ReleasePool(n.id(), bridgeOf(n.id())); m.agree(t, "done", err, "done") {
+		m.remove(n, true)
+		m.removed = append(m.removed, n)
+	}
+}
+
+func (m *model) remove(n modelNetwork, heard bool) {
+	m.networks = slices.DeleteFunc(m.networks, func(other modelNetwork) bool { return other == n })
+	delete(m.gateways, n)
+	left := m.sharers(n)
+	for i, a := range m.addrs {
+		switch {
+		case !a.owner.shares(n) || len(left) > 0 && a.owner != n:
+		case len(left) == 0 || heard && !a.restored:
+			m.addrs[i] = modelAddress{}
+		default:
+			m.addrs[i] = modelAddress{owner: left[0], fixed: a.fixed, restored: true}
+		}
+	}
+}
+
+// repeatRelease must change nothing, whoever has the subnet by now.
+func (m *model) repeatRelease(t *rapid.T) {
+	if len(m.removed) == 0 {
+		t.Skip("no network was removed")
+	}
+	n := rapid.SampledFrom(m.removed).Draw(t, "removed network")
+	for i := range n.subnet.size {
+		m.f.releaseAddress(n.id(), nth(n.subnet.from+i).String())
+	}
+	m.f.release(n.id())
 }
 
 // free returns the addresses that a network may get unasked, the first first.
@@ -208,57 +261,68 @@ func drawAddress(t *rapid.T, n modelNetwork) int {
 
 func (m *model) address(t *rapid.T) {
 	n := m.anyNetwork(t)
-	req, byValue, candidates := AddressRequest{Pool: n.id()}, rapid.Bool().Draw(t, "by value"), m.free(n)
+	req, byValue, candidates := AddressRequest{Pool: n.id(), Endpoint: true}, rapid.Bool().Draw(t, "by value"), m.free(n)
 	if byValue {
 		i := drawAddress(t, n)
-		if req.Addr, candidates = nth(i), nil; n.usable(i) && !m.inUse(i) && !m.isGateway(i) {
+		if req.Addr, candidates = nth(i), nil; n.usable(i) && !m.addrs[i].held && !m.isGateway(i) {
 			candidates = []int{i}
 		}
 	}
 	if m.ask(t, req, candidates) {
-		m.addrs[candidates[0]] = modelAddress{n, true, byValue || m.addrs[candidates[0]].fixed, m.f.cfg.Boot}
+		m.addrs[candidates[0]] = modelAddress{owner: n, held: true, fixed: byValue || m.addrs[candidates[0]].fixed}
 	}
 }
 
 func (m *model) gateway(t *rapid.T) {
 	n := m.anyNetwork(t)
-	if len(m.gateways[n]) == m.count(n) {
+	if m.hasGateway(n) {
 		t.Skip("it has one")
 	}
 	req, candidates := AddressRequest{Pool: n.id(), Gateway: true}, m.free(n)
 	if rapid.Bool().Draw(t, "by value") {
 		i := drawAddress(t, n)
-		if req.Addr, candidates = nth(i), nil; n.usable(i) && !m.inUse(i) && (n.lan || !m.isGateway(i)) {
+		if req.Addr, candidates = nth(i), nil; n.usable(i) && !m.addrs[i].held && (n.lan || !m.isGateway(i)) {
 			candidates = []int{i}
 		}
 	} else if n.lan { // It shares the gateway that its LAN has, if any.
 		var shared []int
-		for _, other := range slices.SortedFunc(slices.Values(m.networks), func(a, b modelNetwork) int { return a.id().Compare(b.id()) }) {
-			shared = append(shared, m.gateways[other]...)
+		for _, id := range slices.SortedFunc(maps.Keys(m.f.stored), state.GrantID.Compare) {
+			for _, gateway := range m.f.stored[id].Gateways() {
+				shared = append(shared, indexOf(gateway))
+			}
 		}
 		candidates = append(slices.DeleteFunc(shared, func(i int) bool { return !n.usable(i) }), candidates...)
 	}
 	if m.ask(t, req, candidates) {
-		m.gateways[n], m.addrs[candidates[0]] = append(m.gateways[n], candidates[0]), modelAddress{}
+		m.gateways[n], m.addrs[candidates[0]] = candidates[0], modelAddress{}
 	}
 }
 
 func (m *model) releaseAddress(t *rapid.T) {
 	n := m.anyNetwork(t)
 	i := n.subnet.from + rapid.IntRange(0, n.subnet.size-1).Draw(t, "offset")
+	a, shared := m.addrs[i], len(m.sharers(n)) > 1
+	if shared && (m.isGateway(i) || a.restored && a.owner != n) {
+		t.Skip("a restored holder could be taken for another")
+	}
 	if _, err := m.f.ReleaseAddress(n.id(), nth(i)); !m.agree(t, "done", err, "done") {
 		return
 	}
-	if at := slices.Index(m.gateways[n], i); at >= 0 {
-		m.gateways[n] = slices.Delete(m.gateways[n], at, at+1)
-	} else if m.addrs[i].owner == n {
+	if m.hasGateway(n) && m.gateways[n] == i {
+		delete(m.gateways, n)
+	} else if a.owner == n {
 		m.addrs[i].held = false
 	}
 }
 
-func (m *model) reboot(*rapid.T) {
-	m.f.cfg.Boot++
-	m.f.restart()
+func (m *model) reboot(t *rapid.T) {
+	if m.f.full {
+		t.Skip("the disk is full")
+	}
+	m.f.reboot()
+	for i := range m.addrs {
+		m.addrs[i].held = false
+	}
 }
 
 // repair lets the engine remove networks and containers unheard, and perhaps the
@@ -267,23 +331,22 @@ func (m *model) repair(t *rapid.T) {
 	if m.f.full {
 		t.Skip("the disk is full")
 	}
-	lost := rapid.IntRange(0, 2).Draw(t, "lose the state") == 0
+	m.removed = nil // The engine repeats releases before it answers anyone.
 	for _, n := range slices.Clone(m.networks) {
-		// For a lost network that shows no gateway, repair guesses one.
-		if rapid.IntRange(0, 7).Draw(t, "remove") == 7 || lost && len(m.gateways[n]) < m.count(n) {
-			m.remove(n)
+		if rapid.IntRange(0, 7).Draw(t, "remove") == 7 {
+			m.remove(n, false)
 		}
 	}
+	lost := rapid.IntRange(0, 2).Draw(t, "lose the state") == 0
 	for i := range m.addrs {
-		if a := &m.addrs[i]; a.held && rapid.IntRange(0, 3).Draw(t, "stop") == 3 {
-			a.held = false
-		} else if lost {
-			a.boot = m.f.cfg.Boot
-		}
+		a := &m.addrs[i]
+		a.held, a.restored = a.held && rapid.IntRange(0, 3).Draw(t, "stop") < 3, a.restored || lost
 	}
 	if lost {
+		m.pinned = nil
 		clear(m.f.stored)
 		clear(m.f.leased)
+		clear(m.f.marks)
 		m.f.restart()
 	}
 
@@ -298,11 +361,10 @@ func (m *model) repair(t *rapid.T) {
 
 // records returns what the engine would show.
 func (m *model) records() (subnets []api.EngineSubnet) {
-	listed := map[modelNetwork]int{}
 	for _, n := range m.networks {
-		s := api.EngineSubnet{Network: "net", Subnet: n.subnet.prefix(), Range: n.dynamic.prefix(), LAN: n.lan}
-		if listed[n]++; listed[n] <= len(m.gateways[n]) {
-			s.Gateway = nth(m.gateways[n][listed[n]-1])
+		s := api.EngineSubnet{Network: "net", Subnet: n.subnet.prefix(), Range: n.dynamic.prefix(), LAN: n.lan, NoGateway: true, Auxiliary: []netip.Addr{}}
+		if m.hasGateway(n) {
+			s.Gateway = nth(m.gateways[n])
 		}
 		for i, a := range m.addrs {
 			if a.owner == n && a.held {
@@ -327,13 +389,13 @@ func (m *model) check(t *rapid.T) {
 	}
 	networks, gateways := 0, map[netip.Addr]int{}
 	for id, e := range l.grants {
-		networks += e.Networks
+		networks += len(e.Holders)
 		expect(e.ID == id && reflect.DeepEqual(e.Grant, m.f.stored[id]), "%s is %+v, and stored as %+v", id, e.Grant, m.f.stored[id])
-		expect(e.Networks >= max(1, len(e.Gateways)) && (e.LAN || e.Networks == 1), "%s has %d networks and the gateways %v", id, e.Networks, e.Gateways)
+		expect(len(e.Holders) == 1 || len(e.Holders) > 1 && e.LAN, "%s has the holders %v", id, e.Holders)
 		for _, other := range l.grants {
 			expect(other == e || e.LAN && other.LAN || !other.ID.Subnet.Overlaps(id.Subnet), "%s overlaps %s", id, other.ID)
 		}
-		for _, gateway := range e.Gateways {
+		for _, gateway := range e.Gateways() {
 			gateways[gateway]++
 			expect(usable(id.Subnet).Contains(gateway), "%s has the gateway %s", id, gateway)
 		}
@@ -350,8 +412,8 @@ func (m *model) check(t *rapid.T) {
 		expect(l.subnets.Contains(addr) == slices.ContainsFunc(m.networks, func(n modelNetwork) bool { return n.subnet.has(i) }), "the subnets are wrong about %s", addr)
 		if stored := m.f.leased[addr]; recorded {
 			expect(!gateway, "%s is both a gateway and a lease", addr)
-			expect(lease.owner == l.grants[a.owner.id()] && usable(lease.owner.ID.Subnet).Contains(addr), "%s belongs to %s", addr, lease.owner.ID)
-			expect(stored.Grant == lease.owner.ID && stored.Held == lease.held && stored.Fixed == lease.fixed && stored.Boot == lease.boot, "%s is stored as %+v", addr, stored)
+			expect(lease.owner == l.grants[a.owner.id().GrantID] && usable(lease.owner.ID.Subnet).Contains(addr), "%s belongs to %s", addr, lease.owner.ID)
+			expect(stored.Pool == lease.record(addr).Pool && stored.Held == lease.held && stored.Fixed == lease.fixed && stored.Boot == lease.boot, "%s is stored as %+v", addr, stored)
 		}
 	}
 }
@@ -370,12 +432,13 @@ func (m *model) changeRoutes(t *rapid.T) {
 func TestAgainstABruteForceModel(t *testing.T) {
 	_, _ = flag.Set("rapid.seed", "1"), flag.Set("rapid.steps", "200")
 	rapid.Check(t, func(t *rapid.T) {
-		m := &model{excluded: drawBlock(t, block{0, worldSize}), gateways: map[modelNetwork][]int{}}
+		m := &model{excluded: drawBlock(t, block{0, worldSize}), gateways: map[modelNetwork]int{}}
 		m.f = newFixture(t, settings.Raw{settings.Pools: modelPools, settings.Exclude: m.excluded.prefix().String()})
 		t.Repeat(map[string]func(*rapid.T){
 			"automatic":       m.automatic,
 			"pin":             m.pin,
 			"release pool":    m.releasePool,
+			"repeat release":  m.repeatRelease,
 			"address":         m.address,
 			"another address": m.address,
 			"gateway":         m.gateway,

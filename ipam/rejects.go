@@ -2,10 +2,8 @@ package ipam
 
 import (
 	"fmt"
-	"maps"
 	"net/netip"
 	"slices"
-	"time"
 
 	"safe-ipam/internal/host"
 	"safe-ipam/internal/ranges"
@@ -21,9 +19,9 @@ func stopsSomeEngine(o host.Obstacle) bool  { return o.OnLink }
 func stopsEveryEngine(o host.Obstacle) bool { return o.OnLink && !o.Prefix.Addr().IsUnspecified() }
 
 // rejected returns where such routes make the engine reject a block. Only waived
-// ones matter, for the others are obstacles anyway.
+// ones and copies matter, for the others are obstacles to every network.
 func (d decider) rejected(stops func(host.Obstacle) bool) *ranges.Set {
-	return ranges.Of(host.Prefixes(slices.DeleteFunc(slices.Clone(d.Waived), func(o host.Obstacle) bool { return !stops(o) }))...)
+	return ranges.Of(host.Prefixes(slices.DeleteFunc(slices.Concat(d.Waived, d.copies()), func(o host.Obstacle) bool { return !stops(o) }))...)
 }
 
 // rejectingRoute returns such a route that overlaps block.
@@ -41,17 +39,20 @@ func adviseAnySubnet(route host.Obstacle, bits int) string {
 		route, bits)
 }
 
-// A rejectLoop holds the blocks that some engines reject and that have no address
-// yet, with the time of their grant. The engine asks for a gateway as soon as it
-// accepts a block, so these are either rejects or a burst of new networks.
-type rejectLoop map[netip.Prefix]time.Time
+// contested counts the blocks that some engines reject, and in which no address has
+// been asked for.
+func (d decider) contested() (n int) {
+	for _, e := range d.held.grants {
+		if e.contested {
+			n++
+		}
+	}
+	return n
+}
 
-// spinning reports whether they are rejects. A burst is neither huge nor slow.
-func (l rejectLoop) spinning(now time.Time) bool {
-	const (
-		huge, several = 256, 3
-		slow, stale   = 8 * time.Second, time.Minute
-	)
-	maps.DeleteFunc(l, func(_ netip.Prefix, since time.Time) bool { return now.Sub(since) > stale })
-	return len(l) >= huge || len(l) >= several && now.Sub(slices.MinFunc(slices.Collect(maps.Values(l)), time.Time.Compare)) >= slow
+// spinning reports whether the engine is rejecting block after block. It asks for
+// a gateway as soon as it accepts one, and no burst of new networks has this many
+// waiting. An isolated network asks for none, but has a bridge to show for it.
+func (d decider) spinning() bool {
+	return d.contested()-d.BareBridges(false) >= 256
 }

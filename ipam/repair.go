@@ -7,11 +7,11 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
-	"strings"
 	"time"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/host"
+	"safe-ipam/internal/settings"
 	"safe-ipam/internal/state"
 	"safe-ipam/internal/text"
 )
@@ -19,43 +19,44 @@ import (
 // grace is how long the engine may take to record what it was given.
 const grace = 10 * time.Second
 
-// A claim is what the engine's records say of one grant.
-type claim struct {
-	names    []string
-	gateways []netip.Addr // fewer than names if the engine does not show them all
-	lan      bool
-	inUse    map[netip.Addr]bool
-	fixed    map[netip.Addr]bool
-}
-
-func (c *claim) networks() string {
-	return "network " + text.Plain(strings.Join(c.names, ", "))
-}
-
 // A repair works out the change that brings the state in line with the engine.
 type repair struct {
+	alloc   *Allocator // It is only read.
 	held    *ledger
-	boot    state.Boot
 	now     time.Time
 	journal *journal
 	snap    *host.Snapshot
 	own     map[netip.Addr]bool
 	claims  map[state.GrantID]*claim
+	users   map[netip.Addr][]string // the networks that have each address
 	unsure  []netip.Prefix
 
 	change state.Change
 	steps  []api.Step
 }
 
+// RepairFocus says what a snapshot must hold for Repair: the next hops on each LAN,
+// and all that a network may have been allowed to overlap.
+func RepairFocus(req api.RepairRequest, s settings.Settings) host.Focus {
+	focus := host.Focus{Settings: s}
+	for _, claimed := range req.Subnets {
+		subnet := claimed.Subnet.Masked()
+		if subnet.IsValid() && (claimed.LAN || Network{Options: claimed.Options}.mayOverlap(subnet, s)) {
+			focus.Areas = append(focus.Areas, subnet)
+		}
+	}
+	return focus
+}
+
 // Repair frees what has leaked and restores what was lost, in one change. Snap
-// must be fresh, and have the request's subnets in its focus.
+// must be fresh, and taken with RepairFocus.
 func (a *Allocator) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.Step, error) {
 	if !a.Issued(req.Token) {
 		return nil, errors.New("the plugin was restarted or repaired since this repair began, so nothing was changed; " + repairCommand + " again")
 	}
 	r := &repair{
-		held: a.local, boot: a.cfg.Boot, now: a.cfg.Now(), journal: a.repairs[req.Token], snap: snap, own: snap.Own(),
-		claims: map[state.GrantID]*claim{}, unsure: req.Unsure, steps: []api.Step{},
+		alloc: a, held: a.local, now: a.cfg.Now(), journal: a.repairs[req.Token], snap: snap, own: snap.Own(),
+		claims: map[state.GrantID]*claim{}, users: map[netip.Addr][]string{}, unsure: req.Unsure, steps: []api.Step{},
 	}
 	for _, subnet := range req.Subnets {
 		if err := r.addClaim(subnet); err != nil {
@@ -78,15 +79,16 @@ func (a *Allocator) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.St
 		return r.steps, nil
 	}
 
-	if meta := a.meta; meta.SetAside != "" {
-		meta.SetAside = ""
+	mended := !r.change.Empty()
+	if meta := a.meta; meta.SetAside != "" || !meta.Reconciled {
+		meta.SetAside, meta.Reconciled = "", true
 		r.change.Put.Meta = &meta
 	}
 	if err := a.commit(r.change); err != nil {
 		return nil, err
 	}
 	delete(a.repairs, req.Token)
-	if !r.change.Empty() {
+	if mended {
 		clear(a.repairs) // Their journals know nothing of this change.
 	}
 	return r.steps, nil
@@ -94,37 +96,6 @@ func (a *Allocator) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.St
 
 func (r *repair) step(action api.Action, subnet netip.Prefix, addr netip.Addr, reason string) {
 	r.steps = append(r.steps, api.Step{Action: action, Subnet: subnet, Address: addr, Reason: reason})
-}
-
-func (r *repair) addClaim(s api.EngineSubnet) error {
-	if !s.Subnet.IsValid() {
-		return fmt.Errorf("network %s has no subnet in this repair request", text.Quote(s.Network))
-	}
-	if s = s.Completed(r.snap.Addresses); s.Subnet.Addr().IsUnspecified() {
-		r.unsure = append(r.unsure, s.Subnet)
-		r.step(api.Keep, s.Subnet, netip.Addr{}, fmt.Sprintf("Docker does not show the subnet of network %s; if its containers cannot start, create it again", text.Plain(s.Network)))
-		return nil
-	}
-	id, err := state.NewGrantID(s.Subnet, s.Range)
-	if err != nil {
-		return fmt.Errorf("network %s: %w", text.Quote(s.Network), err)
-	}
-	c := r.claims[id]
-	if c == nil {
-		c = &claim{lan: s.LAN, inUse: map[netip.Addr]bool{}, fixed: map[netip.Addr]bool{}}
-		r.claims[id] = c
-	}
-	c.names = append(c.names, s.Network)
-	if id.Subnet.Contains(s.Gateway) {
-		c.gateways = append(c.gateways, s.Gateway)
-	}
-	for _, addr := range s.InUse {
-		c.inUse[addr] = true
-	}
-	for _, addr := range s.Fixed {
-		c.fixed[addr] = true
-	}
-	return nil
 }
 
 func (r *repair) recent(since time.Time) bool {
@@ -162,7 +133,7 @@ func (r *repair) freeGrant(e *entry) {
 
 func (r *repair) freeLeases(e *entry) {
 	for _, l := range r.held.leasesOf(e) {
-		if !l.Held || r.claims[e.ID].inUse[l.Addr] || r.journal.addrs[l.Addr] {
+		if !l.Held && l.Use != state.UseKept || r.claims[e.ID].inUse[l.Addr] || r.journal.addrs[l.Addr] {
 			continue
 		}
 		doubt := r.doubt(e)
@@ -175,7 +146,7 @@ func (r *repair) freeLeases(e *entry) {
 			r.step(api.Keep, e.ID.Subnet, l.Addr, doubt)
 			continue
 		}
-		release(&r.change, l)
+		free(&r.change, l)
 		r.step(api.Free, e.ID.Subnet, l.Addr, "no container has it")
 	}
 }
@@ -189,42 +160,65 @@ func (r *repair) mendGrant(id state.GrantID) bool {
 	record := state.Grant{ID: id, LAN: c.lan}
 	if e != nil {
 		record = e.Grant
+	} else if !c.lan {
+		record.Tolerated = tolerated(Judge(c.network, ViewOf(r.snap)))
 	}
-	before := len(r.steps)
-	mayFree := e != nil && !r.recent(e.Since) && r.doubt(e) == ""
-	if n := len(c.names); n > record.Networks {
-		record.Networks = n
-		r.step(api.Restore, id.Subnet, netip.Addr{}, c.networks()+" has it")
-	} else if n < record.Networks && mayFree {
-		r.step(api.Free, id.Subnet, netip.Addr{}, fmt.Sprintf("it was counted for %d networks, and only %s has it", record.Networks, c.networks()))
-		record.Networks = n
-	}
-	record, _ = withNeighbours(record, r.snap)
+	record, _ = r.alloc.withNeighbours(record, r.snap)
+	before, mayFree := len(r.steps), e != nil && !r.recent(e.Since) && r.doubt(e) == ""
 
-	wanted := c.gateways
-	if e == nil && len(wanted) == 0 {
-		// The engine shows none, so it is absent or the one that we would have given.
-		if guess := cmp.Or(record.Router, dynamic(id).From()); id.Subnet.Contains(guess) && !c.inUse[guess] {
-			wanted = []netip.Addr{guess}
-		}
+	holders, surplus := slices.Clone(record.Holders), len(record.Holders)-len(c.names)
+	if surplus < 0 {
+		holders = append(holders, make([]state.Holder, -surplus)...)
+		r.step(api.Restore, id.Subnet, netip.Addr{}, c.networks()+" has it")
+	} else if surplus > 0 && mayFree {
+		holders = make([]state.Holder, len(c.names)) // The engine does not show whose tags are left.
+		r.step(api.Free, id.Subnet, netip.Addr{}, fmt.Sprintf("it was counted for %d networks, and only %s has it", len(record.Holders), c.networks()))
 	}
-	spare := slices.Clone(record.Gateways)
+	if seat(holders, r.gateways(record, c, mayFree)); len(r.steps) > before {
+		record.Holders, record.Since = holders, cmp.Or(record.Since, r.now)
+		r.change.Put.Grants = append(r.change.Put.Grants, record)
+	}
+	return true
+}
+
+// gateways returns those that a grant should have, the surest first.
+func (r *repair) gateways(record state.Grant, c *claim, mayFree bool) []netip.Addr {
+	subnet, wanted, spare := record.ID.Subnet, slices.Clone(c.gateways), record.Gateways()
 	for _, gateway := range wanted {
 		if i := slices.Index(spare, gateway); i >= 0 {
 			spare = slices.Delete(spare, i, i+1)
 		} else {
-			r.step(api.Restore, id.Subnet, gateway, "it is the gateway of "+c.networks())
+			r.step(api.Restore, subnet, gateway, "it is the gateway of "+c.networks())
 		}
 	}
-	for mayFree && len(spare) > 0 && len(wanted)+len(spare) > record.Networks && !r.own[spare[0]] {
-		r.step(api.Free, id.Subnet, spare[0], "it was the gateway of a network that is gone")
+	for mayFree && len(spare) > c.hidden && !r.own[spare[0]] {
+		r.step(api.Free, subnet, spare[0], "no network has it as its gateway")
 		spare = spare[1:]
 	}
-	if record.Gateways = slices.Concat(wanted, spare); len(r.steps) > before {
-		record.Since = cmp.Or(record.Since, r.now)
-		r.change.Put.Grants = append(r.change.Put.Grants, record)
+	// A lost gateway that the engine hides is the one that we would have given.
+	if guess := cmp.Or(record.Router, dynamic(record.ID).From()); subnet.Contains(guess) && !c.inUse[guess] {
+		for range min(c.hidden-len(spare), len(c.names)-len(record.Holders)) {
+			r.step(api.Restore, subnet, guess, "it is the gateway of "+c.networks())
+			spare = append(spare, guess)
+		}
 	}
-	return true
+	return append(wanted, spare...)
+}
+
+// seat gives the holders these gateways and no others. Each stays where it is.
+func seat(holders []state.Holder, gateways []netip.Addr) {
+	for i, h := range holders {
+		if at := slices.Index(gateways, h.Gateway); at >= 0 {
+			gateways = slices.Delete(gateways, at, at+1)
+		} else {
+			holders[i].Gateway = netip.Addr{}
+		}
+	}
+	for i, h := range slices.Backward(holders) { // Restored holders come last.
+		if withoutGateway(h) && len(gateways) > 0 {
+			holders[i].Gateway, gateways = gateways[0], gateways[1:]
+		}
+	}
 }
 
 func (r *repair) restoreLeases(id state.GrantID) {
@@ -236,16 +230,27 @@ func (r *repair) restoreLeases(id state.GrantID) {
 			continue
 		}
 		l, recorded := r.held.leases[addr]
-		record := state.Lease{Addr: addr, Grant: id, Held: c.inUse[addr], Fixed: c.fixed[addr] || l.fixed, Boot: r.boot, Since: r.now}
-		switch {
-		case !record.Held && !recorded && r.held.gateways[addr] == 0:
+		record := state.Lease{Addr: addr, Pool: state.PoolID{GrantID: id}, Held: c.inUse[addr], Fixed: c.fixed[addr] || l.fixed, Boot: r.alloc.cfg.Boot, Since: r.now}
+		switch users := r.users[addr]; {
+		case !record.Held && (recorded || len(users) > 0 || r.held.gateways[addr] > 0):
+			continue
+		case !record.Held:
 			r.step(api.Restore, id.Subnet, addr, "a stopped container of "+c.networks()+" asks for it")
-		case !record.Held || l.held && l.owner.ID == id:
-			continue
-		case l.held && r.claims[l.owner.ID] != nil && r.claims[l.owner.ID].inUse[addr]:
-			r.step(api.Keep, id.Subnet, addr, fmt.Sprintf("both %s and %s use it; restart the container on one of them", c.networks(), r.claims[l.owner.ID].networks()))
-			continue
+		case len(users) > 1:
+			r.step(api.Keep, id.Subnet, addr, fmt.Sprintf("it is in use twice, on %s; restart one of those containers, or give it another address, and repair again", networkNames(users)))
+			if record.Use = state.UseDoubled; l.use == record.Use {
+				continue
+			}
+		case l.held && l.owner.ID == id:
+			// Learning what has the address mends nothing, so it takes no step.
+			if record.Use = c.use(addr); l.use == record.Use || record.Use == state.UseUnsure && l.use != state.UseDoubled {
+				continue
+			}
+			if record.Since = l.record(addr).Since; l.use != state.UseDoubled {
+				record.Pool.Tag = l.tag
+			}
 		default:
+			record.Use = c.use(addr)
 			r.step(api.Restore, id.Subnet, addr, c.networks()+" uses it")
 		}
 		r.change.Put.Leases = append(r.change.Put.Leases, record)

@@ -14,7 +14,7 @@ import (
 
 func TestRepair(t *testing.T) {
 	prefix := netip.MustParsePrefix
-	id := state.GrantID{Subnet: prefix("10.72.0.0/24"), Range: prefix("10.72.0.0/24")}
+	id := state.PoolID{GrantID: whole(prefix("10.72.0.0/24"))}
 	listed := func(inUse ...netip.Addr) []api.EngineSubnet {
 		return []api.EngineSubnet{{Network: "app", Subnet: id.Subnet, Gateway: addr("10.72.0.1"), InUse: inUse}}
 	}
@@ -49,12 +49,15 @@ func TestRepair(t *testing.T) {
 			meanwhile: func(f *fixture) { _, _ = f.ReleaseAddress(id, addr("10.72.0.2")) },
 			engine:    api.RepairRequest{Subnets: listed(addr("10.72.0.2"))},
 		},
-		"removed-meanwhile": {meanwhile: func(f *fixture) { f.release(id) }, engine: api.RepairRequest{Subnets: listed(addr("10.72.0.2"))}},
+		"removed-meanwhile": {meanwhile: func(f *fixture) {
+			f.release(state.PoolID{GrantID: id.GrantID, Tag: f.stored[id.GrantID].Holders[0].Tag})
+		}, engine: api.RepairRequest{Subnets: listed(addr("10.72.0.2"))}},
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := newFixture(t, nil)
-			f.expect("10.72.0.0/24", "")
-			f.expectAddress("10.72.0.1", AddressRequest{Pool: id, Gateway: true})
+			f.meta.Reconciled = true
+			f.restart()
+			f.expectAddress("10.72.0.1", AddressRequest{Pool: f.expect("10.72.0.0/24", "").ID, Gateway: true})
 			f.expectAddress("10.72.0.2", AddressRequest{Pool: id})
 			if f.now = f.now.Add(9 * time.Second); !c.young {
 				f.now = f.now.Add(time.Second)

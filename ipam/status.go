@@ -48,7 +48,7 @@ func (a *Allocator) Status(snap *host.Snapshot) api.Status {
 
 // networkUse counts within the range that automatic addresses come from.
 func (l *ledger) networkUse(e *entry) api.NetworkUse {
-	use := api.NetworkUse{Subnet: e.ID.Subnet, Range: e.ID.Range, Names: []string{}, Networks: e.Networks, LAN: e.LAN, Since: e.Since, Capacity: new(big.Int)}
+	use := api.NetworkUse{Subnet: e.ID.Subnet, Range: e.ID.Range, Names: []string{}, Networks: len(e.Holders), LAN: e.LAN, Since: e.Since, Capacity: new(big.Int)}
 	single := settings.Pool{Base: e.ID.Range, Size: e.ID.Range.Addr().BitLen()}
 	if span := dynamic(e.ID); span.IsValid() {
 		use.Capacity = countBlocks(ranges.Of(span.Prefixes()...), single)

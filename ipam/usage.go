@@ -21,7 +21,7 @@ func (d decider) usage(pools []settings.Pool) []api.PoolUse {
 	_, remembered := d.hintSets()
 	layers := []layer{
 		{&d.held.subnets, api.MarkGiven},
-		{d.obstructed(), api.MarkRouted},
+		{d.obstructed(pools), api.MarkRouted},
 		{d.forbidden(nil), api.MarkExcluded},
 		{remembered, api.MarkRemembered},
 	}
@@ -96,7 +96,7 @@ func (d decider) explainFull(req Request) error {
 		// Docker's own check is to blame where it spoils the free blocks, or has used them up.
 		if route, rejected := d.rejectingRoute(use.Base, stopsEveryEngine); rejected && req.engineChecks && use.Free.Sign()+use.Remembered.Sign() > 0 {
 			culprit, remedy = route.String(), adviseAnySubnet(route, use.Size)
-		} else if route, rejected = d.rejectingRoute(use.Base, stopsSomeEngine); rejected && !stopsEveryEngine(route) && req.engineChecks && len(d.loop) > 0 {
+		} else if route, rejected = d.rejectingRoute(use.Base, stopsSomeEngine); rejected && !stopsEveryEngine(route) && req.engineChecks && d.contested() > 0 {
 			culprit, remedy = route.String(), adviseAnySubnet(route, use.Size)
 		}
 		if culprit != "" {

@@ -3,6 +3,7 @@ package ipam
 import (
 	"fmt"
 	"net/netip"
+	"strings"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/host"
@@ -74,7 +75,7 @@ func warnings(conflicts []Conflict) (lines []string) {
 			lines = append(lines, withBypass(fmt.Sprintf("subnet %s overlaps %s, as allowed", c.Subnet, c.With), c.Subnet, inWay(conflicts)...))
 		case i > 0 && conflicts[i-1].Code == c.Code:
 		case c.Code == api.PolicyCapture:
-			lines = append(lines, withBypass(fmt.Sprintf("subnet %s overlaps %s, which is ignored; check that it is unused", c.Subnet, c.With), c.Subnet, c.With))
+			lines = append(lines, fmt.Sprintf("subnet %s lies under %s", c.Subnet, c.Capture()))
 		case c.Code == api.HintShadowed:
 			lines = append(lines, fmt.Sprintf("subnet %s overlaps %s, which this host cannot reach while the network exists", c.Subnet, c.With))
 		case c.Code == api.SubnetPublic:
@@ -82,6 +83,19 @@ func warnings(conflicts []Conflict) (lines []string) {
 		}
 	}
 	return lines
+}
+
+// Capture names what captures a network's traffic, and gives the cure.
+func (c Conflict) Capture() string {
+	what := c.With.String()
+	if c.With.Copy {
+		what += ", a copy of its own"
+	}
+	cure := "see 'safe-ipam doctor'"
+	if commands := c.With.Bypass(c.Subnet); commands != nil {
+		cure = fmt.Sprintf("run '%s'", strings.Join(commands, " && "))
+	}
+	return what + ", which captures its traffic; " + cure
 }
 
 // inWay returns the obstacles that allow-overlap lifts.
@@ -98,8 +112,8 @@ func inWay(conflicts []Conflict) (obstacles []host.Obstacle) {
 // would capture its traffic whatever safe-ipam is told to allow.
 func withBypass(message string, subnet netip.Prefix, obstacles ...host.Obstacle) string {
 	for _, o := range obstacles {
-		if command, needed := o.Bypass(subnet); needed {
-			return fmt.Sprintf("%s, and run '%s', or that rule or table will capture the network's traffic", message, command)
+		if commands := o.Bypass(subnet); commands != nil {
+			return fmt.Sprintf("%s, and run '%s', or that rule or table will capture the network's traffic", message, strings.Join(commands, " && "))
 		}
 	}
 	return message

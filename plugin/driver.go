@@ -72,7 +72,7 @@ func (d driver) ReleasePool(r *protocol.ReleasePoolRequest) error {
 }
 
 func (d driver) RequestAddress(r *protocol.RequestAddressRequest) (*protocol.RequestAddressResponse, error) {
-	id, err := state.ParseGrantID(r.PoolID)
+	id, err := state.ParsePoolID(r.PoolID)
 	if err != nil {
 		return nil, fmt.Errorf("%w; if another IPAM driver of this name made the network, create it again, or else run 'safe-ipam repair'", err)
 	}
@@ -109,11 +109,11 @@ func (d driver) ReleaseAddress(r *protocol.ReleaseAddressRequest) error {
 
 // releasedPool reads the id in a release. One that was never ours is merely
 // unknown, and releasing something unknown succeeds.
-func releasedPool(s string) (state.GrantID, error) {
+func releasedPool(s string) (state.PoolID, error) {
 	if s == "" {
-		return state.GrantID{}, errors.New("the request has no PoolID, so nothing was released")
+		return state.PoolID{}, errors.New("the request has no PoolID, so nothing was released")
 	}
-	id, _ := state.ParseGrantID(s)
+	id, _ := state.ParsePoolID(s)
 	return id, nil
 }
 

@@ -1,7 +1,6 @@
 package routes
 
 import (
-	"math"
 	"net/netip"
 	"slices"
 
@@ -44,7 +43,9 @@ func listRules() (map[byte][]host.Rule, error) {
 				rule.Table = uint32Of(value)
 			case unix.FRA_SUPPRESS_PREFIXLEN:
 				// wg-quick consults main for all but default routes, bridges included.
-				rule.Selective = rule.Selective || uint32Of(value) >= 8 && uint32Of(value) != math.MaxUint32
+				rule.MinBits = int(int32(uint32Of(value))) + 1 // It is -1 if none is set.
+			case unix.FRA_GOTO:
+				rule.Goto = uint32Of(value)
 			case unix.FRA_PROTOCOL, unix.FRA_PAD:
 			default:
 				rule.Selective = true

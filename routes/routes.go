@@ -36,9 +36,9 @@ func read(focus host.Focus) (*host.Reading, error) {
 
 // ReadInterfaces is the first step of Read: the links and their addresses.
 func ReadInterfaces(reading *host.Reading) error {
-	addrs, err := retry(listAddresses)
+	addrs, err := Addresses()
 	if err != nil {
-		return fmt.Errorf("cannot read the host's addresses: %w", err)
+		return err
 	}
 	links, err := listLinks()
 	if err != nil {
@@ -46,4 +46,13 @@ func ReadInterfaces(reading *host.Reading) error {
 	}
 	reading.Interfaces(links, addrs)
 	return nil
+}
+
+// Addresses lists the addresses of all links.
+func Addresses() ([]host.LinkAddress, error) {
+	addrs, err := retry(listAddresses)
+	if err != nil {
+		return nil, fmt.Errorf("cannot read the host's addresses: %w", err)
+	}
+	return addrs, nil
 }

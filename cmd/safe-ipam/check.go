@@ -46,11 +46,11 @@ the plugin would. It reserves nothing, and exits with 1 if any is refused.`,
 			if err != nil {
 				return err
 			}
-			advisor, _, err := c.advisor(cmd)
+			advisor, reached, err := c.advisor(cmd)
 			if err != nil {
 				return err
 			}
-			result, err := compose.Check(project, existing, advisor)
+			result, err := compose.Check(project, existing, advisor, reached)
 			if err != nil {
 				return err
 			}

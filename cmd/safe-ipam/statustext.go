@@ -100,7 +100,7 @@ func networkRow(n api.NetworkUse) []string {
 func obstacleRows(s api.Status) (rows [][]string) {
 	for _, o := range s.Obstacles {
 		listed := o.Container && slices.ContainsFunc(s.Networks, func(n api.NetworkUse) bool { return n.Subnet == o.Prefix })
-		if linkLocal := o.Kind == host.KindInterface && o.Link == ""; !listed && !linkLocal {
+		if linkLocal := o.Kind == host.KindInterface && o.Link == ""; !listed && !linkLocal && o.Kind != host.KindAddress {
 			rows = append(rows, []string{o.Prefix.String(), string(o.Kind), o.Source()})
 		}
 	}

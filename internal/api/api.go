@@ -59,6 +59,8 @@ type Verdict struct {
 	Warnings []string `json:"warnings,omitempty"`
 	// Hinted says that the subnet overlaps something remembered.
 	Hinted bool `json:"hinted,omitempty"`
+	// Captured says that its traffic would not reach its bridge.
+	Captured bool `json:"captured,omitempty"`
 	// Skipped lists the sources that could not be read.
 	Skipped []string `json:"skipped,omitempty"`
 }

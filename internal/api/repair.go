@@ -36,11 +36,17 @@ type EngineSubnet struct {
 	Network string `json:"network"`
 	Bridge  string `json:"bridge,omitempty"`
 	LAN     bool   `json:"lan,omitempty"`
+	// Options are the network's IPAM options.
+	Options map[string]string `json:"options,omitempty"`
 	// Docker 20.10 shows Subnet and Gateway as they were asked for, so the one
 	// may be 0.0.0.0/26 and the other absent.
 	Subnet  netip.Prefix `json:"subnet"`
 	Range   netip.Prefix `json:"range,omitzero"`
 	Gateway netip.Addr   `json:"gateway,omitzero"`
+	// NoGateway says that the engine asks for none here, unless it is given one.
+	NoGateway bool `json:"no_gateway,omitempty"`
+	// Auxiliary is nil if it is not known which of InUse those are.
+	Auxiliary []netip.Addr `json:"auxiliary,omitzero"`
 	// InUse holds the addresses of endpoints, and the auxiliary ones.
 	InUse []netip.Addr `json:"in_use,omitempty"`
 	// Fixed holds those that are asked for by value, by stopped containers too.

@@ -41,8 +41,9 @@ func FromSubnets(subnets []string, options map[string]string) *Project {
 }
 
 // Check judges a project's networks, whichever IPAM driver they name. Those of
-// existing that are the project's own are not in its way.
-func Check(project *Project, existing []engine.Network, advisor api.Advisor) (Report, error) {
+// existing that are the project's own are not in its way. IsPlugin says that the
+// advisor is the one that will decide on the networks that name it.
+func Check(project *Project, existing []engine.Network, advisor api.Advisor, isPlugin bool) (Report, error) {
 	report := Report{Subnets: []Judged{}, Findings: []api.Finding{}}
 	var pins []api.Pin
 	var owners []Network
@@ -56,6 +57,10 @@ func Check(project *Project, existing []engine.Network, advisor api.Advisor) (Re
 		}
 		for _, s := range subnets {
 			pin := project.pin(n, s, existing)
+			// Of a new network the plugin is told no address, and goes by what it remembers.
+			if pin.Bridges != nil || !isPlugin || !engine.NamesPlugin(n.IPAMDriver) {
+				pin.Fixed = append(append([]netip.Addr{}, n.Fixed...), pin.Fixed...)
+			}
 			// A network that has its block already needs no room for another.
 			if _, err := ipam.ParsePin(pin); err != nil || s.pinned() || len(pin.Replaces) == 0 {
 				pins, owners = append(pins, pin), append(owners, n)
@@ -81,11 +86,14 @@ func (r *Report) add(n Network, pin api.Pin, verdict api.Verdict) {
 	if !verdict.Accepted {
 		found(api.PinRefused, api.Error, verdict.Refusal)
 	}
-	if !(Subnet{Subnet: pin.Subnet}).pinned() || !verdict.Subnet.IsValid() {
-		return
-	}
+	pinned := Subnet{Subnet: pin.Subnet}.pinned()
 	for _, warning := range verdict.Warnings {
-		found(api.PinRisky, api.Warning, warning)
+		if pinned || verdict.Captured {
+			found(api.PinRisky, api.Warning, warning)
+		}
+	}
+	if !pinned || !verdict.Subnet.IsValid() {
+		return
 	}
 	judged, network := Judged{n.File, n.Key, verdict.Subnet, verdict.Accepted}, ipam.Network{Subnets: []netip.Prefix{verdict.Subnet}, Options: pin.Options}
 	if earlier, taken := r.takenBy(network); taken {
@@ -122,9 +130,6 @@ func (p *Project) pin(n Network, s Subnet, existing []engine.Network) api.Pin {
 		for _, own := range e.Subnets {
 			pin.Replaces, pin.Fixed = append(pin.Replaces, own.Subnet), append(pin.Fixed, own.Addresses()...)
 		}
-	}
-	if pin.Bridges != nil { // Of a new network, the plugin is told no address.
-		pin.Fixed = append(append([]netip.Addr{}, n.Fixed...), pin.Fixed...)
 	}
 	return pin
 }

@@ -97,7 +97,7 @@ func TestCheck(t *testing.T) {
 	} {
 		project, err := load(t, "networks:\n"+c.networks, "")
 		lab.Must(t, err)
-		report, err := Check(project, existing, h)
+		report, err := Check(project, existing, h, true)
 		lab.Must(t, err)
 		var got []string
 		for _, f := range report.Findings {

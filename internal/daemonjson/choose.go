@@ -32,14 +32,14 @@ func Choose(advisor api.Advisor) (Config, api.Verdict, error) {
 	if err != nil || !bridge.Accepted {
 		return Config{}, bridge, err
 	}
-	// A smaller pool beats one that covers something remembered.
+	// A smaller pool beats one that is captured, or covers something remembered.
 	var pool api.Verdict
-	for size := 16; size <= block && (!pool.Accepted || pool.Hinted); size++ {
+	for size := 16; size <= block && flaws(pool) > 0; size++ {
 		next, err := advisor.Pick(api.PickRequest{Size: size, Avoid: []netip.Prefix{bridge.Subnet}})
 		if err != nil {
 			return Config{}, next, err
 		}
-		if !pool.Accepted || next.Accepted && !next.Hinted {
+		if !pool.Accepted || flaws(next) < flaws(pool) {
 			pool = next
 		}
 	}
@@ -48,4 +48,14 @@ func Choose(advisor api.Advisor) (Config, api.Verdict, error) {
 		BIP:   netip.PrefixFrom(bridge.Subnet.Addr().Next(), block),
 		Pools: []settings.Pool{{Base: pool.Subnet, Size: block}},
 	}, pool, nil
+}
+
+// flaws ranks verdicts, with zero for the best.
+func flaws(v api.Verdict) (rank int) {
+	for _, flawed := range []bool{!v.Accepted, v.Captured, v.Hinted} {
+		if rank *= 2; flawed {
+			rank++
+		}
+	}
+	return rank
 }

@@ -7,7 +7,6 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
-	"regexp"
 	"slices"
 	"strings"
 
@@ -134,10 +133,13 @@ func (a *audit) askPlugin(socket string) {
 		}
 		if len(a.installed) > 0 {
 			s := settings.Parse(a.installed[0].Settings)
-			if theirs = (api.Settings{Exclude: s.Exclude, IgnoreRoutes: s.IgnoreRoutes, AllowOverlap: s.AllowOverlap}); s.Err != nil {
+			if theirs = (api.Settings{Pools: s.Pools, Exclude: s.Exclude, IgnoreRoutes: s.IgnoreRoutes, AllowOverlap: s.AllowOverlap}); s.Err != nil {
 				a.status.BadSetting, a.status.BadNames = s.Err.Error(), s.Bad
 			}
 		}
+	}
+	if theirs.Pools != nil {
+		a.settings.Pools = theirs.Pools
 	}
 	a.settings.Exclude = slices.Concat(a.settings.Exclude, theirs.Exclude)
 	a.settings.IgnoreRoutes = slices.Concat(a.settings.IgnoreRoutes, theirs.IgnoreRoutes)
@@ -176,12 +178,4 @@ func (a *audit) found(code api.Code, severity api.Severity, message string, fix 
 
 func (a *audit) foundAt(s site, code api.Code, severity api.Severity, message string, fix ...string) {
 	a.Findings = append(a.Findings, api.Finding{Code: code, Severity: severity, Network: s.Network, Subnet: s.Subnet, Message: message, Fix: fix})
-}
-
-// shellWord quotes a name for a command that someone will paste.
-func shellWord(s string) string {
-	if regexp.MustCompile(`^\w[\w.:/@-]*$`).MatchString(s) {
-		return s
-	}
-	return "'" + strings.ReplaceAll(s, "'", `'\''`) + "'"
 }

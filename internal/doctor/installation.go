@@ -42,7 +42,7 @@ func (a *audit) set(assignment string) []string {
 	if len(a.installed) == 0 {
 		return []string{assignment + " safe-ipam serve  # or in /etc/default/safe-ipam, and restart it"}
 	}
-	name := shellWord(a.installed[0].Name)
+	name := text.ShellWord(a.installed[0].Name)
 	return []string{"docker plugin disable --force " + name, "docker plugin set " + name + " " + assignment, "docker plugin enable " + name}
 }
 
@@ -60,13 +60,13 @@ func (a *audit) auditPlugin() {
 
 	running := a.plugin != nil || slices.ContainsFunc(a.installed, func(p engine.Plugin) bool { return p.Enabled })
 	for _, p := range a.installed {
-		name := shellWord(p.Name)
+		name := text.ShellWord(p.Name)
 		switch {
 		case p.Name == engine.DriverName+":latest":
 			a.found(api.WrongAlias, api.Error,
 				"the plugin is installed as safe-ipam:latest, the one name under which --ipam-driver safe-ipam fails; install it as "+engine.PluginName,
 				"docker plugin rm --force "+name,
-				"docker plugin install --alias "+engine.PluginName+" "+shellWord(cmp.Or(p.Reference, "REGISTRY/safe-ipam:TAG"))+"  # or: make install",
+				"docker plugin install --alias "+engine.PluginName+" "+text.ShellWord(cmp.Or(p.Reference, "REGISTRY/safe-ipam:TAG"))+"  # or: make install",
 				repairCommand)
 		case !running:
 			a.found(api.PluginOff, api.Error, fmt.Sprintf("plugin %s is disabled, so %s", p.Name, consequence), "docker plugin enable "+name)

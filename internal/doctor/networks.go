@@ -10,6 +10,7 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/host"
 	"safe-ipam/internal/ranges"
+	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
 	"safe-ipam/routes"
 )
@@ -90,20 +91,20 @@ func (a *audit) auditOverlaps(s site, peer evidence) {
 
 // move returns the commands that put a network on a safe subnet.
 func (a *audit) move(s site) []string {
-	name := shellWord(s.Network)
+	name := text.ShellWord(s.Network)
 	protected := a.plugin != nil || len(a.installed) > 0
 	switch {
 	case s.Network == "bridge":
 		return []string{"sudo safe-ipam daemon-config --merge /etc/docker/daemon.json --write", "sudo systemctl restart docker"}
 	case s.network.Project != "" && protected:
-		return []string{"docker compose -p " + shellWord(s.network.Project) + " down", "# give the network 'ipam: {driver: safe-ipam}' and no subnet, then bring it up again"}
+		return []string{"docker compose -p " + text.ShellWord(s.network.Project) + " down", "# give the network 'ipam: {driver: safe-ipam}' and no subnet, then bring it up again"}
 	case s.network.Project != "":
-		return []string{"docker compose -p " + shellWord(s.network.Project) + " down", "safe-ipam pick  # pin the network to this subnet, then bring it up again"}
+		return []string{"docker compose -p " + text.ShellWord(s.network.Project) + " down", "safe-ipam pick  # pin the network to this subnet, then bring it up again"}
 	case protected && s.Bridge != "":
 		return []string{"docker network rm " + name, "docker network create --ipam-driver safe-ipam " + name}
 	}
 	// The subnet is picked first, while the old one is still known to be bad.
-	return []string{`subnet=$(safe-ipam pick) && docker network rm ` + name, `docker network create --driver ` + shellWord(s.network.Driver) + ` --subnet "$subnet" ` + name}
+	return []string{`subnet=$(safe-ipam pick) && docker network rm ` + name, `docker network create --driver ` + text.ShellWord(s.network.Driver) + ` --subnet "$subnet" ` + name}
 }
 
 // auditPolicy asks the kernel where the network's traffic goes. Rules, marks and
@@ -128,17 +129,30 @@ func (a *audit) auditPolicy(s site) {
 			return
 		}
 		if rule, captured := a.detour(s, target, way); captured {
-			command, _ := rule.Bypass(s.Subnet)
-			a.foundAt(s, api.PolicyCapture, api.Error,
-				fmt.Sprintf("policy rule %d %s before the main table can send it to %s, so replies never reach the containers", rule.Ahead, describe(s, way), s.Bridge),
-				"sudo "+command)
+			message := fmt.Sprintf("policy rule %d %s before the main table can send it to %s", rule.Ahead, describe(s, way), s.Bridge)
+			if rule.Copy {
+				message = fmt.Sprintf("%s is a copy of the network's own, as some VPN clients make, and takes its traffic from %s", rule, s.Bridge)
+			}
+			a.foundAt(s, api.PolicyCapture, api.Error, message+", so replies never reach the containers", bypass(s, rule)...)
 			return
 		}
 	}
 }
 
-// detour returns the rule that took a packet for target the wrong way.
+func bypass(s site, detour host.Obstacle) (fix []string) {
+	for _, command := range detour.Bypass(s.Subnet) {
+		fix = append(fix, "sudo "+command)
+	}
+	return fix
+}
+
+// detour returns the rule or the copy that took a packet for target the wrong way.
 func (a *audit) detour(s site, target netip.Addr, way host.Way) (host.Obstacle, bool) {
+	for _, c := range a.snap.Captures {
+		if c.By.Copy && c.By.Link == way.Link && c.Ranges.Contains(target) {
+			return c.By, true
+		}
+	}
 	if way.Link == s.Bridge || way.Table == host.TableMain || way.Table == host.TableLocal {
 		return host.Obstacle{}, false
 	}

@@ -45,14 +45,13 @@ func (a *audit) probe(ctx context.Context, name string) error {
 	case way.Link != s.Bridge:
 		fix := a.move(s)
 		if rule, captured := a.detour(s, from, way); captured {
-			command, _ := rule.Bypass(s.Subnet)
-			fix = []string{"sudo " + command}
+			fix = bypass(s, rule)
 		}
 		a.foundAt(s, api.ProbeRouting, api.Error, fmt.Sprintf("%s fails because of routing: the host %s, not to %s", attempt, describe(s, way), s.Bridge), fix...)
 	case !outcome.Resolved:
 		a.foundAt(s, api.ProbeLink, api.Error,
 			fmt.Sprintf("%s fails before it is sent: the host does not answer on %s, which is down or filters ARP", attempt, s.Bridge),
-			"sudo ip link set "+shellWord(s.Bridge)+" up")
+			"sudo ip link set "+text.ShellWord(s.Bridge)+" up")
 	default:
 		a.foundAt(s, api.ProbeFirewall, api.Error,
 			fmt.Sprintf("%s is stopped by the host's firewall, %s; use the line for your firewall", attempt, a.trust(ctx, s)), firewallFixes(s)...)
@@ -114,12 +113,12 @@ func (a *audit) trust(ctx context.Context, s site) string {
 }
 
 func firewallFixes(s site) []string {
-	bridge, iptables := shellWord(s.Bridge), "iptables"
+	bridge, iptables := text.ShellWord(s.Bridge), "iptables"
 	if s.Gateway.Is6() {
 		iptables = "ip6tables"
 	}
 	return []string{
-		fmt.Sprintf("sudo nft insert rule inet filter input iifname %s accept  # nftables", shellWord(`"`+s.Bridge+`"`)),
+		fmt.Sprintf("sudo nft insert rule inet filter input iifname %s accept  # nftables", text.ShellWord(`"`+s.Bridge+`"`)),
 		fmt.Sprintf("sudo %s -I INPUT -i %s -j ACCEPT  # iptables", iptables, bridge),
 		fmt.Sprintf("sudo ufw allow in on %s  # ufw", bridge),
 		fmt.Sprintf("sudo firewall-cmd --permanent --zone=trusted --add-source=%s && sudo firewall-cmd --reload  # firewalld", s.Subnet),

@@ -11,6 +11,7 @@ import (
 
 	"github.com/moby/moby/api/types/network"
 	"github.com/moby/moby/client"
+	"github.com/moby/moby/client/pkg/versions"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/settings"
@@ -35,6 +36,8 @@ func NamesPlugin(driver string) bool {
 // An Engine is a Docker daemon that has answered.
 type Engine struct {
 	api *client.Client
+	// skipsGateways says that it asks for none that a network would not use, as from Docker 28.
+	skipsGateways bool
 }
 
 // Connect reaches the engine that the docker command would.
@@ -49,11 +52,12 @@ func Connect(ctx context.Context, target Target) (*Engine, error) {
 	}
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
 	defer cancel()
-	if _, err := c.Ping(ctx, client.PingOptions{NegotiateAPIVersion: true}); err != nil {
+	ping, err := c.Ping(ctx, client.PingOptions{NegotiateAPIVersion: true})
+	if err != nil {
 		_ = c.Close()
 		return nil, err
 	}
-	return &Engine{c}, nil
+	return &Engine{c, versions.GreaterThanOrEqualTo(ping.APIVersion, "1.48")}, nil
 }
 
 // Close drops the connection.

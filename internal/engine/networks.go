@@ -4,8 +4,10 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
+	"strconv"
 
 	"github.com/containerd/errdefs"
 	"github.com/moby/moby/api/types/network"
@@ -19,8 +21,10 @@ type Network struct {
 	ID, Name, Driver, IPAMDriver string
 	IPAMOptions                  map[string]string
 	// Bridge is its interface on the host, if it has one.
-	Bridge  string
-	Swarm   bool
+	Bridge string
+	// Global says that a Swarm's leader gives out its addresses. One that is made
+	// from a configuration network gets them on each node, whatever its scope.
+	Global  bool
 	Subnets []api.EngineSubnet
 	// Project and Key name it in a Compose file.
 	Project, Key string
@@ -33,7 +37,7 @@ func (e *Engine) Networks(ctx context.Context) ([]Network, error) {
 	if err != nil {
 		return nil, fmt.Errorf("listing Docker's networks: %w", err)
 	}
-	fixed, err := e.fixedAddresses(ctx)
+	attached, err := e.attachments(ctx)
 	if err != nil {
 		return nil, err
 	}
@@ -49,70 +53,97 @@ func (e *Engine) Networks(ctx context.Context) ([]Network, error) {
 		if err != nil {
 			return nil, fmt.Errorf("inspecting network %s: %w", summary.Name, err)
 		}
-		networks = append(networks, convert(result.Network, slices.Concat(fixed[summary.Name], fixed[summary.ID])))
+		networks = append(networks, e.convert(result.Network, slices.Concat(attached[summary.Name], attached[summary.ID])))
 	}
 	slices.SortFunc(networks, func(a, b Network) int { return cmp.Compare(a.Name, b.Name) })
 	return networks, nil
 }
 
-// fixedAddresses returns what containers, running or not, ask for by value, by
-// the name or the id of the network.
-func (e *Engine) fixedAddresses(ctx context.Context) (map[string][]netip.Addr, error) {
+// attachments returns the settings of containers, running or not, by the name or
+// the id of the network.
+func (e *Engine) attachments(ctx context.Context) (map[string][]*network.EndpointSettings, error) {
 	list, err := e.api.ContainerList(ctx, client.ContainerListOptions{All: true})
 	if err != nil {
 		return nil, fmt.Errorf("listing Docker's containers: %w", err)
 	}
-	fixed := map[string][]netip.Addr{}
+	attached := map[string][]*network.EndpointSettings{}
 	for _, c := range list.Items {
 		if c.NetworkSettings == nil {
 			continue
 		}
 		for name, endpoint := range c.NetworkSettings.Networks {
-			if endpoint != nil && endpoint.IPAMConfig != nil {
-				fixed[name] = append(fixed[name], endpoint.IPAMConfig.IPv4Address, endpoint.IPAMConfig.IPv6Address)
+			if endpoint != nil {
+				attached[name] = append(attached[name], endpoint)
 			}
 		}
 	}
-	return fixed, nil
+	return attached, nil
 }
 
-func convert(n network.Inspect, fixed []netip.Addr) Network {
+func (e *Engine) convert(n network.Inspect, attached []*network.EndpointSettings) Network {
 	result := Network{
 		ID: n.ID, Name: n.Name, Driver: n.Driver, IPAMDriver: cmp.Or(n.IPAM.Driver, BuiltInDriver), IPAMOptions: n.IPAM.Options,
-		Swarm:   n.Scope == "swarm",
+		Global:  n.Scope == "swarm" && n.ConfigFrom.Network == "",
 		Project: n.Labels["com.docker.compose.project"], Key: n.Labels["com.docker.compose.network"],
 	}
 	if n.Driver == "bridge" {
 		result.Bridge = cmp.Or(n.Options["com.docker.network.bridge.name"], fmt.Sprintf("br-%.12s", n.ID))
 	}
-	var endpoints []netip.Prefix
-	for _, endpoint := range n.Containers {
-		endpoints = append(endpoints, endpoint.IPv4Address, endpoint.IPv6Address)
-	}
 	for _, config := range n.IPAM.Config {
+		// Without --ipv6, an IPv6 subnet is recorded but never asked for.
+		v6 := config.Subnet.Addr().Is6()
+		if !config.Subnet.IsValid() || v6 && !n.EnableIPv6 {
+			continue
+		}
 		s := api.EngineSubnet{
-			Network: n.Name, Bridge: result.Bridge, LAN: n.IPAM.Options["network-driver"] != "",
-			Subnet: config.Subnet.Masked(), Range: config.IPRange, Gateway: config.Gateway,
+			Network: n.Name, Bridge: result.Bridge, LAN: n.IPAM.Options["network-driver"] != "", Options: n.IPAM.Options,
+			Subnet: config.Subnet.Masked(), Range: config.IPRange, Gateway: config.Gateway, NoGateway: e.skipsGateways && needsNoGateway(n, v6),
+			Auxiliary: slices.AppendSeq([]netip.Addr{}, maps.Values(config.AuxAddress)),
 		}
-		for _, endpoint := range endpoints {
-			if s.Subnet.Addr().IsUnspecified() && api.CouldBe(s.Subnet, endpoint) {
-				s.Subnet = endpoint.Masked()
-			}
-			if s.Subnet.Contains(endpoint.Addr()) {
-				s.InUse = append(s.InUse, endpoint.Addr())
-			}
-		}
-		for _, aux := range config.AuxAddress {
-			s.InUse, s.Fixed = append(s.InUse, aux), append(s.Fixed, aux)
-		}
-		for _, addr := range fixed {
-			if s.Subnet.Contains(addr) {
-				s.Fixed = append(s.Fixed, addr)
-			}
-		}
-		if s.Subnet.IsValid() {
-			result.Subnets = append(result.Subnets, s)
-		}
+		addEndpoints(&s, n)
+		s.InUse, s.Fixed = append(s.InUse, s.Auxiliary...), slices.Clone(s.Auxiliary)
+		addSettings(&s, attached)
+		result.Subnets = append(result.Subnets, s)
 	}
 	return result
+}
+
+// needsNoGateway reports whether the network's driver has no use for a gateway.
+func needsNoGateway(n network.Inspect, v6 bool) bool {
+	const option = "com.docker.network.bridge."
+	inhibited, _ := strconv.ParseBool(n.Options[option+"inhibit_ipv4"])
+	switch {
+	case n.Driver != "bridge":
+		return n.Driver == "macvlan" || n.Driver == "ipvlan"
+	case v6:
+		return n.Options[option+"gateway_mode_ipv6"] == "isolated"
+	}
+	return n.Options[option+"gateway_mode_ipv4"] == "isolated" || inhibited && n.Internal
+}
+
+// addEndpoints adds the addresses in use, which may also show the subnet.
+func addEndpoints(s *api.EngineSubnet, n network.Inspect) {
+	for _, endpoint := range n.Containers {
+		for _, p := range []netip.Prefix{endpoint.IPv4Address, endpoint.IPv6Address} {
+			if s.Subnet.Addr().IsUnspecified() && api.CouldBe(s.Subnet, p) {
+				s.Subnet = p.Masked()
+			}
+			if s.Subnet.Contains(p.Addr()) {
+				s.InUse = append(s.InUse, p.Addr())
+			}
+		}
+	}
+}
+
+// addSettings adds the fixed addresses, and a gateway that only containers show.
+func addSettings(s *api.EngineSubnet, attached []*network.EndpointSettings) {
+	inside := func(addrs ...netip.Addr) []netip.Addr {
+		return slices.DeleteFunc(addrs, func(addr netip.Addr) bool { return !s.Subnet.Contains(addr) })
+	}
+	for _, endpoint := range attached {
+		s.Gateway = cmp.Or(append([]netip.Addr{s.Gateway}, inside(endpoint.Gateway, endpoint.IPv6Gateway)...)...)
+		if endpoint.IPAMConfig != nil {
+			s.Fixed = append(s.Fixed, inside(endpoint.IPAMConfig.IPv4Address, endpoint.IPAMConfig.IPv6Address)...)
+		}
+	}
 }

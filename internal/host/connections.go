@@ -112,7 +112,7 @@ func PeerRange(addr netip.Addr) netip.Prefix {
 // tracked flow. It calls read once, to stream the flows. Snap is the last that
 // Learn returned, and need not be fresh.
 func (t *Tracker) LearnFlows(snap *Snapshot, known Known, areas *ranges.Set, read func(func(Flow)) error) ([]netip.Prefix, error) {
-	const maxFound = 4096
+	const maxFound = 4096 // near the pools, and as many again
 	now := newPass(time.Now(), known, 0)
 	t.mu.Lock()
 	before, sampled := t.flows, t.sockets.started
@@ -121,7 +121,7 @@ func (t *Tracker) LearnFlows(snap *Snapshot, known Known, areas *ranges.Set, rea
 	others := indexOf(append(t.networksSince(time.Time{}), snap.Networks()...))
 
 	own, networks := snap.Own(), ranges.Of(snap.Networks()...)
-	found := map[netip.Prefix]netip.Addr{}
+	found, pools, spent := map[netip.Prefix]netip.Addr{}, snap.Settings.Neighbourhoods(), map[bool]int{}
 	err := read(func(f Flow) {
 		end, ok := f.outsideEnd(own, networks)
 		if !ok || !areas.Contains(end) {
@@ -129,8 +129,9 @@ func (t *Tracker) LearnFlows(snap *Snapshot, known Known, areas *ranges.Set, rea
 		}
 		if subnet := cmp.Or(now.granted.around(end), others.around(end), before.subnets[uint64(f.ID)]); subnet.IsValid() {
 			now.note(uint64(f.ID), subnet)
-		} else if len(found) < maxFound {
+		} else if near := pools.Contains(end); spent[near] < maxFound && !found[PeerRange(end)].IsValid() {
 			found[PeerRange(end)] = end
+			spent[near]++
 		}
 	})
 	meanwhile := indexOf(t.networksSince(now.started))

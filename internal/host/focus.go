@@ -2,6 +2,7 @@ package host
 
 import (
 	"cmp"
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -18,6 +19,8 @@ type Focus struct {
 	// Subnets are about to be judged. For each, the reading keeps enough of what
 	// overlaps it to refuse it and to say why.
 	Subnets []netip.Prefix
+	// Tolerated obstacles refuse nothing, so they are never what is enough.
+	Tolerated []netip.Prefix
 	// Areas are where blocks come from. Everything in them is accounted for.
 	Areas []netip.Prefix
 	// Elsewhere is how many other obstacles to keep, for display.
@@ -30,13 +33,20 @@ const (
 	maxBulk      = 1 << 14
 )
 
-// A filter applies a Focus to a stream of obstacles.
+// A filter applies a Focus to a stream of obstacles. Each purpose has a budget of
+// its own, so that a flood of one sort never hides another.
 type filter struct {
-	focus          Focus
-	subnets, areas *ranges.Set
-	perSubnet      []int
-	inAreas        int
-	elsewhere      int
+	focus        Focus
+	areas, pools *ranges.Set
+	open         *ranges.Set // the subnets whose budget is not spent
+	wanted       *ranges.Set // areas, open and bridged
+	tolerated    map[netip.Prefix]bool
+	bridges      map[string]bool
+	bridged      map[netip.Prefix]bool // the subnets of those
+
+	perSubnet                         []int
+	perBridge                         map[subnetBridge]int
+	hops, inPools, inAreas, elsewhere int
 
 	obstacles []Obstacle
 	omitted   int
@@ -44,15 +54,40 @@ type filter struct {
 	bulk4, bulk6 cover
 }
 
+type subnetBridge struct {
+	subnet int
+	bridge string
+}
+
 func newFilter(focus Focus) *filter {
-	return &filter{
+	f := &filter{
 		focus:     focus,
-		subnets:   ranges.Of(focus.Subnets...),
 		areas:     ranges.Of(focus.Areas...),
+		pools:     focus.Settings.Neighbourhoods(),
+		tolerated: map[netip.Prefix]bool{},
+		bridges:   map[string]bool{},
+		bridged:   map[netip.Prefix]bool{},
 		perSubnet: make([]int, len(focus.Subnets)),
+		perBridge: map[subnetBridge]int{},
 		bulk4:     cover{grain: 32},
 		bulk6:     cover{grain: 128},
 	}
+	for _, p := range focus.Tolerated {
+		f.tolerated[p] = true
+	}
+	return f
+}
+
+// refocus follows a change of the bridges, or of which subnets are open.
+func (f *filter) refocus() {
+	var open []netip.Prefix
+	for i, subnet := range f.focus.Subnets {
+		if f.perSubnet[i] < maxPerSubnet {
+			open = append(open, subnet)
+		}
+	}
+	f.open = ranges.Of(open...)
+	f.wanted = ranges.Of(slices.AppendSeq(append(open, f.focus.Areas...), maps.Keys(f.bridged))...)
 }
 
 func (f *filter) always(o Obstacle) {
@@ -61,21 +96,32 @@ func (f *filter) always(o Obstacle) {
 
 // skips reports whether nothing wants an obstacle at p, and counts it if so.
 func (f *filter) skips(p netip.Prefix) bool {
-	if f.elsewhere < f.focus.Elsewhere || f.areas.Overlaps(p) || f.subnets.Overlaps(p) {
+	if f.elsewhere < f.focus.Elsewhere || f.wanted.Overlaps(p) {
 		return false
 	}
 	f.omitted++
 	return true
 }
 
+// spend takes one from a budget, if one is left.
+func spend(spent *int, budget int) bool {
+	if *spent >= budget {
+		return false
+	}
+	*spent++
+	return true
+}
+
 func (f *filter) offer(o Obstacle) {
 	inAreas := f.areas.Overlaps(o.Prefix)
 	switch {
-	case f.wantedBySubnet(o.Prefix):
-	case inAreas && f.inAreas < maxInAreas:
-		f.inAreas++
-	case !inAreas && f.elsewhere < f.focus.Elsewhere:
-		f.elsewhere++
+	case f.bridged[o.Prefix]: // It may be a copy.
+	case f.wantedBySubnet(o):
+	case inAreas && o.Kind == KindNextHop && spend(&f.hops, maxInAreas):
+	case inAreas && f.inPools < maxInAreas && f.pools.Overlaps(o.Prefix):
+		f.inPools++
+	case inAreas && spend(&f.inAreas, maxInAreas):
+	case !inAreas && spend(&f.elsewhere, f.focus.Elsewhere):
 	default:
 		f.omitted++
 		if inAreas && o.Prefix.Addr().Is4() {
@@ -88,25 +134,28 @@ func (f *filter) offer(o Obstacle) {
 	f.always(o)
 }
 
-func (f *filter) wantedBySubnet(p netip.Prefix) (wanted bool) {
-	if !f.subnets.Overlaps(p) {
+// wantedBySubnet spends a subnet's budget only on what is sure to be in its way.
+// Any bridge may turn out to be the network's own.
+func (f *filter) wantedBySubnet(o Obstacle) (wanted bool) {
+	if !f.open.Overlaps(o.Prefix) {
 		return false
 	}
 	filled := false
 	for i, subnet := range f.focus.Subnets {
-		if f.perSubnet[i] < maxPerSubnet && subnet.Overlaps(p) {
+		switch key := (subnetBridge{i, o.Link}); {
+		case f.perSubnet[i] == maxPerSubnet || !subnet.Overlaps(o.Prefix):
+		case f.tolerated[o.Prefix] || o.HasRoomFor(subnet):
+			wanted = true
+		case !f.bridges[o.Link]:
 			f.perSubnet[i]++
 			wanted, filled = true, filled || f.perSubnet[i] == maxPerSubnet
+		case f.perBridge[key] < maxPerSubnet:
+			f.perBridge[key]++
+			wanted = true
 		}
 	}
 	if filled {
-		var open []netip.Prefix
-		for i, subnet := range f.focus.Subnets {
-			if f.perSubnet[i] < maxPerSubnet {
-				open = append(open, subnet)
-			}
-		}
-		f.subnets = ranges.Of(open...)
+		f.refocus()
 	}
 	return wanted
 }

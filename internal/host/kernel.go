@@ -64,6 +64,10 @@ type Rule struct {
 	Inverted        bool
 	// Selective marks a rule that also matches on a source, mark or the like.
 	Selective bool
+	// MinBits is the shortest route that it takes from its table.
+	MinBits int
+	// Goto is the priority that it jumps to, if it does.
+	Goto uint32
 }
 
 // A Socket is an established TCP socket of the host.

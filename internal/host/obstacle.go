@@ -23,6 +23,7 @@ type Kind string
 const (
 	KindGateway   Kind = "gateway"
 	KindInterface Kind = "interface"
+	KindAddress   Kind = "address" // the host's own, in a sparse subnet
 	KindRoute     Kind = "route"
 	KindNextHop   Kind = "next-hop"
 	KindResolver  Kind = "resolver"
@@ -38,13 +39,18 @@ const (
 // rank orders kinds by how well they explain a refusal.
 func (k Kind) rank() int {
 	return slices.Index([]Kind{
-		KindGateway, KindInterface, KindRoute, KindNextHop, KindResolver, KindRule, KindIPsec, KindPeer, KindFlow,
+		KindGateway, KindInterface, KindAddress, KindRoute, KindNextHop, KindResolver, KindRule, KindIPsec, KindPeer, KindFlow,
 	}, k)
 }
 
 // Ignorable reports whether IGNORE_ROUTES applies to this kind.
 func (k Kind) Ignorable() bool {
 	return k == KindRoute || k == KindRule || k == KindIPsec
+}
+
+// IsHop reports whether the kind is that of a router's address.
+func (k Kind) IsHop() bool {
+	return k == KindGateway || k == KindNextHop
 }
 
 // The routing tables that the kernel gives a meaning.
@@ -64,6 +70,15 @@ type Obstacle struct {
 	// OnLink marks an IPv4 link-scope route of the main table. The engine
 	// rejects an automatic block that overlaps one.
 	OnLink bool `json:"-"`
+	// Sparse marks an IPv6 range that stands for the few addresses known in it: a
+	// link's subnet, or a delegated prefix that is rejected until it is assigned.
+	Sparse bool `json:"-"`
+	// Copy marks a VPN client's copy of a container network's route. Original is
+	// that network's bridge, while it has one.
+	Copy     bool  `json:"copy,omitempty"`
+	Original *Link `json:"-"`
+	// Outranked marks a route of the main table that loses to a bridge's own.
+	Outranked bool `json:"-"`
 	// Container marks what belongs to a container network, and so is no hint.
 	Container bool `json:"container,omitempty"`
 	// Seen is when it was last seen, if it is only remembered.
@@ -75,6 +90,7 @@ func (o Obstacle) String() string {
 	format := map[Kind]string{ // Each takes the range, or its address.
 		KindGateway:   "this host's default gateway %[2]s",
 		KindInterface: "the interface subnet %[1]s",
+		KindAddress:   "this host's address %[2]s",
 		KindRoute:     "the route %[1]s",
 		KindNextHop:   "the next hop %[2]s",
 		KindResolver:  "the name server %[2]s",
@@ -112,17 +128,9 @@ func (o Obstacle) Source() string {
 	return strings.Join(where, ", ")
 }
 
-// Bypass returns the command that keeps subnet's traffic in the main table, if
-// the obstacle would otherwise capture it.
-func (o Obstacle) Bypass(subnet netip.Prefix) (command string, needed bool) {
-	if o.Ahead == 0 {
-		return "", false
-	}
-	ip := "ip"
-	if subnet.Addr().Is6() {
-		ip = "ip -6"
-	}
-	return fmt.Sprintf("%s rule add to %s lookup main pref %d", ip, subnet, o.Ahead-1), true
+// HasRoomFor reports whether subnet is a slice of a sparse range.
+func (o Obstacle) HasRoomFor(subnet netip.Prefix) bool {
+	return o.Sparse && o.Prefix != subnet && ranges.Covers(o.Prefix, subnet)
 }
 
 // Compare orders obstacles so that the most telling comes first.

@@ -23,7 +23,10 @@ type Reading struct {
 	links     map[int]Link
 	unlisted  map[string]bool // links that came or went during the reading
 	connected map[attachment]bool
+	routed    map[netip.Prefix]bool // bridges' subnets whose own route has been seen
+	rules     [][]Rule              // of each family
 	ahead     map[familyTable]uint32
+	turns     map[familyTable][]turn
 	hops      map[Hop]bool
 	defaults  []Obstacle // the way out of every default route
 	sockets   []Socket
@@ -41,22 +44,28 @@ type familyTable struct {
 
 // NewReading starts a reading.
 func NewReading(focus Focus) *Reading {
-	return &Reading{
+	r := &Reading{
 		started:   time.Now(),
 		kept:      newFilter(focus),
 		snap:      Snapshot{Settings: focus.Settings},
 		links:     map[int]Link{},
 		unlisted:  map[string]bool{},
 		connected: map[attachment]bool{},
+		routed:    map[netip.Prefix]bool{},
 		ahead:     map[familyTable]uint32{},
+		turns:     map[familyTable][]turn{},
 		hops:      map[Hop]bool{},
 	}
+	r.kept.refocus()
+	return r
 }
 
 // Interfaces takes the links and their addresses.
 func (r *Reading) Interfaces(links []Link, addrs []LinkAddress) {
 	for _, l := range links {
-		r.links[l.Index] = l
+		if r.links[l.Index] = l; l.Bridge {
+			r.kept.bridges[l.Name] = true
+		}
 	}
 	r.snap.Links = links
 	seen := map[Obstacle]bool{}
@@ -66,18 +75,25 @@ func (r *Reading) Interfaces(links []Link, addrs []LinkAddress) {
 		r.connected[attachment{a.Subnet, a.Link}] = true
 		if linkLocal6(a.Addr) {
 			name = "" // Every link has the same one.
+		} else if r.kept.bridges[name] {
+			r.kept.bridged[a.Subnet] = true
 		}
-		subnets := []netip.Prefix{a.Subnet}
+		found := []Obstacle{{Prefix: a.Subnet, Kind: KindInterface, Link: name}}
 		if !a.Subnet.Contains(a.Addr) {
-			subnets = append(subnets, ranges.Single(a.Addr))
+			found = append(found, Obstacle{Prefix: ranges.Single(a.Addr), Kind: KindInterface, Link: name})
+		} else if name != "" && a.Addr.Is6() && !a.Subnet.IsSingleIP() && (a.Subnet.Bits() >= 64 || !a.Addr.IsPrivate()) {
+			// A wider private subnet is a VPN's, whose other sites lie in it.
+			found[0].Sparse = true
+			found = append(found, Obstacle{Prefix: ranges.Single(a.Addr), Kind: KindAddress, Link: name})
 		}
-		for _, subnet := range subnets {
-			if o := (Obstacle{Prefix: subnet, Kind: KindInterface, Link: name}); !a.Addr.IsLoopback() && !seen[o] {
+		for _, o := range found {
+			if !a.Addr.IsLoopback() && !seen[o] {
 				seen[o] = true
 				r.kept.always(o)
 			}
 		}
 	}
+	r.kept.refocus()
 }
 
 func (r *Reading) linkName(index int) string {
@@ -91,9 +107,12 @@ func (r *Reading) linkName(index int) string {
 
 // Rules takes the policy rules of one address family.
 func (r *Reading) Rules(rules []Rule) {
+	if len(rules) > 0 {
+		r.rules = append(r.rules, rules)
+	}
 	main := uint32(math.MaxUint32)
 	for _, rule := range rules {
-		if rule.Action == Forward && rule.Table == TableMain && rule.To.Bits() == 0 && !rule.Selective && !rule.Inverted {
+		if rule.findsBridges() && rule.To.Bits() == 0 && !rule.Selective && !rule.Inverted {
 			main = min(main, rule.Priority)
 		}
 	}
@@ -123,9 +142,13 @@ func (r *Reading) Route(route *Route) {
 		link = route.Hops[0].Link
 	}
 	if route.Routine() || route.Implicit && r.connected[attachment{route.Dst, link}] {
+		r.noteOwnRoute(route, link)
 		return // The address stands for it.
 	}
 	r.nextHops(route)
+	if route.Table != TableMain {
+		r.noteTurn(route, link)
+	}
 	if route.Action == Pass || route.Action == Reject && route.Table == TableMain && guardsLeaks(route.Dst) {
 		return
 	}
@@ -141,8 +164,27 @@ func (r *Reading) Route(route *Route) {
 	}
 	if route.Table != TableMain {
 		o.Ahead = r.ahead[familyTable{route.Dst.Addr().Is6(), route.Table}]
+	} else {
+		o.Sparse, o.Outranked = route.Dst.Addr().Is6() && r.isSparse(route, o.Link), r.routed[route.Dst]
+		r.noteOwnRoute(route, link)
 	}
 	r.destination(o)
+}
+
+// noteOwnRoute notes a bridge's route to its subnet. Of a table's routes to one
+// range, the kernel lists the one that it uses first.
+func (r *Reading) noteOwnRoute(route *Route, link int) {
+	if route.Table == TableMain && r.kept.bridged[route.Dst] && r.connected[attachment{route.Dst, link}] && r.links[link].Bridge {
+		r.routed[route.Dst] = true
+	}
+}
+
+// isSparse reports whether an IPv6 route of the main table only holds space in
+// reserve, or gives the subnet of one of the host's addresses, as a router's
+// advertisement does.
+func (r *Reading) isSparse(route *Route, link string) bool {
+	return route.Action == Reject || route.Action == Forward && len(route.Hops) == 1 && !route.Hops[0].Addr.IsValid() && route.Dst.Bits() >= 64 &&
+		slices.ContainsFunc(r.snap.Addresses, func(own Address) bool { return own.Link == link && route.Dst.Contains(own.Addr) })
 }
 
 func (r *Reading) nextHops(route *Route) {
@@ -208,6 +250,7 @@ func (r *Reading) Skip(source string, err error) {
 // that tells which sockets lead to live peers.
 func (r *Reading) finish(bridges map[string]bool, peers func(*Snapshot) []netip.Addr) *Snapshot {
 	snap := r.snap
+	snap.Taken = r.started
 	for _, way := range r.defaults {
 		if way.Prefix.IsValid() {
 			r.kept.always(way)
@@ -227,6 +270,7 @@ func (r *Reading) finish(bridges map[string]bool, peers func(*Snapshot) []netip.
 	for i, o := range snap.Obstacles {
 		// A resolver or a next hop inside a container network is a container.
 		snap.Obstacles[i].Container = bridges[o.Link] || o.Kind == KindResolver && networks.Covers(o.Prefix)
+		snap.Obstacles[i].Sparse = o.Sparse && !bridges[o.Link] // The engine lets no two bridges overlap.
 	}
 	return &snap
 }

@@ -103,7 +103,7 @@ func TestTableAheadOfMainNeedsARule(t *testing.T) {
 	r.Rules([]Rule{{To: prefix("0.0.0.0/0"), Priority: 5270, Table: 52}, {To: prefix("0.0.0.0/0"), Priority: 32766, Table: TableMain}})
 	r.Route(&Route{Dst: prefix("10.0.0.0/8"), Hops: []Hop{{Link: tun0}}, Table: 52})
 	subnet := prefix("10.72.0.0/24")
-	if command, _ := Overlapping(snapshot(r).Obstacles, subnet)[0].Bypass(subnet); command != "ip rule add to 10.72.0.0/24 lookup main pref 5269" {
+	if command := Overlapping(snapshot(r).Obstacles, subnet)[0].Bypass(subnet)[0]; command != "ip rule add to 10.72.0.0/24 lookup main pref 5269" {
 		t.Errorf("got %q", command)
 	}
 }

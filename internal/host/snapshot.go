@@ -2,6 +2,7 @@ package host
 
 import (
 	"net/netip"
+	"time"
 
 	"safe-ipam/internal/settings"
 )
@@ -18,7 +19,9 @@ type Address struct {
 // A Snapshot is what the host was using at one moment.
 type Snapshot struct {
 	// Settings are those that it was taken for.
-	Settings  settings.Settings
+	Settings settings.Settings
+	// Taken is when the reading began.
+	Taken     time.Time
 	Obstacles []Obstacle
 	// Bulk covers the obstacles in the focus's areas that were too many to keep
 	// one by one. It may cover more than they do, so it never refuses a pin.
@@ -27,7 +30,8 @@ type Snapshot struct {
 	Omitted int
 	// Waived holds what is no obstacle but still matters: whatever
 	// IGNORE_ROUTES matched, and pieces of a default route.
-	Waived []Obstacle
+	Waived   []Obstacle
+	Captures []Capture
 	// Detours are the policy rules that come before the main table.
 	Detours   []Obstacle
 	Links     []Link
@@ -56,4 +60,21 @@ func (s *Snapshot) Own() map[netip.Addr]bool {
 		own[a.Addr] = true
 	}
 	return own
+}
+
+// BareBridges counts the bridges that have no address of a family, as that of an
+// isolated network has none.
+func (s *Snapshot) BareBridges(v6 bool) (n int) {
+	addressed := map[string]bool{}
+	for _, a := range s.Addresses {
+		if a.Addr.Is6() == v6 && !linkLocal6(a.Addr) {
+			addressed[a.Link] = true
+		}
+	}
+	for _, l := range s.Links {
+		if l.Bridge && !addressed[l.Name] {
+			n++
+		}
+	}
+	return n
 }

@@ -19,6 +19,7 @@ type Tracker struct {
 	// only those of other drivers, for safe-ipam's own are Known until their release.
 	networks       map[netip.Prefix]time.Time
 	sockets, flows pass
+	copies         map[copyKey]bool // as of the last sample; the map itself never changes
 }
 
 type trackedLink struct {
@@ -41,27 +42,38 @@ func NewTracker() *Tracker {
 
 // Classify makes a snapshot of a reading, and leaves the tracker as it is.
 func (t *Tracker) Classify(r *Reading, known Known) *Snapshot {
-	snap, _, _ := t.classify(r, known)
+	snap, _ := t.classify(r, known)
 	return snap
 }
 
-func (t *Tracker) classify(r *Reading, known Known) (_ *Snapshot, bridges map[string]bool, sockets pass) {
-	sockets = newPass(r.started, known, len(r.sockets))
-	bridges = t.dockerBridges(r, sockets.granted, known.Bridges)
-	return r.finish(bridges, func(snap *Snapshot) []netip.Addr { return t.livePeers(r.sockets, snap, sockets) }), bridges, sockets
+// A lesson is what a reading could teach the tracker.
+type lesson struct {
+	bridges map[string]bool
+	sockets pass
+	copies  map[copyKey]bool
+}
+
+func (t *Tracker) classify(r *Reading, known Known) (*Snapshot, lesson) {
+	l := lesson{sockets: newPass(r.started, known, len(r.sockets))}
+	l.bridges = t.dockerBridges(r, l.sockets.granted, known.Bridges)
+	snap := r.finish(l.bridges, func(snap *Snapshot) []netip.Addr { return t.livePeers(r.sockets, snap, l.sockets) })
+	l.copies = t.markCopies(r, snap, l.sockets.granted)
+	snap.Captures = r.captures(snap)
+	return snap, l
 }
 
 // Learn is Classify for a sample: the tracker keeps what it shows. Samples must
 // not overlap in time.
 func (t *Tracker) Learn(r *Reading, known Known) *Snapshot {
-	snap, bridges, sockets := t.classify(r, known)
+	snap, taught := t.classify(r, known)
+	sockets := taught.sockets
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	if len(t.links) > 2*len(r.links)+1024 { // Their removals were lost with a broken subscription.
 		maps.DeleteFunc(t.links, func(index int, _ trackedLink) bool { return r.links[index] == Link{} })
 	}
 	for _, l := range r.links {
-		t.noteLink(l, bridges[l.Name])
+		t.noteLink(l, taught.bridges[l.Name])
 	}
 	for _, p := range snap.Networks() {
 		if !sockets.granted.has[p] && t.networks[p].Before(r.started) {
@@ -71,7 +83,7 @@ func (t *Tracker) Learn(r *Reading, known Known) *Snapshot {
 	if r.sockets == nil { // They could not be read, so the old verdicts stand.
 		sockets.subnets, sockets.lingering = t.sockets.subnets, t.sockets.lingering
 	}
-	t.sockets = sockets
+	t.sockets, t.copies = sockets, taught.copies
 	return snap
 }
 
@@ -85,13 +97,16 @@ func (t *Tracker) Existed(subnets ...netip.Prefix) {
 	}
 }
 
-// Former returns the container subnets whose connections may be left over at the
-// next start, and which the grants may not show by then.
+// Former returns the container subnets whose connections or copied routes may be left
+// over at the next start, and which the grants may not show by then.
 func (t *Tracker) Former() []netip.Prefix {
 	t.mu.Lock()
 	defer t.mu.Unlock()
 	subnets := slices.Collect(maps.Keys(t.networks))
 	subnets = slices.AppendSeq(slices.AppendSeq(subnets, maps.Keys(t.sockets.lingering)), maps.Keys(t.flows.lingering))
+	for key := range t.copies {
+		subnets = append(subnets, key.prefix)
+	}
 	slices.SortFunc(subnets, netip.Prefix.Compare)
 	return slices.Compact(subnets)
 }

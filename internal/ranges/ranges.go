@@ -44,6 +44,15 @@ func Widen(p netip.Prefix, bits int) netip.Prefix {
 	return netip.PrefixFrom(p.Addr(), min(bits, p.Bits())).Masked()
 }
 
+// Neighbourhood returns the /16 around a narrower IPv4 range, and any other range
+// as it is.
+func Neighbourhood(p netip.Prefix) netip.Prefix {
+	if p.Addr().Is6() {
+		return p
+	}
+	return Widen(p, 16)
+}
+
 // reaching returns the index of the first range that ends at or after addr.
 func (s *Set) reaching(addr netip.Addr) int {
 	return sort.Search(len(s.rr), func(i int) bool { return !s.rr[i].To().Less(addr) })
@@ -117,6 +126,33 @@ func (s *Set) Within(p netip.Prefix) iter.Seq[netipx.IPRange] {
 			}
 		}
 	}
+}
+
+// Prefixes returns the fewest prefixes that make up the set.
+func (s *Set) Prefixes() (prefixes []netip.Prefix) {
+	for _, r := range s.rr {
+		prefixes = r.AppendPrefixes(prefixes)
+	}
+	return prefixes
+}
+
+// Take removes the parts of the set that lie inside p, and returns them.
+func (s *Set) Take(p netip.Prefix) *Set {
+	taken := &Set{slices.Collect(s.Within(p))}
+	s.Remove(p)
+	return taken
+}
+
+// Merge puts all of other in the set.
+func (s *Set) Merge(other *Set) {
+	for _, p := range other.Prefixes() {
+		s.Add(p)
+	}
+}
+
+// Empty reports whether the set holds nothing.
+func (s *Set) Empty() bool {
+	return len(s.rr) == 0
 }
 
 // FirstFree returns the lowest aligned prefix of the given length that lies

@@ -95,7 +95,7 @@ func request(token api.Token, networks []engine.Network, ours []string, dryRun b
 	for _, n := range networks {
 		for _, s := range n.Subnets {
 			switch {
-			case n.IPAMDriver == engine.BuiltInDriver || n.Swarm:
+			case n.IPAMDriver == engine.BuiltInDriver || n.Global:
 			case slices.Contains(ours, n.IPAMDriver):
 				req.Subnets = append(req.Subnets, s)
 			default:

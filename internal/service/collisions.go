@@ -28,13 +28,13 @@ type collisionKey struct {
 // each with each link.
 func collisions(networks []ipam.Network, snap *host.Snapshot) map[collisionKey]ipam.Collision {
 	// A network tolerates what it was allowed to overlap, and not what came later.
-	view := ipam.View{Settings: snap.Settings, Obstacles: snap.Obstacles}
+	view := ipam.ViewOf(snap)
 	view.Settings.AllowOverlap = nil
 	found := map[collisionKey]ipam.Collision{}
 	for _, n := range networks {
 		for _, c := range slices.Backward(ipam.Judge(n, view)) {
 			// A peer inside a network was there first, so it too was allowed.
-			if !c.Lifted && c.Code != api.PeerShadowed {
+			if !c.Lifted && c.Code != api.PeerShadowed || c.Code == api.PolicyCapture {
 				found[collisionKey{c.Subnet, c.With.Link}] = c
 			}
 		}
@@ -47,6 +47,8 @@ func (l *collisionLog) update(log logrus.FieldLogger, now map[collisionKey]ipam.
 	for key, c := range now {
 		if first, known := l.open[key]; known {
 			now[key] = first
+		} else if c.Code == api.PolicyCapture {
+			log.Warnf("network %s now collides with %s", c.Subnet, c.Capture())
 		} else {
 			log.Warnf("network %s now collides with %s, so one of them is unreachable; the network is left as it is: create it again to move it, and see 'safe-ipam doctor'", c.Subnet, c.With)
 		}

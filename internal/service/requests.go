@@ -13,15 +13,16 @@ import (
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/state"
 	"safe-ipam/ipam"
+	"safe-ipam/routes"
 )
 
 // RequestPool gives a network its subnet.
-func (s *Service) RequestPool(req ipam.Request) (state.GrantID, error) {
+func (s *Service) RequestPool(req ipam.Request) (state.PoolID, error) {
 	grant, err := onHost(s, focusOn(req), func(a *ipam.Allocator, snap *host.Snapshot) (ipam.Grant, error) { return a.RequestPool(req, snap) })
 	if err != nil {
-		return state.GrantID{}, err
+		return state.PoolID{}, err
 	}
-	log := s.log.WithFields(logrus.Fields{"pool": grant.ID, "reason": grant.Reason})
+	log := s.log.WithFields(logrus.Fields{"pool": grant.ID.GrantID, "reason": grant.Reason})
 	if len(grant.Warnings) > 0 {
 		log.Warn("subnet given out, but " + strings.Join(grant.Warnings, "; "))
 	} else {
@@ -31,9 +32,13 @@ func (s *Service) RequestPool(req ipam.Request) (state.GrantID, error) {
 }
 
 // ReleasePool takes a subnet back. One that is unknown is no error.
-func (s *Service) ReleasePool(id state.GrantID) error {
-	known, err := ask(s, func(a *ipam.Allocator) (bool, error) { return a.ReleasePool(id) })
-	return s.released("subnet", logrus.Fields{"pool": id}, known, err)
+func (s *Service) ReleasePool(id state.PoolID) error {
+	var addrs []host.LinkAddress
+	if unused, _ := ask(s, func(a *ipam.Allocator) (bool, error) { return a.Unused(id), nil }); unused {
+		addrs, _ = routes.Addresses() // Without them, a good block is passed over for a while.
+	}
+	known, err := ask(s, func(a *ipam.Allocator) (bool, error) { return a.ReleasePool(id, addrs) })
+	return s.released("subnet", logrus.Fields{"pool": id.GrantID}, known, err)
 }
 
 // RequestAddress gives out an address. Endpoint is the container's name, where
@@ -47,7 +52,7 @@ func (s *Service) RequestAddress(req ipam.AddressRequest, endpoint string) (addr
 	if err != nil {
 		return addr, err
 	}
-	fields, what := logrus.Fields{"pool": req.Pool, "address": addr, "reason": reason}, "address"
+	fields, what := logrus.Fields{"pool": req.Pool.GrantID, "address": addr, "reason": reason}, "address"
 	if endpoint != "" {
 		fields["endpoint"] = endpoint
 	}
@@ -59,9 +64,9 @@ func (s *Service) RequestAddress(req ipam.AddressRequest, endpoint string) (addr
 }
 
 // ReleaseAddress takes an address back. One that is unknown is no error.
-func (s *Service) ReleaseAddress(id state.GrantID, addr netip.Addr) error {
+func (s *Service) ReleaseAddress(id state.PoolID, addr netip.Addr) error {
 	known, err := ask(s, func(a *ipam.Allocator) (bool, error) { return a.ReleaseAddress(id, addr) })
-	return s.released("address", logrus.Fields{"pool": id, "address": addr}, known, err)
+	return s.released("address", logrus.Fields{"pool": id.GrantID, "address": addr}, known, err)
 }
 
 func (s *Service) released(what string, fields logrus.Fields, known bool, err error) error {
@@ -94,15 +99,8 @@ func (s *Service) BeginRepair() (api.Token, error) {
 
 // Repair brings the state in line with the engine's records.
 func (s *Service) Repair(req api.RepairRequest) ([]api.Step, error) {
-	lans := func(*ipam.Allocator, settings.Settings) (focus host.Focus) {
-		for _, subnet := range req.Subnets {
-			if subnet.LAN && subnet.Subnet.IsValid() {
-				focus.Areas = append(focus.Areas, subnet.Subnet.Masked()) // for their next hops
-			}
-		}
-		return focus
-	}
-	steps, err := onHost(s, lans, func(a *ipam.Allocator, snap *host.Snapshot) ([]api.Step, error) { return a.Repair(req, snap) })
+	focus := func(_ *ipam.Allocator, s settings.Settings) host.Focus { return ipam.RepairFocus(req, s) }
+	steps, err := onHost(s, focus, func(a *ipam.Allocator, snap *host.Snapshot) ([]api.Step, error) { return a.Repair(req, snap) })
 	for _, step := range steps {
 		if step.Changes() && !req.DryRun {
 			s.log.Info("repair: " + step.String())

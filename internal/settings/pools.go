@@ -11,6 +11,7 @@ import (
 	"strings"
 	"unicode"
 
+	"safe-ipam/internal/ranges"
 	"safe-ipam/internal/text"
 )
 
@@ -42,6 +43,25 @@ func defaultPools() []Pool {
 		NewPool(netip.MustParsePrefix("172.22.0.0/15")),
 		NewPool(netip.MustParsePrefix("198.18.0.0/15")),
 	}
+}
+
+// HasDefaultPools reports whether the IPv4 pools are the default ones.
+func (s Settings) HasDefaultPools() bool {
+	return slices.Equal(slices.DeleteFunc(slices.Clone(s.Pools), func(p Pool) bool { return p.Base.Addr().Is6() }), defaultPools())
+}
+
+// IsBlock reports whether p is one of the blocks that a pool is cut into.
+func (s Settings) IsBlock(p netip.Prefix) bool {
+	return slices.ContainsFunc(s.Pools, func(pool Pool) bool { return p.Bits() == pool.Size && pool.Base.Contains(p.Addr()) })
+}
+
+// Neighbourhoods returns the space in which an obstacle bears on the choice of a block.
+func (s Settings) Neighbourhoods() *ranges.Set {
+	var around ranges.Set
+	for _, pool := range s.Pools {
+		around.Add(ranges.Neighbourhood(pool.Base))
+	}
+	return &around
 }
 
 // A poolEntry is a pool as it was typed.

@@ -3,69 +3,20 @@
 package state
 
 import (
-	"cmp"
-	"fmt"
 	"net/netip"
-	"strings"
 	"time"
 
 	"safe-ipam/internal/host"
-	"safe-ipam/internal/ranges"
-	"safe-ipam/internal/text"
 )
-
-// A GrantID names a grant: a network's subnet, and the range within it that
-// automatic addresses come from. It is the PoolID of Docker's protocol, and
-// holds nothing else, so that it can be rebuilt from the engine's records.
-type GrantID struct {
-	Subnet, Range netip.Prefix
-}
-
-// NewGrantID returns the id for a subnet and an optional address range. As in
-// the built-in driver, a range wider than the subnet means all of it.
-func NewGrantID(subnet, addrRange netip.Prefix) (GrantID, error) {
-	subnet, addrRange = subnet.Masked(), addrRange.Masked()
-	switch {
-	case !addrRange.IsValid() || ranges.Covers(addrRange, subnet):
-		return GrantID{subnet, subnet}, nil
-	case ranges.Covers(subnet, addrRange):
-		return GrantID{subnet, addrRange}, nil
-	}
-	return GrantID{}, fmt.Errorf("address range %s is outside subnet %s; give a range inside it", addrRange, subnet)
-}
-
-// ParseGrantID reverses GrantID.String, and takes no other spelling.
-func ParseGrantID(s string) (GrantID, error) {
-	first, second, _ := strings.Cut(s, ",")
-	subnet, _ := netip.ParsePrefix(first)
-	addrRange, _ := netip.ParsePrefix(second)
-	id, err := NewGrantID(subnet, addrRange)
-	if err != nil || !subnet.IsValid() || id.String() != s {
-		return GrantID{}, fmt.Errorf("%s is not a safe-ipam pool id, which looks like 10.72.0.0/24", text.Quote(s))
-	}
-	return id, nil
-}
-
-// String returns "SUBNET", or "SUBNET,RANGE".
-func (id GrantID) String() string {
-	if id.Range == id.Subnet {
-		return id.Subnet.String()
-	}
-	return id.Subnet.String() + "," + id.Range.String()
-}
-
-// Compare orders ids by address.
-func (id GrantID) Compare(other GrantID) int {
-	return cmp.Or(id.Subnet.Compare(other.Subnet), id.Range.Compare(other.Range))
-}
 
 // A Grant is a subnet that has been given out.
 type Grant struct {
 	ID GrantID `json:"-"`
-	// Networks counts the networks that share it.
-	Networks int `json:"networks"`
-	// Gateways has an entry for each network that asked for one.
-	Gateways []netip.Addr `json:"gateways,omitempty"`
+	// Holders has an entry for each network that shares it.
+	Holders []Holder `json:"holders"`
+	// Released holds the latest tags to have let go while a holder had none, so
+	// that a repeat is not taken for that holder's release.
+	Released []Tag `json:"released,omitempty"`
 	// Since is the time of the latest grant.
 	Since time.Time `json:"since"`
 	// LAN marks a macvlan or ipvlan network, which joins an existing LAN.
@@ -78,13 +29,53 @@ type Grant struct {
 	Tolerated []netip.Prefix `json:"tolerated,omitempty"`
 }
 
+// Gateways returns the gateway of each holder that has one.
+func (g Grant) Gateways() (gateways []netip.Addr) {
+	for _, h := range g.Holders {
+		if h.Gateway.IsValid() {
+			gateways = append(gateways, h.Gateway)
+		}
+	}
+	return gateways
+}
+
+// A Holder is one network's share of a grant.
+type Holder struct {
+	// Tag is zero if the network's id has none, or if the holder was restored from
+	// the engine's records, which do not show ids.
+	Tag     Tag        `json:"tag,omitempty"`
+	Gateway netip.Addr `json:"gateway,omitzero"`
+	// New says that the network is not known to have had a container.
+	New bool `json:"new,omitempty"`
+}
+
 // A Boot identifies one run of the kernel. Zero means unknown.
 type Boot uint64
 
+// A Use says what has an address, as far as that is known.
+type Use uint8
+
+// The uses. The state file stores their numbers.
+const (
+	// UseContainer ends with the boot.
+	UseContainer Use = iota
+	// UseUnsure was asked for by value with no container's name, as an auxiliary
+	// address is, and on Docker 20.10 also --ip. Its release shows it to be the latter.
+	UseUnsure
+	// UseKept may be auxiliary although a container has had it, so it is never
+	// given out unasked.
+	UseKept
+	// UseAuxiliary is certain, from the engine's records.
+	UseAuxiliary
+	// UseDoubled has two users, after lost state. So no release frees it.
+	UseDoubled
+)
+
 // A Lease is an address of a container, or an auxiliary address.
 type Lease struct {
-	Addr  netip.Addr
-	Grant GrantID
+	Addr netip.Addr
+	Pool PoolID
+	Use  Use
 	// Held is false for a fixed address that has been released. Its record stays
 	// so that the address is the last to be given out.
 	Held bool
@@ -115,12 +106,34 @@ func (h Hint) Obstacle() host.Obstacle {
 	return host.Obstacle{Prefix: h.Prefix, Kind: h.Kind, Link: h.Link, Seen: h.Seen}
 }
 
+// A MarkKind says what happened to a range.
+type MarkKind string
+
+// The kinds of mark.
+const (
+	MarkPinned   MarkKind = "pinned"   // a network asked for this subnet by value
+	MarkReturned MarkKind = "returned" // the engine gave this block back unused
+	MarkSuspect  MarkKind = "suspect"  // what made it do so may be as wide as this
+	MarkFixed    MarkKind = "fixed"    // a network that is gone had this fixed address
+	MarkServing  MarkKind = "serving"  // a container here was the host's next hop or name server
+)
+
+// A Mark is a lesson from the past of this host's own networks.
+type Mark struct {
+	Kind   MarkKind     `json:"kind"`
+	Prefix netip.Prefix `json:"prefix"`
+	Time   time.Time    `json:"time"`
+}
+
 // Meta holds what exists once.
 type Meta struct {
 	// ULA is the default IPv6 pool.
 	ULA netip.Prefix `json:"ula,omitzero"`
 	// SetAside names a damaged state file, until a repair makes up for it.
 	SetAside string `json:"set_aside,omitempty"`
+	// Reconciled says that a repair has shown the engine to have no network that
+	// this state lacks. Until then, a first install looks like a reinstall.
+	Reconciled bool `json:"reconciled,omitempty"`
 	// Former holds the container subnets whose connections may linger. It is the
 	// tracker's, which the service adds to every commit; the allocator ignores it.
 	Former []netip.Prefix `json:"haunted,omitempty"`
@@ -133,6 +146,7 @@ type Records struct {
 	Leases []Lease
 	Keys   []Key
 	Hints  []Hint
+	Marks  []Mark
 }
 
 // A Change is applied whole or not at all, deletions first.
@@ -146,5 +160,5 @@ func (c Change) Empty() bool {
 }
 
 func (r Records) empty() bool {
-	return r.Meta == nil && len(r.Grants)+len(r.Leases)+len(r.Keys)+len(r.Hints) == 0
+	return r.Meta == nil && len(r.Grants)+len(r.Leases)+len(r.Keys)+len(r.Hints)+len(r.Marks) == 0
 }

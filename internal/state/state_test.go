@@ -22,12 +22,25 @@ func TestGrantIDSpelling(t *testing.T) {
 	}
 }
 
-func FuzzParseGrantID(f *testing.F) {
-	for _, s := range []string{"10.1.0.0/24", "10.1.0.0/24,10.1.0.128/25", "fd00::/48,fd00::/64", "10.1.0.1/24", "invalid Prefix", "10.1.0.0/24,"} {
+func TestPoolIDSpelling(t *testing.T) {
+	for s, want := range map[string]Tag{"10.1.0.0/24": 0, "10.1.0.0/24#0000002a": 42, "fd00::/48,fd00::/64#ffffffff": 1<<32 - 1} {
+		if id, err := ParsePoolID(s); err != nil || id.Tag != want {
+			t.Errorf("%s: got %+v, %v", s, id, err)
+		}
+	}
+	for _, tag := range []string{"#", "#2a", "#00000000", "#0000002A", "#10000002a", "#0000002a#"} {
+		if id, err := ParsePoolID("10.1.0.0/24" + tag); err == nil {
+			t.Errorf("%s gave %+v", tag, id)
+		}
+	}
+}
+
+func FuzzParsePoolID(f *testing.F) {
+	for _, s := range []string{"10.1.0.0/24", "10.1.0.0/24,10.1.0.128/25", "fd00::/48,fd00::/64", "10.1.0.1/24", "invalid Prefix", "10.1.0.0/24,", "10.1.0.0/24#0000002a"} {
 		f.Add(s)
 	}
 	f.Fuzz(func(t *testing.T, s string) {
-		id, err := ParseGrantID(s)
+		id, err := ParsePoolID(s)
 		if err == nil && (id.String() != s || id.Subnet != id.Subnet.Masked() || !ranges.Covers(id.Subnet, id.Range)) {
 			t.Fatalf("%q gave %+v", s, id)
 		}

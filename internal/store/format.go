@@ -17,7 +17,7 @@ import (
 )
 
 // version is the format that this release writes. docs/state.md describes it.
-const version = 1
+const version = 2
 
 // Buckets, and the keys of the meta bucket.
 const (
@@ -26,6 +26,7 @@ const (
 	leaseBucket  = "leases"
 	keyBucket    = "keys"
 	memoryBucket = "memory"
+	markBucket   = "marks"
 
 	versionKey = "version"
 	digestKey  = "digest"
@@ -33,7 +34,7 @@ const (
 )
 
 func buckets() []string {
-	return []string{metaBucket, grantBucket, leaseBucket, keyBucket, memoryBucket}
+	return []string{metaBucket, grantBucket, leaseBucket, keyBucket, memoryBucket, markBucket}
 }
 
 // checksum hashes one record. bbolt checksums only its meta pages, so a flipped
@@ -123,17 +124,22 @@ func (w *writer) records(r state.Records, keep bool) {
 		value, err := json.Marshal(hint)
 		set(memoryBucket, hint.Prefix.String(), value, err)
 	}
+	for _, mark := range r.Marks {
+		value, err := json.Marshal(mark)
+		set(markBucket, string(mark.Kind)+"/"+mark.Prefix.String(), value, err)
+	}
 }
 
 // Leases are many and are read at every start, so they alone are not JSON.
 const (
 	leaseHeld = 1 << iota
 	leaseFixed
-	leaseHeader = 17 // flags, boot and time; the grant's id follows
+	leaseUseShift = 2
+	leaseHeader   = 17 // flags, boot and time; the pool's id follows
 )
 
 func encodeLease(l state.Lease) []byte {
-	var flags byte
+	flags := byte(l.Use) << leaseUseShift
 	if l.Held {
 		flags |= leaseHeld
 	}
@@ -142,13 +148,14 @@ func encodeLease(l state.Lease) []byte {
 	}
 	b := binary.BigEndian.AppendUint64([]byte{flags}, uint64(l.Boot))
 	b = binary.BigEndian.AppendUint64(b, uint64(l.Since.UnixMilli()))
-	return append(b, l.Grant.String()...)
+	return append(b, l.Pool.String()...)
 }
 
 // A reader collects records. Grants must come before leases.
 type reader struct {
 	state.Records
-	ids map[string]state.GrantID
+	format int
+	ids    map[string]state.PoolID // those of the grants, and the tagged ones seen so far
 }
 
 func (r *reader) record(bucket string, key, value []byte) error {
@@ -162,32 +169,52 @@ func (r *reader) record(bucket string, key, value []byte) error {
 		if err := errors.Join(err, appendJSON(&r.Grants, value)); err != nil {
 			return err
 		}
-		r.ids[string(key)], r.Grants[len(r.Grants)-1].ID = id, id
+		grant := &r.Grants[len(r.Grants)-1]
+		if r.ids[string(key)], grant.ID = (state.PoolID{GrantID: id}), id; r.format == 1 {
+			return migrateGrant(grant, value)
+		}
 	case leaseBucket:
 		return r.lease(key, value)
 	case keyBucket:
 		return appendJSON(&r.Keys, value)
 	case memoryBucket:
 		return appendJSON(&r.Hints, value)
+	case markBucket:
+		return appendJSON(&r.Marks, value)
 	}
 	return nil
 }
 
 func (r *reader) lease(key, value []byte) error {
 	addr, _ := netip.AddrFromSlice(key)
-	id := r.ids[string(value[min(leaseHeader, len(value)):])]
+	id := r.pool(value[min(leaseHeader, len(value)):])
 	if !id.Subnet.Contains(addr) {
 		return fmt.Errorf("the lease of %s is in no pool", addr)
 	}
-	r.Leases = append(r.Leases, state.Lease{
+	lease := state.Lease{
 		Addr:  addr,
-		Grant: id,
+		Pool:  id,
+		Use:   state.Use(value[0] >> leaseUseShift),
 		Held:  value[0]&leaseHeld != 0,
 		Fixed: value[0]&leaseFixed != 0,
 		Boot:  state.Boot(binary.BigEndian.Uint64(value[1:])),
 		Since: time.UnixMilli(int64(binary.BigEndian.Uint64(value[9:]))).UTC(),
-	})
+	}
+	if r.format == 1 {
+		migrateLease(&lease)
+	}
+	r.Leases = append(r.Leases, lease)
 	return nil
+}
+
+// pool returns the zero id unless text is that of a grant that has been read.
+func (r *reader) pool(text []byte) state.PoolID {
+	if _, known := r.ids[string(text)]; !known {
+		if id, _ := state.ParsePoolID(string(text)); r.ids[id.GrantID.String()].GrantID == id.GrantID {
+			r.ids[string(text)] = id
+		}
+	}
+	return r.ids[string(text)]
 }
 
 func appendJSON[T any](list *[]T, value []byte) error {
@@ -197,22 +224,26 @@ func appendJSON[T any](list *[]T, value []byte) error {
 	return err
 }
 
-func read(tx *bolt.Tx) (state.Records, error) {
+// read returns all records as they are in this release, and the file's format.
+func read(tx *bolt.Tx) (_ state.Records, format int, _ error) {
 	meta := tx.Bucket([]byte(metaBucket))
 	if meta == nil {
-		return state.Records{}, damaged(errors.New("it has no meta bucket"))
+		return state.Records{}, 0, damaged(errors.New("it has no meta bucket"))
 	}
 	// The version comes first, for a later format may compute its digest otherwise.
-	if found, _ := strconv.Atoi(string(meta.Get([]byte(versionKey)))); found > version {
-		return state.Records{}, fmt.Errorf("%s has format %d and this safe-ipam reads format %d, so it is left untouched; "+
-			"upgrade safe-ipam again, or move the file away and run 'safe-ipam repair'", tx.DB().Path(), found, version)
+	if format, _ = strconv.Atoi(string(meta.Get([]byte(versionKey)))); format > version {
+		return state.Records{}, 0, fmt.Errorf("%s has format %d and this safe-ipam reads format %d, so it is left untouched; "+
+			"upgrade safe-ipam again, or move the file away and run 'safe-ipam repair'", tx.DB().Path(), format, version)
 	}
-	r := reader{ids: map[string]state.GrantID{}}
+	r := reader{format: format, ids: map[string]state.PoolID{}}
 	var sum uint64
 	for _, name := range buckets() {
 		b := tx.Bucket([]byte(name))
+		if b == nil && format == 1 && name == markBucket {
+			continue
+		}
 		if b == nil {
-			return state.Records{}, damaged(fmt.Errorf("it has no %s bucket", name))
+			return state.Records{}, 0, damaged(fmt.Errorf("it has no %s bucket", name))
 		}
 		if name == leaseBucket {
 			r.Leases = make([]state.Lease, 0, b.Stats().KeyN)
@@ -223,11 +254,11 @@ func read(tx *bolt.Tx) (state.Records, error) {
 			}
 			return r.record(name, key, value)
 		}); err != nil {
-			return state.Records{}, damaged(err)
+			return state.Records{}, 0, damaged(err)
 		}
 	}
 	if !bytes.Equal(meta.Get([]byte(digestKey)), binary.BigEndian.AppendUint64(nil, sum)) {
-		return state.Records{}, damaged(errors.New("its records do not match their digest"))
+		return state.Records{}, 0, damaged(errors.New("its records do not match their digest"))
 	}
-	return r.Records, nil
+	return r.Records, format, nil
 }

@@ -38,7 +38,8 @@ type Store struct {
 }
 
 // Open opens the state in dir, or creates it, and returns all that it holds. A
-// damaged file is set aside, and one of a newer format is left untouched.
+// damaged file is set aside, one of an older format is migrated, and one of a newer
+// format is left untouched.
 func Open(dir string) (*Store, state.Records, error) {
 	lock, err := lockDir(dir)
 	if err != nil {
@@ -68,13 +69,13 @@ func lockDir(dir string) (*os.File, error) {
 }
 
 func (s *Store) open(path string) (state.Records, error) {
-	records, err := load(path)
+	records, format, err := load(path)
 	if errors.Is(err, errDamaged) {
 		s.Damage = err
 		aside := path + ".damaged-" + time.Now().UTC().Format("20060102T150405.000000000Z")
 		records = state.Records{Meta: &state.Meta{SetAside: filepath.Base(aside)}}
 		err = s.create(path, aside, records)
-	} else if errors.Is(err, fs.ErrNotExist) {
+	} else if errors.Is(err, fs.ErrNotExist) || err == nil && format < version {
 		err = s.create(path, "", records)
 	}
 	if err != nil {
@@ -129,9 +130,9 @@ func (s *Store) create(path, aside string, records state.Records) error {
 }
 
 // load reads and checks the whole file without writing to it.
-func load(path string) (records state.Records, err error) {
+func load(path string) (records state.Records, format int, err error) {
 	if err := checkPages(path); err != nil {
-		return records, err
+		return records, format, err
 	}
 	// bbolt reports what it dislikes by panicking, or by faulting on its mmap.
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
@@ -142,7 +143,7 @@ func load(path string) (records state.Records, err error) {
 	}()
 	db, err := bolt.Open(path, 0o600, &bolt.Options{ReadOnly: true, Timeout: time.Second})
 	if err != nil {
-		return records, fmt.Errorf("opening %s: %w", path, err)
+		return records, format, fmt.Errorf("opening %s: %w", path, err)
 	}
 	defer func() { _ = db.Close() }()
 	err = db.View(func(tx *bolt.Tx) error {
@@ -153,10 +154,10 @@ func load(path string) (records state.Records, err error) {
 		if inconsistent != nil {
 			return inconsistent
 		}
-		records, err = read(tx)
+		records, format, err = read(tx)
 		return err
 	})
-	return records, err
+	return records, format, err
 }
 
 // Commit writes change durably. If it fails, the change may or may not be on

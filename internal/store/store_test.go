@@ -18,9 +18,9 @@ import (
 	"safe-ipam/internal/state"
 )
 
-// sample is what testdata/v1.db holds. That file is never made again: every
-// later release must open it as it is.
-func sample() state.Records {
+// format1 is what testdata/v1.db holds. The files there are never made again: every
+// later release must open them as they are.
+func format1() state.Records {
 	prefix, addr := netip.MustParsePrefix, netip.MustParseAddr
 	when := time.Date(2026, 12, 1, 8, 30, 0, 0, time.UTC)
 	bridge := state.GrantID{Subnet: prefix("10.72.0.0/24"), Range: prefix("10.72.0.0/24")}
@@ -30,15 +30,15 @@ func sample() state.Records {
 	return state.Records{
 		Meta: &state.Meta{ULA: prefix("fd12:3456:789a::/48"), SetAside: "state.db.damaged-1", Former: []netip.Prefix{prefix("172.18.0.0/16")}},
 		Grants: []state.Grant{
-			{ID: bridge, Networks: 1, Gateways: []netip.Addr{addr("10.72.0.1")}, Since: when, Tolerated: []netip.Prefix{prefix("10.0.0.0/8")}},
-			{ID: lan, Networks: 2, Gateways: []netip.Addr{router, router}, Since: when, LAN: true, Router: router, Reserved: []netip.Addr{router, addr("192.168.1.20")}},
-			{ID: v6, Networks: 1, Since: when},
+			{ID: bridge, Holders: []state.Holder{{Gateway: addr("10.72.0.1")}}, Since: when, Tolerated: []netip.Prefix{prefix("10.0.0.0/8")}},
+			{ID: lan, Holders: []state.Holder{{Gateway: router}, {Gateway: router}}, Since: when, LAN: true, Router: router, Reserved: []netip.Addr{router, addr("192.168.1.20")}},
+			{ID: v6, Holders: []state.Holder{{}}, Since: when},
 		},
 		Leases: []state.Lease{
-			{Addr: addr("10.72.0.2"), Grant: bridge, Held: true, Boot: 7, Since: when},
-			{Addr: addr("10.72.0.9"), Grant: bridge, Fixed: true, Boot: 6, Since: when},
-			{Addr: addr("192.168.1.130"), Grant: lan, Held: true, Fixed: true, Boot: 7, Since: when},
-			{Addr: addr("fd12:3456:789a::2"), Grant: v6, Held: true, Boot: 7, Since: when},
+			{Addr: addr("10.72.0.2"), Pool: state.PoolID{GrantID: bridge}, Held: true, Boot: 7, Since: when},
+			{Addr: addr("10.72.0.9"), Pool: state.PoolID{GrantID: bridge}, Fixed: true, Boot: 6, Since: when},
+			{Addr: addr("192.168.1.130"), Pool: state.PoolID{GrantID: lan}, Use: state.UseUnsure, Held: true, Fixed: true, Boot: 7, Since: when},
+			{Addr: addr("fd12:3456:789a::2"), Pool: state.PoolID{GrantID: v6}, Held: true, Boot: 7, Since: when},
 		},
 		Keys: []state.Key{{Name: "db", Subnet: v6.Subnet, Used: when}, {Name: "db", Subnet: bridge.Subnet, Used: when}},
 		Hints: []state.Hint{
@@ -46,6 +46,20 @@ func sample() state.Records {
 			{Prefix: prefix("192.168.17.0/24"), Kind: host.KindFlow, Seen: when},
 		},
 	}
+}
+
+// format2 is what testdata/v2.db holds.
+func format2() state.Records {
+	r := format1()
+	r.Meta.Reconciled = true
+	lan := &r.Grants[1]
+	lan.Holders[1].Tag, lan.Holders[1].New, lan.Released = 0x5f3a9c01, true, []state.Tag{0, 7}
+	r.Leases[2].Pool.Tag = lan.Holders[1].Tag
+	r.Leases[0].Use, r.Leases[1].Use, r.Leases[3].Use = state.UseDoubled, state.UseKept, state.UseAuxiliary
+	for _, kind := range []state.MarkKind{state.MarkFixed, state.MarkPinned, state.MarkReturned, state.MarkServing, state.MarkSuspect} {
+		r.Marks = append(r.Marks, state.Mark{Kind: kind, Prefix: netip.MustParsePrefix("10.72.1.0/24"), Time: lan.Since})
+	}
+	return r
 }
 
 func must(t *testing.T, err error) {
@@ -71,19 +85,26 @@ func reopen(t *testing.T, dir string, changes ...state.Change) state.Records {
 	return records
 }
 
-func TestOpensFormat1(t *testing.T) {
-	dir := t.TempDir()
-	fixture, err := os.ReadFile("testdata/v1.db")
-	must(t, err)
-	must(t, os.WriteFile(filepath.Join(dir, FileName), fixture, 0o600))
-	if got := reopen(t, dir); !reflect.DeepEqual(got, sample()) {
-		t.Errorf("got %+v\nwant %+v", got, sample())
-	}
-	if got := reopen(t, dir, state.Change{Delete: sample()}); !(state.Change{Put: got}).Empty() {
-		t.Errorf("left after deleting everything: %+v", got)
-	}
-	if got := reopen(t, dir, state.Change{Put: sample()}); !reflect.DeepEqual(got, sample()) {
-		t.Errorf("written again, got %+v", got)
+func TestOpensEveryFormat(t *testing.T) {
+	for file, want := range map[string]state.Records{"v1.db": format1(), "v2.db": format2()} {
+		dir := t.TempDir()
+		path := filepath.Join(dir, FileName)
+		fixture, err := os.ReadFile(filepath.Join("testdata", file))
+		must(t, errors.Join(err, os.WriteFile(path, fixture, 0o600)))
+		for _, when := range []string{"first", "again"} {
+			if got := reopen(t, dir); !reflect.DeepEqual(got, want) {
+				t.Errorf("%s, opened %s: got %+v\nwant %+v", file, when, got, want)
+			}
+		}
+		if _, format, err := load(path); format != version {
+			t.Errorf("%s now has format %d (%v)", file, format, err)
+		}
+		if got := reopen(t, dir, state.Change{Delete: want}); !(state.Change{Put: got}).Empty() {
+			t.Errorf("%s: left after deleting everything: %+v", file, got)
+		}
+		if got := reopen(t, dir, state.Change{Put: format2()}); !reflect.DeepEqual(got, format2()) {
+			t.Errorf("%s, written again: got %+v", file, got)
+		}
 	}
 }
 
@@ -98,7 +119,7 @@ func TestSharedDirectoryKeepsItsMode(t *testing.T) {
 
 // Whatever is done to the file, loading gives all of the state or an error.
 func TestDamageNeverGoesUnnoticed(t *testing.T) {
-	dir, records := t.TempDir(), sample()
+	dir, records := t.TempDir(), format2()
 	for i := range 200 { // Enough for branch pages.
 		lease := records.Leases[0]
 		lease.Addr = netip.MustParseAddr(fmt.Sprint("10.72.0.", 20+i))
@@ -127,7 +148,7 @@ func TestDamageNeverGoesUnnoticed(t *testing.T) {
 			file[at+random.IntN(96)] = byte(random.IntN(256))
 		}
 		must(t, os.WriteFile(path, file, 0o600))
-		switch got, err := load(path); {
+		switch got, _, err := load(path); {
 		case errors.Is(err, errDamaged), err != nil && strings.Contains(err.Error(), "has format"):
 			noticed++
 		case err != nil || !reflect.DeepEqual(got, want):

@@ -3,6 +3,7 @@ package text
 
 import (
 	"fmt"
+	"regexp"
 	"strconv"
 	"strings"
 	"unicode"
@@ -35,6 +36,14 @@ func Quote(s string) string {
 		return fmt.Sprintf("%.*q...", limit, s)
 	}
 	return strconv.Quote(s)
+}
+
+// ShellWord quotes a name for a command that someone will paste.
+func ShellWord(s string) string {
+	if regexp.MustCompile(`^\w[\w.:/@-]*$`).MatchString(s) {
+		return s
+	}
+	return "'" + strings.ReplaceAll(s, "'", `'\''`) + "'"
 }
 
 // Count returns "1 block" or "2 blocks".

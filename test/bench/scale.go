@@ -34,12 +34,12 @@ func (b bench) loaded(networks, leases int) (*lab.Host, *lab.Plugin) {
 	// Leases go in by the thousand, since each request would wait for the disk.
 	s, _, err := store.Open(h.StateDir())
 	lab.Must(b, err)
-	id, _ := state.ParseGrantID(leasePool)
+	id, _ := state.ParsePoolID(leasePool)
 	for addr := id.Subnet.Addr(); leases > 0; {
 		var change state.Change
 		for ; leases > 0 && len(change.Put.Leases) < 1000; leases-- {
 			addr = addr.Next()
-			change.Put.Leases = append(change.Put.Leases, state.Lease{Addr: addr, Grant: id, Held: true, Since: time.Now()})
+			change.Put.Leases = append(change.Put.Leases, state.Lease{Addr: addr, Pool: id, Held: true, Since: time.Now()})
 		}
 		lab.Must(b, s.Commit(change))
 	}

@@ -39,10 +39,10 @@ func TestRepairRebuildsEveryKindOfNetwork(t *testing.T) {
 		lab.Must(t, s.Close())
 		var lines []string
 		for _, p := range records.Grants {
-			lines = append(lines, fmt.Sprintln(p.ID, p.Networks, p.Gateways, p.LAN, p.Router, p.Reserved))
+			lines = append(lines, fmt.Sprintln(p.ID, len(p.Holders), p.Gateways(), p.Tolerated, p.LAN, p.Router, p.Reserved))
 		}
 		for _, l := range records.Leases {
-			lines = append(lines, fmt.Sprintln(l.Addr, l.Grant, l.Held, l.Fixed))
+			lines = append(lines, fmt.Sprintln(l.Addr, l.Pool.GrantID, l.Use, l.Held, l.Fixed))
 		}
 		return strings.Join(lines, "")
 	}

@@ -141,7 +141,7 @@ func (tr trial) check(args ...string) string {
 func (tr trial) storeGrant() {
 	s, _, err := store.Open(tr.StateDir())
 	lab.Must(tr.t, err)
-	grant := state.Grant{ID: state.GrantID{Subnet: tr.subnet, Range: tr.subnet}, Networks: 1, LAN: tr.lan()}
+	grant := state.Grant{ID: state.GrantID{Subnet: tr.subnet, Range: tr.subnet}, Holders: make([]state.Holder, 1), LAN: tr.lan()}
 	lab.Must(tr.t, s.Commit(state.Change{Put: state.Records{Grants: []state.Grant{grant}}}))
 	lab.Must(tr.t, s.Close())
 }
@@ -157,7 +157,7 @@ func (tr trial) bringUp() {
 		}
 	}
 	tr.Env = append(tr.Env, "DOCKER_HOST="+lab.FakeEngine{Networks: []string{fmt.Sprintf(
-		`{"Id": %q, "Name": "app_default", "Driver": %q, "Scope": "local", "IPAM": {"Driver": "safe-ipam", "Options": %s, "Config": [{"Subnet": %q, "Gateway": %q}]}}`,
+		`{"Id": %q, "Name": "app_default", "Driver": %q, "Scope": "local", "EnableIPv6": true, "IPAM": {"Driver": "safe-ipam", "Options": %s, "Config": [{"Subnet": %q, "Gateway": %q}]}}`,
 		id, tr.driver(), tr.optionsJSON(), tr.subnet, gateway)}}.Start(tr.t))
 }
 
@@ -165,7 +165,9 @@ func (tr trial) bringUp() {
 func (tr trial) collisionsLogged(p *lab.Plugin) (obstacles []string) {
 	tr.AwaitSample(p.Client)
 	for _, line := range regexp.MustCompile(`network \S+ now collides.*`).FindAllString(p.Log(), -1) {
-		obstacles = append(obstacles, obstacleIn(line))
+		if !strings.Contains(line, "captures its traffic") { // That refuses no pin.
+			obstacles = append(obstacles, obstacleIn(line))
+		}
 	}
 	return obstacles
 }

@@ -27,11 +27,11 @@ type hostCase struct {
 	Options map[string]string
 	IPv6    bool
 
-	Want   netip.Prefix   // exactly this block
-	Avoid  []netip.Prefix // any block that overlaps none of these
-	Accept bool           // the pin
-	Refuse []string       // a refusal that holds all of these
-	Logged string
+	Want             netip.Prefix   // exactly this block
+	Avoid            []netip.Prefix // any block that overlaps none of these
+	Accept           bool           // the pin
+	Refuse           []string       // a refusal that holds all of these
+	Logged, Unlogged string
 }
 
 func hostCases(t *testing.T) (cases map[string]hostCase) {
@@ -111,6 +111,9 @@ func (c hostCase) run(t *testing.T) {
 	lab.Equal(t, "IPv6", block.Addr().Is6(), c.IPv6)
 	lab.Equal(t, "log lines for the grant", strings.Count(p.Log(), "subnet given out"), 1)
 	lab.Contains(t, p.Log(), block.String(), "reason=", c.Logged)
+	if c.Unlogged != "" {
+		lab.Omits(t, p.Log(), c.Unlogged)
+	}
 }
 
 // On a cluster's LAN, every other node is a next hop.

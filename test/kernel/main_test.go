@@ -29,6 +29,12 @@ func pin(t *testing.T, p *lab.Plugin, subnet string) string {
 	return id
 }
 
+// subnetOf returns the subnet that a pool's id names.
+func subnetOf(id string) string {
+	subnet, _, _ := strings.Cut(id, "#")
+	return subnet
+}
+
 func address(t *testing.T, p *lab.Plugin, id string) string {
 	t.Helper()
 	addr, err := p.RequestAddress(id, "")

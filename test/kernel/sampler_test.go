@@ -44,7 +44,7 @@ func TestVPNThatCameAndWent(t *testing.T) {
 
 	p = h.Serve()
 	lab.Equal(t, "block", next(t, p), "10.74.0.0/24")
-	lab.Must(t, p.ReleasePool(pin(t, p, "10.72.0.0/24")))
+	lab.Must(t, p.ReleasePool(pin(t, p, "10.73.0.0/24")))
 	lab.Contains(t, p.Log(), "level=warning", "the route 10.72.0.0/15 (tun0), last seen on")
 
 	for _, c := range []struct {
@@ -222,7 +222,7 @@ func TestMoreRoutesThanAreKept(t *testing.T) {
 	}
 	h.Batch(&routes)
 	p := h.Serve("POOLS=10.0.0.0/8")
-	lab.Equal(t, "block past the last route", pin(t, p, ""), "10.235.0.0/24")
+	lab.Equal(t, "block past the last route", subnetOf(pin(t, p, "")), "10.235.0.0/24")
 	_, err := p.Pin("10.234.95.0/24")
 	refused(t, err, "10.234.95.8/30")
 	pin(t, p, "10.234.95.128/25") // Between two routes.

@@ -126,7 +126,7 @@ func TestSocketOwnership(t *testing.T) {
 
 	second.Shut()
 	third.Close()
-	lab.Equal(t, "block, once the state is free", pin(t, third, ""), "10.72.1.0/24")
+	lab.Equal(t, "block, once the state is free", subnetOf(pin(t, third, "")), "10.72.1.0/24")
 	third.Shut()
 	if _, err := os.Lstat(h.Socket()); err == nil {
 		t.Error("the socket was left behind")

@@ -31,16 +31,16 @@ type ledger struct {
 func (l *ledger) add(what, pool string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	if _, twice := l.held[what]; twice {
+	if _, twice := l.held[subnetOf(what)]; twice {
 		l.t.Errorf("%s was given out twice", what)
 	}
-	l.held[what] = pool
+	l.held[subnetOf(what)] = pool
 }
 
 func (l *ledger) drop(what string) {
 	l.mu.Lock()
 	defer l.mu.Unlock()
-	delete(l.held, what)
+	delete(l.held, subnetOf(what))
 }
 
 // work makes requests until the plugin dies.
@@ -146,7 +146,7 @@ func TestDiskFullFromTheStart(t *testing.T) {
 	_, err := p.Pin("")
 	refused(t, err, "no space left on device")
 	h.Run("rm", h.StateDir()+"/filler")
-	lab.Equal(t, "block", pin(t, p, ""), "10.72.0.0/24")
+	lab.Equal(t, "block", subnetOf(pin(t, p, "")), "10.72.0.0/24")
 	lab.Omits(t, p.Log(), "damaged")
 }
 

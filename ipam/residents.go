@@ -1,0 +1,78 @@
+package ipam
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+	"time"
+
+	"safe-ipam/internal/host"
+	"safe-ipam/internal/ranges"
+	"safe-ipam/internal/state"
+)
+
+// A host may use a container as its name server or its router, and goes on naming
+// that address while the container, or its whole network, is down. Taking it for
+// another machine's would keep the container from ever coming back.
+
+// An owner says whose an address is.
+type owner int
+
+const (
+	stranger           owner = iota
+	automaticContainer       // It comes back only if the address is given out unasked.
+	fixedContainer
+)
+
+// ownerOf says whose an address is that the host relies on.
+func (a *Allocator) ownerOf(addr netip.Addr) owner {
+	p, now := ranges.Single(addr), a.cfg.Now()
+	l, recorded := a.local.leases[addr]
+	_, justLeft := a.departed[addr]
+	switch {
+	case recorded && l.use == state.UseAuxiliary:
+		return stranger
+	case l.fixed:
+		return fixedContainer
+	case recorded && !l.owner.tolerates(addr) || justLeft || a.history.has(state.MarkServing, p, now):
+		return automaticContainer
+	case a.history.has(state.MarkFixed, p, now):
+		return fixedContainer
+	}
+	return stranger
+}
+
+// tolerates reports whether the host relied on addr before the network was made.
+func (e *entry) tolerates(addr netip.Addr) bool {
+	return slices.Contains(e.Tolerated, ranges.Single(addr))
+}
+
+// residents returns the host's name servers and next hops that are containers.
+func (a *Allocator) residents(snap *host.Snapshot) []netip.Addr {
+	found := []netip.Addr{}
+	for _, o := range snap.Obstacles {
+		if (o.Kind == host.KindResolver || o.Kind.IsHop()) && a.ownerOf(o.Prefix.Addr()) != stranger {
+			found = append(found, o.Prefix.Addr())
+		}
+	}
+	return found
+}
+
+// markResidents notes those of them that no record would outlive.
+func (a *Allocator) markResidents(change *state.Change, snap *host.Snapshot) {
+	var serving []netip.Prefix
+	for _, addr := range a.residents(snap) {
+		if a.ownerOf(addr) == automaticContainer {
+			serving = append(serving, ranges.Single(addr))
+		}
+	}
+	a.history.mark(change, state.MarkServing, a.cfg.Now(), serving...)
+}
+
+// departures holds the automatic addresses that have been released, until a later
+// sample has shown whether the host relies on them.
+type departures map[netip.Addr]time.Time
+
+func (ds departures) sampled(taken time.Time) {
+	maps.DeleteFunc(ds, func(_ netip.Addr, left time.Time) bool { return left.Before(taken) })
+}
