@@ -74,8 +74,7 @@ func TestNoFalseAlarms(t *testing.T) {
 				d.Docker("rm --force web")
 				d.Docker("network rm app")
 
-				d.Network("pin", "--subnet "+c.subnet)
-				d.Docker("network rm pin")
+				d.CLI("check", "--strict", c.subnet).Expect(t, 0)
 			}
 
 			// The leftovers are still no hints after a restart, and real peers are.

@@ -30,6 +30,11 @@ func docker(t *testing.T, settings ...string) (*lab.Docker, *lab.Host) {
 	return d, router
 }
 
+// isDocker20 tells the older of the two engines that the tests are run on.
+func isDocker20(d *lab.Docker) bool {
+	return strings.HasPrefix(d.Docker("version --format {{.Server.Version}}"), "20.")
+}
+
 // reconfigure changes settings as docs/operations.md says.
 func reconfigure(d *lab.Docker, settings ...string) {
 	d.T.Helper()

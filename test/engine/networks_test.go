@@ -97,7 +97,7 @@ func TestSameAddressesAsTheBuiltInDriver(t *testing.T) {
 		}
 		builtIn, ours := run("default"), run("safe-ipam")
 		// The built-in driver of Docker 20.10 has no /31 or /32.
-		if builtIn == nil && strings.HasPrefix(d.Docker("version --format {{.Server.Version}}"), "20.") && strings.Contains(c.network, "/3") {
+		if builtIn == nil && isDocker20(d) && strings.Contains(c.network, "/3") {
 			continue
 		}
 		if len(ours) == 0 {
@@ -125,14 +125,7 @@ func TestMacvlanOnTheLAN(t *testing.T) {
 	const lan = "--driver macvlan --opt parent=eth0 --subnet 192.168.1.0/24"
 	d.TryDocker("network create --ipam-driver safe-ipam "+lan+" lan").Expect(t, 1, "network-driver=macvlan")
 
-	// On a busy host, Docker 20.10 may need a second try at this: see docs/settings.md.
-	lab.Await(t, "a network with the host's address as an auxiliary one", func() bool {
-		r := d.TryDocker("network create --ipam-driver safe-ipam " + lan + " --ipam-opt network-driver=macvlan --aux-address shim=192.168.1.223 lan")
-		if r.Status != 0 && !strings.Contains(r.Stderr, "belongs to this host") {
-			t.Fatal(r)
-		}
-		return r.Status == 0
-	})
+	d.Network("lan", lan+" --ipam-opt network-driver=macvlan --aux-address shim=192.168.1.223")
 	lab.Equal(t, "first address", d.Container("ca", "--network lan"), "192.168.1.3")
 	lab.Equal(t, "second address", d.Container("cb", "--network lan"), "192.168.1.5")
 	lab.Equal(t, "reaches the router", d.Reaches("ca", lab.RouterAddr), true)
@@ -171,7 +164,7 @@ func TestHundredNetworksAtOnce(t *testing.T) {
 func TestVPNRoutesThatTheEngineRejects(t *testing.T) {
 	d, _ := docker(t, "POOLS=10.0.0.0/8 172.22.0.0/15")
 	d.IP("route add 0.0.0.0/1 dev tun0")
-	lab.Equal(t, "block outside the route", d.Network("first", "").String(), "172.22.0.0/24")
+	lab.Equal(t, "block outside the route", d.Network("first", "").String(), "172.22.2.0/24")
 	d.Docker("network rm first")
 
 	d.IP("route add 128.0.0.0/1 dev tun0")

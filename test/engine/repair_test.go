@@ -14,14 +14,19 @@ import (
 )
 
 func TestRepairRebuildsEveryKindOfNetwork(t *testing.T) {
-	d, _ := docker(t)
-	d.IP("link set dev eth1 up")
+	d, _ := docker(t, "ALLOW_OVERLAP=10.21.0.0/16")
+	d.IP("link set dev eth1 up", "link set dev eth2 up", "link set dev eth3 up", "route add 10.20.0.0/14 via "+lab.RouterAddr)
 	const macvlan = "--driver macvlan --ipam-opt network-driver=macvlan --subnet 192.168.1.0/24 "
 	for name, flags := range map[string]string{
 		"automatic": "--ipv6",
 		"anysize":   "--subnet 0.0.0.0/26",
 		"ranged":    "--subnet 10.9.0.0/16 --ip-range 10.9.5.0/24 --gateway 10.9.0.254 --aux-address a=10.9.5.1",
 		"named":     "--subnet 10.8.0.0/24 --opt com.docker.network.bridge.name=mine",
+		"isolated":  "--subnet 10.6.0.0/24 " + addressless(d),
+		"no-ipv6":   "--subnet 10.5.0.0/24 --subnet fd05::/64",
+		"allowed":   "--subnet 10.20.0.0/24 --ipam-opt allow-overlap=true",
+		"setting":   "--subnet 10.21.0.0/24",
+		"gateless":  "--driver macvlan --opt parent=eth2 --subnet 10.4.0.0/24",
 		"lan0":      macvlan + "--opt parent=eth0 --gateway 192.168.1.1",
 		"lan1":      macvlan + "--opt parent=eth1 --gateway 192.168.1.1",
 	} {
@@ -29,6 +34,8 @@ func TestRepairRebuildsEveryKindOfNetwork(t *testing.T) {
 		d.Container(name, "--network "+name)
 	}
 	d.Network("empty", "--subnet 0.0.0.0/27")
+	d.Network("empty-isolated", "--subnet 10.3.0.0/24 "+addressless(d))
+	d.Network("empty-gateless", "--driver macvlan --opt parent=eth3 --subnet 10.2.0.0/24")
 	d.Docker("network create --config-only --ipam-driver safe-ipam --subnet 10.7.0.0/24 config")
 	d.CLI("repair").Expect(t, 0, "nothing to change")
 
@@ -52,6 +59,8 @@ func TestRepairRebuildsEveryKindOfNetwork(t *testing.T) {
 	d.CLI("repair", "--dry-run").Expect(t, 0, "would restore pool")
 	lab.Equal(t, "held after a dry run", given(d), "")
 	d.CLI("repair").Expect(t, 0, "restore pool")
+	d.AwaitSample(d.Client())
+	lab.Omits(t, d.Daemon.Log(), "collides")
 	lab.Equal(t, "records", records(), before)
 }
 
