@@ -43,8 +43,7 @@ func lanFixture(t *testing.T) *fixture {
 
 func TestLANNetworksShareOnlyTheGateway(t *testing.T) {
 	f := lanFixture(t)
-	const lan = "network-driver=macvlan"
-	whole, half := f.expect("192.168.1.0/24", "192.168.1.0/24", lan).ID, f.expect("192.168.1.0/24,192.168.1.0/25", "192.168.1.0/24,192.168.1.0/25", lan).ID
+	whole, half := f.expect("192.168.1.0/24", "192.168.1.0/24", onLAN).ID, f.expect("192.168.1.0/24,192.168.1.0/25", "192.168.1.0/24,192.168.1.0/25", onLAN).ID
 	f.expectAddress("192.168.1.254", AddressRequest{Pool: whole, Gateway: true})
 	f.expectAddress("192.168.1.254", AddressRequest{Pool: half, Gateway: true})
 	f.expectAddress("192.168.1.3", AddressRequest{Pool: whole})

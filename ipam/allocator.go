@@ -78,7 +78,7 @@ func (a *Allocator) apply(change state.Change) {
 	a.local.apply(change)
 	update(a.hints, change.Delete.Hints, change.Put.Hints, func(h state.Hint) netip.Prefix { return h.Prefix })
 	update(a.keys, change.Delete.Keys, change.Put.Keys, nameOf)
-	update(a.history, change.Delete.Marks, change.Put.Marks, keyOf)
+	update(a.history, change.Delete.History, change.Put.History, keyOf)
 }
 
 func update[K comparable, V any](records map[K]V, deleted, put []V, key func(V) K) {

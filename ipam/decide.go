@@ -111,11 +111,12 @@ func (d decider) judge(n Network, subnet netip.Prefix) []Conflict {
 }
 
 func (d decider) pin(n Network, id state.GrantID) (Grant, *refusal) {
+	n.Range = id.Range
 	conflicts := d.judge(n, id.Subnet)
 	if i := slices.IndexFunc(conflicts, func(c Conflict) bool { return !c.Lifted }); i >= 0 {
 		return Grant{}, &refusal{
 			Conflict: conflicts[i], inWay: inWay(conflicts), setAside: d.setAside,
-			isLinkSubnet: !n.OnLAN() && slices.ContainsFunc(d.Addresses, func(own host.Address) bool { return own.Subnet == id.Subnet && !own.Container }),
+			mayBeLAN: !n.OnLAN() && d.looksLikeLAN(id, conflicts[i]),
 		}
 	}
 	grant := Grant{ID: state.PoolID{GrantID: id}, Reason: "pinned, and clear of every obstacle", Warnings: warnings(conflicts), conflicts: conflicts}
@@ -125,6 +126,14 @@ func (d decider) pin(n Network, id state.GrantID) (Grant, *refusal) {
 		grant.Reason = "pinned, with overlap allowed"
 	}
 	return grant, nil
+}
+
+// looksLikeLAN reports whether a refused pin is exactly the subnet of one of the
+// host's links, or of a network on a LAN, or splits that of a bridge.
+func (d decider) looksLikeLAN(id state.GrantID, c Conflict) bool {
+	return c.Code == api.SubnetTaken && c.Lift == LiftLAN && c.With.Prefix == id.Subnet || slices.ContainsFunc(d.Addresses, func(own host.Address) bool {
+		return own.Subnet == id.Subnet && (!own.Container || id.Range != id.Subnet)
+	})
 }
 
 // whole returns the id of a subnet with no narrower address range.

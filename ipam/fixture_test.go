@@ -31,7 +31,7 @@ type fixture struct {
 	meta   *state.Meta
 	stored map[state.GrantID]state.Grant
 	leased map[netip.Addr]state.Lease
-	marks  history
+	past   history
 }
 
 var errFull = errors.New("the disk is full")
@@ -39,7 +39,7 @@ var errFull = errors.New("the disk is full")
 func newFixture(t tb, raw settings.Raw) *fixture {
 	f := &fixture{
 		t: t, now: time.Date(2026, 12, 1, 0, 0, 0, 0, time.UTC),
-		stored: map[state.GrantID]state.Grant{}, leased: map[netip.Addr]state.Lease{}, marks: history{},
+		stored: map[state.GrantID]state.Grant{}, leased: map[netip.Addr]state.Lease{}, past: history{},
 	}
 	f.Allocator = &Allocator{cfg: Config{Boot: 1, Now: func() time.Time { return f.now }, Commit: f.write}}
 	f.restart()
@@ -74,18 +74,18 @@ func (f *fixture) write(change state.Change) error {
 			f.t.Fatalf("the lease of %s is stored without its grant", l.Addr)
 		}
 	}
-	update(f.marks, change.Delete.Marks, change.Put.Marks, keyOf)
+	update(f.past, change.Delete.History, change.Put.History, keyOf)
 	if change.Put.Meta != nil {
 		f.meta = change.Put.Meta
 	}
 	return nil
 }
 
-// restart keeps grants, leases and marks, as far as they were written.
+// restart keeps grants, leases and history, as far as they were written.
 func (f *fixture) restart() {
 	var err error
 	f.Allocator, err = New(f.cfg, state.Records{
-		Meta: f.meta, Grants: slices.Collect(maps.Values(f.stored)), Leases: slices.Collect(maps.Values(f.leased)), Marks: slices.Collect(maps.Values(f.marks)),
+		Meta: f.meta, Grants: slices.Collect(maps.Values(f.stored)), Leases: slices.Collect(maps.Values(f.leased)), History: slices.Collect(maps.Values(f.past)),
 	})
 	f.must(err)
 }

@@ -34,7 +34,7 @@ func (a *Allocator) RequestPool(req Request, snap *host.Snapshot) (Grant, error)
 	}
 	pinned := req.pin.Subnet.IsValid()
 	if (pinned || subnet == req.prefer) && slices.ContainsFunc(snap.Settings.Bases(), subnet.Overlaps) {
-		a.history.mark(&change, state.MarkPinned, now, subnet)
+		a.history.add(&change, state.WasPinned, now, subnet)
 	}
 	change.Put.Grants = []state.Grant{record}
 	if err := a.commit(change); err != nil {
@@ -96,9 +96,9 @@ func (a *Allocator) ReleasePool(id state.PoolID, addrs []host.LinkAddress) (know
 			fixed = append(fixed, ranges.Single(l.Addr))
 		}
 	}
-	a.history.mark(&change, state.MarkFixed, now, fixed...)
+	a.history.add(&change, state.WasFixed, now, fixed...)
 	if a.Unused(id) {
-		a.markReturned(&change, e, addrs)
+		a.noteReturned(&change, e, addrs)
 	}
 	return true, a.commit(change)
 }

@@ -18,6 +18,8 @@ import (
 // only asked for.
 type Network struct {
 	Subnets []netip.Prefix
+	// Range is where its addresses come from, if that is known.
+	Range netip.Prefix
 	// Driver is the network driver. Where it is not known, the option
 	// network-driver stands in for it.
 	Driver string
@@ -117,6 +119,7 @@ func (n Network) judge(subnet netip.Prefix, v View) (conflicts []Conflict) {
 	for _, g := range v.Grants {
 		switch with := (host.Obstacle{Prefix: g.ID.Subnet}); {
 		case !subnet.Overlaps(with.Prefix) || slices.Contains(n.Current, with.Prefix):
+		case !g.LAN && n.splits(subnet, g.ID):
 		case !g.LAN:
 			found(api.SubnetTaken, with, LiftNone)
 		case !lan:
@@ -157,6 +160,13 @@ func (n Network) judge(subnet netip.Prefix, v View) (conflicts []Conflict) {
 		found(api.SubnetPublic, host.Obstacle{Prefix: subnet}, LiftUnneeded)
 	}
 	return conflicts
+}
+
+// splits reports whether the network takes a part of a granted subnet, as the
+// built-in driver allows. No address is given twice, and the engine itself keeps
+// two bridges apart.
+func (n Network) splits(subnet netip.Prefix, granted state.GrantID) bool {
+	return subnet == granted.Subnet && n.Range.IsValid() && n.Range != subnet && n.Range != granted.Range
 }
 
 func (n Network) bridges(v View) []string {

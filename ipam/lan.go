@@ -24,7 +24,7 @@ func (a *Allocator) viewLAN(subnet netip.Prefix, snap *host.Snapshot) (v lanView
 			continue
 		}
 		v.hops = append(v.hops, o.Prefix.Addr())
-		if a.ownerOf(o.Prefix.Addr()) == stranger && (!v.router.IsValid() || o.Kind == host.KindGateway && o.Table == host.TableMain) {
+		if a.occupantOf(o.Prefix.Addr()) == stranger && (!v.router.IsValid() || o.Kind == host.KindGateway && o.Table == host.TableMain) {
 			v.router = o.Prefix.Addr()
 		}
 	}
@@ -44,11 +44,11 @@ func (a *Allocator) withNeighbours(record state.Grant, snap *host.Snapshot) (_ s
 		return record, false
 	}
 	v := a.viewLAN(record.ID.Subnet, snap)
-	if v.router != record.Router && (v.router.IsValid() || a.ownerOf(record.Router) != stranger) {
+	if v.router != record.Router && (v.router.IsValid() || a.occupantOf(record.Router) != stranger) {
 		record.Router, changed = v.router, true
 	}
 	comesBack := func(addr netip.Addr) bool {
-		return a.ownerOf(addr) == automaticContainer && !slices.Contains(v.own, addr)
+		return a.occupantOf(addr) == automaticContainer && !slices.Contains(v.own, addr)
 	}
 	current, known := slices.DeleteFunc(slices.Concat(v.own, v.hops), comesBack), addrSet(record.Reserved)
 	if slices.ContainsFunc(current, func(addr netip.Addr) bool { return !known.Contains(addr) }) || slices.ContainsFunc(record.Reserved, comesBack) {
@@ -88,7 +88,7 @@ func (a *Allocator) neighbourly(e *entry, addr netip.Addr) string {
 	switch {
 	case slices.Contains(e.lan.own, addr):
 		return "belongs to this host, and is never given to a container; choose another"
-	case slices.Contains(e.Reserved, addr) && (unseen || addr == e.Router || slices.Contains(e.lan.hops, addr)) && a.ownerOf(addr) == stranger:
+	case slices.Contains(e.Reserved, addr) && (unseen || addr == e.Router || slices.Contains(e.lan.hops, addr)) && a.occupantOf(addr) == stranger:
 		return "belongs to this host or to a router on its LAN; choose another, or if this container is to be that router, start it before you add the route"
 	}
 	return ""

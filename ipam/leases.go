@@ -33,11 +33,12 @@ func (a *Allocator) ReleaseAddress(id state.PoolID, addr netip.Addr) (known bool
 	case l.owner == e && l.held && l.use != state.UseDoubled && (l.tag == id.Tag || l.tag == 0 && i >= 0):
 		vacate(&change, l.record(addr))
 		e.settle(&change, i)
-		if !l.fixed && !e.tolerates(addr) {
-			a.departed[addr] = now
-		}
 	default:
 		return false, nil
+	}
+	// A bridge's gateway is the host itself, which may well be its own name server.
+	if !l.fixed && !e.tolerates(addr) && (!gateway || !e.LAN) {
+		a.departed[addr] = now
 	}
 	return true, a.commit(change)
 }

@@ -75,7 +75,7 @@ func (a *Allocator) Observe(snap *host.Snapshot) error {
 	change := a.hints.remember(seen, a.cfg.Now(), snap.Settings, func(h state.Hint) bool {
 		return bridges[h.Link] || copies[h.Prefix] || h.Prefix.IsSingleIP() && slices.Contains(residents, h.Prefix.Addr())
 	})
-	a.markResidents(&change, snap)
+	a.noteResidents(&change, snap)
 
 	for _, e := range a.local.grants {
 		if e.LAN {

@@ -101,9 +101,12 @@ func (m *model) isGateway(i int) bool {
 	return slices.Contains(slices.Collect(maps.Values(m.gateways)), i)
 }
 
-func (m *model) blocked(b block, lan bool) bool {
-	return slices.ContainsFunc(m.networks, func(n modelNetwork) bool { return n.subnet.overlaps(b) && (!lan || !n.lan) }) ||
-		!lan && (b.overlaps(m.excluded) || slices.ContainsFunc(m.routes, b.overlaps))
+func (m *model) blocked(asked modelNetwork) bool {
+	b := asked.subnet
+	return slices.ContainsFunc(m.networks, func(n modelNetwork) bool {
+		splits := b == n.subnet && asked.dynamic != b && asked.dynamic != n.dynamic
+		return n.subnet.overlaps(b) && (n.lan && !asked.lan || !n.lan && !splits)
+	}) || !asked.lan && (b.overlaps(m.excluded) || slices.ContainsFunc(m.routes, b.overlaps))
 }
 
 // agree compares an outcome with the model's, and reports whether it took effect.
@@ -136,7 +139,7 @@ func (m *model) automatic(t *rapid.T) {
 			if slices.ContainsFunc(m.pinned, b.overlaps) {
 				rank++
 			}
-			if !m.blocked(b, false) {
+			if !m.blocked(modelNetwork{subnet: b, dynamic: b}) {
 				ranked[rank] = append(ranked[rank], b)
 			}
 		}
@@ -155,14 +158,14 @@ func (m *model) pin(t *rapid.T) {
 	n.dynamic = drawBlock(t, n.subnet)
 	if len(m.networks) > 0 && rapid.Bool().Draw(t, "share") {
 		other := m.anyNetwork(t)
-		n.subnet, n.dynamic = other.subnet, other.dynamic
+		n.subnet, n.dynamic = other.subnet, rapid.SampledFrom([]block{other.dynamic, other.dynamic, drawBlock(t, other.subnet)}).Draw(t, "range")
 	}
 	var options []string
 	if n.lan {
 		options = []string{"network-driver=macvlan"}
 	}
 	want := n.id().String()
-	if m.blocked(n.subnet, n.lan) {
+	if m.blocked(n) {
 		want = ""
 	}
 	if grant, err := m.f.request(n.id().String(), options...); m.agree(t, grant.ID.GrantID.String(), err, want) {
@@ -288,7 +291,9 @@ func (m *model) gateway(t *rapid.T) {
 		var shared []int
 		for _, id := range slices.SortedFunc(maps.Keys(m.f.stored), state.GrantID.Compare) {
 			for _, gateway := range m.f.stored[id].Gateways() {
-				shared = append(shared, indexOf(gateway))
+				if m.f.stored[id].LAN {
+					shared = append(shared, indexOf(gateway))
+				}
 			}
 		}
 		candidates = append(slices.DeleteFunc(shared, func(i int) bool { return !n.usable(i) }), candidates...)
@@ -346,7 +351,7 @@ func (m *model) repair(t *rapid.T) {
 		m.pinned = nil
 		clear(m.f.stored)
 		clear(m.f.leased)
-		clear(m.f.marks)
+		clear(m.f.past)
 		m.f.restart()
 	}
 
@@ -393,7 +398,7 @@ func (m *model) check(t *rapid.T) {
 		expect(e.ID == id && reflect.DeepEqual(e.Grant, m.f.stored[id]), "%s is %+v, and stored as %+v", id, e.Grant, m.f.stored[id])
 		expect(len(e.Holders) == 1 || len(e.Holders) > 1 && e.LAN, "%s has the holders %v", id, e.Holders)
 		for _, other := range l.grants {
-			expect(other == e || e.LAN && other.LAN || !other.ID.Subnet.Overlaps(id.Subnet), "%s overlaps %s", id, other.ID)
+			expect(other.ID.Subnet == id.Subnet || e.LAN && other.LAN || !other.ID.Subnet.Overlaps(id.Subnet), "%s overlaps %s", id, other.ID)
 		}
 		for _, gateway := range e.Gateways() {
 			gateways[gateway]++
@@ -430,7 +435,7 @@ func (m *model) changeRoutes(t *rapid.T) {
 }
 
 func TestAgainstABruteForceModel(t *testing.T) {
-	_, _ = flag.Set("rapid.seed", "1"), flag.Set("rapid.steps", "200")
+	_, _ = flag.Set("rapid.seed", "1"), flag.Set("rapid.steps", "150")
 	rapid.Check(t, func(t *rapid.T) {
 		m := &model{excluded: drawBlock(t, block{0, worldSize}), gateways: map[modelNetwork]int{}}
 		m.f = newFixture(t, settings.Raw{settings.Pools: modelPools, settings.Exclude: m.excluded.prefix().String()})

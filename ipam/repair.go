@@ -235,7 +235,9 @@ func (r *repair) restoreLeases(id state.GrantID) {
 		case !record.Held && (recorded || len(users) > 0 || r.held.gateways[addr] > 0):
 			continue
 		case !record.Held:
-			r.step(api.Restore, id.Subnet, addr, "a stopped container of "+c.networks()+" asks for it")
+			if r.held.grants[id] == nil { // Otherwise nothing is lost: the container has never run.
+				r.step(api.Restore, id.Subnet, addr, "a stopped container of "+c.networks()+" asks for it")
+			}
 		case len(users) > 1:
 			r.step(api.Keep, id.Subnet, addr, fmt.Sprintf("it is in use twice, on %s; restart one of those containers, or give it another address, and repair again", networkNames(users)))
 			if record.Use = state.UseDoubled; l.use == record.Use {

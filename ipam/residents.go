@@ -15,17 +15,17 @@ import (
 // that address while the container, or its whole network, is down. Taking it for
 // another machine's would keep the container from ever coming back.
 
-// An owner says whose an address is.
-type owner int
+// An occupant is what has an address.
+type occupant int
 
 const (
-	stranger           owner = iota
-	automaticContainer       // It comes back only if the address is given out unasked.
+	stranger           occupant = iota
+	automaticContainer          // It comes back only if the address is given out unasked.
 	fixedContainer
 )
 
-// ownerOf says whose an address is that the host relies on.
-func (a *Allocator) ownerOf(addr netip.Addr) owner {
+// occupantOf says whose an address is that the host relies on.
+func (a *Allocator) occupantOf(addr netip.Addr) occupant {
 	p, now := ranges.Single(addr), a.cfg.Now()
 	l, recorded := a.local.leases[addr]
 	_, justLeft := a.departed[addr]
@@ -34,9 +34,9 @@ func (a *Allocator) ownerOf(addr netip.Addr) owner {
 		return stranger
 	case l.fixed:
 		return fixedContainer
-	case recorded && !l.owner.tolerates(addr) || justLeft || a.history.has(state.MarkServing, p, now):
+	case recorded && !l.owner.tolerates(addr) || justLeft || a.history.has(state.WasServing, p, now):
 		return automaticContainer
-	case a.history.has(state.MarkFixed, p, now):
+	case a.history.has(state.WasFixed, p, now):
 		return fixedContainer
 	}
 	return stranger
@@ -51,22 +51,22 @@ func (e *entry) tolerates(addr netip.Addr) bool {
 func (a *Allocator) residents(snap *host.Snapshot) []netip.Addr {
 	found := []netip.Addr{}
 	for _, o := range snap.Obstacles {
-		if (o.Kind == host.KindResolver || o.Kind.IsHop()) && a.ownerOf(o.Prefix.Addr()) != stranger {
+		if (o.Kind == host.KindResolver || o.Kind.IsHop()) && a.occupantOf(o.Prefix.Addr()) != stranger {
 			found = append(found, o.Prefix.Addr())
 		}
 	}
 	return found
 }
 
-// markResidents notes those of them that no record would outlive.
-func (a *Allocator) markResidents(change *state.Change, snap *host.Snapshot) {
+// noteResidents notes those of them that no record would outlive.
+func (a *Allocator) noteResidents(change *state.Change, snap *host.Snapshot) {
 	var serving []netip.Prefix
 	for _, addr := range a.residents(snap) {
-		if a.ownerOf(addr) == automaticContainer {
+		if a.occupantOf(addr) == automaticContainer {
 			serving = append(serving, ranges.Single(addr))
 		}
 	}
-	a.history.mark(change, state.MarkServing, a.cfg.Now(), serving...)
+	a.history.add(change, state.WasServing, a.cfg.Now(), serving...)
 }
 
 // departures holds the automatic addresses that have been released, until a later

@@ -20,9 +20,9 @@ func (a *Allocator) Unused(id state.PoolID) bool {
 	return e != nil && e.unused && !e.contested
 }
 
-// markReturned notes a block that never got a bridge. The engine releases a subnet
+// noteReturned notes a block that never got a bridge. The engine releases a subnet
 // before it removes the bridge, so that of a network that did exist is in addrs.
-func (a *Allocator) markReturned(change *state.Change, e *entry, addrs []host.LinkAddress) {
+func (a *Allocator) noteReturned(change *state.Change, e *entry, addrs []host.LinkAddress) {
 	block := e.ID.Subnet
 	if slices.ContainsFunc(addrs, func(own host.LinkAddress) bool { return own.Subnet == block }) {
 		return
@@ -35,16 +35,16 @@ func (a *Allocator) markReturned(change *state.Change, e *entry, addrs []host.Li
 	for suspect != block && !clear(suspect) {
 		suspect = ranges.Widen(block, suspect.Bits()+1)
 	}
-	a.history.mark(change, state.MarkReturned, a.cfg.Now(), block)
-	a.history.mark(change, state.MarkSuspect, a.cfg.Now(), suspect)
+	a.history.add(change, state.WasReturned, a.cfg.Now(), block)
+	a.history.add(change, state.WasSuspect, a.cfg.Now(), suspect)
 }
 
 // returned gives the blocks that came back unused. While the host has a bridge
 // that could be the cause, it also gives the ranges that this may hold.
 func (d decider) returned(v6 bool) (blocks, suspects *ranges.Set) {
-	blocks, suspects = ranges.Of(d.history.marked(state.MarkReturned, d.now)...), &ranges.Set{}
-	if marked := d.history.marked(state.MarkSuspect, d.now); len(marked) > 0 && d.BareBridges(v6) > 0 {
-		suspects = ranges.Of(marked...)
+	blocks, suspects = ranges.Of(d.history.ranges(state.WasReturned, d.now)...), &ranges.Set{}
+	if noted := d.history.ranges(state.WasSuspect, d.now); len(noted) > 0 && d.BareBridges(v6) > 0 {
+		suspects = ranges.Of(noted...)
 	}
 	return blocks, suspects
 }
@@ -52,5 +52,5 @@ func (d decider) returned(v6 bool) (blocks, suspects *ranges.Set) {
 // likelyTaken reports whether the engine would reject a subnet again. A network
 // that wants this very subnet tries again unless it is.
 func (d decider) likelyTaken(subnet netip.Prefix) bool {
-	return d.history.has(state.MarkReturned, subnet, d.now) && d.BareBridges(subnet.Addr().Is6()) > 0
+	return d.history.has(state.WasReturned, subnet, d.now) && d.BareBridges(subnet.Addr().Is6()) > 0
 }

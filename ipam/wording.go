@@ -16,11 +16,11 @@ const repairCommand = "run 'safe-ipam repair'"
 
 // A refusal is the error for a pin with a conflict that is not lifted.
 type refusal struct {
-	Conflict                     // the gravest such conflict
-	inWay        []host.Obstacle // all that allow-overlap would lift
-	setAside     string          // see state.Meta
-	free         netip.Prefix    // a subnet to use instead, if there is one
-	isLinkSubnet bool            // the pin is exactly the subnet of one of the host's links
+	Conflict                 // the gravest such conflict
+	inWay    []host.Obstacle // all that allow-overlap would lift
+	setAside string          // see state.Meta
+	free     netip.Prefix    // a subnet to use instead, if there is one
+	mayBeLAN bool            // see looksLikeLAN
 }
 
 // Error is one line that says what to do.
@@ -35,7 +35,7 @@ func (r *refusal) Error() string {
 	if advice != "" {
 		line += "; " + advice
 	}
-	if r.isLinkSubnet {
+	if r.mayBeLAN {
 		line += "; a macvlan or ipvlan network on this subnet needs the IPAM option network-driver=macvlan or ipvlan"
 	}
 	return line

@@ -96,6 +96,11 @@ func (r *Report) add(n Network, pin api.Pin, verdict api.Verdict) {
 		return
 	}
 	judged, network := Judged{n.File, n.Key, verdict.Subnet, verdict.Accepted}, ipam.Network{Subnets: []netip.Prefix{verdict.Subnet}, Options: pin.Options}
+	within, _ := netip.ParsePrefix(pin.Range)
+	id, _ := state.NewGrantID(verdict.Subnet, within)
+	if (ipam.Network{Driver: n.Driver}).OnLAN() { // The engine lets no two bridges split a subnet.
+		network.Range = id.Range
+	}
 	if earlier, taken := r.takenBy(network); taken {
 		other := earlier.Subnet.String()
 		if earlier.Network != "" {
@@ -105,7 +110,7 @@ func (r *Report) add(n Network, pin api.Pin, verdict api.Verdict) {
 		judged.Accepted = false
 	}
 	r.Subnets = append(r.Subnets, judged)
-	r.grants = append(r.grants, state.Grant{ID: state.GrantID{Subnet: judged.Subnet}, LAN: network.OnLAN()})
+	r.grants = append(r.grants, state.Grant{ID: state.GrantID{Subnet: judged.Subnet, Range: id.Range}, LAN: network.OnLAN()})
 }
 
 // takenBy returns an earlier pin that would be in the network's way once granted.

@@ -90,6 +90,8 @@ func TestCheck(t *testing.T) {
 		"two-pins":            {pinned("a", "10.1.0.0/24", "") + pinned("b", "10.1.0.0/16", ""), "pins-overlap b"},
 		"two-on-a-lan":        {pinned("a", "192.168.1.0/24", "driver: macvlan,") + pinned("b", "192.168.1.0/24", "driver: ipvlan,"), ""},
 		"lan-and-bridge":      {pinned("a", "10.1.0.0/24", "driver: macvlan,") + pinned("b", "10.1.0.0/24", ""), "pins-overlap b"},
+		"split-by-a-macvlan":  {pinned("a", "10.1.0.0/24", "") + "  b: {driver: macvlan, ipam: {config: [{subnet: 10.1.0.0/24, ip_range: 10.1.0.0/25}]}}", ""},
+		"split-by-a-bridge":   {pinned("a", "10.1.0.0/24", "") + "  b: {ipam: {config: [{subnet: 10.1.0.0/24, ip_range: 10.1.0.0/25}]}}", "pins-overlap b"},
 		"plugin-is-not-told":  {"  a: {driver: macvlan, ipam: {driver: safe-ipam, config: [{subnet: 192.168.1.0/24}]}}", "pin-refused a"},
 		"its-own-containers":  {pinned("up", "172.20.0.0/24", "") + dns, ""},
 		"a-foreign-resolver":  {pinned("up", "172.20.0.0/24", ""), "pin-refused up"},

@@ -130,3 +130,34 @@ func TestAHugeTableIsKeptWithinBounds(t *testing.T) {
 		t.Errorf("in the pin's way: %q", got)
 	}
 }
+
+func TestNoFloodHidesAnotherSortOfObstacle(t *testing.T) {
+	const flood = 2 * maxInAreas
+	pin := prefix("198.51.0.0/16")
+	focus := everything()
+	focus.Subnets = []netip.Prefix{pin}
+	for i := range 100 {
+		focus.Tolerated = append(focus.Tolerated, prefix(fmt.Sprintf("198.51.%d.0/24", i)))
+	}
+	r := lan(focus, Link{Index: 10, Name: "br-app", Bridge: true})
+	for _, p := range focus.Tolerated {
+		r.Route(via(p.String(), "", tun0))
+	}
+	for i := range flood {
+		r.Route(via(fmt.Sprintf("10.0.%d.%d/32", i>>8, i&255), "", tun0))
+		r.Route(via(fmt.Sprintf("198.51.%d.%d/32", 100+i>>8, i&255), "", 10))
+	}
+	r.Route(via("10.72.9.0/24", "", tun0))
+	r.Route(via("198.51.255.0/24", "", tun0))
+	r.Route(via("203.0.113.0/24", "192.168.1.7", eth0))
+
+	snap := snapshot(r)
+	for _, want := range []string{"10.72.9.0/24", "198.51.255.0/24", "192.168.1.7/32"} {
+		if !slices.Contains(Prefixes(snap.Obstacles), prefix(want)) {
+			t.Errorf("%s is missing", want)
+		}
+	}
+	if len(snap.Obstacles) > maxInAreas+200 {
+		t.Errorf("%d obstacles", len(snap.Obstacles))
+	}
+}

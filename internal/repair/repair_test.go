@@ -62,6 +62,8 @@ func run(ctx context.Context, t *testing.T, p *recorder, dryRun bool, leadHere .
 			network("tagged", "local", "safe-ipam:v1", "10.2.0.0/24", ""),
 			network("builtin", "local", "default", "10.3.0.0/24", ""),
 			network("foreign", "local", "infoblox", "10.4.0.0/24", ""),
+			network("scoped", "swarm", "safe-ipam:v1", "10.6.0.0/24", `, "ConfigFrom": {"Network": "config"}`),
+			network("no-ipv6", "local", "safe-ipam", "fd07::/64", ""),
 			network("overlay", "swarm", "safe-ipam:v1", "10.5.0.0/24", ""),
 		},
 		Containers: []string{`{"NetworkSettings": {"Networks": {"bare": {"IPAMConfig": {"IPv4Address": "10.1.0.9"}}}}}`},
@@ -83,9 +85,9 @@ func run(ctx context.Context, t *testing.T, p *recorder, dryRun bool, leadHere .
 
 func TestOnlyProvenDriversCount(t *testing.T) {
 	for want, leadHere := range map[string][]string{
-		"bare [10.1.0.2] [10.1.0.9], tagged [] [], unsure [10.4.0.0/24]": {"safe-ipam", "safe-ipam:v1"},
-		"bare [10.1.0.2] [10.1.0.9], unsure [10.4.0.0/24 10.2.0.0/24]":   {"safe-ipam"},
-		"tagged [] [], unsure [10.1.0.0/24 10.4.0.0/24]":                 {"safe-ipam:v1"},
+		"bare [10.1.0.2] [10.1.0.9], scoped [] [], tagged [] [], unsure [10.4.0.0/24]": {"safe-ipam", "safe-ipam:v1"},
+		"bare [10.1.0.2] [10.1.0.9], unsure [10.4.0.0/24 10.6.0.0/24 10.2.0.0/24]":     {"safe-ipam"},
+		"scoped [] [], tagged [] [], unsure [10.1.0.0/24 10.4.0.0/24]":                 {"safe-ipam:v1"},
 	} {
 		p := &recorder{}
 		lab.Must(t, run(t.Context(), t, p, false, leadHere...))

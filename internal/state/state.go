@@ -106,23 +106,23 @@ func (h Hint) Obstacle() host.Obstacle {
 	return host.Obstacle{Prefix: h.Prefix, Kind: h.Kind, Link: h.Link, Seen: h.Seen}
 }
 
-// A MarkKind says what happened to a range.
-type MarkKind string
+// A PrecedentKind says what happened to a range.
+type PrecedentKind string
 
-// The kinds of mark.
+// The kinds of precedent.
 const (
-	MarkPinned   MarkKind = "pinned"   // a network asked for this subnet by value
-	MarkReturned MarkKind = "returned" // the engine gave this block back unused
-	MarkSuspect  MarkKind = "suspect"  // what made it do so may be as wide as this
-	MarkFixed    MarkKind = "fixed"    // a network that is gone had this fixed address
-	MarkServing  MarkKind = "serving"  // a container here was the host's next hop or name server
+	WasPinned   PrecedentKind = "pinned"   // a network asked for this subnet by value
+	WasReturned PrecedentKind = "returned" // the engine gave this block back unused
+	WasSuspect  PrecedentKind = "suspect"  // what made it do so may be as wide as this
+	WasFixed    PrecedentKind = "fixed"    // a network that is gone had this fixed address
+	WasServing  PrecedentKind = "serving"  // a container here was the host's next hop or name server
 )
 
-// A Mark is a lesson from the past of this host's own networks.
-type Mark struct {
-	Kind   MarkKind     `json:"kind"`
-	Prefix netip.Prefix `json:"prefix"`
-	Time   time.Time    `json:"time"`
+// A Precedent is a fact from the past of this host's own networks.
+type Precedent struct {
+	Kind   PrecedentKind `json:"kind"`
+	Prefix netip.Prefix  `json:"prefix"`
+	Time   time.Time     `json:"time"`
 }
 
 // Meta holds what exists once.
@@ -141,12 +141,12 @@ type Meta struct {
 
 // Records is the whole state, or any part of it.
 type Records struct {
-	Meta   *Meta
-	Grants []Grant
-	Leases []Lease
-	Keys   []Key
-	Hints  []Hint
-	Marks  []Mark
+	Meta    *Meta
+	Grants  []Grant
+	Leases  []Lease
+	Keys    []Key
+	Hints   []Hint
+	History []Precedent
 }
 
 // A Change is applied whole or not at all, deletions first.
@@ -160,5 +160,5 @@ func (c Change) Empty() bool {
 }
 
 func (r Records) empty() bool {
-	return r.Meta == nil && len(r.Grants)+len(r.Leases)+len(r.Keys)+len(r.Hints)+len(r.Marks) == 0
+	return r.Meta == nil && len(r.Grants)+len(r.Leases)+len(r.Keys)+len(r.Hints)+len(r.History) == 0
 }

@@ -21,12 +21,12 @@ const version = 2
 
 // Buckets, and the keys of the meta bucket.
 const (
-	metaBucket   = "meta"
-	grantBucket  = "pools"
-	leaseBucket  = "leases"
-	keyBucket    = "keys"
-	memoryBucket = "memory"
-	markBucket   = "marks"
+	metaBucket    = "meta"
+	grantBucket   = "pools"
+	leaseBucket   = "leases"
+	keyBucket     = "keys"
+	memoryBucket  = "memory"
+	historyBucket = "history"
 
 	versionKey = "version"
 	digestKey  = "digest"
@@ -34,7 +34,7 @@ const (
 )
 
 func buckets() []string {
-	return []string{metaBucket, grantBucket, leaseBucket, keyBucket, memoryBucket, markBucket}
+	return []string{metaBucket, grantBucket, leaseBucket, keyBucket, memoryBucket, historyBucket}
 }
 
 // checksum hashes one record. bbolt checksums only its meta pages, so a flipped
@@ -124,9 +124,9 @@ func (w *writer) records(r state.Records, keep bool) {
 		value, err := json.Marshal(hint)
 		set(memoryBucket, hint.Prefix.String(), value, err)
 	}
-	for _, mark := range r.Marks {
-		value, err := json.Marshal(mark)
-		set(markBucket, string(mark.Kind)+"/"+mark.Prefix.String(), value, err)
+	for _, past := range r.History {
+		value, err := json.Marshal(past)
+		set(historyBucket, string(past.Kind)+"/"+past.Prefix.String(), value, err)
 	}
 }
 
@@ -179,8 +179,8 @@ func (r *reader) record(bucket string, key, value []byte) error {
 		return appendJSON(&r.Keys, value)
 	case memoryBucket:
 		return appendJSON(&r.Hints, value)
-	case markBucket:
-		return appendJSON(&r.Marks, value)
+	case historyBucket:
+		return appendJSON(&r.History, value)
 	}
 	return nil
 }
@@ -239,7 +239,7 @@ func read(tx *bolt.Tx) (_ state.Records, format int, _ error) {
 	var sum uint64
 	for _, name := range buckets() {
 		b := tx.Bucket([]byte(name))
-		if b == nil && format == 1 && name == markBucket {
+		if b == nil && format == 1 && name == historyBucket {
 			continue
 		}
 		if b == nil {

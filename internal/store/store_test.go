@@ -56,8 +56,8 @@ func format2() state.Records {
 	lan.Holders[1].Tag, lan.Holders[1].New, lan.Released = 0x5f3a9c01, true, []state.Tag{0, 7}
 	r.Leases[2].Pool.Tag = lan.Holders[1].Tag
 	r.Leases[0].Use, r.Leases[1].Use, r.Leases[3].Use = state.UseDoubled, state.UseKept, state.UseAuxiliary
-	for _, kind := range []state.MarkKind{state.MarkFixed, state.MarkPinned, state.MarkReturned, state.MarkServing, state.MarkSuspect} {
-		r.Marks = append(r.Marks, state.Mark{Kind: kind, Prefix: netip.MustParsePrefix("10.72.1.0/24"), Time: lan.Since})
+	for _, kind := range []state.PrecedentKind{state.WasFixed, state.WasPinned, state.WasReturned, state.WasServing, state.WasSuspect} {
+		r.History = append(r.History, state.Precedent{Kind: kind, Prefix: netip.MustParsePrefix("10.72.1.0/24"), Time: lan.Since})
 	}
 	return r
 }

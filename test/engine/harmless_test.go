@@ -33,6 +33,10 @@ func TestRouterInAMacvlanContainer(t *testing.T) {
 				d.Network("lan", macvlanOnTheLAN+"--opt parent=eth0")
 				lab.Equal(t, "address", d.Container("router", "--network lan "+flags), want)
 			}
+			reached := func() {
+				d.IP("neigh flush all") // Docker 29 gives each start a new MAC address.
+				lab.Equal(t, "the host reaches its gateway", d.Pings(want), true)
+			}
 			up()
 			d.IP("link add shim link eth0 up type macvlan mode bridge", "addr add 192.168.1.250/32 dev shim",
 				"route add "+want+" dev shim", "route replace default via "+want+" dev shim")
@@ -41,12 +45,12 @@ func TestRouterInAMacvlanContainer(t *testing.T) {
 			d.Docker("stop router")
 			reconfigure(d, "LOG_LEVEL=debug")
 			d.Docker("start router")
-			lab.Equal(t, "the host reaches its gateway", d.Pings(want), true)
+			reached()
 
 			d.Docker("rm --force router")
 			d.Docker("network rm lan")
 			up()
-			lab.Equal(t, "the host reaches its new gateway", d.Pings(want), true)
+			reached()
 		})
 	}
 }

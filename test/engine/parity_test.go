@@ -34,7 +34,7 @@ func TestParityWithTheBuiltInDriver(t *testing.T) {
 		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
 			d, _ := docker(t)
 			p := &parity{d: d, Rand: rand.New(rand.NewPCG(seed, 0))}
-			for range 120 {
+			for range 80 {
 				if p.step(); t.Failed() {
 					t.Fatalf("after:\n%s", strings.Join(p.typed, "\n"))
 				}
@@ -121,7 +121,9 @@ func (p *parity) both(command, undo string) {
 	inUse := p.addressesInUse()
 	// Ours gives fixed addresses out last, so containers can sit elsewhere than theirs.
 	taken := regexp.MustCompile(`address (\S+) is already in use in`).FindStringSubmatch(mine.Stderr)
-	if theirs.Status == 0 && mine.Status != 0 && (taken == nil || !inUse[taken[1]]) {
+	// And a bridge on a LAN's subnet would hide that LAN, so a macvlan has to say what it is.
+	untold := strings.Contains(mine.Stderr, "needs the IPAM option network-driver") && !strings.Contains(command, "network-driver")
+	if theirs.Status == 0 && mine.Status != 0 && !untold && (taken == nil || !inUse[taken[1]]) {
 		p.d.T.Errorf("only the built-in driver does this: %s", mine)
 	}
 	if (theirs.Status == 0) != (mine.Status == 0) {

@@ -227,3 +227,22 @@ func TestMoreRoutesThanAreKept(t *testing.T) {
 	refused(t, err, "10.234.95.8/30")
 	pin(t, p, "10.234.95.128/25") // Between two routes.
 }
+
+func TestManyClientsDoNotPushOutAVPN(t *testing.T) {
+	t.Parallel()
+	h := lab.NewHost(t)
+	router := h.Connect()
+	router.IP("route add local 10.0.0.0/8 dev lo")
+	router.Echo()
+	const clients = 2100
+	for i := range clients {
+		h.Dial(fmt.Sprintf("10.%d.%d.9", i>>8, i&255))
+	}
+	p := h.Serve()
+	lab.Equal(t, "size of the memory", len(p.AwaitHint(t, "10.0.0.0/24")), 2048)
+
+	h.IP("route add 10.72.0.0/25 dev tun0")
+	h.AwaitSample(p.Client)
+	h.IP("link del tun0")
+	lab.Equal(t, "block", next(t, p), "10.73.0.0/24")
+}

@@ -211,6 +211,22 @@ func TestNewerState(t *testing.T) {
 	lab.Equal(t, "untouched", bytes.Equal(before, stateFile(t, h)), true)
 }
 
+func TestStateOfFormat1(t *testing.T) {
+	h := lanHost(t)
+	lab.CopyFile(t, filepath.Join(lab.Root(t), "internal/store/testdata/v1.db"), filepath.Join(h.StateDir(), store.FileName))
+	p := h.Serve()
+	lab.Equal(t, "address, with its container gone since that boot", address(t, p, "10.72.0.0/24"), "10.72.0.2")
+
+	const shared = "192.168.1.0/24,192.168.1.128/25"
+	for range 2 {
+		lab.Must(t, p.ReleaseAddress(shared, "192.168.1.1"))
+		lab.Must(t, p.ReleasePool(shared))
+	}
+	for _, want := range []string{"192.168.1.128", "192.168.1.129", "192.168.1.131"} { // The gap may be auxiliary.
+		lab.Equal(t, "address on the other network", address(t, p, shared), want)
+	}
+}
+
 func TestBadSettingSparesExistingNetworks(t *testing.T) {
 	h := lanHost(t)
 	p := h.Serve()
