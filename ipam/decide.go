@@ -128,11 +128,14 @@ func (d decider) pin(n Network, id state.GrantID) (Grant, *refusal) {
 	return grant, nil
 }
 
-// looksLikeLAN reports whether a refused pin is exactly the subnet of one of the
-// host's links, or of a network on a LAN, or splits that of a bridge.
+// looksLikeLAN reports whether a refused pin overlaps a network on a LAN, is exactly
+// the subnet of one of the host's links, or splits that of a bridge.
 func (d decider) looksLikeLAN(id state.GrantID, c Conflict) bool {
-	return c.Code == api.SubnetTaken && c.Lift == LiftLAN && c.With.Prefix == id.Subnet || slices.ContainsFunc(d.Addresses, func(own host.Address) bool {
-		return own.Subnet == id.Subnet && (!own.Container || id.Range != id.Subnet)
+	return c.Code == api.SubnetTaken && c.Lift == LiftLAN || slices.ContainsFunc(d.Addresses, func(own host.Address) bool {
+		if own.Container {
+			return own.Subnet.Overlaps(id.Subnet) && id.Range != id.Subnet
+		}
+		return own.Subnet == id.Subnet
 	})
 }
 

@@ -162,11 +162,11 @@ func (n Network) judge(subnet netip.Prefix, v View) (conflicts []Conflict) {
 	return conflicts
 }
 
-// splits reports whether the network takes a part of a granted subnet, as the
-// built-in driver allows. No address is given twice, and the engine itself keeps
-// two bridges apart.
+// splits reports whether the network has an address range of its own, with which the
+// built-in driver lets it overlap another. No address is given twice, and the engine
+// itself keeps two bridges apart.
 func (n Network) splits(subnet netip.Prefix, granted state.GrantID) bool {
-	return subnet == granted.Subnet && n.Range.IsValid() && n.Range != subnet && n.Range != granted.Range
+	return n.Range.IsValid() && n.Range != subnet && granted != state.GrantID{Subnet: subnet, Range: n.Range}
 }
 
 func (n Network) bridges(v View) []string {

@@ -144,7 +144,8 @@ func TestNetworksMaySplitASubnet(t *testing.T) {
 	all, upper := f.expect("10.1.0.0/24", "10.1.0.0/24").ID, f.expect("10.1.0.0/24,10.1.0.128/25", "10.1.0.0/24,10.1.0.128/25").ID
 	f.expectAddress("10.1.0.128", AddressRequest{Pool: all, Addr: addr("10.1.0.128")})
 	f.expectAddress("10.1.0.129", AddressRequest{Pool: upper})
-	for _, pin := range []string{"10.1.0.0/24", "10.1.0.0/24,10.1.0.128/25", "10.1.0.0/23,10.1.1.0/24"} {
+	f.expectAddress("10.1.0.130", AddressRequest{Pool: f.expect("10.1.0.0/23,10.1.0.128/26", "10.1.0.0/23,10.1.0.128/26").ID})
+	for _, pin := range []string{"10.1.0.0/24", "10.1.0.0/24,10.1.0.128/25", "10.1.0.0/23"} {
 		_, err := f.request(pin)
 		f.refused(err, "given out")
 	}

@@ -104,7 +104,7 @@ func (m *model) isGateway(i int) bool {
 func (m *model) blocked(asked modelNetwork) bool {
 	b := asked.subnet
 	return slices.ContainsFunc(m.networks, func(n modelNetwork) bool {
-		splits := b == n.subnet && asked.dynamic != b && asked.dynamic != n.dynamic
+		splits := asked.dynamic != b && !asked.shares(n)
 		return n.subnet.overlaps(b) && (n.lan && !asked.lan || !n.lan && !splits)
 	}) || !asked.lan && (b.overlaps(m.excluded) || slices.ContainsFunc(m.routes, b.overlaps))
 }
@@ -398,7 +398,7 @@ func (m *model) check(t *rapid.T) {
 		expect(e.ID == id && reflect.DeepEqual(e.Grant, m.f.stored[id]), "%s is %+v, and stored as %+v", id, e.Grant, m.f.stored[id])
 		expect(len(e.Holders) == 1 || len(e.Holders) > 1 && e.LAN, "%s has the holders %v", id, e.Holders)
 		for _, other := range l.grants {
-			expect(other.ID.Subnet == id.Subnet || e.LAN && other.LAN || !other.ID.Subnet.Overlaps(id.Subnet), "%s overlaps %s", id, other.ID)
+			expect(other == e || e.LAN && other.LAN || id.Range != id.Subnet || other.ID.Range != other.ID.Subnet || !other.ID.Subnet.Overlaps(id.Subnet), "%s overlaps %s", id, other.ID)
 		}
 		for _, gateway := range e.Gateways() {
 			gateways[gateway]++

@@ -118,18 +118,25 @@ func (p *parity) both(command, undo string) {
 	}
 	theirs, mine := try(command, builtIn, "default"), try(command, ours, "safe-ipam")
 	p.typed = append(p.typed, fmt.Sprintf("docker %s  # %d, %d", command, theirs.Status, mine.Status))
-	inUse := p.addressesInUse()
-	// Ours gives fixed addresses out last, so containers can sit elsewhere than theirs.
-	taken := regexp.MustCompile(`address (\S+) is already in use in`).FindStringSubmatch(mine.Stderr)
-	// And a bridge on a LAN's subnet would hide that LAN, so a macvlan has to say what it is.
-	untold := strings.Contains(mine.Stderr, "needs the IPAM option network-driver") && !strings.Contains(command, "network-driver")
-	if theirs.Status == 0 && mine.Status != 0 && !untold && (taken == nil || !inUse[taken[1]]) {
+	if inUse := p.addressesInUse(); theirs.Status == 0 && mine.Status != 0 && !excused(command, mine.Stderr, inUse) {
 		p.d.T.Errorf("only the built-in driver does this: %s", mine)
 	}
 	if (theirs.Status == 0) != (mine.Status == 0) {
 		try(undo, builtIn, "")
 		try(undo, ours, "")
 	}
+}
+
+// excused reports whether there is good cause to refuse what the built-in driver did.
+func excused(command, refusal string, inUse map[string]bool) bool {
+	// Ours gives fixed addresses out last, so containers can sit elsewhere than theirs.
+	if taken := regexp.MustCompile(`address (\S+) is already in use in`).FindStringSubmatch(refusal); taken != nil {
+		return inUse[taken[1]]
+	}
+	// A bridge on a LAN's subnet would hide that LAN, so a macvlan has to say what it is.
+	untold := strings.Contains(refusal, "needs the IPAM option network-driver") && !strings.Contains(command, "network-driver")
+	// This is the engine's own rule. Docker 20.10 forgets it for the networks that it replays.
+	return untold || strings.Contains(refusal, "networks with user configured subnets")
 }
 
 // addressesInUse returns those of our side, and fails if one has two users.
