@@ -28,11 +28,11 @@ func (a *Allocator) noteReturned(change *state.Change, e *entry, addrs []host.Li
 		return
 	}
 	// The unseen network may be wider than the block, but overlaps no other.
-	clear := func(p netip.Prefix) bool {
+	vacant := func(p netip.Prefix) bool {
 		return len(a.local.overlapping(p)) == 1 && !slices.ContainsFunc(addrs, func(own host.LinkAddress) bool { return own.Subnet.Overlaps(p) })
 	}
 	suspect := ranges.Neighbourhood(block)
-	for suspect != block && !clear(suspect) {
+	for suspect != block && !vacant(suspect) {
 		suspect = ranges.Widen(block, suspect.Bits()+1)
 	}
 	a.history.add(change, state.WasReturned, a.cfg.Now(), block)

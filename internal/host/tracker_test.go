@@ -3,6 +3,7 @@ package host
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 	"testing"
 	"testing/synctest"
 	"time"
@@ -198,5 +199,20 @@ func TestWhichFlowsProveAnOutsider(t *testing.T) {
 		if proven != c.want || proven && end != there {
 			t.Errorf("%s: got %s, %v", name, end, proven)
 		}
+	}
+}
+
+func TestAFloodOfFlowsHidesNoneNearThePools(t *testing.T) {
+	here, inPool := addr("192.168.1.20"), addr("10.72.3.9")
+	found, err := NewTracker().LearnFlows(snapshot(lan(everything())), Known{}, ranges.Of(Private()...), func(yield func(Flow)) error {
+		for i := range 5000 {
+			there := netip.AddrFrom4([4]byte{10, byte(i >> 8), byte(i), 9})
+			yield(Flow{Src: here, Dst: there, ReplySrc: there, ReplyDst: here, Replied: true})
+		}
+		yield(Flow{Src: here, Dst: inPool, ReplySrc: inPool, ReplyDst: here, Replied: true})
+		return nil
+	})
+	if err != nil || len(found) > 5000 || !slices.Contains(found, PeerRange(inPool)) {
+		t.Errorf("%d ranges, %v", len(found), err)
 	}
 }
