@@ -3,6 +3,7 @@
 package main
 
 import (
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -98,7 +99,8 @@ func (b bench) poolRequest(p *lab.Plugin) trial {
 	return func() time.Duration {
 		var id string
 		took := b.timed(func() (err error) { id, err = p.Pin(""); return err })
-		lab.Must(b, p.ReleasePool(id))
+		_, err := p.RequestAddress(id, "") // A block that comes back unused would be passed over.
+		lab.Must(b, errors.Join(err, p.ReleasePool(id)))
 		return took
 	}
 }
