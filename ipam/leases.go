@@ -36,7 +36,8 @@ func (a *Allocator) ReleaseAddress(id state.PoolID, addr netip.Addr) (known bool
 	default:
 		return false, nil
 	}
-	// A bridge's gateway is the host itself, which may well be its own name server.
+	// The host may rely on it. That goes for a bridge's gateway too, which is the
+	// host itself, and may well be its own name server.
 	if !l.fixed && !e.tolerates(addr) && (!gateway || !e.LAN) {
 		a.departed[addr] = now
 	}
