@@ -50,7 +50,7 @@ func (a *Allocator) Focus(s settings.Settings, requests ...Request) host.Focus {
 	if !slices.ContainsFunc(s.Pools, func(p settings.Pool) bool { return p.Base.Addr().Is6() }) {
 		s.Pools = append(slices.Clip(s.Pools), settings.NewPool(a.meta.ULA))
 	}
-	focus := host.Focus{Settings: s, Areas: s.Neighbourhoods().Prefixes(), Tolerated: a.Tolerated()}
+	focus := host.Focus{Settings: s, Areas: s.Neighbourhoods().Prefixes(), Tolerated: a.local.allTolerated()}
 	for _, req := range requests {
 		subnet := cmp.Or(req.pin.Subnet, req.prefer)
 		if !subnet.IsValid() {

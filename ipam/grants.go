@@ -24,7 +24,7 @@ func (a *Allocator) RequestPool(req Request, snap *host.Snapshot) (Grant, error)
 	grant.ID.Tag = newTag(record)
 	record.Holders = append(slices.Clip(record.Holders), state.Holder{Tag: grant.ID.Tag, New: true})
 	record.Since = now
-	record, _ = a.withNeighbours(record, snap)
+	record, lan, _ := a.withNeighbours(record, snap)
 
 	var change state.Change
 	subnet := record.ID.Subnet
@@ -43,7 +43,7 @@ func (a *Allocator) RequestPool(req Request, snap *host.Snapshot) (Grant, error)
 	a.repairs.touchGrant(record.ID, now)
 	e := a.local.grants[record.ID]
 	if record.LAN {
-		e.lan = a.viewLAN(subnet, snap)
+		e.lan = lan
 	} else {
 		e.contested, e.unused = grant.mayBeRejected, !pinned
 	}
@@ -126,9 +126,9 @@ func (a *Allocator) ContainerSubnets() []netip.Prefix {
 	return subnets
 }
 
-// Tolerated returns all that the grants were allowed to overlap.
-func (a *Allocator) Tolerated() (prefixes []netip.Prefix) {
-	for _, e := range a.local.grants {
+// allTolerated returns all that the grants were allowed to overlap.
+func (l *ledger) allTolerated() (prefixes []netip.Prefix) {
+	for _, e := range l.grants {
 		prefixes = append(prefixes, e.Tolerated...)
 	}
 	return prefixes

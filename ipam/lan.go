@@ -36,14 +36,15 @@ func (a *Allocator) viewLAN(subnet netip.Prefix, snap *host.Snapshot) (v lanView
 	return v
 }
 
-// withNeighbours brings a LAN grant's record up to date. Old neighbours stay in
-// it, since a link that is down for a moment shows none.
-func (a *Allocator) withNeighbours(record state.Grant, snap *host.Snapshot) (_ state.Grant, changed bool) {
+// withNeighbours brings a LAN grant's record up to date, and returns the view that
+// it went by. Old neighbours stay in it, since a link that is down for a moment
+// shows none.
+func (a *Allocator) withNeighbours(record state.Grant, snap *host.Snapshot) (_ state.Grant, v lanView, changed bool) {
 	const maxFormer = 64
 	if !record.LAN {
-		return record, false
+		return record, v, false
 	}
-	v := a.viewLAN(record.ID.Subnet, snap)
+	v = a.viewLAN(record.ID.Subnet, snap)
 	if v.router != record.Router && (v.router.IsValid() || a.occupantOf(record.Router) != stranger) {
 		record.Router, changed = v.router, true
 	}
@@ -56,7 +57,7 @@ func (a *Allocator) withNeighbours(record state.Grant, snap *host.Snapshot) (_ s
 		slices.SortFunc(current, netip.Addr.Compare)
 		record.Reserved, changed = append(slices.Compact(current), former[:min(len(former), maxFormer)]...), true
 	}
-	return record, changed
+	return record, v, changed
 }
 
 func addrSet(addrs []netip.Addr) *ranges.Set {

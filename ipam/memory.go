@@ -75,13 +75,11 @@ func (a *Allocator) Observe(snap *host.Snapshot) error {
 	change := a.hints.remember(seen, a.cfg.Now(), snap.Settings, func(h state.Hint) bool {
 		return bridges[h.Link] || copies[h.Prefix] || h.Prefix.IsSingleIP() && slices.Contains(residents, h.Prefix.Addr())
 	})
-	a.noteResidents(&change, snap)
+	a.noteResidents(&change, residents)
 
 	for _, e := range a.local.grants {
-		if e.LAN {
-			e.lan = a.viewLAN(e.ID.Subnet, snap)
-		}
-		if record, changed := a.withNeighbours(e.Grant, snap); changed {
+		record, lan, changed := a.withNeighbours(e.Grant, snap)
+		if e.lan = lan; changed {
 			change.Put.Grants = append(change.Put.Grants, record)
 		}
 	}

@@ -163,7 +163,7 @@ func (r *repair) mendGrant(id state.GrantID) bool {
 	} else if !c.lan {
 		record.Tolerated = tolerated(Judge(c.network, ViewOf(r.snap)))
 	}
-	record, _ = r.alloc.withNeighbours(record, r.snap)
+	record, _, _ = r.alloc.withNeighbours(record, r.snap)
 	before, mayFree := len(r.steps), e != nil && !r.recent(e.Since) && r.doubt(e) == ""
 
 	holders, surplus := slices.Clone(record.Holders), len(record.Holders)-len(c.names)

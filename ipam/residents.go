@@ -59,9 +59,9 @@ func (a *Allocator) residents(snap *host.Snapshot) []netip.Addr {
 }
 
 // noteResidents notes those of them that no record would outlive.
-func (a *Allocator) noteResidents(change *state.Change, snap *host.Snapshot) {
+func (a *Allocator) noteResidents(change *state.Change, residents []netip.Addr) {
 	var serving []netip.Prefix
-	for _, addr := range a.residents(snap) {
+	for _, addr := range residents {
 		if a.occupantOf(addr) == automaticContainer {
 			serving = append(serving, ranges.Single(addr))
 		}

@@ -14,8 +14,8 @@ type Grant struct {
 	ID GrantID `json:"-"`
 	// Holders has an entry for each network that shares it.
 	Holders []Holder `json:"holders"`
-	// Released holds the latest tags to have let go while a holder had none, so
-	// that a repeat is not taken for that holder's release.
+	// Released holds the latest tags to have let go, so that a repeat is not taken
+	// for the release of a holder that has none.
 	Released []Tag `json:"released,omitempty"`
 	// Since is the time of the latest grant.
 	Since time.Time `json:"since"`
