@@ -3,6 +3,7 @@ GO_IMAGE ?= golang:1.26
 BUILD    ?= build
 ARCHES   ?= amd64 arm64
 TAG      ?= v1
+AGENT    ?= yes
 
 COMMIT  := $(shell git rev-parse HEAD 2>/dev/null)
 VERSION ?= $(shell scripts/version.sh)
@@ -12,9 +13,13 @@ GOBUILD  = CGO_ENABLED=0 GOOS=linux $(GO) build -trimpath -buildvcs=false \
 # $(call compile,DIR) makes DIR/safe-ipam, with the Dockerfile where there is no Go.
 ifneq ($(shell command -v $(GO)),)
 compile = $(GOBUILD) -o $(1)/safe-ipam ./cmd/safe-ipam
+native  = $(call compile,$(BUILD))
 else
 compile = scripts/build-in-docker.sh '$(GO_IMAGE)' '$(VERSION)' '$(COMMIT)' $(1)
+native  = install $(BUILD)/plugin/rootfs/safe-ipam $(BUILD)/
 endif
+
+OWN_VARIABLES = GO GO_IMAGE BUILD ARCHES TAG AGENT COMMIT VERSION REGISTRY MAKE% SHELL
 
 export GO
 
@@ -26,15 +31,22 @@ build:
 
 # The directory that `docker plugin create` takes, for the engine's architecture.
 plugin:
-	@rm -rf $(BUILD)/plugin && mkdir -p $(BUILD)/plugin/rootfs && cp config.json $(BUILD)/plugin/
+	@rm -rf $(BUILD)/plugin && mkdir -p $(BUILD)/plugin/rootfs && cp internal/install/driver.json $(BUILD)/plugin/config.json
 	GOARCH=$$(docker version --format '{{.Server.Arch}}') $(call compile,$(BUILD)/plugin/rootfs)
 
 # Installs or upgrades. Settings can follow: make install POOLS=10.200.0.0/16
+# They are POOLS, EXCLUDE, IGNORE_ROUTES, ALLOW_OVERLAP, LOG_LEVEL and METRICS.
+# AGENT=no leaves out the agent.
 install: plugin
-	@scripts/install.sh $(BUILD)/plugin $(foreach s,POOLS EXCLUDE IGNORE_ROUTES ALLOW_OVERLAP LOG_LEVEL,$(if $(filter command line,$(origin $(s))),$(s)))
+	$(if $(filter-out yes no,$(AGENT)),$(error AGENT is yes or no))
+	$(if $(wildcard .upgrade/*/complete),$(error .upgrade holds the state from an interrupted upgrade. Finish that with the version that began it, or delete .upgrade if the plugin is enabled))
+	$(native)
+	@$(BUILD)/safe-ipam install --binary $(BUILD)/plugin/rootfs/safe-ipam $(if $(filter no,$(AGENT)),--no-agent) \
+		$(foreach name,$(filter-out $(OWN_VARIABLES),$(.VARIABLES)),$(if $(filter command line,$(origin $(name))),--from-make '$(name)'))
 
 uninstall:
-	@scripts/uninstall.sh
+	@$(BUILD)/safe-ipam uninstall --help >/dev/null 2>&1 || $(MAKE) build
+	@$(BUILD)/safe-ipam uninstall
 
 demo:
 	@scripts/packages.sh demo
@@ -54,8 +66,10 @@ lint:
 
 plugins:
 	for arch in $(ARCHES); do \
-		install -D -m 644 config.json dist/plugin-$$arch/config.json && \
-		GOARCH=$$arch $(GOBUILD) -o dist/plugin-$$arch/rootfs/safe-ipam ./cmd/safe-ipam || exit; \
+		install -D -m 644 internal/install/driver.json dist/plugin-$$arch/config.json && \
+		install -D -m 644 internal/install/agent.json dist/agent-$$arch/config.json && \
+		GOARCH=$$arch $(GOBUILD) -o dist/plugin-$$arch/rootfs/safe-ipam ./cmd/safe-ipam && \
+		install -D dist/plugin-$$arch/rootfs/safe-ipam dist/agent-$$arch/rootfs/safe-ipam || exit; \
 	done
 
 dist: plugins
@@ -63,7 +77,7 @@ dist: plugins
 
 push: $(if $(REGISTRY),plugins)
 	$(if $(REGISTRY),,$(error Say where to: make push REGISTRY=HOST/NAMESPACE))
-	scripts/push.sh '$(REGISTRY)/safe-ipam:$(TAG)' $(ARCHES)
+	scripts/push.sh '$(REGISTRY)' '$(TAG)' $(ARCHES)
 
 clean:
 	rm -rf $(BUILD) dist

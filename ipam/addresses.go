@@ -6,6 +6,7 @@ import (
 
 	"go4.org/netipx"
 
+	"safe-ipam/internal/api"
 	"safe-ipam/internal/ranges"
 	"safe-ipam/internal/state"
 )
@@ -31,7 +32,7 @@ func (a *Allocator) RequestAddress(req AddressRequest) (addr netip.Addr, reason 
 		if a.meta.SetAside != "" {
 			cause = "because its state file was damaged and set aside as " + a.meta.SetAside
 		}
-		return addr, "", fmt.Errorf("safe-ipam has no record of subnet %s, %s, and cannot tell which addresses are free; %s", req.Pool.Subnet, cause, repairCommand)
+		return addr, "", refuse(api.StateLost, "safe-ipam has no record of subnet %s, %s, and cannot tell which addresses are free; %s", req.Pool.Subnet, cause, repairCommand)
 	}
 	// Docker 20.10 words an --aux-address, which may well be the host's own, just
 	// like a container's --ip. But it asks for all of those before any container's.
@@ -123,23 +124,24 @@ func (l *ledger) freeAddress(e *entry, serial bool) (addr netip.Addr, reason str
 		}
 		reason = "a stopped container's fixed address, since no other is left"
 	}
-	return addr, "", fmt.Errorf("no address is free in %s; stop some containers or make the network larger, and if fewer are running than it holds, %s", e.ID.Range, repairCommand)
+	return addr, "", refuse(api.NoAddress, noAddress+"%s; stop some containers or make the network larger, and if fewer are running than it holds, %s", e.ID.Range, repairCommand)
 }
 
 // vet decides on an address that is asked for by value.
 func (a *Allocator) vet(e *entry, addr netip.Addr, req AddressRequest, mayBeAuxiliary bool) error {
 	subnet, occupied := e.ID.Subnet, a.local.leases[addr].occupied(req, a.cfg.Boot)
 	var cause string
+	code := api.AddressTaken
 	switch {
 	case !subnet.Contains(addr):
-		cause = fmt.Sprintf("is outside subnet %s; choose one inside it", subnet)
+		code, cause = api.BadRequest, fmt.Sprintf("is outside subnet %s; choose one inside it", subnet)
 	case req.Gateway && addr == e.Router:
 		// The router is a fact of the LAN, even at its first address.
 		if occupied != "" {
 			cause = "is the router of this LAN, but is in use; remove the container or the auxiliary address that has it, or " + repairCommand
 		}
 	case !usable(subnet).Contains(addr):
-		cause = fmt.Sprintf("is the network or broadcast address of %s; choose another", subnet)
+		code, cause = api.BadRequest, fmt.Sprintf("is the network or broadcast address of %s; choose another", subnet)
 	case a.local.gateways[addr] > 0 && (!req.Gateway || !e.LAN):
 		cause = fmt.Sprintf("is already in use as the gateway of %s; choose another, or if that network is gone, %s", subnet, repairCommand)
 	case occupied != "":
@@ -148,7 +150,7 @@ func (a *Allocator) vet(e *entry, addr netip.Addr, req AddressRequest, mayBeAuxi
 		cause = a.neighbourly(e, addr)
 	}
 	if cause != "" {
-		return fmt.Errorf("address %s %s", addr, cause)
+		return refuse(code, "address %s %s", addr, cause)
 	}
 	return nil
 }

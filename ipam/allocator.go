@@ -39,11 +39,13 @@ type Allocator struct {
 	// These are lost at a restart, harmlessly.
 	departed departures
 	repairs  journals
+	// started is when this allocator or the engine last did. No older call is under way.
+	started time.Time
 }
 
 // New returns an allocator that goes on from the given records.
 func New(cfg Config, records state.Records) (*Allocator, error) {
-	a := &Allocator{cfg: cfg, local: newLedger(len(records.Leases)), hints: hints{}, keys: keys{}, history: history{}, departed: departures{}, repairs: journals{}}
+	a := &Allocator{cfg: cfg, local: newLedger(len(records.Leases)), hints: hints{}, keys: keys{}, history: history{}, departed: departures{}, repairs: journals{}, started: cfg.Now()}
 	a.apply(state.Change{Put: records})
 	change := a.local.afterBoot(cfg.Boot)
 	if meta := a.meta; !meta.ULA.IsValid() {
@@ -51,6 +53,11 @@ func New(cfg Config, records state.Records) (*Allocator, error) {
 		change.Put.Meta = &meta
 	}
 	return a, a.commit(change)
+}
+
+// EngineStarted notes that the engine has greeted the plugin, as it does after its start.
+func (a *Allocator) EngineStarted() {
+	a.started = a.cfg.Now()
 }
 
 // randomULA returns a unique local /48 as RFC 4193 asks.

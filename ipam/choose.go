@@ -2,13 +2,13 @@ package ipam
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
 
 	"go4.org/netipx"
 
+	"safe-ipam/internal/api"
 	"safe-ipam/internal/host"
 	"safe-ipam/internal/ranges"
 	"safe-ipam/internal/settings"
@@ -51,14 +51,14 @@ func (d decider) choose(req Request) (Grant, error) {
 	if subnet, ok := d.keys.lastTime(req, d.Settings.Pools, hard); ok && !d.likelyTaken(subnet) {
 		grant = Grant{ID: state.PoolID{GrantID: whole(subnet)}, Reason: "the subnet that its key had last time"}
 	} else if !found {
-		return Grant{}, d.explainFull(req)
+		return Grant{}, api.Refusal{Code: api.NoBlock, Err: d.explainFull(req)}
 	} else if gaveUp != "" {
 		grant.Warnings = []string{fmt.Sprintf("no free block is clear of %s, so %s is used; add a range to POOLS for more room", gaveUp, grant.ID)}
 	}
 	subnet := grant.ID.Subnet
 	route, risky := d.rejectingRoute(subnet, stopsSomeEngine)
 	if grant.mayBeRejected = risky && req.engineChecks; grant.mayBeRejected && d.spinning() {
-		return Grant{}, errors.New(adviseAnySubnet(route, subnet.Bits()))
+		return Grant{}, refuse(api.NoBlock, "%s", adviseAnySubnet(route, subnet.Bits()))
 	}
 	grant.conflicts = d.judge(Network{}, subnet)
 	grant.Warnings = append(grant.Warnings, warnings(grant.conflicts)...)

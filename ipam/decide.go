@@ -67,7 +67,7 @@ func (a *Allocator) Focus(s settings.Settings, requests ...Request) host.Focus {
 
 func (d decider) decide(req Request) (Grant, error) {
 	if err := d.Settings.Err; err != nil {
-		return Grant{}, fmt.Errorf("%w; no new network is made until that is mended with 'docker plugin set', or in the flags of 'safe-ipam serve'", err)
+		return Grant{}, refuse(api.BadSetting, "%w; no new network is made until that is mended with 'safe-ipam set' or 'docker plugin set'", err)
 	}
 	if req.pin.Subnet.IsValid() {
 		grant, refused := d.pin(req.network, req.pin)
@@ -76,7 +76,7 @@ func (d decider) decide(req Request) (Grant, error) {
 		}
 		free, _ := d.choose(Request{v6: req.v6, bits: req.pin.Subnet.Bits()})
 		refused.free = free.ID.Subnet
-		return Grant{}, refused
+		return Grant{}, api.Refusal{Code: refused.Code, Err: refused}
 	}
 
 	var passedOver string

@@ -13,7 +13,7 @@ const onLAN = "network-driver=macvlan"
 
 func (f *fixture) repair(subnets ...api.EngineSubnet) string {
 	f.t.Helper()
-	f.now = f.now.Add(grace)
+	f.now = f.now.Add(api.Grace)
 	steps, err := f.Repair(api.RepairRequest{Token: f.BeginRepair(), Subnets: subnets}, f.snap)
 	f.must(err)
 	var lines []string

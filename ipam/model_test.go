@@ -355,7 +355,7 @@ func (m *model) repair(t *rapid.T) {
 		m.f.restart()
 	}
 
-	m.f.now = m.f.now.Add(grace)
+	m.f.now = m.f.now.Add(api.Grace)
 	for _, again := range []bool{false, true} {
 		steps, err := m.f.Repair(api.RepairRequest{Token: m.f.BeginRepair(), Subnets: m.records()}, m.f.snap)
 		if m.f.must(err); again && len(steps) > 0 {

@@ -16,9 +16,6 @@ import (
 	"safe-ipam/internal/text"
 )
 
-// grace is how long the engine may take to record what it was given.
-const grace = 10 * time.Second
-
 // A repair works out the change that brings the state in line with the engine.
 type repair struct {
 	alloc   *Allocator // It is only read.
@@ -30,6 +27,8 @@ type repair struct {
 	claims  map[state.GrantID]*claim
 	users   map[netip.Addr][]string // the networks that have each address
 	unsure  []netip.Prefix
+	// unattended is as in the request.
+	unattended bool
 
 	change state.Change
 	steps  []api.Step
@@ -52,11 +51,11 @@ func RepairFocus(req api.RepairRequest, s settings.Settings) host.Focus {
 // must be fresh, and taken with RepairFocus.
 func (a *Allocator) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.Step, error) {
 	if !a.Issued(req.Token) {
-		return nil, errors.New("the plugin was restarted or repaired since this repair began, so nothing was changed; " + repairCommand + " again")
+		return nil, errors.New(api.RepairOvertaken + ", so nothing was changed; " + repairCommand + " again")
 	}
 	r := &repair{
 		alloc: a, held: a.local, now: a.cfg.Now(), journal: a.repairs[req.Token], snap: snap, own: snap.Own(),
-		claims: map[state.GrantID]*claim{}, users: map[netip.Addr][]string{}, unsure: req.Unsure, steps: []api.Step{},
+		claims: map[state.GrantID]*claim{}, users: map[netip.Addr][]string{}, unsure: req.Unsure, unattended: req.Unattended, steps: []api.Step{},
 	}
 	for _, subnet := range req.Subnets {
 		if err := r.addClaim(subnet); err != nil {
@@ -95,11 +94,17 @@ func (a *Allocator) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.St
 }
 
 func (r *repair) step(action api.Action, subnet netip.Prefix, addr netip.Addr, reason string) {
-	r.steps = append(r.steps, api.Step{Action: action, Subnet: subnet, Address: addr, Reason: reason})
+	r.steps = append(r.steps, api.Step{Action: action, Subnet: subnet, Address: addr, Reason: reason, Young: reason == youngGrant || reason == youngLease})
 }
 
+// The reasons that time alone removes.
+const (
+	youngGrant = "it was in use under 10 s ago; repair again later"
+	youngLease = "it was given out under 10 s ago; repair again later"
+)
+
 func (r *repair) recent(since time.Time) bool {
-	return r.journal.began.Sub(since) < grace
+	return r.journal.began.Sub(since) < api.Grace
 }
 
 // doubt says why something of e's that the engine does not list must stay.
@@ -107,14 +112,26 @@ func (r *repair) doubt(e *entry) string {
 	if slices.ContainsFunc(r.unsure, func(shown netip.Prefix) bool { return api.CouldBe(shown, e.ID.Subnet) }) {
 		return "it may belong to a network that cannot be matched for certain"
 	}
+	if r.unattended && r.beingMade(e) {
+		return "its network may still be in the making"
+	}
 	return ""
+}
+
+// beingMade reports whether a network that holds e may be missing from the records
+// only because the engine is slow. Nothing in the Engine API waits for a create.
+func (r *repair) beingMade(e *entry) bool {
+	const patience = 10 * time.Minute
+	c := r.claims[e.ID]
+	return (c == nil || len(c.names) < len(e.Holders)) && slices.ContainsFunc(e.Holders, func(h state.Holder) bool { return h.New }) &&
+		e.Since.After(r.alloc.started) && r.now.Sub(e.Since) < patience
 }
 
 func (r *repair) freeGrant(e *entry) {
 	leases, doubt := r.held.leasesOf(e), r.doubt(e)
 	busy := func(l state.Lease) bool { return r.journal.addrs[l.Addr] || r.recent(l.Since) }
 	if r.journal.grants[e.ID] || r.recent(e.Since) || slices.ContainsFunc(leases, busy) {
-		doubt = "it was in use under 10 s ago; repair again later"
+		doubt = youngGrant
 	}
 	for _, own := range r.snap.Addresses {
 		// The host's place on a LAN says nothing about a network on that LAN.
@@ -138,7 +155,7 @@ func (r *repair) freeLeases(e *entry) {
 		}
 		doubt := r.doubt(e)
 		if r.recent(l.Since) {
-			doubt = "it was given out under 10 s ago; repair again later"
+			doubt = youngLease
 		} else if r.own[l.Addr] {
 			doubt = "no container has it, but it is still on a host interface"
 		}
@@ -240,6 +257,7 @@ func (r *repair) restoreLeases(id state.GrantID) {
 			}
 		case len(users) > 1:
 			r.step(api.Keep, id.Subnet, addr, fmt.Sprintf("it is in use twice, on %s; restart one of those containers, or give it another address, and repair again", networkNames(users)))
+			r.steps[len(r.steps)-1].Doubled = true
 			if record.Use = state.UseDoubled; l.use == record.Use {
 				continue
 			}

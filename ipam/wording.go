@@ -3,16 +3,36 @@ package ipam
 import (
 	"fmt"
 	"net/netip"
+	"regexp"
 	"strings"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/host"
+	"safe-ipam/internal/settings"
 )
 
 // This file puts conflicts into the driver's words.
 
 // repairCommand ends the messages that lost state or a lost release can cause.
 const repairCommand = "run 'safe-ipam repair'"
+
+// noAddress starts the refusal of a full range, which follows it.
+const noAddress = "no address is free in "
+
+func refuse(code api.Code, format string, args ...any) error {
+	return api.Refusal{Code: code, Err: fmt.Errorf(format, args...)}
+}
+
+// Wanted returns the addresses of which one had to be free, if a message that the
+// engine has kept holds a refusal for want of that.
+func Wanted(message string) (netip.Prefix, bool) {
+	match := regexp.MustCompile(`address (\S+) is already in use |` + noAddress + `(\S+);`).FindStringSubmatch(message)
+	if match == nil {
+		return netip.Prefix{}, false
+	}
+	wanted, err := settings.ParseSubnet(match[1] + match[2])
+	return wanted, err == nil
+}
 
 // A refusal is the error for a pin with a conflict that is not lifted.
 type refusal struct {

@@ -8,13 +8,17 @@ maintainer: The safe-ipam authors
 license: Apache-2.0
 description: |-
   IPAM driver that keeps Docker networks off the ranges that the host uses
-  Holds the command line, which is also "docker ipam", and a systemd unit that
-  runs the driver as a host process. The unit is not enabled by default.
+  Holds the command line, which is also "docker ipam", and systemd units that
+  run the driver and the agent as host processes. Neither is enabled by default.
+depends: [init-system-helpers]
 contents:
   - {src: safe-ipam, dst: /usr/bin/safe-ipam}
   - {src: /usr/bin/safe-ipam, dst: /usr/libexec/docker/cli-plugins/docker-ipam, type: symlink}
   - {src: safe-ipam.service, dst: /usr/lib/systemd/system/safe-ipam.service}
   - {src: safe-ipam.default, dst: /etc/default/safe-ipam, type: config}
+  - {src: safe-ipam-agent.service, dst: /usr/lib/systemd/system/safe-ipam-agent.service}
+  - {src: safe-ipam-agent.default, dst: /etc/default/safe-ipam-agent, type: config}
+  - {src: alerts.yml, dst: /usr/share/safe-ipam/alerts.yml}
   - {src: completions/safe-ipam.bash, dst: /usr/share/bash-completion/completions/safe-ipam}
   - {src: completions/safe-ipam.fish, dst: /usr/share/fish/vendor_completions.d/safe-ipam.fish}
   - {src: completions/safe-ipam.zsh, dst: /usr/share/zsh/vendor-completions/_safe-ipam}
@@ -24,3 +28,4 @@ contents:
 scripts:
   postinstall: ../postinst
   preremove: ../prerm
+  postremove: ../postrm

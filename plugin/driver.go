@@ -34,7 +34,8 @@ var _ protocol.Ipam = driver{}
 
 // GetCapabilities does not ask for a replay at daemon start. A replayed network
 // looks like a new pin, and would be refused for overlapping its own bridge.
-func (driver) GetCapabilities() (*protocol.CapabilitiesResponse, error) {
+func (d driver) GetCapabilities() (*protocol.CapabilitiesResponse, error) {
+	d.svc.EngineStarted()
 	return &protocol.CapabilitiesResponse{}, nil
 }
 

@@ -10,6 +10,7 @@ import (
 	"net/http"
 	"runtime/debug"
 	"strconv"
+	"strings"
 	"sync"
 	"time"
 
@@ -19,6 +20,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/service"
+	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
 )
 
@@ -32,6 +34,7 @@ const (
 // ipam package read a body of any size, and answer an empty one with "EOF".
 type server struct {
 	sdk.Handler
+	svc *service.Service
 	log logrus.FieldLogger
 	// working is held for reading from a request's decision until its reply is
 	// sent, so that stopping never loses the reply to something committed.
@@ -42,7 +45,7 @@ type server struct {
 type quiet struct{ error }
 
 func newServer(svc *service.Service, log logrus.FieldLogger) *server {
-	s := &server{Handler: sdk.NewHandler(`{"Implements": ["IpamDriver"]}`), log: log}
+	s := &server{Handler: sdk.NewHandler(`{"Implements": ["IpamDriver"]}`), svc: svc, log: log}
 	d := driver{svc}
 	handleBare(s, "/IpamDriver.GetCapabilities", d.GetCapabilities)
 	handleBare(s, "/IpamDriver.GetDefaultAddressSpaces", d.GetDefaultAddressSpaces)
@@ -56,6 +59,10 @@ func newServer(svc *service.Service, log logrus.FieldLogger) *server {
 	handleBare(s, api.StatusPath, svc.Status)
 	handleBare(s, api.BeginRepairPath, svc.BeginRepair)
 	handle(s, api.RepairPath, func(r *api.RepairRequest) ([]api.Step, error) { return svc.Repair(*r) })
+	handle(s, api.SetPath, func(r *[]settings.Edit) (api.SetResult, error) { return svc.Set(*r) })
+	handleBare(s, api.SampledPath, svc.Sampled)
+	handle(s, api.PulsePath, func(r *api.PulseRequest) (api.Pulse, error) { return svc.Pulse(*r), nil })
+	handle(s, api.ForeignPath, func(r *[]api.ForeignSubnet) (struct{}, error) { return struct{}{}, svc.SetForeign(*r) })
 	return s
 }
 
@@ -96,6 +103,9 @@ func handleBody[Response any](s *server, path string, call func([]byte) (Respons
 		}
 		if !errors.As(err, new(quiet)) {
 			s.log.WithField("call", path[1:]).Warn("refused: " + err.Error())
+			if strings.HasPrefix(path, "/IpamDriver.") {
+				s.svc.Refused(err)
+			}
 		}
 		body, _ = json.Marshal(protocol.NewErrorResponse(text.Plain(err.Error())))
 		reply(w, http.StatusInternalServerError, body)

@@ -16,7 +16,7 @@ import (
 
 	"safe-ipam/internal/control"
 	"safe-ipam/internal/service"
-	"safe-ipam/internal/settings"
+	unixsocket "safe-ipam/internal/socket"
 )
 
 // A trap panics in place of one log line, which the service writes mid-request.
@@ -35,11 +35,11 @@ func start(t *testing.T, log *logrus.Logger) (socket string) {
 	t.Helper()
 	log.SetOutput(io.Discard)
 	socket = filepath.Join(t.TempDir(), "s")
-	l, err := listen(socket)
+	l, err := unixsocket.Listen(socket)
 	if err != nil {
 		t.Fatal(err)
 	}
-	s := newServer(service.New(settings.Parse(nil), "", log), log)
+	s := newServer(service.New(service.Config{}, log), log)
 	go func() { _ = s.serve(t.Context(), l) }()
 	return socket
 }

@@ -9,7 +9,11 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"safe-ipam/internal/service"
+	"safe-ipam/internal/socket"
 )
+
+// DefaultSocket is where the engine looks for a driver named safe-ipam.
+const DefaultSocket = "/run/docker/plugins/safe-ipam.sock"
 
 // Sockets says where to listen.
 type Sockets struct {
@@ -24,7 +28,7 @@ type Sockets struct {
 // Serve answers requests and samples the host until ctx ends. It listens before
 // it loads anything, because the engine dials half a second after the start.
 func Serve(ctx context.Context, svc *service.Service, sockets Sockets, log logrus.FieldLogger) error {
-	main, err := listen(sockets.Main)
+	main, err := socket.Listen(sockets.Main)
 	if err != nil {
 		return err
 	}
@@ -66,9 +70,9 @@ func Serve(ctx context.Context, svc *service.Service, sockets Sockets, log logru
 	return err
 }
 
-func (s *server) serve(ctx context.Context, l *listener) error {
-	defer l.release()
-	defer context.AfterFunc(ctx, l.release)()
+func (s *server) serve(ctx context.Context, l *socket.Listener) error {
+	defer l.Release()
+	defer context.AfterFunc(ctx, l.Release)()
 	if err := s.Serve(l); ctx.Err() == nil {
 		return err
 	}
@@ -78,7 +82,7 @@ func (s *server) serve(ctx context.Context, l *listener) error {
 func (s *server) serveAlias(ctx context.Context, path string) {
 	var last string
 	for ctx.Err() == nil {
-		l, err := listen(path)
+		l, err := socket.Listen(path)
 		if err == nil {
 			err = s.serve(ctx, l)
 		}

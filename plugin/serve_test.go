@@ -11,7 +11,6 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"safe-ipam/internal/service"
-	"safe-ipam/internal/settings"
 )
 
 // A snare holds whoever logs an error, until its context ends.
@@ -29,7 +28,7 @@ func TestStuckSamplerDoesNotPreventAnOrderlyStop(t *testing.T) {
 	log.SetOutput(io.Discard)
 	log.AddHook(snare{t.Context()})
 	// The sampler begins by logging that this is no directory for the state.
-	svc := service.New(settings.Parse(nil), os.DevNull, log)
+	svc := service.New(service.Config{StateDir: os.DevNull}, log)
 	ctx, stop := context.WithCancel(t.Context())
 	stop()
 

@@ -11,10 +11,17 @@ import (
 	"safe-ipam/internal/host"
 )
 
-// readResolvers reads the name servers. The second file holds the servers
+func readResolvers(reading *host.Reading) error {
+	servers, err := listResolvers()
+	for _, addr := range servers {
+		reading.Resolver(addr)
+	}
+	return err
+}
+
+// listResolvers reads the name servers. The second file holds the servers
 // behind systemd-resolved's stub, and a managed plugin cannot see it.
-func readResolvers(reading *host.Reading) (failures error) {
-	var servers []netip.Addr
+func listResolvers() (servers []netip.Addr, failures error) {
 	for _, path := range []string{"/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"} {
 		conf, err := os.ReadFile(path)
 		if servers = append(servers, nameServers(string(conf))...); !errors.Is(err, fs.ErrNotExist) {
@@ -22,10 +29,7 @@ func readResolvers(reading *host.Reading) (failures error) {
 		}
 	}
 	slices.SortFunc(servers, netip.Addr.Compare)
-	for _, addr := range slices.Compact(servers) {
-		reading.Resolver(addr)
-	}
-	return failures
+	return slices.Compact(servers), failures
 }
 
 func nameServers(conf string) (servers []netip.Addr) {

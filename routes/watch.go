@@ -3,12 +3,14 @@ package routes
 import (
 	"context"
 	"fmt"
+	"net/netip"
 	"syscall"
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"safe-ipam/internal/host"
+	"safe-ipam/internal/ranges"
 )
 
 // WatchInterfaces calls notify for each change of a link or an address, until
@@ -64,6 +66,17 @@ func OnNextChange(ctx context.Context, changed func(error)) {
 			changed(err)
 		}
 	}()
+}
+
+// Unannounced returns the obstacles that change with no event: the name servers and
+// the IPsec selectors, as far as they can be read. It is cheap enough to poll.
+func Unannounced() []netip.Prefix {
+	prefixes, _ := retry(listIPsec)
+	servers, _ := listResolvers()
+	for _, addr := range servers {
+		prefixes = append(prefixes, ranges.Single(addr))
+	}
+	return prefixes
 }
 
 // receive passes on the kernel's messages for as long as more is true of them,

@@ -1,5 +1,5 @@
 #!/bin/sh
-# Packs the plugins that make has built in dist/plugin-ARCH into archives, .debs
+# Packs the plugins that make has built in dist/ into archives, .debs
 # and checksums. The same commit and Go release give the same bytes.
 # Usage: dist.sh VERSION ARCH...
 set -eu
@@ -16,7 +16,7 @@ export SOURCE_DATE_EPOCH
 GOBIN=$work $go install github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0
 $go build -buildvcs=false -o "$work/native" ./cmd/safe-ipam
 rm -f dist/*.tar.gz dist/*.deb
-install packaging/postinst packaging/prerm "$work"
+install packaging/postinst packaging/prerm packaging/postrm "$work"
 
 archive() { # NAME DIR
 	tar -C "$2" --sort=name --mtime="@$SOURCE_DATE_EPOCH" --owner=0 --group=0 --numeric-owner \
@@ -29,15 +29,17 @@ for arch in "$@"; do
 	mkdir -p "$stage/completions" "$stage/docs"
 	install "dist/plugin-$arch/rootfs/safe-ipam" "$stage"
 	ln -s safe-ipam "$stage/docker-ipam"
-	install -m 644 README.md LICENSE packaging/safe-ipam.service "$stage"
+	install -m 644 README.md LICENSE packaging/*.service packaging/alerts.yml "$stage"
 	install -m 644 docs/*.md "$stage/docs"
 	install -m 644 packaging/default "$stage/safe-ipam.default"
+	install -m 644 packaging/agent-default "$stage/safe-ipam-agent.default"
 	for shell in bash fish zsh; do
 		"$work/native" completion $shell >"$stage/completions/safe-ipam.$shell"
 	done
 	find "$work" -exec touch -h -d "@$SOURCE_DATE_EPOCH" {} +
 
 	archive "safe-ipam-plugin_${VERSION}_linux_$arch" "dist/plugin-$arch"
+	archive "safe-ipam-agent-plugin_${VERSION}_linux_$arch" "dist/agent-$arch"
 	archive "safe-ipam_${VERSION}_linux_$arch" "$stage"
 	(cd "$stage" && ARCH=$arch "$work/nfpm" package --config "$root/packaging/nfpm.yaml" --packager deb \
 		--target "$root/dist/safe-ipam_${VERSION}_$arch.deb")

@@ -18,6 +18,9 @@ if [ "$1" = test ]; then
 	need nft nftables
 	need conntrack conntrack
 	need git git
+	need setfacl acl
+	need prometheus prometheus
+	need promtool prometheus
 	need gcc 'gcc libc6-dev' # for the race detector
 	docker compose version >/dev/null 2>&1 || need docker-compose docker-compose
 fi
@@ -52,6 +55,7 @@ services=
 command -v dockerd >/dev/null || services="docker.service docker.socket"
 command -v containerd >/dev/null || services="$services containerd.service"
 command -v docker-registry >/dev/null || services="$services docker-registry.service"
+command -v prometheus >/dev/null || services="$services prometheus.service"
 # shellcheck disable=SC2086 # one argument for each package
 DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $packages >/dev/null
 for service in $services; do

@@ -45,6 +45,7 @@ func TestImportBoundaries(t *testing.T) {
 		"go.etcd.io/bbolt":                     "internal/store",
 		"github.com/docker/go-plugins-helpers": "plugin test/lab",
 		"github.com/moby/moby":                 "internal/engine test/bench",
+		"github.com/prometheus":                "internal/metrics",
 		"github.com/compose-spec":              "internal/compose",
 		"github.com/spf13/cobra":               "cmd/safe-ipam",
 		"safe-ipam/routes/guest":               "internal/doctor",
@@ -79,14 +80,15 @@ func TestImportBoundaries(t *testing.T) {
 func TestLayers(t *testing.T) {
 	layers := []string{
 		"cmd/safe-ipam",
-		"plugin internal/doctor internal/compose internal/daemonjson",
+		"internal/agent",
+		"plugin internal/doctor internal/compose internal/daemonjson internal/install internal/metrics",
 		"internal/service internal/repair",
 		"routes routes/guest ipam internal/store internal/control internal/engine",
 		"internal/api",
 		"internal/state",
 		"internal/host",
 		"internal/settings",
-		"internal/ranges internal/text",
+		"internal/ranges internal/text internal/job internal/socket",
 	}
 	layerOf := func(path string) int {
 		return slices.IndexFunc(layers, func(layer string) bool {
@@ -125,8 +127,9 @@ func TestPublicNamesAreDocumented(t *testing.T) {
 			t.Errorf("the docs lack %s", code[1])
 		}
 	}
-	for _, name := range settings.Names() {
-		for _, path := range []string{"docs/settings.md", "packaging/default", "Makefile"} {
+	for _, name := range settings.AllNames() {
+		defaults := map[bool]string{true: "packaging/default", false: "packaging/agent-default"}[slices.Contains(settings.Names(), name)]
+		for _, path := range []string{"docs/settings.md", defaults, "Makefile"} {
 			if !strings.Contains(read(path), string(name)) {
 				t.Errorf("%s lacks %s", path, name)
 			}

@@ -15,6 +15,8 @@ jobs:
     timeout-minutes: 60
     steps:
       - uses: actions/checkout@v4
+        with:
+          fetch-depth: 0 # for the upgrade from the last release
       - uses: actions/setup-go@v5
         with:
           go-version: "1.26"

@@ -2,8 +2,9 @@ package main
 
 import (
 	"context"
+	"errors"
 	"io"
-	"os"
+	"io/fs"
 
 	"github.com/sirupsen/logrus"
 	"github.com/spf13/cobra"
@@ -13,37 +14,33 @@ import (
 	"safe-ipam/internal/engine"
 	"safe-ipam/internal/service"
 	"safe-ipam/internal/settings"
+	"safe-ipam/plugin"
 )
 
-func addSettingFlags(cmd *cobra.Command) {
-	for _, name := range settings.Names() {
-		cmd.Flags().String(name.Flag(), "", name.Description()+" [$"+string(name)+"]")
-	}
-}
-
-// rawSettings takes each setting from its flag, or else from the environment.
-func rawSettings(cmd *cobra.Command) settings.Raw {
-	raw := settings.Raw{}
-	for _, name := range settings.Names() {
-		if raw[name] = os.Getenv(string(name)); cmd.Flags().Changed(name.Flag()) {
-			raw[name] = cmd.Flags().Lookup(name.Flag()).Value.String()
+// dial reaches the plugin: directly, or by way of the agent for someone who may use
+// the engine's socket but not the plugin's.
+func (c *cli) dial() (*control.Client, error) {
+	client, err := control.Dial(c.socket)
+	if door := c.door(err); door != "" {
+		if client, err := control.Dial(door); err == nil {
+			return client, nil
 		}
 	}
-	return raw
+	return client, err
 }
 
-// ownSettings returns the settings for a command that reads the host itself.
-func ownSettings(cmd *cobra.Command) (settings.Settings, error) {
-	raw := rawSettings(cmd)
-	delete(raw, settings.LogLevel) // Nothing is logged, and other programs use this name.
-	s := settings.Parse(raw)
-	return s, s.Err
+// door returns the agent's socket, if that could get round a failure to dial.
+func (c *cli) door(dialErr error) string {
+	if !errors.Is(dialErr, fs.ErrPermission) || c.socket != plugin.DefaultSocket {
+		return ""
+	}
+	return api.DoorBeside(c.engine.Socket())
 }
 
 // advisor returns the plugin if it can be reached, and else a stand-in that
 // runs the same decisions on this process's view of the host.
 func (c *cli) advisor(cmd *cobra.Command) (_ api.Advisor, reached bool, _ error) {
-	client, unreachable := control.Dial(c.socket)
+	client, unreachable := c.dial()
 	if unreachable == nil {
 		for _, name := range settings.Names() {
 			if cmd.Flags().Changed(name.Flag()) {
@@ -52,14 +49,14 @@ func (c *cli) advisor(cmd *cobra.Command) (_ api.Advisor, reached bool, _ error)
 		}
 		return client, true, nil
 	}
-	s, err := ownSettings(cmd)
+	start, err := ownSettings(cmd)
 	if err != nil {
 		return nil, false, err
 	}
 	c.notef("the plugin cannot be reached (%v), so its settings, its memory and its networks without a bridge are not seen", unreachable)
 	log := logrus.New()
 	log.SetOutput(io.Discard)
-	return service.New(s, "", log), false, nil
+	return service.New(service.Config{Start: start}, log), false, nil
 }
 
 func (c *cli) noteSkipped(sources []string) {

@@ -12,6 +12,7 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/compose"
 	"safe-ipam/internal/engine"
+	"safe-ipam/internal/settings"
 	"safe-ipam/ipam"
 )
 
@@ -66,7 +67,7 @@ the plugin would. It reserves nothing, and exits with 1 if any is refused.`,
 	cmd.Flags().BoolVar(&strict, "strict", false, "fail on warnings too")
 	cmd.MarkFlagsMutuallyExclusive("file", "ipam-opt")
 	c.addJSONFlag(cmd)
-	addSettingFlags(cmd)
+	addSettingFlags(cmd, settings.Names())
 	return cmd
 }
 

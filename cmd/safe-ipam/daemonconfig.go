@@ -9,6 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"safe-ipam/internal/daemonjson"
+	"safe-ipam/internal/settings"
 )
 
 func (c *cli) daemonConfigCommand() *cobra.Command {
@@ -64,7 +65,7 @@ choices they are made once, so run this while your VPNs are up.`,
 	cmd.Flags().BoolVar(&write, "write", false, "also replace that file, and keep the old one as FILE.bak")
 	cmd.MarkFlagsMutuallyExclusive("flags", "merge")
 	c.addJSONFlag(cmd)
-	addSettingFlags(cmd)
+	addSettingFlags(cmd, settings.Names())
 	return cmd
 }
 

@@ -46,10 +46,14 @@ func report[Result any](c *cli, result Result, fine bool, asText func()) error {
 
 func (c *cli) printFindings(findings []api.Finding) {
 	for _, f := range findings {
-		c.printf("%s [%s]: %s%s", f.Severity, f.Code, place(f.File, f.Network), f.Message)
-		for _, line := range f.Fix {
-			c.printf("    %s", line)
-		}
+		c.printFinding("", f)
+	}
+}
+
+func (c *cli) printFinding(lead string, f api.Finding) {
+	c.printf("%s%s [%s]: %s%s", lead, f.Severity, f.Code, place(f.File, f.Network), f.Message)
+	for _, line := range f.Fix {
+		c.printf("    %s", line)
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/settings"
 )
 
 func (c *cli) pickCommand() *cobra.Command {
@@ -40,6 +41,6 @@ neither Docker, the plugin nor root.`,
 	cmd.Flags().IntVar(&req.Size, "size", 0, "prefix length (default: the pool's block size)")
 	cmd.Flags().BoolVar(&req.IPv6, "ipv6", false, "pick an IPv6 subnet")
 	c.addJSONFlag(cmd)
-	addSettingFlags(cmd)
+	addSettingFlags(cmd, settings.Names())
 	return cmd
 }

@@ -79,7 +79,7 @@ func currentInterface(t *testing.T) surface {
 	for _, source := range []struct{ kind, file, pattern string }{
 		{"make", "Makefile", `(?m)^([a-z]+):`},
 		{"make variable", "Makefile", `(?m)^([A-Z_]+) +\?=`},
-		{"plugin setting", "config.json", `"name": "([A-Z_]+)"`},
+		{"plugin setting", "internal/install/driver.json", `"name": "([A-Z_]+)"`},
 		{"route", "plugin/handler.go", `"(/IpamDriver\.\w+)"`},
 		{"route", "internal/api/api.go", `"(/SafeIPAM\.\w+)"`},
 		{"code", "internal/api/finding.go", `Code = "(.*)"`},

@@ -8,7 +8,6 @@ import (
 	"github.com/spf13/cobra"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/control"
 	"safe-ipam/internal/engine"
 	"safe-ipam/internal/repair"
 )
@@ -24,7 +23,8 @@ func (c *cli) repairCommand() *cobra.Command {
 		Use:   "repair",
 		Short: "Bring the plugin's state in line with the engine's records",
 		Long: `Free the pools and addresses whose release the plugin missed, and restore those
-that it has lost. It is safe while containers are starting, and needs root.
+that it has lost. It is safe while containers are starting. The agent does the
+same by itself.
 
 It never frees what is under 10 s old, what is still on a host interface, or
 what it cannot match for certain.`,
@@ -34,9 +34,9 @@ what it cannot match for certain.`,
 		RunE: func(*cobra.Command, []string) error {
 			ctx, stop := interruptible()
 			defer stop()
-			client, err := control.Dial(c.socket)
+			client, err := c.dial()
 			if err != nil {
-				return fmt.Errorf("repair needs the plugin, and %w; enable the plugin, and run this as root", err)
+				return fmt.Errorf("repair needs the plugin, and %w; enable the plugin, and run this as root or with the agent running", err)
 			}
 			docker, err := engine.Connect(ctx, c.engine)
 			if err != nil {
@@ -44,7 +44,7 @@ what it cannot match for certain.`,
 			}
 			defer docker.Close()
 
-			steps, err := repair.Run(ctx, client, c.socket, docker, dryRun)
+			steps, err := (&repair.Repairer{Plugin: client, Socket: c.socket, Docker: docker}).Run(ctx, dryRun)
 			if errors.Is(err, repair.ErrOtherEngine) {
 				c.notef("%v", err)
 				return exit(exitFinding)

@@ -10,13 +10,15 @@ import (
 	"github.com/sirupsen/logrus/hooks/writer"
 	"github.com/spf13/cobra"
 
+	"safe-ipam/internal/install"
 	"safe-ipam/internal/service"
 	"safe-ipam/internal/settings"
 	"safe-ipam/plugin"
 )
 
 func (c *cli) serveCommand() *cobra.Command {
-	var stateDir, alias string
+	var cfg service.Config
+	var alias string
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Run the IPAM driver as a host process",
@@ -28,7 +30,7 @@ is refused with the reason.`,
 		Example: "  safe-ipam serve --pools 10.200.0.0/16 --exclude 192.168.0.0/16",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if stateDir == "" || c.socket == "" {
+			if cfg.StateDir == "" || c.socket == "" {
 				return errors.New("--socket and --state-dir must not be empty")
 			}
 			// The engine reads our output, and under live-restore we outlive it.
@@ -36,24 +38,29 @@ is refused with the reason.`,
 			ctx, stop := interruptible()
 			defer stop()
 
-			s := settings.Parse(rawSettings(cmd))
-			log := c.logger(s.LogLevel, alias != "")
-			if s.Err != nil {
-				log.Errorf("%v; new networks are refused until that is mended", s.Err)
+			cfg.Start, cfg.Version, cfg.Managed = startSettings(cmd, settings.Names()), currentBuild().Version, alias != ""
+			if cfg.Installation != "" {
+				cfg.Inherited = install.InheritedDir
 			}
-			return plugin.Serve(ctx, service.New(s, stateDir, log), plugin.Sockets{Main: c.socket, Alias: alias}, log)
+			log := c.logger(cfg.Managed)
+			return plugin.Serve(ctx, service.New(cfg, log), plugin.Sockets{Main: c.socket, Alias: alias}, log)
 		},
 	}
-	cmd.Flags().StringVar(&stateDir, "state-dir", "/var/lib/safe-ipam", "where the state is kept")
+	cmd.Flags().StringVar(&cfg.StateDir, "state-dir", "/var/lib/safe-ipam", "where the state is kept")
 	cmd.Flags().StringVar(&alias, "alias-socket", "", "for the managed plugin: a second socket, in the host's plugin directory")
 	_ = cmd.Flags().MarkHidden("alias-socket")
-	addSettingFlags(cmd)
+	addInstallationFlag(cmd, &cfg.Installation)
+	addSettingFlags(cmd, settings.Names())
 	return cmd
 }
 
-func (c *cli) logger(level logrus.Level, managed bool) *logrus.Logger {
+func addInstallationFlag(cmd *cobra.Command, id *string) {
+	cmd.Flags().StringVar(id, install.IDFlag, "", "for a managed plugin: the id that the install command gave it")
+	_ = cmd.Flags().MarkHidden(install.IDFlag)
+}
+
+func (c *cli) logger(managed bool) *logrus.Logger {
 	log := logrus.New()
-	log.SetLevel(level)
 	// Without colours logrus quotes every value, so none can forge a line.
 	log.SetFormatter(&logrus.TextFormatter{DisableColors: true, DisableTimestamp: managed})
 	log.SetOutput(c.stderr)

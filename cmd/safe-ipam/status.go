@@ -1,14 +1,12 @@
 package main
 
 import (
-	"slices"
-
 	"github.com/spf13/cobra"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/engine"
 	"safe-ipam/internal/host"
-	"safe-ipam/internal/state"
+	"safe-ipam/internal/settings"
 )
 
 type statusResult struct {
@@ -21,10 +19,11 @@ func (c *cli) statusCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "status",
 		Short: "Show the pools, the networks and what is in their way",
-		Long: `Show the settings in force, a map of each pool, the networks with their address
+		Long: `Show the settings in force and their sources, a map of each pool, the networks with their address
 use, those outside the current pools that are left to drain, and the obstacles
-and hints with their sources. The plugin answers only root.`,
-		Example: "  sudo safe-ipam status",
+and hints with their sources. The plugin answers root, and by way of the agent
+whoever may use Docker.`,
+		Example: "  safe-ipam status",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
 			advisor, reached, err := c.advisor(cmd)
@@ -43,7 +42,7 @@ and hints with their sources. The plugin answers only root.`,
 		},
 	}
 	c.addJSONFlag(cmd)
-	addSettingFlags(cmd)
+	addSettingFlags(cmd, settings.Names())
 	return cmd
 }
 
@@ -54,13 +53,9 @@ func nameNetworks(status api.Status, networks []engine.Network) {
 			bridges = append(bridges, host.Address{Subnet: o.Prefix, Link: o.Link})
 		}
 	}
-	for _, n := range networks {
-		for _, s := range n.Subnets {
-			id, _ := state.NewGrantID(s.Completed(bridges).Subnet, s.Range)
-			i := slices.IndexFunc(status.Networks, func(use api.NetworkUse) bool { return use.Subnet == id.Subnet && use.Range == id.Range })
-			if i >= 0 && n.IPAMDriver != engine.BuiltInDriver {
-				status.Networks[i].Names = append(status.Networks[i].Names, n.Name)
-			}
-		}
+	subnets := engine.PluginSubnets(networks)
+	for i, s := range subnets {
+		subnets[i] = s.Completed(bridges)
 	}
+	status.NameNetworks(subnets)
 }

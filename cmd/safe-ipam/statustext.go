@@ -51,13 +51,10 @@ func (c *cli) printStatus(s statusResult) {
 	}
 	c.table("Obstacles", obstacleRows(s.Status))
 	c.table("Remembered", hintRows(s.Status))
-	c.table("Settings", [][]string{
-		{string(settings.Pools), list(s.Settings.Pools)},
-		{string(settings.Exclude), list(s.Settings.Exclude)},
-		{string(settings.IgnoreRoutes), list(s.Settings.IgnoreRoutes)},
-		{string(settings.AllowOverlap), list(s.Settings.AllowOverlap)},
-		{string(settings.LogLevel), s.Settings.LogLevel},
-	})
+	c.table("Settings", settingRows(s.Status))
+	if s.Version != "" {
+		c.table("Running", [][]string{{"driver", s.Version}, {"agent", map[bool]string{true: "connected", false: "none"}[s.Agent]}})
+	}
 	if len(s.Skipped) > 0 {
 		c.printf("")
 		c.printf("Could not be read")
@@ -65,6 +62,21 @@ func (c *cli) printStatus(s statusResult) {
 	for _, source := range s.Skipped {
 		c.wrap("  ", source)
 	}
+}
+
+func settingRows(s api.Status) (rows [][]string) {
+	parsed := map[settings.Name]string{
+		settings.Pools: list(s.Settings.Pools), settings.Exclude: list(s.Settings.Exclude), settings.IgnoreRoutes: list(s.Settings.IgnoreRoutes),
+		settings.AllowOverlap: list(s.Settings.AllowOverlap), settings.LogLevel: s.Settings.LogLevel,
+	}
+	for i, name := range settings.AllNames() {
+		var v settings.Value // An older plugin gives no sources.
+		if i < len(s.Values) {
+			v = s.Values[i]
+		}
+		rows = append(rows, []string{string(name), string(v.Source), cmp.Or(parsed[name], v.Value, "-")})
+	}
+	return rows
 }
 
 func counts(p api.PoolUse) string {

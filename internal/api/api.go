@@ -13,13 +13,23 @@ import (
 	"safe-ipam/internal/state"
 )
 
-// The command line's calls, beside Docker's on the plugin's socket.
+// The calls of the command line and the agent, beside Docker's on the plugin's socket.
 const (
 	PickPath        = "/SafeIPAM.Pick"
 	CheckPath       = "/SafeIPAM.Check"
 	StatusPath      = "/SafeIPAM.Status"
 	BeginRepairPath = "/SafeIPAM.BeginRepair"
 	RepairPath      = "/SafeIPAM.Repair"
+	SetPath         = "/SafeIPAM.Set"
+	SampledPath     = "/SafeIPAM.Sampled"
+	PulsePath       = "/SafeIPAM.Pulse"
+	ForeignPath     = "/SafeIPAM.Foreign"
+)
+
+// The calls that only the agent answers.
+const (
+	DoctorPath  = "/SafeIPAM.Doctor"
+	MetricsPath = "/SafeIPAM.Metrics"
 )
 
 // An Advisor answers questions about a host and reserves nothing. The plugin is
@@ -67,7 +77,12 @@ type Verdict struct {
 
 // Status is the plugin's view of the host and of itself.
 type Status struct {
+	Version string `json:"version,omitempty"`
+	// Agent says that an agent is looking after this driver.
+	Agent    bool     `json:"agent"`
 	Settings Settings `json:"settings"`
+	// Values has each setting as it was given, the agent's too, and its source.
+	Values []settings.Value `json:"setting_values,omitempty"`
 	// BadSetting and BadState say why requests are being refused, if they are.
 	BadSetting string `json:"bad_setting,omitempty"`
 	BadState   string `json:"bad_state,omitempty"`
@@ -80,6 +95,18 @@ type Status struct {
 	Omitted int          `json:"obstacles_omitted"`
 	Hints   []state.Hint `json:"hints"`
 	Skipped []string     `json:"skipped"`
+}
+
+// NameNetworks fills in the names of the networks from the engine's subnets.
+func (s Status) NameNetworks(subnets []EngineSubnet) {
+	names := map[state.GrantID][]string{}
+	for _, subnet := range subnets {
+		id, _ := state.NewGrantID(subnet.Subnet, subnet.Range)
+		names[id] = append(names[id], subnet.Network)
+	}
+	for i, use := range s.Networks {
+		s.Networks[i].Names = append(use.Names, names[state.GrantID{Subnet: use.Subnet, Range: use.Range}]...)
+	}
 }
 
 // Settings are the settings in force.

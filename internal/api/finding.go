@@ -26,6 +26,11 @@ const (
 	SubnetTaken      Code = "subnet-taken"
 	SubnetPublic     Code = "subnet-public"
 
+	NoBlock      Code = "no-block"
+	NoAddress    Code = "no-address"
+	AddressTaken Code = "address-taken"
+	BadRequest   Code = "bad-request"
+
 	PluginOff      Code = "plugin-off"
 	PluginMissing  Code = "plugin-missing"
 	WrongAlias     Code = "wrong-alias"
@@ -33,6 +38,7 @@ const (
 	BadState       Code = "bad-state"
 	StateLeaked    Code = "state-leaked"
 	StateLost      Code = "state-lost"
+	AddressDoubled Code = "address-doubled"
 	OtherEngine    Code = "other-engine"
 	PoolNearlyFull Code = "pool-nearly-full"
 	HostHidden     Code = "host-hidden"

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"net/netip"
 	"slices"
+	"time"
 
 	"safe-ipam/internal/host"
 )
@@ -17,6 +18,15 @@ const (
 	ChallengeAnswer = "safe-ipam answered its own check; no network is made"
 )
 
+// ChallengeStranger is the refusal of a plugin that did not issue the token.
+const ChallengeStranger = "this check was begun with another safe-ipam"
+
+// RepairOvertaken starts the refusal of a repair whose token no longer holds.
+const RepairOvertaken = "the plugin was restarted or repaired since this repair began"
+
+// Grace is how old something must be for a repair to free it.
+const Grace = 10 * time.Second
+
 // A Token names a repair that has begun. From then on the plugin notes what the
 // engine asks of it, and the repair leaves all of that alone.
 type Token string
@@ -29,6 +39,8 @@ type RepairRequest struct {
 	// Unsure holds the subnets of networks whose driver may or may not be this
 	// plugin.
 	Unsure []netip.Prefix `json:"unsure,omitempty"`
+	// Unattended says that no person has judged the engine to be at rest.
+	Unattended bool `json:"unattended,omitempty"`
 }
 
 // An EngineSubnet is one subnet of one of the plugin's networks.
@@ -98,6 +110,10 @@ type Step struct {
 	Subnet  netip.Prefix `json:"subnet"`
 	Address netip.Addr   `json:"address,omitzero"`
 	Reason  string       `json:"reason"`
+	// Young marks what is kept only for being under Grace old.
+	Young bool `json:"young,omitempty"`
+	// Doubled marks an address that is kept because it is in use twice.
+	Doubled bool `json:"doubled,omitempty"`
 }
 
 // Changes reports whether the step alters the state.

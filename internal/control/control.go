@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/settings"
 )
 
 // A Client is an api.Advisor that asks the plugin.
@@ -31,6 +32,16 @@ func New(socket string) *Client {
 	}}
 }
 
+// Within returns a client that shares c's connections, and gives up after d.
+func (c *Client) Within(d time.Duration) *Client {
+	return &Client{&http.Client{Timeout: d, Transport: c.http.Transport}}
+}
+
+// Transport returns the way to the socket, for passing calls on.
+func (c *Client) Transport() http.RoundTripper {
+	return c.http.Transport
+}
+
 // Dial returns a client if the plugin answers, and otherwise says why not. The
 // error is fs.ErrPermission if the socket may be there but is closed to us.
 func Dial(socket string) (*Client, error) {
@@ -41,9 +52,10 @@ func Dial(socket string) (*Client, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
 	defer cancel()
 	_, err := c.post(ctx, "/Plugin.Activate", nil)
-	switch {
-	case err == nil:
+	if err == nil {
 		return c, nil
+	}
+	switch c.Close(); {
 	case errors.Is(err, fs.ErrPermission):
 		return nil, fmt.Errorf("%s needs root: %w", socket, fs.ErrPermission)
 	case errors.Is(err, fs.ErrNotExist):
@@ -79,12 +91,17 @@ func (c *Client) post(ctx context.Context, path string, body []byte) ([]byte, er
 }
 
 // Call makes one call, of Docker's protocol or of safe-ipam's own.
-func Call[Response, Request any](c *Client, path string, request Request) (response Response, err error) {
+func Call[Response, Request any](c *Client, path string, request Request) (Response, error) {
+	return CallContext[Response](context.Background(), c, path, request)
+}
+
+// CallContext is Call, until ctx ends.
+func CallContext[Response, Request any](ctx context.Context, c *Client, path string, request Request) (response Response, err error) {
 	body, err := json.Marshal(request)
 	if err != nil {
 		return response, err
 	}
-	if body, err = c.post(context.Background(), path, body); err != nil {
+	if body, err = c.post(ctx, path, body); err != nil {
 		return response, err
 	}
 	err = json.Unmarshal(body, &response)
@@ -114,6 +131,40 @@ func (c *Client) BeginRepair() (api.Token, error) {
 // Repair hands the engine's records to the plugin.
 func (c *Client) Repair(req api.RepairRequest) ([]api.Step, error) {
 	return Call[[]api.Step](c, api.RepairPath, req)
+}
+
+// Set changes settings.
+func (c *Client) Set(edits []settings.Edit) (api.SetResult, error) {
+	return Call[api.SetResult](c, api.SetPath, edits)
+}
+
+// Sampled is Status as of the plugin's last sample of the host.
+func (c *Client) Sampled() (api.Status, error) {
+	return Call[api.Status](c, api.SampledPath, struct{}{})
+}
+
+// Pulse asks what the plugin has done since it started.
+func (c *Client) Pulse(req api.PulseRequest) (api.Pulse, error) {
+	return Call[api.Pulse](c, api.PulsePath, req)
+}
+
+// PulseInterval is how often those who follow the plugin take its pulse.
+const PulseInterval = 2 * time.Second
+
+// PulseWithin is Pulse for them. It gives up on a plugin that hangs, and when ctx ends.
+func (c *Client) PulseWithin(ctx context.Context, req api.PulseRequest) (api.Pulse, error) {
+	return CallContext[api.Pulse](ctx, c.Within(2*PulseInterval), api.PulsePath, req)
+}
+
+// Metrics returns the agent's metrics, as text.
+func (c *Client) Metrics(ctx context.Context) ([]byte, error) {
+	return c.post(ctx, api.MetricsPath, nil)
+}
+
+// SetForeign tells the plugin of the networks of other IPAM drivers.
+func (c *Client) SetForeign(subnets []api.ForeignSubnet) error {
+	_, err := Call[struct{}](c, api.ForeignPath, append([]api.ForeignSubnet{}, subnets...))
+	return err
 }
 
 // Close drops the client's idle connections.

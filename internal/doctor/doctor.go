@@ -23,9 +23,18 @@ type Options struct {
 	Socket string
 	Engine engine.Target
 	// Settings apply where no plugin has any.
-	Settings settings.Settings
+	Settings settings.Raw
 	// Probe names a network to make a connection from.
 	Probe string
+
+	// The rest is for those who audit again and again.
+
+	// Docker is a connection to use in place of Engine. If it fails, so does the audit.
+	Docker *engine.Engine
+	// Sampled spares the plugin a reading of the routes.
+	Sampled bool
+	// Leaks returns the steps that a repair would take. By default a dry run is made.
+	Leaks func(context.Context) ([]api.Step, error)
 }
 
 // A Report is the outcome of an audit.
@@ -38,6 +47,11 @@ type Report struct {
 	Skipped []string `json:"skipped"`
 	// Complete is false if the engine or the probe was among that.
 	Complete bool `json:"complete"`
+
+	// Seen holds the networks.
+	Seen []engine.Network `json:"-"`
+	// Unsettled says that something may prove to be a leak once it is older.
+	Unsettled bool `json:"-"`
 }
 
 // An audit holds all that is known, and what has been found.
@@ -58,25 +72,37 @@ type audit struct {
 
 // Run examines the host. It does what it can without root, Docker or the plugin.
 func Run(ctx context.Context, opts Options) (Report, error) {
-	a := &audit{Report: Report{Findings: []api.Finding{}, Skipped: []string{}, Complete: true}, settings: opts.Settings}
+	a := &audit{Report: Report{Findings: []api.Finding{}, Skipped: []string{}, Complete: true}, settings: settings.Parse(opts.Settings)}
 	interfaces := host.NewReading(host.Focus{})
 	if err := routes.ReadInterfaces(interfaces); err != nil {
 		return Report{}, err
 	}
 	addresses := host.NewTracker().Classify(interfaces, host.Known{}).Addresses
-	if err := a.askEngine(ctx, opts.Engine); err != nil {
+	docker, err := opts.Docker, error(nil)
+	if docker == nil {
+		if docker, err = engine.Connect(ctx, opts.Engine); err == nil {
+			defer docker.Close()
+		}
+	}
+	if err == nil {
+		err = a.askEngine(ctx, docker)
+	}
+	if err != nil && opts.Docker != nil {
+		return Report{}, err
+	}
+	if err != nil {
 		a.Skipped, a.Complete = append(a.Skipped, fmt.Sprintf("Docker's networks, apart from their bridges: %v", err)), false
 		a.networks = bridgesAsNetworks(addresses)
-	} else {
-		defer a.docker.Close()
 	}
-	a.askPlugin(opts.Socket)
+	if a.askPlugin(opts); a.plugin != nil {
+		defer a.plugin.Close()
+	}
 	if err := a.readHost(addresses); err != nil {
 		return Report{}, err
 	}
 
 	a.auditNetworks()
-	a.auditInstallation(ctx, opts.Socket)
+	a.auditInstallation(ctx, opts)
 	if opts.Probe != "" {
 		if err := a.probe(ctx, opts.Probe); err != nil {
 			a.Skipped, a.Complete = append(a.Skipped, fmt.Sprintf("the probe: %v", err)), false
@@ -89,23 +115,18 @@ func Run(ctx context.Context, opts Options) (Report, error) {
 	slices.SortStableFunc(a.Findings, func(f, g api.Finding) int {
 		return slices.Index(order, f.Severity) - slices.Index(order, g.Severity)
 	})
+	a.Seen = a.networks
 	return a.Report, nil
 }
 
-func (a *audit) askEngine(ctx context.Context, target engine.Target) error {
-	docker, err := engine.Connect(ctx, target)
-	if err != nil {
-		return err
-	}
+func (a *audit) askEngine(ctx context.Context, docker *engine.Engine) (err error) {
 	if a.networks, err = docker.Networks(ctx); err == nil {
 		a.installed, err = docker.Plugins(ctx)
 	}
-	if err != nil {
-		docker.Close()
-		return err
+	if err == nil {
+		a.docker = docker
 	}
-	a.docker = docker
-	return nil
+	return err
 }
 
 // bridgesAsNetworks stands in for the engine's list.
@@ -121,9 +142,15 @@ func bridgesAsNetworks(addresses []host.Address) (networks []engine.Network) {
 }
 
 // askPlugin takes the plugin's settings from the plugin, or else from the engine.
-func (a *audit) askPlugin(socket string) {
-	if a.plugin, a.unreachable = control.Dial(socket); a.unreachable == nil {
-		a.status, a.unreachable = a.plugin.Status()
+func (a *audit) askPlugin(opts Options) {
+	if a.plugin, a.unreachable = control.Dial(opts.Socket); a.unreachable == nil {
+		ask := a.plugin.Status
+		if opts.Sampled {
+			ask = a.plugin.Sampled
+		}
+		if a.status, a.unreachable = ask(); a.unreachable != nil {
+			a.plugin.Close()
+		}
 	}
 	theirs := a.status.Settings
 	if a.unreachable != nil {
@@ -166,10 +193,6 @@ func (a *audit) readHost(addresses []host.Address) error {
 	a.snap = host.NewTracker().Classify(reading, known)
 	a.Skipped = append(a.Skipped, a.snap.Skipped...)
 	return nil
-}
-
-func (a *audit) hasLink(name string) bool {
-	return slices.ContainsFunc(a.snap.Links, func(l host.Link) bool { return l.Name == name })
 }
 
 func (a *audit) found(code api.Code, severity api.Severity, message string, fix ...string) {

@@ -18,7 +18,7 @@ import (
 
 const repairCommand = "sudo safe-ipam repair"
 
-func (a *audit) auditInstallation(ctx context.Context, socket string) {
+func (a *audit) auditInstallation(ctx context.Context, opts Options) {
 	if a.status.BadSetting != "" {
 		name := cmp.Or(append(a.status.BadNames, "NAME")...) // An older plugin gives no names.
 		a.found(api.BadSetting, api.Error, a.status.BadSetting+"; every new network is refused", a.set(string(name)+"=...")...)
@@ -33,12 +33,15 @@ func (a *audit) auditInstallation(ctx context.Context, socket string) {
 	a.auditPlugin()
 	a.auditView(ctx)
 	if a.plugin != nil {
-		a.auditState(ctx, socket)
+		a.auditState(ctx, opts)
 	}
 }
 
 // set returns the commands that change a setting.
 func (a *audit) set(assignment string) []string {
+	if a.status.Values != nil && a.status.BadState == "" { // An older plugin has no set.
+		return []string{"sudo safe-ipam set " + assignment}
+	}
 	if len(a.installed) == 0 {
 		return []string{assignment + " safe-ipam serve  # or in /etc/default/safe-ipam, and restart it"}
 	}
@@ -66,7 +69,7 @@ func (a *audit) auditPlugin() {
 			a.found(api.WrongAlias, api.Error,
 				"the plugin is installed as safe-ipam:latest, the one name under which --ipam-driver safe-ipam fails; install it as "+engine.PluginName,
 				"docker plugin rm --force "+name,
-				"docker plugin install --alias "+engine.PluginName+" "+text.ShellWord(cmp.Or(p.Reference, "REGISTRY/safe-ipam:TAG"))+"  # or: make install",
+				"docker plugin install --alias "+engine.PluginName+" "+text.ShellWord(cmp.Or(p.Reference, "REGISTRY/safe-ipam:TAG"))+"  # or: safe-ipam install",
 				repairCommand)
 		case !running:
 			a.found(api.PluginOff, api.Error, fmt.Sprintf("plugin %s is disabled, so %s", p.Name, consequence), "docker plugin enable "+name)
@@ -78,16 +81,19 @@ func (a *audit) auditPlugin() {
 	}
 	if len(a.installed) == 0 && !running && len(users) > 0 && !errors.Is(a.unreachable, fs.ErrPermission) {
 		a.found(api.PluginMissing, api.Error, fmt.Sprintf("safe-ipam is not installed and %v, so %s", a.unreachable, consequence),
-			"make install  # in safe-ipam's source; or: sudo systemctl start safe-ipam", repairCommand)
+			"safe-ipam install  # or, for the .deb's service: sudo systemctl start safe-ipam", repairCommand)
 	}
 }
 
 // onThisHost reports whether the engine's bridges are here. One may come or go
 // during the audit, so it takes more than half of them to say no.
 func (a *audit) onThisHost() bool {
-	here := 0
+	here, links := 0, map[string]bool{}
+	for _, l := range a.snap.Links {
+		links[l.Name] = true
+	}
 	for _, n := range a.networks {
-		if a.hasLink(n.Bridge) {
+		if links[n.Bridge] {
 			here++
 		} else if n.Bridge != "" {
 			here--
@@ -116,11 +122,14 @@ func (a *audit) auditView(ctx context.Context) {
 	}
 }
 
-func (a *audit) auditState(ctx context.Context, socket string) {
-	steps, err := repair.Run(ctx, a.plugin, socket, a.docker, true)
+func (a *audit) auditState(ctx context.Context, opts Options) {
+	if opts.Leaks == nil {
+		opts.Leaks = DryRepair(&repair.Repairer{Plugin: a.plugin, Socket: opts.Socket, Docker: a.docker})
+	}
+	steps, err := opts.Leaks(ctx)
 	if errors.Is(err, repair.ErrOtherEngine) {
 		if !slices.ContainsFunc(a.Findings, func(f api.Finding) bool { return f.Code == api.WrongAlias }) {
-			a.found(api.OtherEngine, api.Warning, fmt.Sprintf("no IPAM driver of the engine at %s leads to the plugin on %s", a.docker.Host(), socket),
+			a.found(api.OtherEngine, api.Warning, fmt.Sprintf("no IPAM driver of the engine at %s leads to the plugin on %s", a.docker.Host(), opts.Socket),
 				"docker context ls  # then point DOCKER_HOST or --socket at the right one")
 		}
 		return
@@ -135,6 +144,27 @@ func (a *audit) auditState(ctx context.Context, socket string) {
 	}
 	report(api.Restore, api.StateLost, api.Error, "the plugin has lost records that the engine has")
 	report(api.Free, api.StateLeaked, api.Warning, "the plugin holds what the engine has let go")
+	for _, step := range steps {
+		if a.Unsettled = a.Unsettled || step.Young; step.Doubled {
+			a.foundDoubled(step)
+		}
+	}
+}
+
+// DryRepair returns a value for Options.Leaks.
+func DryRepair(r *repair.Repairer) func(context.Context) ([]api.Step, error) {
+	return func(ctx context.Context) ([]api.Step, error) { return r.Run(ctx, true) }
+}
+
+func (a *audit) foundDoubled(step api.Step) {
+	for _, n := range a.networks {
+		for _, s := range sites(n) {
+			if s.Subnet == step.Subnet && slices.Contains(s.InUse, step.Address) {
+				a.foundAt(s, api.AddressDoubled, api.Error, fmt.Sprintf("address %s: %s", step.Address, step.Reason),
+					"docker network inspect "+text.ShellWord(n.Name)+"  # shows the container to restart")
+			}
+		}
+	}
 }
 
 // auditPools warns when at most a tenth of a family's usable blocks is left.

@@ -17,6 +17,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/engine"
+	"safe-ipam/internal/host"
 	"safe-ipam/internal/text"
 	"safe-ipam/routes"
 	"safe-ipam/routes/guest"
@@ -70,7 +71,7 @@ func (a *audit) probeSite(name string) (site, error) {
 		return site{}, errors.New("it needs Docker, to know which addresses are free")
 	case i < 0:
 		return site{}, fmt.Errorf("no network with addresses is named %s; see 'docker network ls'", text.Quote(name))
-	case !a.hasLink(a.networks[i].Bridge):
+	case !slices.ContainsFunc(a.snap.Links, func(l host.Link) bool { return l.Name == a.networks[i].Bridge }):
 		return site{}, fmt.Errorf("network %s has no bridge on this host, so no direct way to it; a macvlan network never has", text.Quote(name))
 	}
 	all := slices.DeleteFunc(sites(a.networks[i]), func(s site) bool { return !s.Gateway.IsValid() })

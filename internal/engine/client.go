@@ -22,11 +22,12 @@ func newClient(options []client.Opt) (*client.Client, error) {
 	}
 	transport := gatewayMender{
 		next:    &http.Transport{DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) { return direct.Dialer()(ctx) }},
+		streams: regexp.MustCompile(`/(events|archive|plugins/create)$`),
 		pattern: regexp.MustCompile(`"Gateway":"(?:([0-9a-f:.]+)/\d+|(?:<|\\u003c)nil(?:>|\\u003e))"`),
 	}
 	return client.New(
 		client.WithHost(direct.DaemonHost()),
-		client.WithHTTPClient(&http.Client{Transport: transport, Timeout: time.Minute}),
+		client.WithHTTPClient(&http.Client{Transport: transport}),
 		client.WithScheme("http"),
 		client.WithAPIVersionFromEnv(),
 	)
@@ -36,11 +37,17 @@ func newClient(options []client.Opt) (*client.Client, error) {
 // as an IPv6 gateway. Either makes the client reject the whole answer.
 type gatewayMender struct {
 	next    http.RoundTripper
+	streams *regexp.Regexp // the paths whose calls may take any time, and have no gateway
 	pattern *regexp.Regexp
 }
 
 func (m gatewayMender) RoundTrip(req *http.Request) (*http.Response, error) {
-	resp, err := m.next.RoundTrip(req)
+	if m.streams.MatchString(req.URL.Path) {
+		return m.next.RoundTrip(req)
+	}
+	ctx, cancel := context.WithTimeout(req.Context(), time.Minute)
+	defer cancel()
+	resp, err := m.next.RoundTrip(req.WithContext(ctx))
 	if err != nil {
 		return nil, err
 	}

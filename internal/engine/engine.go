@@ -1,4 +1,4 @@
-// Package engine reads the Engine API for the command line.
+// Package engine calls the Engine API for the command line and the agent.
 package engine
 
 import (
@@ -7,20 +7,19 @@ import (
 	"path"
 	"slices"
 	"strings"
-	"time"
 
 	"github.com/moby/moby/api/types/network"
 	"github.com/moby/moby/client"
 	"github.com/moby/moby/client/pkg/versions"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/settings"
 )
 
 // The names under which the plugin is meant to be installed and used.
 const (
 	DriverName = "safe-ipam"
 	PluginName = "safe-ipam:v1"
+	AgentName  = "safe-ipam-agent:v1"
 )
 
 // BuiltInDriver is the name of Docker's own IPAM driver.
@@ -50,7 +49,7 @@ func Connect(ctx context.Context, target Target) (*Engine, error) {
 	if err != nil {
 		return nil, err
 	}
-	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	ctx, cancel := context.WithTimeout(ctx, target.patience())
 	defer cancel()
 	ping, err := c.Ping(ctx, client.PingOptions{NegotiateAPIVersion: true})
 	if err != nil {
@@ -85,46 +84,38 @@ func (e *Engine) Confinement(ctx context.Context) (string, error) {
 	return "", nil
 }
 
-// A Plugin is an installation of safe-ipam as a managed plugin.
-type Plugin struct {
-	Name string
-	// Reference is where it was pulled from, if it was.
-	Reference string
-	Enabled   bool
-	Settings  settings.Raw
-}
-
-// Plugins returns the installations of safe-ipam, under whatever name.
-func (e *Engine) Plugins(ctx context.Context) ([]Plugin, error) {
-	result, err := e.api.PluginList(ctx, client.PluginListOptions{})
+// Identity returns the engine's id, and its architecture as Go names it.
+func (e *Engine) Identity(ctx context.Context) (id, arch string, _ error) {
+	info, err := e.api.Info(ctx, client.InfoOptions{})
 	if err != nil {
-		return nil, fmt.Errorf("listing Docker's plugins: %w", err)
+		return "", "", err
 	}
-	var plugins []Plugin
-	for _, p := range result.Items {
-		if p.Config.Interface.Socket != DriverName+".sock" {
-			continue
-		}
-		env := settings.Raw{}
-		for _, entry := range p.Settings.Env {
-			name, value, _ := strings.Cut(entry, "=")
-			env[settings.Name(name)] = value
-		}
-		plugins = append(plugins, Plugin{p.Name, p.PluginReference, p.Enabled, env})
-	}
-	return plugins, nil
+	version, err := e.api.ServerVersion(ctx, client.ServerVersionOptions{})
+	return info.Info.ID, version.Arch, err
 }
 
 // Challenge reports whether the driver name leads to the plugin that issued
-// token. See api.ChallengeOption.
-func (e *Engine) Challenge(ctx context.Context, driver string, token api.Token) bool {
+// token. It fails if the engine's answer does not say. See api.ChallengeOption.
+func (e *Engine) Challenge(ctx context.Context, driver string, token api.Token) (bool, error) {
 	created, err := e.api.NetworkCreate(ctx, "safe-ipam-check-"+string(token), client.NetworkCreateOptions{
 		Driver: "bridge",
 		IPAM:   &network.IPAM{Driver: driver, Options: map[string]string{api.ChallengeOption: string(token)}},
 	})
 	if err == nil { // Some other driver has this name.
 		_, _ = e.api.NetworkRemove(context.WithoutCancel(ctx), created.ID, client.NetworkRemoveOptions{})
-		return false
+		return false, nil
 	}
-	return strings.Contains(err.Error(), api.ChallengeAnswer)
+	says := func(words string) bool { return strings.Contains(err.Error(), words) }
+	switch {
+	case says(api.ChallengeAnswer):
+		return true, nil
+	case says(api.ChallengeStranger), says(fmt.Sprintf("plugin %q not found", driver)), says("invalid ipam driver"):
+		return false, nil
+	}
+	return false, fmt.Errorf("asking Docker whether it uses this plugin: %w", err)
+}
+
+// MentionsIPAM reports whether a message of the engine's is about a call to an IPAM plugin.
+func MentionsIPAM(message string) bool {
+	return strings.Contains(message, "IpamDriver.")
 }

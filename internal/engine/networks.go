@@ -3,6 +3,7 @@ package engine
 import (
 	"cmp"
 	"context"
+	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -30,57 +31,124 @@ type Network struct {
 	Project, Key string
 }
 
+// PluginSubnets returns the subnets of the networks that are not the built-in driver's.
+func PluginSubnets(networks []Network) (subnets []api.EngineSubnet) {
+	for _, n := range networks {
+		if n.IPAMDriver != BuiltInDriver {
+			subnets = append(subnets, n.Subnets...)
+		}
+	}
+	return subnets
+}
+
 // Networks returns every network with its addresses, sorted by name. It fails
 // rather than leave out one that exists.
+//
+// The addresses are those that containers show. Only inspecting a network finds an
+// endpoint without one, and that costs dockerd time in proportion to all networks.
 func (e *Engine) Networks(ctx context.Context) ([]Network, error) {
-	list, err := e.api.NetworkList(ctx, client.NetworkListOptions{})
+	return e.Inspected(ctx, func(Network) bool { return false })
+}
+
+// Inspected is Networks with every endpoint of the chosen ones.
+func (e *Engine) Inspected(ctx context.Context, chosen func(Network) bool) ([]Network, error) {
+	list, err := e.listNetworks(ctx)
 	if err != nil {
-		return nil, fmt.Errorf("listing Docker's networks: %w", err)
+		return nil, err
 	}
 	attached, err := e.attachments(ctx)
 	if err != nil {
 		return nil, err
 	}
 	var networks []Network
-	for _, summary := range list.Items {
+	for _, summary := range list {
 		if summary.ConfigOnly || summary.Driver == "host" || summary.Driver == "null" {
 			continue
 		}
-		result, err := e.api.NetworkInspect(ctx, summary.ID, client.NetworkInspectOptions{})
-		if errdefs.IsNotFound(err) {
-			continue
+		endpoints := slices.Concat(attached[summary.Name], attached[summary.ID])
+		n := e.convert(summary.Network, listedAddresses(summary.ID, endpoints), endpoints)
+		// The list has the Swarm's record of a network, which lacks what a node has added.
+		if chosen(n) || summary.Scope == "swarm" && !n.Global {
+			result, err := e.api.NetworkInspect(ctx, summary.ID, client.NetworkInspectOptions{})
+			if errdefs.IsNotFound(err) {
+				continue
+			}
+			if err != nil {
+				return nil, fmt.Errorf("inspecting network %s: %w", summary.Name, err)
+			}
+			n = e.convert(result.Network.Network, inspectedAddresses(result.Network), endpoints)
 		}
-		if err != nil {
-			return nil, fmt.Errorf("inspecting network %s: %w", summary.Name, err)
-		}
-		networks = append(networks, e.convert(result.Network, slices.Concat(attached[summary.Name], attached[summary.ID])))
+		networks = append(networks, n)
 	}
 	slices.SortFunc(networks, func(a, b Network) int { return cmp.Compare(a.Name, b.Name) })
 	return networks, nil
 }
 
-// attachments returns the settings of containers, running or not, by the name or
-// the id of the network.
-func (e *Engine) attachments(ctx context.Context) (map[string][]*network.EndpointSettings, error) {
-	list, err := e.api.ContainerList(ctx, client.ContainerListOptions{All: true})
+func (e *Engine) listNetworks(ctx context.Context) ([]network.Summary, error) {
+	list, err := e.api.NetworkList(ctx, client.NetworkListOptions{})
 	if err != nil {
-		return nil, fmt.Errorf("listing Docker's containers: %w", err)
+		return nil, fmt.Errorf("listing Docker's networks: %w", err)
 	}
-	attached := map[string][]*network.EndpointSettings{}
-	for _, c := range list.Items {
+	// Every engine has "host" and "none". One that cannot read its store lists nothing.
+	if len(list.Items) == 0 {
+		return nil, errors.New("listing Docker's networks: the list is empty")
+	}
+	return list.Items, nil
+}
+
+// Using returns the names of the networks, configuration networks too, that name
+// one of these IPAM drivers.
+func (e *Engine) Using(ctx context.Context, drivers ...string) (names []string, _ error) {
+	list, err := e.listNetworks(ctx)
+	for _, n := range list {
+		if slices.Contains(drivers, n.IPAM.Driver) {
+			names = append(names, n.Name)
+		}
+	}
+	slices.Sort(names)
+	return names, err
+}
+
+// An attachment is a container's settings for one network.
+type attachment struct {
+	*network.EndpointSettings
+	up bool // A container that is not may still show its last address.
+}
+
+// attachments returns those of all containers, by the name or the id of the network.
+func (e *Engine) attachments(ctx context.Context) (map[string][]attachment, error) {
+	containers, err := e.containers(ctx)
+	attached := map[string][]attachment{}
+	for _, c := range containers {
 		if c.NetworkSettings == nil {
 			continue
 		}
 		for name, endpoint := range c.NetworkSettings.Networks {
 			if endpoint != nil {
-				attached[name] = append(attached[name], endpoint)
+				attached[name] = append(attached[name], attachment{endpoint, isUp(c.State)})
 			}
 		}
 	}
-	return attached, nil
+	return attached, err
 }
 
-func (e *Engine) convert(n network.Inspect, attached []*network.EndpointSettings) Network {
+func listedAddresses(networkID string, attached []attachment) (addresses []netip.Prefix) {
+	for _, a := range attached {
+		if a.up && a.NetworkID == networkID {
+			addresses = append(addresses, netip.PrefixFrom(a.IPAddress, a.IPPrefixLen), netip.PrefixFrom(a.GlobalIPv6Address, a.GlobalIPv6PrefixLen))
+		}
+	}
+	return addresses
+}
+
+func inspectedAddresses(n network.Inspect) (addresses []netip.Prefix) {
+	for _, endpoint := range n.Containers {
+		addresses = append(addresses, endpoint.IPv4Address, endpoint.IPv6Address)
+	}
+	return addresses
+}
+
+func (e *Engine) convert(n network.Network, addresses []netip.Prefix, attached []attachment) Network {
 	result := Network{
 		ID: n.ID, Name: n.Name, Driver: n.Driver, IPAMDriver: cmp.Or(n.IPAM.Driver, BuiltInDriver), IPAMOptions: n.IPAM.Options,
 		Global:  n.Scope == "swarm" && n.ConfigFrom.Network == "",
@@ -100,7 +168,7 @@ func (e *Engine) convert(n network.Inspect, attached []*network.EndpointSettings
 			Subnet: config.Subnet.Masked(), Range: config.IPRange, Gateway: config.Gateway, NoGateway: e.skipsGateways && needsNoGateway(n, v6),
 			Auxiliary: slices.AppendSeq([]netip.Addr{}, maps.Values(config.AuxAddress)),
 		}
-		addEndpoints(&s, n)
+		addEndpoints(&s, addresses)
 		s.InUse, s.Fixed = append(s.InUse, s.Auxiliary...), slices.Clone(s.Auxiliary)
 		addSettings(&s, attached)
 		result.Subnets = append(result.Subnets, s)
@@ -109,7 +177,7 @@ func (e *Engine) convert(n network.Inspect, attached []*network.EndpointSettings
 }
 
 // needsNoGateway reports whether the network's driver has no use for a gateway.
-func needsNoGateway(n network.Inspect, v6 bool) bool {
+func needsNoGateway(n network.Network, v6 bool) bool {
 	const option = "com.docker.network.bridge."
 	inhibited, _ := strconv.ParseBool(n.Options[option+"inhibit_ipv4"])
 	switch {
@@ -122,21 +190,19 @@ func needsNoGateway(n network.Inspect, v6 bool) bool {
 }
 
 // addEndpoints adds the addresses in use, which may also show the subnet.
-func addEndpoints(s *api.EngineSubnet, n network.Inspect) {
-	for _, endpoint := range n.Containers {
-		for _, p := range []netip.Prefix{endpoint.IPv4Address, endpoint.IPv6Address} {
-			if s.Subnet.Addr().IsUnspecified() && api.CouldBe(s.Subnet, p) {
-				s.Subnet = p.Masked()
-			}
-			if s.Subnet.Contains(p.Addr()) {
-				s.InUse = append(s.InUse, p.Addr())
-			}
+func addEndpoints(s *api.EngineSubnet, addresses []netip.Prefix) {
+	for _, p := range addresses {
+		if s.Subnet.Addr().IsUnspecified() && api.CouldBe(s.Subnet, p) {
+			s.Subnet = p.Masked()
+		}
+		if s.Subnet.Contains(p.Addr()) {
+			s.InUse = append(s.InUse, p.Addr())
 		}
 	}
 }
 
 // addSettings adds the fixed addresses, and a gateway that only containers show.
-func addSettings(s *api.EngineSubnet, attached []*network.EndpointSettings) {
+func addSettings(s *api.EngineSubnet, attached []attachment) {
 	inside := func(addrs ...netip.Addr) []netip.Addr {
 		return slices.DeleteFunc(addrs, func(addr netip.Addr) bool { return !s.Subnet.Contains(addr) })
 	}

@@ -6,6 +6,7 @@ import (
 	"os"
 	"path/filepath"
 	"strings"
+	"time"
 
 	"github.com/docker/cli/cli/config"
 	"github.com/docker/cli/cli/context"
@@ -26,15 +27,35 @@ import (
 // OpenTelemetry exporters, which nearly double the size of the driver.
 type Target struct {
 	// Flags are the docker command's. Left unparsed, they follow the environment.
-	Flags   *pflag.FlagSet
-	options *flags.ClientOptions
+	Flags *pflag.FlagSet
+	// Anywhere allows an engine on another machine, for work that reads no routes.
+	Anywhere bool
+	options  *flags.ClientOptions
 }
 
 // NewTarget returns a target with no flag set.
 func NewTarget() Target {
-	t := Target{pflag.NewFlagSet("docker", pflag.ContinueOnError), flags.NewClientOptions()}
+	t := Target{Flags: pflag.NewFlagSet("docker", pflag.ContinueOnError), options: flags.NewClientOptions()}
 	t.options.InstallFlags(t.Flags)
 	return t
+}
+
+// Socket returns the real path of the engine's socket, or nothing if it has none here.
+func (t Target) Socket() string {
+	endpoint, _ := t.endpoint()
+	path, local := strings.CutPrefix(endpoint.Host, "unix://")
+	if path, err := filepath.EvalSymlinks(path); local && err == nil {
+		return path
+	}
+	return ""
+}
+
+// patience is how long the engine has for its first answer.
+func (t Target) patience() time.Duration {
+	if t.Anywhere {
+		return time.Minute // ssh may ask for a password.
+	}
+	return 5 * time.Second
 }
 
 func (t Target) clientOptions() ([]client.Opt, error) {
@@ -42,14 +63,17 @@ func (t Target) clientOptions() ([]client.Opt, error) {
 	if err != nil {
 		return nil, err
 	}
-	if strings.HasPrefix(endpoint.Host, "ssh://") {
+	if strings.HasPrefix(endpoint.Host, "ssh://") && !t.Anywhere {
 		return nil, fmt.Errorf("%s is another machine, and safe-ipam reads the routes of this one; run it there", text.Quote(endpoint.Host))
 	}
 	return endpoint.ClientOpts()
 }
 
 func (t Target) endpoint() (endpoint docker.Endpoint, err error) {
-	o := t.options
+	o := *t.options // Several goroutines may ask.
+	if o.TLSOptions != nil {
+		o.TLSOptions = new(*o.TLSOptions)
+	}
 	o.SetDefaultOptions(t.Flags)
 	host, name := cmp.Or(append(o.Hosts, os.Getenv(client.EnvOverrideHost))...), o.Context
 	if name == "" && host == "" {

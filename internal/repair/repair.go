@@ -6,10 +6,9 @@ package repair
 import (
 	"context"
 	"errors"
-	"fmt"
-	"path/filepath"
 	"slices"
 	"strings"
+	"sync"
 	"time"
 
 	"safe-ipam/internal/api"
@@ -17,81 +16,114 @@ import (
 	"safe-ipam/internal/engine"
 )
 
-// ErrOtherEngine means that the engine does not use the plugin. By its records,
-// all that the plugin holds would look leaked.
-var ErrOtherEngine = errors.New("this is not the plugin's engine")
+// A Repairer repairs one plugin from the records of one run of an engine. It is safe
+// for concurrent use.
+type Repairer struct {
+	Plugin *control.Client
+	// Socket is the plugin's. Its base is the bare driver name.
+	Socket string
+	Docker *engine.Engine
+	// Unattended is as in api.RepairRequest.
+	Unattended bool
+	// OnProof, if set, hears in each run whether the engine uses the plugin.
+	OnProof func(bool)
 
-// settle is the time for the engine to finish what it is in the middle of. It
-// tells the plugin of a removal a moment before or after it records it.
-const settle = time.Second
+	mu       sync.Mutex // guards all below, for the length of a run
+	proof    proof
+	networks []string
+}
 
-// Run repairs the plugin on socket, or only says what it would do.
-func Run(ctx context.Context, plugin *control.Client, socket string, docker *engine.Engine, dryRun bool) ([]api.Step, error) {
-	token, err := plugin.BeginRepair()
-	if err != nil {
-		return nil, err
-	}
-	networks, err := docker.Networks(ctx)
-	if err != nil {
-		return nil, err
-	}
-	ours, err := provenDrivers(ctx, docker, networks, socket, token)
-	if err != nil {
-		return nil, err
-	}
-	steps, err := plugin.Repair(request(token, networks, ours, true))
-	if err != nil {
-		return nil, err
-	}
-
-	if slices.ContainsFunc(steps, api.Step.Changes) {
-		// Look again once what was under way at the start is recorded, and act once
-		// what was under way during that look has reached the plugin's journal.
-		time.Sleep(settle)
-		if networks, err = docker.Networks(ctx); err != nil {
-			return nil, err
+// Run repairs the plugin, or only says what it would do.
+func (r *Repairer) Run(ctx context.Context, dryRun bool) (steps []api.Step, err error) {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	for range 3 {
+		if steps, err = r.run(ctx, dryRun); err == nil || !strings.HasPrefix(err.Error(), api.RepairOvertaken) {
+			break
 		}
-		time.Sleep(settle)
+	}
+	return steps, err
+}
+
+// Networks returns the names of the plugin's networks, as of the last run.
+func (r *Repairer) Networks() []string {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.networks
+}
+
+func (r *Repairer) run(ctx context.Context, dryRun bool) ([]api.Step, error) {
+	token, err := r.Plugin.BeginRepair()
+	if err != nil {
+		return nil, err
+	}
+	networks, err := r.Docker.Networks(ctx)
+	if err != nil {
+		return nil, err
+	}
+	ours, err := r.provenDrivers(ctx, networks, token)
+	if r.OnProof != nil && (err == nil || errors.Is(err, ErrOtherEngine)) {
+		r.OnProof(err == nil)
+	}
+	if err != nil {
+		return nil, err
+	}
+	steps, err := r.Plugin.Repair(r.request(token, networks, ours, true))
+	if err == nil && slices.ContainsFunc(steps, func(s api.Step) bool { return s.Changes() || s.Doubled }) {
+		networks, err = r.lookAgain(ctx, networks, ours, steps)
 	}
 	if ctx.Err() != nil {
 		return nil, errors.New("interrupted; nothing was changed")
 	}
-	return plugin.Repair(request(token, networks, ours, dryRun))
-}
-
-// provenDrivers returns the driver names by which the engine reaches the plugin
-// that issued token.
-func provenDrivers(ctx context.Context, docker *engine.Engine, networks []engine.Network, socket string, token api.Token) ([]string, error) {
-	installed, err := docker.Plugins(ctx)
 	if err != nil {
 		return nil, err
 	}
-	var names, proven []string
-	for _, p := range installed {
-		if p.Enabled {
-			names = append(names, p.Name)
+
+	r.networks = nil
+	for _, n := range networks {
+		if slices.Contains(ours, n.IPAMDriver) {
+			r.networks = append(r.networks, n.Name)
 		}
 	}
-	names = append(names, strings.TrimSuffix(filepath.Base(socket), ".sock"), engine.DriverName)
-	for i, name := range names {
-		// The engine searches 15 s for an unknown name, so none is tried idly.
-		used := slices.ContainsFunc(networks, func(n engine.Network) bool { return n.IPAMDriver == name })
-		if slices.Contains(names[:i], name) || len(proven) > 0 && !used {
-			continue
-		}
-		if docker.Challenge(ctx, name, token) {
-			proven = append(proven, name)
-		}
-	}
-	if len(proven) == 0 {
-		return nil, fmt.Errorf("%w: no IPAM driver of %s leads to %s, so nothing was changed; point DOCKER_HOST or --socket at the right one",
-			ErrOtherEngine, docker.Host(), socket)
-	}
-	return proven, nil
+	return r.Plugin.Repair(r.request(token, networks, ours, dryRun))
 }
 
-func request(token api.Token, networks []engine.Network, ours []string, dryRun bool) api.RepairRequest {
-	req := api.RepairRequest{Token: token, DryRun: dryRun}
+// lookAgain reads all endpoints of the networks that the steps are about. It does so
+// once what was under way at the start is recorded, and returns once what was under way
+// during the reading has reached the plugin's journal.
+func (r *Repairer) lookAgain(ctx context.Context, first []engine.Network, ours []string, steps []api.Step) ([]engine.Network, error) {
+	// The others keep their first record, so that nothing is freed on a glance.
+	sound := map[string]engine.Network{}
+	for _, n := range first {
+		if !slices.ContainsFunc(n.Subnets, func(s api.EngineSubnet) bool {
+			return slices.ContainsFunc(steps, func(step api.Step) bool { return api.CouldBe(s.Subnet, step.Subnet) })
+		}) {
+			sound[n.ID] = n
+		}
+	}
+	if err := r.settle(ctx); err != nil {
+		return nil, err
+	}
+	networks, err := r.Docker.Inspected(ctx, func(n engine.Network) bool { return sound[n.ID].ID == "" && slices.Contains(ours, n.IPAMDriver) })
+	if err != nil {
+		return nil, err
+	}
+	for i, n := range networks {
+		if record, ok := sound[n.ID]; ok {
+			networks[i] = record
+		}
+	}
+	return networks, r.settle(ctx)
+}
+
+// settle waits for the work on containers. The pause is for endpoints that have none.
+func (r *Repairer) settle(ctx context.Context) error {
+	time.Sleep(time.Second)
+	return r.Docker.Settle(ctx)
+}
+
+func (r *Repairer) request(token api.Token, networks []engine.Network, ours []string, dryRun bool) api.RepairRequest {
+	req := api.RepairRequest{Token: token, DryRun: dryRun, Unattended: r.Unattended}
 	for _, n := range networks {
 		for _, s := range n.Subnets {
 			switch {

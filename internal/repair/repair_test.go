@@ -1,11 +1,13 @@
 package repair
 
 import (
+	"cmp"
 	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"net/http"
+	"net/netip"
 	"slices"
 	"sync"
 	"testing"
@@ -20,6 +22,8 @@ import (
 type recorder struct {
 	steps  []api.Step
 	onLook func()
+	// refusal is the engine's answer for a name that does not lead here.
+	refusal string
 
 	mu       sync.Mutex
 	requests []api.RepairRequest
@@ -33,7 +37,10 @@ func (p *recorder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	var req api.RepairRequest
-	_ = json.NewDecoder(r.Body).Decode(&req)
+	if _ = json.NewDecoder(r.Body).Decode(&req); req.Subnets == nil && req.Unsure == nil {
+		_, _ = fmt.Fprint(w, "null") // A pulse, or a check of the token.
+		return
+	}
 	if p.requests = append(p.requests, req); p.onLook != nil {
 		p.onLook()
 	}
@@ -58,7 +65,7 @@ func run(ctx context.Context, t *testing.T, p *recorder, dryRun bool, leadHere .
 	}
 	t.Setenv("DOCKER_HOST", lab.FakeEngine{
 		Networks: []string{
-			network("bare", "local", "safe-ipam", "10.1.0.0/24", `, "Containers": {"web": {"IPv4Address": "10.1.0.2/24"}}`),
+			network("bare", "local", "safe-ipam", "10.1.0.0/24", `, "Containers": {"web": {"IPv4Address": "10.1.0.2/24"}, "ep-1": {"IPv4Address": "10.1.0.3/24"}}`),
 			network("tagged", "local", "safe-ipam:v1", "10.2.0.0/24", ""),
 			network("builtin", "local", "default", "10.3.0.0/24", ""),
 			network("foreign", "local", "infoblox", "10.4.0.0/24", ""),
@@ -66,20 +73,23 @@ func run(ctx context.Context, t *testing.T, p *recorder, dryRun bool, leadHere .
 			network("no-ipv6", "local", "safe-ipam", "fd07::/64", ""),
 			network("overlay", "swarm", "safe-ipam:v1", "10.5.0.0/24", ""),
 		},
-		Containers: []string{`{"NetworkSettings": {"Networks": {"bare": {"IPAMConfig": {"IPv4Address": "10.1.0.9"}}}}}`},
-		Plugins:    []string{`{"Name": "safe-ipam:v1", "Enabled": true, "Config": {"Interface": {"Socket": "safe-ipam.sock"}}}`},
+		Containers: []string{
+			`{"Id": "down", "State": "exited", "NetworkSettings": {"Networks": {"bare": {"NetworkID": "id-bare", "IPAddress": "10.1.0.9", "IPAMConfig": {"IPv4Address": "10.1.0.9"}}}}}`,
+			`{"Id": "web", "State": "running", "NetworkSettings": {"Networks": {"bare": {"NetworkID": "id-bare", "IPAddress": "10.1.0.2", "IPPrefixLen": 24}}}}`,
+		},
+		Plugins: []string{`{"Name": "safe-ipam:v1", "Enabled": true, "Config": {"Interface": {"Socket": "safe-ipam.sock"}}}`},
 		Refusal: func(driver string) string {
 			if slices.Contains(leadHere, driver) {
 				return "IpamDriver.RequestPool: " + api.ChallengeAnswer
 			}
-			return "this check was begun with another safe-ipam"
+			return cmp.Or(p.refusal, api.ChallengeStranger)
 		},
 	}.Start(t))
 	docker, err := engine.Connect(ctx, engine.NewTarget())
 	lab.Must(t, err)
 	defer docker.Close()
 	socket := lab.ServeSocket(t, p)
-	_, err = Run(ctx, control.New(socket), socket, docker, dryRun)
+	_, err = (&Repairer{Plugin: control.New(socket), Socket: socket, Docker: docker}).Run(ctx, dryRun)
 	return err
 }
 
@@ -104,6 +114,26 @@ func TestAnotherEngineRepairsNothing(t *testing.T) {
 	p := &recorder{}
 	lab.Equal(t, "refused", errors.Is(run(t.Context(), t, p, false), ErrOtherEngine), true)
 	lab.Equal(t, "requests", p.dryRuns(), "[]")
+}
+
+func TestAnUnrelatedErrorIsNotAnotherEngine(t *testing.T) {
+	for refusal, other := range map[string]bool{
+		`plugin "safe-ipam" not found`:                            false, // said of safe-ipam:v1 too
+		"authorization denied by plugin opa":                      false,
+		"IpamDriver.RequestPool: safe-ipam cannot open its state": false,
+		`invalid ipam driver: "safe-ipam"`:                        true,
+	} {
+		err := run(t.Context(), t, &recorder{refusal: refusal}, false)
+		lab.Equal(t, refusal, fmt.Sprint(err != nil, errors.Is(err, ErrOtherEngine)), fmt.Sprint(true, other))
+	}
+}
+
+func TestNothingIsFreedBeforeItsNetworkIsInspected(t *testing.T) {
+	p := &recorder{steps: []api.Step{{Action: api.Free, Subnet: netip.MustParsePrefix("10.1.0.0/24"), Address: netip.MustParseAddr("10.1.0.3")}}}
+	lab.Must(t, run(t.Context(), t, p, false, "safe-ipam"))
+	inUse := p.requests[1].Subnets[0].InUse
+	slices.SortFunc(inUse, netip.Addr.Compare)
+	lab.Equal(t, "with the endpoint that has no container", fmt.Sprint(inUse), "[10.1.0.2 10.1.0.3]")
 }
 
 func TestADryRunStaysDry(t *testing.T) {

@@ -1,16 +1,13 @@
 package service
 
 import (
-	"errors"
 	"fmt"
 	"net/netip"
 	"strings"
 
 	"github.com/sirupsen/logrus"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/host"
-	"safe-ipam/internal/settings"
 	"safe-ipam/internal/state"
 	"safe-ipam/ipam"
 	"safe-ipam/routes"
@@ -47,6 +44,7 @@ func (s *Service) RequestAddress(req ipam.AddressRequest, endpoint string) (addr
 	var reason string
 	err = s.with(func(a *ipam.Allocator) (err error) {
 		addr, reason, err = a.RequestAddress(req)
+		s.activity.given(addr)
 		return err
 	})
 	if err != nil {
@@ -80,31 +78,4 @@ func (s *Service) released(what string, fields logrus.Fields, known bool, err er
 		s.log.WithFields(fields).Info(what + " was not held, so there is nothing to release")
 	}
 	return nil
-}
-
-// Challenge returns the refusal for a pool request with api.ChallengeOption.
-func (s *Service) Challenge(token api.Token) error {
-	return s.with(func(a *ipam.Allocator) error {
-		if a.Issued(token) {
-			return errors.New(api.ChallengeAnswer)
-		}
-		return errors.New("this check was begun with another safe-ipam")
-	})
-}
-
-// BeginRepair issues the token for a repair.
-func (s *Service) BeginRepair() (api.Token, error) {
-	return ask(s, func(a *ipam.Allocator) (api.Token, error) { return a.BeginRepair(), nil })
-}
-
-// Repair brings the state in line with the engine's records.
-func (s *Service) Repair(req api.RepairRequest) ([]api.Step, error) {
-	focus := func(_ *ipam.Allocator, s settings.Settings) host.Focus { return ipam.RepairFocus(req, s) }
-	steps, err := onHost(s, focus, func(a *ipam.Allocator, snap *host.Snapshot) ([]api.Step, error) { return a.Repair(req, snap) })
-	for _, step := range steps {
-		if step.Changes() && !req.DryRun {
-			s.log.Info("repair: " + step.String())
-		}
-	}
-	return steps, err
 }

@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"safe-ipam/internal/host"
+	"safe-ipam/internal/job"
 	"safe-ipam/internal/ranges"
 	"safe-ipam/internal/state"
 	"safe-ipam/ipam"
@@ -21,7 +22,7 @@ import (
 // they change all the time and the rest of the host does not.
 type sampler struct {
 	svc         *Service
-	host, flows *job
+	host, flows *job.Job
 
 	latest       atomic.Pointer[host.Snapshot] // for whoever can do with a recent one
 	flowsSkipped atomic.Pointer[string]
@@ -34,8 +35,8 @@ func (s *Service) Sample(ctx context.Context) {
 		s.log.Error(err)
 	}
 	var wg sync.WaitGroup
-	wg.Go(func() { s.sampler.host.run(ctx, s.guarded(s.sampler.sampleHost)) })
-	wg.Go(func() { s.sampler.flows.run(ctx, s.guarded(s.sampler.sampleFlows)) })
+	wg.Go(func() { s.sampler.host.Run(ctx, s.guarded(s.sampler.sampleHost)) })
+	wg.Go(func() { s.sampler.flows.Run(ctx, s.guarded(s.sampler.sampleFlows)) })
 	wg.Go(func() { s.sampler.watchInterfaces(ctx) })
 	wg.Go(func() { s.sampler.watchFlows(ctx) })
 	wg.Wait()
@@ -76,22 +77,22 @@ func (s *sampler) watchInterfaces(ctx context.Context) {
 	for ctx.Err() == nil {
 		err := routes.WatchInterfaces(ctx, func(e host.Event) {
 			if s.svc.tracker.Notice(e) {
-				s.host.kick()
+				s.host.Kick()
 			}
 		})
 		s.svc.log.WithError(err).Debug("the subscription to interface changes ended")
-		s.host.kick() // So that sampling goes on even if subscribing never works.
-		sleep(ctx, time.Second)
+		s.host.Kick() // So that sampling goes on even if subscribing never works.
+		job.Sleep(ctx, time.Second)
 	}
 }
 
 // watchFlows has flows sampled when some have come or gone: a range is best known
 // before the next network is made, and a UDP flow lasts only 30 s.
 func (s *sampler) watchFlows(ctx context.Context) {
-	for count := routes.FlowCount(); ctx.Err() == nil; sleep(ctx, 2*time.Second) {
+	for count := routes.FlowCount(); ctx.Err() == nil; job.Sleep(ctx, 2*time.Second) {
 		if now := routes.FlowCount(); now != count {
 			count = now
-			s.flows.kick()
+			s.flows.Kick()
 		}
 	}
 }
@@ -102,16 +103,16 @@ func (s *sampler) sampleHost(ctx context.Context) error {
 		if err != nil {
 			s.svc.log.WithError(err).Debug("the subscription to route changes ended")
 		}
-		s.host.kick()
+		s.host.Kick()
 	})
 	reading, known, err := s.svc.read((*ipam.Allocator).SampleFocus)
 	if err != nil {
-		s.host.kick()
+		s.host.Kick()
 		return err
 	}
 	snap := s.svc.tracker.Learn(reading, known)
 	s.latest.Store(snap)
-	s.flows.kick()
+	s.flows.Kick()
 
 	// A subnet granted since the reading began may lie where a network then still was.
 	var networks []ipam.Network

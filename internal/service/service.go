@@ -1,5 +1,5 @@
 // Package service joins the host, the allocator and the store, and logs each
-// decision. It owns the one lock, and never holds it while reading the host.
+// decision. It owns the state's lock, and never holds it while reading the host.
 package service
 
 import (
@@ -11,11 +11,13 @@ import (
 	"runtime/debug"
 	"slices"
 	"sync"
+	"sync/atomic"
 	"time"
 
 	"github.com/sirupsen/logrus"
 
 	"safe-ipam/internal/host"
+	"safe-ipam/internal/job"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/state"
 	"safe-ipam/internal/store"
@@ -23,13 +25,28 @@ import (
 	"safe-ipam/routes"
 )
 
-// A Service answers the engine and the command line. It is safe for concurrent use.
+// Config says what a Service is to be.
+type Config struct {
+	Start settings.Start
+	// StateDir is where the state is kept. If it is empty, none is.
+	StateDir string
+	// Inherited is where an upgrade leaves the state of the plugin that it replaced.
+	Inherited string
+	// The rest is passed on in each api.Pulse.
+	Version, Installation string
+	Managed               bool
+}
+
+// A Service answers the engine, the agent and the command line. It is safe for
+// concurrent use.
 type Service struct {
-	settings settings.Settings
-	stateDir string
-	log      logrus.FieldLogger
+	cfg      Config
+	log      *logrus.Logger
 	tracker  *host.Tracker
 	sampler  *sampler
+	activity *activity
+	agent    agentNews
+	config   atomic.Pointer[configuration] // replaced only under mu
 
 	mu     sync.Mutex      // guards all below
 	store  *store.Store    // nil until first needed, and after a failed write
@@ -38,11 +55,11 @@ type Service struct {
 	closed bool
 }
 
-// New returns a service that keeps its state in stateDir, or nowhere if that is
-// empty. It touches nothing yet, so that the caller can listen first.
-func New(s settings.Settings, stateDir string, log logrus.FieldLogger) *Service {
-	svc := &Service{settings: s, stateDir: stateDir, log: log, tracker: host.NewTracker()}
-	svc.sampler = &sampler{svc: svc, host: newJob(250*time.Millisecond, 40), flows: newJob(0, 200)}
+// New returns a service. It touches nothing yet, so that the caller can listen first.
+func New(cfg Config, log *logrus.Logger) *Service {
+	svc := &Service{cfg: cfg, log: log, tracker: host.NewTracker(), activity: newActivity()}
+	svc.sampler = &sampler{svc: svc, host: job.New(250*time.Millisecond, 40), flows: job.New(0, 200)}
+	svc.configure(settings.Stored{}.StartedWith(cfg.Start.Values), nil)
 	return svc
 }
 
@@ -81,9 +98,15 @@ func (e stateError) Unwrap() error { return e.error }
 func (s *Service) load() error {
 	cfg := ipam.Config{Boot: currentBoot(), Now: time.Now, Commit: s.commit}
 	var records state.Records
-	if s.stateDir != "" {
+	if s.cfg.StateDir != "" {
 		var err error
-		if s.store, records, err = store.Open(s.stateDir); err != nil {
+		if s.cfg.Inherited != "" {
+			err = store.Inherit(s.cfg.StateDir, s.cfg.Inherited)
+		}
+		if err == nil {
+			s.store, records, err = store.Open(s.cfg.StateDir)
+		}
+		if err != nil {
 			return stateError{fmt.Errorf("safe-ipam cannot open its state: %w%s", err, diskAdvice(err))}
 		}
 		if s.store.Damage != nil {
@@ -91,6 +114,7 @@ func (s *Service) load() error {
 		}
 		s.meta = *cmp.Or(records.Meta, &state.Meta{})
 		s.tracker.Existed(s.meta.Former...)
+		s.loadSettings()
 	}
 	alloc, err := ipam.New(cfg, records)
 	if err != nil {
@@ -109,7 +133,7 @@ func (s *Service) commit(change state.Change) error {
 	for _, g := range change.Delete.Grants {
 		if !g.LAN {
 			s.tracker.Existed(g.ID.Subnet)
-			s.sampler.host.kick()
+			s.sampler.host.Kick()
 		}
 	}
 	meta := *cmp.Or(change.Put.Meta, &s.meta)
@@ -121,6 +145,9 @@ func (s *Service) commit(change state.Change) error {
 	}
 	if err := s.store.Commit(change); err != nil {
 		return stateError{fmt.Errorf("safe-ipam cannot write its state, so nothing was changed: %w%s", err, diskAdvice(err))}
+	}
+	if len(change.Put.Hints)+len(change.Delete.Hints) > 0 || meta.SetAside != s.meta.SetAside {
+		s.activity.revise()
 	}
 	s.meta = meta
 	return nil
@@ -173,7 +200,7 @@ func focusOn(requests ...ipam.Request) focuser {
 func (s *Service) read(focusFor focuser) (reading *host.Reading, known host.Known, err error) {
 	var focus host.Focus
 	if err := s.with(func(a *ipam.Allocator) error {
-		focus, known.Subnets = focusFor(a, s.settings), a.ContainerSubnets()
+		focus, known.Subnets = focusFor(a, s.config.Load().Settings), a.ContainerSubnets()
 		return nil
 	}); err != nil {
 		return nil, known, err
@@ -196,6 +223,6 @@ func onHost[T any](s *Service, focus focuser, decide func(*ipam.Allocator, *host
 	if err != nil {
 		return answer, err
 	}
-	snap := s.tracker.Classify(reading, known)
+	snap := s.agent.addForeign(s.tracker.Classify(reading, known))
 	return ask(s, func(a *ipam.Allocator) (T, error) { return decide(a, snap) })
 }

@@ -3,7 +3,10 @@ package settings
 
 import (
 	"fmt"
+	"net"
 	"net/netip"
+	"regexp"
+	"strconv"
 	"strings"
 	"unicode"
 
@@ -11,39 +14,6 @@ import (
 
 	"safe-ipam/internal/text"
 )
-
-// A Name is a setting's environment variable.
-type Name string
-
-// The settings.
-const (
-	Pools        Name = "POOLS"
-	Exclude      Name = "EXCLUDE"
-	IgnoreRoutes Name = "IGNORE_ROUTES"
-	AllowOverlap Name = "ALLOW_OVERLAP"
-	LogLevel     Name = "LOG_LEVEL"
-)
-
-// Names lists the settings in the order of the manual.
-func Names() []Name {
-	return []Name{Pools, Exclude, IgnoreRoutes, AllowOverlap, LogLevel}
-}
-
-// Flag returns the name of the setting's command-line flag.
-func (n Name) Flag() string {
-	return strings.ReplaceAll(strings.ToLower(string(n)), "_", "-")
-}
-
-// Description says in one line what the setting does.
-func (n Name) Description() string {
-	return map[Name]string{
-		Pools:        "where blocks come from, in order: CIDR or base=CIDR,size=N",
-		Exclude:      "ranges in use that the host cannot see: never chosen, and refused as pins",
-		IgnoreRoutes: "route destinations, matched exactly, that are not obstacles",
-		AllowOverlap: "pins inside these ranges behave as with allow-overlap=true",
-		LogLevel:     "debug, info, warning or error (default info)",
-	}[n]
-}
 
 // Raw holds settings as they were typed. Empty means the default.
 type Raw map[Name]string
@@ -109,6 +79,19 @@ func parseLevel(value string) (logrus.Level, error) {
 		return logrus.InfoLevel, fmt.Errorf("%s is not a level: use debug, info, warning or error", text.Quote(value))
 	}
 	return level, nil
+}
+
+// ParseListenAddress parses the value of METRICS. Empty means off.
+func ParseListenAddress(value string) (string, error) {
+	if value = strings.Trim(strings.TrimSpace(value), quotes); value == "" {
+		return "", nil
+	}
+	host, port, _ := net.SplitHostPort(value)
+	number, err := strconv.ParseUint(port, 10, 16)
+	if err != nil || number == 0 || !regexp.MustCompile(`^[\w.:%-]*$`).MatchString(host) {
+		return "", fmt.Errorf("%s is not HOST:PORT: write it like 127.0.0.1:9477, or :9477 for every address", text.Quote(value))
+	}
+	return value, nil
 }
 
 // quotes holds the marks that shells, env files and word processors leave

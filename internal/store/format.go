@@ -19,6 +19,8 @@ import (
 // version is the format that this release writes. docs/state.md describes it.
 const version = 2
 
+var errTooNew = errors.New("it is left untouched")
+
 // Buckets, and the keys of the meta bucket.
 const (
 	metaBucket    = "meta"
@@ -232,8 +234,8 @@ func read(tx *bolt.Tx) (_ state.Records, format int, _ error) {
 	}
 	// The version comes first, for a later format may compute its digest otherwise.
 	if format, _ = strconv.Atoi(string(meta.Get([]byte(versionKey)))); format > version {
-		return state.Records{}, 0, fmt.Errorf("%s has format %d and this safe-ipam reads format %d, so it is left untouched; "+
-			"upgrade safe-ipam again, or move the file away and run 'safe-ipam repair'", tx.DB().Path(), format, version)
+		return state.Records{}, 0, fmt.Errorf("%s has format %d and this safe-ipam reads format %d, so %w; "+
+			"upgrade safe-ipam again, or move the file away and run 'safe-ipam repair'", tx.DB().Path(), format, version, errTooNew)
 	}
 	r := reader{format: format, ids: map[string]state.PoolID{}}
 	var sum uint64

@@ -84,7 +84,7 @@ func (s *Store) open(path string) (state.Records, error) {
 	// The engine makes a plugin's directory readable to all, and a restored file
 	// may be. A directory that holds anything else is not ours to close.
 	entries, _ := os.ReadDir(s.dir.Name())
-	if !slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return !strings.HasPrefix(e.Name(), FileName) }) {
+	if !slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return !strings.HasPrefix(e.Name(), FileName) && e.Name() != SettingsName }) {
 		_ = s.dir.Chmod(0o700)
 	}
 	if err := os.Chmod(path, 0o600); err != nil {

@@ -28,10 +28,14 @@ func snippet(t lab.T, page, heading, language string) string {
 
 func TestOperationsPage(t *testing.T) {
 	d, _ := bareDocker(t)
-	plugin := d.StartRegistry() + "/safe-ipam:v1-amd64"
+	registry, agentDir := d.StartRegistry(), lab.PluginDir(t)
+	plugin, agent := registry+"/safe-ipam:v1-amd64", registry+"/safe-ipam-agent:v1-amd64"
 	publish(d, plugin, lab.PluginDir(t))
+	lab.CopyFile(t, filepath.Join(lab.Root(t), "internal", "install", "agent.json"), filepath.Join(agentDir, "config.json"))
+	lab.WriteFile(t, filepath.Join(agentDir, "rootfs", "agent"), "")
+	publish(d, agent, agentDir)
 	follow := func(heading string) string {
-		return typed(d, "PLUGIN="+plugin, snippet(t, "docs/operations.md", heading, "sh"))
+		return typed(d, "PLUGIN="+plugin, "AGENT="+agent, "PATH="+filepath.Dir(lab.StaticBinary(t))+":$PATH", snippet(t, "docs/operations.md", heading, "sh"))
 	}
 
 	follow("Install from a registry")
@@ -40,6 +44,9 @@ func TestOperationsPage(t *testing.T) {
 	lab.Contains(t, follow("Change a setting"), "10.20.0.0/16 192.168.0.0/16")
 	lab.Contains(t, follow("Change the pools"), "left to drain")
 	follow("Upgrade")
+	d.Daemon.AwaitLog(lab.AgentReady)
+	lab.Contains(t, follow("Install from configuration management"), `"changed": true`)
+	lab.Contains(t, follow("Install from configuration management"), `"changed": false`)
 	lab.Contains(t, follow("Recover"), "nothing to change")
 	lab.Contains(t, follow("Uninstall"), "safe-ipam app")
 	lab.Equal(t, "address after all that", d.Container("db", "--network app"), "10.72.0.3")

@@ -154,7 +154,7 @@ func TestDoctorOnTheInstallation(t *testing.T) {
 	diagnose(d, "")
 
 	reconfigure(d, "POOLS=10.72.0.0/12")
-	lab.Contains(t, fmt.Sprint(diagnose(d, "bad-setting")), "did you mean 10.64.0.0/12", "docker plugin set safe-ipam:v1 POOLS=")
+	lab.Contains(t, fmt.Sprint(diagnose(d, "bad-setting")), "did you mean 10.64.0.0/12", "safe-ipam set POOLS=")
 	reconfigure(d, "POOLS=10.72.0.0/24")
 	diagnose(d, "pool-nearly-full")
 	reconfigure(d, "POOLS=")

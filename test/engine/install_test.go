@@ -82,7 +82,11 @@ func TestMakeInstallUpgradesAndUninstalls(t *testing.T) {
 	d.Container("old", "--network bare")
 	started := d.Docker("inspect --format {{.State.StartedAt}} old")
 
-	d.Run("make", "-C", src, "install")
+	plugins := d.Docker("plugin ls")
+	d.Try("make", "-C", src, "install", "EXCLUDE=10.20.0.0/33").Expect(t, 2, "bad setting EXCLUDE", "nothing was changed")
+	d.Try("make", "-C", src, "install", "EXLCUDE=10.20.0.0/16").Expect(t, 2, "did you mean EXCLUDE?")
+	d.Try("make", "-C", src, "install", "DESTDIR=/opt", "GOFLAGS=-mod=mod").Expect(t, 0, "safe-ipam:v1 is unchanged", "DESTDIR is not a setting")
+	lab.Equal(t, "plugins", d.Docker("plugin ls"), plugins)
 	d.Run("make", "-C", src, "install", "VERSION=9.9.9", "LOG_LEVEL=debug")
 	rootfs := filepath.Join(stateDir(d), "..", "rootfs")
 	lab.Contains(t, d.Run(filepath.Join(rootfs, "safe-ipam"), "version"), "9.9.9")
@@ -95,23 +99,18 @@ func TestMakeInstallUpgradesAndUninstalls(t *testing.T) {
 	lab.Equal(t, "the key's block", d.Network("keyed", "--ipam-opt key=db"), keyed)
 	d.Client().AwaitHint(t, "10.201.0.0/16")
 
-	// An upgrade that dies with the old plugin gone is finished by the next.
-	config := filepath.Join(src, "config.json")
-	lab.Must(t, os.Rename(config, config+".good"))
-	lab.WriteFile(t, config, "{")
-	d.Try("make", "-C", src, "install").Expect(t, 2, "state is safe")
-	lab.Must(t, os.Rename(config+".good", config))
+	d.Run("make", "-C", src, "install", "AGENT=no")
+	lab.Equal(t, "plugins without the agent", d.Docker("plugin ls --format {{.Name}}"), lab.PluginName)
 	d.Run("make", "-C", src, "install")
-	lab.Equal(t, "address after the resumed upgrade", d.Container("newer", "--network bare"), "10.200.1.4")
 
 	d.Try("make", "-C", src, "uninstall").Expect(t, 2, "bare", "tagged", "Remove them first")
-	d.Docker("rm --force old new newer other")
+	d.Docker("rm --force old new other")
 	d.Docker("network rm bare tagged fresh keyed")
 	state := stateDir(d)
 	d.Run("make", "-C", src, "uninstall")
 	lab.Equal(t, "plugins, containers and volumes", d.Docker("plugin ls -q")+d.Docker("ps -aq")+d.Docker("volume ls -q"), "")
 	lab.Equal(t, "images", d.Docker("images --format {{.Repository}}"), "busybox")
-	for _, path := range []string{state, d.Socket(), filepath.Join(src, ".upgrade")} {
+	for _, path := range []string{state, d.Socket(), d.Path("/run/docker-ipam.sock")} {
 		if _, err := os.Lstat(path); err == nil {
 			t.Errorf("%s is left behind", path)
 		}
@@ -137,4 +136,8 @@ func TestDockerfile(t *testing.T) {
 	lab.Contains(t, strings.ToLower(output), "from scratch")
 	d.Network("app", "")
 	lab.Equal(t, "address", d.Container("web", "--network app"), "10.72.0.2")
+	d.Docker("rm --force web")
+	d.Docker("network rm app")
+	d.Run("make", "-C", src, "uninstall", "GO=no-such-go")
+	lab.Equal(t, "plugins", d.Docker("plugin ls -q"), "")
 }

@@ -35,7 +35,7 @@ func isDocker20(d *lab.Docker) bool {
 	return strings.HasPrefix(d.Docker("version --format {{.Server.Version}}"), "20.")
 }
 
-// reconfigure changes settings as docs/operations.md says.
+// reconfigure changes settings with Docker's own commands.
 func reconfigure(d *lab.Docker, settings ...string) {
 	d.T.Helper()
 	d.Docker("plugin disable --force", lab.PluginName)

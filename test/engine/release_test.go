@@ -6,6 +6,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"strings"
+	"syscall"
 	"testing"
 	"time"
 
@@ -43,11 +44,19 @@ func TestRelease(t *testing.T) {
 	sums := shell(t, clone, "cd dist; sha256sum --quiet -c SHA256SUMS; cat SHA256SUMS")
 	lab.Equal(t, "a second build", shell(t, work, "cat two/dist/SHA256SUMS"), sums)
 	for _, arch := range []string{"amd64", "arm64"} {
-		lab.Contains(t, sums, "safe-ipam_1.2.3_"+arch+".deb", "safe-ipam_1.2.3_linux_"+arch+".tar.gz", "safe-ipam-plugin_1.2.3_linux_"+arch+".tar.gz")
+		lab.Contains(t, sums, "safe-ipam_1.2.3_"+arch+".deb", "safe-ipam_1.2.3_linux_"+arch+".tar.gz", "safe-ipam-plugin_1.2.3_linux_"+arch+".tar.gz",
+			"safe-ipam-agent-plugin_1.2.3_linux_"+arch+".tar.gz")
 		lab.Contains(t, shell(t, clone, `go version -m "dist/plugin-$1/rootfs/safe-ipam"`, arch), "GOARCH="+arch)
 	}
 	arch := d.Docker("version --format {{.Server.Arch}}")
 	lab.Contains(t, shell(t, work, `tar -xf "one/dist/safe-ipam_1.2.3_linux_$1.tar.gz"; ./safe-ipam version`, arch), "1.2.3", commit)
+
+	// The tarball's binary, with no root.
+	cmd := d.Command(filepath.Join(work, "safe-ipam"), "install")
+	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534, Groups: d.DockerGroup()}}
+	lab.Omits(t, d.Exec(cmd).Expect(t, 0).String(), "does not work")
+	mainJob(d)
+	d.Run(filepath.Join(work, "safe-ipam"), "uninstall")
 
 	// make install in a fresh clone.
 	d.Run("make", "-C", clone, "install")
@@ -59,6 +68,8 @@ func TestRelease(t *testing.T) {
 	d.Run("make", "-C", clone, "push", "REGISTRY="+registry)
 	lab.Equal(t, "tags", d.Run("ls", "-m", "registry/docker/registry/v2/repositories/safe-ipam/_manifests/tags"), "v1-amd64, v1-arm64")
 	d.Docker("plugin install --grant-all-permissions --alias safe-ipam:v1", registry+"/safe-ipam:v1-"+arch)
+	d.Docker("plugin install --grant-all-permissions --alias safe-ipam-agent:v1", registry+"/safe-ipam-agent:v1-"+arch, "METRICS=127.0.0.1:9477")
+	awaitMetrics(d, "127.0.0.1:9477", "safe_ipam_engine_up 1")
 	mainJob(d)
 	d.Run("make", "-C", clone, "uninstall")
 
@@ -70,23 +81,44 @@ func TestRelease(t *testing.T) {
 	d.Run("dpkg", "--install", filepath.Join(clone, "dist", "safe-ipam_1.2.3_"+arch+".deb"))
 	lab.Contains(t, d.Run("dpkg", "--listfiles", "safe-ipam"), "bash-completion/completions/safe-ipam", "_safe-ipam", "safe-ipam.fish")
 	lab.Contains(t, d.Docker("ipam version"), commit)
+	d.Run("systemd-analyze", "verify", "--man=no", "/usr/lib/systemd/system/safe-ipam.service", "/usr/lib/systemd/system/safe-ipam-agent.service")
+	lab.Equal(t, "enabled units", d.Run("find", "/etc/systemd/system", "-name", "safe-ipam*"), "")
 	startUnit(t, d)
+	d.Start(unitCommand(d, "safe-ipam-agent", "After=docker.service")).AwaitLog(lab.AgentReady)
 	mainJob(d)
+	lab.Await(t, "the group to be let in", func() bool { return d.CLIAs(d.DockerGroup(), "set", "EXCLUDE=10.1.0.0/16").Status == 0 })
+
+	// An upgrade leaves an enabled unit so, and a purge removes its links.
+	d.Run("systemctl", "enable", "safe-ipam-agent")
+	d.Run("dpkg", "--install", filepath.Join(clone, "dist", "safe-ipam_1.2.3_"+arch+".deb"))
+	lab.Equal(t, "enabled units", d.Run("find", "/etc/systemd/system", "-name", "safe-ipam*"), "/etc/systemd/system/docker.service.wants/safe-ipam-agent.service")
+	d.Run("dpkg", "--purge", "safe-ipam")
+	lab.Equal(t, "enabled units", d.Run("find", "/etc/systemd/system", "-name", "safe-ipam*"), "")
 }
 
-// startUnit does what systemd would with the installed unit: it runs the command
-// with the unit's capabilities, and waits to be notified.
-func startUnit(t *testing.T, d *lab.Docker) {
-	unit, err := os.ReadFile(d.Path("/usr/lib/systemd/system/safe-ipam.service"))
-	lab.Must(t, err)
-	lab.Contains(t, string(unit), "\nBefore=docker.service\n", "\nType=notify\n", "\nCapabilityBoundingSet=CAP_NET_ADMIN\n")
-	_, command, _ := strings.Cut(string(unit), "\nExecStart=")
-	command, _, _ = strings.Cut(command, "\n")
+// unitCommand returns what systemd would run for an installed unit, with the unit's
+// capabilities. The unit must have the given lines.
+func unitCommand(d *lab.Docker, name string, lines ...string) *exec.Cmd {
+	unit, err := os.ReadFile(d.Path("/usr/lib/systemd/system/" + name + ".service"))
+	lab.Must(d.T, err)
+	for _, line := range lines {
+		lab.Contains(d.T, string(unit), "\n"+line+"\n")
+	}
+	value := func(key string) string {
+		_, rest, _ := strings.Cut(string(unit), "\n"+key+"=")
+		rest, _, _ = strings.Cut(rest, "\n")
+		return rest
+	}
+	capabilities := strings.NewReplacer("cap_", ",+", " ", "").Replace(strings.ToLower(value("CapabilityBoundingSet")))
+	return d.Command("sh", "-ac", ". "+value("EnvironmentFile")[1:]+"; exec setpriv --bounding-set=-all"+capabilities+" --no-new-privs "+value("ExecStart"))
+}
 
+// startUnit starts the driver's unit, and waits to be notified.
+func startUnit(t *testing.T, d *lab.Docker) {
 	notify, err := net.ListenPacket("unixgram", filepath.Join(d.Dir, "notify"))
 	lab.Must(t, err)
 	defer func() { _ = notify.Close() }()
-	cmd := d.Command("sh", "-ac", ". /etc/default/safe-ipam; exec setpriv --bounding-set=-all,+net_admin --no-new-privs "+command)
+	cmd := unitCommand(d, "safe-ipam", "Before=docker.service", "Type=notify", "CapabilityBoundingSet=CAP_NET_ADMIN")
 	cmd.Env = append(cmd.Env, "NOTIFY_SOCKET="+notify.LocalAddr().String())
 	d.Start(cmd)
 	lab.Must(t, notify.SetDeadline(time.Now().Add(time.Minute)))

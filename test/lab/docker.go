@@ -1,9 +1,11 @@
 package lab
 
 import (
+	"encoding/json"
 	"fmt"
 	"io/fs"
 	"net"
+	"net/http"
 	"net/netip"
 	"os"
 	"os/exec"
@@ -162,6 +164,32 @@ func (d *Docker) Addresses(container string) string {
 	d.T.Helper()
 	addrs := strings.Fields(d.Docker("inspect --format", "{{range .NetworkSettings.Networks}}{{.IPAddress}} {{.GlobalIPv6Address}} {{end}}", container))
 	return strings.Join(slices.DeleteFunc(addrs, func(s string) bool { return net.ParseIP(s) == nil }), " ")
+}
+
+// RunningAddresses returns the IPv4 addresses of all running containers, by id. It takes
+// them from one listing, since an address may pass to another between two inspections.
+func (d *Docker) RunningAddresses() map[string][]string {
+	d.T.Helper()
+	engine := http.Client{Transport: d.relayTo("/run/docker.sock").Transport}
+	resp, err := engine.Get("http://docker/containers/json")
+	Must(d.T, err)
+	defer func() { _ = resp.Body.Close() }()
+	var containers []struct {
+		ID              string
+		NetworkSettings struct {
+			Networks map[string]struct{ IPAddress string }
+		}
+	}
+	Must(d.T, json.NewDecoder(resp.Body).Decode(&containers))
+	all := map[string][]string{}
+	for _, c := range containers {
+		for _, endpoint := range c.NetworkSettings.Networks {
+			if endpoint.IPAddress != "" {
+				all[c.ID] = append(all[c.ID], endpoint.IPAddress)
+			}
+		}
+	}
+	return all
 }
 
 // Reaches reports whether a container reaches an address in the lab.

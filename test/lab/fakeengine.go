@@ -46,6 +46,11 @@ func (e FakeEngine) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		_ = json.Unmarshal([]byte(record), &n)
 		answers["/networks/"+n.ID] = record
 	}
+	for _, record := range e.Containers {
+		var c struct{ ID string }
+		_ = json.Unmarshal([]byte(record), &c)
+		answers["/containers/"+c.ID+"/json"] = "{}"
+	}
 	w.Header().Set("Api-Version", "1.44")
 	w.Header().Set("Content-Type", "application/json")
 	if answer, ok := answers[regexp.MustCompile(`^/v[\d.]+`).ReplaceAllString(r.URL.Path, "")]; ok {

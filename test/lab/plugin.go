@@ -41,9 +41,7 @@ func (h *Host) CLI(args ...string) Result {
 // CLIAsNobody runs a safe-ipam command without root.
 func (h *Host) CLIAsNobody(args ...string) Result {
 	h.T.Helper()
-	cmd := h.Command(CopyFile(h.T, StaticBinary(h.T), filepath.Join(h.Dir, "bin", "safe-ipam")), args...)
-	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
-	return h.Exec(cmd)
+	return h.CLIAs(nil, args...)
 }
 
 // Serve starts the plugin as a host process. Settings are NAME=VALUE.

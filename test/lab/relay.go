@@ -21,21 +21,40 @@ func (h *Host) ServeRelayed(answered func(call string)) *Plugin {
 	h.T.Helper()
 	const behind = "/run/behind-the-relay.sock"
 	h.Run("mkdir", "-p", filepath.Dir(plugin.DefaultSocket))
-	l, err := net.Listen("unix", h.Socket())
-	Must(h.T, err)
-	l.(*net.UnixListener).SetUnlinkOnClose(false) // By then the path may lead elsewhere.
-
-	path, relay := h.Path(behind), httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: "plugin"})
-	relay.ErrorLog = log.New(io.Discard, "", 0)
-	relay.Transport = &http.Transport{DisableKeepAlives: true, DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
-		return new(net.Dialer).DialContext(ctx, "unix", path)
-	}}
+	relay := h.relayTo(behind)
 	relay.ModifyResponse = func(r *http.Response) error {
 		answered(strings.TrimPrefix(r.Request.URL.Path, "/IpamDriver."))
 		return nil
 	}
-	server := &http.Server{Handler: relay}
+	h.serve(plugin.DefaultSocket, relay)
+	return h.ServeWith(h.SafeIPAM("serve", "--socket", behind, "--state-dir", h.StateDir()))
+}
+
+// RelayEngine serves the engine's API on a second socket, and returns a setting of
+// DOCKER_HOST for that. Each call goes through intercept, which may pass it on.
+func (d *Docker) RelayEngine(intercept func(w http.ResponseWriter, r *http.Request, engine http.Handler)) string {
+	d.T.Helper()
+	const front = "/run/relayed.sock"
+	relay := d.relayTo("/run/docker.sock")
+	d.serve(front, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { intercept(w, r, relay) }))
+	return "DOCKER_HOST=unix://" + front
+}
+
+func (h *Host) relayTo(socket string) *httputil.ReverseProxy {
+	path, relay := h.Path(socket), httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: "relayed"})
+	relay.ErrorLog = log.New(io.Discard, "", 0)
+	relay.Transport = &http.Transport{DisableKeepAlives: true, DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+		return new(net.Dialer).DialContext(ctx, "unix", path)
+	}}
+	return relay
+}
+
+func (h *Host) serve(socket string, handler http.Handler) {
+	h.T.Helper()
+	l, err := net.Listen("unix", h.Path(socket))
+	Must(h.T, err)
+	l.(*net.UnixListener).SetUnlinkOnClose(false) // By then the path may lead elsewhere.
+	server := &http.Server{Handler: handler}
 	go func() { _ = server.Serve(l) }()
 	h.T.Cleanup(func() { _ = server.Close() })
-	return h.ServeWith(h.SafeIPAM("serve", "--socket", behind, "--state-dir", h.StateDir()))
 }

@@ -1,4 +1,4 @@
-package service
+package job
 
 import (
 	"context"
@@ -10,9 +10,9 @@ import (
 
 func TestABurstOfKicksIsOneRun(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		j := newJob(time.Second, 0)
+		j := New(time.Second, 0)
 		var runs atomic.Int64
-		go j.run(t.Context(), func(context.Context) { runs.Add(1) })
+		go j.Run(t.Context(), func(context.Context) { runs.Add(1) })
 		expect := func(after time.Duration, want int64) {
 			t.Helper()
 			if time.Sleep(after); runs.Load() != want {
@@ -21,7 +21,7 @@ func TestABurstOfKicksIsOneRun(t *testing.T) {
 		}
 		expect(time.Second, 1)
 		for range 9 {
-			j.kick()
+			j.Kick()
 			expect(100*time.Millisecond, 1)
 		}
 		expect(50*time.Second, 2)

@@ -1,4 +1,5 @@
-package plugin
+// Package socket listens on a Unix socket that other processes may have used.
+package socket
 
 import (
 	"context"
@@ -14,19 +15,17 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// DefaultSocket is where the engine looks for a driver named safe-ipam.
-const DefaultSocket = "/run/docker/plugins/safe-ipam.sock"
-
-type listener struct {
+// A Listener is a socket with its file.
+type Listener struct {
 	net.Listener
-	// release closes the socket and removes its file, if that is still ours: a
+	// Release closes the socket and removes its file, if that is still ours: a
 	// dead socket stalls every Docker command that scans for plugins.
-	release func()
+	Release func()
 }
 
-// listen takes the socket at path, unless a live process has it. Only its owner
-// can ever connect.
-func listen(path string) (*listener, error) {
+// Listen takes the socket at path, unless a live process has it. Only its owner
+// can connect.
+func Listen(path string) (*Listener, error) {
 	if err := os.MkdirAll(filepath.Dir(path), 0o755); err != nil {
 		return nil, fmt.Errorf("%w; run as root, or choose another --socket", err)
 	}
@@ -55,7 +54,7 @@ func listen(path string) (*listener, error) {
 	}
 	l.(*net.UnixListener).SetUnlinkOnClose(false)
 	ours, _ := os.Lstat(path)
-	return &listener{l, sync.OnceFunc(func() {
+	return &Listener{l, sync.OnceFunc(func() {
 		if now, err := os.Lstat(path); err == nil && os.SameFile(ours, now) {
 			_ = os.Remove(path)
 		}

@@ -1,4 +1,5 @@
-package service
+// Package job runs background work at a pace that suits the host.
+package job
 
 import (
 	"context"
@@ -8,10 +9,10 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// A job is background work that runs when kicked, and then rests in proportion
+// A Job is background work that runs when kicked, and then rests in proportion
 // to the processor time that it took. So it is prompt on a small host, and cheap
 // on a large one however often it is kicked.
-type job struct {
+type Job struct {
 	// settle is the time from a kick to the run, in which a burst of changes can end.
 	settle time.Duration
 	// rest is the pause after a run, as a multiple of its cost.
@@ -19,29 +20,30 @@ type job struct {
 	kicks chan struct{}
 }
 
-func newJob(settle, rest time.Duration) *job { return &job{settle, rest, make(chan struct{}, 1)} }
+// New returns a job that waits for settle after a kick, and rests for that multiple of its cost.
+func New(settle, rest time.Duration) *Job { return &Job{settle, rest, make(chan struct{}, 1)} }
 
-// kick asks for a run that starts after now. It never blocks.
-func (j *job) kick() {
+// Kick asks for a run that starts after now. It never blocks.
+func (j *Job) Kick() {
 	select {
 	case j.kicks <- struct{}{}:
 	default:
 	}
 }
 
-// run does the work at once, and again until ctx ends. Unkicked, it does so each
+// Run does the work at once, and again until ctx ends. Unkicked, it does so each
 // minute, or as rarely as it takes to stay within a 2,000th of a core. The
 // context that work gets lasts until the next run.
-func (j *job) run(ctx context.Context, work func(context.Context)) {
+func (j *Job) Run(ctx context.Context, work func(context.Context)) {
 	for ctx.Err() == nil {
 		round, end := context.WithCancel(ctx)
 		took := cost(func() { work(round) })
-		sleep(ctx, j.rest*took)
+		Sleep(ctx, j.rest*took)
 		select {
 		case <-ctx.Done():
 		case <-time.After(max(time.Minute, 2000*took)):
 		case <-j.kicks:
-			sleep(ctx, j.settle)
+			Sleep(ctx, j.settle)
 		}
 		end()
 		select {
@@ -63,7 +65,8 @@ func cost(f func()) time.Duration {
 	return time.Duration(after.Nano() - before.Nano())
 }
 
-func sleep(ctx context.Context, d time.Duration) {
+// Sleep waits for d, or until ctx ends.
+func Sleep(ctx context.Context, d time.Duration) {
 	select {
 	case <-ctx.Done():
 	case <-time.After(d):

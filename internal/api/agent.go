@@ -1,0 +1,55 @@
+package api
+
+import (
+	"net/netip"
+	"strings"
+
+	"safe-ipam/internal/settings"
+)
+
+// DoorBeside returns the socket at which the agent lets in the users of an engine's
+// socket. It is in the same directory, so that the same people can get to it.
+func DoorBeside(engineSocket string) string {
+	if engineSocket == "" {
+		return ""
+	}
+	return strings.TrimSuffix(engineSocket, ".sock") + "-ipam.sock"
+}
+
+// A PulseRequest asks what is new. It reads neither the host nor the disk.
+type PulseRequest struct {
+	// Agent is set by an agent whose engine is proven to use this driver.
+	Agent *settings.Start `json:"agent,omitempty"`
+}
+
+// A Pulse says what a driver has done since it started.
+type Pulse struct {
+	// Instance is new at each start.
+	Instance string `json:"instance"`
+	Version  string `json:"version"`
+	// Managed says that it is a managed plugin. Installation tells one that the
+	// install command made from all others.
+	Managed      bool   `json:"managed,omitempty"`
+	Installation string `json:"installation,omitempty"`
+	// Revision grows when the settings, the memory or the state's health change.
+	Revision uint64          `json:"revision"`
+	Refusals map[Code]uint64 `json:"refusals"`
+	// Repairs counts the changes that repairs have made.
+	Repairs uint64 `json:"repairs"`
+	// Freed holds the addresses that they freed, and that nothing has had since.
+	Freed    []netip.Addr `json:"freed,omitempty"`
+	Settings settings.Raw `json:"settings"`
+}
+
+// A ForeignSubnet belongs to a network of another IPAM driver.
+type ForeignSubnet struct {
+	Subnet netip.Prefix `json:"subnet"`
+	Bridge string       `json:"bridge,omitempty"`
+}
+
+// A SetResult is the outcome of changing settings.
+type SetResult struct {
+	Changed bool `json:"changed"`
+	// Settings holds those that were named, as they now are.
+	Settings []settings.Value `json:"settings"`
+}

@@ -1,0 +1,46 @@
+package job
+
+import (
+	"context"
+	"time"
+)
+
+// KickAfter is Kick, after a pause.
+func (j *Job) KickAfter(d time.Duration) {
+	time.AfterFunc(d, j.Kick)
+}
+
+// Retrying makes work that can fail into work for j, which then tries again: soon at
+// first, and later only at its own pace. Failed hears of each error once.
+func Retrying(j *Job, failed func(error), work func(context.Context) error) func(context.Context) {
+	const eagerTries = 10
+	var failures int
+	var said Once
+	return func(ctx context.Context) {
+		err := work(ctx)
+		if ctx.Err() != nil {
+			return
+		}
+		if said.IsNews(err) {
+			failed(err)
+		}
+		if failures++; err == nil {
+			failures = 0
+		} else if failures <= eagerTries {
+			j.KickAfter(time.Duration(failures) * time.Second / 2)
+		}
+	}
+}
+
+// Once keeps an error that lasts from being reported at each try. The zero value is
+// ready to use.
+type Once struct{ last string }
+
+// IsNews reports whether err is an error, and not that of the last call.
+func (o *Once) IsNews(err error) bool {
+	last := o.last
+	if o.last = ""; err != nil {
+		o.last = err.Error()
+	}
+	return err != nil && o.last != last
+}

@@ -1,0 +1,189 @@
+package engine_test
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+
+	"safe-ipam/internal/doctor"
+	"safe-ipam/internal/install"
+	"safe-ipam/test/lab"
+)
+
+// variant returns a binary that install takes for another version.
+func variant(d *lab.Docker, n int) string {
+	path := lab.CopyFile(d.T, lab.StaticBinary(d.T), filepath.Join(d.Dir, "variant"))
+	d.Run("sh", "-c", `echo "$1" >>"$0"`, path, fmt.Sprint(n))
+	return path
+}
+
+// sources returns each setting that is not at its default, with where it came from.
+func sources(d *lab.Docker) string {
+	d.T.Helper()
+	status, err := d.Client().Status()
+	lab.Must(d.T, err)
+	var all []string
+	for _, v := range status.Values {
+		if v.Source != "default" {
+			all = append(all, fmt.Sprintf("%s=%s (%s)", v.Name, v.Value, v.Source))
+		}
+	}
+	return strings.Join(all, ", ")
+}
+
+// inventory lists all that an install could leave on the engine.
+func inventory(d *lab.Docker) string {
+	return typed(d, "{ docker plugin ls --format '{{.Name}} {{.Enabled}}'; docker ps -a --format '{{.Names}}'; docker images --format '{{.Repository}}'; docker volume ls -q; } | sort")
+}
+
+func installed(d *lab.Docker, args ...string) install.Result {
+	d.T.Helper()
+	return lab.JSON[install.Result](d.T, d.Exec(d.Installer(append(args, "--json")...)).Expect(d.T, 0))
+}
+
+// Each round kills an upgrade at its next call that changes something. The engine
+// finishes that call, and meanwhile the advice is followed or install is run again.
+func TestInstallKilledAtEachStep(t *testing.T) {
+	for _, advice := range []bool{false, true} {
+		t.Run(fmt.Sprint("advice=", advice), func(t *testing.T) {
+			d, _ := bareDocker(t)
+			d.InstallBoth("--exclude", "10.72.0.0/24", "--metrics", "127.0.0.1:9477")
+			d.CLI("set", "IGNORE_ROUTES=10.0.0.0/8").Expect(t, 0)
+			d.Network("first", "")
+			keyed := d.Network("keyed", "--ipam-opt key=db") // No repair could bring a key back.
+			d.Docker("network rm keyed first")
+			d.Network("app", "--subnet 10.9.0.0/24")
+			d.Container("web", "--network app")
+			settings, things := sources(d), inventory(d)
+
+			var left atomic.Int64
+			var victim atomic.Pointer[lab.Process]
+			var finished sync.WaitGroup
+			relayed := d.RelayEngine(func(w http.ResponseWriter, r *http.Request, engine http.Handler) {
+				if r.Method == http.MethodGet || r.Method == http.MethodHead || strings.HasSuffix(r.URL.Path, "/networks/create") || left.Add(-1) != 0 {
+					engine.ServeHTTP(w, r)
+					return
+				}
+				finished.Add(1)
+				defer finished.Done()
+				body, _ := io.ReadAll(r.Body)
+				r.Body = io.NopCloser(strings.NewReader(string(body)))
+				victim.Load().Signal(syscall.SIGKILL)
+				engine.ServeHTTP(httptest.NewRecorder(), r.WithContext(context.Background()))
+			})
+
+			for step, killed := 1, true; killed; step++ {
+				binary := variant(d, step)
+				cmd := d.Installer("--binary", binary)
+				cmd.Env = append(cmd.Env, relayed)
+				left.Store(int64(step))
+				victim.Store(d.Start(cmd))
+				lab.Await(t, "the install to end", victim.Load().Exited)
+				if killed = left.Swap(-1) <= 0; advice {
+					finished.Wait()
+					for _, f := range lab.JSON[doctor.Report](t, d.CLI("doctor", "--json")).Findings {
+						d.Run("sh", "-ec", "PATH="+filepath.Dir(lab.StaticBinary(t))+":$PATH\n"+strings.ReplaceAll(strings.Join(f.Fix, "\n"), "sudo ", ""))
+					}
+					d.Container("meanwhile", "--network app")
+					d.Docker("system prune --all --force --volumes")
+				}
+				d.InstallBoth("--binary", binary)
+				if advice {
+					lab.Equal(t, "next address", d.Container("after", "--network app"), "10.9.0.4")
+					d.Docker("rm --force meanwhile after")
+				}
+				what := fmt.Sprintf("after a kill at step %d: ", step)
+				lab.Equal(t, what+"settings", sources(d), settings)
+				lab.Equal(t, what+"on the engine", inventory(d), things)
+				lab.Equal(t, what+"changes by repairs", repairs(d), 0)
+				lab.Equal(t, what+"the key's block", d.Network("keyed", "--ipam-opt key=db"), keyed)
+				d.Docker("network rm keyed")
+				if !killed && step < 15 || t.Failed() {
+					t.Fatalf("stopped at step %d", step)
+				}
+			}
+		})
+	}
+}
+
+func TestInstallChangesOnlyWhatDiffers(t *testing.T) {
+	d, _ := bareDocker(t)
+	d.Exec(d.Installer("--exclude", "10.20.0.0/33")).Expect(t, 2, "bad setting EXCLUDE")
+	d.Exec(d.Installer("--binary", "/bin/sh")).Expect(t, 2, "shared libraries")
+	lab.Equal(t, "plugins", d.Docker("plugin ls -q"), "")
+
+	var wg sync.WaitGroup
+	var results [2]lab.Result
+	for i := range results {
+		wg.Go(func() { results[i] = d.Exec(d.Installer("--exclude", "10.20.0.0/16")) })
+	}
+	wg.Wait()
+	both := results[0].Expect(t, 0).String() + results[1].Expect(t, 0).String()
+	lab.Omits(t, both, "EXCLUDE is")
+	lab.Contains(t, both, "safe-ipam:v1 is installed", "safe-ipam:v1 is unchanged", "The agent is granted the Engine API")
+
+	starts := func() int { return strings.Count(d.Daemon.Log(), "msg=listening") }
+	plugins := d.Docker("plugin ls")
+	lab.Equal(t, "changed by the same value", installed(d, "--exclude", " 10.20.0.0/16,").Changed, false)
+	lab.Equal(t, "changed by another", installed(d, "--exclude", "10.30.0.0/16", "--metrics", ":9477").Changed, true)
+	lab.Equal(t, "changed by that again", installed(d, "--exclude", "10.30.0.0/16", "--metrics", ":9477").Changed, false)
+	lab.Equal(t, "settings", sources(d), "EXCLUDE=10.30.0.0/16 (set), METRICS=:9477 (set)")
+	lab.Equal(t, "plugins", d.Docker("plugin ls"), plugins)
+	lab.Equal(t, "starts of the driver", starts(), 1)
+
+	// Without root or the agent, only the Engine API leads to the driver.
+	group := d.DockerGroup()
+	asMember := func(args ...string) install.Result {
+		return lab.JSON[install.Result](t, d.CLIAs(group, append([]string{"install", "--json", "--no-agent"}, args...)...).Expect(t, 0))
+	}
+	lab.Equal(t, "the agent", asMember().Agent.Action, install.Removed)
+	lab.Equal(t, "changed by the value in force", asMember("--exclude", "10.30.0.0/16").Changed, false)
+	lab.Equal(t, "changed by the first value", asMember("--exclude", "10.20.0.0/16").Changed, true)
+	lab.Equal(t, "settings", sources(d), "EXCLUDE=10.20.0.0/16 (environment), METRICS=:9477 (set)")
+	d.CLIAs(group, "uninstall").Expect(t, 0, "safe-ipam:v1 is removed")
+	d.CLIAs(group, "uninstall", "--json").Expect(t, 0, `"changed": false`)
+	lab.Equal(t, "left", inventory(d), "busybox")
+}
+
+func TestInstallWhereTheAgentCannotRun(t *testing.T) {
+	d, _ := bareDocker(t)
+	// Only the installer has this directory, as in a container with the socket mounted.
+	elsewhere := d.Command("unshare", "--mount", "sh", "-ec", `mount -t tmpfs tmpfs /mnt; mkdir /mnt/only; touch /mnt/only/d.sock
+		mount --bind /run/docker.sock /mnt/only/d.sock; export DOCKER_HOST=unix:///mnt/only/d.sock; "$0" install; "$0" install --json`, lab.StaticBinary(t))
+	d.Exec(elsewhere).Expect(t, 0, "safe-ipam:v1 is installed", "The agent does not work", "/mnt/only", `"changed": false`)
+	mainJob(d)
+}
+
+// released is the last release, whose installations must upgrade.
+const released = "bafb6d2"
+
+func TestUpgradeFromTheLastRelease(t *testing.T) {
+	if exec.Command("git", "cat-file", "-e", released).Run() != nil {
+		t.Skip("this checkout has no history")
+	}
+	d, _ := bareDocker(t)
+	src := lab.TempDir(t)
+	shell(t, lab.Root(t), `git archive "$1" | tar -x -C "$2"; cd "$2"; go mod download`, released, src)
+	d.Run("make", "-C", src, "install", "EXCLUDE=10.5.0.0/16")
+	lab.Must(t, os.RemoveAll(src))
+	populate(d, lab.PluginName)
+	started := d.Docker("inspect --format {{.State.StartedAt}} fixed1 auto2")
+
+	result := lab.JSON[install.Result](t, d.CLIAs(d.DockerGroup(), "install", "--json").Expect(t, 0))
+	lab.Equal(t, "outcome", fmt.Sprint(result.Driver.Action, " ", result.Agent.Action, result.Agent.Problem), "replaced installed")
+	lab.Equal(t, "undisturbed", d.Docker("inspect --format {{.State.StartedAt}} fixed1 auto2"), started)
+	lab.Equal(t, "settings", sources(d), "EXCLUDE=10.5.0.0/16 (environment)")
+	allStart(d)
+	lab.Equal(t, "changes by repairs", repairs(d), 0)
+	lab.Equal(t, "changed by a second run", installed(d).Changed, false)
+}

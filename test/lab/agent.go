@@ -1,0 +1,48 @@
+package lab
+
+import (
+	"os/exec"
+	"path/filepath"
+	"syscall"
+)
+
+// AgentName is the name of the installed agent.
+const AgentName = "safe-ipam-agent:v1"
+
+// AgentReady is in the agent's log once it has proven its engine.
+const AgentReady = "the engine uses this driver"
+
+// Installer prepares safe-ipam install. A plugin cannot have the race detector.
+func (h *Host) Installer(args ...string) *exec.Cmd {
+	h.T.Helper()
+	return h.Command(StaticBinary(h.T), append([]string{"install"}, args...)...)
+}
+
+// InstallBoth makes the default installation: the driver and the agent.
+func (d *Docker) InstallBoth(args ...string) {
+	d.T.Helper()
+	Omits(d.T, d.Exec(d.Installer(args...)).Expect(d.T, 0).String(), "does not work")
+}
+
+// Agent starts the agent as a host process, with these additions to its environment.
+func (h *Host) Agent(env ...string) *Process {
+	h.T.Helper()
+	cmd := h.SafeIPAM("agent")
+	cmd.Env = append(cmd.Env, env...)
+	return h.Start(cmd)
+}
+
+// CLIAs runs a safe-ipam command as a user who is not root, and is in these groups.
+func (h *Host) CLIAs(groups []uint32, args ...string) Result {
+	h.T.Helper()
+	cmd := h.Command(CopyFile(h.T, StaticBinary(h.T), filepath.Join(h.Dir, "bin", "safe-ipam")), args...)
+	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534, Groups: groups}}
+	return h.Exec(cmd)
+}
+
+// DockerGroup gives the engine's socket to a group, and returns that for CLIAs.
+func (d *Docker) DockerGroup() []uint32 {
+	d.T.Helper()
+	d.Run("chgrp", "4242", "/run/docker.sock")
+	return []uint32{4242}
+}
