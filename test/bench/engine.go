@@ -15,10 +15,8 @@ import (
 func (b bench) engine() {
 	h, _ := b.lanHost()
 	d := h.StartDocker()
-	d.Install()
-	api, err := client.New(client.WithHost("unix://" + d.Path("/run/docker.sock")))
-	lab.Must(b, err)
-	defer func() { _ = api.Close() }()
+	d.InstallBoth()
+	api := b.engineAPI(d)
 	ctx, on := context.Background(), " on Docker "+d.Docker("version --format {{.Server.Version}}")
 
 	create := func(driver string) trial {
@@ -49,4 +47,11 @@ func (b bench) engine() {
 		}
 	}
 	b.ratio("`network connect`"+on+", likewise", 1.05, 300, connect("safe-ipam"), connect("default"))
+}
+
+func (b bench) engineAPI(d *lab.Docker) *client.Client {
+	api, err := client.New(client.WithHost("unix://" + d.Path("/run/docker.sock")))
+	lab.Must(b, err)
+	b.Cleanup(func() { _ = api.Close() })
+	return api
 }

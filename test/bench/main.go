@@ -25,7 +25,7 @@ func main() {
 		name string
 		run  func(bench)
 	}{
-		{"engine", bench.engine}, {"state", bench.state}, {"flows", bench.flows},
+		{"engine", bench.engine}, {"agent", bench.agent}, {"heal", bench.heal}, {"state", bench.state}, {"flows", bench.flows},
 		{"bridges", bench.bridges}, {"sockets", bench.sockets}, {"notice", bench.notice}, {"routes", bench.routes},
 	}
 	lab.Run(lab.Engine, func(t lab.T) {
@@ -38,7 +38,7 @@ func main() {
 			}
 		}
 		if ran < len(os.Args)-1 {
-			t.Errorf("The sections are engine, state, flows, bridges, sockets, notice and routes.")
+			t.Errorf("The sections are engine, agent, heal, state, flows, bridges, sockets, notice and routes.")
 		}
 		if missed > 0 {
 			t.Errorf("Targets missed: %d.", missed)
@@ -114,8 +114,11 @@ func (b bench) addressRequest(p *lab.Plugin, id string) trial {
 	}
 }
 
+// A process is anything whose use of the machine can be read.
+type process interface{ Pid() int }
+
 // megabytes reads a line of /proc/PID/status: VmRSS now, or VmHWM at its peak.
-func (b bench) megabytes(p *lab.Plugin, field string) float64 {
+func (b bench) megabytes(p process, field string) float64 {
 	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.Pid()))
 	lab.Must(b, err)
 	_, rest, _ := strings.Cut(string(status), field+":")

@@ -21,6 +21,7 @@ import (
 // routedHost returns a host with so many routes, all within 16.0.0.0/4.
 func (b bench) routedHost(routes int) *lab.Host {
 	h, _ := b.lanHost()
+	h.StartDocker() // For the agent.
 	var table bytes.Buffer
 	for i := range routes {
 		fmt.Fprintf(&table, "route add %d.%d.%d.0/24 via %s\n", 16+i>>16, i>>8&255, i&255, lab.RouterAddr)
@@ -31,9 +32,9 @@ func (b bench) routedHost(routes int) *lab.Host {
 
 func (b bench) notice() {
 	h := b.routedHost(10_000)
-	p := h.Serve()
-	_, err := p.Pin("")
-	lab.Must(b, err)
+	p, agent := h.Serve(), h.Agent()
+	agent.AwaitLog(lab.AgentReady)
+	h.Run("docker", "network", "create", "--ipam-driver", "safe-ipam", "app")
 	defer b.churn(h)()
 	var slowest time.Duration
 	for round := range 20 {
@@ -63,6 +64,7 @@ func (b bench) routes() {
 		return b.timed(func() error { h.Run("sh", "-c", "exec ip route save table all >/dev/null"); return nil })
 	}
 
+	agent := h.Agent()
 	p := h.Serve("POOLS=16.0.0.0/4")
 	p.AwaitHint(b, "192.168.1.0/24")
 	b.ratio("Pool request, a million routes all inside the pool, over `ip route save`", 1, rounds, b.poolRequest(p), dump)
@@ -80,23 +82,29 @@ func (b bench) routes() {
 		})
 	}, dump)
 	b.row("Peak memory for those", "", b.megabytes(p, "VmHWM"), 50, " MB")
-	b.addressesDuringDumps(p)
+	b.addressesDuringDumps(h, p)
 
 	h.AwaitSample(p.Client) // The last release has asked for one.
-	b.row("Idle on that host: share of a core", "", b.load(p), 0.1, "%")
+	b.awaitRest(agent)
+	idle := b.load(p, agent)
+	b.row("Idle on that host: share of a core", "", idle[0], 0.1, "%")
+	b.row("The agent there, likewise", "", idle[1], 0.1, "%")
 	b.row("Idle on that host: memory", "", b.megabytes(p, "VmRSS"), 25, " MB")
 	stop := b.churn(h)
-	load := b.load(p)
+	load := b.load(p, agent)
 	notice := b.noticing(h, p, "10.72.0.0/16 dev tun0")
 	rate := stop()
-	b.row("Route churn on that host: share of a core", fmt.Sprintf("%.0f changes a second", rate), load, 5, "%")
+	b.row("Route churn on that host: share of a core", fmt.Sprintf("%.0f changes a second", rate), load[0], 5, "%")
+	b.row("The agent there, likewise", "", load[1], 5, "%")
 	b.row("Route churn on that host: memory", "", b.megabytes(p, "VmRSS"), 25, " MB")
 	b.row("Noticing a new route meanwhile", "", notice.Seconds(), 60, " s")
 }
 
-func (b bench) addressesDuringDumps(p *lab.Plugin) {
+func (b bench) addressesDuringDumps(h *lab.Host, p *lab.Plugin) {
+	// The agent leaves alone a subnet that is on an interface, and so in use.
 	id, err := p.Pin("")
 	lab.Must(b, err)
+	h.IP("link add br-0123456789ab up type bridge", "addr add 10.72.0.1/24 dev br-0123456789ab")
 	var wg sync.WaitGroup
 	var done atomic.Bool
 	var pool time.Duration
@@ -114,17 +122,29 @@ func (b bench) addressesDuringDumps(p *lab.Plugin) {
 	b.row("Address request during those dumps, 99th percentile, over one dump", ms(slow)+" over "+ms(pool), float64(slow)/float64(pool), 0.1, "")
 }
 
-// load returns the plugin's use of a core over two minutes, in per cent.
-func (b bench) load(p *lab.Plugin) float64 {
-	used := func() time.Duration {
+// awaitRest waits out the audit that the last change has asked for.
+func (b bench) awaitRest(agent *lab.Process) {
+	agent.AwaitLog(lab.AgentReady)
+	time.Sleep(time.Minute)
+}
+
+// load returns each process's use of a core over two minutes, in per cent.
+func (b bench) load(processes ...process) (shares []float64) {
+	used := func(p process) time.Duration {
 		var spent unix.Timespec
 		lab.Must(b, unix.ClockGettime(int32(^p.Pid()<<3|2), &spent)) // clock_getcpuclockid(3)
 		return time.Duration(spent.Nano())
 	}
 	const window = 2 * time.Minute
-	before := used()
+	var before []time.Duration
+	for _, p := range processes {
+		before = append(before, used(p))
+	}
 	time.Sleep(window)
-	return 100 * float64(used()-before) / float64(window)
+	for i, p := range processes {
+		shares = append(shares, 100*float64(used(p)-before[i])/float64(window))
+	}
+	return shares
 }
 
 // churn adds and removes routes, one in ten of them private, until it is stopped.

@@ -3,6 +3,7 @@ package engine_test
 import (
 	"flag"
 	"fmt"
+	"maps"
 	"math/rand/v2"
 	"slices"
 	"strings"
@@ -61,39 +62,44 @@ func TestAgentHealsAfterKills(t *testing.T) {
 	d := unattended(t)
 	d.Network("ours", "--subnet 10.9.0.0/24")
 	d.Docker("network create --subnet 10.8.0.0/24 control")
-	var all []string
+	flags := map[string]string{}
 	for i := range 5 {
 		for network, prefix := range map[string]string{"ours": "10.9.0.10", "control": "10.8.0.10"} {
-			flags := "--restart always --network " + network
-			if i > 0 {
-				flags += fmt.Sprint(" --ip ", prefix, i)
+			name := fmt.Sprint(network, i)
+			if flags[name] = "--restart always --network " + network; i > 0 {
+				flags[name] += fmt.Sprint(" --ip ", prefix, i)
 			}
-			all = append(all, fmt.Sprint(network, i))
-			d.Container(fmt.Sprint(network, i), flags)
+			d.Container(name, flags[name])
 		}
 	}
+	all := slices.Sorted(maps.Keys(flags))
 
 	random, healed := rand.New(rand.NewPCG(11, 0)), 0
 	for round := range *kills {
 		d.Docker("stop", all...)
-		for _, name := range all {
-			d.Start(d.Command("docker", "start", name))
-		}
 		asked := func() int { return strings.Count(d.Daemon.Log(), "address given out") }
 		enough := asked() + 1 + random.IntN(4)
+		d.Start(d.Command("sh", append([]string{"-c", `for name; do docker start "$name" & done >/dev/null 2>&1; wait`, "sh"}, all...)...))
 		lab.Await(t, "containers to be starting", func() bool { return asked() >= enough })
 		d.Restart(syscall.SIGKILL)
 
-		// The engine has faults of its own after a kill, with either driver.
-		ours := slices.DeleteFunc(slices.Clone(all), func(name string) bool {
-			cause := d.Docker("inspect --format {{.State.Error}}", name)
-			if !isRunning(d, name) && !strings.Contains(cause, "IpamDriver") {
+		start := time.Now()
+		for _, name := range all {
+			var cause string
+			lab.Await(t, name+" to be back", func() bool {
+				cause = d.Docker("inspect --format {{.State.Error}}", name)
+				return !strings.Contains(cause, "IpamDriver")
+			})
+			// The engine has faults of its own after a kill, with either driver.
+			if !isRunning(d, name) {
 				t.Logf("round %d: the engine left %s down: %s", round, name, cause)
-				lab.Await(t, name+" to start by hand", func() bool { return d.TryDocker("start", name).Status == 0 || isRunning(d, name) })
+				d.Docker("rm --force", name)
+				d.TryDocker("run --detach --stop-signal KILL --name " + name + " " + flags[name] + " " + lab.Image + " sleep 86400")
+				lab.Await(t, name+" to be made anew", func() bool { return isRunning(d, name) })
 			}
-			return strings.HasPrefix(name, "control")
-		})
-		awaitBack(d, ours...)
+		}
+		t.Logf("round %d: all run after %.1f s", round, time.Since(start).Seconds())
+		noAddressTwice(d)
 		healed += strings.Count(d.Daemon.Log(), "started a container")
 	}
 	t.Logf("the agent started %d containers in %d kills", healed, *kills)

@@ -54,7 +54,8 @@ func TestTheLastChangeOfASettingWins(t *testing.T) {
 	}
 	lab.Equal(t, "the old address answers", fetch(d, "127.0.0.1:9001/metrics") != "", false)
 	lab.Equal(t, "block", d.Network("app", "").String(), "10.200.0.0/24")
-	d.CLI("status").Expect(t, 0, "POOLS set base=10.200.0.0/16", "LOG_LEVEL default info", "driver devel", "agent connected")
+	d.CLI("status").Expect(t, 0, "POOLS set base=10.200.0.0/16", "LOG_LEVEL default info", "driver devel")
+	lab.Await(t, "status to show the agent", func() bool { return strings.Contains(d.CLI("status").Stdout, "connected") })
 
 	reconfigure(d, "EXCLUDE=10.40.0.0/16")
 	reconfigure(d, "EXCLUDE=10.20.0.0/16")

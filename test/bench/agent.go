@@ -1,0 +1,139 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"io"
+	"net"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/moby/moby/api/types/network"
+	"github.com/moby/moby/client"
+
+	"safe-ipam/test/lab"
+)
+
+const metricsAddr = "127.0.0.1:9477"
+
+// A pid is a process that the lab did not start itself.
+type pid int
+
+func (p pid) Pid() int { return int(p) }
+
+// managedAgent finds the agent plugin's process, by the id on its command line.
+func (b bench) managedAgent(d *lab.Docker) pid {
+	entrypoint := strings.Fields(d.Docker("plugin inspect --format", `{{join .Config.Entrypoint " "}}`, lab.AgentName))
+	all, _ := filepath.Glob("/proc/[0-9]*/cmdline")
+	for _, path := range all {
+		if line, _ := os.ReadFile(path); string(line) == strings.Join(entrypoint, "\x00")+"\x00" {
+			id, _ := strconv.Atoi(filepath.Base(filepath.Dir(path)))
+			return pid(id)
+		}
+	}
+	b.Fatalf("the agent does not run")
+	return 0
+}
+
+// fleetHost returns the default installation with so many networks, and a container on every tenth.
+func (b bench) fleetHost(networks int) *lab.Docker {
+	h, _ := b.lanHost()
+	d := h.StartDocker("--iptables=false") // Its rules make each create slower than the last.
+	d.InstallBoth("--metrics", metricsAddr)
+	api := b.engineAPI(d)
+	for i := range networks {
+		name := fmt.Sprint("net", i)
+		_, err := api.NetworkCreate(context.Background(), name, client.NetworkCreateOptions{IPAM: &network.IPAM{Driver: "safe-ipam"}})
+		if lab.Must(b, err); i%10 == 0 {
+			d.Container(name, "--network "+name)
+		}
+	}
+	return d
+}
+
+func (b bench) agent() {
+	small, large := b.fleetHost(50), b.fleetHost(500)
+	for _, command := range []string{"status", "doctor", "repair"} {
+		run := func(d *lab.Docker) trial {
+			return func() time.Duration { return b.timed(func() error { d.CLI(command).Expect(b, 0); return nil }) }
+		}
+		b.ratio("`"+command+"`, 500 networks over 50", 10, 15, run(large), run(small))
+	}
+	b.row("A scrape, with 500 networks", "", medians(50, b.scrape(large))[0].Seconds()*1000, 50, " ms")
+
+	var slowest time.Duration
+	for round := range 5 {
+		for _, change := range []string{"add", "del"} {
+			lines := func() int { return strings.Count(large.Daemon.Log(), "network=net1 ") }
+			before := lines()
+			slowest = max(slowest, b.timed(func() error {
+				large.IP(fmt.Sprintf("route %s 10.72.1.%d/32 via %s", change, 100+round, lab.RouterAddr))
+				lab.Await(b, "the agent's line", func() bool { return lines() > before })
+				return nil
+			}))
+		}
+	}
+	b.row("From a change of a route to the agent's line, with 500 networks, at worst", "", slowest.Seconds(), 10, " s")
+
+	agents := []process{b.managedAgent(small), b.managedAgent(large)}
+	for i, share := range b.load(agents...) {
+		with := []string{"50", "500"}[i] + " networks"
+		b.row("The agent idle, with "+with+": share of a core", "", share, 0.1, "%")
+		b.row("The agent idle, with "+with+": memory", "", b.megabytes(agents[i], "VmRSS"), 30, " MB")
+	}
+}
+
+func (b bench) scrape(d *lab.Docker) trial {
+	prometheus := http.Client{Transport: &http.Transport{DialContext: func(context.Context, string, string) (conn net.Conn, err error) {
+		err = d.Do(func() error { conn, err = net.Dial("tcp", metricsAddr); return err })
+		return conn, err
+	}}}
+	b.Cleanup(prometheus.CloseIdleConnections)
+	return func() time.Duration {
+		var body []byte
+		took := b.timed(func() error {
+			resp, err := prometheus.Get("http://" + metricsAddr + "/metrics")
+			if err != nil {
+				return err
+			}
+			defer func() { _ = resp.Body.Close() }()
+			body, err = io.ReadAll(resp.Body)
+			return err
+		})
+		lab.Contains(b, string(body), `safe_ipam_network_addresses{network="net499",state="free"}`)
+		return took
+	}
+}
+
+func (b bench) heal() {
+	h, _ := b.lanHost()
+	d := h.StartDocker("--live-restore")
+	d.Install()
+	restart := func() time.Duration {
+		time.Sleep(3 * time.Second) // The agent connects meanwhile.
+		return b.timed(func() error { d.Restart(syscall.SIGTERM); return nil })
+	}
+	without := medians(7, restart)[0]
+	d.InstallBoth()
+	with := medians(7, restart)[0]
+	b.row("A restart of the daemon, with the agent over without", ms(with)+" over "+ms(without), float64(with)/float64(without), 1.25, "")
+
+	d.Network("app", "--ipv6 --subnet 10.9.0.0/24 --subnet fd09::/64")
+	d.Container("holder", "--network app --ip6 fd09::9")
+	var slowest time.Duration
+	for round := range 5 {
+		name, flags := fmt.Sprint("web", round), fmt.Sprint("--network app --ip 10.9.0.10", round)
+		d.TryDocker("run "+flags+" --ip6 fd09::9 "+lab.Image+" true").Expect(b, 125)
+		slowest = max(slowest, b.timed(func() error {
+			d.TryDocker("run --detach --restart always --name "+name+" "+flags+" "+lab.Image+" sleep 999").Expect(b, 125, "already in use")
+			lab.Await(b, "the container", func() bool { return d.Docker("inspect --format {{.State.Running}}", name) == "true" })
+			return nil
+		}))
+	}
+	b.row("From a fresh leak until the container that it kept down runs, at worst", "", slowest.Seconds(), 30, " s")
+}
