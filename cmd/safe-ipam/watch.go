@@ -3,7 +3,6 @@ package main
 import (
 	"context"
 	"encoding/json"
-	"maps"
 	"time"
 
 	"safe-ipam/internal/api"
@@ -38,16 +37,18 @@ func (c *cli) watch(ctx context.Context, opts doctor.Options) {
 
 // followPlugin calls changed when the plugin has news that could bear on a finding.
 func (c *cli) followPlugin(ctx context.Context, changed func()) {
-	for last := (api.Pulse{}); ctx.Err() == nil; job.Sleep(ctx, control.PulseInterval) {
+	for last := (api.Mark{}); ctx.Err() == nil; {
 		var pulse api.Pulse
 		if client, err := c.dial(); err == nil {
-			pulse, _ = client.PulseWithin(ctx, api.PulseRequest{}) // None is news too.
+			pulse, _ = client.NextPulse(ctx, api.PulseRequest{After: last}) // None is news too.
 			client.Close()
+		} else {
+			job.Sleep(ctx, time.Second)
 		}
-		if pulse.Instance != last.Instance || pulse.Revision != last.Revision || pulse.Repairs != last.Repairs || !maps.Equal(pulse.Refusals, last.Refusals) {
+		if pulse.Mark != last {
 			changed()
 		}
-		last = pulse
+		last = pulse.Mark
 	}
 }
 

@@ -38,10 +38,12 @@ type Config struct {
 
 type agent struct {
 	Config
-	log     *logrus.Logger
-	driver  *control.Client
-	healing *job.Job
-	watcher *doctor.Watcher
+	log      *logrus.Logger
+	driver   *control.Client
+	healing  *job.Job
+	watcher  *doctor.Watcher
+	exporter *exporter
+	door     *door
 
 	session atomic.Pointer[session] // nil while the engine cannot be reached
 	audit   atomic.Pointer[metrics.Audit]
@@ -66,6 +68,10 @@ func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 	a := &agent{Config: cfg, log: log, driver: control.New(cfg.Socket), healing: job.New(time.Second/2, 20)}
 	a.audit.Store(&metrics.Audit{})
 	a.watcher = doctor.NewWatcher(a.logEvent, func(err error) { log.Warnf("the findings may be out of date: %v", err) })
+	scrapes := metrics.Source{Version: a.Version, Commit: a.Commit, Driver: a.driver, Latest: func() (metrics.Audit, bool) {
+		return *a.audit.Load(), a.session.Load() != nil
+	}}.Handler()
+	a.exporter, a.door = &exporter{log: log, metrics: scrapes}, newDoor(a, scrapes)
 	attendant := engine.Attendant{
 		Session: a.attend,
 		Changed: a.watcher.Kick,
@@ -84,6 +90,7 @@ func (a *agent) attend(ctx context.Context, docker *engine.Engine) {
 	a.session.Store(s)
 	defer a.session.Store(nil)
 	a.suspicious.Store(true)
+	a.door.keepOpen() // The engine's socket may be new.
 
 	var wg sync.WaitGroup
 	wg.Go(func() {
@@ -106,25 +113,21 @@ func (a *agent) noteProof(proven bool) {
 	}
 }
 
-// follow takes the driver's pulse, and keeps the agent's listeners in line with it.
+// follow takes the driver's pulse, and acts on its news and its settings.
 func (a *agent) follow(ctx context.Context) {
-	source := metrics.Source{Version: a.Version, Commit: a.Commit, Driver: a.driver, Latest: func() (metrics.Audit, bool) {
-		return *a.audit.Load(), a.session.Load() != nil
-	}}
-	scrapes := source.Handler()
-	exporter, door := &exporter{log: a.log, metrics: scrapes}, newDoor(a, scrapes)
-	defer exporter.listen("")
-	defer door.close()
+	defer a.exporter.listen("")
+	defer a.door.close()
+	go job.Poll(ctx, func() { a.door.keepOpen() })
 
+	var obeyed api.Mark // of the last pulse, if its settings were taken
 	address := a.Start.Values[settings.Metrics]
-	var last api.Pulse
-	for ; ctx.Err() == nil; job.Sleep(ctx, control.PulseInterval) {
-		door.keepOpen()
+	a.exporter.listen(address)
+	for last := (api.Pulse{}); ctx.Err() == nil; {
 		var req api.PulseRequest
 		if a.proven.Load() {
-			req.Agent = &a.Start
+			req = api.PulseRequest{Agent: &a.Start, After: obeyed}
 		}
-		pulse, err := a.driver.PulseWithin(ctx, req)
+		pulse, err := a.driver.NextPulse(ctx, req)
 		if pulse.Instance != last.Instance || !maps.Equal(pulse.Refusals, last.Refusals) || pulse.Repairs != last.Repairs {
 			// Any refusal may come of a leak, or cause one: after a refused --ip6, the
 			// engine keeps the IPv4 address.
@@ -134,11 +137,11 @@ func (a *agent) follow(ctx context.Context) {
 		if pulse.Instance != last.Instance || pulse.Revision != last.Revision {
 			a.watcher.Kick()
 		}
-		if last = pulse; err == nil && req.Agent != nil {
-			address = pulse.Settings[settings.Metrics]
+		if last, obeyed = pulse, (api.Mark{}); err == nil && req.Agent != nil {
+			address, obeyed = pulse.Settings[settings.Metrics], pulse.Mark
 			a.log.SetLevel(settings.Parse(settings.Raw{settings.LogLevel: pulse.Settings[settings.LogLevel]}).LogLevel)
 		}
-		exporter.listen(address)
+		a.exporter.listen(address)
 	}
 }
 

@@ -3,6 +3,7 @@ package api
 import (
 	"net/netip"
 	"strings"
+	"time"
 
 	"safe-ipam/internal/settings"
 )
@@ -20,13 +21,24 @@ func DoorBeside(engineSocket string) string {
 type PulseRequest struct {
 	// Agent is set by an agent whose engine is proven to use this driver.
 	Agent *settings.Start `json:"agent,omitempty"`
+	// After holds the answer back while it would have this mark, for PulseWait at most.
+	After Mark `json:"after,omitzero"`
+}
+
+// PulseWait is the longest that a pulse is held back.
+const PulseWait = 20 * time.Second
+
+// A Mark changes whenever a pulse has news.
+type Mark struct {
+	// Instance is new at each start.
+	Instance string `json:"instance"`
+	News     uint64 `json:"news"`
 }
 
 // A Pulse says what a driver has done since it started.
 type Pulse struct {
-	// Instance is new at each start.
-	Instance string `json:"instance"`
-	Version  string `json:"version"`
+	Mark
+	Version string `json:"version"`
 	// Managed says that it is a managed plugin. Installation tells one that the
 	// install command made from all others.
 	Managed      bool   `json:"managed,omitempty"`

@@ -14,6 +14,7 @@ import (
 	"time"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/job"
 	"safe-ipam/internal/settings"
 )
 
@@ -148,12 +149,15 @@ func (c *Client) Pulse(req api.PulseRequest) (api.Pulse, error) {
 	return Call[api.Pulse](c, api.PulsePath, req)
 }
 
-// PulseInterval is how often those who follow the plugin take its pulse.
-const PulseInterval = 2 * time.Second
-
-// PulseWithin is Pulse for them. It gives up on a plugin that hangs, and when ctx ends.
-func (c *Client) PulseWithin(ctx context.Context, req api.PulseRequest) (api.Pulse, error) {
-	return CallContext[api.Pulse](ctx, c.Within(2*PulseInterval), api.PulsePath, req)
+// NextPulse is Pulse for those who follow the plugin, and call it in a loop. It pauses
+// first, and gives up on a plugin that hangs, or when ctx ends.
+func (c *Client) NextPulse(ctx context.Context, req api.PulseRequest) (api.Pulse, error) {
+	pause := time.Second / 4
+	if req.After == (api.Mark{}) {
+		pause = time.Second // The plugin will not hold this one back.
+	}
+	job.Sleep(ctx, pause)
+	return CallContext[api.Pulse](ctx, c.Within(api.PulseWait+5*time.Second), api.PulsePath, req)
 }
 
 // Metrics returns the agent's metrics, as text.

@@ -117,13 +117,13 @@ func (a *audit) auditPolicy(s site) {
 	if spare, ok := s.spare(); ok {
 		targets = append(targets, spare)
 	}
-	for _, o := range host.Overlapping(slices.Concat(a.snap.Obstacles, a.snap.Waived), s.Subnet) {
+	for _, o := range slices.Concat(host.Overlapping(a.snap.Obstacles, s.Subnet), host.Overlapping(a.snap.Waived, s.Subnet)) {
 		if o.Ahead != 0 && ranges.Covers(s.Subnet, o.Prefix) {
 			targets = append(targets, netipx.PrefixLastIP(o.Prefix))
 		}
 	}
 	for _, target := range targets {
-		way, err := routes.Lookup(netip.Addr{}, target)
+		way, err := routes.LookupAmong(a.snap.Links, netip.Addr{}, target)
 		if err != nil {
 			a.Skipped = append(a.Skipped, err.Error())
 			return

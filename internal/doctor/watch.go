@@ -85,10 +85,11 @@ func (w *Watcher) watchInterfaces(ctx context.Context) {
 }
 
 func (w *Watcher) watchUnannounced(ctx context.Context) {
-	for last := routes.Unannounced(); ctx.Err() == nil; job.Sleep(ctx, 4*time.Second) {
+	last := routes.Unannounced()
+	job.Poll(ctx, func() {
 		if now := routes.Unannounced(); !slices.Equal(now, last) {
 			last = now
 			w.Kick()
 		}
-	}
+	})
 }

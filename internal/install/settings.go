@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"time"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/control"
@@ -18,7 +19,7 @@ func (in *installer) applySettings(ctx context.Context, driver, agent part, r *R
 	if err != nil || installed == nil {
 		return errors.Join(err, fmt.Errorf("plugin %s is gone again", driver.name))
 	}
-	if client := in.reach(ctx, *installed); client != nil {
+	if client := in.reach(*installed); client != nil {
 		defer client.Close()
 		return in.setLive(client, r)
 	}
@@ -39,10 +40,10 @@ func (in *installer) applySettings(ctx context.Context, driver, agent part, r *R
 
 // reach returns a client of this very plugin, or nil. The sockets here may lead to the
 // driver of another engine, or to a host process.
-func (in *installer) reach(ctx context.Context, p engine.Plugin) *control.Client {
+func (in *installer) reach(p engine.Plugin) *control.Client {
 	for _, socket := range []string{in.Socket, api.DoorBeside(in.Engine.Socket())} {
-		client := control.New(socket)
-		if pulse, err := client.PulseWithin(ctx, api.PulseRequest{}); err == nil && pulse.Installation == idOf(p) {
+		client := control.New(socket).Within(10 * time.Second)
+		if pulse, err := client.Pulse(api.PulseRequest{}); err == nil && pulse.Installation == idOf(p) {
 			return client
 		}
 		client.Close()

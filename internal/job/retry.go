@@ -10,6 +10,15 @@ func (j *Job) KickAfter(d time.Duration) {
 	time.AfterFunc(d, j.Kick)
 }
 
+// Poll calls look now and every four seconds, until ctx ends. All polls keep one beat,
+// because waking the process costs more than a look does.
+func Poll(ctx context.Context, look func()) {
+	const beat = 4 * time.Second
+	for ; ctx.Err() == nil; Sleep(ctx, time.Until(time.Now().Truncate(beat).Add(beat))) {
+		look()
+	}
+}
+
 // Retrying makes work that can fail into work for j, which then tries again: soon at
 // first, and later only at its own pace. Failed hears of each error once.
 func Retrying(j *Job, failed func(error), work func(context.Context) error) func(context.Context) {

@@ -31,6 +31,7 @@ type sampler struct {
 
 // Sample loads the state, and then samples the host until ctx ends.
 func (s *Service) Sample(ctx context.Context) {
+	context.AfterFunc(ctx, func() { close(s.activity.stopping) })
 	if err := s.with(func(*ipam.Allocator) error { return nil }); err != nil {
 		s.log.Error(err)
 	}
