@@ -92,3 +92,27 @@ func TestRepairDoesNotSpanARestart(t *testing.T) {
 	_, err := f.Repair(api.RepairRequest{Token: token}, f.snap)
 	f.refused(err, "nothing was changed", "again")
 }
+
+func TestAnUnattendedRepairWaitsForANetworkInTheMaking(t *testing.T) {
+	for name, c := range map[string]struct {
+		event func(*fixture, state.PoolID)
+		want  api.Action
+	}{
+		"slow-engine":      {func(*fixture, state.PoolID) {}, api.Keep},
+		"long-ago":         {func(f *fixture, _ state.PoolID) { f.now = f.now.Add(10 * time.Minute) }, api.Free},
+		"engine-restarted": {func(f *fixture, _ state.PoolID) { f.EngineStarted() }, api.Free},
+		"driver-restarted": {func(f *fixture, _ state.PoolID) { f.restart() }, api.Free},
+		"had-a-container":  {func(f *fixture, id state.PoolID) { _, _, _ = f.RequestAddress(AddressRequest{Pool: id}) }, api.Free},
+	} {
+		f := newFixture(t, nil)
+		f.now = f.now.Add(time.Second)
+		grant, err := f.RequestPool(Request{}, f.snap)
+		f.must(err)
+		c.event(f, grant.ID)
+		f.now = f.now.Add(time.Minute)
+		steps, err := f.Repair(api.RepairRequest{Token: f.BeginRepair(), Unattended: true}, f.snap)
+		if f.must(err); len(steps) != 1 || steps[0].Action != c.want {
+			t.Errorf("%s: got %v", name, steps)
+		}
+	}
+}

@@ -23,7 +23,7 @@ groups:
           summary: The driver on {{ $labels.instance }} does not answer
           description: No container can start on its networks. Run 'safe-ipam doctor' on that host.
       - alert: SafeIPAMAgentDown
-        expr: up{job="safe-ipam"} == 0 or safe_ipam_engine_up == 0 or time() - safe_ipam_last_audit_timestamp_seconds > 3600
+        expr: up{job="safe-ipam"} == 0 or safe_ipam_engine_up == 0 or time() - safe_ipam_last_audit_timestamp_seconds > 4 * 3600
         for: 5m
         labels: {severity: warning}
         annotations:

@@ -12,7 +12,7 @@ tests:
       - {series: 'up{instance="c", job="safe-ipam"}', values: 0x20}
       - {series: 'up{instance="d", job="other"}', values: 0x20}
       - {series: 'safe_ipam_engine_up{instance="e"}', values: 0x20}
-      - {series: 'safe_ipam_last_audit_timestamp_seconds{instance="f"}', values: -4000x20}
+      - {series: 'safe_ipam_last_audit_timestamp_seconds{instance="f"}', values: -15000x20}
       - {series: 'safe_ipam_last_audit_timestamp_seconds{instance="a"}', values: 0+60x20}
       - {series: 'safe_ipam_network_addresses{instance="a", network="full", state="free"}', values: 25x20}
       - {series: 'safe_ipam_network_addresses{instance="a", network="full", state="used"}', values: 229x20}

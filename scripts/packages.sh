@@ -19,8 +19,9 @@ if [ "$1" = test ]; then
 	need conntrack conntrack
 	need git git
 	need setfacl acl
+	need systemd-analyze systemd
 	need prometheus prometheus
-	need promtool prometheus
+	need promtool promtool
 	need gcc 'gcc libc6-dev' # for the race detector
 	docker compose version >/dev/null 2>&1 || need docker-compose docker-compose
 fi
@@ -38,6 +39,7 @@ available() { apt-cache policy "$1" | grep -q 'Candidate: [0-9]'; }
 packages=
 for package in $missing; do
 	if [ "$package" = docker-cli ] && ! available docker-cli; then package=docker.io; fi
+	if [ "$package" = promtool ] && ! available promtool; then package=prometheus; fi
 	if [ "$package" = docker-compose ] && available docker-compose-v2; then package=docker-compose-v2; fi
 	packages="$packages $package"
 done

@@ -24,7 +24,9 @@ type Watcher struct {
 // NewWatcher returns a watcher that knows of no finding. Failed hears of each new
 // reason for an audit to fail.
 func NewWatcher(changed func(Event), failed func(error)) *Watcher {
-	return &Watcher{changed: changed, failed: failed, job: job.New(time.Second, 20)}
+	w := &Watcher{changed: changed, failed: failed, job: job.New(time.Second, 20)}
+	w.job.Idle = 5000 // Nearly all that an audit could find is announced.
+	return w
 }
 
 // Kick asks for an audit, after a change of the engine or the plugin.

@@ -16,12 +16,14 @@ type Job struct {
 	// settle is the time from a kick to the run, in which a burst of changes can end.
 	settle time.Duration
 	// rest is the pause after a run, as a multiple of its cost.
-	rest  time.Duration
+	rest time.Duration
+	// Idle is the same for the pause in which nobody kicks, if that makes over a minute.
+	Idle  time.Duration
 	kicks chan struct{}
 }
 
 // New returns a job that waits for settle after a kick, and rests for that multiple of its cost.
-func New(settle, rest time.Duration) *Job { return &Job{settle, rest, make(chan struct{}, 1)} }
+func New(settle, rest time.Duration) *Job { return &Job{settle, rest, 2000, make(chan struct{}, 1)} }
 
 // Kick asks for a run that starts after now. It never blocks.
 func (j *Job) Kick() {
@@ -32,7 +34,7 @@ func (j *Job) Kick() {
 }
 
 // Run does the work at once, and again until ctx ends. Unkicked, it does so each
-// minute, or as rarely as it takes to stay within a 2,000th of a core. The
+// minute, or as rarely as Idle says: by default, within a 2,000th of a core. The
 // context that work gets lasts until the next run.
 func (j *Job) Run(ctx context.Context, work func(context.Context)) {
 	for ctx.Err() == nil {
@@ -41,7 +43,7 @@ func (j *Job) Run(ctx context.Context, work func(context.Context)) {
 		Sleep(ctx, j.rest*took)
 		select {
 		case <-ctx.Done():
-		case <-time.After(max(time.Minute, 2000*took)):
+		case <-time.After(max(time.Minute, j.Idle*took)):
 		case <-j.kicks:
 			Sleep(ctx, j.settle)
 		}

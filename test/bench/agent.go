@@ -8,6 +8,7 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"regexp"
 	"strconv"
 	"strings"
 	"syscall"
@@ -81,7 +82,7 @@ func (b bench) agent() {
 	b.row("From a change of a route to the agent's line, with 500 networks, at worst", "", slowest.Seconds(), 10, " s")
 
 	agents := []process{b.managedAgent(small), b.managedAgent(large)}
-	for i, share := range b.load(agents...) {
+	for i, share := range b.load(8*time.Minute, agents...) {
 		with := []string{"50", "500"}[i] + " networks"
 		b.row("The agent idle, with "+with+": share of a core", "", share, 0.1, "%")
 		b.row("The agent idle, with "+with+": memory", "", b.megabytes(agents[i], "VmRSS"), 30, " MB")
@@ -110,18 +111,36 @@ func (b bench) scrape(d *lab.Docker) trial {
 	}
 }
 
-func (b bench) heal() {
-	h, _ := b.lanHost()
-	d := h.StartDocker("--live-restore")
-	d.Install()
-	restart := func() time.Duration {
-		time.Sleep(3 * time.Second) // The agent connects meanwhile.
-		return b.timed(func() error { d.Restart(syscall.SIGTERM); return nil })
+// restart returns a trial that stops a daemon and starts it again.
+func (b bench) restart(d *lab.Docker) trial {
+	return func() time.Duration {
+		time.Sleep(2 * time.Second) // An agent connects meanwhile.
+		took := b.timed(func() error {
+			for d.Daemon.Signal(syscall.SIGTERM); !d.Daemon.Exited(); {
+				time.Sleep(time.Millisecond)
+			}
+			return nil
+		})
+		// The lab looks at the log too rarely for this, so the daemon's own time counts.
+		start := time.Now()
+		d.StartDaemon()
+		ready, err := time.Parse(time.RFC3339, regexp.MustCompile(`time="(.*)".*API listen on`).FindStringSubmatch(d.Daemon.Log())[1])
+		lab.Must(b, err)
+		return took + ready.Sub(start)
 	}
-	without := medians(7, restart)[0]
-	d.InstallBoth()
-	with := medians(7, restart)[0]
-	b.row("A restart of the daemon, with the agent over without", ms(with)+" over "+ms(without), float64(with)/float64(without), 1.25, "")
+}
+
+func (b bench) heal() {
+	var d *lab.Docker
+	for _, flag := range []string{"--live-restore=true", "--live-restore=false"} {
+		with, _ := b.lanHost()
+		without, _ := b.lanHost()
+		d = with.StartDocker(flag)
+		d.InstallBoth()
+		control := without.StartDocker(flag)
+		control.InstallBoth("--no-agent")
+		b.ratio("A restart of the daemon with `"+flag+"`, with the agent over without", 1.15, 9, b.restart(d), b.restart(control))
+	}
 
 	d.Network("app", "--ipv6 --subnet 10.9.0.0/24 --subnet fd09::/64")
 	d.Container("holder", "--network app --ip6 fd09::9")

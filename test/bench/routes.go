@@ -86,12 +86,12 @@ func (b bench) routes() {
 
 	h.AwaitSample(p.Client) // The last release has asked for one.
 	b.awaitRest(agent)
-	idle := b.load(p, agent)
+	idle := b.load(2*time.Minute, p, agent)
 	b.row("Idle on that host: share of a core", "", idle[0], 0.1, "%")
 	b.row("The agent there, likewise", "", idle[1], 0.1, "%")
 	b.row("Idle on that host: memory", "", b.megabytes(p, "VmRSS"), 25, " MB")
 	stop := b.churn(h)
-	load := b.load(p, agent)
+	load := b.load(2*time.Minute, p, agent)
 	notice := b.noticing(h, p, "10.72.0.0/16 dev tun0")
 	rate := stop()
 	b.row("Route churn on that host: share of a core", fmt.Sprintf("%.0f changes a second", rate), load[0], 5, "%")
@@ -128,14 +128,13 @@ func (b bench) awaitRest(agent *lab.Process) {
 	time.Sleep(time.Minute)
 }
 
-// load returns each process's use of a core over two minutes, in per cent.
-func (b bench) load(processes ...process) (shares []float64) {
+// load returns each process's use of a core over a time, in per cent.
+func (b bench) load(window time.Duration, processes ...process) (shares []float64) {
 	used := func(p process) time.Duration {
 		var spent unix.Timespec
 		lab.Must(b, unix.ClockGettime(int32(^p.Pid()<<3|2), &spent)) // clock_getcpuclockid(3)
 		return time.Duration(spent.Nano())
 	}
-	const window = 2 * time.Minute
 	var before []time.Duration
 	for _, p := range processes {
 		before = append(before, used(p))
