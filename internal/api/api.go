@@ -105,7 +105,7 @@ func (s Status) NameNetworks(subnets []EngineSubnet) {
 		names[id] = append(names[id], subnet.Network)
 	}
 	for i, use := range s.Networks {
-		s.Networks[i].Names = append(use.Names, names[state.GrantID{Subnet: use.Subnet, Range: use.Range}]...)
+		s.Networks[i].Names = append([]string{}, names[state.GrantID{Subnet: use.Subnet, Range: use.Range}]...)
 	}
 }
 

@@ -46,7 +46,8 @@ func (e *Engine) createCourier(ctx context.Context, p Plugin) (id string, _ erro
 	if err != nil {
 		return "", err
 	}
-	if _, err := io.Copy(io.Discard, progress); errors.Join(err, progress.Close()) != nil {
+	_, err = io.Copy(io.Discard, progress)
+	if err := errors.Join(err, progress.Close()); err != nil {
 		return "", err
 	}
 	created, err := e.api.ContainerCreate(ctx, client.ContainerCreateOptions{

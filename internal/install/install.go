@@ -124,7 +124,10 @@ func Install(ctx context.Context, opts Options) (r Result, err error) {
 
 func (in *installer) putInPlace(ctx context.Context, driver, agent part, renew bool, r *Result) error {
 	action, err := in.converge(ctx, driver, renew)
-	if r.Driver.note(action); err != nil {
+	if r.Driver.note(action); errors.Is(err, errTooNew) {
+		return err
+	}
+	if err != nil {
 		return fmt.Errorf("%w; the settings and the state are safe on the engine, and 'safe-ipam install' goes on from here", err)
 	}
 	if in.NoAgent {

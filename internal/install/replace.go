@@ -29,6 +29,11 @@ import (
 // A permanent error is not worth another try.
 type permanent struct{ error }
 
+func (p permanent) Unwrap() error { return p.error }
+
+var errTooNew = errors.New("the installed driver's state is too new for this version, so nothing was changed; " +
+	"to go back all the same, see 'Roll back' in the operations manual")
+
 // converge brings one part in line, from wherever an earlier run stopped. It tries
 // again after a failure, which may be a step of such a run that was still under way.
 func (in *installer) converge(ctx context.Context, p part, renew bool) (action Action, err error) {
@@ -124,8 +129,7 @@ func (in *installer) retire(ctx context.Context, p part, old engine.Plugin, stal
 		return c, err
 	}
 	if tooNew, _ := store.TooNew(c.state[store.FileName]); tooNew {
-		return c, permanent{errors.New("the installed driver's state is too new for this version, so nothing was changed; " +
-			"to go back all the same, see 'Roll back' in the operations manual")}
+		return c, permanent{errTooNew}
 	}
 	if now, _, err := in.find(ctx, p.name); err != nil || now == nil || now.ID != old.ID || now.Enabled {
 		disabled = disabled && err != nil

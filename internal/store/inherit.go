@@ -41,7 +41,8 @@ func TooNew(content []byte) (bool, error) {
 		return false, err
 	}
 	defer func() { _ = os.Remove(f.Name()) }()
-	if _, err := f.Write(content); errors.Join(err, f.Close()) != nil {
+	_, err = f.Write(content)
+	if err := errors.Join(err, f.Close()); err != nil {
 		return false, err
 	}
 	_, _, err = load(f.Name())

@@ -59,7 +59,11 @@ func crash(d *lab.Docker, container string) {
 }
 
 func TestAgentHealsAfterKills(t *testing.T) {
-	d := unattended(t)
+	t.Parallel()
+	h := lab.NewHost(t)
+	h.Connect()
+	d := h.StartDocker(h.StartContainerd())
+	d.InstallBoth()
 	d.Network("ours", "--subnet 10.9.0.0/24")
 	d.Docker("network create --subnet 10.8.0.0/24 control")
 	flags := map[string]string{}

@@ -84,7 +84,7 @@ func TestMakeInstallUpgradesAndUninstalls(t *testing.T) {
 
 	plugins := d.Docker("plugin ls")
 	d.Try("make", "-C", src, "install", "EXCLUDE=10.20.0.0/33").Expect(t, 2, "bad setting EXCLUDE", "nothing was changed")
-	d.Try("make", "-C", src, "install", "EXLCUDE=10.20.0.0/16").Expect(t, 2, "did you mean EXCLUDE?")
+	d.Try("make", "-C", src, "install", "EXLCUDE=10.20.0.0/16").Expect(t, 2, "did you mean EXCLUDE?") //nolint:misspell // That is the test.
 	d.Try("make", "-C", src, "install", "DESTDIR=/opt", "GOFLAGS=-mod=mod").Expect(t, 0, "safe-ipam:v1 is unchanged", "DESTDIR is not a setting")
 	lab.Equal(t, "plugins", d.Docker("plugin ls"), plugins)
 	d.Run("make", "-C", src, "install", "VERSION=9.9.9", "LOG_LEVEL=debug")

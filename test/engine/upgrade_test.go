@@ -2,6 +2,7 @@ package engine_test
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"io"
 	"net/http"
@@ -15,8 +16,11 @@ import (
 	"syscall"
 	"testing"
 
+	bolt "go.etcd.io/bbolt"
+
 	"safe-ipam/internal/doctor"
 	"safe-ipam/internal/install"
+	"safe-ipam/internal/store"
 	"safe-ipam/test/lab"
 )
 
@@ -162,6 +166,20 @@ func TestInstallWhereTheAgentCannotRun(t *testing.T) {
 		mount --bind /run/docker.sock /mnt/only/d.sock; export DOCKER_HOST=unix:///mnt/only/d.sock; "$0" install; "$0" install --json`, lab.StaticBinary(t))
 	d.Exec(elsewhere).Expect(t, 0, "safe-ipam:v1 is installed", "The agent does not work", "/mnt/only", `"changed": false`)
 	mainJob(d)
+}
+
+func TestRollBackPastAFormatIsRefused(t *testing.T) {
+	d := unattended(t)
+	d.Docker("plugin disable", lab.PluginName)
+	db, err := bolt.Open(filepath.Join(stateDir(d), store.FileName), 0o600, nil)
+	lab.Must(t, err)
+	err = db.Update(func(tx *bolt.Tx) error { return tx.Bucket([]byte("meta")).Put([]byte("version"), []byte("99")) })
+	lab.Must(t, errors.Join(err, db.Close()))
+	d.Docker("plugin enable", lab.PluginName)
+
+	before := d.Docker("plugin inspect --format {{.ID}}{{.Enabled}}", lab.PluginName) + inventory(d)
+	d.Exec(d.Installer("--binary", variant(d, 1))).Expect(t, 2, "too new for this version")
+	lab.Equal(t, "on the engine", d.Docker("plugin inspect --format {{.ID}}{{.Enabled}}", lab.PluginName)+inventory(d), before)
 }
 
 // released is the last release, whose installations must upgrade.

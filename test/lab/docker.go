@@ -48,6 +48,18 @@ func (h *Host) StartDocker(flags ...string) *Docker {
 	return d
 }
 
+// StartContainerd starts a containerd that outlives the daemon, as a system's does, and
+// returns the daemon's flag for it.
+func (h *Host) StartContainerd() string {
+	h.T.Helper()
+	const socket = "/run/containerd/containerd.sock"
+	config := WriteFile(h.T, filepath.Join(h.Dir, "containerd.toml"), `version = 2
+disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]`)
+	cmd := h.Command("env", "PATH="+EnginePath(), "containerd", "--config", config, "--root", filepath.Join(h.Dir, "containerd"), "--address", socket)
+	h.Start(cmd).AwaitLog("successfully booted")
+	return "--containerd=" + socket
+}
+
 // DataRoot returns the daemon's data directory.
 func (d *Docker) DataRoot() string {
 	return filepath.Join(d.Dir, "docker")
