@@ -35,7 +35,7 @@ func TestEdits(t *testing.T) {
 		"EXCLUDE-=10.1.5.0/24":                         "it has 10.1.0.0/16; only a whole entry",
 		"EXCLUDE= EXCLUDE+=fd00::/8":                   "[fd00::/8]",
 		"EXCLUDE+=10.3.0.0/33":                         "bad setting EXCLUDE",
-		"EXCULDE=10.3.0.0/16":                          "did you mean EXCLUDE?",
+		"EXCLDUE=10.3.0.0/16":                          "did you mean EXCLUDE?",
 		"exclude=10.3.0.0/16":                          "did you mean EXCLUDE?",
 		"SUBNETS=10.3.0.0/16":                          "use one of [POOLS",
 		"EXCLUDE":                                      "is not NAME=VALUE",
