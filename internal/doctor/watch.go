@@ -68,11 +68,24 @@ func (w *Watcher) confirmed(ctx context.Context, audit func(context.Context) (Re
 		return first, err
 	}
 	second, err := audit(ctx)
-	unconfirmed := missingFrom(slices.Concat(w.open, first.Findings), second.Findings)
+	unconfirmed := missingFrom(slices.Concat(w.open, first.stillApplying(second)), second.Findings)
 	if second.Findings = missingFrom(unconfirmed, second.Findings); len(unconfirmed) > 0 {
 		w.Kick()
 	}
 	return second, err
+}
+
+// stillApplying returns the findings but for those about a network that a later audit
+// has not seen. One that is made again under the same name is another network.
+func (r Report) stillApplying(later Report) []api.Finding {
+	exists, gone := map[string]bool{}, map[string]bool{}
+	for _, n := range later.Seen {
+		exists[n.ID] = true
+	}
+	for _, n := range r.Seen {
+		gone[n.Name] = !exists[n.ID]
+	}
+	return slices.DeleteFunc(slices.Clone(r.Findings), func(f api.Finding) bool { return gone[f.Network] })
 }
 
 func (w *Watcher) watchInterfaces(ctx context.Context) {

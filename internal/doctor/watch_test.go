@@ -8,6 +8,7 @@ import (
 	"time"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/engine"
 	"safe-ipam/test/lab"
 )
 
@@ -41,9 +42,12 @@ func TestEachPieceOfNewsIsOneEvent(t *testing.T) {
 func TestANewFindingTakesTwoAudits(t *testing.T) {
 	w := NewWatcher(nil, nil)
 	w.open = findings("old:error:x")
-	audits := []string{"both:error:x first:error:x", "old:error:x both:error:x second:error:x"}
+	audits := []Report{
+		{Findings: findings("both:error:x first:error:x remade:error:x"), Seen: []engine.Network{{ID: "1", Name: "both"}, {ID: "2", Name: "remade"}}},
+		{Findings: findings("old:error:x both:error:x second:error:x remade:error:x"), Seen: []engine.Network{{ID: "1", Name: "both"}, {ID: "3", Name: "remade"}}},
+	}
 	report, err := w.confirmed(t.Context(), func(context.Context) (r Report, _ error) {
-		r.Findings, audits = findings(audits[0]), audits[1:]
+		r, audits = audits[0], audits[1:]
 		return r, nil
 	})
 	lab.Must(t, err)
