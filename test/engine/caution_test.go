@@ -127,7 +127,9 @@ func TestAgentWaitsForASlowEngine(t *testing.T) {
 			d.Agent().AwaitLog(lab.AgentReady)
 			d.CLI("doctor").Expect(t, 0)
 			tr.during(d, call, command, func() {
-				for start := time.Now(); time.Since(start) < 2*api.Grace; time.Sleep(time.Second) {
+				time.Sleep(api.Grace)
+				d.Agent() // The first may be waiting to inspect the container, and so not be repairing.
+				for start := time.Now(); time.Since(start) < api.Grace; time.Sleep(time.Second) {
 					provoke(d)
 				}
 			})
