@@ -124,7 +124,7 @@ func (b bench) restart(d *lab.Docker) trial {
 		// The lab looks at the log too rarely for this, so the daemon's own time counts.
 		start := time.Now()
 		d.StartDaemon()
-		ready, err := time.Parse(time.RFC3339, regexp.MustCompile(`time="(.*)".*API listen on`).FindStringSubmatch(d.Daemon.Log())[1])
+		ready, err := time.Parse(time.RFC3339, regexp.MustCompile(`time="(.*?)".*API listen on`).FindStringSubmatch(d.Daemon.Log())[1])
 		lab.Must(b, err)
 		return took + ready.Sub(start)
 	}
