@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io"
+	"net"
 	"os"
 	"path/filepath"
 	"sync"
@@ -78,9 +79,18 @@ func (e *Engine) awaitShutdown(ctx context.Context) error {
 	}
 	defer func() { _ = conn.Close() }()
 	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	_, _ = io.WriteString(conn, "GET /_ping HTTP/1.1\r\nHost: docker\r\n\r\n")
-	_, _ = io.Copy(io.Discard, conn)
+	holdOpen(conn)
 	return errors.New("it has stopped")
+}
+
+// holdOpen returns when conn is closed. It pings, because Docker 20.10 would otherwise
+// close it after five minutes.
+func holdOpen(conn net.Conn) {
+	for err := os.ErrDeadlineExceeded; errors.Is(err, os.ErrDeadlineExceeded); {
+		_ = conn.SetDeadline(time.Now().Add(2 * time.Minute))
+		_, _ = io.WriteString(conn, "GET /_ping HTTP/1.1\r\nHost: docker\r\n\r\n")
+		_, err = io.Copy(io.Discard, conn)
+	}
 }
 
 // traces are a daemon's socket and pid file, as they were while it ran.

@@ -1,11 +1,33 @@
 package engine
 
 import (
+	"bufio"
+	"net"
+	"net/http"
 	"os"
 	"path/filepath"
 	"testing"
+	"testing/synctest"
 	"time"
 )
+
+func TestAnIdleTimeoutIsNotTakenForAStop(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		ours, daemons := net.Pipe()
+		go func() {
+			defer func() { _ = daemons.Close() }()
+			for requests, err := bufio.NewReader(daemons), error(nil); err == nil; _, err = http.ReadRequest(requests) {
+				_ = daemons.SetDeadline(time.Now().Add(5 * time.Minute))
+			}
+		}()
+		const uptime = 61 * time.Minute
+		start := time.Now()
+		time.AfterFunc(uptime, func() { _ = daemons.Close() })
+		if holdOpen(ours); time.Since(start) != uptime {
+			t.Errorf("held for %v, want %v", time.Since(start), uptime)
+		}
+	})
+}
 
 func TestADaemonThatSystemdHasStoppedIsNotWoken(t *testing.T) {
 	renew := func(path string) error { return os.Chtimes(path, time.Time{}, time.Now().Add(time.Hour)) }

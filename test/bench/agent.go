@@ -87,6 +87,7 @@ func (b bench) agent() {
 		b.row("The agent idle, with "+with+": share of a core", "", share, 0.1, "%")
 		b.row("The agent idle, with "+with+": memory", "", b.megabytes(agents[i], "VmRSS"), 30, " MB")
 	}
+	lab.Omits(b, small.Daemon.Log(), "waiting for Docker") // No test runs for long enough to meet a timeout.
 }
 
 func (b bench) scrape(d *lab.Docker) trial {
