@@ -31,7 +31,7 @@ next changed.`,
 			}
 			client, err := c.dial()
 			if err != nil {
-				return fmt.Errorf("set needs the plugin, and %w; run this as root, or use 'safe-ipam install' with the setting's flag", err)
+				return fmt.Errorf("set needs the plugin, and %w; enable the plugin, and run this as root or with the agent running; or use 'safe-ipam install' with the setting's flag", err)
 			}
 			result, err := client.Set(edits)
 			if err != nil {
