@@ -138,6 +138,10 @@ func slicedBy(pools []settings.Pool, o host.Obstacle) bool {
 
 // forbidden returns what is never chosen, whatever the host looks like.
 func (d decider) forbidden(also []netip.Prefix) *ranges.Set {
-	thisNetwork := netip.MustParsePrefix("0.0.0.0/8") // The engine reads 0.0.0.0/N as "any subnet".
-	return ranges.Of(slices.Concat(d.Settings.Exclude, host.Prefixes(unusable()), also, []netip.Prefix{thisNetwork})...)
+	return ranges.Of(slices.Concat(d.Settings.Exclude, host.Prefixes(unusable()), also, []netip.Prefix{thisNetwork()})...)
+}
+
+// thisNetwork returns the range in which the engine reads 0.0.0.0/N as "any subnet".
+func thisNetwork() netip.Prefix {
+	return netip.MustParsePrefix("0.0.0.0/8")
 }

@@ -60,13 +60,22 @@ func (a *Allocator) residents(snap *host.Snapshot) []netip.Addr {
 
 // noteResidents notes those of them that no record would outlive.
 func (a *Allocator) noteResidents(change *state.Change, residents []netip.Addr) {
+	a.noteServing(change, slices.DeleteFunc(slices.Clone(residents), func(addr netip.Addr) bool { return a.occupantOf(addr) != automaticContainer }))
+}
+
+func (a *Allocator) noteServing(change *state.Change, addrs []netip.Addr) {
 	var serving []netip.Prefix
-	for _, addr := range residents {
-		if a.occupantOf(addr) == automaticContainer {
-			serving = append(serving, ranges.Single(addr))
-		}
+	for _, addr := range addrs {
+		serving = append(serving, ranges.Single(addr))
 	}
 	a.history.add(change, state.WasServing, a.cfg.Now(), serving...)
+}
+
+// NoteServing notes name servers of the host that are containers on other drivers' networks.
+func (a *Allocator) NoteServing(addrs []netip.Addr) error {
+	var change state.Change
+	a.noteServing(&change, addrs)
+	return a.commit(change)
 }
 
 // departures holds the automatic addresses that have been released, until a later

@@ -16,6 +16,9 @@ type wish struct {
 	what string
 	// weak says that keeping a key's subnet matters more.
 	weak bool
+	// own says that it is about this driver's place beside the built-in one, so that
+	// one is not steered by it.
+	own bool
 }
 
 // wishes lists them from the strongest to the weakest.
@@ -28,14 +31,14 @@ func (d decider) wishes(req Request) []wish {
 	returned, suspect := d.returned(req.v6)
 	return []wish{
 		{avoid: d.captured()}, // The judgement warns of it.
-		{avoid: risky, weak: true},
-		{avoid: returned, weak: true},
+		{avoid: risky, weak: true, own: true},
+		{avoid: returned, weak: true, own: true},
 		{avoid: d.keys.awaitingOthers(req, &d.held.subnets), what: "the subnets of other keys"},
 		{avoid: remembered, what: "ranges that this host has used before"},
 		{avoid: near, what: "the neighbourhood of ranges in use", weak: true},
-		{avoid: suspect, weak: true},
-		{avoid: ranges.Of(append(d.history.ranges(state.WasPinned, d.now), popularPins()...)...), weak: true},
-		{avoid: d.builtInSpace(), weak: true},
+		{avoid: suspect, weak: true, own: true},
+		{avoid: ranges.Of(append(d.history.ranges(state.WasPinned, d.now), popularPins()...)...), weak: true, own: true},
+		{avoid: d.builtInSpace(), weak: true, own: true},
 	}
 }
 

@@ -41,11 +41,26 @@ type refusal struct {
 	setAside string          // see state.Meta
 	free     netip.Prefix    // a subnet to use instead, if there is one
 	mayBeLAN bool            // see looksLikeLAN
+	foreign  bool            // The network is another IPAM driver's.
 }
 
 // Error is one line that says what to do.
 func (r *refusal) Error() string {
+	return r.line(r.explain())
+}
+
+// forGuard is Error for a network of another IPAM driver. One that is made is to be removed.
+func (r refusal) forGuard(made bool) string {
+	r.foreign, r.mayBeLAN = true, false
 	cause, advice := r.explain()
+	line := r.line(cause, advice)
+	if made { // Its subnet may have been the engine's choice.
+		line = strings.Replace(line, "; omit the subnet", ", so the network is removed again; try again with no subnet", 1)
+	}
+	return line
+}
+
+func (r *refusal) line(cause, advice string) string {
 	line := fmt.Sprintf("subnet %s %s; omit the subnet", r.Subnet, cause)
 	if r.free.IsValid() {
 		line += fmt.Sprintf(", or use %s, which is free", r.free)
@@ -83,8 +98,12 @@ func (r *refusal) explain() (cause, advice string) {
 	if r.With.Container && r.With.Kind == host.KindInterface {
 		return fmt.Sprintf("%s %s, which is another Docker network's", verb, r.With), ""
 	}
+	lift := "IPAM option " + overlapOption
+	if r.foreign {
+		lift = "label " + overlapLabel
+	}
 	return fmt.Sprintf("%s %s and would hide it from this host", verb, r.With),
-		withBypass("if the overlap is meant, set the IPAM option allow-overlap=true or add the subnet to ALLOW_OVERLAP", r.Subnet, r.inWay...)
+		withBypass("if the overlap is meant, set the "+lift+"=true or add the subnet to ALLOW_OVERLAP", r.Subnet, r.inWay...)
 }
 
 // warnings words the conflicts of an accepted subnet, one of each sort.

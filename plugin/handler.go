@@ -63,6 +63,7 @@ func newServer(svc *service.Service, log logrus.FieldLogger) *server {
 	handleBare(s, api.SampledPath, svc.Sampled)
 	handle(s, api.PulsePath, func(r *api.PulseRequest) (api.Pulse, error) { return svc.Pulse(*r), nil })
 	handle(s, api.ForeignPath, func(r *[]api.ForeignSubnet) (struct{}, error) { return struct{}{}, svc.SetForeign(*r) })
+	handle(s, api.VetPath, func(r *api.Vetting) (api.Ruling, error) { return svc.Vet(*r) })
 	return s
 }
 

@@ -55,7 +55,7 @@ func dumpRoutes(yield func(*host.Route)) error {
 func parseRoute(msg []byte, r *host.Route) (object uint32, ok bool) {
 	family, bits, table, protocol, scope, routeType := msg[0], msg[1], msg[4], msg[5], msg[6], msg[7]
 	dst := unspecified(family)
-	if !dst.IsValid() || uint32Of(msg[8:])&unix.RTM_F_CLONED != 0 {
+	if !dst.IsValid() || steers(msg) || uint32Of(msg[8:])&unix.RTM_F_CLONED != 0 {
 		return 0, false // A clone is a cached path to one destination, not a route.
 	}
 	*r = host.Route{
@@ -87,6 +87,29 @@ func parseRoute(msg []byte, r *host.Route) (object uint32, ok bool) {
 	}
 	r.Dst = netip.PrefixFrom(dst, int(bits))
 	return object, r.Dst.IsValid()
+}
+
+func steers(msg []byte) bool {
+	return msg[3] == host.SteeringTOS && msg[5] == host.SteeringProtocol
+}
+
+// Steering lists the steering routes, which all other readings leave out.
+func Steering() ([]netip.Prefix, error) {
+	request := make([]byte, unix.SizeofRtMsg)
+	request[0] = unix.AF_INET
+	return retry(func() (found []netip.Prefix, _ error) {
+		err := dump(unix.NETLINK_ROUTE, unix.RTM_GETROUTE, request, unix.SizeofRtMsg, func(msg []byte) {
+			if !steers(msg) {
+				return
+			}
+			for kind, value := range attributes(msg[unix.SizeofRtMsg:]) {
+				if kind == unix.RTA_DST {
+					found = append(found, netip.PrefixFrom(addrOf(value), int(msg[1])))
+				}
+			}
+		})
+		return found, err
+	})
 }
 
 func routeAction(routeType byte) host.Action {

@@ -41,14 +41,15 @@ func under(prefix string) func(string) bool {
 func TestImportBoundaries(t *testing.T) {
 	all := packages(t)
 	for library, want := range map[string]string{
-		"github.com/vishvananda/netlink":       "routes routes/guest",
+		"github.com/vishvananda/netlink":       "internal/steer routes routes/guest",
 		"go.etcd.io/bbolt":                     "internal/store",
-		"github.com/docker/go-plugins-helpers": "plugin test/lab",
+		"github.com/docker/go-plugins-helpers": "internal/guard plugin test/bench/idle test/lab",
 		"github.com/moby/moby":                 "internal/engine test/bench",
 		"github.com/prometheus":                "internal/metrics",
 		"github.com/compose-spec":              "internal/compose",
 		"github.com/spf13/cobra":               "cmd/safe-ipam",
 		"safe-ipam/routes/guest":               "internal/doctor",
+		"safe-ipam/internal/steer":             "internal/guard internal/install",
 	} {
 		var importers []string
 		for _, p := range all {
@@ -64,7 +65,7 @@ func TestImportBoundaries(t *testing.T) {
 	for from, banned := range map[string][]string{
 		"safe-ipam/ipam":          {"net/http", "safe-ipam/routes", "safe-ipam/internal/store"},
 		"safe-ipam/routes":        {"net/http", "safe-ipam/ipam"},
-		"safe-ipam/plugin":        {"github.com/moby/moby", "safe-ipam/routes/guest", "os/exec"},
+		"safe-ipam/plugin":        {"github.com/moby/moby", "safe-ipam/routes/guest", "safe-ipam/internal/steer", "os/exec"},
 		"safe-ipam/cmd/safe-ipam": {"safe-ipam/test"},
 	} {
 		p := all[slices.IndexFunc(all, func(p goPackage) bool { return p.ImportPath == from })]
@@ -81,9 +82,9 @@ func TestLayers(t *testing.T) {
 	layers := []string{
 		"cmd/safe-ipam",
 		"internal/agent",
-		"plugin internal/doctor internal/compose internal/daemonjson internal/install internal/metrics",
-		"internal/service internal/repair",
-		"routes routes/guest ipam internal/store internal/control internal/engine",
+		"plugin internal/guard internal/doctor internal/compose internal/install internal/metrics internal/wrap",
+		"internal/service internal/repair internal/dockerd internal/steer",
+		"routes routes/guest ipam internal/store internal/control internal/engine internal/daemonjson",
 		"internal/api",
 		"internal/state",
 		"internal/host",

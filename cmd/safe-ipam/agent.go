@@ -18,7 +18,7 @@ func (c *cli) agentCommand() *cobra.Command {
 		Short: "Run the agent as a host process",
 		Long: `Run the agent as a host process, as root. It repairs the driver's state by itself,
 starts the containers that a leak kept down, logs doctor's findings, serves metrics,
-and gives the driver's answers to whoever may use the engine's socket.
+gives the driver's answers to whoever may use the engine's socket, and can be the guard.
 
 It waits for the engine and the driver, and outlasts their restarts.`,
 		Example: "  safe-ipam agent --metrics 127.0.0.1:9477",

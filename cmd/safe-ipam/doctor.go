@@ -46,6 +46,7 @@ routing or the firewall stops it. It needs root, but no image.`,
 			if err != nil {
 				return err
 			}
+			result.AddDaemon(ctx, c.engine)
 			c.noteUnexamined(result)
 			healthy := !api.AnyOf(result.Findings, api.Error, api.Warning)
 			err = report(c, result, healthy, func() {

@@ -32,7 +32,8 @@ needs Docker, but no checkout, registry or root.
 
 Run again, it upgrades or applies what differs, and otherwise changes nothing.
 Settings that are not given stay as they are. Running containers are not
-disturbed. If it is interrupted, run it again.
+disturbed. If it is interrupted, run it again. While the guard is on, an upgrade
+takes root.
 
 The agent is granted the Engine API, which is as good as root. The driver is not.`,
 		Example: `  safe-ipam install
@@ -57,7 +58,7 @@ The agent is granted the Engine API, which is as good as root. The driver is not
 			if err != nil {
 				return err
 			}
-			return report(c, result, result.Driver.Problem == "", func() { c.printInstall(result) })
+			return report(c, result, result.Driver.Problem == "" && (result.Guard == nil || result.Guard.Problem == ""), func() { c.printInstall(result) })
 		},
 	}
 	cmd.Flags().BoolVar(&noAgent, "no-agent", false, "leave out the agent, or remove it")
@@ -100,6 +101,11 @@ func (c *cli) printInstall(r install.Result) {
 	if r.Agent.Problem != "" {
 		c.printf("The agent does not work, so nothing is healed or reported: %s", r.Agent.Problem)
 	}
+	if r.Guard != nil && r.Guard.Problem != "" {
+		c.printf("The guard was turned off for an upgrade, and is still off: %s", r.Guard.Problem)
+	} else if r.Guard != nil {
+		c.printf("The guard was off for the upgrade, and is on again.")
+	}
 	if r.Agent.Grants != nil {
 		c.printf("The agent is granted %s. --no-agent leaves it out.", strings.Join(r.Agent.Grants, "; "))
 	}
@@ -118,17 +124,13 @@ func (c *cli) uninstallCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "uninstall",
 		Short:   "Remove the driver, its state and the agent",
-		Long:    "Remove the driver, its state and the agent. It refuses while a network names the driver.",
+		Long:    "Remove the driver, its state and the agent. It refuses while a network names the driver, or the guard is on.",
 		Example: "  safe-ipam uninstall",
 		Args:    cobra.NoArgs,
 		RunE: func(*cobra.Command, []string) error {
 			ctx, stop := interruptible()
 			defer stop()
 			result, err := install.Uninstall(ctx, c.installOptions())
-			if errors.As(err, new(install.InUse)) {
-				c.notef("%v", err)
-				return exit(exitFinding)
-			}
 			if err != nil {
 				return err
 			}

@@ -16,6 +16,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"safe-ipam/internal/engine"
+	"safe-ipam/internal/install"
 	"safe-ipam/plugin"
 )
 
@@ -64,6 +65,9 @@ func (c *cli) run(program string, args []string) int {
 		return 0
 	case errors.As(err, &status):
 		return int(status)
+	case errors.As(err, new(install.Refusal)):
+		c.notef("%v", err)
+		return exitFinding
 	case !c.started:
 		c.notef("%v; see '%s --help'", strings.Join(strings.Fields(err.Error()), " "), cmd.CommandPath())
 	default:
@@ -85,8 +89,8 @@ Exit status: 0 fine, 1 a refusal or a finding, 2 bad usage or could not tell.`,
 		SilenceUsage:  true,
 	}
 	root.PersistentFlags().StringVar(&c.socket, "socket", plugin.DefaultSocket, "the plugin's socket")
-	root.AddCommand(c.installCommand(), c.uninstallCommand(), c.setCommand(), c.serveCommand(), c.agentCommand(), c.metricsCommand(),
-		c.pickCommand(), c.checkCommand(), c.statusCommand(), c.doctorCommand(),
+	root.AddCommand(c.installCommand(), c.uninstallCommand(), c.setCommand(), c.guardCommand(), c.wrapCommand(), c.serveCommand(), c.agentCommand(),
+		c.metricsCommand(), c.pickCommand(), c.checkCommand(), c.statusCommand(), c.doctorCommand(),
 		c.daemonConfigCommand(), c.repairCommand(), c.versionCommand())
 	root.PersistentPreRun = func(*cobra.Command, []string) { c.started = true }
 	return root

@@ -22,8 +22,8 @@ func (c *cli) serveCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Run the IPAM driver as a host process",
-		Long: `Run the IPAM driver as a host process, from a systemd unit or the entrypoint of
-a Docker-in-Docker container. Start it before dockerd.
+		Long: `Run the IPAM driver as a host process, as from a systemd unit. Start it before
+dockerd. For Docker-in-Docker, see wrap.
 
 A bad setting does not stop it: existing networks keep working, and each new one
 is refused with the reason.`,
@@ -46,12 +46,16 @@ is refused with the reason.`,
 			return plugin.Serve(ctx, service.New(cfg, log), plugin.Sockets{Main: c.socket, Alias: alias}, log)
 		},
 	}
-	cmd.Flags().StringVar(&cfg.StateDir, "state-dir", "/var/lib/safe-ipam", "where the state is kept")
+	addStateDirFlag(cmd, &cfg.StateDir)
 	cmd.Flags().StringVar(&alias, "alias-socket", "", "for the managed plugin: a second socket, in the host's plugin directory")
 	_ = cmd.Flags().MarkHidden("alias-socket")
 	addInstallationFlag(cmd, &cfg.Installation)
 	addSettingFlags(cmd, settings.Names())
 	return cmd
+}
+
+func addStateDirFlag(cmd *cobra.Command, dir *string) {
+	cmd.Flags().StringVar(dir, "state-dir", "/var/lib/safe-ipam", "where the state is kept")
 }
 
 func addInstallationFlag(cmd *cobra.Command, id *string) {

@@ -1,9 +1,11 @@
 // Package agent looks after a driver from beside it, with the Engine API that the
-// driver never gets. It heals leaks, reports findings, serves metrics, and lets in the
-// engine's users. It keeps no state that matters, and no container's start waits for it.
+// driver never gets. It heals leaks, reports findings, serves metrics, lets in the
+// engine's users, and hosts the guard. It keeps no state that matters, and until the
+// guard is turned on nothing waits for it.
 package agent
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"net"
@@ -18,6 +20,7 @@ import (
 	"safe-ipam/internal/control"
 	"safe-ipam/internal/doctor"
 	"safe-ipam/internal/engine"
+	"safe-ipam/internal/guard"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/metrics"
 	"safe-ipam/internal/repair"
@@ -44,6 +47,8 @@ type agent struct {
 	watcher  *doctor.Watcher
 	exporter *exporter
 	door     *door
+	guard    *guard.Guard // nil if another process has its socket
+	notes    notes
 
 	session atomic.Pointer[session] // nil while the engine cannot be reached
 	audit   atomic.Pointer[metrics.Audit]
@@ -51,24 +56,29 @@ type agent struct {
 	proven atomic.Bool
 	// suspicious says that a container may have failed to start since the last look.
 	suspicious atomic.Bool
+	guarding   bool // as of the last audit; the watcher's own
 }
 
 // Run does the agent's work until ctx ends. It outlasts the engine and the driver.
 func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
-	// This comes first, because the engine's start waits for it.
-	if cfg.PluginSocket != "" {
-		l, err := socket.Listen(cfg.PluginSocket)
-		if err != nil {
-			return err
-		}
-		defer l.Release()
-		serve(l, http.NotFoundHandler())
-	}
-
 	a := &agent{Config: cfg, log: log, driver: control.New(cfg.Socket), healing: job.New(time.Second/2, 20)}
 	a.audit.Store(&metrics.Audit{})
 	a.watcher = doctor.NewWatcher(a.logEvent, func(err error) { log.Warnf("the findings may be out of date: %v", err) })
-	scrapes := metrics.Source{Version: a.Version, Commit: a.Commit, Driver: a.driver, Latest: func() (metrics.Audit, bool) {
+
+	// This comes before any work, because the engine's start waits for it.
+	switch l, err := socket.Listen(cmp.Or(cfg.PluginSocket, engine.SocketOf(engine.HostAgentName))); {
+	case err == nil:
+		a.guard = guard.New(guard.Config{Engine: cfg.Engine.Direct(), Vet: a.vet, Managed: cfg.PluginSocket != "", Log: log})
+		defer a.guard.Close()
+		defer l.Release()
+		go func() { _ = a.guard.Serve(l) }()
+	case cfg.PluginSocket != "":
+		return err
+	default:
+		log.Warnf("this agent cannot be the guard: %v", err)
+	}
+
+	scrapes := metrics.Source{Version: a.Version, Commit: a.Commit, Driver: a.driver, Guard: a.guardCounts, Latest: func() (metrics.Audit, bool) {
 		return *a.audit.Load(), a.session.Load() != nil
 	}}.Handler()
 	a.exporter, a.door = &exporter{log: log, metrics: scrapes}, newDoor(a, scrapes)
@@ -93,11 +103,21 @@ func (a *agent) attend(ctx context.Context, docker *engine.Engine) {
 	a.door.keepOpen() // The engine's socket may be new.
 
 	var wg sync.WaitGroup
+	if a.guard != nil {
+		wg.Go(func() { a.guard.Attend(ctx) })
+	}
 	wg.Go(func() {
 		a.healing.Run(ctx, job.Retrying(a.healing, func(err error) { a.log.Warnf("nothing is healed for now: %v", err) }, s.heal))
 	})
 	wg.Go(func() { a.watcher.Run(ctx, s.examine, s.audited) })
 	wg.Wait()
+}
+
+func (a *agent) guardCounts() (counts api.GuardCounts) {
+	if a.guard != nil {
+		counts = a.guard.Counts()
+	}
+	return counts
 }
 
 func (a *agent) noteProof(proven bool) {
@@ -128,6 +148,9 @@ func (a *agent) follow(ctx context.Context) {
 			req = api.PulseRequest{Agent: &a.Start, After: obeyed}
 		}
 		pulse, err := a.driver.NextPulse(ctx, req)
+		if err == nil {
+			a.notes.setSettings(pulse.Settings)
+		}
 		if pulse.Instance != last.Instance || !maps.Equal(pulse.Refusals, last.Refusals) || pulse.Repairs != last.Repairs {
 			// Any refusal may come of a leak, or cause one: after a refused --ip6, the
 			// engine keeps the IPv4 address.

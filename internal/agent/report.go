@@ -3,6 +3,8 @@ package agent
 import (
 	"context"
 	"fmt"
+	"net/netip"
+	"slices"
 	"strings"
 	"time"
 
@@ -15,26 +17,47 @@ import (
 )
 
 // examine is doctor's audit, but for leaks: those are healed, not reported.
-func (s *session) examine(ctx context.Context) (doctor.Report, error) {
-	return doctor.Run(ctx, doctor.Options{Socket: s.Socket, Docker: s.docker, Sampled: true, Leaks: func(context.Context) ([]api.Step, error) {
-		left := s.left.Load()
-		return left.doubled, left.otherEngine
-	}})
+func (s *session) examine(ctx context.Context) (report doctor.Report, err error) {
+	audit := func() error {
+		report, err = doctor.Run(ctx, doctor.Options{Socket: s.Socket, Docker: s.docker, Sampled: true, Leaks: func(context.Context) ([]api.Step, error) {
+			left := s.left.Load()
+			return left.doubled, left.otherEngine
+		}})
+		return err
+	}
+	if s.guard == nil {
+		err = audit()
+	} else if s.guard.Witness(audit) == nil {
+		s.noteGuard(s.guard.Counts().Active)
+	}
+	return report, err
+}
+
+func (a *agent) noteGuard(active bool) {
+	switch {
+	case active && !a.guarding:
+		a.log.Info("the guard is in force")
+	case !active && a.guarding:
+		a.log.Warn("the guard is no longer in force; if that is not meant, see 'safe-ipam guard status'")
+	}
+	a.guarding = active
 }
 
 // audited keeps a report for the metrics, and tells the driver of the other drivers' networks.
 func (s *session) audited(report doctor.Report) {
 	s.audit.Store(&metrics.Audit{Time: time.Now(), Findings: report.Findings, Subnets: engine.PluginSubnets(report.Seen)})
-	if !s.proven.Load() {
-		return
-	}
 	var foreign []api.ForeignSubnet
 	for _, n := range report.Seen {
 		for _, subnet := range n.Subnets {
 			if !engine.NamesPlugin(n.IPAMDriver) && !subnet.Subnet.Addr().IsUnspecified() {
-				foreign = append(foreign, api.ForeignSubnet{Subnet: subnet.Subnet, Bridge: n.Bridge})
+				serving := slices.DeleteFunc(subnet.Addresses(), func(addr netip.Addr) bool { return !slices.Contains(report.Resolvers, addr) })
+				foreign = append(foreign, api.ForeignSubnet{Subnet: subnet.Subnet, Bridge: n.Bridge, Serving: serving})
+				s.notes.addServing(serving)
 			}
 		}
+	}
+	if !s.proven.Load() {
+		return
 	}
 	if err := s.driver.SetForeign(foreign); err != nil {
 		s.log.WithError(err).Debug("the driver was not told of the engine's networks") // Its return prompts an audit.

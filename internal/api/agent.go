@@ -57,6 +57,8 @@ type Pulse struct {
 type ForeignSubnet struct {
 	Subnet netip.Prefix `json:"subnet"`
 	Bridge string       `json:"bridge,omitempty"`
+	// Serving holds those of its containers that are name servers of the host.
+	Serving []netip.Addr `json:"serving,omitempty"`
 }
 
 // A SetResult is the outcome of changing settings.

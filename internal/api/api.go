@@ -24,6 +24,7 @@ const (
 	SampledPath     = "/SafeIPAM.Sampled"
 	PulsePath       = "/SafeIPAM.Pulse"
 	ForeignPath     = "/SafeIPAM.Foreign"
+	VetPath         = "/SafeIPAM.Vet"
 )
 
 // The calls that only the agent answers.

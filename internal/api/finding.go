@@ -43,6 +43,9 @@ const (
 	PoolNearlyFull Code = "pool-nearly-full"
 	HostHidden     Code = "host-hidden"
 
+	GuardInactive   Code = "guard-inactive"
+	BadDaemonConfig Code = "bad-daemon-config"
+
 	ProbeRouting  Code = "probe-routing"
 	ProbeLink     Code = "probe-link"
 	ProbeFirewall Code = "probe-firewall"

@@ -2,7 +2,6 @@ package compose
 
 import (
 	"fmt"
-	"maps"
 	"net/netip"
 	"regexp"
 	"slices"
@@ -150,9 +149,7 @@ func (n Network) effectiveOptions() map[string]string {
 	if engine.NamesPlugin(n.IPAMDriver) {
 		return n.Options
 	}
-	options := map[string]string{}
-	maps.Copy(options, n.Options)
-	maps.DeleteFunc(options, func(name, _ string) bool { return name != "allow-overlap" && name != "network-driver" })
+	options := ipam.ForeignOptions(n.Options, n.Labels)
 	if (ipam.Network{Driver: n.Driver}).OnLAN() {
 		options["network-driver"] = n.Driver
 	}

@@ -39,7 +39,7 @@ type Network struct {
 	// Key names it in File, and Name in Docker.
 	Key, Name, File    string
 	Driver, IPAMDriver string
-	Options            map[string]string
+	Options, Labels    map[string]string
 	Subnets            []Subnet
 	// Fixed holds the addresses that services ask for by value.
 	Fixed []netip.Addr
@@ -124,7 +124,7 @@ func convert(loaded *types.Project, seen *files) *Project {
 		if config.External {
 			continue
 		}
-		n := Network{Key: key, Name: config.Name, File: seen.declaring(key), Driver: config.Driver, IPAMDriver: config.Ipam.Driver, Options: config.Ipam.Options}
+		n := Network{Key: key, Name: config.Name, File: seen.declaring(key), Driver: config.Driver, IPAMDriver: config.Ipam.Driver, Options: config.Ipam.Options, Labels: config.Labels}
 		for _, pool := range config.Ipam.Config {
 			if pool != nil && (pool.Subnet != "" || pool.IPRange != "") {
 				n.Subnets = append(n.Subnets, Subnet{pool.Subnet, pool.IPRange})

@@ -5,12 +5,8 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
 	"net/netip"
-	"os"
-	"path/filepath"
 	"slices"
-	"syscall"
 
 	"golang.org/x/text/encoding"
 	"golang.org/x/text/encoding/unicode"
@@ -25,6 +21,8 @@ const poolsKey = "default-address-pools"
 type File struct {
 	path    string
 	members []member
+	// original is nil if there was no file.
+	original []byte
 }
 
 type member struct {
@@ -40,6 +38,7 @@ func Read(path string) (*File, error) {
 	if err != nil {
 		return f, err
 	}
+	f.original = content
 	// As for dockerd, it is UTF-8 unless a byte-order mark says otherwise.
 	if content, _, err = transform.Bytes(transform.Chain(unicode.BOMOverride(transform.Nop), encoding.UTF8Validator), content); err != nil {
 		return nil, fmt.Errorf("%s is not valid UTF-8, so dockerd cannot read it either; save it as UTF-8", path)
@@ -67,6 +66,42 @@ func Read(path string) (*File, error) {
 	return f, nil
 }
 
+// value returns that of the last member of a name, which is the one that counts.
+func (f *File) value(name string) (value json.RawMessage) {
+	for _, m := range f.members {
+		if m.name == name {
+			value = m.value
+		}
+	}
+	return value
+}
+
+// Has reports whether the file has a key.
+func (f *File) Has(name string) bool {
+	return f.value(name) != nil
+}
+
+// Text returns a key's value, if that is a string.
+func (f *File) Text(name string) (s string) {
+	_ = json.Unmarshal(f.value(name), &s)
+	return s
+}
+
+// List returns a key's value, which must be an array of strings if it is there.
+func (f *File) List(name string) (list []string, _ error) {
+	if f.Has(name) && json.Unmarshal(f.value(name), &list) != nil {
+		return nil, fmt.Errorf(`%s sets %q to something other than a list of strings; write it like ["one", "two"]`, f.path, name)
+	}
+	return list, nil
+}
+
+// WithList returns the file's text with a key set to list. An empty one takes the key out,
+// since dockerd would not start with that and its flag.
+func (f *File) WithList(name string, list []string) ([]byte, error) {
+	members := with(f.members, member{name, marshal(list)})
+	return render(slices.DeleteFunc(members, func(m member) bool { return m.name == name && len(list) == 0 }))
+}
+
 // Merge returns the file's text with config in it. IPv6 pools are kept.
 func (f *File) Merge(config Config) ([]byte, error) {
 	var pools []json.RawMessage
@@ -87,7 +122,10 @@ func (f *File) Merge(config Config) ([]byte, error) {
 	if !slices.ContainsFunc(members, func(m member) bool { return m.name == "bridge" && string(m.value) == `"none"` }) {
 		members = with(members, member{"bip", marshal(config.BIP)})
 	}
+	return render(members)
+}
 
+func render(members []member) ([]byte, error) {
 	var lines [][]byte
 	for _, m := range members {
 		lines = append(lines, slices.Concat(marshal(m.name), []byte(":"), m.value))
@@ -119,43 +157,4 @@ func with(members []member, m member) []member {
 func marshal[T any](v T) json.RawMessage {
 	b, _ := json.Marshal(v) // None of our types can fail.
 	return b
-}
-
-// Replace puts content in the file's place in one step. The old file is kept
-// under a new name, which it returns.
-func (f *File) Replace(content []byte) (backup string, err error) {
-	path, err := filepath.EvalSymlinks(f.path)
-	if errors.Is(err, fs.ErrNotExist) {
-		return "", os.WriteFile(f.path, content, 0o644)
-	}
-	info, statErr := os.Stat(path)
-	if err := errors.Join(err, statErr); err != nil {
-		return "", err
-	}
-	if !info.Mode().IsRegular() {
-		return "", fmt.Errorf("%s is not a regular file", path)
-	}
-	draft, err := os.CreateTemp(filepath.Dir(path), ".daemon.json-*")
-	if err != nil {
-		return "", err
-	}
-	defer func() { _ = os.Remove(draft.Name()) }()
-	_, err = draft.Write(content)
-	if owner, ok := info.Sys().(*syscall.Stat_t); ok {
-		_ = draft.Chown(int(owner.Uid), int(owner.Gid)) // Only root may, and others own the draft already.
-	}
-	if err := errors.Join(err, draft.Chmod(info.Mode().Perm()), draft.Sync(), draft.Close()); err != nil {
-		return "", err
-	}
-	backup = path + ".bak"
-	for n := 1; ; n++ {
-		if err = os.Link(path, backup); !errors.Is(err, fs.ErrExist) {
-			break
-		}
-		backup = fmt.Sprintf("%s.bak.%d", path, n)
-	}
-	if err != nil {
-		return "", err
-	}
-	return backup, os.Rename(draft.Name(), path)
 }

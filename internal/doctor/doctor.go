@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"net/netip"
 	"slices"
 	"strings"
 
@@ -50,6 +51,8 @@ type Report struct {
 
 	// Seen holds the networks.
 	Seen []engine.Network `json:"-"`
+	// Resolvers holds the host's name servers.
+	Resolvers []netip.Addr `json:"-"`
 	// Unsettled says that something may prove to be a leak once it is older.
 	Unsettled bool `json:"-"`
 }
@@ -111,12 +114,16 @@ func Run(ctx context.Context, opts Options) (Report, error) {
 	if ctx.Err() != nil {
 		return Report{}, errors.New("interrupted")
 	}
-	order := []api.Severity{api.Error, api.Warning, api.Note}
-	slices.SortStableFunc(a.Findings, func(f, g api.Finding) int {
-		return slices.Index(order, f.Severity) - slices.Index(order, g.Severity)
-	})
+	sortFindings(a.Findings)
 	a.Seen = a.networks
 	return a.Report, nil
+}
+
+func sortFindings(findings []api.Finding) {
+	order := []api.Severity{api.Error, api.Warning, api.Note}
+	slices.SortStableFunc(findings, func(f, g api.Finding) int {
+		return slices.Index(order, f.Severity) - slices.Index(order, g.Severity)
+	})
 }
 
 func (a *audit) askEngine(ctx context.Context, docker *engine.Engine) (err error) {
@@ -192,6 +199,11 @@ func (a *audit) readHost(addresses []host.Address) error {
 	}
 	a.snap = host.NewTracker().Classify(reading, known)
 	a.Skipped = append(a.Skipped, a.snap.Skipped...)
+	for _, o := range a.snap.Obstacles {
+		if o.Kind == host.KindResolver {
+			a.Resolvers = append(a.Resolvers, o.Prefix.Addr())
+		}
+	}
 	return nil
 }
 

@@ -8,6 +8,7 @@ import (
 	"go4.org/netipx"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/engine"
 	"safe-ipam/internal/host"
 	"safe-ipam/internal/ranges"
 	"safe-ipam/internal/text"
@@ -39,6 +40,9 @@ func (a *audit) auditNetworks() {
 func (a *audit) judge(s site, peer evidence) []ipam.Conflict {
 	subnets := []netip.Prefix{s.Subnet}
 	n := ipam.Network{Subnets: subnets, Driver: s.network.Driver, Options: s.network.IPAMOptions, Current: subnets, Bridges: []string{s.Bridge}}
+	if !engine.NamesPlugin(s.network.IPAMDriver) {
+		n.Options = ipam.ForeignOptions(n.Options, s.network.Labels)
+	}
 	if a.docker != nil {
 		n.Fixed = s.Addresses()
 	}

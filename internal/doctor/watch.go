@@ -2,6 +2,7 @@ package doctor
 
 import (
 	"context"
+	"net/netip"
 	"slices"
 	"sync"
 	"time"
@@ -18,13 +19,14 @@ type Watcher struct {
 	changed func(Event)
 	failed  func(error)
 	job     *job.Job
+	tracker *host.Tracker
 	open    []api.Finding
 }
 
 // NewWatcher returns a watcher that knows of no finding. Failed hears of each new
 // reason for an audit to fail.
 func NewWatcher(changed func(Event), failed func(error)) *Watcher {
-	w := &Watcher{changed: changed, failed: failed, job: job.New(time.Second, 20)}
+	w := &Watcher{changed: changed, failed: failed, job: job.New(time.Second, 20), tracker: host.NewTracker()}
 	w.job.Idle = 5000 // Nearly all that an audit could find is announced.
 	return w
 }
@@ -32,6 +34,11 @@ func NewWatcher(changed func(Event), failed func(error)) *Watcher {
 // Kick asks for an audit, after a change of the engine or the plugin.
 func (w *Watcher) Kick() {
 	w.job.Kick()
+}
+
+// Subnets returns those of the container bridges that it has seen come or go.
+func (w *Watcher) Subnets() []netip.Prefix {
+	return w.tracker.Former()
 }
 
 // Run watches the host until ctx ends, and passes each sound report to audited. What
@@ -89,10 +96,9 @@ func (r Report) stillApplying(later Report) []api.Finding {
 }
 
 func (w *Watcher) watchInterfaces(ctx context.Context) {
-	tracker := host.NewTracker()
 	for ; ctx.Err() == nil; job.Sleep(ctx, time.Second) {
 		_ = routes.WatchInterfaces(ctx, func(e host.Event) { // It is tried again.
-			if tracker.Notice(e) {
+			if w.tracker.Notice(e) {
 				w.Kick()
 			}
 		})

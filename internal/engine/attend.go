@@ -17,7 +17,7 @@ import (
 type Attendant struct {
 	// Session is called for each connection. It must return when ctx ends, with that.
 	Session func(ctx context.Context, e *Engine)
-	// Changed is called when a network or a plugin has come or gone.
+	// Changed is called when a network or a plugin has come or gone, or the engine has reloaded.
 	Changed func()
 	// Lost is called once for each time that there is no connection.
 	Lost func(error)
@@ -53,7 +53,7 @@ func (a Attendant) attend(ctx context.Context, e *Engine) error {
 	ctx, end := context.WithCancel(ctx)
 	defer end()
 
-	filters := client.Filters{}.Add("type", "network", "plugin").Add("event", "create", "destroy", "enable", "disable", "remove")
+	filters := client.Filters{}.Add("type", "network", "plugin", "daemon").Add("event", "create", "destroy", "enable", "disable", "remove", "reload")
 	events := e.api.Events(ctx, client.EventsListOptions{Filters: filters})
 	stopping := make(chan error, 1)
 	wg.Go(func() { stopping <- e.awaitShutdown(ctx) })

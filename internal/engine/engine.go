@@ -20,6 +20,8 @@ const (
 	DriverName = "safe-ipam"
 	PluginName = "safe-ipam:v1"
 	AgentName  = "safe-ipam-agent:v1"
+	// HostAgentName is that of an agent that runs as a host process.
+	HostAgentName = "safe-ipam-agent"
 )
 
 // BuiltInDriver is the name of Docker's own IPAM driver.
@@ -28,8 +30,22 @@ const BuiltInDriver = "default"
 // NamesPlugin reports whether an IPAM driver's name is safe-ipam's, with or
 // without a registry and a tag.
 func NamesPlugin(driver string) bool {
-	name, _, _ := strings.Cut(path.Base(driver), ":")
-	return name == DriverName
+	return bareName(driver) == DriverName
+}
+
+// NamesAgent is NamesPlugin for the agent.
+func NamesAgent(plugin string) bool {
+	return bareName(plugin) == HostAgentName
+}
+
+func bareName(plugin string) string {
+	name, _, _ := strings.Cut(path.Base(plugin), ":")
+	return name
+}
+
+// SocketOf returns where the engine looks for a plugin that is a host process.
+func SocketOf(plugin string) string {
+	return "/run/docker/plugins/" + plugin + ".sock"
 }
 
 // An Engine is a Docker daemon that has answered.
@@ -56,7 +72,7 @@ func Connect(ctx context.Context, target Target) (*Engine, error) {
 		_ = c.Close()
 		return nil, err
 	}
-	return &Engine{c, versions.GreaterThanOrEqualTo(ping.APIVersion, "1.48")}, nil
+	return &Engine{c, versions.GreaterThanOrEqualTo(ping.APIVersion, docker28)}, nil
 }
 
 // Close drops the connection.

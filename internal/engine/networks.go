@@ -20,7 +20,7 @@ import (
 // A Network is a Docker network that holds addresses.
 type Network struct {
 	ID, Name, Driver, IPAMDriver string
-	IPAMOptions                  map[string]string
+	IPAMOptions, Labels          map[string]string
 	// Bridge is its interface on the host, if it has one.
 	Bridge string
 	// Global says that a Swarm's leader gives out its addresses. One that is made
@@ -150,12 +150,12 @@ func inspectedAddresses(n network.Inspect) (addresses []netip.Prefix) {
 
 func (e *Engine) convert(n network.Network, addresses []netip.Prefix, attached []attachment) Network {
 	result := Network{
-		ID: n.ID, Name: n.Name, Driver: n.Driver, IPAMDriver: cmp.Or(n.IPAM.Driver, BuiltInDriver), IPAMOptions: n.IPAM.Options,
+		ID: n.ID, Name: n.Name, Driver: n.Driver, IPAMDriver: cmp.Or(n.IPAM.Driver, BuiltInDriver), IPAMOptions: n.IPAM.Options, Labels: n.Labels,
 		Global:  n.Scope == "swarm" && n.ConfigFrom.Network == "",
 		Project: n.Labels["com.docker.compose.project"], Key: n.Labels["com.docker.compose.network"],
 	}
 	if n.Driver == "bridge" {
-		result.Bridge = cmp.Or(n.Options["com.docker.network.bridge.name"], fmt.Sprintf("br-%.12s", n.ID))
+		result.Bridge = bridgeOf(n.ID, n.Options)
 	}
 	for _, config := range n.IPAM.Config {
 		// Without --ipv6, an IPv6 subnet is recorded but never asked for.
@@ -176,17 +176,20 @@ func (e *Engine) convert(n network.Network, addresses []netip.Prefix, attached [
 	return result
 }
 
+func bridgeOf(id string, options map[string]string) string {
+	return cmp.Or(options[bridgeOption+"name"], fmt.Sprintf("br-%.12s", id))
+}
+
 // needsNoGateway reports whether the network's driver has no use for a gateway.
 func needsNoGateway(n network.Network, v6 bool) bool {
-	const option = "com.docker.network.bridge."
-	inhibited, _ := strconv.ParseBool(n.Options[option+"inhibit_ipv4"])
+	inhibited, _ := strconv.ParseBool(n.Options[bridgeOption+"inhibit_ipv4"])
 	switch {
 	case n.Driver != "bridge":
 		return n.Driver == "macvlan" || n.Driver == "ipvlan"
 	case v6:
-		return n.Options[option+"gateway_mode_ipv6"] == "isolated"
+		return n.Options[bridgeOption+"gateway_mode_ipv6"] == "isolated"
 	}
-	return n.Options[option+"gateway_mode_ipv4"] == "isolated" || inhibited && n.Internal
+	return n.Options[bridgeOption+"gateway_mode_ipv4"] == "isolated" || inhibited && n.Internal
 }
 
 // addEndpoints adds the addresses in use, which may also show the subnet.

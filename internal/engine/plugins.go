@@ -27,8 +27,16 @@ type Plugin struct {
 	Enabled    bool
 	Settings   settings.Raw
 	Entrypoint []string
+	// Authorizes says that it can be an authorization plugin.
+	Authorizes bool
 
 	socket string
+}
+
+// AnswersTo reports whether the engine would take a reference to mean this plugin.
+func (p Plugin) AnswersTo(reference string) bool {
+	name := strings.TrimPrefix(strings.TrimPrefix(reference, "docker.io/"), "library/")
+	return p.Name == name || p.Name == name+":latest" || reference != "" && strings.HasPrefix(p.ID, reference)
 }
 
 // AllPlugins returns every managed plugin, as of one moment.
@@ -43,7 +51,8 @@ func (e *Engine) AllPlugins(ctx context.Context) (plugins []Plugin, _ error) {
 			name, value, _ := strings.Cut(entry, "=")
 			env[settings.Name(name)] = value
 		}
-		plugins = append(plugins, Plugin{p.ID, p.Name, p.PluginReference, p.Enabled, env, p.Config.Entrypoint, p.Config.Interface.Socket})
+		authorizes := slices.ContainsFunc(p.Config.Interface.Types, func(t plugin.CapabilityID) bool { return t.Capability == "authz" })
+		plugins = append(plugins, Plugin{p.ID, p.Name, p.PluginReference, p.Enabled, env, p.Config.Entrypoint, authorizes, p.Config.Interface.Socket})
 	}
 	return plugins, nil
 }

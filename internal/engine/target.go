@@ -31,6 +31,7 @@ type Target struct {
 	// Anywhere allows an engine on another machine, for work that reads no routes.
 	Anywhere bool
 	options  *flags.ClientOptions
+	socket   string // overrules all else
 }
 
 // NewTarget returns a target with no flag set.
@@ -38,6 +39,21 @@ func NewTarget() Target {
 	t := Target{Flags: pflag.NewFlagSet("docker", pflag.ContinueOnError), options: flags.NewClientOptions()}
 	t.options.InstallFlags(t.Flags)
 	return t
+}
+
+// DefaultSocket is where dockerd listens unless it is told otherwise.
+const DefaultSocket = "/var/run/docker.sock"
+
+// At returns the target that is the engine at this socket.
+func (t Target) At(socket string) Target {
+	t.socket = socket
+	return t
+}
+
+// IsDefault reports whether it is this machine's usual engine, running or not.
+func (t Target) IsDefault() bool {
+	endpoint, _ := t.endpoint()
+	return endpoint.Host == "unix://"+DefaultSocket || endpoint.Host == "unix:///run/docker.sock"
 }
 
 // Socket returns the real path of the engine's socket, or nothing if it has none here.
@@ -70,6 +86,10 @@ func (t Target) clientOptions() ([]client.Opt, error) {
 }
 
 func (t Target) endpoint() (endpoint docker.Endpoint, err error) {
+	if t.socket != "" {
+		endpoint.Host = "unix://" + t.socket
+		return endpoint, nil
+	}
 	o := *t.options // Several goroutines may ask.
 	if o.TLSOptions != nil {
 		o.TLSOptions = new(*o.TLSOptions)

@@ -44,6 +44,14 @@ type Route struct {
 	Implicit bool
 }
 
+// The marks of a steering route, which the guard adds for the built-in IPAM driver to see.
+// It matches no packet, because the kernel masks the high bits of a packet's TOS before it
+// compares that with a route's. So no reading includes one.
+const (
+	SteeringTOS      = 0xe0
+	SteeringProtocol = 213
+)
+
 // Routine reports whether the route is one that comes and goes with every
 // container's port, or that only repeats an address.
 func (r *Route) Routine() bool {

@@ -8,6 +8,7 @@ import (
 	"errors"
 	"fmt"
 	"path"
+	"slices"
 	"time"
 
 	"safe-ipam/internal/api"
@@ -60,6 +61,8 @@ type Result struct {
 	Changed bool    `json:"changed"`
 	Driver  Outcome `json:"driver"`
 	Agent   Outcome `json:"agent"`
+	// Guard is there if an upgrade has turned it off. Its problem is why it is still so.
+	Guard *Outcome `json:"guard,omitempty"`
 	// Set holds the given settings, if they were changed with no restart.
 	Set []settings.Value `json:"set,omitempty"`
 }
@@ -112,18 +115,24 @@ func Install(ctx context.Context, opts Options) (r Result, err error) {
 
 	driver, agent := driverPart(binary), agentPart(binary, in.agentSocket(ctx))
 	r.Driver.Name, r.Agent.Name = driver.name, agent.name
-	if err := in.putInPlace(ctx, driver, agent, false, &r); err != nil {
+	if err := in.putInPlace(ctx, driver, agent, nil, &r); err != nil {
 		return r, err
 	}
 	if err := in.applySettings(ctx, driver, agent, &r); err != nil {
 		return r, err
 	}
-	r.Changed = r.Driver.changed() || r.Agent.changed() || r.Set != nil
+	r.Changed = r.Driver.changed() || r.Agent.changed() || r.Set != nil || r.Guard != nil && r.Guard.changed()
 	return r, nil
 }
 
-func (in *installer) putInPlace(ctx context.Context, driver, agent part, renew bool, r *Result) error {
-	action, err := in.converge(ctx, driver, renew)
+// putInPlace makes both plugins as they should be, and anew if that is how to change a stale setting.
+func (in *installer) putInPlace(ctx context.Context, driver, agent part, stale []settings.Name, r *Result) error {
+	renewAgent := slices.ContainsFunc(stale, func(name settings.Name) bool { return slices.Contains(agent.settings, name) })
+	pause, err := in.mustPause(ctx, agent, renewAgent)
+	if err != nil {
+		return err
+	}
+	action, err := in.converge(ctx, driver, len(stale) > 0)
 	if r.Driver.note(action); errors.Is(err, errTooNew) {
 		return err
 	}
@@ -134,12 +143,18 @@ func (in *installer) putInPlace(ctx context.Context, driver, agent part, renew b
 		r.Agent.Action, err = in.remove(ctx, agent.name)
 		return err
 	}
-	action, err = in.converge(ctx, agent, renew)
+	if pause {
+		if err := in.pause(ctx); err != nil {
+			return err
+		}
+	}
+	action, err = in.converge(ctx, agent, renewAgent)
 	r.Agent.note(action)
+	in.resume(ctx, r)
 	r.Agent.Grants = []string{
 		"the Engine API, which is as good as root, through the directory " + agent.spec.Sources["engine"],
 		"the driver's socket",
-		"the host's network and CAP_NET_ADMIN, to read routes and connections",
+		"the host's network and CAP_NET_ADMIN, to read routes and connections, and for the guard to steer",
 	}
 	if err == nil {
 		err = in.awaitAgent(agent)

@@ -30,12 +30,16 @@ func (in *installer) applySettings(ctx context.Context, driver, agent part, r *R
 	if err != nil {
 		return err
 	}
+	var stale []settings.Name
 	for name, value := range in.Settings {
 		if !name.Same(value, inForce[name]) {
-			return in.putInPlace(ctx, driver, agent, true, r)
+			stale = append(stale, name)
 		}
 	}
-	return nil
+	if stale == nil {
+		return nil
+	}
+	return in.putInPlace(ctx, driver, agent, stale, r)
 }
 
 // reach returns a client of this very plugin, or nil. The sockets here may lead to the

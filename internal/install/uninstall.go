@@ -7,28 +7,24 @@ import (
 	"safe-ipam/internal/engine"
 )
 
-// InUse is the refusal to uninstall. It holds the networks that need the driver.
-type InUse []string
-
-func (networks InUse) Error() string {
-	return "these networks use safe-ipam, and their containers could not start without it: " + strings.Join(networks, ", ") +
-		". Remove them first, with 'docker network rm' or 'docker compose down'"
-}
-
-// Uninstall removes both plugins and the state, unless a network still needs them.
-// Docker's own guard misses the bare name, and every name after a daemon restart.
+// Uninstall removes both plugins and the state, unless a network or dockerd still needs them.
+// Docker's own check misses the bare name, and every name after a daemon restart.
 func Uninstall(ctx context.Context, opts Options) (r Result, err error) {
 	in, end, err := begin(ctx, opts)
 	if err != nil {
 		return r, err
 	}
 	defer end()
+	if err := in.mayRemoveAgent(ctx); err != nil {
+		return r, err
+	}
 	users, err := in.docker.Using(ctx, engine.DriverName, engine.PluginName)
 	if err != nil {
 		return r, err
 	}
 	if len(users) > 0 {
-		return r, InUse(users)
+		return r, Refusal("these networks use safe-ipam, and their containers could not start without it: " + strings.Join(users, ", ") +
+			". Remove them first, with 'docker network rm' or 'docker compose down'")
 	}
 	r.Driver.Name, r.Agent.Name = engine.PluginName, engine.AgentName
 	if r.Agent.Action, err = in.remove(ctx, engine.AgentName); err == nil {

@@ -28,6 +28,8 @@ type Source struct {
 	Version, Commit string
 	// Driver is nil if it cannot be reached.
 	Driver *control.Client
+	// Guard is nil where there is no agent to have one.
+	Guard func() api.GuardCounts
 	// Latest returns the last audit, and whether the engine answers now.
 	Latest func() (_ Audit, engineUp bool)
 }
@@ -88,7 +90,11 @@ func (c collector) Collect(ch chan<- prometheus.Metric) {
 	pulse, status, up := c.askDriver()
 	s.flag("up", "Whether the driver answers.", up)
 	s.flag("engine_up", "Whether the engine answers.", engineUp)
-	s.flag("guard_active", "Whether calls of the Engine API pass through a guard.", false)
+	var guard api.GuardCounts
+	if c.Guard != nil {
+		guard = c.Guard()
+	}
+	s.guard(guard)
 	s.gauge("build_info", "The version of this program, and of the running driver.", "version", "commit", "driver_version")(1, c.Version, c.Commit, pulse.Version)
 	if !audit.Time.IsZero() {
 		s.gauge("last_audit_timestamp_seconds", "When the findings were last brought up to date.")(float64(audit.Time.Unix()))
@@ -114,6 +120,12 @@ func (c collector) askDriver() (pulse api.Pulse, status api.Status, up bool) {
 	return pulse, status, err == nil
 }
 
+func (s sink) guard(counts api.GuardCounts) {
+	s.flag("guard_active", "Whether calls of the Engine API pass through the guard.", counts.Active)
+	s.metric(prometheus.CounterValue, "guard_steered_total", "Creates in which the guard has steered the built-in driver.")(float64(counts.Steered))
+	s.metric(prometheus.CounterValue, "guard_unjudged_total", "Networks that the guard has let through with no verdict.")(float64(counts.Unjudged))
+}
+
 func (s sink) findings(findings []api.Finding) {
 	counts := map[[3]string]float64{}
 	for _, f := range findings {
@@ -134,7 +146,7 @@ func (s sink) counters(pulse api.Pulse) {
 	for code, count := range pulse.Refusals {
 		counts[code] = count
 	}
-	add := s.metric(prometheus.CounterValue, "refusals_total", "Calls of the engine that the driver has refused.", "code")
+	add := s.metric(prometheus.CounterValue, "refusals_total", "Calls of the engine that the driver has refused, or had the guard refuse.", "code")
 	for code, count := range counts {
 		add(float64(count), string(code))
 	}

@@ -2,6 +2,7 @@ package service
 
 import (
 	"errors"
+	"net/netip"
 	"slices"
 	"sync"
 	"time"
@@ -9,6 +10,7 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/host"
 	"safe-ipam/internal/settings"
+	"safe-ipam/ipam"
 )
 
 // agentNews holds what the agent has said. The zero value is ready to use.
@@ -40,13 +42,38 @@ func (n *agentNews) alive() bool {
 
 // SetForeign replaces the list of the subnets of other IPAM drivers' networks.
 func (s *Service) SetForeign(subnets []api.ForeignSubnet) error {
-	if slices.ContainsFunc(subnets, func(f api.ForeignSubnet) bool { return !f.Subnet.IsValid() }) {
-		return errors.New("a network has no subnet in this request, so nothing was changed")
+	var serving []netip.Addr
+	for _, f := range subnets {
+		if !f.Subnet.IsValid() {
+			return errors.New("a network has no subnet in this request, so nothing was changed")
+		}
+		serving = append(serving, slices.DeleteFunc(f.Serving, func(addr netip.Addr) bool { return !f.Subnet.Contains(addr) })...)
 	}
 	s.agent.mu.Lock()
-	defer s.agent.mu.Unlock()
 	s.agent.foreign = subnets
-	return nil
+	s.agent.mu.Unlock()
+	if serving == nil {
+		return nil
+	}
+	return s.with(func(a *ipam.Allocator) error { return a.NoteServing(serving) })
+}
+
+// Existed notes the subnets of container networks that came and went before this service began.
+func (s *Service) Existed(subnets []netip.Prefix) {
+	s.tracker.Existed(subnets...)
+}
+
+// Vet answers the guard. Its refusals count as the driver's do.
+func (s *Service) Vet(asked api.Vetting) (api.Ruling, error) {
+	v, err := ipam.ParseVetting(asked)
+	if err != nil {
+		return api.Ruling{}, err
+	}
+	ruling, err := onHost(s, v.Focus, func(a *ipam.Allocator, snap *host.Snapshot) (api.Ruling, error) { return a.Vet(v, snap), nil })
+	if ruling.Refusal != "" {
+		s.Refused(api.Refusal{Code: ruling.Code})
+	}
+	return ruling, err
 }
 
 // addForeign adds to a snapshot the networks that no address of the host shows.
@@ -62,17 +89,17 @@ func (n *agentNews) addForeign(snap *host.Snapshot) *host.Snapshot {
 	foreign := n.foreign
 	n.mu.Unlock()
 
-	exists, shown := map[string]bool{}, map[api.ForeignSubnet]bool{}
+	exists, shown := map[string]bool{}, map[host.Address]bool{}
 	for _, l := range snap.Links {
 		exists[l.Name] = true
 	}
 	for _, own := range snap.Addresses {
-		shown[api.ForeignSubnet{Subnet: own.Subnet, Bridge: own.Link}] = true
+		shown[host.Address{Subnet: own.Subnet, Link: own.Link}] = true
 	}
 	for _, f := range foreign {
 		if f.Bridge == "" {
 			snap.Bulk = append(snap.Bulk, f.Subnet)
-		} else if exists[f.Bridge] && !shown[f] {
+		} else if exists[f.Bridge] && !shown[host.Address{Subnet: f.Subnet, Link: f.Bridge}] {
 			snap.Obstacles = append(snap.Obstacles, host.Obstacle{Prefix: f.Subnet, Kind: host.KindInterface, Link: f.Bridge, Container: true})
 		}
 	}

@@ -40,7 +40,7 @@ func Quote(s string) string {
 
 // ShellWord quotes a name for a command that someone will paste.
 func ShellWord(s string) string {
-	if regexp.MustCompile(`^\w[\w.:/@-]*$`).MatchString(s) {
+	if regexp.MustCompile(`^[\w/][\w.:/@-]*$`).MatchString(s) {
 		return s
 	}
 	return "'" + strings.ReplaceAll(s, "'", `'\''`) + "'"

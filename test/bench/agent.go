@@ -6,10 +6,7 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"os"
-	"path/filepath"
 	"regexp"
-	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -21,25 +18,6 @@ import (
 )
 
 const metricsAddr = "127.0.0.1:9477"
-
-// A pid is a process that the lab did not start itself.
-type pid int
-
-func (p pid) Pid() int { return int(p) }
-
-// managedAgent finds the agent plugin's process, by the id on its command line.
-func (b bench) managedAgent(d *lab.Docker) pid {
-	entrypoint := strings.Fields(d.Docker("plugin inspect --format", `{{join .Config.Entrypoint " "}}`, lab.AgentName))
-	all, _ := filepath.Glob("/proc/[0-9]*/cmdline")
-	for _, path := range all {
-		if line, _ := os.ReadFile(path); string(line) == strings.Join(entrypoint, "\x00")+"\x00" {
-			id, _ := strconv.Atoi(filepath.Base(filepath.Dir(path)))
-			return pid(id)
-		}
-	}
-	b.Fatalf("the agent does not run")
-	return 0
-}
 
 // fleetHost returns the default installation with so many networks, and a container on every tenth.
 func (b bench) fleetHost(networks int) *lab.Docker {
@@ -81,7 +59,7 @@ func (b bench) agent() {
 	}
 	b.row("From a change of a route to the agent's line, with 500 networks, at worst", "", slowest.Seconds(), 10, " s")
 
-	agents := []process{b.managedAgent(small), b.managedAgent(large)}
+	agents := []process{small.Managed(lab.AgentName), large.Managed(lab.AgentName)}
 	for i, share := range b.load(8*time.Minute, agents...) {
 		with := []string{"50", "500"}[i] + " networks"
 		b.row("The agent idle, with "+with+": share of a core", "", share, 0.1, "%")

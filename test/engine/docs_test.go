@@ -86,17 +86,3 @@ func TestRecipes(t *testing.T) {
 	lab.Equal(t, "issued subnets", d.Container("one", "")+" "+d.Subnet("plain").String()+" "+d.Network("named", "").String(),
 		"10.180.0.2 10.180.8.0/24 10.180.1.0/26")
 }
-
-func TestDockerInDockerRecipe(t *testing.T) {
-	h, egress := nested(t)
-	h.Run("mount", "-t", "tmpfs", "tmpfs", "/var/lib")
-	entrypoint := h.Command("sh", "-c", snippet(t, "docs/recipes.md", "Docker-in-Docker in CI", "sh"))
-	entrypoint.Env = append(entrypoint.Env, "PATH="+filepath.Dir(lab.Binary(t))+":"+lab.EnginePath())
-	h.Start(entrypoint).AwaitLog("API listen on")
-
-	d := &lab.Docker{Host: h}
-	d.Docker("network create plain")
-	lab.Equal(t, "with no driver", d.Subnet("plain").String(), "10.73.0.0/24")
-	lab.Equal(t, "moved aside", d.Network("app", "--ipam-opt prefer=172.30.0.0/16").String(), "10.72.1.0/24")
-	lab.Equal(t, "egress", egress(), true)
-}

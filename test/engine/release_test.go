@@ -84,7 +84,7 @@ func TestRelease(t *testing.T) {
 	d.Run("systemd-analyze", "verify", "--man=no", "/usr/lib/systemd/system/safe-ipam.service", "/usr/lib/systemd/system/safe-ipam-agent.service")
 	lab.Equal(t, "enabled units", d.Run("find", "/etc/systemd/system", "-name", "safe-ipam*"), "")
 	startUnit(t, d)
-	d.Start(unitCommand(d, "safe-ipam-agent", "After=docker.service")).AwaitLog(lab.AgentReady)
+	d.Start(unitCommand(d, "safe-ipam-agent", "Before=docker.service")).AwaitLog(lab.AgentReady)
 	mainJob(d)
 	lab.Await(t, "the group to be let in", func() bool { return d.CLIAs(d.DockerGroup(), "set", "EXCLUDE=10.1.0.0/16").Status == 0 })
 

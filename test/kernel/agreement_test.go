@@ -25,8 +25,8 @@ import (
 // The driver, check, doctor and the collision log learn of a network in four
 // ways, and must find the same obstacle in its way, or none.
 func TestAllWhoJudgeAgree(t *testing.T) {
-	for name, c := range hostCases(t) {
-		t.Run(name, c.agree)
+	for name, c := range lab.HostCases(t) {
+		t.Run(name, hostCase{c}.agree)
 	}
 }
 
@@ -40,8 +40,8 @@ type trial struct {
 
 func (c hostCase) agree(t *testing.T) {
 	t.Parallel()
-	h := c.host(t)
-	p := h.Serve(c.settings()...)
+	h := c.Host(t)
+	p := h.Serve(c.Env()...)
 	tr := trial{Host: h, t: t, options: c.Options}
 	request := protocol.RequestPoolRequest{Pool: c.Subnet, Options: c.Options, V6: c.IPv6}
 
@@ -83,7 +83,7 @@ func (c hostCase) agree(t *testing.T) {
 	lab.Equal(t, "check -f", obstacleIn(byFile), want)
 
 	tr.bringUp()
-	p = h.Serve(c.settings()...)
+	p = h.Serve(c.Env()...)
 	logged := tr.collisionsLogged(p)
 	finding := tr.gravestFinding()
 	lab.Equal(t, "doctor's code", finding.Code, code)

@@ -3,90 +3,26 @@ package kernel_test
 import (
 	"fmt"
 	"net"
-	"net/netip"
-	"path/filepath"
 	"strings"
 	"testing"
 
-	"github.com/BurntSushi/toml"
 	protocol "github.com/docker/go-plugins-helpers/ipam"
 	"golang.org/x/sys/unix"
 
 	"safe-ipam/test/lab"
 )
 
-// A hostCase is a host, one request, and the right result.
-type hostCase struct {
-	Sysctl    map[string]string
-	IP        []string // arguments to ip(8); each "dev NAME" is a veth that is up
-	Resolvers []string
-	Peers     []string // machines behind the gateway, each with a connection open
-	Settings  map[string]string
-
-	Subnet  string
-	Options map[string]string
-	IPv6    bool
-
-	Want             netip.Prefix   // exactly this block
-	Avoid            []netip.Prefix // any block that overlaps none of these
-	Accept           bool           // the pin
-	Refuse           []string       // a refusal that holds all of these
-	Logged, Unlogged string
-}
-
-func hostCases(t *testing.T) (cases map[string]hostCase) {
-	files, _ := filepath.Glob("testdata/*.toml")
-	for _, file := range files {
-		meta, err := toml.DecodeFile(file, &cases)
-		if err != nil || len(meta.Undecoded()) > 0 {
-			t.Fatalf("%s: %v, unknown fields %v", file, err, meta.Undecoded())
-		}
-	}
-	if len(cases) == 0 {
-		t.Fatal("no cases")
-	}
-	return cases
-}
+type hostCase struct{ lab.HostCase }
 
 func TestHosts(t *testing.T) {
-	for name, c := range hostCases(t) {
-		t.Run(name, c.run)
+	for name, c := range lab.HostCases(t) {
+		t.Run(name, hostCase{c}.run)
 	}
-}
-
-func (c hostCase) settings() (settings []string) {
-	for name, value := range c.Settings {
-		settings = append(settings, name+"="+value)
-	}
-	return settings
-}
-
-func (c hostCase) host(t *testing.T) *lab.Host {
-	h := lab.NewHost(t)
-	h.SetResolvers(c.Resolvers...)
-	for name, value := range c.Sysctl {
-		h.Sysctl(name, value)
-	}
-	if len(c.Peers) == 0 {
-		h.IP(c.IP...)
-		return h
-	}
-	router := lab.NewHost(t)
-	h.Cable("eth0", router, "lan")
-	h.IP(c.IP...)
-	gateway := strings.Fields(h.Run("ip", "route", "show", "default"))[2]
-	router.IP("addr add " + gateway + "/24 dev lan")
-	router.Echo()
-	for _, peer := range c.Peers {
-		router.IP("addr add " + peer + " dev lo")
-		h.Dial(peer)
-	}
-	return h
 }
 
 func (c hostCase) run(t *testing.T) {
 	t.Parallel()
-	p := c.host(t).Serve(c.settings()...)
+	p := c.Host(t).Serve(c.Env()...)
 	_, block, err := p.RequestPool(protocol.RequestPoolRequest{Pool: c.Subnet, Options: c.Options, V6: c.IPv6})
 
 	switch {

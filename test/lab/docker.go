@@ -32,11 +32,7 @@ type Docker struct {
 // StartDocker starts a daemon and gives it the lab's image.
 func (h *Host) StartDocker(flags ...string) *Docker {
 	h.T.Helper()
-	d := &Docker{Host: h, flags: flags}
-	h.Env = append(h.Env, "DOCKER_HOST=unix:///run/docker.sock")
-	h.T.Cleanup(d.remove)
-	d.StartDaemon()
-
+	d := h.StartBareDocker(flags...)
 	rootfs := filepath.Join(h.Dir, "image")
 	busybox, err := exec.LookPath("busybox")
 	Must(h.T, err)
@@ -45,6 +41,16 @@ func (h *Host) StartDocker(flags ...string) *Docker {
 		Must(h.T, os.Symlink("busybox", filepath.Join(rootfs, "bin", applet)))
 	}
 	h.Run("sh", "-c", `tar -C "$0" -c . | docker import - "$1"`, rootfs, Image)
+	return d
+}
+
+// StartBareDocker starts a daemon that has no image.
+func (h *Host) StartBareDocker(flags ...string) *Docker {
+	h.T.Helper()
+	d := &Docker{Host: h, flags: flags}
+	h.Env = append(h.Env, "DOCKER_HOST=unix:///run/docker.sock")
+	h.T.Cleanup(d.remove)
+	d.StartDaemon()
 	return d
 }
 
@@ -79,6 +85,14 @@ func EnginePath() string {
 // StartDaemon starts the daemon again after it has stopped.
 func (d *Docker) StartDaemon() {
 	d.T.Helper()
+	if !d.TryDaemon() {
+		d.T.Fatalf("dockerd has exited")
+	}
+}
+
+// TryDaemon is StartDaemon for a start that may fail.
+func (d *Docker) TryDaemon() bool {
+	d.T.Helper()
 	d.Run("rm", "-f", "/run/docker.pid")
 	cmd := d.Command(dockerd(), append([]string{
 		"--data-root", d.DataRoot(), "--host", "unix:///run/docker.sock", "--pidfile", "/run/docker.pid",
@@ -86,12 +100,8 @@ func (d *Docker) StartDaemon() {
 	}, d.flags...)...)
 	cmd.Env = append(cmd.Env, "PATH="+EnginePath())
 	d.Daemon = d.Start(cmd)
-	Await(d.T, "dockerd to start", func() bool {
-		if d.Daemon.Exited() {
-			d.T.Fatalf("dockerd has exited")
-		}
-		return strings.Contains(d.Daemon.Log(), "API listen on")
-	})
+	Await(d.T, "dockerd to start", func() bool { return d.Daemon.Exited() || strings.Contains(d.Daemon.Log(), "API listen on") })
+	return !d.Daemon.Exited()
 }
 
 // Restart stops the daemon with a signal, and starts it again.

@@ -2,6 +2,7 @@ package lab
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"net"
 	"net/netip"
@@ -28,6 +29,32 @@ func (h *Host) EchoUDP() {
 			_, _ = conn.WriteTo(b[:n], from)
 		}
 	}()
+}
+
+// LostTOS sends a datagram with each TOS value to an echo server, and returns the values that got no answer.
+func (h *Host) LostTOS(addr string) (lost []int) {
+	h.T.Helper()
+	Must(h.T, h.Do(func() error {
+		fd, err := unix.Socket(unix.AF_INET, unix.SOCK_DGRAM|unix.SOCK_CLOEXEC, 0)
+		if err != nil {
+			return err
+		}
+		defer func() { _ = unix.Close(fd) }()
+		to, reply := &unix.SockaddrInet4{Addr: netip.MustParseAddr(addr).As4(), Port: EchoPort}, make([]byte, 8)
+		err = unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_RCVTIMEO, &unix.Timeval{Sec: 10})
+		for tos := 0; tos < 256 && err == nil && len(lost) < 3; tos++ {
+			err = errors.Join(unix.SetsockoptInt(fd, unix.IPPROTO_IP, unix.IP_TOS, tos), unix.Sendto(fd, []byte{byte(tos)}, 0, to))
+			n, failure := 0, error(unix.EINTR)
+			for errors.Is(failure, unix.EINTR) {
+				n, failure = unix.Read(fd, reply)
+			}
+			if n != 1 || reply[0] != byte(tos) {
+				lost = append(lost, tos)
+			}
+		}
+		return err
+	}))
+	return lost
 }
 
 // Spoof sends a ping, a UDP datagram, a SYN and a blind ACK to a host's echo port

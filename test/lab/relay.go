@@ -2,6 +2,7 @@ package lab
 
 import (
 	"context"
+	"encoding/json"
 	"io"
 	"log"
 	"net"
@@ -10,6 +11,8 @@ import (
 	"net/url"
 	"path/filepath"
 	"strings"
+
+	"github.com/docker/go-plugins-helpers/authorization"
 
 	"safe-ipam/plugin"
 )
@@ -38,6 +41,19 @@ func (d *Docker) RelayEngine(intercept func(w http.ResponseWriter, r *http.Reque
 	relay := d.relayTo("/run/docker.sock")
 	d.serve(front, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) { intercept(w, r, relay) }))
 	return "DOCKER_HOST=unix://" + front
+}
+
+// ServeAuthorizer serves another authorization plugin, which allows every call once see has returned.
+func (h *Host) ServeAuthorizer(name string, see func(method, uri string)) {
+	h.T.Helper()
+	h.Run("mkdir", "-p", filepath.Dir(plugin.DefaultSocket))
+	h.serve(filepath.Join(filepath.Dir(plugin.DefaultSocket), name+".sock"), http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+		var req authorization.Request
+		if json.NewDecoder(r.Body).Decode(&req) == nil && r.URL.Path == "/"+authorization.AuthZApiRequest {
+			see(req.RequestMethod, req.RequestURI)
+		}
+		_, _ = io.WriteString(w, `{"Allow": true, "Implements": ["authz"]}`)
+	}))
 }
 
 func (h *Host) relayTo(socket string) *httputil.ReverseProxy {

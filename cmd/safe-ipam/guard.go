@@ -1,0 +1,139 @@
+package main
+
+import (
+	"context"
+	"errors"
+	"os"
+
+	"github.com/spf13/cobra"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/dockerd"
+	"safe-ipam/internal/doctor"
+	"safe-ipam/internal/engine"
+	"safe-ipam/internal/install"
+)
+
+// A guardResult is the output of each guard command.
+type guardResult struct {
+	install.Guard
+	// WouldRefuse lists the networks whose subnets could not be pinned again.
+	WouldRefuse []api.Finding `json:"would_refuse,omitempty"`
+	Skipped     []string      `json:"skipped,omitempty"`
+}
+
+func (c *cli) guardCommand() *cobra.Command {
+	var search dockerd.Search
+	guard := &cobra.Command{
+		Use:   "guard",
+		Short: "Protect the networks that name no driver",
+		Long: `The guard makes the agent an authorization plugin of dockerd. It refuses harmful
+pins, and steers Docker's own choice of a subnet, whoever makes the network.
+
+Every API call then waits for the agent. If that hangs or is gone, Docker's API
+stops and dockerd does not start. 'sudo safe-ipam guard off' brings both back.`,
+		Example: "  sudo safe-ipam guard on",
+		Args:    cobra.NoArgs,
+		RunE: func(*cobra.Command, []string) error {
+			return errors.New("say 'guard on', 'guard off' or 'guard status'")
+		},
+	}
+	guard.PersistentFlags().StringVar(&search.ConfigFile, "config-file", "", "dockerd's daemon.json `FILE` (default the running daemon's)")
+	guard.PersistentFlags().StringVar(&search.PIDFile, "pidfile", "", "dockerd's pid `FILE` (default the running daemon's)")
+	add := func(name, short string, run func(context.Context, dockerd.Search) error) {
+		cmd := &cobra.Command{Use: name, Short: short, Example: "  sudo safe-ipam guard " + name, Args: cobra.NoArgs, RunE: func(*cobra.Command, []string) error {
+			ctx, stop := interruptible()
+			defer stop()
+			search.Engine = c.engine
+			return run(ctx, search)
+		}}
+		c.addJSONFlag(cmd)
+		guard.AddCommand(cmd)
+	}
+	add("on", "Add the agent to daemon.json's authorization plugins, and reload dockerd", c.guardOn)
+	add("off", "Take it out again, even if it is hung or gone", c.guardOff)
+	add("status", "Say whether calls really pass through the guard", c.guardStatus)
+	return guard
+}
+
+func daemonToChange(search dockerd.Search) (dockerd.Daemon, error) {
+	if os.Geteuid() != 0 {
+		return dockerd.Daemon{}, errors.New("this edits daemon.json and signals dockerd, so run it with sudo")
+	}
+	search.Sole = true
+	return dockerd.Find(search)
+}
+
+func (c *cli) guardOn(ctx context.Context, search dockerd.Search) error {
+	d, err := daemonToChange(search)
+	if err != nil {
+		return err
+	}
+	var r guardResult
+	if r.Guard, err = install.GuardOn(ctx, d, c.installOptions().Waiting); err != nil {
+		return err
+	}
+	audit, err := doctor.Run(ctx, doctor.Options{Socket: c.socket, Engine: d.Engine, Leaks: func(context.Context) ([]api.Step, error) { return nil, nil }})
+	if err == nil {
+		r.WouldRefuse, err = audit.WouldRefuse(ctx, d.Engine)
+	}
+	if c.noteUnexamined(audit); err != nil {
+		audit.Skipped = append(audit.Skipped, "the existing networks: "+err.Error())
+		c.notef("the existing networks could not be examined: %v; run 'safe-ipam doctor'", err)
+	}
+	r.Skipped = audit.Skipped
+	return report(c, r, true, func() {
+		c.printGuard(r.Guard)
+		c.printf("If Docker's API ever stops, or dockerd does not start: sudo safe-ipam guard off")
+		if r.Plugin == engine.HostAgentName {
+			c.printf("From now on the agent must run whenever dockerd starts. For the .deb's service: sudo systemctl enable safe-ipam-agent")
+		}
+		if len(r.WouldRefuse) > 0 {
+			c.printf("These networks stay as they are, but the guard would refuse to make them again with the same subnet pinned:")
+			c.printFindings(r.WouldRefuse)
+		}
+	})
+}
+
+func (c *cli) guardOff(ctx context.Context, search dockerd.Search) error {
+	d, err := daemonToChange(search)
+	if err != nil {
+		return err
+	}
+	g, err := install.GuardOff(ctx, d)
+	if err != nil {
+		return err
+	}
+	return report(c, guardResult{Guard: g}, true, func() {
+		if c.printGuard(g); g.Stopped {
+			c.printf("dockerd is not running, and %s no longer keeps it from starting: sudo systemctl reset-failed docker; sudo systemctl start docker", g.ConfigFile)
+		}
+	})
+}
+
+func (c *cli) guardStatus(ctx context.Context, search dockerd.Search) error {
+	g, err := install.GuardStatus(ctx, search)
+	if err != nil {
+		return err
+	}
+	return report(c, guardResult{Guard: g}, g.Active, func() { c.printGuard(g) })
+}
+
+func (c *cli) printGuard(g install.Guard) {
+	switch {
+	case g.Blocked != "":
+		c.printf("Docker's API is blocked: %s; if that is the guard, run 'sudo safe-ipam guard off'", g.Blocked)
+	case g.Active:
+		c.printf("The guard is on: Docker's calls pass through %s.", g.Plugin)
+	case g.Configured:
+		c.printf("The guard is configured, but calls do not pass through it; run 'sudo safe-ipam guard on'")
+	default:
+		c.printf("The guard is off.")
+	}
+	if g.Active && !g.Configured && g.ConfigFile != "" {
+		c.printf("%s is not seen to name it, so it may be off after a restart; run 'sudo safe-ipam guard on'", g.ConfigFile)
+	}
+	if g.PoolsUnknown {
+		c.printf("Docker does not show its address pools until its next restart. Until then the guard steers around ranges in use, but not remembered ones.")
+	}
+}

@@ -1,0 +1,192 @@
+package engine
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"net"
+	"net/netip"
+	"slices"
+	"strconv"
+
+	"github.com/moby/moby/client/pkg/versions"
+	"go4.org/netipx"
+)
+
+// docker28 is the API version from which a bridge can be isolated, or do without IPv4.
+const docker28 = "1.48"
+
+const bridgeOption = "com.docker.network.bridge."
+
+// A Spec is a network in the engine's JSON, which has the same keys in a create request and
+// in a listing. Addresses stay text, for the client's types take less than Docker 20.10 does.
+type Spec struct {
+	ID                     string
+	Name, Driver, Scope    string
+	EnableIPv4, EnableIPv6 *bool
+	ConfigOnly             bool
+	ConfigFrom             struct{ Network string }
+	IPAM                   struct {
+		Driver  string
+		Options map[string]string
+		Config  []struct{ Subnet, IPRange, Gateway string }
+	}
+	Options, Labels map[string]string
+
+	old bool // The engine is older than Docker 28.
+}
+
+// ReadCreate reads a create request as the engine does: its first JSON value, with keys in
+// any case. Version is the API version in its path, if it has one.
+func ReadCreate(body []byte, version string) (s Spec, ok bool) {
+	err := json.NewDecoder(bytes.NewReader(body)).Decode(&s) // Its message may quote the body.
+	if s.ID = ""; version != "" && versions.LessThan(version, docker28) {
+		s.EnableIPv4 = nil
+	}
+	return s, err == nil
+}
+
+// IsForeignBridge reports whether it is a bridge network whose subnets safe-ipam's driver
+// is not asked about. No other kind is known to put a route on the host.
+func (s Spec) IsForeignBridge() bool {
+	return cmp.Or(s.Driver, "bridge") == "bridge" && !s.ConfigOnly && !NamesPlugin(s.IPAM.Driver)
+}
+
+// NamedBridge returns the interface that it asks for by name, if it does.
+func (s Spec) NamedBridge() string {
+	return s.Options[bridgeOption+"name"]
+}
+
+// Bridge returns the interface of a bridge network that exists.
+func (s Spec) Bridge() string {
+	return bridgeOf(s.ID, s.Options)
+}
+
+func (s Spec) builtIn() bool {
+	return cmp.Or(s.IPAM.Driver, BuiltInDriver) == BuiltInDriver
+}
+
+// A Subnet is an entry of a network's IPAM configuration. Range and Gateway may be invalid.
+type Subnet struct {
+	Subnet, Range netip.Prefix
+	Gateway       netip.Addr
+}
+
+func (s Spec) subnets() (subnets []Subnet) {
+	for _, config := range s.IPAM.Config {
+		gateway, _ := netip.ParseAddr(config.Gateway)
+		if subnet := parseCIDR(config.Subnet); subnet.IsValid() {
+			subnets = append(subnets, Subnet{subnet, parseCIDR(config.IPRange), gateway.Unmap()})
+		}
+	}
+	return subnets
+}
+
+// parseCIDR takes all that any engine does: host bits, a padded length, IPv4 written as IPv6.
+func parseCIDR(s string) netip.Prefix {
+	_, subnet, err := net.ParseCIDR(s)
+	if err != nil {
+		return netip.Prefix{}
+	}
+	if ones, bits := subnet.Mask.Size(); bits == 128 && subnet.IP.To4() != nil {
+		subnet.Mask = net.CIDRMask(ones-96, 32)
+	}
+	p, _ := netipx.FromStdIPNet(subnet)
+	return p
+}
+
+// A Footprint is what a network puts in the host's routing table.
+type Footprint struct {
+	Subnets []Subnet
+	// Automatic says that the built-in driver is yet to choose the IPv4 subnet. Size is
+	// that subnet's, if one is asked for.
+	Automatic bool
+	Size      int
+}
+
+// Footprint returns that of a foreign bridge network, and nothing for any other.
+func (s Spec) Footprint() (f Footprint) {
+	// Swarm makes the bridge later, on each node that runs a task, and not through the API.
+	f.Automatic = s.routes(false) && s.builtIn() && s.Scope != "swarm"
+	for _, entry := range s.subnets() {
+		v6 := entry.Subnet.Addr().Is6()
+		switch anySubnet := entry.Subnet.Addr().IsUnspecified(); {
+		case !s.routes(v6) || anySubnet && v6:
+		case anySubnet:
+			f.Size = entry.Subnet.Bits()
+		default:
+			f.Subnets, f.Automatic = append(f.Subnets, entry), f.Automatic && v6
+		}
+	}
+	return f
+}
+
+// routes reports whether the host gets an address of a family, and with it a route.
+func (s Spec) routes(v6 bool) bool {
+	option := func(name string, otherwise bool) bool {
+		if value, err := strconv.ParseBool(s.Options[name]); err == nil {
+			return value
+		}
+		return otherwise
+	}
+	enabled := func(field *bool, name string, otherwise bool) bool {
+		return *cmp.Or(field, new(option("com.docker.network."+name, otherwise)))
+	}
+	switch inhibited := option(bridgeOption+"inhibit_ipv4", false); {
+	case !s.IsForeignBridge():
+		return false
+	case s.old && v6:
+		return s.EnableIPv6 != nil && *s.EnableIPv6
+	case s.old:
+		return !inhibited
+	case v6:
+		return enabled(s.EnableIPv6, "enable_ipv6", false) && s.Options[bridgeOption+"gateway_mode_ipv6"] != "isolated"
+	default:
+		return enabled(s.EnableIPv4, "enable_ipv4", true) && s.Options[bridgeOption+"gateway_mode_ipv4"] != "isolated" && !inhibited
+	}
+}
+
+// A Listing is an engine's networks. The zero value stands for one that could not be had.
+type Listing struct {
+	Specs []Spec
+	old   bool
+}
+
+// Resolve returns a request as this engine will take it. It fails if the configuration
+// network that the request names is not listed.
+func (l Listing) Resolve(s Spec) (_ Spec, ok bool) {
+	if s.old = l.old; s.ConfigFrom.Network == "" {
+		return s, true
+	}
+	i := slices.IndexFunc(l.Specs, func(config Spec) bool { return config.ConfigOnly && config.Name == s.ConfigFrom.Network })
+	if i < 0 {
+		return s, false
+	}
+	config := l.Specs[i]
+	config.ID, config.Name, config.Driver, config.Scope, config.ConfigOnly = "", s.Name, s.Driver, s.Scope, false
+	return config, true
+}
+
+// Has reports whether a network has this name.
+func (l Listing) Has(name string) bool {
+	return slices.ContainsFunc(l.Specs, func(s Spec) bool { return s.Name == name })
+}
+
+// Bridges reports whether a bridge network overlaps p, so that the engine makes no other on it.
+func (l Listing) Bridges(p netip.Prefix) bool {
+	return slices.ContainsFunc(l.Specs, func(s Spec) bool {
+		return s.Driver == "bridge" && slices.ContainsFunc(s.subnets(), func(other Subnet) bool { return other.Subnet.Overlaps(p) })
+	})
+}
+
+// Taken returns the IPv4 subnets that the built-in driver has given out on this host.
+func (l Listing) Taken() (taken []netip.Prefix) {
+	for _, s := range l.Specs {
+		for _, entry := range s.subnets() {
+			if s.builtIn() && !s.ConfigOnly && s.Driver != "overlay" && entry.Subnet.Addr().Is4() {
+				taken = append(taken, entry.Subnet)
+			}
+		}
+	}
+	return taken
+}

@@ -1,0 +1,186 @@
+// Package guard is an authorization plugin that judges the networks of other IPAM drivers.
+//
+// Every call of the Engine API waits for it twice, and fails if it does. So it looks at
+// the method and the path and no further unless the call is its business, and it allows
+// whatever it cannot judge. Bodies hold users' secrets, and are never logged or kept.
+package guard
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net"
+	"net/http"
+	"net/url"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/docker/go-plugins-helpers/authorization"
+	"github.com/docker/go-plugins-helpers/sdk"
+	"github.com/sirupsen/logrus"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/engine"
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/text"
+)
+
+const (
+	// patience is the longest that a call waits for a verdict.
+	patience = 2 * time.Second
+	// enginePatience is the part of that which may go on a question to the engine.
+	enginePatience = patience / 4
+)
+
+// Config is what a Guard needs from the world.
+type Config struct {
+	Engine *engine.Direct
+	Vet    func(context.Context, api.Vetting) (api.Ruling, error)
+	// Managed says that it runs as a managed plugin, which the engine could disable.
+	Managed bool
+	Log     logrus.FieldLogger
+}
+
+// A Guard is safe for concurrent use.
+type Guard struct {
+	cfg     Config
+	creates *creates
+	pools   atomic.Pointer[[]settings.Pool] // the engine's; nil unless it has been asked since its start
+
+	calls, callsWhenIdle atomic.Uint64
+	steered, unjudged    atomic.Uint64
+}
+
+// New returns a guard, which takes over any steering routes that there are.
+func New(cfg Config) *Guard {
+	return &Guard{cfg: cfg, creates: newCreates(cfg.Log)}
+}
+
+// Close removes the steering routes.
+func (g *Guard) Close() {
+	g.creates.shut()
+}
+
+// Serve answers the engine until l is closed. It never drops an idle connection, since a
+// call that meets a closing one is delayed, and then sent again without its body.
+func (g *Guard) Serve(l net.Listener) error {
+	h := sdk.NewHandler(fmt.Sprintf(`{"Implements": [%q]}`, authorization.AuthZApiImplements))
+	h.HandleFunc("/"+authorization.AuthZApiRequest, answering(g.before))
+	h.HandleFunc("/"+authorization.AuthZApiResponse, answering(g.after))
+	return h.Serve(l)
+}
+
+// answering stands in for the library's handler, which fails the user's call when the
+// engine's is empty, as it is when the engine tries again after a crash of the plugin.
+func answering(refusal func(*authorization.Request) string) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		var req authorization.Request
+		var why string
+		if json.NewDecoder(r.Body).Decode(&req) == nil {
+			why = refusal(&req)
+		}
+		sdk.EncodeResponse(w, authorization.Response{Allow: why == "", Msg: text.Plain(why)}, false)
+	}
+}
+
+// before returns why a call must not be made, if it must not.
+func (g *Guard) before(req *authorization.Request) string {
+	g.calls.Add(1)
+	if req.RequestURI == api.GuardProbe {
+		return g.showItself()
+	}
+	c := callOf(req)
+	if c.createsNetwork() {
+		return g.beforeCreate(c)
+	}
+	if plugin, ok := c.stopsPlugin(); ok && g.cfg.Managed && g.isAgent(plugin) {
+		return "this plugin is the guard, and dockerd would not start again without it; run 'sudo safe-ipam guard off' first"
+	}
+	return ""
+}
+
+// after returns why a call that has been made must be reported as failed, if it must.
+func (g *Guard) after(req *authorization.Request) string {
+	if c := callOf(req); c.createsNetwork() {
+		return g.afterCreate(c)
+	}
+	return ""
+}
+
+func (g *Guard) showItself() string {
+	if pools := g.pools.Load(); pools != nil && len(*pools) == 0 {
+		return api.GuardAnswer + ", and " + api.GuardLacksPools
+	}
+	return api.GuardAnswer
+}
+
+func (g *Guard) isAgent(reference string) bool {
+	name, err := inTime(func(ctx context.Context) (string, error) { return g.cfg.Engine.PluginName(ctx, reference) })
+	if err != nil {
+		name = reference
+	}
+	return engine.NamesAgent(name)
+}
+
+// A call is a request with its path read as the engine's router reads it.
+type call struct {
+	*authorization.Request
+	version, path string
+}
+
+func callOf(req *authorization.Request) call {
+	c := call{Request: req}
+	if req.RequestMethod != http.MethodPost && req.RequestMethod != http.MethodDelete {
+		return c
+	}
+	if u, err := url.ParseRequestURI(req.RequestURI); err == nil {
+		c.path = u.Path
+	}
+	if rest, ok := strings.CutPrefix(c.path, "/v"); ok {
+		if path := strings.TrimLeft(rest, "0123456789."); path != rest {
+			c.version, c.path = strings.TrimSuffix(rest, path), path
+		}
+	}
+	return c
+}
+
+func (c call) createsNetwork() bool {
+	return c.RequestMethod == http.MethodPost && c.path == "/networks/create"
+}
+
+// stopsPlugin returns the plugin that the call disables or removes.
+func (c call) stopsPlugin() (reference string, ok bool) {
+	if reference, ok = strings.CutPrefix(c.path, "/plugins/"); ok && c.RequestMethod == http.MethodPost {
+		return strings.CutSuffix(reference, "/disable")
+	}
+	return reference, ok
+}
+
+// inTime gives f the guard's patience, even if f is stuck in the kernel or panics.
+func inTime[T any](f func(context.Context) (T, error)) (T, error) {
+	type outcome struct {
+		value T
+		err   error
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	done := make(chan outcome, 1)
+	go func() {
+		var o outcome
+		defer func() {
+			if cause := recover(); cause != nil {
+				o.err = fmt.Errorf("safe-ipam hit a bug: %v", cause)
+			}
+			done <- o
+		}()
+		o.value, o.err = f(ctx)
+	}()
+	select {
+	case o := <-done:
+		return o.value, o.err
+	case <-ctx.Done():
+		return *new(T), errors.New("there was no verdict within " + patience.String())
+	}
+}

@@ -1,0 +1,136 @@
+package ipam
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"go4.org/netipx"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/host"
+	"safe-ipam/internal/ranges"
+	"safe-ipam/internal/settings"
+)
+
+// The built-in driver's choice cannot be made for it, or predicted: Docker 20.10 goes
+// round its pools, and 29 takes the lowest block. So this file finds all that it must
+// not choose.
+
+// steer returns what to keep the built-in driver away from, or a refusal if that is everything.
+func (d decider) steer(demand api.Demand) (ruling api.Ruling) {
+	snap := *d.Snapshot
+	snap.Settings.Pools, d.Snapshot = demand.Pools, &snap
+	avoid, inner := d.unseenByEngine(), slices.Concat(demand.Taken, host.Prefixes(d.Obstacles))
+	if len(demand.Pools) == 0 {
+		// No hint is followed, for it might cover the whole of the unknown pools.
+		ruling.Avoid = pieces(avoid.Take(netip.PrefixFrom(netip.IPv4Unspecified(), 0)), 0, inner)
+		return ruling
+	}
+	pools := d.candidates(Request{bits: demand.Size})
+	if len(pools) == 0 {
+		return ruling // The engine says what is wrong with that size.
+	}
+
+	hard := []*ranges.Set{avoid, ranges.Of(slices.Concat(demand.Taken, d.Networks())...), d.rejected(stopsEveryEngine)}
+	room := freeBlocks(pools, max(1, demand.Blocks), hard...)
+	if room == 0 {
+		return api.Ruling{Code: api.NoBlock, Refusal: d.explainEngineFull(pools)}
+	}
+	for _, w := range d.wishes(Request{}) {
+		switch {
+		case w.own:
+		case freeBlocks(pools, room, append(slices.Clip(hard), w.avoid)...) == room:
+			avoid.Merge(w.avoid)
+		case ruling.Warnings == nil:
+			ruling.Warnings = []string{fmt.Sprintf("Docker's address pools have too few blocks that are clear of %s; 'safe-ipam daemon-config' prints better ones", cmp.Or(w.what, "captured space"))}
+		}
+	}
+	for _, pool := range pools {
+		var blocks ranges.Set
+		for _, p := range avoid.Take(pool.Base).Prefixes() {
+			blocks.Add(ranges.Widen(p, pool.Size))
+		}
+		ruling.Avoid = append(ruling.Avoid, pieces(&blocks, pool.Size, inner)...)
+	}
+	return ruling
+}
+
+// unseenByEngine returns every obstacle but the container bridges, which the engine knows.
+func (d decider) unseenByEngine() *ranges.Set {
+	used, bridged := slices.Concat(d.Bulk, d.Settings.Exclude), ranges.Of(d.Networks()...)
+	for _, o := range d.Obstacles {
+		if !o.Container || o.Kind != host.KindInterface {
+			used = append(used, o.Prefix)
+		}
+	}
+	for id := range d.held.grants {
+		if !bridged.Covers(id.Subnet) {
+			used = append(used, id.Subnet)
+		}
+	}
+	set := ranges.Of(used...)
+	set.Remove(thisNetwork()) // Docker 29 ignores a route that starts there.
+	return set
+}
+
+// freeBlocks counts the pools' blocks that overlap none of the sets, up to enough.
+func freeBlocks(pools []settings.Pool, enough int, avoid ...*ranges.Set) (n int) {
+	counted := &ranges.Set{}
+	avoid = append(slices.Clip(avoid), counted)
+	for _, pool := range pools {
+		for ; n < enough; n++ {
+			block, ok := ranges.FirstFree(netipx.RangeOfPrefix(pool.Base), pool.Size, avoid...)
+			if !ok {
+				break
+			}
+			counted.Add(block)
+		}
+	}
+	return n
+}
+
+// pieces cuts a set into the ranges to list. Size is that of a block, or zero if unknown.
+//
+// Docker 29 loses its place in a range that has a narrower one inside, such as a network or
+// a name server, and takes the rest of it for free. So no piece of several blocks has any of
+// inner inside, and a short one goes block by block, for what the engine alone may know.
+func pieces(set *ranges.Set, size int, inner []netip.Prefix) (list []netip.Prefix) {
+	const shortRun = 4 // bits, so 16 blocks
+	around := map[netip.Prefix]bool{}
+	for _, p := range inner {
+		for bits := p.Bits() - 1; bits >= 0 && p.Addr().Is4() && set.Overlaps(p); bits-- {
+			around[ranges.Widen(p, bits)] = true
+		}
+	}
+	var cut func(netip.Prefix)
+	cut = func(p netip.Prefix) {
+		if short := size > 0 && size-p.Bits() <= shortRun; p.Bits() == size || !short && !around[p] {
+			list = append(list, p)
+			return
+		}
+		cut(netip.PrefixFrom(p.Addr(), p.Bits()+1))
+		cut(netip.PrefixFrom(netipx.PrefixLastIP(p), p.Bits()+1).Masked())
+	}
+	for _, p := range set.Prefixes() {
+		cut(p)
+	}
+	return list
+}
+
+func (d decider) explainEngineFull(pools []settings.Pool) string {
+	found := slices.Concat(d.Obstacles, slices.DeleteFunc(slices.Clone(d.Waived), func(o host.Obstacle) bool { return !stopsEveryEngine(o) }))
+	for _, p := range d.Settings.Exclude {
+		found = append(found, host.Obstacle{Prefix: p, Kind: host.KindExclude})
+	}
+	space := ranges.Of(settings.Settings{Pools: pools}.Bases()...)
+	found = slices.DeleteFunc(found, func(o host.Obstacle) bool { return o.Container || !space.Overlaps(o.Prefix) })
+	cause := "other networks have them all"
+	if len(found) > 0 {
+		widest := slices.MinFunc(found, func(o, p host.Obstacle) int { return cmp.Or(o.Prefix.Bits()-p.Prefix.Bits(), host.Compare(o, p)) })
+		cause = "each is another network's, or overlaps a range in use such as " + widest.String()
+	}
+	return "Docker's address pools hold no safe block: " + cause +
+		"; remove unused networks, name the IPAM driver safe-ipam, or give Docker the pools that 'safe-ipam daemon-config' prints"
+}

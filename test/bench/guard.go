@@ -1,0 +1,64 @@
+package main
+
+import (
+	"context"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/moby/moby/client"
+
+	"safe-ipam/test/lab"
+)
+
+// guard compares two daemons that differ only in their authorization plugin.
+func (b bench) guard() {
+	start := func() *lab.Docker {
+		h, _ := b.lanHost()
+		h.IP("route add 172.24.0.0/14 via " + lab.RouterAddr)
+		d := h.StartDocker()
+		d.InstallBoth()
+		d.Container("web", "")
+		return d
+	}
+	guarded, control := start(), start()
+	guarded.CLI("guard", "on").Expect(b, 0)
+	b.authorizeIdly(control)
+	ctx, on := context.Background(), " on Docker "+guarded.Docker("version --format {{.Server.Version}}")
+
+	compare := func(work string, target float64, rounds int, do func(*client.Client) time.Duration) {
+		ours, theirs := b.engineAPI(guarded), b.engineAPI(control)
+		b.ratio(work, target, rounds, func() time.Duration { return do(ours) }, func() time.Duration { return do(theirs) })
+	}
+	compare("A ping"+on+", guard over a plugin that does nothing", 1.15, 3000, func(api *client.Client) time.Duration {
+		return b.timed(func() error { _, err := api.Ping(ctx, client.PingOptions{}); return err })
+	})
+	compare("`inspect`"+on+", likewise", 1.15, 3000, func(api *client.Client) time.Duration {
+		return b.timed(func() error { _, err := api.ContainerInspect(ctx, "web", client.ContainerInspectOptions{}); return err })
+	})
+	compare("A steered `network create`"+on+", likewise", 1.25, 200, func(api *client.Client) time.Duration {
+		took := b.timed(func() error { _, err := api.NetworkCreate(ctx, "net", client.NetworkCreateOptions{}); return err })
+		_, err := api.NetworkRemove(ctx, "net", client.NetworkRemoveOptions{})
+		lab.Must(b, err)
+		return took
+	})
+	guarded.CLI("metrics").Expect(b, 0, "safe_ipam_guard_steered_total 200", "safe_ipam_guard_unjudged_total 0")
+}
+
+// authorizeIdly puts a managed plugin that does nothing in the guard's place.
+func (b bench) authorizeIdly(d *lab.Docker) {
+	dir := lab.TempDir(b)
+	build := exec.Command("go", "build", "-buildvcs=false", "-o", filepath.Join(dir, "rootfs", "idle"), "./test/bench/idle")
+	build.Dir, build.Env, build.Stderr = lab.Root(b), append(os.Environ(), "CGO_ENABLED=0"), os.Stderr
+	lab.Must(b, build.Run())
+	lab.WriteFile(b, filepath.Join(dir, "config.json"),
+		`{"entrypoint": ["/idle"], "interface": {"socket": "idle.sock", "types": ["docker.authz/1.0"]}, "network": {"type": "host"}}`)
+	d.Docker("plugin create idle:v1", dir)
+	d.Docker("plugin enable idle:v1")
+	lab.WriteFile(b, d.Path(lab.DaemonJSON), `{"authorization-plugins": ["idle:v1"]}`)
+	d.Daemon.Signal(syscall.SIGHUP)
+	lab.Await(b, "the reload", func() bool { return strings.Contains(d.Daemon.Log(), "Reloaded configuration") })
+}

@@ -1,0 +1,121 @@
+package engine_test
+
+import (
+	"net/http"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+	"testing"
+
+	"safe-ipam/test/lab"
+)
+
+// entrypoint starts a line of shell as a container's command, with an image's programs.
+func entrypoint(h *lab.Host, line string, env ...string) *lab.Process {
+	cmd := h.Command("sh", "-c", "exec "+line)
+	cmd.Env = append(append(cmd.Env, "PATH="+filepath.Dir(lab.Binary(h.T))+":"+lab.EnginePath()), env...)
+	return h.Start(cmd)
+}
+
+func scratchVarLib(h *lab.Host) *lab.Docker {
+	h.Run("mount", "-t", "tmpfs", "tmpfs", "/var/lib")
+	return &lab.Docker{Host: h}
+}
+
+func ended(t *testing.T, p *lab.Process) lab.Result {
+	lab.Await(t, "wrap to end", p.Exited)
+	return lab.Result{Status: p.Stop(0), Stdout: p.Log()}
+}
+
+func TestDockerInDockerRecipe(t *testing.T) {
+	h, egress := nested(t)
+	d := scratchVarLib(h)
+	recipe := snippet(t, "docs/recipes.md", "Docker-in-Docker in CI", "sh")
+	lab.Equal(t, "lines in the recipe", strings.Count(recipe, "\n"), 1)
+	wrap := entrypoint(h, recipe, "DOCKER_HOST=tcp://docker:2376", "DOCKER_TLS_VERIFY=1")
+
+	// It waits in the socket's queue, and so is the first that the engine takes.
+	var first lab.Result
+	lab.Await(t, "an answer", func() bool {
+		first = d.Create(`{"Name": "bad", "IPAM": {"Config": [{"Subnet": "172.30.0.0/16"}]}}`)
+		return first.Status != -1
+	})
+	first.Expect(t, http.StatusForbidden, "default gateway 172.30.0.1")
+	lab.Omits(t, first.String(), "removed again")
+	d.Docker("network create plain")
+	lab.Equal(t, "subnets", d.Subnet("bridge").String()+" "+d.Subnet("plain").String(), "10.72.0.0/24 10.73.0.0/24")
+	lab.Equal(t, "moved aside", d.Network("app", "--ipam-opt prefer=172.30.0.0/16").String(), "10.72.1.0/24")
+	lab.Equal(t, "egress", egress(), true)
+
+	for _, child := range children(t, wrap) {
+		if line, _ := os.ReadFile("/proc/" + strconv.Itoa(child) + "/cmdline"); strings.HasPrefix(string(line), "safe-ipam\x00") {
+			lab.Must(t, syscall.Kill(child, syscall.SIGKILL))
+		}
+	}
+	wrap.AwaitLog("'safe-ipam agent' had ended")
+	wrap.AwaitLog("'safe-ipam serve' had ended")
+	d.TryDocker("network create --subnet 172.30.0.0/16 bad").Expect(t, 1, denied)
+	d.Network("after", "")
+
+	lab.Equal(t, "exit status", wrap.Stop(syscall.SIGTERM), 0)
+	lab.Contains(t, wrap.Log(), "Daemon shutdown complete")
+	lab.Omits(t, h.Run("ls", "/run/docker/plugins"), "safe-ipam")
+}
+
+func children(t *testing.T, p *lab.Process) (pids []int) {
+	all, _ := filepath.Glob("/proc/[0-9]*/status")
+	for _, path := range all {
+		if status, _ := os.ReadFile(path); strings.Contains(string(status), "\nPPid:\t"+strconv.Itoa(p.Pid())+"\n") {
+			pid, err := strconv.Atoi(filepath.Base(filepath.Dir(path)))
+			lab.Must(t, err)
+			pids = append(pids, pid)
+		}
+	}
+	return pids
+}
+
+func TestWrap(t *testing.T) {
+	t.Parallel()
+	h := lab.NewHost(t)
+	h.Connect()
+	scratchVarLib(h)
+	const guard, bip, pool = "--authorization-plugin=safe-ipam-agent", "--bip=10.72.0.1/24", "--default-address-pool=base=10.73.0.0/16,size=24"
+	script := lab.WriteFile(t, filepath.Join(h.Dir, "entrypoint"), `echo "started with: $*."; exit 42`)
+	for _, c := range []struct{ file, wrap, args, want string }{
+		{want: guard + " " + bip + " " + pool},
+		{wrap: "--pools 10.200.0.0/23", want: guard + " --bip=10.200.0.1/24 --default-address-pool=base=10.200.1.0/24,size=24"},
+		{args: "--bip 10.9.0.1/24 --debug", want: "--bip 10.9.0.1/24 --debug " + guard + " " + pool},
+		{args: "-bnone -H tcp://127.0.0.1:2375", want: "-bnone -H tcp://127.0.0.1:2375 " + guard + " --host=unix:///var/run/docker.sock " + pool},
+		{file: `{"default-address-pools": [], "authorization-plugins": ["safe-ipam-agent"]}`, want: bip},
+	} {
+		setDaemonJSON(h, c.file)
+		ended(t, entrypoint(h, "safe-ipam wrap "+c.wrap+" -- sh "+script+" "+c.args)).Expect(t, 42, "started with: "+c.want+".")
+	}
+	for _, c := range []struct{ file, env, args, want string }{
+		{env: "EXCLUDE=10.20/16", want: "did you mean 10.20.0.0/16"},
+		{env: "METRICS=9477", want: "is not HOST:PORT"},
+		{env: "EXCLUDE=0.0.0.0/0", want: "no free IPv4 block"},
+		{args: "--bip=192.168.1.1/24", want: "contains this host's default gateway"},
+		{file: `{"authorization-plugins": ["other"]}`, want: `add "safe-ipam-agent" to that list`},
+		{file: `{"hosts": ["tcp://127.0.0.1:2375"]}`, want: "needs a Unix socket"},
+		{file: `{"debug": true,}`, want: "not valid JSON"},
+	} {
+		setDaemonJSON(h, c.file)
+		lab.Omits(t, ended(t, entrypoint(h, "env "+c.env+" safe-ipam wrap -- sh "+script+" "+c.args)).Expect(t, 2, c.want).String(), "started with")
+	}
+	setDaemonJSON(h, "")
+	ended(t, entrypoint(h, "safe-ipam wrap --state-dir /proc/none -- sh "+script)).Expect(t, 2, "cannot open its state")
+	ended(t, entrypoint(h, `safe-ipam wrap -- sh -c 'exec dockerd'`)).Expect(t, 2, "without the added flags")
+
+	// As a container's first process, it inherits the orphan.
+	wrap := entrypoint(h, `unshare --pid --fork --mount-proc safe-ipam wrap -- sh -c 'trap "echo got USR1" USR1; (sleep 0.1 & echo $! >orphan);
+		while [ -e /proc/$(cat orphan) ]; do sleep 0.1; done; echo reaped; while sleep 0.1; do :; done'`)
+	wrap.AwaitLog("reaped")
+	inner := children(t, wrap)[0]
+	lab.Must(t, syscall.Kill(inner, syscall.SIGUSR1))
+	wrap.AwaitLog("got USR1")
+	lab.Must(t, syscall.Kill(inner, syscall.SIGTERM))
+	ended(t, wrap).Expect(t, 128+int(syscall.SIGTERM))
+}

@@ -1,0 +1,81 @@
+package lab
+
+import (
+	"context"
+	"io"
+	"net/http"
+	"os"
+	"path/filepath"
+	"strconv"
+	"strings"
+	"syscall"
+)
+
+// DaemonJSON is the lab host's own, on a file system that no other host shares.
+const DaemonJSON = "/etc/docker/daemon.json"
+
+// Guard makes the default installation, and turns the guard on.
+func (d *Docker) Guard(args ...string) {
+	d.T.Helper()
+	d.InstallBoth(args...)
+	d.CLI("guard", "on").Expect(d.T, 0, "The guard is on")
+}
+
+// Steering returns the destinations of the steering routes, with spaces between.
+func (h *Host) Steering() string {
+	h.T.Helper()
+	var found []string
+	for line := range strings.Lines(h.Run("ip", "route", "show", "proto", "213")) {
+		found = append(found, strings.Fields(line)[0])
+	}
+	return strings.Join(found, " ")
+}
+
+// Post calls the Engine API with no client library. The result has the HTTP status, or -1.
+func (d *Docker) Post(ctx context.Context, path string, body io.Reader) Result {
+	req, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://docker"+path, body)
+	if err != nil {
+		return Result{Stderr: err.Error(), Status: -1}
+	}
+	req.Header.Set("Content-Type", "application/json")
+	resp, err := d.relayTo("/run/docker.sock").Transport.RoundTrip(req)
+	if err != nil {
+		return Result{Stderr: err.Error(), Status: -1}
+	}
+	defer func() { _ = resp.Body.Close() }()
+	answer, _ := io.ReadAll(resp.Body)
+	return Result{Stdout: string(answer), Status: resp.StatusCode}
+}
+
+// Create posts the JSON of a network.
+func (d *Docker) Create(body string) Result {
+	return d.Post(context.Background(), "/networks/create", strings.NewReader(body))
+}
+
+// A Managed is the process of a plugin that the install command made.
+type Managed struct {
+	process *os.Process
+}
+
+// Managed finds it by the random id on its command line.
+func (d *Docker) Managed(plugin string) Managed {
+	d.T.Helper()
+	entrypoint := strings.Fields(d.Docker("plugin inspect --format", `{{join .Config.Entrypoint " "}}`, plugin))
+	all, _ := filepath.Glob("/proc/[0-9]*/cmdline")
+	for _, path := range all {
+		if line, _ := os.ReadFile(path); string(line) == strings.Join(entrypoint, "\x00")+"\x00" && strings.Contains(string(line), "--installation=") {
+			pid, _ := strconv.Atoi(filepath.Base(filepath.Dir(path)))
+			process, err := os.FindProcess(pid)
+			Must(d.T, err)
+			return Managed{process}
+		}
+	}
+	d.T.Fatalf("%s does not run", plugin)
+	return Managed{}
+}
+
+// Pid returns the process's id as this process sees it.
+func (m Managed) Pid() int { return m.process.Pid }
+
+// Signal sends a signal.
+func (m Managed) Signal(sig syscall.Signal) { _ = m.process.Signal(sig) }
