@@ -76,6 +76,11 @@ func (f *File) value(name string) (value json.RawMessage) {
 	return value
 }
 
+// IsBareJSON reports whether the file is absent, or JSON with no byte-order mark.
+func (f *File) IsBareJSON() bool {
+	return f.original == nil || json.Valid(f.original)
+}
+
 // Has reports whether the file has a key.
 func (f *File) Has(name string) bool {
 	return f.value(name) != nil

@@ -41,20 +41,20 @@ func (f *File) Restore() error {
 }
 
 func (f *File) write(content []byte, keep func(path string) error) error {
-	path, err := filepath.EvalSymlinks(f.path)
-	if errors.Is(err, fs.ErrNotExist) {
-		// dockerd takes an empty file, so this is safe to stop at.
-		if err := errors.Join(os.MkdirAll(filepath.Dir(f.path), 0o755), os.WriteFile(f.path, nil, 0o644)); err != nil {
-			return err
-		}
-		return f.Write(content)
-	}
-	info, statErr := os.Stat(path)
-	if err := errors.Join(err, statErr); err != nil {
+	path, err := f.realPath()
+	if err != nil {
 		return err
 	}
-	if !info.Mode().IsRegular() {
+	mode, owner := fs.FileMode(0o644), (*syscall.Stat_t)(nil)
+	switch info, err := os.Stat(path); {
+	case errors.Is(err, fs.ErrNotExist):
+		keep = func(string) error { return nil }
+	case err != nil:
+		return err
+	case !info.Mode().IsRegular():
 		return fmt.Errorf("%s is not a regular file", path)
+	default:
+		mode, owner = info.Mode().Perm(), info.Sys().(*syscall.Stat_t)
 	}
 	draft, err := os.CreateTemp(filepath.Dir(path), ".daemon.json-*")
 	if err != nil {
@@ -62,10 +62,10 @@ func (f *File) write(content []byte, keep func(path string) error) error {
 	}
 	defer func() { _ = os.Remove(draft.Name()) }()
 	_, err = draft.Write(content)
-	if owner, ok := info.Sys().(*syscall.Stat_t); ok {
+	if owner != nil {
 		_ = draft.Chown(int(owner.Uid), int(owner.Gid)) // Only root may, and others own the draft already.
 	}
-	if err := errors.Join(err, draft.Chmod(info.Mode().Perm()), draft.Sync(), draft.Close()); err != nil {
+	if err := errors.Join(err, draft.Chmod(mode), draft.Sync(), draft.Close()); err != nil {
 		return err
 	}
 	if err := keep(path); err != nil {
@@ -79,4 +79,18 @@ func (f *File) write(content []byte, keep func(path string) error) error {
 		return err
 	}
 	return errors.Join(dir.Sync(), dir.Close())
+}
+
+// realPath follows links, and makes the directory of a file that does not exist yet.
+func (f *File) realPath() (string, error) {
+	path, err := filepath.EvalSymlinks(f.path)
+	if !errors.Is(err, fs.ErrNotExist) {
+		return path, err
+	}
+	if path, err = os.Readlink(f.path); err != nil {
+		path = f.path
+	} else if !filepath.IsAbs(path) {
+		path = filepath.Join(filepath.Dir(f.path), path)
+	}
+	return path, os.MkdirAll(filepath.Dir(path), 0o755)
 }

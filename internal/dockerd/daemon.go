@@ -151,7 +151,7 @@ func (d Daemon) Reload() error {
 }
 
 // Objection returns what the running dockerd's own program has against its flags and its file
-// as they are now. Asking takes root, and Docker 23 or later.
+// as they are now. Asking takes root, and Docker before 23 cannot say much.
 func (d Daemon) Objection(ctx context.Context) string {
 	if d.PID == 0 || os.Geteuid() != 0 {
 		return ""
@@ -159,8 +159,13 @@ func (d Daemon) Objection(ctx context.Context) string {
 	cmd := exec.CommandContext(ctx, fmt.Sprintf("/proc/%d/exe", d.PID), append([]string{"--validate"}, d.args...)...)
 	cmd.Dir = fmt.Sprintf("/proc/%d/cwd", d.PID)
 	output, err := cmd.CombinedOutput()
-	if !errors.As(err, new(*exec.ExitError)) || ctx.Err() != nil || strings.Contains(string(output), "unknown flag: --validate") {
+	switch {
+	case !errors.As(err, new(*exec.ExitError)) || ctx.Err() != nil:
 		return ""
+	case !strings.Contains(string(output), "unknown flag: --validate"):
+		return strings.Join(strings.Fields(string(output)), " ")
+	case !d.File.IsBareJSON():
+		return d.Path + " is empty or has a byte-order mark, which Docker before 23 cannot read; make it plain JSON, if only {}"
 	}
-	return strings.Join(strings.Fields(string(output)), " ")
+	return ""
 }

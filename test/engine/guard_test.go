@@ -169,7 +169,9 @@ func TestGuardAgreesWithTheDriver(t *testing.T) {
 			refusal := lab.JSON[struct{ Message string }](t, r).Message
 			cause, _, _ := strings.Cut(verdicts[0].Refusal, "; ")
 			switch {
-			case asked.Subnet != "" && verdicts[0].Accepted:
+			case strings.HasPrefix(cause, "bad setting"):
+				r.Expect(t, http.StatusCreated) // That stops the driver's networks alone.
+			case asked.Subnet != "" && (verdicts[0].Accepted || c.Options["network-driver"] != ""):
 				lab.Omits(t, refusal, denied) // The engine may have reasons of its own.
 			case asked.Subnet != "":
 				lab.Contains(t, refusal, denied, "network app: "+cause)

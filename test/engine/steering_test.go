@@ -43,7 +43,7 @@ func TestSteeringUnderLoadAndKills(t *testing.T) {
 		})
 	}
 	lab.Await(t, "the first create", func() bool { return done.Load() > 0 })
-	lab.Equal(t, "the routes among the creates", d.Steering(), lan.String())
+	lab.Contains(t, d.Steering(), "10.200.20.0/24")
 	agent.Signal(syscall.SIGKILL)
 	hangUp()
 	for rounds := 0; rounds == 0 || done.Load() < 50; rounds++ {

@@ -105,7 +105,7 @@ func TestWrap(t *testing.T) {
 		setDaemonJSON(h, c.file)
 		lab.Omits(t, ended(t, entrypoint(h, "env "+c.env+" safe-ipam wrap -- sh "+script+" "+c.args)).Expect(t, 2, c.want).String(), "started with")
 	}
-	setDaemonJSON(h, "")
+	setDaemonJSON(h, "{}")
 	ended(t, entrypoint(h, "safe-ipam wrap --state-dir /proc/none -- sh "+script)).Expect(t, 2, "cannot open its state")
 	ended(t, entrypoint(h, `safe-ipam wrap -- sh -c 'exec dockerd'`)).Expect(t, 2, "without the added flags")
 
