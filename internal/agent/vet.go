@@ -13,6 +13,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/control"
+	"safe-ipam/internal/job"
 	"safe-ipam/internal/service"
 	"safe-ipam/internal/settings"
 )
@@ -28,8 +29,9 @@ func (a *agent) vet(ctx context.Context, v api.Vetting) (api.Ruling, error) {
 	ask := func(f func() (api.Ruling, error)) <-chan answer {
 		answers := make(chan answer, 1)
 		go func() {
-			ruling, err := f()
-			answers <- answer{ruling, err}
+			var got answer
+			got.err = job.Safely(func() (err error) { got.Ruling, err = f(); return err })
+			answers <- got
 		}()
 		return answers
 	}

@@ -23,6 +23,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/engine"
+	"safe-ipam/internal/job"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
 )
@@ -76,10 +77,14 @@ func (g *Guard) Serve(l net.Listener) error {
 // engine's is empty, as it is when the engine tries again after a crash of the plugin.
 func answering(refusal func(*authorization.Request) string) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
-		var req authorization.Request
+		var req struct {
+			authorization.Request
+			// The library parses certificates, and one that it rejects would lose the call.
+			RequestPeerCertificates json.RawMessage
+		}
 		var why string
 		if json.NewDecoder(r.Body).Decode(&req) == nil {
-			why = refusal(&req)
+			why = refusal(&req.Request)
 		}
 		sdk.EncodeResponse(w, authorization.Response{Allow: why == "", Msg: text.Plain(why)}, false)
 	}
@@ -169,13 +174,8 @@ func inTime[T any](f func(context.Context) (T, error)) (T, error) {
 	done := make(chan outcome, 1)
 	go func() {
 		var o outcome
-		defer func() {
-			if cause := recover(); cause != nil {
-				o.err = fmt.Errorf("safe-ipam hit a bug: %v", cause)
-			}
-			done <- o
-		}()
-		o.value, o.err = f(ctx)
+		o.err = job.Safely(func() (err error) { o.value, err = f(ctx); return err })
+		done <- o
 	}()
 	select {
 	case o := <-done:

@@ -2,6 +2,7 @@ package job
 
 import (
 	"context"
+	"strings"
 	"sync/atomic"
 	"testing"
 	"testing/synctest"
@@ -26,4 +27,12 @@ func TestABurstOfKicksIsOneRun(t *testing.T) {
 		}
 		expect(50*time.Second, 2)
 	})
+}
+
+func TestAPanicIsOnlyAFailure(t *testing.T) {
+	var failure error
+	Retrying(New(0, 0), func(err error) { failure = err }, func(context.Context) error { panic("oops") })(t.Context())
+	if failure == nil || !strings.Contains(failure.Error(), "oops") {
+		t.Errorf("got %v", failure)
+	}
 }

@@ -2,6 +2,8 @@ package job
 
 import (
 	"context"
+	"fmt"
+	"runtime/debug"
 	"time"
 )
 
@@ -26,7 +28,7 @@ func Retrying(j *Job, failed func(error), work func(context.Context) error) func
 	var failures int
 	var said Once
 	return func(ctx context.Context) {
-		err := work(ctx)
+		err := Safely(func() error { return work(ctx) })
 		if ctx.Err() != nil {
 			return
 		}
@@ -39,6 +41,16 @@ func Retrying(j *Job, failed func(error), work func(context.Context) error) func
 			j.KickAfter(time.Duration(failures) * time.Second / 2)
 		}
 	}
+}
+
+// Safely makes an error of a panic in f. With the guard on, a crash of the agent stops Docker's API.
+func Safely(f func() error) (err error) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			err = fmt.Errorf("safe-ipam hit a bug (%v), at %s", cause, debug.Stack())
+		}
+	}()
+	return f()
 }
 
 // Once keeps an error that lasts from being reported at each try. The zero value is

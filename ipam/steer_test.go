@@ -1,0 +1,92 @@
+package ipam
+
+import (
+	"math/rand/v2"
+	"net/netip"
+	"slices"
+	"testing"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/host"
+	"safe-ipam/internal/ranges"
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/state"
+)
+
+func (f *fixture) vet(asked api.Vetting) api.Ruling {
+	v, err := ParseVetting(asked)
+	f.must(err)
+	return f.Vet(v, f.snap)
+}
+
+// The model looks at each block of a pool. The pool is one neighbourhood, so only memory is a hint.
+func TestSteeringAgainstAModel(t *testing.T) {
+	pool, random := settings.Pool{Base: netip.MustParsePrefix("10.200.0.0/17"), Size: 24}, rand.New(rand.NewPCG(1, 2))
+	some := func(most, widest int) (list []netip.Prefix) {
+		for range random.IntN(most + 1) {
+			addr := netip.AddrFrom4([4]byte{10, 200, byte(random.IntN(128)), byte(random.IntN(256))})
+			list = append(list, netip.PrefixFrom(addr, widest+random.IntN(10)).Masked())
+		}
+		return list
+	}
+	var refusals, kept, givenUp int
+	for range 2000 {
+		f := newFixture(t, nil)
+		routes, memory, taken, wanted := some(4, 17), some(3, 17), some(4, 19), 1+random.IntN(20)
+		for _, p := range routes {
+			f.obstruct(host.KindRoute, p.String(), "eth0")
+		}
+		for _, p := range memory {
+			f.hints[p] = state.Hint{Prefix: p, Kind: host.KindRoute, Seen: f.now}
+		}
+		ruling := f.vet(api.Vetting{Demand: &api.Demand{Pools: []settings.Pool{pool}, Taken: taken, Blocks: wanted}})
+
+		var safe, clean, left []netip.Prefix
+		for i := range 128 {
+			block := netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 200, byte(i), 0}), 24)
+			for list, avoid := range map[*[]netip.Prefix][]netip.Prefix{&safe: routes, &clean: slices.Concat(routes, memory), &left: ruling.Avoid} {
+				if !slices.ContainsFunc(slices.Concat(avoid, taken), block.Overlaps) {
+					*list = append(*list, block)
+				}
+			}
+		}
+		want := clean
+		switch {
+		case len(safe) == 0:
+			refusals++
+			f.says(ruling.Refusal, "no safe block", "daemon-config")
+			continue
+		case len(clean) < min(wanted, len(safe)):
+			want = safe
+			givenUp++
+		default:
+			kept++
+		}
+		if ruling.Refusal != "" || !slices.Equal(left, want) || len(routes)+len(memory) == 0 && ruling.Avoid != nil {
+			t.Fatalf("routes %v, memory %v, taken %v, %d wanted: %+v leaves %v, want %v", routes, memory, taken, wanted, ruling, left, want)
+		}
+		for _, piece := range ruling.Avoid {
+			if piece.Bits() < pool.Size && slices.ContainsFunc(slices.Concat(routes, taken), func(p netip.Prefix) bool { return p != piece && ranges.Covers(piece, p) }) {
+				t.Fatalf("%s has one of %v or %v inside", piece, routes, taken)
+			}
+		}
+	}
+	if min(refusals, kept, givenUp) < 20 {
+		t.Errorf("too few cases of a kind: %d refused, %d kept the hints, %d gave them up", refusals, kept, givenUp)
+	}
+}
+
+func TestSteeringGivesUpTheNeighbourhoodFirst(t *testing.T) {
+	f := newFixture(t, nil)
+	remembered := netip.MustParsePrefix("192.168.20.0/24")
+	f.hints[remembered] = state.Hint{Prefix: remembered, Kind: host.KindFlow, Seen: f.now}
+	f.expect("172.18.5.0/24", "172.18.5.0/24") // It has no bridge for the engine to see.
+	demand := api.Demand{Pools: []settings.Pool{{Base: netip.MustParsePrefix("172.18.0.0/15"), Size: 16}, {Base: netip.MustParsePrefix("192.168.0.0/16"), Size: 20}}}
+	for blocks, want := range map[int]string{1: "172.18.0.0/16 192.168.0.0/16", 2: "172.18.0.0/16 192.168.16.0/20", 17: "172.18.0.0/16"} {
+		demand.Blocks = blocks
+		avoid, _ := settings.ParseList(want)
+		if got := ranges.Of(f.vet(api.Vetting{Demand: &demand}).Avoid...).Prefixes(); !slices.Equal(got, avoid) {
+			t.Errorf("for %d blocks: got %v, want %v", blocks, got, avoid)
+		}
+	}
+}
