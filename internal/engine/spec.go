@@ -152,9 +152,9 @@ type Listing struct {
 	old   bool
 }
 
-// Resolve returns a request as this engine will take it. It fails if the configuration
-// network that the request names is not listed.
-func (l Listing) Resolve(s Spec) (_ Spec, ok bool) {
+// Resolve returns a request as this engine will take it, and whether that is sure to be all
+// of it. Docker 29 does not show the subnets of a configuration network.
+func (l Listing) Resolve(s Spec) (_ Spec, whole bool) {
 	if s.old = l.old; s.ConfigFrom.Network == "" {
 		return s, true
 	}
@@ -164,7 +164,7 @@ func (l Listing) Resolve(s Spec) (_ Spec, ok bool) {
 	}
 	config := l.Specs[i]
 	config.ID, config.Name, config.Driver, config.Scope, config.ConfigOnly = "", s.Name, s.Driver, s.Scope, false
-	return config, true
+	return config, l.old || len(config.IPAM.Config) > 0
 }
 
 // Has reports whether a network has this name.

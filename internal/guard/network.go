@@ -16,25 +16,26 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/engine"
 	"safe-ipam/internal/ranges"
+	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
 )
 
 // A create is judged before the engine acts, and what that did not cover is judged afterwards,
 // when the cure is to remove the network. So the first look may miss: an IPv6 subnet cannot be
-// steered, Docker 20.10 withholds a chunked body, and a crash loses what was under way.
+// steered, the engine does not show all of some requests, and a crash loses what was under way.
 
 // A clearance is what the first look has found to be safe.
 type clearance struct {
 	pins []netip.Prefix
-	// avoid is what the engine was steered around, or nil if it was not steered.
-	avoid *ranges.Set
-	// complete says that the look covered all that the request showed.
+	// left is where the built-in driver was left to choose, if it was steered.
+	left *ranges.Set
+	// complete says that the engine showed the whole request.
 	complete bool
 }
 
 func (c clearance) covers(subnet netip.Prefix) bool {
-	return slices.Contains(c.pins, subnet) || c.complete && c.avoid != nil && subnet.Addr().Is4() && !c.avoid.Overlaps(subnet)
+	return slices.Contains(c.pins, subnet) || c.complete && c.left != nil && c.left.Covers(subnet)
 }
 
 // asked returns the network that a call asks for, and whether that may need judging.
@@ -43,7 +44,7 @@ func (c call) asked() (_ engine.Spec, concerns bool) {
 	return spec, c.withheld() || ok && spec.IsForeignBridge()
 }
 
-// withheld reports whether the engine has kept the body to itself.
+// withheld reports whether the engine has kept the body to itself, as Docker 20.10 does a chunked one.
 func (c call) withheld() bool {
 	return len(c.RequestBody) == 0
 }
@@ -76,13 +77,14 @@ func (g *Guard) firstLook(ctx context.Context, t *ticket, spec engine.Spec, with
 	briefly, cancel := context.WithTimeout(ctx, enginePatience)
 	defer cancel()
 	listing, _ := g.cfg.Engine.Networks(briefly) // Without it, the host still shows most.
-	spec, resolved := listing.Resolve(spec)
+	spec, whole := listing.Resolve(spec)
+	whole = whole && !withheld
 	// Programs act on the engine's own words for a name that is taken, or a subnet.
-	if !resolved || listing.Has(spec.Name) {
+	if listing.Has(spec.Name) {
 		return api.Ruling{}, clearance{}, nil
 	}
 
-	footprint, cleared := spec.Footprint(), clearance{complete: !withheld}
+	footprint, cleared := spec.Footprint(), clearance{complete: whole}
 	var vetting api.Vetting
 	for _, s := range footprint.Subnets {
 		if cleared.pins = append(cleared.pins, s.Subnet); !hasAddress(spec.NamedBridge(), s) {
@@ -100,7 +102,7 @@ func (g *Guard) firstLook(ctx context.Context, t *ticket, spec engine.Spec, with
 	switch {
 	case err != nil:
 		return api.Ruling{}, clearance{}, err
-	case ruling.Refusal != "" && withheld, (ruling.Code == api.RouteShadowed || ruling.Code == api.SubnetTaken) && listing.Bridges(ruling.Subnet):
+	case ruling.Code == api.NoBlock && !whole, (ruling.Code == api.RouteShadowed || ruling.Code == api.SubnetTaken) && listing.Bridges(ruling.Subnet):
 		return api.Ruling{}, clearance{}, nil
 	case ruling.Refusal != "" || vetting.Demand == nil:
 		return ruling, cleared, nil
@@ -108,11 +110,23 @@ func (g *Guard) firstLook(ctx context.Context, t *ticket, spec engine.Spec, with
 	if err := g.creates.steer(t, ruling.Avoid); err != nil {
 		return api.Ruling{}, clearance{}, err
 	}
-	if cleared.avoid = ranges.Of(ruling.Avoid...); len(ruling.Avoid) > 0 {
+	if cleared.left = left(vetting.Demand.Pools, ruling.Avoid); len(ruling.Avoid) > 0 {
 		g.steered.Add(1)
 		g.logFor(spec).WithField("ranges", len(ruling.Avoid)).Info("steering Docker's choice of a subnet")
 	}
 	return ruling, cleared, nil
+}
+
+// left returns the pools less what is avoided. Unknown pools may be anywhere.
+func left(pools []settings.Pool, avoid []netip.Prefix) *ranges.Set {
+	set := ranges.Of(settings.Settings{Pools: pools}.Bases()...)
+	if len(pools) == 0 {
+		set.Add(netip.PrefixFrom(netip.IPv4Unspecified(), 0))
+	}
+	for _, p := range avoid {
+		set.Remove(p)
+	}
+	return set
 }
 
 // hasAddress reports whether a bridge that is there already has the very address that the
