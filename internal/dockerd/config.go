@@ -8,6 +8,7 @@ import (
 	"errors"
 	"io/fs"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 
@@ -29,7 +30,8 @@ type Config struct {
 
 // ReadConfig reads the file at path, or else the one that the flags name.
 func ReadConfig(flags Flags, path string) Config {
-	c := Config{Flags: flags, Path: cmp.Or(path, last(flags.Values(configFile)), DefaultConfigFile)}
+	c := Config{Flags: flags}
+	c.Path, _ = filepath.Abs(cmp.Or(path, last(flags.Values(configFile)), DefaultConfigFile))
 	if c.File, c.FileErr = daemonjson.Read(c.Path); errors.Is(c.FileErr, fs.ErrNotExist) {
 		c.FileErr = nil
 	}
@@ -98,7 +100,7 @@ func (c Config) Unloadable(managed []engine.Plugin) []string {
 		if i := slices.IndexFunc(managed, func(p engine.Plugin) bool { return p.AnswersTo(name) }); i >= 0 {
 			return managed[i].Enabled && managed[i].Authorizes
 		}
-		return isRegistered(name)
+		return !strings.Contains(name, ":") && isRegistered(name)
 	})
 }
 

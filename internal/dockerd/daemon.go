@@ -63,7 +63,7 @@ func Find(s Search) (Daemon, error) {
 }
 
 // running returns the processes that are dockerd and are named by their own pid files, which
-// those in containers are not.
+// a child that is between fork and exec is not.
 func running(s Search) (all []Daemon) {
 	for _, pid := range pids() {
 		if d, pidfile := describe(pid, s); pidIn(pidfile) == pid {
@@ -94,11 +94,19 @@ func pidIn(path string) int {
 	return pid
 }
 
-// commandLine returns that of a process, if it is a dockerd.
+// commandLine returns that of a process, if it is root's dockerd and in no container. Anyone can
+// give a process that name, and root is about to edit the file that it names, or run its program.
 func commandLine(pid int) []string {
-	line, _ := os.ReadFile(fmt.Sprintf("/proc/%d/cmdline", pid))
+	dir := fmt.Sprintf("/proc/%d/", pid)
+	line, _ := os.ReadFile(dir + "cmdline")
 	args := strings.Split(strings.TrimSuffix(string(line), "\x00"), "\x00")
-	if !strings.HasPrefix(filepath.Base(args[0]), "dockerd") {
+	isDockerd := func(path string) bool { return strings.HasPrefix(filepath.Base(path), "dockerd") }
+	if !isDockerd(args[0]) {
+		return nil
+	}
+	status, _ := os.ReadFile(dir + "status")
+	program, err := os.Readlink(dir + "exe") // Only root can.
+	if !strings.Contains(string(status), "\nUid:\t0\t0\t") || !strings.Contains(string(status), fmt.Sprintf("\nNSpid:\t%d\n", pid)) || err == nil && !isDockerd(program) {
 		return nil
 	}
 	return args

@@ -266,7 +266,7 @@ func withoutProcess(ctx context.Context, d dockerd.Daemon, direct *engine.Direct
 		return nil // A call would have systemd start it.
 	}
 	if p := direct.Probe(ctx); p.Passage == engine.Guarded || p.Passage == engine.Blocked {
-		return errors.New("the engine still has the guard, and its dockerd is not found; run this on the engine's host, or name its pid file with --pidfile")
+		return errors.New("the engine still has the guard, and its dockerd is not found; run this on the engine's host, name its pid file with --pidfile, or send it SIGHUP yourself")
 	}
 	return nil
 }

@@ -96,6 +96,7 @@ func hiddenLAN(t lab.T) {
 	s.typed(create, true)
 	connection(false)
 	s.typed("docker network rm app", true)
+	lab.Await(t, "the connection to recover", func() bool { return lab.Echoes(conn) })
 
 	fmt.Println("\n6. The same network, with the guard on. dockerd is not restarted.")
 	s.typed("safe-ipam guard on", true)

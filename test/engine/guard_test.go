@@ -134,6 +134,7 @@ func TestGuardSteersAroundTheHiddenLAN(t *testing.T) {
 		mustBringUp(t, c, "")
 		lab.Equal(t, "the LAN after "+name+" without the guard", lab.Echoes(conn), false)
 		c.down()
+		conn = d.Dial(lanPeer)
 	}
 	lab.Await(t, "the metric to follow", func() bool { return strings.Contains(d.CLI("metrics").Stdout, "safe_ipam_guard_active 0") })
 }

@@ -134,6 +134,30 @@ func TestGuardOffWithTheAgentGone(t *testing.T) {
 	d.StartDaemon()
 }
 
+func TestGuardAfterAPowerCut(t *testing.T) {
+	t.Parallel()
+	h := lab.NewHost(t)
+	d := h.StartBareDocker("--config-file", lab.WriteFile(t, filepath.Join(h.Dir, "daemon.json"), "{}"))
+	d.Guard()
+	h.Reboot()
+	h.Connect()
+	d.StartDaemon()
+	d.TryDocker("network create --subnet 192.168.0.0/16 bad").Expect(t, 1, denied)
+}
+
+func TestAUsersProcessIsNotTakenForDockerd(t *testing.T) {
+	t.Parallel()
+	h := lab.NewHost(t)
+	const content = `{"authorization-plugins": ["safe-ipam-agent:v1"]}`
+	file, pidfile := lab.WriteFile(t, filepath.Join(h.Dir, "file.json"), content), lab.WriteFile(t, filepath.Join(h.Dir, "pid"), "")
+	lab.Must(t, os.Chmod(pidfile, 0o666))
+	cmd := h.Command(lab.CopyFile(t, "/bin/sh", filepath.Join(h.Dir, "dockerd")), "-c", `echo $$ >pid; echo ready; sleep 600; :`, "--pidfile="+pidfile, "--config-file="+file)
+	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
+	h.Start(cmd).AwaitLog("ready")
+	h.CLI("guard", "off").Expect(t, 0, "dockerd is not running")
+	lab.Equal(t, "the file that it names", h.Run("cat", file), content)
+}
+
 func TestGuardAsAFlag(t *testing.T) {
 	t.Parallel()
 	h := lab.NewHost(t)
@@ -212,10 +236,12 @@ func TestTheRestOfDockerIsUnaffected(t *testing.T) {
 			d := h.StartDocker(liveRestore, h.StartContainerd())
 			d.Guard()
 			d.Container("web", "--restart always")
-			d.Restart(syscall.SIGTERM)
-			d.TryDocker("network create --subnet 192.168.0.0/16 bad").Expect(t, 1, denied)
-			d.CLI("guard", "status").Expect(t, 0)
-			lab.Equal(t, "the container after a restart", d.Docker("inspect --format {{.State.Running}} web"), "true")
+			for _, sig := range []syscall.Signal{syscall.SIGTERM, syscall.SIGKILL} {
+				d.Restart(sig)
+				d.TryDocker("network create --subnet 192.168.0.0/16 bad").Expect(t, 1, denied)
+				d.CLI("guard", "status").Expect(t, 0)
+				lab.Await(t, "the container to run", func() bool { return d.TryDocker("exec web true").Status == 0 })
+			}
 
 			events := d.Start(d.Command("docker", "events", "--since", "0"))
 			d.Docker("run --detach --interactive --name talk", lab.Image, "sh", "-c", `echo first; read word; echo "got $word"; read word`)

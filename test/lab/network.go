@@ -1,7 +1,9 @@
 package lab
 
 import (
+	"bufio"
 	"context"
+	"crypto/rand"
 	"fmt"
 	"io"
 	"net"
@@ -138,10 +140,14 @@ func abort(conn net.Conn) {
 // Echoes reports whether a connection to an echo server still works.
 func Echoes(conn net.Conn) bool {
 	_ = conn.SetDeadline(time.Now().Add(3 * time.Second))
-	b := []byte{'?'}
-	_, _ = conn.Write(b)
-	_, err := conn.Read(b)
-	return err == nil
+	word := rand.Text() // The echo of an earlier try may still come.
+	_, err := io.WriteString(conn, word+"\n")
+	for lines := bufio.NewScanner(conn); err == nil && lines.Scan(); {
+		if lines.Text() == word {
+			return true
+		}
+	}
+	return false
 }
 
 // Pings reports whether the host reaches an address in the lab.
