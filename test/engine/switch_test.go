@@ -24,6 +24,11 @@ func setDaemonJSON(h *lab.Host, content string) {
 	lab.WriteFile(h.T, h.Path(lab.DaemonJSON), content)
 }
 
+// agentBinary returns the path of the program that the managed agent runs.
+func agentBinary(d *lab.Docker) string {
+	return filepath.Join(d.DataRoot(), "plugins", d.Docker("plugin inspect --format {{.ID}}", lab.AgentName), "rootfs", "safe-ipam")
+}
+
 // pasteFix runs what doctor prints for a code.
 func pasteFix(d *lab.Docker, code api.Code, says string) {
 	d.T.Helper()
@@ -118,8 +123,8 @@ func TestGuardOffWithTheAgentGone(t *testing.T) {
 	d.CLI("guard", "on").Expect(t, 0)
 
 	// Deleted under a running daemon, it cannot be started again.
-	dir, agent := filepath.Join(d.DataRoot(), "plugins", d.Docker("plugin inspect --format {{.ID}}", lab.AgentName)), d.Managed(lab.AgentName)
-	lab.Must(t, os.Remove(filepath.Join(dir, "rootfs", "safe-ipam")))
+	agent := d.Managed(lab.AgentName)
+	lab.Must(t, os.Remove(agentBinary(d)))
 	agent.Signal(syscall.SIGKILL)
 	d.IP("route add 10.9.0.0/16 tos 0xe0 dev lo scope link proto 213")
 	d.CLI("guard", "off", "--pidfile", "/run/docker.pid").Expect(t, 0, "The guard is off")
@@ -221,6 +226,9 @@ func TestGuardKilledAtEachStep(t *testing.T) {
 				d.Exec(cmd).Expect(t, 0)
 				lab.Equal(t, "the guard is on", d.CLI("guard", "status").Status == 0, name != "off")
 				lab.Contains(t, daemonJSON(d), `{"authorization-plugins":["other"`, `"bridge":"none"`)
+				if name == "upgrade" {
+					d.Run("cmp", agentBinary(d), variant(d, step))
+				}
 			}
 			lab.Equal(t, "it was killed twice or more", step > 3, true)
 		})
