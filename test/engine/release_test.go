@@ -96,7 +96,7 @@ func TestRelease(t *testing.T) {
 	d.Run("dpkg", "--install", filepath.Join(clone, "dist", "safe-ipam_1.2.3_"+arch+".deb"))
 	lab.Contains(t, d.Run("cat", "/run/calls"), "daemon-reload\ntry-restart safe-ipam.service safe-ipam-agent.service")
 	lab.Equal(t, "enabled units", d.Run("find", "/etc/systemd/system", "-name", "safe-ipam*"), "/etc/systemd/system/docker.service.wants/safe-ipam-agent.service")
-	d.Run("safe-ipam", "guard", "on")
+	d.CLI("guard", "on").Expect(t, 0, "systemctl enable safe-ipam-agent")
 	d.Run("dpkg", "--purge", "safe-ipam")
 	lab.Equal(t, "daemon.json without the package", daemonJSON(d), "{}")
 	lab.Contains(t, d.Run("cat", "/run/calls"), "stop safe-ipam-agent.service safe-ipam.service")
