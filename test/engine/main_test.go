@@ -62,8 +62,13 @@ func given(d *lab.Docker) string {
 	return strings.Join(subnets, " ")
 }
 
+// pluginDir returns where the engine keeps a managed plugin.
+func pluginDir(d *lab.Docker, name string) string {
+	return filepath.Join(d.DataRoot(), "plugins", d.Docker("plugin inspect --format {{.ID}}", name))
+}
+
 func stateDir(d *lab.Docker) string {
-	return filepath.Join(d.DataRoot(), "plugins", d.Docker("plugin inspect --format {{.ID}}", lab.PluginName), "propagated-mount")
+	return filepath.Join(pluginDir(d, lab.PluginName), "propagated-mount")
 }
 
 // checkout copies the working tree, as a user would have it after a clone.

@@ -26,7 +26,7 @@ func setDaemonJSON(h *lab.Host, content string) {
 
 // agentBinary returns the path of the program that the managed agent runs.
 func agentBinary(d *lab.Docker) string {
-	return filepath.Join(d.DataRoot(), "plugins", d.Docker("plugin inspect --format {{.ID}}", lab.AgentName), "rootfs", "safe-ipam")
+	return filepath.Join(pluginDir(d, lab.AgentName), "rootfs", "safe-ipam")
 }
 
 // pasteFix runs what doctor prints for a code.
