@@ -66,15 +66,16 @@ func TestRecipes(t *testing.T) {
 	recipe := func(heading string) string { return snippet(t, "docs/recipes.md", heading, "sh") }
 
 	lab.WriteFile(t, filepath.Join(d.Dir, "compose.yaml"), snippet(t, "docs/recipes.md", "Compose", "yaml"))
-	keyed := d.Network("shop", "--ipam-opt key=shop").String()
+	lab.Equal(t, "the key's subnet", d.Network("shop", "--ipam-opt key=shop").String(), "10.72.0.0/24")
 	d.Docker("network rm shop")
 	for version, command := range d.Composes() {
 		compose := strings.Join(command, " ")
 		typed(d, strings.ReplaceAll(recipe("Compose"), "docker compose", compose))
-		lab.Contains(t, given(d), "10.72.")
-		if !strings.HasPrefix(version, "2.") { // That drops the key.
-			lab.Equal(t, "subnet under "+compose, given(d), keyed)
+		want := "10.72.0.0/24"
+		if strings.HasPrefix(version, "2.") { // That drops the key.
+			want = "10.72.1.0/24"
 		}
+		lab.Equal(t, "subnet under "+compose, given(d), want)
 		typed(d, compose+" -f compose.yaml down -t 0")
 	}
 
