@@ -124,7 +124,7 @@ func (in *installer) guardOn(ctx context.Context, d dockerd.Daemon) (Guard, erro
 		return g, unpause(d)
 	}
 	if err == nil {
-		err = fmt.Errorf("the guard does not answer: %w", p.Err)
+		err = fmt.Errorf("the guard does not answer, and its agent may need a restart: %w", p.Err)
 	}
 	return Guard{}, putBack(ctx, d, err)
 }
