@@ -6,8 +6,10 @@ import (
 	"context"
 	"crypto/rand"
 	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
+	"regexp"
 	"slices"
 	"strings"
 	"time"
@@ -122,11 +124,21 @@ func (s PluginSpec) archive() (*bytes.Buffer, error) {
 	return &archive, w.Close()
 }
 
+// ErrStuck is what the engine makes of a plugin if it has once stopped while enabling it.
+// containerd still has the plugin's id, so only a new plugin can be enabled.
+var ErrStuck = errors.New("containerd has its id already in use")
+
+// stuckWords are for what is left: a container, a task, or a shim's directory.
+var stuckWords = regexp.MustCompile(`id already in use|task \w+: already exists|start shim: mkdir \S+: file exists`)
+
 // Enable starts a plugin. This and the next two go by its id, so that they cannot hit
 // another that has taken its name.
 func (e *Engine) Enable(ctx context.Context, p Plugin) error {
 	const asTheDockerCommand = 30 // seconds for each of the engine's calls to the plugin
 	_, err := e.api.PluginEnable(ctx, p.ID, client.PluginEnableOptions{Timeout: asTheDockerCommand})
+	if err != nil && stuckWords.MatchString(err.Error()) {
+		err = ErrStuck
+	}
 	return doing("enabling", p.Name, err)
 }
 

@@ -40,9 +40,11 @@ func (in *installer) converge(ctx context.Context, p part, renew bool) (action A
 	action = Unchanged
 	for try := 1; ; try++ {
 		err = in.advance(ctx, p, renew && action != Replaced, &action)
-		if err == nil || try == 3 || errors.As(err, new(permanent)) {
+		stuck := errors.Is(err, engine.ErrStuck)
+		if err == nil || try == 3 || errors.As(err, new(permanent)) && !stuck {
 			return action, err
 		}
+		renew = renew || stuck
 		time.Sleep(time.Second)
 	}
 }

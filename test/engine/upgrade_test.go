@@ -120,6 +120,33 @@ func TestInstallKilledAtEachStep(t *testing.T) {
 	}
 }
 
+// A daemon that stops while it enables a plugin leaves a container of that id in containerd.
+func TestInstallAfterAnInterruptedEnable(t *testing.T) {
+	t.Parallel()
+	h := lab.NewHost(t)
+	h.Connect()
+	containerd := h.StartContainerd()
+	d := h.StartDocker(containerd)
+	d.InstallBoth("--exclude", "10.72.0.0/24", "--metrics", "127.0.0.1:9477")
+	d.Network("first", "")
+	keyed := d.Network("keyed", "--ipam-opt key=db")
+	d.Docker("network rm keyed first")
+	settings, things := sources(d), inventory(d)
+	for _, name := range []string{lab.AgentName, lab.PluginName} {
+		d.Docker("plugin disable --force", name)
+		dir := pluginDir(d, name)
+		lab.Await(t, "the id to be free", func() bool {
+			return d.Try("ctr", "--address", strings.TrimPrefix(containerd, "--containerd="), "--namespace", "plugins.moby",
+				"containers", "create", "--rootfs", filepath.Join(dir, "rootfs"), filepath.Base(dir)).Status == 0
+		})
+	}
+
+	lab.Equal(t, "the agent's problem", installed(d).Agent.Problem, "")
+	lab.Equal(t, "settings", sources(d), settings)
+	lab.Equal(t, "on the engine", inventory(d), things)
+	lab.Equal(t, "the key's block", d.Network("keyed", "--ipam-opt key=db"), keyed)
+}
+
 func TestInstallChangesOnlyWhatDiffers(t *testing.T) {
 	d, _ := bareDocker(t)
 	d.Exec(d.Installer("--exclude", "10.20.0.0/33")).Expect(t, 2, "bad setting EXCLUDE")
