@@ -159,7 +159,7 @@ func (a *Allocator) Pick(pick api.PickRequest, snap *host.Snapshot) api.Verdict 
 
 // Check decides on a request as RequestPool does, and reserves nothing.
 func (a *Allocator) Check(req Request, snap *host.Snapshot) api.Verdict {
-	grant, err := a.decider(snap).decide(req)
+	grant, err := a.decider(snap.With(req.seen)).decide(req)
 	if err == nil {
 		has := func(code api.Code) bool {
 			return slices.ContainsFunc(grant.conflicts, func(c Conflict) bool { return c.Code == code })

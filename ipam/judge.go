@@ -147,9 +147,10 @@ func (n Network) judge(subnet netip.Prefix, v View) (conflicts []Conflict) {
 			found(api.PolicyCapture, c.By, LiftUnneeded)
 		}
 	}
-	// What the host has now has been judged as it is.
+	// What the host has now has been judged as it is. An empty bridge with a name of its own
+	// looks like any interface, and so is remembered.
 	remembered := slices.DeleteFunc(slices.Clone(v.Hints), func(h state.Hint) bool {
-		return !h.Prefix.Overlaps(subnet) || slices.ContainsFunc(overlapping, func(o host.Obstacle) bool {
+		return !h.Prefix.Overlaps(subnet) || h.Link != "" && slices.Contains(n.Bridges, h.Link) || slices.ContainsFunc(overlapping, func(o host.Obstacle) bool {
 			return o.Prefix == h.Prefix && (!o.Container || o.Kind == host.KindResolver)
 		})
 	})

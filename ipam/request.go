@@ -9,6 +9,7 @@ import (
 	"strings"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/host"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/state"
 	"safe-ipam/internal/text"
@@ -25,8 +26,9 @@ type Request struct {
 	bits    int // zero for each pool's own size
 	prefer  netip.Prefix
 	key     string
-	avoid   []netip.Prefix // only pick has these
-	network Network        // all but its subnets
+	avoid   []netip.Prefix  // only pick has these
+	seen    []host.Obstacle // only check has these
+	network Network         // all but its subnets
 }
 
 // The options that bear on the judgement.
@@ -75,6 +77,7 @@ func ParseRequest(subnet, addrRange string, v6 bool, options map[string]string) 
 func ParsePin(pin api.Pin) (Request, error) {
 	req, err := ParseRequest(pin.Subnet, pin.Range, false, pin.Options)
 	req.network.Current, req.network.Bridges, req.network.Fixed = pin.Replaces, pin.Bridges, pin.Fixed
+	req.seen = pin.Seen
 	return req, err
 }
 

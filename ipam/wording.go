@@ -71,7 +71,8 @@ func (r *refusal) line(cause, advice string) string {
 		line += "; " + advice
 	}
 	if r.mayBeLAN {
-		line += "; a macvlan or ipvlan network on this subnet needs the IPAM option network-driver=macvlan or ipvlan"
+		line += "; a macvlan or ipvlan network on this subnet needs the IPAM option network-driver=macvlan or ipvlan, " +
+			"or else no IPAM driver, as with Compose 2.0 to 5.5.0, which drops options"
 	}
 	return line
 }

@@ -20,13 +20,23 @@ import (
 // It makes the older request, which lists both families in one walk of the
 // kernel's table. That walk is the largest cost of reading a small host.
 func Sockets() ([]host.Socket, error) {
+	const established = 1 << 1
+	return sockets(established)
+}
+
+// HalfOpen lists the TCP connections that the host has answered, and heard no more of.
+func HalfOpen() ([]host.Socket, error) {
+	const synReceived = 1 << 3
+	return sockets(synReceived)
+}
+
+func sockets(states uint32) ([]host.Socket, error) {
 	const (
 		getSockets           = 18     // TCPDIAG_GETSOCK
 		requestLen, replyLen = 60, 72 // struct inet_diag_req and inet_diag_msg
-		established          = 1 << 1
 	)
 	sockets, request := []host.Socket{}, make([]byte, requestLen)
-	binary.NativeEndian.PutUint32(request[52:], established)
+	binary.NativeEndian.PutUint32(request[52:], states)
 	err := dump(unix.NETLINK_SOCK_DIAG, getSockets, request, replyLen, func(msg []byte) {
 		size := unspecified(msg[0]).BitLen() / 8
 		sockets = append(sockets, host.Socket{
@@ -62,6 +72,8 @@ func Flows(yield func(host.Flow)) error {
 				flow.ReplySrc, flow.ReplyDst, _ = parseTuple(value)
 			case kind == nl.CTA_STATUS && len(value) == 4:
 				status = binary.BigEndian.Uint32(value)
+			case kind == nl.CTA_PROTOINFO:
+				flow.Opening = isOpening(value)
 			case kind == nl.CTA_ID:
 				flow.ID = uint32Of(value)
 			}
@@ -76,6 +88,17 @@ func Flows(yield func(host.Flow)) error {
 		return nil // Flows always change, and a sample need not be exact.
 	}
 	return err
+}
+
+func isOpening(protocolInfo []byte) bool {
+	for protocol, b := range attributes(protocolInfo) {
+		for kind, state := range attributes(b) {
+			if protocol == nl.CTA_PROTOINFO_TCP && kind == nl.CTA_PROTOINFO_TCP_STATE && len(state) > 0 {
+				return state[0] == nl.TCP_CONNTRACK_SYN_SENT || state[0] == nl.TCP_CONNTRACK_SYN_RECV
+			}
+		}
+	}
+	return false
 }
 
 func parseTuple(b []byte) (src, dst netip.Addr, protocol byte) {

@@ -81,3 +81,12 @@ func linkAddress(link int, addr netip.Addr, subnet netip.Prefix) host.LinkAddres
 	}
 	return host.LinkAddress{Link: link, Addr: addr, Subnet: subnet.Masked()}
 }
+
+// Neighbours lists the addresses that the host has looked for on its links.
+func Neighbours() (found []host.Neighbour, _ error) {
+	list, err := retry(func() ([]netlink.Neigh, error) { return netlink.NeighList(0, netlink.FAMILY_ALL) })
+	for _, n := range list {
+		found = append(found, host.Neighbour{Addr: addrOf(n.IP).Unmap(), Link: n.LinkIndex, Answered: n.State&(netlink.NUD_INCOMPLETE|netlink.NUD_FAILED) == 0})
+	}
+	return found, err
+}

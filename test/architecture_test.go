@@ -83,7 +83,7 @@ func TestLayers(t *testing.T) {
 		"cmd/safe-ipam",
 		"internal/agent",
 		"plugin internal/guard internal/doctor internal/compose internal/install internal/metrics internal/wrap",
-		"internal/service internal/repair internal/dockerd internal/steer",
+		"internal/service internal/repair internal/move internal/dockerd internal/steer",
 		"routes routes/guest ipam internal/store internal/control internal/engine internal/daemonjson",
 		"internal/api",
 		"internal/state",

@@ -11,7 +11,6 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/compose"
-	"safe-ipam/internal/engine"
 	"safe-ipam/internal/settings"
 	"safe-ipam/ipam"
 )
@@ -23,52 +22,63 @@ func (c *cli) checkCommand() *cobra.Command {
 		strict  bool
 	)
 	cmd := &cobra.Command{
-		Use:   "check {SUBNET... | -f FILE...}",
+		Use:   "check [SUBNET... | -f FILE...]",
 		Short: "Judge subnets or a Compose file before they are deployed",
-		Long: `Judge subnets, or the networks of a Compose file whichever driver they name, as
-the plugin would. It reserves nothing, and exits with 1 if any is refused.`,
+		Long: `Judge subnets, or the networks of a Compose project whichever driver they name, as
+the plugin would. With no argument it finds the project as Compose does. It
+reserves nothing, and exits with 1 if any is refused.`,
 		Example: `  safe-ipam check 172.30.0.0/16
   safe-ipam check --strict -f compose.yaml -f compose.prod.yaml`,
 		Args: func(_ *cobra.Command, subnets []string) error {
-			if (len(subnets) > 0) == (len(opts.Files) > 0) {
+			switch {
+			case len(subnets) > 0 && len(opts.Files) > 0:
 				return errors.New("give either subnets or -f FILE")
+			case len(subnets) == 0 && len(options) > 0:
+				return errors.New("--ipam-opt is for subnets; a Compose file has its own options")
 			}
 			return nil
 		},
 		RunE: func(cmd *cobra.Command, subnets []string) error {
 			var project *compose.Project
-			var existing []engine.Network
 			var err error
 			if len(subnets) > 0 {
 				project, err = subnetProject(subnets, options)
-			} else if project, err = c.loadProject(cmd.Context(), opts); err == nil {
-				existing = c.existingNetworks(cmd.Context(), "a project that is already up may seem to collide with itself")
+			} else {
+				project, err = c.loadProject(cmd.Context(), opts)
 			}
 			if err != nil {
 				return err
 			}
-			advisor, reached, err := c.advisor(cmd)
-			if err != nil {
-				return err
-			}
-			result, err := compose.Check(project, existing, advisor, reached)
-			if err != nil {
-				return err
-			}
-			c.noteSkipped(result.Skipped)
-			failed := api.AnyOf(result.Findings, api.Error) || strict && len(result.Findings) > 0
-			return report(c, result, !failed, func() { c.printCheck(result) })
+			return c.check(cmd, project, strict)
 		},
 	}
 	cmd.Flags().StringArrayVarP(&opts.Files, "file", "f", nil, "a Compose file, or - for standard input; may be repeated")
 	cmd.Flags().StringArrayVar(&opts.EnvFiles, "env-file", nil, "a file of variables, in place of .env")
 	cmd.Flags().StringVarP(&opts.ProjectName, "project-name", "p", "", "the Compose project's name")
 	cmd.Flags().StringArrayVar(&options, "ipam-opt", nil, "an option for the subnets, such as network-driver=macvlan")
-	cmd.Flags().BoolVar(&strict, "strict", false, "fail on warnings too")
+	cmd.Flags().BoolVar(&strict, "strict", false, "fail on warnings too, and if the plugin's settings or the engine's host cannot be seen")
 	cmd.MarkFlagsMutuallyExclusive("file", "ipam-opt")
 	c.addJSONFlag(cmd)
 	addSettingFlags(cmd, settings.Names())
 	return cmd
+}
+
+func (c *cli) check(cmd *cobra.Command, project *compose.Project, strict bool) error {
+	site, err := c.survey(cmd, strict || project.Name != "")
+	if err != nil {
+		return err
+	}
+	result, err := compose.Check(project, site.Site)
+	if err != nil {
+		return err
+	}
+	result.Skipped = append(result.Skipped, site.blind...)
+	c.noteSkipped(result.Skipped)
+	failed := api.AnyOf(result.Findings, api.Error) || strict && api.AnyOf(result.Findings, api.Warning)
+	if err = report(c, result, !failed, func() { c.printCheck(result) }); err == nil && strict && len(site.blind) > 0 {
+		return exit(exitTrouble)
+	}
+	return err
 }
 
 // subnetProject makes a mistyped argument bad usage, and not a refusal.
@@ -119,6 +129,6 @@ func (c *cli) printCheck(result compose.Report) {
 	}
 	c.printFindings(result.Findings)
 	if len(result.Subnets)+len(result.Findings) == 0 {
-		c.printf("ok: no subnet is pinned, and no network is left to Docker's own choice")
+		c.printf("ok: no subnet is pinned, and no network is left unprotected")
 	}
 }

@@ -54,11 +54,14 @@ routing or the firewall stops it. It needs root, but no image.`,
 				if result.Probe != "" {
 					c.printf("ok: %s", result.Probe)
 				}
-				if healthy && result.Complete {
-					c.printf("ok: no problem with %s", text.Count(result.Networks, "network"))
+				switch networks := text.Count(result.Networks, "network"); {
+				case healthy && result.Complete:
+					c.printf("ok: no problem with %s", networks)
+				case healthy && !result.Inconclusive:
+					c.printf("ok: no problem with %s, in what could be examined", networks)
 				}
 			})
-			if err == nil && !result.Complete {
+			if err == nil && result.Inconclusive {
 				return exit(exitTrouble)
 			}
 			return err

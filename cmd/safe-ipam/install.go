@@ -2,7 +2,6 @@ package main
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"os"
 	"regexp"
@@ -51,8 +50,10 @@ The agent is granted the Engine API, which is as good as root. The driver is not
 			if err := c.addMakeVariables(opts.Settings, fromMake); err != nil {
 				return err
 			}
-			if noAgent && opts.Settings[settings.Metrics] != "" {
-				return errors.New("it is the agent that serves METRICS, so leave out either that or --no-agent")
+			for _, name := range settings.AgentNames() {
+				if noAgent && opts.Settings[name] != "" {
+					return fmt.Errorf("it is the agent that serves %s, so leave out either that or --no-agent", name)
+				}
 			}
 			result, err := install.Install(ctx, opts)
 			if err != nil {

@@ -91,7 +91,7 @@ Exit status: 0 fine, 1 a refusal or a finding, 2 bad usage or could not tell.`,
 	root.PersistentFlags().StringVar(&c.socket, "socket", plugin.DefaultSocket, "the plugin's socket")
 	root.AddCommand(c.installCommand(), c.uninstallCommand(), c.setCommand(), c.guardCommand(), c.wrapCommand(), c.serveCommand(), c.agentCommand(),
 		c.metricsCommand(), c.pickCommand(), c.checkCommand(), c.statusCommand(), c.doctorCommand(),
-		c.daemonConfigCommand(), c.repairCommand(), c.versionCommand())
+		c.moveCommand(), c.daemonConfigCommand(), c.repairCommand(), c.versionCommand())
 	root.PersistentPreRun = func(*cobra.Command, []string) { c.started = true }
 	return root
 }

@@ -1,6 +1,7 @@
 // Package agent looks after a driver from beside it, with the Engine API that the
 // driver never gets. It heals leaks, reports findings, serves metrics, lets in the
-// engine's users, and hosts the guard. It keeps no state that matters, and until the
+// engine's users, moves networks if asked to, and hosts the guard.
+// It keeps no state that matters, and until the
 // guard is turned on nothing waits for it.
 package agent
 
@@ -49,6 +50,7 @@ type agent struct {
 	door     *door
 	guard    *guard.Guard // nil if another process has its socket
 	notes    notes
+	moving   *autoMover
 
 	session atomic.Pointer[session] // nil while the engine cannot be reached
 	audit   atomic.Pointer[metrics.Audit]
@@ -61,7 +63,7 @@ type agent struct {
 
 // Run does the agent's work until ctx ends. It outlasts the engine and the driver.
 func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
-	a := &agent{Config: cfg, log: log, driver: control.New(cfg.Socket), healing: job.New(time.Second/2, 20)}
+	a := &agent{Config: cfg, log: log, driver: control.New(cfg.Socket), healing: job.New(time.Second/2, 20), moving: newAutoMover(log)}
 	a.audit.Store(&metrics.Audit{})
 	a.watcher = doctor.NewWatcher(a.logEvent, func(err error) { log.Warnf("the findings may be out of date: %v", err) })
 
@@ -109,6 +111,7 @@ func (a *agent) attend(ctx context.Context, docker *engine.Engine) {
 	wg.Go(func() {
 		a.healing.Run(ctx, job.Retrying(a.healing, func(err error) { a.log.Warnf("nothing is healed for now: %v", err) }, s.heal))
 	})
+	wg.Go(func() { a.moving.run(ctx, docker, a.driver, s.diagnose) })
 	wg.Go(func() { a.watcher.Run(ctx, s.examine, s.audited) })
 	wg.Wait()
 }
@@ -162,6 +165,7 @@ func (a *agent) follow(ctx context.Context) {
 		}
 		if last, obeyed = pulse, (api.Mark{}); err == nil && req.Agent != nil {
 			address, obeyed = pulse.Settings[settings.Metrics], pulse.Mark
+			a.moving.obey(pulse.Settings[settings.AutoMove])
 			a.log.SetLevel(settings.Parse(settings.Raw{settings.LogLevel: pulse.Settings[settings.LogLevel]}).LogLevel)
 		}
 		a.exporter.listen(address)

@@ -16,13 +16,18 @@ import (
 	"safe-ipam/internal/metrics"
 )
 
-// examine is doctor's audit, but for leaks: those are healed, not reported.
+// diagnose is doctor's audit, but for leaks: those are healed, not reported.
+func (s *session) diagnose(ctx context.Context) (doctor.Report, error) {
+	return doctor.Run(ctx, doctor.Options{Socket: s.Socket, Docker: s.docker, Sampled: true, Leaks: func(context.Context) ([]api.Step, error) {
+		left := s.left.Load()
+		return left.doubled, left.otherEngine
+	}})
+}
+
+// examine is the watcher's audit, which also shows whether the guard is in force.
 func (s *session) examine(ctx context.Context) (report doctor.Report, err error) {
 	audit := func() error {
-		report, err = doctor.Run(ctx, doctor.Options{Socket: s.Socket, Docker: s.docker, Sampled: true, Leaks: func(context.Context) ([]api.Step, error) {
-			left := s.left.Load()
-			return left.doubled, left.otherEngine
-		}})
+		report, err = s.diagnose(ctx)
 		return err
 	}
 	if s.guard == nil {
@@ -46,6 +51,7 @@ func (a *agent) noteGuard(active bool) {
 // audited keeps a report for the metrics, and tells the driver of the other drivers' networks.
 func (s *session) audited(report doctor.Report) {
 	s.audit.Store(&metrics.Audit{Time: time.Now(), Findings: report.Findings, Subnets: engine.PluginSubnets(report.Seen)})
+	s.moving.notice(report)
 	var foreign []api.ForeignSubnet
 	for _, n := range report.Seen {
 		for _, subnet := range n.Subnets {

@@ -58,6 +58,10 @@ type Pin struct {
 	Replaces []netip.Prefix `json:"replaces,omitempty"`
 	Bridges  []string       `json:"bridges,omitempty"`
 	Fixed    []netip.Addr   `json:"fixed,omitzero"`
+	// Seen holds obstacles that the asker sees, and the plugin may not. Planned holds the addresses
+	// that the network's containers will ask for, which are none of those.
+	Seen    []host.Obstacle `json:"seen,omitempty"`
+	Planned []netip.Addr    `json:"-"`
 }
 
 // A Verdict is a decision on a subnet.

@@ -10,10 +10,12 @@ type Code string
 
 // The codes. docs/commands.md and docs/choosing.md explain them.
 const (
-	PinRefused  Code = "pin-refused"
-	PinsOverlap Code = "pins-overlap"
-	PinRisky    Code = "pin-risky"
-	Unprotected Code = "unprotected"
+	PinRefused     Code = "pin-refused"
+	PinsOverlap    Code = "pins-overlap"
+	PinRisky       Code = "pin-risky"
+	PinInvalid     Code = "pin-invalid"
+	Unprotected    Code = "unprotected"
+	OptionsDropped Code = "options-dropped"
 
 	GatewaySwallowed Code = "gateway-swallowed"
 	RouteShadowed    Code = "route-shadowed"
@@ -42,6 +44,7 @@ const (
 	OtherEngine    Code = "other-engine"
 	PoolNearlyFull Code = "pool-nearly-full"
 	HostHidden     Code = "host-hidden"
+	MoveUnfinished Code = "move-unfinished"
 
 	GuardInactive   Code = "guard-inactive"
 	BadDaemonConfig Code = "bad-daemon-config"
@@ -50,6 +53,11 @@ const (
 	ProbeLink     Code = "probe-link"
 	ProbeFirewall Code = "probe-firewall"
 )
+
+// IsCollision reports whether another subnet is the cure for such a finding.
+func (c Code) IsCollision() bool {
+	return slices.Contains([]Code{GatewaySwallowed, RouteShadowed, ResolverShadowed, ExcludeShadowed, PeerShadowed, HintShadowed, SubnetUnusable}, c)
+}
 
 // A Severity says how much a finding matters.
 type Severity string
@@ -71,6 +79,10 @@ type Finding struct {
 	Message  string       `json:"message"`
 	// Fix holds lines of shell, or of a Compose file.
 	Fix []string `json:"fix,omitempty"`
+	// Unproven says that forged packets could have made the evidence. Only a person acts on it.
+	Unproven bool `json:"unproven,omitempty"`
+	// Futile says that the collision is likely to follow the network to any subnet.
+	Futile bool `json:"-"`
 }
 
 // AnyOf reports whether a finding has one of the severities.

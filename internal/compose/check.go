@@ -3,9 +3,8 @@ package compose
 import (
 	"fmt"
 	"net/netip"
-	"regexp"
 	"slices"
-	"strconv"
+	"strings"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/engine"
@@ -39,25 +38,44 @@ func FromSubnets(subnets []string, options map[string]string) *Project {
 	return project
 }
 
-// Check judges a project's networks, whichever IPAM driver they name. Those of
-// existing that are the project's own are not in its way. IsPlugin says that the
-// advisor is the one that will decide on the networks that name it.
-func Check(project *Project, existing []engine.Network, advisor api.Advisor, isPlugin bool) (Report, error) {
+// A Site is what is known of where a project would be deployed.
+type Site struct {
+	Advisor api.Advisor
+	// IsPlugin says that the advisor is the one that will decide on the networks that name it.
+	IsPlugin bool
+	// Existing holds the engine's networks. The project's own are not in its way.
+	Existing []engine.Network
+	// TakesHostBits says that the engine is known to be older than Docker 25.
+	TakesHostBits bool
+	// Covered reports whether the guard or safe pools look after Docker's own choice.
+	Covered func() bool
+	// Dropping returns the version of the installed Compose, if that drops IPAM options.
+	Dropping func() string
+}
+
+// Check judges a project's networks, whichever IPAM driver they name.
+func Check(project *Project, site Site) (Report, error) {
 	report := Report{Subnets: []Judged{}, Findings: []api.Finding{}}
 	var pins []api.Pin
 	var owners []Network
 	for _, n := range project.Networks {
-		subnets := slices.DeleteFunc(slices.Clone(n.Subnets), func(s Subnet) bool { return !engine.NamesPlugin(n.IPAMDriver) && !s.pinned() })
-		if len(subnets) == 0 && engine.NamesPlugin(n.IPAMDriver) {
-			subnets = []Subnet{{}} // Its options can still be wrong, and the pools full.
+		if n.File != "" {
+			report.Findings = append(report.Findings, n.rejections(site.TakesHostBits)...)
 		}
-		if len(subnets) == 0 && slices.Contains([]string{"", "bridge"}, n.Driver) {
+		if n.File != "" && len(n.effectiveOptions()) > len(n.withoutOptions().effectiveOptions()) && site.Dropping() != "" {
+			report.Findings, n = append(report.Findings, n.dropped(site.Dropping())), n.withoutOptions()
+		}
+		if n.leavesIPv4ToDocker() && !site.Covered() {
 			report.Findings = append(report.Findings, n.unprotected())
 		}
+		subnets := slices.DeleteFunc(slices.Clone(n.Subnets), func(s Subnet) bool { return !engine.NamesPlugin(n.IPAMDriver) && !s.pinned() })
+		if engine.NamesPlugin(n.IPAMDriver) && (len(subnets) == 0 || n.File != "" && n.spec.Enabled(false) && !slices.ContainsFunc(subnets, Subnet.isIPv4)) {
+			subnets = append(subnets, Subnet{}) // Its options can still be wrong, and the pools full.
+		}
 		for _, s := range subnets {
-			pin := project.pin(n, s, existing)
+			pin := project.pin(n, s, site.Existing)
 			// Of a new network the plugin is told no address, and goes by what it remembers.
-			if pin.Bridges != nil || !isPlugin || !engine.NamesPlugin(n.IPAMDriver) {
+			if pin.Planned = n.Fixed; pin.Bridges != nil || !site.IsPlugin || !engine.NamesPlugin(n.IPAMDriver) {
 				pin.Fixed = append(append([]netip.Addr{}, n.Fixed...), pin.Fixed...)
 			}
 			// A network that has its block already needs no room for another.
@@ -67,7 +85,7 @@ func Check(project *Project, existing []engine.Network, advisor api.Advisor, isP
 		}
 	}
 
-	verdicts, err := advisor.Check(pins)
+	verdicts, err := site.Advisor.Check(pins)
 	if err != nil {
 		return Report{}, err
 	}
@@ -126,6 +144,9 @@ func (r *Report) takenBy(n ipam.Network) (Judged, bool) {
 // would keep or replace.
 func (p *Project) pin(n Network, s Subnet, existing []engine.Network) api.Pin {
 	pin := api.Pin{Subnet: s.Subnet, Range: s.Range, Options: n.effectiveOptions()}
+	if !engine.NamesPlugin(n.IPAMDriver) && n.spec.IsForeignBridge() && !n.spec.Routes(!s.isIPv4()) {
+		pin.Options["network-driver"] = "macvlan" // Like such a network, it gives the host no route.
+	}
 	for _, e := range existing {
 		if e.Name != n.Name && (e.Project != p.Name || e.Key != n.Key) {
 			continue
@@ -143,6 +164,19 @@ func (s Subnet) pinned() bool {
 	return s.Subnet != "" && (err != nil || !p.Addr().IsUnspecified())
 }
 
+func (s Subnet) isIPv4() bool {
+	return !strings.Contains(s.Subnet, ":")
+}
+
+func (n Network) leavesIPv4ToDocker() bool {
+	return !engine.NamesPlugin(n.IPAMDriver) && n.spec.Routes(false) && !slices.ContainsFunc(n.Subnets, func(s Subnet) bool { return s.isIPv4() && s.pinned() })
+}
+
+func (n Network) withoutOptions() Network {
+	n.Options = nil
+	return n
+}
+
 // effectiveOptions returns the options to judge by. The plugin knows only what
 // it is told, but a network that will never reach it is judged for what it is.
 func (n Network) effectiveOptions() map[string]string {
@@ -154,16 +188,4 @@ func (n Network) effectiveOptions() map[string]string {
 		options["network-driver"] = n.Driver
 	}
 	return options
-}
-
-func (n Network) unprotected() api.Finding {
-	key := n.Key
-	if !regexp.MustCompile(`^[a-zA-Z][\w.-]*$`).MatchString(key) {
-		key = strconv.Quote(key)
-	}
-	return api.Finding{
-		Code: api.Unprotected, Severity: api.Warning, File: n.File, Network: n.Key,
-		Message: "it has no pinned subnet and does not name safe-ipam, so Docker may give it a range that is in use; add these lines",
-		Fix:     []string{"networks:", "  " + key + ":", "    ipam:", "      driver: " + engine.DriverName},
-	}
 }

@@ -7,7 +7,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"maps"
 	"net/netip"
 	"os"
@@ -15,17 +14,20 @@ import (
 	"slices"
 	"strings"
 
+	"github.com/compose-spec/compose-go/v2/cli"
+	"github.com/compose-spec/compose-go/v2/consts"
 	"github.com/compose-spec/compose-go/v2/dotenv"
 	"github.com/compose-spec/compose-go/v2/loader"
 	"github.com/compose-spec/compose-go/v2/types"
 
+	"safe-ipam/internal/engine"
 	"safe-ipam/internal/text"
 )
 
 // Options are those of the docker compose command that shape a project.
 type Options struct {
-	Files, EnvFiles []string
-	ProjectName     string
+	Files, EnvFiles  []string
+	ProjectName, Dir string
 }
 
 // A Project is the networks that a Compose project would create.
@@ -40,26 +42,34 @@ type Network struct {
 	Key, Name, File    string
 	Driver, IPAMDriver string
 	Options, Labels    map[string]string
-	Subnets            []Subnet
+	// Subnets leaves out those of a family that is off, which are never asked for.
+	Subnets []Subnet
 	// Fixed holds the addresses that services ask for by value.
 	Fixed []netip.Addr
+
+	spec engine.Spec // as far as it says which families the host routes
 }
 
 // A Subnet is an entry of a network's ipam.config, as it was written.
 type Subnet struct {
 	Subnet, Range string
+	// Within holds its gateway and its auxiliary addresses, by what they are.
+	Within map[string]string
 }
 
 // Load reads a project as Compose would.
 func Load(ctx context.Context, opts Options) (_ *Project, err error) {
-	dir, err := filepath.Abs(filepath.Dir(opts.Files[0]))
+	found, err := locate(opts)
 	if err != nil {
 		return nil, err
 	}
-	env, err := environment(dir, opts.EnvFiles)
+	dir, err := found.GetWorkingDir()
 	if err != nil {
 		return nil, err
 	}
+	// The files are read here and not by compose-go, which has no limit on their size.
+	opts.Files = found.ConfigPaths
+	env := found.Environment
 	details, seen := types.ConfigDetails{WorkingDir: dir, Environment: env}, &files{dirs: []string{dir}}
 	for _, path := range opts.Files {
 		content, err := seen.read(path)
@@ -83,7 +93,8 @@ func Load(ctx context.Context, opts Options) (_ *Project, err error) {
 		}
 		// Only networks matter, so a pipeline need not have the services' files.
 		o.SkipResolveEnvironment, o.SkipResolveLabels, o.SkipConsistencyCheck = true, true, true
-		o.Profiles = []string{"*"}
+		// Any profile may be named later, on the command line of an 'up'.
+		o.Profiles = strings.Split(strings.ReplaceAll(cmp.Or(env[consts.ComposeProfiles], "*"), " ", ""), ",")
 		o.MaxNodeVisits = maxNodes
 		o.ResourceLoaders = []loader.ResourceLoader{seen}
 	})
@@ -93,53 +104,86 @@ func Load(ctx context.Context, opts Options) (_ *Project, err error) {
 	return convert(loaded, seen), nil
 }
 
-// environment returns the process's variables on top of the env files'.
-func environment(dir string, paths []string) (types.Mapping, error) {
-	env, fromFiles := types.NewMapping(os.Environ()), types.Mapping{}
-	if len(paths) == 0 {
-		path := filepath.Join(dir, ".env")
-		if info, err := os.Stat(path); errors.Is(err, fs.ErrNotExist) || err == nil && info.IsDir() {
-			return env, nil
-		}
-		paths = []string{path}
+// locate finds the files and the variables, by the steps of Compose's own command line. A .env in
+// the current directory can name the files, and another beside them then adds to it.
+func locate(opts Options) (*cli.ProjectOptions, error) {
+	if len(opts.EnvFiles) == 0 {
+		opts.EnvFiles = strings.FieldsFunc(os.Getenv("COMPOSE_ENV_FILES"), func(r rune) bool { return r == ',' })
 	}
-	for _, path := range paths {
+	envFiles := cli.WithEnvFiles(opts.EnvFiles...)
+	found, err := cli.NewProjectOptions(opts.Files, cli.WithWorkingDirectory(opts.Dir), cli.WithOsEnv,
+		envFiles, readEnvFiles, cli.WithConfigFileEnv, cli.WithDefaultConfigPath, envFiles, readEnvFiles)
+	if err == nil && len(found.ConfigPaths) == 0 {
+		err = errors.New("no compose.yaml is in this directory or above it; give subnets, or -f FILE")
+	}
+	return found, err
+}
+
+// readEnvFiles is cli.WithDotEnv, with a limit on size.
+func readEnvFiles(o *cli.ProjectOptions) error {
+	fromFiles := types.Mapping{}
+	for _, path := range o.EnvFiles {
 		content, err := text.ReadFile(path)
 		if err != nil {
-			return nil, err
+			return err
 		}
-		values, err := dotenv.ParseWithLookup(bytes.NewReader(content), env.Clone().Merge(fromFiles).Resolve)
+		values, err := dotenv.ParseWithLookup(bytes.NewReader(content), o.Environment.Clone().Merge(fromFiles).Resolve)
 		if err != nil {
-			return nil, fmt.Errorf("%s is not a valid env file in UTF-8: %w", path, err)
+			return fmt.Errorf("%s is not a valid env file in UTF-8: %w", path, err)
 		}
 		maps.Copy(fromFiles, values)
 	}
-	return env.Merge(fromFiles), nil
+	o.Environment.Merge(fromFiles)
+	return nil
 }
 
 func convert(loaded *types.Project, seen *files) *Project {
+	// Compose creates only what a service uses. A file with no service is a part of some project.
+	if len(loaded.AllServices()) > 0 {
+		loaded = loaded.WithoutUnnecessaryResources()
+	}
 	project := &Project{Name: loaded.Name}
 	for _, key := range slices.Sorted(maps.Keys(loaded.Networks)) {
-		config := loaded.Networks[key]
-		if config.External {
+		if config := loaded.Networks[key]; !config.External {
+			n := convertNetwork(config)
+			n.Key, n.File, n.Fixed = key, seen.declaring(key), fixedAddresses(loaded.Services, key)
+			n.Fixed = slices.DeleteFunc(n.Fixed, func(addr netip.Addr) bool { return !n.spec.Enabled(addr.Is6()) })
+			project.Networks = append(project.Networks, n)
+		}
+	}
+	return project
+}
+
+func convertNetwork(config types.NetworkConfig) Network {
+	n := Network{
+		Name: config.Name, Driver: config.Driver, IPAMDriver: config.Ipam.Driver, Options: config.Ipam.Options, Labels: config.Labels,
+		spec: engine.Spec{Driver: config.Driver, EnableIPv4: config.EnableIPv4, EnableIPv6: config.EnableIPv6, Options: config.DriverOpts},
+	}
+	for _, pool := range config.Ipam.Config {
+		if pool == nil || pool.Subnet == "" && pool.IPRange == "" {
 			continue
 		}
-		n := Network{Key: key, Name: config.Name, File: seen.declaring(key), Driver: config.Driver, IPAMDriver: config.Ipam.Driver, Options: config.Ipam.Options, Labels: config.Labels}
-		for _, pool := range config.Ipam.Config {
-			if pool != nil && (pool.Subnet != "" || pool.IPRange != "") {
-				n.Subnets = append(n.Subnets, Subnet{pool.Subnet, pool.IPRange})
-			}
+		s := Subnet{pool.Subnet, pool.IPRange, map[string]string{"the gateway": pool.Gateway}}
+		for name, addr := range pool.AuxiliaryAddresses {
+			s.Within["the auxiliary address "+name] = addr
 		}
-		for _, service := range loaded.Services {
-			if attached := service.Networks[key]; attached != nil {
-				for _, s := range []string{attached.Ipv4Address, attached.Ipv6Address} {
-					if addr, err := netip.ParseAddr(s); err == nil {
-						n.Fixed = append(n.Fixed, addr)
-					}
+		if p, err := netip.ParsePrefix(s.Subnet); err != nil || n.spec.Enabled(p.Addr().Is6()) {
+			n.Subnets = append(n.Subnets, s)
+		}
+	}
+	return n
+}
+
+func fixedAddresses(services types.Services, network string) (fixed []netip.Addr) {
+	for _, service := range services {
+		if attached := service.Networks[network]; attached != nil {
+			for _, s := range []string{attached.Ipv4Address, attached.Ipv6Address} {
+				if addr, err := netip.ParseAddr(s); err == nil {
+					fixed = append(fixed, addr)
 				}
 			}
 		}
-		project.Networks = append(project.Networks, n)
 	}
-	return project
+	slices.SortFunc(fixed, netip.Addr.Compare)
+	return fixed
 }

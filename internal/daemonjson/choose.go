@@ -24,34 +24,43 @@ func (c Config) Flags() []string {
 	return flags
 }
 
+// block is the size of docker0's subnet, and of each network's.
+const block = 24
+
 // Choose picks a /24 for docker0, and a pool of up to 256 more. The verdict is
 // that on the pool, or a refusal.
 func Choose(advisor api.Advisor) (Config, api.Verdict, error) {
-	const block = 24
-	bridge, err := advisor.Pick(api.PickRequest{Size: block})
+	bip, bridge, err := ChooseBIP(advisor, nil)
 	if err != nil || !bridge.Accepted {
 		return Config{}, bridge, err
 	}
-	// A smaller pool beats one that is captured, or covers something remembered.
-	var pool api.Verdict
-	for size := 16; size <= block && flaws(pool) > 0; size++ {
-		next, err := advisor.Pick(api.PickRequest{Size: size, Avoid: []netip.Prefix{bridge.Subnet}})
-		if err != nil {
-			return Config{}, next, err
-		}
-		if !pool.Accepted || flaws(next) < flaws(pool) {
-			pool = next
-		}
-	}
-	pool.Warnings = append(bridge.Warnings, pool.Warnings...)
-	return Config{
-		BIP:   netip.PrefixFrom(bridge.Subnet.Addr().Next(), block),
-		Pools: []settings.Pool{{Base: pool.Subnet, Size: block}},
-	}, pool, nil
+	pool, verdict, err := ChoosePool(advisor, []netip.Prefix{bridge.Subnet})
+	verdict.Warnings = append(bridge.Warnings, verdict.Warnings...)
+	return Config{BIP: bip, Pools: []settings.Pool{pool}}, verdict, err
 }
 
-// flaws ranks verdicts, with zero for the best.
-func flaws(v api.Verdict) (rank int) {
+// ChooseBIP is the first half of Choose.
+func ChooseBIP(advisor api.Advisor, avoid []netip.Prefix) (netip.Prefix, api.Verdict, error) {
+	verdict, err := advisor.Pick(api.PickRequest{Size: block, Avoid: avoid})
+	return netip.PrefixFrom(verdict.Subnet.Addr().Next(), block), verdict, err
+}
+
+// ChoosePool is the second. A smaller pool beats one that is captured, or covers something remembered.
+func ChoosePool(advisor api.Advisor, avoid []netip.Prefix) (_ settings.Pool, best api.Verdict, _ error) {
+	for size := 16; size <= block && Flaws(best) > 0; size++ {
+		next, err := advisor.Pick(api.PickRequest{Size: size, Avoid: avoid})
+		if err != nil {
+			return settings.Pool{}, next, err
+		}
+		if !best.Accepted || Flaws(next) < Flaws(best) {
+			best = next
+		}
+	}
+	return settings.Pool{Base: best.Subnet, Size: block}, best, nil
+}
+
+// Flaws ranks verdicts, with zero for the best.
+func Flaws(v api.Verdict) (rank int) {
 	for _, flawed := range []bool{!v.Accepted, v.Captured, v.Hinted} {
 		if rank *= 2; flawed {
 			rank++

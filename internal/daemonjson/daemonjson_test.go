@@ -30,7 +30,6 @@ func TestMerge(t *testing.T) {
 		labelled:                        merged,
 		"\ufeff" + labelled:             merged,
 		utf16(labelled, unicode.UseBOM): merged,
-		`{"bridge": "none"}`:            `{"bridge":"none",` + pool + `]}`,
 		`{"bip": "", "z": 1e400, "bip": "x", "default-address-pools": [{"base": "fd00::/48"}, {"base": "10.0.0.0/8"}]}`: `{` + bip + `,"z":1e400,` + pool + `,{"base":"fd00::/48"}]}`,
 
 		// dockerd would not start with these.
@@ -38,7 +37,6 @@ func TestMerge(t *testing.T) {
 		"{\"labels\": [\"\xe9\"]}":       "is not valid UTF-8",
 		"\ufeff{\"labels\": [\"\xe9\"]}": "is not valid UTF-8",
 		"{\n// no\n}":                    "is not valid JSON at line 2",
-		`{"bridge": "br0"}`:              `sets "bridge"`,
 	} {
 		var got []byte
 		file, err := Read(lab.WriteFile(t, filepath.Join(t.TempDir(), "daemon.json"), content))

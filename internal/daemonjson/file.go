@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"net/netip"
 	"slices"
 
 	"golang.org/x/text/encoding"
@@ -14,8 +13,6 @@ import (
 
 	"safe-ipam/internal/text"
 )
-
-const poolsKey = "default-address-pools"
 
 // A File is a daemon.json. Its members keep their order and their spelling.
 type File struct {
@@ -107,29 +104,6 @@ func (f *File) WithList(name string, list []string) ([]byte, error) {
 	return render(slices.DeleteFunc(members, func(m member) bool { return m.name == name && len(list) == 0 }))
 }
 
-// Merge returns the file's text with config in it. IPv6 pools are kept.
-func (f *File) Merge(config Config) ([]byte, error) {
-	var pools []json.RawMessage
-	for _, pool := range config.Pools {
-		pools = append(pools, marshal(pool))
-	}
-	for _, m := range f.members {
-		// dockerd would refuse to start with any of these beside the new bip.
-		if slices.Contains([]string{"bridge", "fixed-cidr", "default-gateway"}, m.name) && string(m.value) != `""` && string(m.value) != "null" &&
-			(m.name != "bridge" || string(m.value) != `"none"`) {
-			return nil, fmt.Errorf("%s sets %q, which does not go with a new bip; remove it first, or copy only %s from 'safe-ipam daemon-config'", f.path, m.name, poolsKey)
-		}
-		if m.name == poolsKey {
-			pools = append(pools, ipv6Pools(m.value)...)
-		}
-	}
-	members := with(f.members, member{poolsKey, marshal(pools)})
-	if !slices.ContainsFunc(members, func(m member) bool { return m.name == "bridge" && string(m.value) == `"none"` }) {
-		members = with(members, member{"bip", marshal(config.BIP)})
-	}
-	return render(members)
-}
-
 func render(members []member) ([]byte, error) {
 	var lines [][]byte
 	for _, m := range members {
@@ -138,15 +112,6 @@ func render(members []member) ([]byte, error) {
 	var out bytes.Buffer
 	err := json.Indent(&out, slices.Concat([]byte("{"), bytes.Join(lines, []byte(",")), []byte("}\n")), "", "  ")
 	return out.Bytes(), err
-}
-
-func ipv6Pools(array json.RawMessage) []json.RawMessage {
-	var pools []json.RawMessage
-	_ = json.Unmarshal(array, &pools) // Anything else is replaced.
-	return slices.DeleteFunc(pools, func(raw json.RawMessage) bool {
-		var pool struct{ Base netip.Prefix }
-		return json.Unmarshal(raw, &pool) != nil || !pool.Base.Addr().Is6()
-	})
 }
 
 // with returns members with m in the place of its namesakes, or else at the end.

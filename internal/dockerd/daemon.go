@@ -13,6 +13,7 @@ import (
 	"strings"
 	"syscall"
 
+	"safe-ipam/internal/daemonjson"
 	"safe-ipam/internal/engine"
 	"safe-ipam/internal/text"
 )
@@ -164,16 +165,55 @@ func (d Daemon) Objection(ctx context.Context) string {
 	if d.PID == 0 || os.Geteuid() != 0 {
 		return ""
 	}
-	cmd := exec.CommandContext(ctx, fmt.Sprintf("/proc/%d/exe", d.PID), append([]string{"--validate"}, d.args...)...)
-	cmd.Dir = fmt.Sprintf("/proc/%d/cwd", d.PID)
+	objection, able := d.validate(ctx)
+	if !able && !d.File.IsBareJSON() {
+		return d.Path + " is empty or has a byte-order mark, which Docker before 23 cannot read; make it plain JSON, if only {}"
+	}
+	return objection
+}
+
+// ObjectionTo is Objection for other content in the file. If no dockerd runs, the one on the PATH is asked.
+func (d Daemon) ObjectionTo(ctx context.Context, content []byte) (string, error) {
+	draft, err := os.CreateTemp("", "daemon.json-*")
+	if err != nil {
+		return "", err
+	}
+	defer func() { _ = os.Remove(draft.Name()) }()
+	_, err = draft.Write(content)
+	if err := errors.Join(err, draft.Close()); err != nil {
+		return "", err
+	}
+	objection, _ := d.validate(ctx, "--"+configFile.Flag(), draft.Name())
+	return strings.ReplaceAll(objection, draft.Name(), d.Path), nil
+}
+
+// validate also reports whether the program is new enough to be asked.
+func (d Daemon) validate(ctx context.Context, more ...string) (objection string, able bool) {
+	program, dir := "dockerd", ""
+	if d.PID != 0 && os.Geteuid() == 0 {
+		program, dir = fmt.Sprintf("/proc/%d/exe", d.PID), fmt.Sprintf("/proc/%d/cwd", d.PID)
+	}
+	cmd := exec.CommandContext(ctx, program, slices.Concat([]string{"--validate"}, d.args, more)...)
+	cmd.Dir = dir
 	output, err := cmd.CombinedOutput()
 	switch {
 	case !errors.As(err, new(*exec.ExitError)) || ctx.Err() != nil:
-		return ""
-	case !strings.Contains(string(output), "unknown flag: --validate"):
-		return strings.Join(strings.Fields(string(output)), " ")
-	case !d.File.IsBareJSON():
-		return d.Path + " is empty or has a byte-order mark, which Docker before 23 cannot read; make it plain JSON, if only {}"
+		return "", true
+	case strings.Contains(string(output), "unknown flag: --validate"):
+		return "", false
 	}
-	return ""
+	return strings.Join(strings.Fields(string(output)), " "), true
+}
+
+// Reading returns the daemon that reads a file, or else one that would, with no flags.
+func Reading(path string, file *daemonjson.File, target engine.Target) Daemon {
+	absolute, _ := filepath.Abs(path)
+	info, _ := os.Stat(path)
+	for _, d := range running(Search{Engine: target}) {
+		if theirs, _ := os.Stat(d.Path); d.Path == absolute || os.SameFile(info, theirs) {
+			d.Config = Config{Flags: d.Flags, Path: path, File: file}
+			return d
+		}
+	}
+	return Daemon{Config: Config{Path: path, File: file}, Engine: target}
 }

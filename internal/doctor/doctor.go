@@ -46,13 +46,14 @@ type Report struct {
 	Probe string `json:"probe,omitempty"`
 	// Skipped says what could not be examined, and why.
 	Skipped []string `json:"skipped"`
-	// Complete is false if the engine or the probe was among that.
-	Complete bool `json:"complete"`
+	// Complete says that nothing was, and Inconclusive that the engine or the probe was.
+	Complete     bool `json:"complete"`
+	Inconclusive bool `json:"inconclusive,omitempty"`
 
 	// Seen holds the networks.
 	Seen []engine.Network `json:"-"`
 	// Resolvers holds the host's name servers.
-	Resolvers []netip.Addr `json:"-"`
+	Resolvers []netip.Addr `json:"resolvers,omitempty"`
 	// Unsettled says that something may prove to be a leak once it is older.
 	Unsettled bool `json:"-"`
 }
@@ -75,7 +76,7 @@ type audit struct {
 
 // Run examines the host. It does what it can without root, Docker or the plugin.
 func Run(ctx context.Context, opts Options) (Report, error) {
-	a := &audit{Report: Report{Findings: []api.Finding{}, Skipped: []string{}, Complete: true}, settings: settings.Parse(opts.Settings)}
+	a := &audit{Report: Report{Findings: []api.Finding{}, Skipped: []string{}}, settings: settings.Parse(opts.Settings)}
 	interfaces := host.NewReading(host.Focus{})
 	if err := routes.ReadInterfaces(interfaces); err != nil {
 		return Report{}, err
@@ -94,7 +95,7 @@ func Run(ctx context.Context, opts Options) (Report, error) {
 		return Report{}, err
 	}
 	if err != nil {
-		a.Skipped, a.Complete = append(a.Skipped, fmt.Sprintf("Docker's networks, apart from their bridges: %v", err)), false
+		a.Skipped, a.Inconclusive = append(a.Skipped, fmt.Sprintf("Docker's networks, apart from their bridges: %v", err)), true
 		a.networks = bridgesAsNetworks(addresses)
 	}
 	if a.askPlugin(opts); a.plugin != nil {
@@ -108,22 +109,23 @@ func Run(ctx context.Context, opts Options) (Report, error) {
 	a.auditInstallation(ctx, opts)
 	if opts.Probe != "" {
 		if err := a.probe(ctx, opts.Probe); err != nil {
-			a.Skipped, a.Complete = append(a.Skipped, fmt.Sprintf("the probe: %v", err)), false
+			a.Skipped, a.Inconclusive = append(a.Skipped, fmt.Sprintf("the probe: %v", err)), true
 		}
 	}
 	if ctx.Err() != nil {
 		return Report{}, errors.New("interrupted")
 	}
-	sortFindings(a.Findings)
 	a.Seen = a.networks
-	return a.Report, nil
+	return a.finished(), nil
 }
 
-func sortFindings(findings []api.Finding) {
+func (a *audit) finished() Report {
 	order := []api.Severity{api.Error, api.Warning, api.Note}
-	slices.SortStableFunc(findings, func(f, g api.Finding) int {
+	slices.SortStableFunc(a.Findings, func(f, g api.Finding) int {
 		return slices.Index(order, f.Severity) - slices.Index(order, g.Severity)
 	})
+	a.Complete = len(a.Skipped) == 0
+	return a.Report
 }
 
 func (a *audit) askEngine(ctx context.Context, docker *engine.Engine) (err error) {
@@ -142,7 +144,7 @@ func bridgesAsNetworks(addresses []host.Address) (networks []engine.Network) {
 		if own.Container && !own.Addr.IsLinkLocalUnicast() {
 			// The docker command takes the start of an id, which is in the bridge's name.
 			name := strings.NewReplacer("br-", "", "docker0", "bridge").Replace(own.Link)
-			networks = append(networks, engine.Network{Name: name, Driver: "bridge", Bridge: own.Link, Subnets: []api.EngineSubnet{{Subnet: own.Subnet, Gateway: own.Addr}}})
+			networks = append(networks, engine.Network{Name: name, Driver: "bridge", Bridge: own.Link, Standalone: true, Subnets: []api.EngineSubnet{{Subnet: own.Subnet, Gateway: own.Addr}}})
 		}
 	}
 	return networks

@@ -62,7 +62,7 @@ func TestOverlaps(t *testing.T) {
 		"resolver":           {obstacles: obstacle(host.KindResolver, "172.20.0.53/32", ""), want: "warning resolver-shadowed"},
 		"own-resolver":       {obstacles: obstacle(host.KindResolver, "172.20.0.2/32", "")},
 		"resolver-no-engine": {obstacles: obstacle(host.KindResolver, "172.20.0.53/32", ""), noEngine: true},
-		"sure-peer":          {obstacles: vpn, peer: evidence{addr: stranger, sure: true}, want: "warning route-shadowed, warning peer-shadowed"},
+		"sure-peer":          {obstacles: vpn, peer: evidence{addr: stranger, weight: sure}, want: "warning route-shadowed, warning peer-shadowed"},
 		"unsure-peer":        {peer: evidence{addr: stranger}, hinted: true, want: "note peer-shadowed"},
 		"hint":               {hinted: true, want: "note hint-shadowed"},
 		"unsure-adds-none":   {obstacles: vpn, peer: evidence{addr: stranger}, hinted: true, want: "warning route-shadowed"},
@@ -90,14 +90,15 @@ func TestEvidenceOfAHiddenPeer(t *testing.T) {
 		"left-by-eth0":     {socket: "172.20.0.3", flow: "172.20.0.4", want: "172.20.0.4 true"},
 	} {
 		a, s := app()
-		found := a.shadowedPeers([]site{s},
-			func() ([]host.Socket, error) { return []host.Socket{{Local: here, Remote: addr(c.socket)}}, nil },
-			func(yield func(host.Flow)) error {
+		found := a.shadowedPeers([]site{s}, traffic{
+			established: func() ([]host.Socket, error) { return []host.Socket{{Local: here, Remote: addr(c.socket)}}, nil },
+			halfOpen:    func() ([]host.Socket, error) { return nil, nil },
+			flows: func(yield func(host.Flow)) error {
 				to, _ := netip.ParseAddr(c.flow)
 				yield(host.Flow{Src: here, Dst: to, ReplySrc: to, ReplyDst: here, Replied: true})
 				return nil
-			})[0]
-		lab.Equal(t, name, fmt.Sprint(found.addr, found.sure), c.want)
+			}})[0]
+		lab.Equal(t, name, fmt.Sprint(found.addr, found.weight == sure), c.want)
 	}
 }
 

@@ -6,6 +6,7 @@ import (
 	"fmt"
 	"io/fs"
 	"slices"
+	"strings"
 	"time"
 
 	"safe-ipam/internal/api"
@@ -32,8 +33,12 @@ func (r *Report) AddDaemon(ctx context.Context, target engine.Target) {
 	} else if a.auditGuard(ctx, d) {
 		a.auditNextStart(ctx, d)
 	}
-	sortFindings(a.Findings)
-	*r = a.Report
+	for _, f := range a.Findings {
+		for i, line := range f.Fix {
+			f.Fix[i] = strings.Replace(line, "--merge "+usualDaemonJSON, "--merge "+text.ShellWord(d.Path), 1)
+		}
+	}
+	*r = a.finished()
 }
 
 // auditGuard reports whether there is any point in asking the engine more.
@@ -116,7 +121,7 @@ func (r Report) WouldRefuse(ctx context.Context, target engine.Target) (refused 
 		}
 	}
 	for _, f := range r.Findings {
-		if key := (pin{f.Network, f.Subnet.String()}); judged[key] && f.Severity != api.Note && slices.Contains(api.RefusalCodes(), f.Code) {
+		if key := (pin{f.Network, f.Subnet.String()}); judged[key] && f.Severity != api.Note && !f.Unproven && slices.Contains(api.RefusalCodes(), f.Code) {
 			f.Fix = nil
 			refused, judged[key] = append(refused, f), false
 		}

@@ -12,6 +12,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/engine"
+	"safe-ipam/internal/move"
 	"safe-ipam/internal/repair"
 	"safe-ipam/internal/text"
 )
@@ -21,7 +22,7 @@ const repairCommand = "sudo safe-ipam repair"
 func (a *audit) auditInstallation(ctx context.Context, opts Options) {
 	if a.status.BadSetting != "" {
 		name := cmp.Or(append(a.status.BadNames, "NAME")...) // An older plugin gives no names.
-		a.found(api.BadSetting, api.Error, a.status.BadSetting+"; every new network is refused", a.set(string(name)+"=...")...)
+		a.found(api.BadSetting, api.Error, a.status.BadSetting+"; every new network is refused", append([]string{"# this restores the default; to keep your ranges, write the mended value after the ="}, a.set(string(name)+"=")...)...)
 	}
 	if a.status.BadState != "" {
 		a.found(api.BadState, api.Error, a.status.BadState, repairCommand)
@@ -32,14 +33,20 @@ func (a *audit) auditInstallation(ctx context.Context, opts Options) {
 	}
 	a.auditPlugin()
 	a.auditView(ctx)
+	a.auditMoves(ctx)
 	if a.plugin != nil {
 		a.auditState(ctx, opts)
 	}
 }
 
+// canSet reports whether the set command would work. An older plugin has none.
+func (a *audit) canSet() bool {
+	return a.status.Values != nil && a.status.BadState == ""
+}
+
 // set returns the commands that change a setting.
 func (a *audit) set(assignment string) []string {
-	if a.status.Values != nil && a.status.BadState == "" { // An older plugin has no set.
+	if a.canSet() {
 		return []string{"sudo safe-ipam set " + assignment}
 	}
 	if len(a.installed) == 0 {
@@ -85,21 +92,8 @@ func (a *audit) auditPlugin() {
 	}
 }
 
-// onThisHost reports whether the engine's bridges are here. One may come or go
-// during the audit, so it takes more than half of them to say no.
 func (a *audit) onThisHost() bool {
-	here, links := 0, map[string]bool{}
-	for _, l := range a.snap.Links {
-		links[l.Name] = true
-	}
-	for _, n := range a.networks {
-		if links[n.Bridge] {
-			here++
-		} else if n.Bridge != "" {
-			here--
-		}
-	}
-	return here >= 0
+	return engine.AreHere(a.networks, a.snap.Links)
 }
 
 func (a *audit) auditView(ctx context.Context) {
@@ -114,11 +108,25 @@ func (a *audit) auditView(ctx context.Context) {
 			severity = api.Note
 		}
 		a.found(api.HostHidden, severity,
-			fmt.Sprintf("under %s the plugin does not see this host's routes, so only POOLS and EXCLUDE protect it", confinement), a.set("EXCLUDE=...")...)
+			fmt.Sprintf("under %s the plugin does not see this host's routes, so only POOLS and EXCLUDE protect it", confinement),
+			"ip route  # add what this host uses to the plugin's EXCLUDE")
 	case !a.onThisHost():
 		a.found(api.HostHidden, api.Warning,
 			fmt.Sprintf("the bridges of the engine at %s are not on this host, so its networks were compared with the wrong routes", a.docker.Host()),
 			"safe-ipam doctor  # on the engine's own host")
+	}
+}
+
+func (a *audit) auditMoves(ctx context.Context) {
+	names, err := move.Unfinished(ctx, a.docker)
+	if err != nil {
+		a.Skipped = append(a.Skipped, fmt.Sprintf("unfinished moves: %v", err))
+	}
+	for _, name := range names {
+		a.Findings = append(a.Findings, api.Finding{
+			Code: api.MoveUnfinished, Severity: api.Error, Network: name,
+			Message: "its move was begun and not finished, so its containers may be disconnected", Fix: []string{moveCommand("", name)},
+		})
 	}
 }
 
@@ -151,6 +159,9 @@ func (a *audit) auditState(ctx context.Context, opts Options) {
 	}
 }
 
+// NoLeaks is a value for Options.Leaks that looks for none.
+func NoLeaks(context.Context) ([]api.Step, error) { return nil, nil }
+
 // DryRepair returns a value for Options.Leaks.
 func DryRepair(r *repair.Repairer) func(context.Context) ([]api.Step, error) {
 	return func(ctx context.Context) ([]api.Step, error) { return r.Run(ctx, true) }
@@ -181,7 +192,7 @@ func (a *audit) auditPools() {
 		if pools > 0 && a.status.BadSetting == "" && new(big.Int).Mul(left, big.NewInt(9)).Cmp(given) <= 0 {
 			a.found(api.PoolNearlyFull, api.Warning,
 				fmt.Sprintf("the %s pools are nearly full: %s of their blocks are given out and %s left; 'safe-ipam status' shows what fills them", family, given, left),
-				append([]string{"docker network prune  # or add a range:"}, a.set("POOLS=...")...)...)
+				a.morePools(family == "IPv6")...)
 		}
 	}
 }

@@ -11,7 +11,6 @@ import (
 	"safe-ipam/internal/engine"
 	"safe-ipam/internal/host"
 	"safe-ipam/internal/ranges"
-	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
 	"safe-ipam/routes"
 )
@@ -21,18 +20,26 @@ func (a *audit) auditNetworks() {
 	for _, n := range a.networks {
 		a.Networks++
 		for _, s := range sites(n) {
-			if (ipam.Network{Driver: n.Driver}).OnLAN() {
+			switch {
+			case (ipam.Network{Driver: n.Driver}).OnLAN():
 				a.auditOverlaps(s, evidence{}) // The machines of the LAN are no hidden peers.
-			} else {
+			case !a.isUnrouted(s):
 				audited = append(audited, s)
 			}
 		}
 	}
-	peers := a.shadowedPeers(audited, routes.Sockets, routes.Flows)
+	peers := a.shadowedPeers(audited, traffic{routes.Sockets, routes.HalfOpen, routes.Flows, routes.Neighbours})
 	for i, s := range audited {
 		a.auditOverlaps(s, peers[i])
 		a.auditPolicy(s)
 	}
+}
+
+// isUnrouted reports whether the host has the site's bridge, but no address on it. It then has
+// no route to it either, and nothing is hidden.
+func (a *audit) isUnrouted(s site) bool {
+	return slices.ContainsFunc(a.snap.Links, func(l host.Link) bool { return l.Name == s.Bridge }) &&
+		!slices.ContainsFunc(a.snap.Addresses, func(own host.Address) bool { return own.Link == s.Bridge && s.Subnet.Contains(own.Addr) })
 }
 
 // judge returns a site's conflicts. A single reading takes every connection into
@@ -74,11 +81,15 @@ func (a *audit) auditOverlaps(s site, peer evidence) {
 			severity, message = api.Error, fmt.Sprintf("overlaps %s, where no network can work", c.With)
 		case c.Code == api.ExcludeShadowed:
 			message = fmt.Sprintf("overlaps %s, which EXCLUDE marks as in use", c.With.Prefix)
+		case c.Code == api.RouteShadowed && c.With.Prefix.Bits() < s.Subnet.Bits():
+			message = fmt.Sprintf("lies inside %s, so it clashes with any machine there that has an address in this subnet; the rest of that range is not affected", c.With)
 		case c.Code == api.RouteShadowed:
 			message = fmt.Sprintf("overlaps %s, so %s can reach only one of the two", c.With, victim)
 		case c.Code == api.ResolverShadowed:
 			message = fmt.Sprintf("contains %s, which %s therefore cannot reach", c.With, victim)
-		case c.Code == api.PeerShadowed && peer.sure:
+		case c.Code == api.PeerShadowed && peer.weight == attempted:
+			message = fmt.Sprintf("hides %s, which is trying to connect to this host from outside; the replies go to %s, where nothing has that address", peer.addr, s.Bridge)
+		case c.Code == api.PeerShadowed && peer.weight == sure:
 			message = fmt.Sprintf("hides %s, a machine outside this host with which it has %s", peer.addr, peer.source)
 		case len(reported) > 0: // What follows is too uncertain to add anything.
 		case c.Code == api.PeerShadowed:
@@ -88,27 +99,18 @@ func (a *audit) auditOverlaps(s site, peer evidence) {
 		}
 		if message != "" {
 			reported[c.Code] = true
-			a.foundAt(s, c.Code, severity, fmt.Sprintf("subnet %s %s", s.Subnet, message), a.move(s)...)
+			a.Findings = append(a.Findings, api.Finding{
+				Code: c.Code, Severity: severity, Network: s.Network, Subnet: s.Subnet, Message: fmt.Sprintf("subnet %s %s", s.Subnet, message),
+				Fix: a.cure(s, c), Unproven: c.Code == api.PeerShadowed && peer.weight == attempted, Futile: a.mayBeCopy(c),
+			})
 		}
 	}
 }
 
-// move returns the commands that put a network on a safe subnet.
-func (a *audit) move(s site) []string {
-	name := text.ShellWord(s.Network)
-	protected := a.plugin != nil || len(a.installed) > 0
-	switch {
-	case s.Network == "bridge":
-		return []string{"sudo safe-ipam daemon-config --merge /etc/docker/daemon.json --write", "sudo systemctl restart docker"}
-	case s.network.Project != "" && protected:
-		return []string{"docker compose -p " + text.ShellWord(s.network.Project) + " down", "# give the network 'ipam: {driver: safe-ipam}' and no subnet, then bring it up again"}
-	case s.network.Project != "":
-		return []string{"docker compose -p " + text.ShellWord(s.network.Project) + " down", "safe-ipam pick  # pin the network to this subnet, then bring it up again"}
-	case protected && s.Bridge != "":
-		return []string{"docker network rm " + name, "docker network create --ipam-driver safe-ipam " + name}
-	}
-	// The subnet is picked first, while the old one is still known to be bad.
-	return []string{`subnet=$(safe-ipam pick) && docker network rm ` + name, `docker network create --driver ` + text.ShellWord(s.network.Driver) + ` --subnet "$subnet" ` + name}
+// mayBeCopy reports whether a route repeats a subnet of the pools exactly. A real network hardly
+// does that by chance, even where there is too little evidence to mark the route as a copy.
+func (a *audit) mayBeCopy(c ipam.Conflict) bool {
+	return c.With.Kind == host.KindRoute && c.With.Prefix == c.Subnet && ranges.Of(a.settings.Bases()...).Covers(c.Subnet)
 }
 
 // auditPolicy asks the kernel where the network's traffic goes. Rules, marks and

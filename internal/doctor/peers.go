@@ -3,6 +3,7 @@ package doctor
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"safe-ipam/internal/host"
 	"safe-ipam/internal/ranges"
@@ -12,55 +13,127 @@ import (
 type evidence struct {
 	addr   netip.Addr
 	source string
-	sure   bool
+	weight weight
 }
 
-// shadowedPeers finds, for each site, a machine outside the host that has an
-// address in its subnet. No route shows a LAN behind the gateway, but the
-// connections that were made to it before the network existed still do.
-func (a *audit) shadowedPeers(all []site, listSockets func() ([]host.Socket, error), readFlows func(func(host.Flow)) error) []evidence {
-	found := make([]evidence, len(all))
+// A weight says how much an evidence shows.
+type weight int
+
+const (
+	doubtful  weight = iota // It may have been a container.
+	attempted               // It has tried to connect, which anyone can forge.
+	sure
+)
+
+// traffic reads what the kernel knows of connections.
+type traffic struct {
+	established, halfOpen func() ([]host.Socket, error)
+	flows                 func(func(host.Flow)) error
+	neighbours            func() ([]host.Neighbour, error)
+}
+
+// A search collects the weightiest evidence for each site.
+type search struct {
+	sites   []site
+	found   []evidence
+	covered *ranges.Set
+	own     map[netip.Addr]bool
+}
+
+// note has weigh judge an address for each site that it could be hidden by.
+func (s search) note(addr netip.Addr, source string, weigh func(site) (weight, bool)) {
+	if !s.covered.Contains(addr) || s.own[addr] {
+		return
+	}
+	for i, at := range s.sites {
+		if !at.Subnet.Contains(addr) || at.holds(addr) {
+			continue
+		}
+		if w, counts := weigh(at); counts && (w > s.found[i].weight || !s.found[i].addr.IsValid()) {
+			s.found[i] = evidence{addr, source, w}
+		}
+	}
+}
+
+// shadowedPeers finds, for each site, a machine outside the host that has an address in its
+// subnet. No route shows a LAN behind the gateway. The connections that were made before the
+// network existed still do, and so do those that such a machine fails to make now.
+func (a *audit) shadowedPeers(all []site, kernel traffic) []evidence {
+	s := search{sites: all, found: make([]evidence, len(all)), covered: &ranges.Set{}, own: a.snap.Own()}
 	if a.docker == nil {
-		return found // Without the engine's records, every container would be one.
+		return s.found // Without the engine's records, every container would be one.
 	}
-	var subnets []netip.Prefix
-	for _, s := range all {
-		subnets = append(subnets, s.Subnet)
+	for _, at := range all {
+		s.covered.Add(at.Subnet)
 	}
-	covered, own, outward := ranges.Of(subnets...), a.snap.Own(), map[netip.Addr]bool{}
+	outward := map[netip.Addr]bool{}
 	for _, at := range a.snap.Addresses {
-		outward[at.Addr] = !at.Container && !at.Addr.IsLoopback() && !covered.Contains(at.Addr)
+		outward[at.Addr] = !at.Container && !at.Addr.IsLoopback() && !s.covered.Contains(at.Addr)
 	}
-	note := func(addr netip.Addr, source string, sure func(site) bool) {
-		if !covered.Contains(addr) || own[addr] {
-			return
-		}
-		for i, s := range all {
-			if !found[i].sure && s.Subnet.Contains(addr) && !s.holds(addr) {
-				found[i] = evidence{addr, source, sure(s)}
-			}
-		}
-	}
-	always := func(site) bool { return true }
+	certain := func(site) (weight, bool) { return sure, true }
 
 	const socket = "an open TCP connection"
 	for _, o := range a.status.Obstacles {
 		if o.Kind == host.KindPeer { // The plugin saw it before there was a network.
-			note(o.Prefix.Addr(), socket, always)
+			s.note(o.Prefix.Addr(), socket, certain)
 		}
 	}
-	sockets, _ := listSockets() // The snapshot has reported any failure.
-	for _, s := range sockets {
-		if outward[s.Local] {
-			note(s.Remote, socket, func(at site) bool { return !at.wasLikelyGiven(s.Remote) })
+	established, _ := kernel.established() // The snapshot has reported any failure.
+	for _, conn := range established {
+		if outward[conn.Local] {
+			s.note(conn.Remote, socket, func(at site) (weight, bool) {
+				if at.wasLikelyGiven(conn.Remote) {
+					return doubtful, true
+				}
+				return sure, true
+			})
 		}
 	}
-	if err := readFlows(func(f host.Flow) {
+
+	var attempts []host.Flow
+	halfOpen, _ := kernel.halfOpen()
+	for _, conn := range halfOpen {
+		attempts = append(attempts, host.Flow{Src: conn.Remote, Dst: conn.Local})
+	}
+	if err := kernel.flows(func(f host.Flow) {
 		if f.Left(outward) {
-			note(f.Dst, "a tracked connection", always)
+			s.note(f.Dst, "a tracked connection", certain)
+		} else if f.Opening && s.covered.Contains(f.Src) {
+			attempts = append(attempts, f)
 		}
 	}); err != nil {
 		a.Skipped = append(a.Skipped, fmt.Sprintf("tracked flows: %v", err))
 	}
-	return found
+	a.noteAttempts(s, slices.DeleteFunc(attempts, func(f host.Flow) bool { return !outward[f.Dst] || !s.covered.Contains(f.Src) }), kernel)
+	return s.found
+}
+
+// noteAttempts counts a half-open connection if its far end was looked for on the bridge in vain.
+// Behind a published port of the same network it is the container that looks, unseen by the host.
+func (a *audit) noteAttempts(s search, attempts []host.Flow, kernel traffic) {
+	if len(attempts) == 0 {
+		return
+	}
+	neighbours, err := kernel.neighbours()
+	if err != nil {
+		a.Skipped = append(a.Skipped, fmt.Sprintf("neighbours: %v", err))
+		return
+	}
+	type place struct {
+		addr netip.Addr
+		link string
+	}
+	names, answered := map[int]string{}, map[place]bool{}
+	for _, l := range a.snap.Links {
+		names[l.Index] = l.Name
+	}
+	for _, n := range neighbours {
+		answered[place{n.Addr, names[n.Link]}] = n.Answered
+	}
+	for _, f := range attempts {
+		s.note(f.Src, "", func(at site) (weight, bool) {
+			there, sought := answered[place{f.Src, at.Bridge}]
+			return attempted, !there && (sought || at.Subnet.Contains(f.ReplySrc)) && !at.wasLikelyGiven(f.Src)
+		})
+	}
 }

@@ -19,6 +19,7 @@ import (
 	"safe-ipam/internal/engine"
 	"safe-ipam/internal/host"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam"
 	"safe-ipam/routes"
 	"safe-ipam/routes/guest"
 )
@@ -44,7 +45,7 @@ func (a *audit) probe(ctx context.Context, name string) error {
 	case err != nil:
 		return err
 	case way.Link != s.Bridge:
-		fix := a.move(s)
+		fix := a.cure(s, ipam.Conflict{})
 		if rule, captured := a.detour(s, from, way); captured {
 			fix = bypass(s, rule)
 		}

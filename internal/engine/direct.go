@@ -9,6 +9,7 @@ import (
 	"net/http"
 	"net/netip"
 	"net/url"
+	"slices"
 
 	"github.com/moby/moby/client"
 	"github.com/moby/moby/client/pkg/versions"
@@ -133,6 +134,11 @@ func (d *Direct) Pools(ctx context.Context) (pools []settings.Pool, _ error) {
 		}
 	}
 	return pools, nil
+}
+
+// AreBuiltIn reports whether pools are those of an engine that was given none.
+func AreBuiltIn(pools []settings.Pool) bool {
+	return slices.Equal(pools, builtInPools())
 }
 
 func builtInPools() (pools []settings.Pool) {

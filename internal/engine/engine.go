@@ -51,8 +51,20 @@ func SocketOf(plugin string) string {
 // An Engine is a Docker daemon that has answered.
 type Engine struct {
 	api *client.Client
-	// skipsGateways says that it asks for none that a network would not use, as from Docker 28.
-	skipsGateways bool
+	// version is the newest of the API that it speaks.
+	version string
+}
+
+// The API versions of the engines that changed something of note.
+const (
+	docker25 = "1.44"
+	// From 28 a bridge can be isolated, or do without IPv4, and no gateway is asked for that
+	// a network would not use.
+	docker28 = "1.48"
+)
+
+func (e *Engine) since(version string) bool {
+	return versions.GreaterThanOrEqualTo(e.version, version)
 }
 
 // Connect reaches the engine that the docker command would.
@@ -72,7 +84,12 @@ func Connect(ctx context.Context, target Target) (*Engine, error) {
 		_ = c.Close()
 		return nil, err
 	}
-	return &Engine{c, versions.GreaterThanOrEqualTo(ping.APIVersion, docker28)}, nil
+	return &Engine{c, ping.APIVersion}, nil
+}
+
+// TakesHostBits reports whether it accepts a subnet such as 10.1.0.5/24, as before Docker 25.
+func (e *Engine) TakesHostBits() bool {
+	return !e.since(docker25)
 }
 
 // Close drops the connection.

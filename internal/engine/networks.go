@@ -15,6 +15,7 @@ import (
 	"github.com/moby/moby/client"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/host"
 )
 
 // A Network is a Docker network that holds addresses.
@@ -25,8 +26,10 @@ type Network struct {
 	Bridge string
 	// Global says that a Swarm's leader gives out its addresses. One that is made
 	// from a configuration network gets them on each node, whatever its scope.
-	Global  bool
-	Subnets []api.EngineSubnet
+	Global bool
+	// Standalone says that it belongs to no Swarm and no configuration network.
+	Standalone bool
+	Subnets    []api.EngineSubnet
 	// Project and Key name it in a Compose file.
 	Project, Key string
 }
@@ -39,6 +42,34 @@ func PluginSubnets(networks []Network) (subnets []api.EngineSubnet) {
 		}
 	}
 	return subnets
+}
+
+// AreHere reports whether the networks' bridges are among a host's links. One may come or
+// go meanwhile, so it takes more than half of them to say no.
+func AreHere(networks []Network, links []host.Link) bool {
+	here, has := 0, map[string]bool{}
+	for _, l := range links {
+		has[l.Name] = true
+	}
+	for _, n := range networks {
+		if has[n.Bridge] {
+			here++
+		} else if n.Bridge != "" {
+			here--
+		}
+	}
+	return here >= 0
+}
+
+// Occupied returns a pin on which Docker's own networks are in nobody's way, as for a pool of dockerd's.
+func Occupied(networks []Network) (pin api.Pin) {
+	for _, n := range networks {
+		pin.Bridges = append(pin.Bridges, n.Bridge)
+		for _, s := range n.Subnets {
+			pin.Replaces = append(pin.Replaces, s.Subnet)
+		}
+	}
+	return pin
 }
 
 // Networks returns every network with its addresses, sorted by name. It fails
@@ -151,8 +182,8 @@ func inspectedAddresses(n network.Inspect) (addresses []netip.Prefix) {
 func (e *Engine) convert(n network.Network, addresses []netip.Prefix, attached []attachment) Network {
 	result := Network{
 		ID: n.ID, Name: n.Name, Driver: n.Driver, IPAMDriver: cmp.Or(n.IPAM.Driver, BuiltInDriver), IPAMOptions: n.IPAM.Options, Labels: n.Labels,
-		Global:  n.Scope == "swarm" && n.ConfigFrom.Network == "",
-		Project: n.Labels["com.docker.compose.project"], Key: n.Labels["com.docker.compose.network"],
+		Global: n.Scope == "swarm" && n.ConfigFrom.Network == "", Standalone: Blueprint{n}.Standalone(),
+		Project: n.Labels[ComposeLabel+"project"], Key: n.Labels[ComposeLabel+"network"],
 	}
 	if n.Driver == "bridge" {
 		result.Bridge = bridgeOf(n.ID, n.Options)
@@ -165,7 +196,7 @@ func (e *Engine) convert(n network.Network, addresses []netip.Prefix, attached [
 		}
 		s := api.EngineSubnet{
 			Network: n.Name, Bridge: result.Bridge, LAN: n.IPAM.Options["network-driver"] != "", Options: n.IPAM.Options,
-			Subnet: config.Subnet.Masked(), Range: config.IPRange, Gateway: config.Gateway, NoGateway: e.skipsGateways && needsNoGateway(n, v6),
+			Subnet: config.Subnet.Masked(), Range: config.IPRange, Gateway: config.Gateway, NoGateway: e.since(docker28) && needsNoGateway(n, v6),
 			Auxiliary: slices.AppendSeq([]netip.Addr{}, maps.Values(config.AuxAddress)),
 		}
 		addEndpoints(&s, addresses)

@@ -13,10 +13,12 @@ import (
 	"go4.org/netipx"
 )
 
-// docker28 is the API version from which a bridge can be isolated, or do without IPv4.
-const docker28 = "1.48"
-
-const bridgeOption = "com.docker.network.bridge."
+// The starts of the names of options and labels.
+const (
+	networkOption = "com.docker.network."
+	bridgeOption  = networkOption + "bridge."
+	ComposeLabel  = "com.docker.compose."
+)
 
 // A Spec is a network in the engine's JSON, which has the same keys in a create request and
 // in a listing. Addresses stay text, for the client's types take less than Docker 20.10 does.
@@ -107,11 +109,11 @@ type Footprint struct {
 // Footprint returns that of a foreign bridge network, and nothing for any other.
 func (s Spec) Footprint() (f Footprint) {
 	// Swarm makes the bridge later, on each node that runs a task, and not through the API.
-	f.Automatic = s.routes(false) && s.builtIn() && s.Scope != "swarm"
+	f.Automatic = s.Routes(false) && s.builtIn() && s.Scope != "swarm"
 	for _, entry := range s.subnets() {
 		v6 := entry.Subnet.Addr().Is6()
 		switch anySubnet := entry.Subnet.Addr().IsUnspecified(); {
-		case !s.routes(v6) || anySubnet && v6:
+		case !s.Routes(v6) || anySubnet && v6:
 		case anySubnet:
 			f.Size = entry.Subnet.Bits()
 		default:
@@ -121,29 +123,28 @@ func (s Spec) Footprint() (f Footprint) {
 	return f
 }
 
-// routes reports whether the host gets an address of a family, and with it a route.
-func (s Spec) routes(v6 bool) bool {
-	option := func(name string, otherwise bool) bool {
-		if value, err := strconv.ParseBool(s.Options[name]); err == nil {
-			return value
-		}
-		return otherwise
-	}
-	enabled := func(field *bool, name string, otherwise bool) bool {
-		return *cmp.Or(field, new(option("com.docker.network."+name, otherwise)))
-	}
-	switch inhibited := option(bridgeOption+"inhibit_ipv4", false); {
-	case !s.IsForeignBridge():
-		return false
-	case s.old && v6:
-		return s.EnableIPv6 != nil && *s.EnableIPv6
+// Enabled reports whether the network has addresses of a family.
+func (s Spec) Enabled(v6 bool) bool {
+	switch {
 	case s.old:
-		return !inhibited
+		return !v6 || s.EnableIPv6 != nil && *s.EnableIPv6
 	case v6:
-		return enabled(s.EnableIPv6, "enable_ipv6", false) && s.Options[bridgeOption+"gateway_mode_ipv6"] != "isolated"
-	default:
-		return enabled(s.EnableIPv4, "enable_ipv4", true) && s.Options[bridgeOption+"gateway_mode_ipv4"] != "isolated" && !inhibited
+		return *cmp.Or(s.EnableIPv6, new(s.option(networkOption+"enable_ipv6", false)))
 	}
+	return *cmp.Or(s.EnableIPv4, new(s.option(networkOption+"enable_ipv4", true)))
+}
+
+// Routes reports whether a foreign bridge gives the host an address of a family, and with it a route.
+func (s Spec) Routes(v6 bool) bool {
+	mode := s.Options[bridgeOption+map[bool]string{false: "gateway_mode_ipv4", true: "gateway_mode_ipv6"}[v6]]
+	return s.IsForeignBridge() && s.Enabled(v6) && (s.old || mode != "isolated") && (v6 || !s.option(bridgeOption+"inhibit_ipv4", false))
+}
+
+func (s Spec) option(name string, otherwise bool) bool {
+	if value, err := strconv.ParseBool(s.Options[name]); err == nil {
+		return value
+	}
+	return otherwise
 }
 
 // A Listing is an engine's networks. The zero value stands for one that could not be had.

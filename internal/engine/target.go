@@ -3,6 +3,8 @@ package engine
 import (
 	"cmp"
 	"fmt"
+	"net"
+	"net/url"
 	"os"
 	"path/filepath"
 	"strings"
@@ -66,6 +68,22 @@ func (t Target) Socket() string {
 	return ""
 }
 
+// Elsewhere returns an error if the engine is on another machine.
+func (t Target) Elsewhere() error {
+	endpoint, _ := t.endpoint()
+	at, err := url.Parse(endpoint.Host)
+	if err != nil || at.Scheme != "ssh" && (at.Scheme != "tcp" || isOwn(at.Hostname())) {
+		return nil
+	}
+	return fmt.Errorf("%s is another machine, and safe-ipam reads the routes of this one; run it there", text.Quote(endpoint.Host))
+}
+
+// isOwn reports whether a name leads to this host, which alone can listen there.
+func isOwn(name string) bool {
+	conn, err := net.ListenPacket("udp", net.JoinHostPort(name, "0"))
+	return err == nil && conn.Close() == nil
+}
+
 // patience is how long the engine has for its first answer.
 func (t Target) patience() time.Duration {
 	if t.Anywhere {
@@ -80,7 +98,7 @@ func (t Target) clientOptions() ([]client.Opt, error) {
 		return nil, err
 	}
 	if strings.HasPrefix(endpoint.Host, "ssh://") && !t.Anywhere {
-		return nil, fmt.Errorf("%s is another machine, and safe-ipam reads the routes of this one; run it there", text.Quote(endpoint.Host))
+		return nil, t.Elsewhere()
 	}
 	return endpoint.ClientOpts()
 }

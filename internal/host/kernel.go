@@ -92,6 +92,14 @@ type Flow struct {
 	ReplySrc, ReplyDst netip.Addr
 	Replied            bool
 	Handshaken         bool // a TCP handshake was completed
+	Opening            bool // one was begun, and has been neither completed nor refused
+}
+
+// A Neighbour is an address that the host has looked for on a link.
+type Neighbour struct {
+	Addr     netip.Addr
+	Link     int
+	Answered bool
 }
 
 // An Event is a change of a link or of an address, as the kernel announces it.

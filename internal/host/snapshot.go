@@ -2,6 +2,7 @@ package host
 
 import (
 	"net/netip"
+	"slices"
 	"time"
 
 	"safe-ipam/internal/settings"
@@ -40,6 +41,18 @@ type Snapshot struct {
 	Uplinks []netip.Prefix
 	// Skipped says which sources could not be read, and why.
 	Skipped []string
+}
+
+// With returns a snapshot that also has those of another observer's obstacles that are new to it.
+func (s *Snapshot) With(seen []Obstacle) *Snapshot {
+	more := *s
+	for _, o := range seen {
+		known := slices.ContainsFunc(s.Obstacles, func(own Obstacle) bool { return own.Prefix == o.Prefix && own.Kind == o.Kind })
+		if o.Prefix.IsValid() && !known && (!o.Kind.Ignorable() || !slices.Contains(s.Settings.IgnoreRoutes, o.Prefix)) {
+			more.Obstacles = append(slices.Clip(more.Obstacles), o)
+		}
+	}
+	return &more
 }
 
 // Networks returns the subnets of the container bridges.

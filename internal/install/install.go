@@ -5,6 +5,7 @@ package install
 import (
 	"cmp"
 	"context"
+	"crypto/sha256"
 	"errors"
 	"fmt"
 	"path"
@@ -15,6 +16,7 @@ import (
 	"safe-ipam/internal/control"
 	"safe-ipam/internal/engine"
 	"safe-ipam/internal/settings"
+	"safe-ipam/internal/socket"
 )
 
 // Options say what to install.
@@ -83,7 +85,8 @@ func begin(ctx context.Context, opts Options) (_ *installer, end func(), _ error
 	id, arch, err := docker.Identity(ctx)
 	var unlock func()
 	if err == nil {
-		unlock, err = lock(ctx, id, opts.Waiting)
+		// Runs from different machines do not see the lock. They go by plugins' ids, and try again.
+		unlock, err = socket.Lock(ctx, fmt.Sprintf("safe-ipam-install-%.8x", sha256.Sum256([]byte(id))), opts.Waiting)
 	}
 	if err != nil {
 		docker.Close()

@@ -50,7 +50,7 @@ func (l *collisionLog) update(log logrus.FieldLogger, now map[collisionKey]ipam.
 		} else if c.Code == api.PolicyCapture {
 			log.Warnf("network %s now collides with %s", c.Subnet, c.Capture())
 		} else {
-			log.Warnf("network %s now collides with %s, so one of them is unreachable; the network is left as it is: create it again to move it, and see 'safe-ipam doctor'", c.Subnet, c.With)
+			log.Warnf("network %s now collides with %s, so one of them is unreachable; 'safe-ipam move --colliding' gives it another subnet", c.Subnet, c.With)
 		}
 	}
 	for key, c := range l.open {

@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strconv"
 	"strings"
 
 	"safe-ipam/internal/text"
@@ -86,6 +87,11 @@ func (n Name) entries(value string) (entries []entry, err error) {
 	case Metrics:
 		value, err = ParseListenAddress(value)
 		entries = []entry{{text: value}}
+	case AutoMove:
+		var on bool
+		if on, err = ParseSwitch(value); len(fields(value)) > 0 {
+			entries = []entry{{text: strconv.FormatBool(on)}}
+		}
 	default:
 		return nil, unknown(n)
 	}
@@ -109,7 +115,7 @@ func (e Edit) apply(current string) (string, error) {
 }
 
 func (e Edit) editList(current string, given []entry) ([]entry, error) {
-	if e.Name == LogLevel || e.Name == Metrics || e.Op != Add && e.Op != Remove {
+	if e.Name == LogLevel || slices.Contains(AgentNames(), e.Name) || e.Op != Add && e.Op != Remove {
 		return nil, fmt.Errorf("%s takes no %s; write %[1]s=VALUE", e.Name, text.Quote(string(e.Op)))
 	}
 	before, err := e.Name.entries(current)

@@ -21,6 +21,7 @@ const (
 	AllowOverlap Name = "ALLOW_OVERLAP"
 	LogLevel     Name = "LOG_LEVEL"
 	Metrics      Name = "METRICS"
+	AutoMove     Name = "AUTO_MOVE"
 )
 
 // Names lists the driver's settings in the order of the manual.
@@ -30,7 +31,7 @@ func Names() []Name {
 
 // AgentNames lists the agent's settings.
 func AgentNames() []Name {
-	return []Name{Metrics}
+	return []Name{Metrics, AutoMove}
 }
 
 // AllNames lists the settings of both.
@@ -52,6 +53,7 @@ func (n Name) Description() string {
 		AllowOverlap: "pins inside these ranges behave as with allow-overlap=true",
 		LogLevel:     "debug, info, warning or error (default info)",
 		Metrics:      "HOST:PORT at which the agent serves Prometheus metrics (default off)",
+		AutoMove:     "true lets the agent move a network that swallows a gateway or hides a route (default false)",
 	}[n]
 }
 

@@ -2,6 +2,7 @@
 package settings
 
 import (
+	"cmp"
 	"fmt"
 	"net"
 	"net/netip"
@@ -92,6 +93,15 @@ func ParseListenAddress(value string) (string, error) {
 		return "", fmt.Errorf("%s is not HOST:PORT: write it like 127.0.0.1:9477, or :9477 for every address", text.Quote(value))
 	}
 	return value, nil
+}
+
+// ParseSwitch parses the value of AUTO_MOVE. Empty means off.
+func ParseSwitch(value string) (bool, error) {
+	on, err := strconv.ParseBool(cmp.Or(strings.Join(fields(value), " "), "false"))
+	if err != nil {
+		return false, fmt.Errorf("%s is not true or false", text.Quote(value))
+	}
+	return on, nil
 }
 
 // quotes holds the marks that shells, env files and word processors leave

@@ -1,0 +1,128 @@
+package agent
+
+import (
+	"context"
+	"maps"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"github.com/sirupsen/logrus"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/doctor"
+	"safe-ipam/internal/engine"
+	"safe-ipam/internal/job"
+	"safe-ipam/internal/move"
+	"safe-ipam/internal/settings"
+)
+
+// An autoMover carries out AUTO_MOVE. It works beside the watcher, which never waits for it.
+type autoMover struct {
+	log    *logrus.Logger
+	job    *job.Job
+	on     atomic.Bool
+	latest atomic.Pointer[doctor.Report]
+
+	badValue job.Once           // the pulse's own
+	resting  map[task]time.Time // until when; the job's own, like said
+	said     map[string]string  // the last problem, by network
+}
+
+// A task is a network to move, or one whose move is to be finished.
+type task struct {
+	network string
+	finish  bool
+}
+
+func newAutoMover(log *logrus.Logger) *autoMover {
+	m := &autoMover{log: log, job: job.New(0, 0), resting: map[task]time.Time{}, said: map[string]string{}}
+	m.latest.Store(&doctor.Report{})
+	return m
+}
+
+// obey follows the value of the setting.
+func (m *autoMover) obey(value string) {
+	on, err := settings.ParseSwitch(value)
+	if m.badValue.IsNews(err) {
+		m.log.Errorf("no network is moved, because AUTO_MOVE=%v; mend it with 'safe-ipam set AUTO_MOVE=true'", err)
+	}
+	if m.on.Swap(on) != on {
+		m.job.Kick()
+	}
+}
+
+// notice takes the watcher's confirmed findings.
+func (m *autoMover) notice(report doctor.Report) {
+	if m.latest.Store(&report); m.on.Load() {
+		m.job.Kick()
+	}
+}
+
+func (m *autoMover) run(ctx context.Context, docker *engine.Engine, driver api.Advisor, audit func(context.Context) (doctor.Report, error)) {
+	m.job.Run(ctx, job.Retrying(m.job, func(err error) { m.log.Warnf("no network is moved for now: %v", err) }, func(ctx context.Context) error {
+		maps.DeleteFunc(m.resting, func(_ task, until time.Time) bool { return time.Now().After(until) })
+		confirmed := m.due(*m.latest.Load())
+		if len(confirmed) == 0 {
+			return nil
+		}
+		// The watcher's report may be from before a move, or from a Wi-Fi that the host has left.
+		report, err := audit(ctx)
+		mover := &move.Mover{Docker: docker, Advisor: driver, Waiting: func() {}}
+		for t, req := range m.due(report) {
+			if _, ok := confirmed[t]; ok && m.on.Load() {
+				m.conclude(t, mover.Move(ctx, req))
+			}
+		}
+		return err
+	}))
+}
+
+// due returns the moves that a report calls for, and that may be made now.
+func (m *autoMover) due(report doctor.Report) map[task]move.Request {
+	requests := map[task]move.Request{}
+	for _, f := range report.Findings {
+		t := task{f.Network, f.Code == api.MoveUnfinished}
+		_, resting := m.resting[t]
+		if resting || !m.on.Load() || !t.finish && !callsForMove(f, report.Seen) {
+			continue
+		}
+		req, known := requests[t]
+		if !known {
+			req = move.Request{Network: f.Network, Resolvers: report.Resolvers, Cautious: true, OnlyFinish: t.finish}
+		}
+		// A host without its gateway has more to lose than a port number.
+		req.Leave, req.Cautious = append(req.Leave, f.Subnet), req.Cautious && f.Code != api.GatewaySwallowed
+		requests[t] = req
+	}
+	return requests
+}
+
+// callsForMove takes only what the host's own routes show, since no packet can forge that.
+func callsForMove(f api.Finding, networks []engine.Network) bool {
+	return (f.Code == api.GatewaySwallowed || f.Code == api.RouteShadowed) && f.Severity != api.Note && !f.Futile &&
+		slices.ContainsFunc(networks, func(n engine.Network) bool {
+			return n.Name == f.Network && n.Name != "bridge" && n.Driver == "bridge" && n.Standalone
+		})
+}
+
+// conclude logs a result, and lets the network rest: for an hour if its containers have felt it.
+func (m *autoMover) conclude(t task, result move.Result) {
+	log := m.log.WithField("network", result.Network)
+	switch {
+	case result.Outcome == move.Moved:
+		log.Warnf("AUTO_MOVE: %s", result)
+		for _, note := range result.Notes {
+			log.Warn(note)
+		}
+		if result.Labels[0][engine.ComposeLabel+"project"] != "" {
+			log.Info("if its Compose file pins the old subnet, remove the pin, or the next 'down' and 'up' brings that back")
+		}
+	case result.Problem != m.said[t.network] && result.Problem != "":
+		log.Errorf("AUTO_MOVE did not move it: %s", result.Problem)
+	}
+	m.said[t.network], m.resting[t] = result.Problem, time.Now().Add(time.Minute)
+	if result.Outcome == move.Moved || result.Offline > 0 {
+		m.resting[task{network: t.network}] = time.Now().Add(time.Hour)
+	}
+}

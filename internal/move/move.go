@@ -1,0 +1,210 @@
+// Package move gives a bridge network another subnet while its containers run. The engine
+// cannot change a network, so a move removes it and makes it again. docs/moving.md has the steps.
+package move
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/engine"
+	"safe-ipam/internal/ranges"
+	"safe-ipam/internal/socket"
+	"safe-ipam/internal/text"
+)
+
+// A Request says how to move one network.
+type Request struct {
+	// Network is a name or the start of an id.
+	Network string
+	// Leave holds subnets that are known to collide.
+	Leave []netip.Prefix
+	// Subnets holds at most one of each family, to use in place of a pick.
+	Subnets                 []netip.Prefix
+	Adopt, Renumber, DryRun bool
+	// Cautious declines a move whose side effects a person would have to weigh.
+	Cautious bool
+	// OnlyFinish begins no move.
+	OnlyFinish bool
+	// Resolvers holds the host's name servers, which may be containers.
+	Resolvers []netip.Addr
+}
+
+// An Outcome says what became of a request.
+type Outcome string
+
+// The outcomes.
+const (
+	Moved     Outcome = "moved"
+	Planned   Outcome = "planned" // in a dry run
+	Unchanged Outcome = "unchanged"
+	Refused   Outcome = "refused"
+	// Failed leaves the network as it was, and Stuck leaves the move to be finished.
+	Failed Outcome = "failed"
+	Stuck  Outcome = "unfinished"
+)
+
+// A Result describes a move.
+type Result struct {
+	Network string  `json:"network"`
+	Outcome Outcome `json:"outcome"`
+	// Problem says why it was refused or did not succeed.
+	Problem    string         `json:"problem,omitempty"`
+	Subnets    []ranges.Shift `json:"subnets"`
+	IPAMDriver string         `json:"ipam_driver,omitempty"`
+	Containers int            `json:"containers"`
+	// Offline is the time from the first disconnect until the last running container was back.
+	Offline float64 `json:"offline_seconds,omitempty"`
+	// Notes say what is left for the user to do.
+	Notes []string `json:"notes,omitempty"`
+
+	// Labels holds the network's, and then each container's.
+	Labels  []map[string]string `json:"-"`
+	adopted bool
+}
+
+// String says in one line what was done, or would be.
+func (r Result) String() string {
+	if r.Problem != "" {
+		return r.Problem
+	}
+	if r.Outcome == Unchanged {
+		return "there is nothing to change"
+	}
+	var parts []string
+	for _, shift := range r.Subnets {
+		parts = append(parts, fmt.Sprintf("from %s to %s", shift.From, shift.To))
+	}
+	if r.adopted {
+		parts = append(parts, "to the IPAM driver "+r.IPAMDriver)
+	}
+	line := fmt.Sprintf("%s, with %s", strings.Join(parts, " and "), text.Count(r.Containers, "container"))
+	switch {
+	case r.Outcome == Planned:
+		return "would move " + line
+	case r.Offline > 0:
+		line += fmt.Sprintf(", off the network for at most %.1f s", r.Offline)
+	}
+	return "moved " + line
+}
+
+// A refusal is a reason not to begin.
+type refusal struct{ error }
+
+func refuse(format string, args ...any) error {
+	return refusal{fmt.Errorf(format, args...)}
+}
+
+// A Mover makes moves, one at a time.
+type Mover struct {
+	Docker  *engine.Engine
+	Advisor api.Advisor
+	// Waiting is called if another process is making one.
+	Waiting func()
+
+	used []netip.Prefix // by its earlier moves, before or after
+}
+
+// Move makes a move, or finishes the one that has begun. Ending ctx does not stop it halfway.
+func (m *Mover) Move(ctx context.Context, req Request) Result {
+	result := Result{Network: req.Network, Outcome: Failed, Subnets: []ranges.Shift{}}
+	err := m.move(ctx, req, &result)
+	if errors.As(err, new(refusal)) {
+		result.Outcome = Refused
+	}
+	if err != nil {
+		result.Problem = err.Error()
+	}
+	return result
+}
+
+func (m *Mover) move(ctx context.Context, req Request, result *Result) error {
+	unlock, err := socket.Lock(ctx, lockName, m.Waiting)
+	if err != nil {
+		return err
+	}
+	defer unlock()
+	all, err := m.Docker.Blueprints(ctx)
+	if err != nil {
+		return err
+	}
+	if n, err := find(req.Network, all); err == nil {
+		req.Network, result.Network = n.Name, n.Name
+	}
+	p, begun, err := m.planOrResume(ctx, req, all)
+	if err != nil {
+		return err
+	}
+	p.describe(result)
+	for _, shift := range p.Shifts {
+		m.used = append(m.used, shift.From, shift.To)
+	}
+	switch {
+	case p.changesNothing():
+		result.Outcome = Unchanged
+		return nil
+	case req.DryRun:
+		result.Outcome = Planned
+		return nil
+	case ctx.Err() != nil:
+		return errors.New("interrupted before anything was changed")
+	}
+	return (&run{docker: m.Docker, record: p.record, result: result}).complete(context.WithoutCancel(ctx), begun)
+}
+
+func (m *Mover) planOrResume(ctx context.Context, req Request, all []engine.Blueprint) (_ *plan, begun bool, _ error) {
+	found, err := records(all)
+	if err != nil {
+		return nil, false, err
+	}
+	network, err := find(req.Network, all)
+	for name, r := range found {
+		if name == req.Network || err != nil && isID(req.Network, r.Network) {
+			return &plan{record: r, notes: []string{"this is the move that was begun earlier, with the choices made then"}}, true, nil
+		}
+	}
+	if err != nil || req.OnlyFinish {
+		return &plan{record: record{Network: network, IPAMDriver: network.IPAM.Driver}}, false, err
+	}
+	p, err := m.plan(ctx, req, network, all)
+	return p, false, err
+}
+
+// find looks a network up as the docker command would.
+func find(reference string, all []engine.Blueprint) (engine.Blueprint, error) {
+	found := named(reference, all)
+	if len(found) == 0 {
+		found = slices.DeleteFunc(slices.Clone(all), func(n engine.Blueprint) bool { return !isID(reference, n) })
+	}
+	switch {
+	case len(found) == 0:
+		return engine.Blueprint{}, fmt.Errorf("no network is called %s; see 'docker network ls'", text.Quote(reference))
+	case len(found) > 1 || len(named(found[0].Name, all)) > 1:
+		return engine.Blueprint{}, refuse("%s stands for several networks; give a name that only one has, and remove any namesake by its id", text.Quote(reference))
+	}
+	return found[0], nil
+}
+
+func named(name string, all []engine.Blueprint) []engine.Blueprint {
+	return slices.DeleteFunc(slices.Clone(all), func(n engine.Blueprint) bool { return n.Name != name })
+}
+
+func isID(reference string, n engine.Blueprint) bool {
+	return reference != "" && strings.HasPrefix(n.ID, reference)
+}
+
+// Colliding returns the subnets that the findings show to collide, by network, and the networks
+// whose move is unfinished. What could be forged does not count, nor an overlap that was asked for.
+func Colliding(findings []api.Finding) map[string][]netip.Prefix {
+	subnets := map[string][]netip.Prefix{}
+	for _, f := range findings {
+		if f.Code == api.MoveUnfinished || f.Code.IsCollision() && f.Severity != api.Note && !f.Unproven {
+			subnets[f.Network] = append(subnets[f.Network], f.Subnet)
+		}
+	}
+	return subnets
+}

@@ -1,0 +1,205 @@
+package engine_test
+
+import (
+	"bytes"
+	"fmt"
+	"io"
+	"net/http"
+	"net/http/httptest"
+	"strings"
+	"sync"
+	"syscall"
+	"testing"
+
+	"safe-ipam/internal/move"
+	"safe-ipam/test/lab"
+)
+
+// A saboteur stands between the move command and the engine.
+type saboteur struct {
+	*lab.Docker
+	router *lab.Host
+	relay  string
+	before string
+
+	mu    sync.Mutex // guards all below, and puts the calls in a row
+	fault func(w http.ResponseWriter, r *http.Request, engine http.Handler)
+}
+
+func newSaboteur(t *testing.T, ipam string) *saboteur {
+	d, router := docker(t)
+	d.Docker("network create --subnet 10.8.0.0/24 --label a=b --ipam-driver " + ipam + " app")
+	d.Docker("run --detach --stop-signal KILL --name web --network app --network-alias www --publish 8080:80 "+lab.Image+" nc -ll -p 80 -e sh -c", "echo hello")
+	d.Container("db", "--network app --ip 10.8.0.9")
+	d.Container("off", "--network app --network-alias spare")
+	d.Docker("stop off")
+	s := &saboteur{Docker: d, router: router, before: inspection(d)}
+	s.relay = d.RelayEngine(func(w http.ResponseWriter, r *http.Request, engine http.Handler) {
+		s.mu.Lock()
+		defer s.mu.Unlock()
+		s.fault(w, r, engine)
+	})
+	return s
+}
+
+// start begins a move, whose calls go through fault.
+func (s *saboteur) start(fault func(move *lab.Process, w http.ResponseWriter, r *http.Request, engine http.Handler)) *lab.Process {
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	cmd := s.SafeIPAM("move", "--renumber", "app")
+	cmd.Env = append(cmd.Env, s.relay)
+	p := s.Start(cmd)
+	s.fault = func(w http.ResponseWriter, r *http.Request, engine http.Handler) { fault(p, w, r, engine) }
+	return p
+}
+
+// wait returns what a move has printed.
+func (s *saboteur) wait(p *lab.Process) string {
+	lab.Await(s.T, "the move to end", p.Exited)
+	s.mu.Lock()
+	defer s.mu.Unlock()
+	return p.Log()
+}
+
+// whole fails unless every container has its place, and nothing of the move is left.
+func (s *saboteur) whole(when string) {
+	s.T.Helper()
+	s.T.Logf("%s", when)
+	unchanged(s.Docker, s.before)
+	lab.Equal(s.T, when+": by alias", s.Reaches("db", "www"), true)
+	lab.Equal(s.T, when+": published port", echoes(s.router, 8080), true)
+	lab.Equal(s.T, when+": the stopped one", s.Docker.Docker("inspect --format {{.NetworkSettings.Networks.app.NetworkID}} off"), s.Docker.Docker("network inspect --format {{.Id}} app"))
+}
+
+// steps counts the changes of the saboteur's move: the record and the trial network, each made and
+// removed, the network itself, and three containers, each disconnected and connected.
+const steps = 12
+
+func bodyOf(r *http.Request) string {
+	body, _ := io.ReadAll(r.Body)
+	r.Body = io.NopCloser(bytes.NewReader(body))
+	return string(body)
+}
+
+func fail(w http.ResponseWriter) {
+	http.Error(w, "made to fail", http.StatusInternalServerError)
+}
+
+// changes reports whether a call changes anything. A kill between two such finds the same state.
+func changes(r *http.Request) bool {
+	return r.Method != http.MethodGet && r.Method != http.MethodHead
+}
+
+func TestMoveIsKilledAtEachStep(t *testing.T) {
+	s := newSaboteur(t, "safe-ipam")
+	for step := 1; ; step++ {
+		old, calls := s.Subnet("app"), 0
+		s.wait(s.start(func(move *lab.Process, w http.ResponseWriter, r *http.Request, engine http.Handler) {
+			if calls >= step {
+				fail(w)
+				return
+			}
+			engine.ServeHTTP(w, r)
+			if changes(r) {
+				if calls++; calls == step {
+					move.Stop(syscall.SIGKILL)
+				}
+			}
+		}))
+		if calls < step {
+			lab.Equal(t, "steps", calls, steps)
+			return
+		}
+		if step < steps {
+			s.Docker.Docker("network create bystander")
+			s.Docker.Docker("network prune --force --filter label!=a=b")
+			typed(s.Docker, diagnose(s.Docker, "move-unfinished")[0].Fix...)
+		}
+		s.whole(fmt.Sprint("killed after step ", step))
+		lab.Equal(t, "it has moved", s.Subnet("app") != old, true)
+		lab.Equal(t, "the driver holds", given(s.Docker), s.Subnet("app").String())
+	}
+}
+
+// Each call fails once: a read outright, and a change after the engine has made it.
+func TestMoveLosesEachAnswer(t *testing.T) {
+	s := newSaboteur(t, "default")
+	for step := 1; ; step++ {
+		calls, begun := 0, false
+		said := s.wait(s.start(func(_ *lab.Process, w http.ResponseWriter, r *http.Request, engine http.Handler) {
+			if begun = begun || changes(r); begun {
+				if calls++; calls == step {
+					engine.ServeHTTP(httptest.NewRecorder(), r)
+					fail(w)
+					return
+				}
+			}
+			engine.ServeHTTP(w, r)
+		}))
+		if s.whole(fmt.Sprint("no answer to call ", step, ": ", said)); calls < step {
+			return
+		}
+	}
+}
+
+// Each change in turn is refused however often it is tried.
+func TestMoveIsUndoneAtEachStep(t *testing.T) {
+	s := newSaboteur(t, "safe-ipam")
+	for step := 1; step < steps; step++ {
+		old, calls, broken := s.Subnet("app"), 0, ""
+		said := s.wait(s.start(func(_ *lab.Process, w http.ResponseWriter, r *http.Request, engine http.Handler) {
+			call := r.Method + r.URL.Path + bodyOf(r)
+			if changes(r) {
+				if calls++; calls == step {
+					broken = call
+				}
+			}
+			if call == broken {
+				fail(w)
+				return
+			}
+			engine.ServeHTTP(w, r)
+		}))
+		// A trial network that cannot be removed holds up the move, and has to wait for the next run.
+		if strings.Contains(said, "may be left") {
+			s.CLI("move", "--colliding").Expect(t, 0)
+		} else {
+			lab.Equal(t, "it has failed", s.Subnet("app") == old, strings.Contains(said, "failed: network app:"))
+		}
+		s.whole(fmt.Sprint("step ", step, " fails: ", said))
+	}
+}
+
+// The driver will not take back a subnet that hides a route, so there is no way but forward.
+func TestMoveThatCannotBeUndone(t *testing.T) {
+	s := newSaboteur(t, "safe-ipam")
+	s.IP("route add 10.8.0.0/16 dev tun0")
+	db := s.Docker.Docker("inspect --format {{.Id}} db")
+	said := s.wait(s.start(func(_ *lab.Process, w http.ResponseWriter, r *http.Request, engine http.Handler) {
+		if strings.HasSuffix(r.URL.Path, "/connect") && strings.Contains(bodyOf(r), db) {
+			fail(w)
+			return
+		}
+		engine.ServeHTTP(w, r)
+	}))
+	lab.Contains(t, said, "unfinished: network app: connecting container db", "run 'safe-ipam move app'")
+	lab.Equal(t, "the others are back", echoes(s.router, 8080), true)
+	s.Restart(syscall.SIGTERM)
+	lab.Equal(t, "outcome", moved(s.Docker, 0, "--colliding")[0].Outcome, move.Moved)
+	s.Docker.Docker("start web db off")
+	lab.Equal(t, "by alias", s.Reaches("db", "spare"), true)
+	lab.Equal(t, "its address", s.Addresses("db"), "10.72.0.9")
+}
+
+func TestMoveOutlastsItsTerminal(t *testing.T) {
+	s := newSaboteur(t, "default")
+	lab.Contains(t, s.wait(s.start(func(move *lab.Process, w http.ResponseWriter, r *http.Request, engine http.Handler) {
+		if strings.HasSuffix(r.URL.Path, "/disconnect") {
+			move.Signal(syscall.SIGHUP)
+			move.Signal(syscall.SIGINT)
+			diagnose(s.Docker, "") // A move that is under way is no finding.
+		}
+		engine.ServeHTTP(w, r)
+	})), "ok: network app: moved")
+	s.whole("after a hang-up")
+}
