@@ -1,6 +1,7 @@
 package agent
 
 import (
+	"cmp"
 	"context"
 	"maps"
 	"slices"
@@ -69,9 +70,10 @@ func (m *autoMover) run(ctx context.Context, docker *engine.Engine, driver api.A
 		// The watcher's report may be from before a move, or from a Wi-Fi that the host has left.
 		report, err := audit(ctx)
 		mover := &move.Mover{Docker: docker, Advisor: driver, Waiting: func() {}}
-		for t, req := range m.due(report) {
+		due := m.due(report)
+		for _, t := range slices.SortedFunc(maps.Keys(due), func(a, b task) int { return cmp.Compare(a.network, b.network) }) {
 			if _, ok := confirmed[t]; ok && m.on.Load() {
-				m.conclude(t, mover.Move(ctx, req))
+				m.conclude(t, mover.Move(ctx, due[t]))
 			}
 		}
 		return err

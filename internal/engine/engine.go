@@ -50,7 +50,8 @@ func SocketOf(plugin string) string {
 
 // An Engine is a Docker daemon that has answered.
 type Engine struct {
-	api *client.Client
+	api    *client.Client
+	direct *Direct // for what that cannot ask
 	// version is the newest of the API that it speaks.
 	version string
 }
@@ -84,7 +85,7 @@ func Connect(ctx context.Context, target Target) (*Engine, error) {
 		_ = c.Close()
 		return nil, err
 	}
-	return &Engine{c, ping.APIVersion}, nil
+	return &Engine{c, target.Direct(), ping.APIVersion}, nil
 }
 
 // TakesHostBits reports whether it accepts a subnet such as 10.1.0.5/24, as before Docker 25.
@@ -95,6 +96,7 @@ func (e *Engine) TakesHostBits() bool {
 // Close drops the connection.
 func (e *Engine) Close() {
 	_ = e.api.Close()
+	e.direct.Close()
 }
 
 // Host returns the engine's address.

@@ -26,6 +26,8 @@ type Member struct {
 	// Key is the network's name or id, whichever the container knows it by.
 	Key      string
 	Endpoint network.EndpointSettings
+	// ChoseMAC says that the MAC address is the user's choice, or may be.
+	ChoseMAC bool
 
 	Needs Needs `json:"-"`
 }
@@ -63,11 +65,21 @@ func (e *Engine) Members(ctx context.Context, b Blueprint, all []Blueprint) (mem
 		if !isGoing(c) && keyIn(c.NetworkSettings.Networks) != "" {
 			m := Member{ID: c.ID, Name: strings.TrimPrefix(c.Name, "/"), Running: c.State.Running, Key: keyIn(c.NetworkSettings.Networks), Needs: needsOf(c)}
 			m.Endpoint, m.Needs.ID = *c.NetworkSettings.Networks[m.Key], e.since(docker25) && isID(string(c.HostConfig.NetworkMode))
+			m.ChoseMAC = e.mayHaveChosenMAC(ctx, c, m)
 			members = append(members, m)
 		}
 	})
 	slices.SortStableFunc(members, func(a, b Member) int { return a.Endpoint.IPAddress.Compare(b.Endpoint.IPAddress) })
 	return members, err
+}
+
+// mayHaveChosenMAC asks the older API, which alone says so, and only of a container's first network.
+func (e *Engine) mayHaveChosenMAC(ctx context.Context, c container.InspectResponse, m Member) bool {
+	if string(c.HostConfig.NetworkMode) != m.Key || !e.since(docker25) {
+		return true
+	}
+	older, _, err := get[struct{ Config struct{ MacAddress string } }](ctx, e.direct, "/v"+docker25+"/containers/"+c.ID+"/json")
+	return err != nil || older.Config.MacAddress != ""
 }
 
 // isGoing reports whether a container is past being connected to anything.
@@ -158,13 +170,15 @@ func (m Member) isOn(b Blueprint, c container.InspectResponse) bool {
 
 func (m Member) request(b Blueprint) *network.EndpointSettings {
 	was := m.Endpoint
-	request := &network.EndpointSettings{IPAMConfig: was.IPAMConfig, Links: was.Links, Aliases: was.Aliases, DriverOpts: was.DriverOpts, GwPriority: was.GwPriority}
+	request := &network.EndpointSettings{
+		IPAMConfig: was.IPAMConfig, Links: was.Links, Aliases: was.Aliases, DriverOpts: was.DriverOpts, GwPriority: was.GwPriority,
+	}
 	if was.NetworkID != "" {
 		request.NetworkID = b.ID // The engine does not fill it in for a stopped container, and Compose compares it.
 	}
-	// No engine says whether the user chose the MAC address. Before 28, one that was not chosen
-	// is made of the IPv4 address, and would clash with that address's next holder.
-	if !bytes.Equal(was.MacAddress, append([]byte{0x02, 0x42}, was.IPAddress.AsSlice()...)) {
+	// Back on the same bridge, a new MAC address would be unreachable until its neighbours forget the
+	// old one. Before 28 one is made of the IPv4 address, and must not stay without that.
+	if (m.ChoseMAC || was.NetworkID == b.ID) && !bytes.Equal(was.MacAddress, append([]byte{0x02, 0x42}, was.IPAddress.AsSlice()...)) {
 		request.MacAddress = was.MacAddress
 	}
 	return request

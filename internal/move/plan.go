@@ -12,6 +12,7 @@ import (
 	"safe-ipam/internal/engine"
 	"safe-ipam/internal/host"
 	"safe-ipam/internal/ranges"
+	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
 	"safe-ipam/routes"
 )
@@ -21,6 +22,7 @@ type plan struct {
 	record
 	// Both are told to the user. A cautious move takes no risk.
 	notes, risks []string
+	routers      []netip.Addr // of the host's routes through the bridge
 }
 
 func (p *plan) describe(result *Result) {
@@ -44,7 +46,7 @@ func (m *Mover) plan(ctx context.Context, req Request, n engine.Blueprint, all [
 	if req.Adopt && !engine.NamesPlugin(p.IPAMDriver) {
 		p.IPAMDriver = engine.DriverName
 	}
-	if err := p.completeSubnets(); err != nil {
+	if err := p.readHost(); err != nil {
 		return nil, err
 	}
 	if _, err := p.connected(ctx, m.Docker, n); err != nil {
@@ -74,18 +76,24 @@ func movable(n engine.Blueprint) error {
 	return nil
 }
 
-// completeSubnets puts the real subnet where Docker 20.10 shows the 0.0.0.0/26 that was asked for.
-func (p *plan) completeSubnets() error {
+// readHost finds the routers on the network, and the real subnet where Docker 20.10 shows the
+// 0.0.0.0/26 that was asked for.
+func (p *plan) readHost() error {
+	reading, err := routes.Read(host.Focus{Settings: settings.Parse(nil), Subnets: p.Network.Subnets()})
+	if err != nil {
+		return err
+	}
+	snap := host.NewTracker().Classify(reading, host.Known{Bridges: []string{p.Network.Bridge()}})
+	for _, o := range snap.Obstacles {
+		if o.Kind.IsHop() && o.Link == p.Network.Bridge() {
+			p.routers = append(p.routers, o.Prefix.Addr())
+		}
+	}
 	for _, shown := range p.Network.Subnets() {
 		if !shown.Addr().IsUnspecified() {
 			continue
 		}
-		interfaces := host.NewReading(host.Focus{})
-		if err := routes.ReadInterfaces(interfaces); err != nil {
-			return err
-		}
-		addresses := host.NewTracker().Classify(interfaces, host.Known{}).Addresses
-		actual := api.EngineSubnet{Subnet: shown, Bridge: p.Network.Bridge()}.Completed(addresses).Subnet
+		actual := api.EngineSubnet{Subnet: shown, Bridge: p.Network.Bridge()}.Completed(snap.Addresses).Subnet
 		if actual == shown {
 			return refuse("neither Docker nor the host shows which subnet it has; remove it, and create it again")
 		}
@@ -163,6 +171,11 @@ func (p *plan) fixtures(subnet netip.Prefix) (found []fixture) {
 		own = append(own, m.Endpoint.IPAddress, m.Endpoint.GlobalIPv6Address)
 		for _, addr := range m.Fixed() {
 			found = append(found, fixture{"container " + m.Name + " has the fixed address", addr})
+		}
+	}
+	for _, addr := range p.routers {
+		if slices.ContainsFunc(p.Members, func(m engine.Member) bool { return m.Has(addr) }) {
+			found = append(found, fixture{"this host has a route, which goes with the bridge, by way of", addr})
 		}
 	}
 	for _, config := range p.Network.IPAM.Config {

@@ -25,6 +25,7 @@ type run struct {
 func (r *run) complete(ctx context.Context, begun bool) error {
 	if !begun {
 		if err := r.write(ctx, r.docker); err != nil {
+			r.result.Notes = nil
 			r.tidy(ctx) // Only the answer may have been lost.
 			return fmt.Errorf("%w; nothing was changed", err)
 		}
@@ -39,6 +40,9 @@ func (r *run) complete(ctx context.Context, begun bool) error {
 			r.result.Outcome = Stuck
 			return fmt.Errorf("%w; the move could be neither finished nor undone, so mend that and run 'safe-ipam move %s'", err, text.ShellWord(before.Name))
 		}
+	}
+	if !moved {
+		r.result.Notes = nil
 	}
 	if r.tidy(ctx); !moved {
 		return fmt.Errorf("%w; the network keeps its old subnet and its containers", failure)
@@ -128,15 +132,21 @@ func (r *run) clear(ctx context.Context, now engine.Blueprint, successor layout)
 	if err := r.docker.RemoveNetwork(ctx, trial); err != nil {
 		return err
 	}
-	connected, err := r.connected(ctx, r.docker, now)
-	if err != nil {
-		return err
+	// A container that exits when it is cut off is restarted, and joins again. Its pauses double.
+	for range 8 {
+		var connected []engine.Member
+		if connected, err = r.connected(ctx, r.docker, now); err != nil {
+			return err
+		}
+		r.cut = cmp.Or(r.cut, time.Now())
+		if err = each(atOnce, connected, func(m engine.Member) error { return r.docker.Detach(ctx, now, m) }); err == nil {
+			err = r.docker.RemoveNetwork(ctx, now)
+		}
+		if err == nil {
+			break
+		}
 	}
-	r.cut = cmp.Or(r.cut, time.Now())
-	if err := each(connected, func(m engine.Member) error { return r.docker.Detach(ctx, now, m) }); err != nil {
-		return err
-	}
-	return r.docker.RemoveNetwork(ctx, now)
+	return err
 }
 
 // connected returns the members that have an endpoint. It fails if anything else has one.
@@ -169,11 +179,15 @@ func (r *run) attach(ctx context.Context, l layout) error {
 		}
 	}
 	attach := func(m engine.Member) error { return r.docker.Attach(ctx, l.Blueprint, m) }
-	err := cmp.Or(each(fixed, attach), each(running, attach))
+	width := atOnce
+	if l.ID == r.Network.ID {
+		width = 1 // In order, they get back the addresses by which their neighbours still know them.
+	}
+	err := cmp.Or(each(width, fixed, attach), each(width, running, attach))
 	if !r.cut.IsZero() && len(fixed)+len(running) > 0 {
 		r.result.Offline = time.Since(r.cut).Round(10 * time.Millisecond).Seconds()
 	}
-	return cmp.Or(err, each(stopped, attach), r.revive(ctx, l))
+	return cmp.Or(err, each(width, stopped, attach), r.revive(ctx, l))
 }
 
 // revive starts the containers whose restart fell in the gap. The engine does not try those again.
@@ -190,10 +204,13 @@ func (r *run) revive(ctx context.Context, l layout) error {
 	return err
 }
 
-// each acts on a few containers at a time, and returns the first failure.
-func each(members []engine.Member, act func(engine.Member) error) error {
+// atOnce is how many containers are worked on at a time. One by one takes twice as long.
+const atOnce = 8
+
+// each acts on all containers, width at a time, and returns the first failure.
+func each(width int, members []engine.Member, act func(engine.Member) error) error {
 	var wg sync.WaitGroup
-	slots, failures := make(chan struct{}, 8), make([]error, len(members))
+	slots, failures := make(chan struct{}, width), make([]error, len(members))
 	for i, m := range members {
 		slots <- struct{}{}
 		wg.Go(func() {

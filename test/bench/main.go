@@ -25,7 +25,8 @@ func main() {
 		name string
 		run  func(bench)
 	}{
-		{"engine", bench.engine}, {"guard", bench.guard}, {"agent", bench.agent}, {"heal", bench.heal}, {"state", bench.state}, {"flows", bench.flows},
+		{"engine", bench.engine}, {"guard", bench.guard}, {"agent", bench.agent}, {"heal", bench.heal}, {"move", bench.move},
+		{"state", bench.state}, {"flows", bench.flows},
 		{"bridges", bench.bridges}, {"sockets", bench.sockets}, {"notice", bench.notice}, {"routes", bench.routes},
 	}
 	lab.Run(lab.Engine, func(t lab.T) {
@@ -38,7 +39,7 @@ func main() {
 			}
 		}
 		if ran < len(os.Args)-1 {
-			t.Errorf("The sections are engine, guard, agent, heal, state, flows, bridges, sockets, notice and routes.")
+			t.Errorf("The sections are engine, guard, agent, heal, move, state, flows, bridges, sockets, notice and routes.")
 		}
 		if missed > 0 {
 			t.Errorf("Targets missed: %d.", missed)

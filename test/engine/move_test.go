@@ -137,6 +137,7 @@ func TestMoveDualStack(t *testing.T) {
 			d.Docker("start mac")
 			d.Container("paused", "--network vault")
 			d.Docker("pause paused")
+			defer d.TryDocker("unpause paused") // A frozen process would outlast the host.
 			d.Docker("create --name unborn --network vault --network-alias late " + lab.Image + " sleep 999")
 			before := inspection(d)
 
@@ -217,6 +218,10 @@ func TestMoveSaysWhatItWouldBreak(t *testing.T) {
 		d.CLI("move", "--dry-run", id[:12]).Expect(t, c.status, "network app:", c.says)
 		d.Docker("rm --force web")
 	}
+
+	d.IP("route add 10.99.0.0/16 via " + d.Container("vpn", "--network app"))
+	d.CLI("move", "app").Expect(t, 1, "this host has a route", "10.8.0.2")
+	d.IP("route del 10.99.0.0/16")
 
 	d.Container("byid", "--network "+id)
 	if d.Docker("create --name unborn --network " + id[:12] + " " + lab.Image + " sleep 999"); isDocker20(d) {

@@ -150,6 +150,17 @@ func Echoes(conn net.Conn) bool {
 	return false
 }
 
+// PingsAfresh is one try of Pings, once the router has forgotten the host. A host that has its
+// gateway's address on a bridge drops the router's questions, and so works only until then.
+func (h *Host) PingsAfresh(router *Host, addr string) bool {
+	once := func() bool { return h.Try("busybox", "ping", "-c", "1", "-W", "1", addr).Status == 0 }
+	if !once() {
+		return false
+	}
+	router.IP("neigh flush all")
+	return once()
+}
+
 // Pings reports whether the host reaches an address in the lab.
 func (h *Host) Pings(addr string) bool {
 	return h.Try("busybox", ping(addr)...).Status == 0

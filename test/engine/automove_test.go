@@ -1,0 +1,89 @@
+package engine_test
+
+import (
+	"fmt"
+	"net/http"
+	"net/netip"
+	"strings"
+	"syscall"
+	"testing"
+
+	"safe-ipam/test/lab"
+)
+
+func TestAutoMoveGivesTheGatewayBack(t *testing.T) {
+	t.Parallel()
+	h, wifi := lab.NewHost(t), lab.NewHost(t)
+	h.Cable("wlan0", wifi, "lan")
+	wifi.IP("addr add 172.18.0.1/24 dev lan", "addr add "+lab.Beyond+" dev lo")
+	d := h.StartDocker()
+	d.Guard()
+	d.Docker("network create --subnet 172.18.0.0/16 app")
+	d.Docker("network create --subnet 10.8.0.0/24 fixed")
+	d.Docker("network create --subnet 10.9.0.0/24 ports")
+	d.Container("web", "--network app")
+	d.Container("db", "--network fixed --ip 10.8.0.9")
+	d.Container("random", "--network ports --publish 80")
+	before := inspection(d)
+	join := func() { d.IP("addr add 172.18.0.50/24 dev wlan0", "route add default via 172.18.0.1 dev wlan0") }
+
+	join()
+	d.Daemon.AwaitLog("gateway-swallowed")
+	lab.Equal(t, "online while the setting is off", d.PingsAfresh(wifi, lab.Beyond), false)
+	d.IP("addr flush dev wlan0")
+	d.Daemon.AwaitLog("cleared: ")
+	d.CLI("set", "AUTO_MOVE=perhaps").Expect(t, 2, "true or false")
+	d.CLI("set", "AUTO_MOVE=true").Expect(t, 0)
+
+	join()
+	lab.Await(t, "the gateway", func() bool { return d.PingsAfresh(wifi, lab.Beyond) })
+	d.Daemon.AwaitLog("AUTO_MOVE: moved from 172.18.0.0/16 to 10.72.0.0/24")
+	lab.Equal(t, "the container is online", d.Reaches("web", lab.Beyond), true)
+
+	// One has been moved within the hour, and the other two need a person.
+	d.IP("route add 10.0.0.0/9 dev tun0")
+	d.Daemon.AwaitLog("container db has the fixed address")
+	d.Daemon.AwaitLog("it takes a person to run 'safe-ipam move ports'")
+	d.Docker("network create --label safe-ipam.allow-overlap=true --subnet 10.10.0.0/24 meant")
+	d.Docker("network create --subnet 10.200.0.0/24 last")
+	d.IP("route add 10.200.0.0/16 dev tun0")
+	d.Daemon.AwaitLog("AUTO_MOVE: moved from 10.200.0.0/24")
+	lab.Equal(t, "subnets", fmt.Sprint(d.Subnet("app"), d.Subnet("fixed"), d.Subnet("ports"), d.Subnet("meant")), "10.72.0.0/24 10.8.0.0/24 10.9.0.0/24 10.10.0.0/24")
+	d.Docker("network rm meant last")
+	unchanged(d, before)
+}
+
+// The client copies one network only, and with a metric, so no evidence marks its route as a copy.
+// Each agent is new, and so knows of no earlier move.
+func TestAutoMoveDoesNotChaseAMirror(t *testing.T) {
+	d, _ := docker(t)
+	d.Docker("network create --subnet 172.18.0.0/16 app")
+	d.Container("web", "--network app")
+	var subnets []netip.Prefix
+	for round := range 3 {
+		subnets = append(subnets, d.Subnet("app"))
+		d.IP(fmt.Sprintf("route replace %s dev tun0 metric 50", d.Subnet("app")))
+		// A network that does get moved, and later in the alphabet, shows that the agent has had its turn.
+		d.Docker(fmt.Sprintf("network create --subnet 10.%d.0.0/24 witness", 200+round))
+		d.IP(fmt.Sprintf("route add 10.%d.0.0/16 dev tun1", 200+round))
+		agent := d.Agent("AUTO_MOVE=true")
+		agent.AwaitLog(fmt.Sprintf("moved from 10.%d.0.0/24", 200+round))
+		agent.Stop(syscall.SIGTERM)
+		d.Docker("network rm witness")
+	}
+	lab.Equal(t, "subnets", fmt.Sprint(append(subnets, d.Subnet("app"))), "[172.18.0.0/16 10.72.0.0/24 10.72.0.0/24 10.72.0.0/24]")
+}
+
+func TestAutoMoveFinishesAMoveThatWasKilled(t *testing.T) {
+	s := newSaboteur(t, "default")
+	s.wait(s.start(func(move *lab.Process, w http.ResponseWriter, r *http.Request, engine http.Handler) {
+		if strings.HasSuffix(r.URL.Path, "/connect") {
+			move.Stop(syscall.SIGKILL)
+			return
+		}
+		engine.ServeHTTP(w, r)
+	}))
+	lab.Equal(t, "published port", echoes(s.router, 8080), false)
+	s.Agent("AUTO_MOVE=true").AwaitLog("AUTO_MOVE: moved from 10.8.0.0/24")
+	s.whole("after the agent")
+}
