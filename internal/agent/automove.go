@@ -127,4 +127,7 @@ func (m *autoMover) conclude(t task, result move.Result) {
 	if result.Outcome == move.Moved || result.Offline > 0 {
 		m.resting[task{network: t.network}] = time.Now().Add(time.Hour)
 	}
+	if result.Outcome == move.Stuck && result.Offline > 0 {
+		m.resting[t] = time.Now().Add(time.Hour) // Each try cuts off the containers that do connect.
+	}
 }

@@ -154,9 +154,14 @@ func TestDoctorOnTheInstallation(t *testing.T) {
 	diagnose(d, "")
 
 	reconfigure(d, "POOLS=10.72.0.0/12")
-	lab.Contains(t, fmt.Sprint(diagnose(d, "bad-setting")), "did you mean 10.64.0.0/12", "safe-ipam set POOLS=")
+	bad := diagnose(d, "bad-setting")[0]
+	lab.Contains(t, fmt.Sprint(bad), "did you mean 10.64.0.0/12", "safe-ipam set POOLS=")
+	paste(d, bad)
+	diagnose(d, "")
 	reconfigure(d, "POOLS=10.72.0.0/24")
-	diagnose(d, "pool-nearly-full")
+	paste(d, diagnose(d, "pool-nearly-full")[0])
+	diagnose(d, "")
+	lab.Equal(t, "the unused network is still there", d.Subnet("app").String(), "10.72.0.0/24")
 	reconfigure(d, "POOLS=")
 
 	lab.Must(t, os.Remove(d.Socket()))

@@ -1,7 +1,9 @@
 package engine_test
 
 import (
+	"encoding/json"
 	"fmt"
+	"maps"
 	"net/netip"
 	"path/filepath"
 	"regexp"
@@ -17,18 +19,23 @@ import (
 // networks and endpoints, and addresses. A restart would show in it.
 func inspection(d *lab.Docker) string {
 	d.T.Helper()
-	networks := strings.Fields(d.Docker("network ls --format {{.Name}}"))
-	all := regexp.MustCompile(`"(Id|Created)": "[^"]+"|(?s)"Status": \{.*?\n        \}`).ReplaceAllString(d.Docker("network inspect", networks...), "$1")
-	if containers := strings.Fields(d.Docker("ps --all --quiet")); len(containers) > 0 {
-		all += d.Docker("inspect", slices.Sorted(slices.Values(containers))...)
+	all := lab.JSON[[]map[string]any](d.T, d.TryDocker("network inspect", strings.Fields(d.Docker("network ls --format {{.Name}}"))...))
+	for _, network := range all {
+		maps.DeleteFunc(network, func(key string, _ any) bool { return key == "Id" || key == "Created" || key == "Status" })
 	}
-	return regexp.MustCompile(`"(NetworkID|EndpointID|MacAddress|Subnet|IPRange|\w*Gateway|(?:Global)?IP(?:v\d)?Address|IPPrefixLen)": ("[^"]+"|[1-9]\d*)`).ReplaceAllString(all, "$1")
+	all = append(all, lab.JSON[[]map[string]any](d.T, d.TryDocker("inspect", slices.Sorted(strings.FieldsSeq(d.Docker("ps --all --quiet")))...))...)
+	content, err := json.MarshalIndent(all, "", " ")
+	lab.Must(d.T, err)
+	return regexp.MustCompile(`"(NetworkID|EndpointID|MacAddress|Subnet|IPRange|\w*Gateway|(?:Global)?IP(?:v\d)?Address|IPPrefixLen)": ("[^"]+"|[1-9]\d*)`).ReplaceAllString(string(content), "$1")
 }
 
-// unchanged fails at the first line in which two inspections differ.
-func unchanged(d *lab.Docker, before string) {
+// unchanged fails at the first line in which two inspections differ, unless it has a key to ignore.
+func unchanged(d *lab.Docker, before string, ignore ...string) {
 	d.T.Helper()
-	was, is := strings.Split(before, "\n"), strings.Split(inspection(d), "\n")
+	lines := func(s string) []string {
+		return slices.DeleteFunc(strings.Split(s, "\n"), func(line string) bool { return slices.Contains(ignore, strings.Trim(line, " ,")) })
+	}
+	was, is := lines(before), lines(inspection(d))
 	for i := range max(len(was), len(is)) {
 		if i >= min(len(was), len(is)) || was[i] != is[i] {
 			around := func(lines []string) string { return strings.Join(lines[max(i-8, 0):min(i+5, len(lines))], "\n") }

@@ -65,7 +65,7 @@ func (s *saboteur) wait(p *lab.Process) string {
 func (s *saboteur) whole(when string) {
 	s.T.Helper()
 	s.T.Logf("%s", when)
-	unchanged(s.Docker, s.before)
+	unchanged(s.Docker, s.before, "MacAddress") // One that an undo has asked for shows in the configuration too.
 	lab.Equal(s.T, when+": by alias", s.Reaches("db", "www"), true)
 	lab.Equal(s.T, when+": published port", echoes(s.router, 8080), true)
 	lab.Equal(s.T, when+": the stopped one", s.Docker.Docker("inspect --format {{.NetworkSettings.Networks.app.NetworkID}} off"), s.Docker.Docker("network inspect --format {{.Id}} app"))

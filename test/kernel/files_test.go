@@ -110,12 +110,13 @@ func TestDaemonConfig(t *testing.T) {
 	h.CLI("daemon-config").Expect(t, 0, `{ "default-address-pools": [ { "base": "10.74.0.0/16", "size": 24 } ], "bip": "10.73.0.1/24" }`)
 	h.CLI("daemon-config", "--pools", "10.72.0.0/16").Expect(t, 1, "no free IPv4 block")
 
+	h.IP("route add 172.17.0.0/24 via 192.168.1.1")
 	const before = `{
   "labels": ["стойка=<1>"], "bip": "172.17.0.1/16", "big": 12345678901234567890,
   "default-address-pools": [{"base": "172.16.0.0/12", "size": 20}, {"base": "fd00::/48", "size": 64}]
 }`
 	const after = `{ "labels": [ "стойка=<1>" ], "bip": "10.73.0.1/24", "big": 12345678901234567890, "default-address-pools": [ ` +
-		`{ "base": "10.74.0.0/16", "size": 24 }, { "base": "fd00::/48", "size": 64 } ] }`
+		`{ "base": "10.74.0.0/16", "size": 20 }, { "base": "fd00::/48", "size": 64 } ] }`
 	read := func(path string) string {
 		b, _ := os.ReadFile(path)
 		return string(b)
@@ -125,9 +126,11 @@ func TestDaemonConfig(t *testing.T) {
 		merged := h.CLI("daemon-config", "--merge", path).Expect(t, 0, after).Stdout
 		lab.Equal(t, name+" unasked", read(path), save(before))
 		h.CLI("daemon-config", "--merge", path, "--write").Expect(t, 0, "restart Docker")
-		h.CLI("daemon-config", "--merge", path, "--write").Expect(t, 0, "daemon.json.bak.1")
+		h.CLI("daemon-config", "--merge", path, "--write").Expect(t, 0, "need no change")
 		lab.Equal(t, name+" written", read(path), merged)
 		lab.Equal(t, name+" kept", read(path+".bak"), save(before))
+		lab.WriteFile(t, path, save(before))
+		h.CLI("daemon-config", "--merge", path, "--write").Expect(t, 0, "daemon.json.bak.1")
 	}
 
 	for content, want := range map[string]string{

@@ -153,6 +153,7 @@ func Echoes(conn net.Conn) bool {
 // PingsAfresh is one try of Pings, once the router has forgotten the host. A host that has its
 // gateway's address on a bridge drops the router's questions, and so works only until then.
 func (h *Host) PingsAfresh(router *Host, addr string) bool {
+	router.Sysctl("net/ipv4/conf/all/arp_announce", "2") // It asks from the gateway's address, whichever was pinged.
 	once := func() bool { return h.Try("busybox", "ping", "-c", "1", "-W", "1", addr).Status == 0 }
 	if !once() {
 		return false

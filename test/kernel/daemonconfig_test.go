@@ -1,0 +1,56 @@
+package kernel_test
+
+import (
+	"cmp"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"safe-ipam/test/lab"
+)
+
+func TestDaemonConfigChangesOnlyWhatCollides(t *testing.T) {
+	h := lanHost(t)
+	h.IP("route add 172.17.0.0/16 via 192.168.1.1", "route add 10.201.0.0/24 via 192.168.1.1")
+	const (
+		safe, colliding = `{"base":"10.200.0.0/16","size":26}`, `{"base":"10.201.0.0/16","size":26}`
+		pools           = `"default-address-pools":[` + safe + `]`
+		oldBIP, newBIP  = `"bip":"172.17.0.1/16"`, `"bip":"10.72.0.1/24"`
+	)
+	for _, c := range []struct {
+		before, after string // With no after, the file must stay as it is.
+		status        int
+		says          string
+	}{
+		{`"bip":"10.9.0.1/24","dns":["10.9.0.1"],"fixed-cidr":"10.9.0.0/25",` + pools, "", 0, "need no change"},
+		{`"bridge":"none",` + pools, "", 0, "need no change"},
+		{`"bridge":"none"`, `"bridge":"none","default-address-pools":[{"base":"10.72.0.0/16","size":24}]`, 0, "in place of Docker's own"},
+		{oldBIP + "," + pools, newBIP + "," + pools, 0, "bip becomes 10.72.0.1/24, because subnet 172.17.0.0/16 overlaps the route 172.17.0.0/16"},
+		{newBIP + `,"default-address-pools":[` + colliding + "," + safe + "]", newBIP + `,"default-address-pools":[{"base":"10.73.0.0/16","size":26},` + safe + "]",
+			0, "pool 10.201.0.0/16 gives way to 10.73.0.0/16, because"},
+		{oldBIP + `,"metrics-addr":"172.17.0.1:9323","host-gateway-ip":"172.17.0.1","dns":["172.17.0.10"],"insecure-registries":["172.17.0.1/16"],` + pools,
+			newBIP + `,"metrics-addr":"10.72.0.1:9323","host-gateway-ip":"10.72.0.1","dns":["172.17.0.10"],"insecure-registries":["172.17.0.1/16"],` + pools, 0, "metrics-addr follows docker0"},
+		{`"hosts":["tcp://172.17.0.1:2375"],` + pools, `"hosts":["tcp://10.72.0.1:2375"],` + pools + "," + newBIP, 0, "hosts follows docker0"},
+		{oldBIP + `,"dns":["172.17.0.1"]`, "", 2, `names in "dns"; have whatever listens there listen on 10.72.0.1 too`},
+		{oldBIP + `,"registry-mirrors":["http://172.17.0.1/"]`, "", 2, `names in "registry-mirrors"`},
+		{`"bridge":"br0"`, "", 2, `sets "bridge"`},
+		{`"bip":"docker0"`, "", 2, "is not an IPv4 address with a prefix length"},
+		{`"default-address-pools":"10.0.0.0/8"`, "", 2, "other than a list of pools"},
+	} {
+		path := lab.WriteFile(t, filepath.Join(lab.TempDir(t), "daemon.json"), "{"+c.before+"}")
+		h.CLI("daemon-config", "--merge", path, "--write").Expect(t, c.status, c.says)
+		if c.status == 0 {
+			h.CLI("daemon-config", "--merge", path, "--write").Expect(t, 0, "need no change")
+		}
+		content, err := os.ReadFile(path)
+		lab.Must(t, err)
+		lab.Equal(t, c.before, strings.Join(strings.Fields(string(content)), ""), "{"+cmp.Or(c.after, c.before)+"}")
+	}
+}
+
+func TestDaemonConfigWarnsOfAHostWithNoUplink(t *testing.T) {
+	const warning = "no uplink yet"
+	lab.NewHost(t).CLI("daemon-config").Expect(t, 0, warning)
+	lab.Omits(t, lanHost(t).CLI("daemon-config").String(), warning)
+}
