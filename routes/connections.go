@@ -60,9 +60,9 @@ func Flows(yield func(host.Flow)) error {
 	)
 	err := dump(unix.NETLINK_NETFILTER, request, make([]byte, nl.SizeofNfgenmsg), nl.SizeofNfgenmsg, func(msg []byte) {
 		var (
-			flow     host.Flow
-			status   uint32
-			protocol byte
+			flow            host.Flow
+			status          uint32
+			protocol, state byte
 		)
 		for kind, value := range attributes(msg[nl.SizeofNfgenmsg:]) {
 			switch {
@@ -73,13 +73,15 @@ func Flows(yield func(host.Flow)) error {
 			case kind == nl.CTA_STATUS && len(value) == 4:
 				status = binary.BigEndian.Uint32(value)
 			case kind == nl.CTA_PROTOINFO:
-				flow.Opening = isOpening(value)
+				state = tcpState(value)
 			case kind == nl.CTA_ID:
 				flow.ID = uint32Of(value)
 			}
 		}
 		flow.Replied = status&seenReply != 0
-		flow.Handshaken = status&assured != 0 && protocol == unix.IPPROTO_TCP
+		// One blind ACK in 65,000 passes for a handshake here. The real end knows better, and resets it.
+		flow.Handshaken = status&assured != 0 && protocol == unix.IPPROTO_TCP && state != nl.TCP_CONNTRACK_CLOSE
+		flow.Opening = state == nl.TCP_CONNTRACK_SYN_SENT || state == nl.TCP_CONNTRACK_SYN_RECV
 		if flow.Src.IsValid() && flow.ReplySrc.IsValid() {
 			yield(flow)
 		}
@@ -90,15 +92,15 @@ func Flows(yield func(host.Flow)) error {
 	return err
 }
 
-func isOpening(protocolInfo []byte) bool {
+func tcpState(protocolInfo []byte) byte {
 	for protocol, b := range attributes(protocolInfo) {
 		for kind, state := range attributes(b) {
 			if protocol == nl.CTA_PROTOINFO_TCP && kind == nl.CTA_PROTOINFO_TCP_STATE && len(state) > 0 {
-				return state[0] == nl.TCP_CONNTRACK_SYN_SENT || state[0] == nl.TCP_CONNTRACK_SYN_RECV
+				return state[0]
 			}
 		}
 	}
-	return false
+	return nl.TCP_CONNTRACK_NONE
 }
 
 func parseTuple(b []byte) (src, dst netip.Addr, protocol byte) {

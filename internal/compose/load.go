@@ -114,7 +114,7 @@ func locate(opts Options) (*cli.ProjectOptions, error) {
 	found, err := cli.NewProjectOptions(opts.Files, cli.WithWorkingDirectory(opts.Dir), cli.WithOsEnv,
 		envFiles, readEnvFiles, cli.WithConfigFileEnv, cli.WithDefaultConfigPath, envFiles, readEnvFiles)
 	if err == nil && len(found.ConfigPaths) == 0 {
-		err = errors.New("no compose.yaml is in this directory or above it; give subnets, or -f FILE")
+		err = errors.New("no compose.yaml is in this directory or above it; give either subnets or -f FILE")
 	}
 	return found, err
 }

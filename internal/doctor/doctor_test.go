@@ -126,7 +126,7 @@ func TestBadSettingIsNamedInTheFix(t *testing.T) {
 	a.askPlugin(Options{})
 	a.auditInstallation(t.Context(), Options{})
 	lab.Equal(t, "findings", a.summary(), "error bad-setting")
-	lab.Equal(t, "fix", a.Findings[0].Fix[1], `docker plugin set 'it'\''s:v1' EXCLUDE=...`)
+	lab.Equal(t, "fix", a.Findings[0].Fix[1], `docker plugin set 'it'\''s:v1' EXCLUDE=`)
 }
 
 func TestPoolsAreNearlyFullAtATenth(t *testing.T) {

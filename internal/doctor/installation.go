@@ -22,7 +22,7 @@ const repairCommand = "sudo safe-ipam repair"
 func (a *audit) auditInstallation(ctx context.Context, opts Options) {
 	if a.status.BadSetting != "" {
 		name := cmp.Or(append(a.status.BadNames, "NAME")...) // An older plugin gives no names.
-		a.found(api.BadSetting, api.Error, a.status.BadSetting+"; every new network is refused", append([]string{"# this restores the default; to keep your ranges, write the mended value after the ="}, a.set(string(name)+"=")...)...)
+		a.found(api.BadSetting, api.Error, a.status.BadSetting+"; every new network is refused", append(a.set(string(name)+"="), "# that restores the default; to keep your own value, write it mended after the =")...)
 	}
 	if a.status.BadState != "" {
 		a.found(api.BadState, api.Error, a.status.BadState, repairCommand)

@@ -20,10 +20,9 @@ func (a *audit) auditNetworks() {
 	for _, n := range a.networks {
 		a.Networks++
 		for _, s := range sites(n) {
-			switch {
-			case (ipam.Network{Driver: n.Driver}).OnLAN():
+			if (ipam.Network{Driver: n.Driver}).OnLAN() || a.isUnrouted(s) {
 				a.auditOverlaps(s, evidence{}) // The machines of the LAN are no hidden peers.
-			case !a.isUnrouted(s):
+			} else {
 				audited = append(audited, s)
 			}
 		}
@@ -36,7 +35,7 @@ func (a *audit) auditNetworks() {
 }
 
 // isUnrouted reports whether the host has the site's bridge, but no address on it. It then has
-// no route to it either, and nothing is hidden.
+// no route to it either, as to a network on a LAN.
 func (a *audit) isUnrouted(s site) bool {
 	return slices.ContainsFunc(a.snap.Links, func(l host.Link) bool { return l.Name == s.Bridge }) &&
 		!slices.ContainsFunc(a.snap.Addresses, func(own host.Address) bool { return own.Link == s.Bridge && s.Subnet.Contains(own.Addr) })
@@ -49,6 +48,9 @@ func (a *audit) judge(s site, peer evidence) []ipam.Conflict {
 	n := ipam.Network{Subnets: subnets, Driver: s.network.Driver, Options: s.network.IPAMOptions, Current: subnets, Bridges: []string{s.Bridge}}
 	if !engine.NamesPlugin(s.network.IPAMDriver) {
 		n.Options = ipam.ForeignOptions(n.Options, s.network.Labels)
+	}
+	if a.isUnrouted(s) {
+		n.Driver = "macvlan"
 	}
 	if a.docker != nil {
 		n.Fixed = s.Addresses()

@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"context"
 	"fmt"
+	"maps"
 	"slices"
 	"sync"
 	"time"
@@ -153,9 +154,10 @@ func (r *run) clear(ctx context.Context, now engine.Blueprint, successor layout)
 func (r record) connected(ctx context.Context, docker *engine.Engine, n engine.Blueprint) (members []engine.Member, _ error) {
 	endpoints, err := docker.Endpoints(ctx, n)
 	for _, m := range r.Members {
-		if _, has := endpoints[m.ID]; has {
+		had := len(endpoints)
+		// That of a container which is just starting has only its name.
+		if maps.DeleteFunc(endpoints, func(id, name string) bool { return id == m.ID || name == m.Name }); len(endpoints) < had {
 			members = append(members, m)
-			delete(endpoints, m.ID)
 		}
 	}
 	for _, name := range endpoints {

@@ -132,7 +132,7 @@ func TestDoctorSeesAMachineThatCannotConnect(t *testing.T) {
 
 			// A container dies in a handshake, and the host goes on looking for it.
 			gone := d.Container("gone", "--network app")
-			d.Run("iptables", "-I", "OUTPUT", "-d", gone, "-p", "tcp", "-j", "DROP")
+			d.Run("nsenter", "--net", "--target", d.Docker("inspect --format {{.State.Pid}} gone"), "iptables", "-I", "INPUT", "-j", "DROP")
 			d.TryDocker("exec gone nc -w 1 " + lab.HostAddr + " 7")
 			d.Docker("stop gone")
 			d.IP("neigh flush all")

@@ -9,6 +9,7 @@ services:
   web:
     image: busybox:lab
     env_file: absent.env
+    networks: [default, front, back, lan, safe, theirs, db]
 networks:
   front:
     <<: *pinned
