@@ -127,7 +127,7 @@ func (c *cli) move(cmd *cobra.Command, req move.Request, networks []string) ([]m
 	logrus.SetOutput(io.Discard) // What compose-go has to say of the files is beside the point.
 	for i, result := range results {
 		if result.Outcome == move.Moved || result.Outcome == move.Planned {
-			results[i].Notes = append(result.Notes, compose.StalePins(ctx, result.Labels, result.Subnets)...)
+			results[i].Notes = append(results[i].Notes, compose.StalePins(ctx, result.Labels, result.Subnets)...)
 		}
 	}
 	return results, nil

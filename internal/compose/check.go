@@ -2,6 +2,7 @@ package compose
 
 import (
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 	"strings"
@@ -60,28 +61,10 @@ func Check(project *Project, site Site) (Report, error) {
 	var owners []Network
 	for _, n := range project.Networks {
 		if n.File != "" {
-			report.Findings = append(report.Findings, n.rejections(site.TakesHostBits)...)
+			n = report.review(n, site)
 		}
-		if n.File != "" && len(n.effectiveOptions()) > len(n.withoutOptions().effectiveOptions()) && site.Dropping() != "" {
-			report.Findings, n = append(report.Findings, n.dropped(site.Dropping())), n.withoutOptions()
-		}
-		if n.leavesIPv4ToDocker() && !site.Covered() {
-			report.Findings = append(report.Findings, n.unprotected())
-		}
-		subnets := slices.DeleteFunc(slices.Clone(n.Subnets), func(s Subnet) bool { return !engine.NamesPlugin(n.IPAMDriver) && !s.pinned() })
-		if engine.NamesPlugin(n.IPAMDriver) && (len(subnets) == 0 || n.File != "" && n.spec.Enabled(false) && !slices.ContainsFunc(subnets, Subnet.isIPv4)) {
-			subnets = append(subnets, Subnet{}) // Its options can still be wrong, and the pools full.
-		}
-		for _, s := range subnets {
-			pin := project.pin(n, s, site.Existing)
-			// Of a new network the plugin is told no address, and goes by what it remembers.
-			if pin.Planned = n.Fixed; pin.Bridges != nil || !site.IsPlugin || !engine.NamesPlugin(n.IPAMDriver) {
-				pin.Fixed = append(append([]netip.Addr{}, n.Fixed...), pin.Fixed...)
-			}
-			// A network that has its block already needs no room for another.
-			if _, err := ipam.ParsePin(pin); err != nil || s.pinned() || len(pin.Replaces) == 0 {
-				pins, owners = append(pins, pin), append(owners, n)
-			}
+		for _, pin := range project.pins(n, site) {
+			pins, owners = append(pins, pin), append(owners, n)
 		}
 	}
 
@@ -93,6 +76,38 @@ func Check(project *Project, site Site) (Report, error) {
 		report.add(owners[i], pins[i], verdict)
 	}
 	return report, nil
+}
+
+// review reports what a file's network has wrong by itself, and returns it as the engine would get it.
+func (r *Report) review(n Network, site Site) Network {
+	r.Findings = append(r.Findings, n.rejections(site.TakesHostBits)...)
+	if n.leavesIPv4ToDocker() && !site.Covered() {
+		r.Findings = append(r.Findings, n.unprotected())
+	}
+	if bare := n.withoutOptions(); !maps.Equal(n.effectiveOptions(), bare.effectiveOptions()) && site.Dropping() != "" {
+		r.Findings, n = append(r.Findings, n.dropped(site.Dropping())), bare
+	}
+	if engine.NamesPlugin(n.IPAMDriver) && n.spec.Enabled(false) && !slices.ContainsFunc(n.Subnets, Subnet.isIPv4) {
+		n.Subnets = append(slices.Clip(n.Subnets), Subnet{}) // Its options can still be wrong, and the pools full.
+	}
+	return n
+}
+
+// pins returns what to ask the advisor about a network.
+func (p *Project) pins(n Network, site Site) (pins []api.Pin) {
+	ours := engine.NamesPlugin(n.IPAMDriver)
+	for _, s := range n.Subnets {
+		pin := p.pin(n, s, site.Existing)
+		// Of a new network the plugin is told no address, and goes by what it remembers.
+		if pin.Planned = n.Fixed; pin.Bridges != nil || !site.IsPlugin || !ours {
+			pin.Fixed = append(append([]netip.Addr{}, n.Fixed...), pin.Fixed...)
+		}
+		// A network that has its block already needs no room for another.
+		if _, err := ipam.ParsePin(pin); s.pinned() || ours && (err != nil || len(pin.Replaces) == 0) {
+			pins = append(pins, pin)
+		}
+	}
+	return pins
 }
 
 func (r *Report) add(n Network, pin api.Pin, verdict api.Verdict) {

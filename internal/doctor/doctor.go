@@ -213,6 +213,6 @@ func (a *audit) found(code api.Code, severity api.Severity, message string, fix 
 	a.Findings = append(a.Findings, api.Finding{Code: code, Severity: severity, Message: message, Fix: fix})
 }
 
-func (a *audit) foundAt(s site, code api.Code, severity api.Severity, message string, fix ...string) {
-	a.Findings = append(a.Findings, api.Finding{Code: code, Severity: severity, Network: s.Network, Subnet: s.Subnet, Message: message, Fix: fix})
+func (a *audit) errorAt(s site, code api.Code, message string, fix ...string) {
+	a.Findings = append(a.Findings, api.Finding{Code: code, Severity: api.Error, Network: s.Network, Subnet: s.Subnet, Message: message, Fix: fix})
 }

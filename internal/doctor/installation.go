@@ -73,11 +73,14 @@ func (a *audit) auditPlugin() {
 		name := text.ShellWord(p.Name)
 		switch {
 		case p.Name == engine.DriverName+":latest":
+			install := "safe-ipam install"
+			// One that was made here has its own name for a reference, which would lead to a stranger's.
+			if p.Reference != "" && strings.TrimPrefix(p.Reference, "docker.io/library/") != p.Name {
+				install = "docker plugin install --alias " + engine.PluginName + " " + text.ShellWord(p.Reference)
+			}
 			a.found(api.WrongAlias, api.Error,
-				"the plugin is installed as safe-ipam:latest, the one name under which --ipam-driver safe-ipam fails; install it as "+engine.PluginName,
-				"docker plugin rm --force "+name,
-				"docker plugin install --alias "+engine.PluginName+" "+text.ShellWord(cmp.Or(p.Reference, "REGISTRY/safe-ipam:TAG"))+"  # or: safe-ipam install",
-				repairCommand)
+				"the plugin is installed as safe-ipam:latest, the one name under which --ipam-driver safe-ipam fails; install it as "+engine.PluginName+", with the same settings",
+				"docker plugin rm --force "+name, install, repairCommand)
 		case !running:
 			a.found(api.PluginOff, api.Error, fmt.Sprintf("plugin %s is disabled, so %s", p.Name, consequence), "docker plugin enable "+name)
 		case p.Enabled && a.plugin == nil && !errors.Is(a.unreachable, fs.ErrPermission) && a.onThisHost():
@@ -171,7 +174,7 @@ func (a *audit) foundDoubled(step api.Step) {
 	for _, n := range a.networks {
 		for _, s := range sites(n) {
 			if s.Subnet == step.Subnet && slices.Contains(s.InUse, step.Address) {
-				a.foundAt(s, api.AddressDoubled, api.Error, fmt.Sprintf("address %s: %s", step.Address, step.Reason),
+				a.errorAt(s, api.AddressDoubled, fmt.Sprintf("address %s: %s", step.Address, step.Reason),
 					"docker network inspect "+text.ShellWord(n.Name)+"  # shows the container to restart")
 			}
 		}

@@ -141,7 +141,7 @@ func (a *audit) auditPolicy(s site) {
 			if rule.Copy {
 				message = fmt.Sprintf("%s is a copy of the network's own, as some VPN clients make, and takes its traffic from %s", rule, s.Bridge)
 			}
-			a.foundAt(s, api.PolicyCapture, api.Error, message+", so replies never reach the containers", bypass(s, rule)...)
+			a.errorAt(s, api.PolicyCapture, message+", so replies never reach the containers", bypass(s, rule)...)
 			return
 		}
 	}

@@ -49,13 +49,13 @@ func (a *audit) probe(ctx context.Context, name string) error {
 		if rule, captured := a.detour(s, from, way); captured {
 			fix = bypass(s, rule)
 		}
-		a.foundAt(s, api.ProbeRouting, api.Error, fmt.Sprintf("%s fails because of routing: the host %s, not to %s", attempt, describe(s, way), s.Bridge), fix...)
+		a.errorAt(s, api.ProbeRouting, fmt.Sprintf("%s fails because of routing: the host %s, not to %s", attempt, describe(s, way), s.Bridge), fix...)
 	case !outcome.Resolved:
-		a.foundAt(s, api.ProbeLink, api.Error,
+		a.errorAt(s, api.ProbeLink,
 			fmt.Sprintf("%s fails before it is sent: the host does not answer on %s, which is down or filters ARP", attempt, s.Bridge),
 			"sudo ip link set "+text.ShellWord(s.Bridge)+" up")
 	default:
-		a.foundAt(s, api.ProbeFirewall, api.Error,
+		a.errorAt(s, api.ProbeFirewall,
 			fmt.Sprintf("%s is stopped by the host's firewall, %s; use the line for your firewall", attempt, a.trust(ctx, s)), firewallFixes(s)...)
 	}
 	return nil

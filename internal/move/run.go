@@ -111,6 +111,9 @@ func (r *run) converge(ctx context.Context, want, old layout) error {
 	switch {
 	case err != nil:
 	case len(now) > 0:
+		if note := fmt.Sprintf("someone else has made the network again, on %v, and that stays", now[0].Subnets()); !want.is(now[0]) {
+			r.result.Notes = []string{note}
+		}
 		want.ID = now[0].ID
 	default:
 		want.ID, err = r.docker.Build(ctx, want.Blueprint)

@@ -3,6 +3,7 @@ package engine_test
 import (
 	"fmt"
 	"os"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
@@ -20,7 +21,7 @@ func paste(d *lab.Docker, f api.Finding) {
 		if strings.HasPrefix(line, "sudo systemctl restart docker") {
 			d.Restart(syscall.SIGTERM)
 		} else {
-			typed(d, line)
+			typed(d, "PATH="+filepath.Dir(lab.StaticBinary(d.T))+":$PATH", line)
 		}
 	}
 }
@@ -70,6 +71,26 @@ func TestEachCureClearsItsFindingAndChangesNothingElse(t *testing.T) {
 		d.Docker("rm --force web")
 		d.Docker("network rm app")
 	}
+}
+
+func TestCuresForTheInstallation(t *testing.T) {
+	d, _ := bareDocker(t)
+	d.Docker("plugin create safe-ipam", lab.PluginDir(t))
+	d.Docker("plugin enable safe-ipam")
+	paste(d, diagnose(d, "wrong-alias")[0])
+	diagnose(d, "")
+	d.Network("app", "--opt com.docker.network.bridge.name=app0")
+	d.Container("web", "--network app")
+	before := inspection(d)
+
+	d.Docker("plugin rm --force", lab.AgentName, lab.PluginName)
+	paste(d, diagnose(d, "plugin-missing")[0])
+	diagnose(d, "")
+
+	d.IP("link set app0 down")
+	paste(d, diagnose(d, "probe-routing", "--probe", "app")[0])
+	diagnose(d, "", "--probe", "app")
+	unchanged(d, before)
 }
 
 func TestCureForDocker0(t *testing.T) {

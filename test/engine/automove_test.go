@@ -2,7 +2,6 @@ package engine_test
 
 import (
 	"fmt"
-	"net/http"
 	"net/netip"
 	"strings"
 	"syscall"
@@ -71,18 +70,25 @@ func TestAutoMoveDoesNotChaseAMirror(t *testing.T) {
 		agent.Stop(syscall.SIGTERM)
 		d.Docker("network rm witness")
 	}
+
+	// This client copies every bridge's route, new ones too, into a table that wins.
+	d.Docker("network create --subnet 172.30.0.0/16 other")
+	d.IP("route del 10.72.0.0/24 dev tun0", "rule add pref 100 lookup 52")
+	d.Start(d.Command("sh", "-c", `while sleep 0.1; do ip route | while read -r to _ dev _; do
+		case $dev in br-* | docker0) ip route replace "$to" dev tun0 table 52; esac; done; done`))
+	lab.Await(t, "the copies", func() bool { return strings.Count(d.Try("ip", "route", "show", "table", "52").Stdout, "tun0") == 3 })
+	agent := d.Agent("AUTO_MOVE=true")
+	agent.AwaitLog("policy-capture")
+	d.IP("route add 10.210.0.0/16 dev tun1")
+	d.Docker("network create --subnet 10.210.0.0/24 witness")
+	agent.AwaitLog("moved from 10.210.0.0/24")
+	lab.Equal(t, "the other network", d.Subnet("other").String(), "172.30.0.0/16")
 	lab.Equal(t, "subnets", fmt.Sprint(append(subnets, d.Subnet("app"))), "[172.18.0.0/16 10.72.0.0/24 10.72.0.0/24 10.72.0.0/24]")
 }
 
 func TestAutoMoveFinishesAMoveThatWasKilled(t *testing.T) {
 	s := newSaboteur(t, "default")
-	s.wait(s.start(func(move *lab.Process, w http.ResponseWriter, r *http.Request, engine http.Handler) {
-		if strings.HasSuffix(r.URL.Path, "/connect") {
-			move.Stop(syscall.SIGKILL)
-			return
-		}
-		engine.ServeHTTP(w, r)
-	}))
+	s.killAt("/connect")
 	lab.Equal(t, "published port", echoes(s.router, 8080), false)
 	s.Agent("AUTO_MOVE=true").AwaitLog("AUTO_MOVE: moved from 10.8.0.0/24")
 	s.whole("after the agent")

@@ -157,7 +157,7 @@ func TestMoveDualStack(t *testing.T) {
 			lab.Equal(t, "the LAN from an internal network", d.Reaches("two", lab.RouterAddr), false)
 
 			d.IP("route add fd00:8::/48 dev tun0")
-			d.CLI("move", "vault").Expect(t, 1, "container one has the fixed address fd00:8::99; add --renumber")
+			d.CLIAs(d.DockerGroup(), "move", "vault").Expect(t, 1, "container one has the fixed address fd00:8::99; add --renumber")
 			typed(d, diagnose(d, "route-shadowed")[0].Fix...)
 			unchanged(d, before)
 			lab.Contains(t, d.Addresses("one"), "10.72.0.", "::99")

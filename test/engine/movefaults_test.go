@@ -191,6 +191,28 @@ func TestMoveThatCannotBeUndone(t *testing.T) {
 	lab.Equal(t, "its address", s.Addresses("db"), "10.72.0.9")
 }
 
+func TestMoveFindsTheNetworkMadeAgain(t *testing.T) {
+	s := newSaboteur(t, "default")
+	s.Docker.Docker("rm --force db")
+	s.killAt("/connect")
+	s.Docker.Docker("network rm app")
+	s.Docker.Docker("network create --subnet 10.50.0.0/24 app")
+	s.CLI("move", "app").Expect(t, 0, "someone else has made the network again, on [10.50.0.0/24]")
+	lab.Equal(t, "published port", echoes(s.router, 8080), true)
+	diagnose(s.Docker, "")
+}
+
+// killAt kills a move just before its first call of a kind.
+func (s *saboteur) killAt(suffix string) {
+	s.wait(s.start(func(move *lab.Process, w http.ResponseWriter, r *http.Request, engine http.Handler) {
+		if strings.HasSuffix(r.URL.Path, suffix) {
+			move.Stop(syscall.SIGKILL)
+			return
+		}
+		engine.ServeHTTP(w, r)
+	}))
+}
+
 func TestMoveOutlastsItsTerminal(t *testing.T) {
 	s := newSaboteur(t, "default")
 	lab.Contains(t, s.wait(s.start(func(move *lab.Process, w http.ResponseWriter, r *http.Request, engine http.Handler) {
