@@ -119,9 +119,10 @@ func (c *cli) move(cmd *cobra.Command, req move.Request, networks []string) ([]m
 	}
 
 	mover := &move.Mover{Docker: docker, Advisor: advisor, Waiting: func() { c.notef("waiting for another move to end") }}
-	results := []move.Result{}
+	results, leave := []move.Result{}, move.Suspected(audit.Findings)
+	maps.Copy(leave, colliding)
 	for _, name := range networks {
-		req.Network, req.Leave, req.Resolvers = name, colliding[name], audit.Resolvers
+		req.Network, req.Leave, req.Resolvers = name, leave[name], audit.Resolvers
 		results = append(results, mover.Move(ctx, req))
 	}
 	logrus.SetOutput(io.Discard) // What compose-go has to say of the files is beside the point.

@@ -34,8 +34,6 @@ type Daemon struct {
 	PID int
 	// Engine leads to its API.
 	Engine engine.Target
-
-	args []string
 }
 
 // ErrElsewhere means that the engine is not known to run on this machine.
@@ -126,7 +124,7 @@ func describe(pid int, s Search) (_ Daemon, pidfile string) {
 		return filepath.Join(dir, path)
 	}
 	flags := ParseFlags(args[1:])
-	d := Daemon{Config: ReadConfig(flags, cmp.Or(s.ConfigFile, absolute(last(flags.Values(configFile))))), PID: pid, Engine: s.Engine, args: args[1:]}
+	d := Daemon{Config: ReadConfig(flags, cmp.Or(s.ConfigFile, absolute(last(flags.Values(configFile))))), PID: pid, Engine: s.Engine}
 	if sockets := d.Sockets(); len(sockets) > 0 && !d.listensAt(s.Engine.Socket()) && d.listensAt(sockets[0]) {
 		d.Engine = s.Engine.At(sockets[0])
 	}
@@ -193,7 +191,7 @@ func (d Daemon) validate(ctx context.Context, more ...string) (objection string,
 	if d.PID != 0 && os.Geteuid() == 0 {
 		program, dir = fmt.Sprintf("/proc/%d/exe", d.PID), fmt.Sprintf("/proc/%d/cwd", d.PID)
 	}
-	cmd := exec.CommandContext(ctx, program, slices.Concat([]string{"--validate"}, d.args, more)...)
+	cmd := exec.CommandContext(ctx, program, slices.Concat([]string{"--validate"}, d.Flags.args, more)...)
 	cmd.Dir = dir
 	output, err := cmd.CombinedOutput()
 	switch {

@@ -2,13 +2,17 @@ package dockerd
 
 import (
 	"io"
+	"net/netip"
+
+	"safe-ipam/internal/daemonjson"
 
 	"github.com/spf13/pflag"
 )
 
 // Flags is what a dockerd command line says on the settings that matter here.
 type Flags struct {
-	set *pflag.FlagSet
+	set  *pflag.FlagSet
+	args []string
 }
 
 // A Setting is one of dockerd's, by its key in daemon.json.
@@ -48,7 +52,7 @@ func ParseFlags(args []string) Flags {
 		set.StringArrayP(setting.Flag(), short, nil, "")
 	}
 	_ = set.Parse(args) // dockerd will say what is wrong.
-	return Flags{set}
+	return Flags{set, args}
 }
 
 // Values returns all that were given for a setting.
@@ -57,6 +61,16 @@ func (f Flags) Values(s Setting) []string {
 		return nil
 	}
 	return f.set.Lookup(s.Flag()).Value.(pflag.SliceValue).GetSlice()
+}
+
+// Mentioning returns an argument that holds an address, if any does.
+func (f Flags) Mentioning(addr netip.Addr) string {
+	for _, arg := range f.args {
+		if daemonjson.Mentions(arg, addr) {
+			return arg
+		}
+	}
+	return ""
 }
 
 func last(values []string) string {

@@ -18,7 +18,7 @@ import (
 // A Host is what a daemon's ranges are judged against.
 type Host struct {
 	Advisor api.Advisor
-	// Occupied describes Docker's own networks, which are in the way of none of its ranges.
+	// Occupied describes Docker's own networks, which are in the way of no pool.
 	Occupied api.Pin
 	// Docker0 is that bridge's address, if it has one, and Containers holds those on it.
 	Docker0    netip.Prefix
@@ -46,7 +46,7 @@ type mender struct {
 // with a lesser flaw is replaced only by one without it, so a second run changes nothing.
 func (d Daemon) Mend(h Host) (Mending, error) {
 	m := &mender{Daemon: d, Host: h, current: h.Docker0}
-	if bip := last(d.Values(BIP)); bip != "" {
+	if bip := d.given(BIP); bip != "" {
 		var err error
 		if m.current, err = netip.ParsePrefix(bip); err != nil || !m.current.Addr().Is4() {
 			return Mending{}, fmt.Errorf("bip %s is not an IPv4 address with a prefix length; write it like 10.80.0.1/24, or remove it", text.Quote(bip))
@@ -71,8 +71,8 @@ func (d Daemon) Mend(h Host) (Mending, error) {
 	return m.Mending, err
 }
 
-// builtInBIP returns what docker0 most likely has if nothing says otherwise.
-func builtInBIP() netip.Prefix {
+// BuiltInBIP returns what docker0 most likely has if nothing says otherwise.
+func BuiltInBIP() netip.Prefix {
 	return netip.MustParsePrefix("172.17.0.1/16")
 }
 
@@ -101,9 +101,8 @@ func (m *mender) placesDocker0() bool {
 }
 
 // judge returns the verdict on a range, and the cause of its flaw in a few words.
-func (m *mender) judge(subnet netip.Prefix, own []netip.Addr) (_ api.Verdict, cause string, _ error) {
-	pin := m.Occupied
-	pin.Subnet, pin.Fixed = subnet.Masked().String(), own
+func (m *mender) judge(subnet netip.Prefix, pin api.Pin) (_ api.Verdict, cause string, _ error) {
+	pin.Subnet = subnet.Masked().String()
 	verdicts, err := m.Advisor.Check([]api.Pin{pin})
 	if err != nil {
 		return api.Verdict{}, "", err
@@ -133,7 +132,8 @@ func (m *mender) mendBIP(pools []settings.Pool) error {
 	}
 	judged, cause, err := api.Verdict{}, "docker0 has no range of its own", error(nil)
 	if m.current.IsValid() {
-		if judged, cause, err = m.judge(m.current, append(slices.Clip(m.Containers), m.current.Addr())); err != nil || daemonjson.Flaws(judged) == 0 {
+		own := api.Pin{Bridges: []string{"docker0"}, Fixed: append(slices.Clip(m.Containers), m.current.Addr())}
+		if judged, cause, err = m.judge(m.current, own); err != nil || daemonjson.Flaws(judged) == 0 {
 			return err
 		}
 	}
@@ -160,9 +160,9 @@ func (m *mender) mendBIP(pools []settings.Pool) error {
 // follow takes along the settings in which docker0's address only says where dockerd itself is.
 // Any other leads to a program that may listen on the old address alone.
 func (m *mender) follow() error {
-	old, next := cmp.Or(m.current.Addr(), builtInBIP().Addr()), m.config.BIP.Addr()
-	if i := slices.IndexFunc(m.args, func(arg string) bool { return daemonjson.Mentions(arg, old) }); i >= 0 {
-		return fmt.Errorf("docker0 must leave %s, which dockerd's flags name in %s; write %s there, or move that setting to %s, and run this again", old, text.Quote(m.args[i]), next, m.Path)
+	old, next := cmp.Or(m.current.Addr(), BuiltInBIP().Addr()), m.config.BIP.Addr()
+	if arg := m.Flags.Mentioning(old); arg != "" {
+		return fmt.Errorf("docker0 must leave %s, which dockerd's flags name in %s; write %s there, or move that setting to %s, and run this again", old, text.Quote(arg), next, m.Path)
 	}
 	for _, key := range m.File.Mentioning(old) {
 		if !slices.Contains([]string{"host-gateway-ip", "host-gateway-ips", "metrics-addr", "hosts", "ip"}, key) {
@@ -176,7 +176,7 @@ func (m *mender) follow() error {
 }
 
 func (m *mender) mendPools(pools []settings.Pool) error {
-	avoid := append(settings.Settings{Pools: pools}.Bases(), cmp.Or(m.config.BIP, m.current, builtInBIP()).Masked())
+	avoid := append(settings.Settings{Pools: pools}.Bases(), cmp.Or(m.config.BIP, m.current, BuiltInBIP()).Masked())
 	next, pick, err := daemonjson.ChoosePool(m.Advisor, avoid)
 	if err != nil {
 		return err
@@ -186,8 +186,9 @@ func (m *mender) mendPools(pools []settings.Pool) error {
 		m.changed("%s becomes %s, in place of Docker's own ranges", Pools, next.Base)
 	}
 	var mended []settings.Pool
+	replaced := false
 	for _, pool := range pools {
-		judged, cause, err := m.judge(pool.Base, nil)
+		judged, cause, err := m.judge(pool.Base, m.Occupied)
 		switch {
 		case err != nil:
 			return err
@@ -196,17 +197,15 @@ func (m *mender) mendPools(pools []settings.Pool) error {
 			continue
 		case len(m.Flags.Values(Pools)) > 0:
 			return fmt.Errorf("%s; dockerd has its pools as flags and would not start with them in the file too, so make that flag --%s=%s", cause, Pools.Flag(), next)
-		case m.config.Pools == nil:
-			// The admin's size of a network stays, if 16 of them fit.
-			if pool.Size >= next.Base.Bits()+4 {
+		case !replaced:
+			if pool.Size >= next.Base.Bits()+4 { // The admin's size of a network stays, if 16 of them fit.
 				next.Size = pool.Size
 			}
-			mended = append(mended, next)
+			mended, replaced = append(mended, next), true
 		}
-		m.config.Pools = mended
 		m.changed("pool %s gives way to %s, because %s", pool.Base, next.Base, cause)
 	}
-	if m.config.Pools != nil && len(pools) > 0 {
+	if replaced {
 		m.config.Pools = mended
 	}
 	return nil

@@ -200,9 +200,14 @@ func isID(reference string, n engine.Blueprint) bool {
 // Colliding returns the subnets that the findings show to collide, by network, and the networks
 // whose move is unfinished. What could be forged does not count, nor an overlap that was asked for.
 func Colliding(findings []api.Finding) map[string][]netip.Prefix {
+	return Suspected(slices.DeleteFunc(slices.Clone(findings), func(f api.Finding) bool { return f.Severity == api.Note || f.Unproven }))
+}
+
+// Suspected is Colliding on any evidence, for networks that a person has chosen to move.
+func Suspected(findings []api.Finding) map[string][]netip.Prefix {
 	subnets := map[string][]netip.Prefix{}
 	for _, f := range findings {
-		if f.Code == api.MoveUnfinished || f.Code.IsCollision() && f.Severity != api.Note && !f.Unproven {
+		if f.Code == api.MoveUnfinished || f.Code.IsCollision() {
 			subnets[f.Network] = append(subnets[f.Network], f.Subnet)
 		}
 	}

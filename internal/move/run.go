@@ -111,8 +111,8 @@ func (r *run) converge(ctx context.Context, want, old layout) error {
 	switch {
 	case err != nil:
 	case len(now) > 0:
-		if note := fmt.Sprintf("someone else has made the network again, on %v, and that stays", now[0].Subnets()); !want.is(now[0]) {
-			r.result.Notes = []string{note}
+		if !want.is(now[0]) {
+			r.result.Notes = []string{fmt.Sprintf("someone else has made the network again, on %v, and that stays", now[0].Subnets())}
 		}
 		want.ID = now[0].ID
 	default:

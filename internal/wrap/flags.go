@@ -45,8 +45,12 @@ func poolFlags(c dockerd.Config, driver api.Advisor, notef func(string, ...any))
 	if problem := cmp.Or(status.BadSetting, status.BadState); err != nil || problem != "" {
 		return nil, cmp.Or(err, errors.New(problem))
 	}
-	if err := checkBIP(c, driver); err != nil {
-		return nil, err
+	for _, value := range c.Values(dockerd.BIP) {
+		if bip, malformed := netip.ParsePrefix(value); malformed == nil { // Else dockerd says so itself.
+			if err := checkBIP(bip, driver); err != nil {
+				return nil, err
+			}
+		}
 	}
 	given := map[dockerd.Setting]bool{
 		dockerd.Pools: c.Has(dockerd.Pools),
@@ -59,6 +63,10 @@ func poolFlags(c dockerd.Config, driver api.Advisor, notef func(string, ...any))
 	if err != nil || !verdict.Accepted {
 		return nil, cmp.Or(err, errors.New(verdict.Refusal))
 	}
+	// A setting that has docker0's usual address means docker0, unless that address is the uplink's.
+	if usual := dockerd.BuiltInBIP(); (len(c.File.Mentioning(usual.Addr())) > 0 || c.Flags.Mentioning(usual.Addr()) != "") && checkBIP(usual, driver) == nil {
+		chosen.BIP = usual
+	}
 	for _, warning := range verdict.Warnings {
 		notef("%s", warning)
 	}
@@ -68,19 +76,13 @@ func poolFlags(c dockerd.Config, driver api.Advisor, notef func(string, ...any))
 }
 
 // checkBIP judges a subnet that is given for docker0, which no guard gets to see.
-func checkBIP(c dockerd.Config, driver api.Advisor) error {
-	for _, value := range c.Values(dockerd.BIP) {
-		bip, err := netip.ParsePrefix(value)
-		if err != nil {
-			continue // dockerd says so itself.
-		}
-		verdicts, err := driver.Check([]api.Pin{{Subnet: bip.Masked().String(), Bridges: []string{"docker0"}, Fixed: []netip.Addr{bip.Addr()}}})
-		if err != nil {
-			return err
-		}
-		if cause, _, _ := strings.Cut(verdicts[0].Refusal, "; "); cause != "" {
-			return fmt.Errorf("bip %s is harmful: %s; leave it out, and a safe one is chosen", bip, cause)
-		}
+func checkBIP(bip netip.Prefix, driver api.Advisor) error {
+	verdicts, err := driver.Check([]api.Pin{{Subnet: bip.Masked().String(), Bridges: []string{"docker0"}, Fixed: []netip.Addr{bip.Addr()}}})
+	if err != nil {
+		return err
+	}
+	if cause, _, _ := strings.Cut(verdicts[0].Refusal, "; "); cause != "" {
+		return fmt.Errorf("bip %s is harmful: %s; leave it out, and a safe one is chosen", bip, cause)
 	}
 	return nil
 }

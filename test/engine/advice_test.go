@@ -234,4 +234,10 @@ func TestDaemonConfigKeepsASafeDocker0(t *testing.T) {
 	d.CLI("daemon-config", "--merge", lab.DaemonJSON, "--write").Expect(t, 0, "bip is set to 172.17.0.1/16")
 	d.Restart(syscall.SIGTERM)
 	lab.Equal(t, "docker0", d.Subnet("bridge").String(), "172.17.0.0/16")
+
+	// dockerd would not start with docker0 on another network's subnet.
+	d.Docker("network create --subnet 10.9.0.0/24 app")
+	lab.WriteFile(t, d.Path(lab.DaemonJSON), `{"bip": "10.9.0.1/24"}`)
+	d.CLI("daemon-config", "--merge", lab.DaemonJSON, "--write").Expect(t, 0, "bip becomes", "another Docker network's")
+	d.Restart(syscall.SIGTERM)
 }

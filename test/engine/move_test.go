@@ -162,6 +162,13 @@ func TestMoveDualStack(t *testing.T) {
 			unchanged(d, before)
 			lab.Contains(t, d.Addresses("one"), "10.72.0.", "::99")
 			lab.Omits(t, d.Addresses("one"), "fd00:8::")
+
+			// Only memory speaks against this one.
+			d.CLI("move", "vault", "--renumber", "--subnet", "fd00:9::/64").Expect(t, 0)
+			d.IP("route add fd00:9::/48 dev tun0")
+			d.Client().AwaitHint(t, "fd00:9::/48")
+			d.IP("route del fd00:9::/48")
+			paste(d, diagnose(d, "hint-shadowed")[0])
 			d.Docker("start unborn")
 			lab.Equal(t, "one that had never run", d.Reaches("one", "late"), true)
 			diagnose(d, "")

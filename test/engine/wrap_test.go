@@ -87,6 +87,7 @@ func TestWrap(t *testing.T) {
 		{want: guard + " " + bip + " " + pool},
 		{wrap: "--pools 10.200.0.0/23", want: guard + " --bip=10.200.0.1/24 --default-address-pool=base=10.200.1.0/24,size=24"},
 		{args: "--bip 10.9.0.1/24 --debug", want: "--bip 10.9.0.1/24 --debug " + guard + " " + pool},
+		{file: `{"dns": ["172.17.0.1"]}`, want: guard + " --bip=172.17.0.1/16 " + pool},
 		{args: "-bnone -H tcp://127.0.0.1:2375", want: "-bnone -H tcp://127.0.0.1:2375 " + guard + " --host=unix:///var/run/docker.sock " + pool},
 		{file: `{"default-address-pools": [], "authorization-plugins": ["safe-ipam-agent"]}`, want: bip},
 	} {
