@@ -20,6 +20,8 @@ const usualDaemonJSON = "/etc/docker/daemon.json"
 // cure returns the commands that put a network on a safe subnet.
 func (a *audit) cure(s site, c ipam.Conflict) []string {
 	switch {
+	case s.Network == "bridge" && s.Subnet.Addr().Is6():
+		return []string{"safe-ipam pick --ipv6  # make that dockerd's fixed-cidr-v6, and restart Docker"}
 	case s.Network == "bridge":
 		return a.cureDocker0(c)
 	case s.network.Driver != "bridge" || !s.network.Standalone:
