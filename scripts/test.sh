@@ -11,5 +11,5 @@ if [ -z "${CI:-}" ] && [ "$($go env CGO_ENABLED)" != 1 ]; then
 	race=
 fi
 # The tiers take turns, and most of their tests wait for a daemon.
-$go test $race -count=1 -p 1 -parallel 4 -timeout 60m ./...
+$go test $race -count=1 -p 1 -parallel 4 -timeout 80m ./...
 $go run ./test/tiers

@@ -84,7 +84,7 @@ func (a *audit) auditOverlaps(s site, peer evidence) {
 		case c.Code == api.ExcludeShadowed:
 			message = fmt.Sprintf("overlaps %s, which EXCLUDE marks as in use", c.With.Prefix)
 		case c.Code == api.RouteShadowed && c.With.Prefix.Bits() < s.Subnet.Bits():
-			message = fmt.Sprintf("lies inside %s, so it clashes with any machine there that has an address in this subnet; the rest of that range is not affected", c.With)
+			message = fmt.Sprintf("overlaps %s, so it clashes with any machine there that has an address in this subnet; the rest of that range is not affected", c.With)
 		case c.Code == api.RouteShadowed:
 			message = fmt.Sprintf("overlaps %s, so %s can reach only one of the two", c.With, victim)
 		case c.Code == api.ResolverShadowed:

@@ -190,7 +190,7 @@ func TestDoctorDoesNotOverstate(t *testing.T) {
 
 	d.IP("route add 10.0.0.0/8 dev tun0")
 	message := diagnose(d, "route-shadowed")[0].Message
-	lab.Contains(t, message, "lies inside the route 10.0.0.0/8", "the rest of that range is not affected")
+	lab.Contains(t, message, "overlaps the route 10.0.0.0/8", "the rest of that range is not affected")
 	d.IP("route del 10.0.0.0/8")
 
 	complete := func(r lab.Result) string {

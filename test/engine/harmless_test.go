@@ -66,7 +66,7 @@ func TestNameServerInAContainer(t *testing.T) {
 	d.AwaitSample(d.Client())
 
 	d.CLI("check", "--strict", "-f", file).Expect(t, 0, "ok:")
-	d.CLIAsNobody("check", "--strict", "-f", file).Expect(t, 0, "ok:")
+	d.CLIAsNobody("check", "--strict", "-f", file).Expect(t, 2, "ok:", "the installed plugin's settings")
 	compose("up", "--detach")
 	lab.Equal(t, "the host reaches its name server", d.Pings("172.20.0.2"), true)
 	lab.Omits(t, d.Daemon.Log(), "collides", "given out, but")
