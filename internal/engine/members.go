@@ -59,7 +59,8 @@ func (e *Engine) Members(ctx context.Context, b Blueprint, all []Blueprint) (mem
 		return ""
 	}
 	wanted := func(c container.Summary) bool {
-		return c.NetworkSettings != nil && keyIn(c.NetworkSettings.Networks) != ""
+		// Between restarts, the list may lack a network that the container has.
+		return c.State == container.StateRestarting || c.NetworkSettings != nil && keyIn(c.NetworkSettings.Networks) != ""
 	}
 	err := e.inspectEach(ctx, wanted, func(c container.InspectResponse) {
 		if !isGoing(c) && keyIn(c.NetworkSettings.Networks) != "" {

@@ -260,7 +260,7 @@ func TestMoveTakesAlongAContainerThatKeepsRestarting(t *testing.T) {
 	d.Container("web", "--network app")
 	d.Docker("run --detach --name crash --restart always --network app --network-alias again "+lab.Image+" sh -c", "nc -w 1 web 80 </dev/null && exec busybox sleep 999")
 	for range 3 {
-		d.CLI("move", "app").Expect(t, 0)
+		d.CLI("move", "app").Expect(t, 0, "with 2 containers")
 	}
 	d.Docker("exec --detach web nc -ll -p 80 -e true")
 	lab.Await(t, "it to stay up", func() bool {
