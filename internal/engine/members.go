@@ -150,6 +150,11 @@ func (e *Engine) Attach(ctx context.Context, b Blueprint, m Member) error {
 		}
 		_, err = e.api.NetworkConnect(ctx, b.ID, client.NetworkConnectOptions{Container: m.ID, EndpointConfig: m.request(b)})
 	}
+	// Between restarts it gets an endpoint with no process, which an older engine keeps even if the
+	// container is then removed. Only a start clears that, so its next one is brought forward.
+	if err == nil && c.State.Restarting && !e.since(docker25) {
+		_, err = e.api.ContainerRestart(ctx, m.ID, client.ContainerRestartOptions{})
+	}
 	if err != nil {
 		return fmt.Errorf("connecting container %s: %w", m.Name, err)
 	}
