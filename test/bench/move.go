@@ -43,7 +43,7 @@ func (b bench) move() {
 			lab.Await(b, "the gateway", func() bool { return d.PingsAfresh(router, lab.Beyond) })
 			return nil
 		}))
-		lab.Omits(b, d.Subnet(name).String(), "172.")
+		d.Daemon.AwaitLog("AUTO_MOVE: moved from " + strings.TrimSuffix(gateway, "1"))
 	}
 	b.row("`AUTO_MOVE`"+on+": from joining a Wi-Fi until the gateway answers, at worst", "", worst.Seconds(), 15, " s")
 }
