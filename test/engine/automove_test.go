@@ -31,6 +31,7 @@ func TestAutoMoveGivesTheGatewayBack(t *testing.T) {
 	lab.Equal(t, "online while the setting is off", d.PingsAfresh(wifi, lab.Beyond), false)
 	d.IP("addr flush dev wlan0")
 	d.Daemon.AwaitLog("cleared: ")
+	lab.Equal(t, "its subnet while the setting is off", d.Subnet("app").String(), "172.18.0.0/16")
 	d.CLI("set", "AUTO_MOVE=perhaps").Expect(t, 2, "true or false")
 	d.CLI("set", "AUTO_MOVE=true").Expect(t, 0)
 
