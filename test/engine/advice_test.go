@@ -155,11 +155,13 @@ func TestDoctorSeesAMachineThatCannotConnect(t *testing.T) {
 			gone := d.Container("gone", "--network app")
 			d.Run("nsenter", "--net", "--target", d.Docker("inspect --format {{.State.Pid}} gone"), "iptables", "-I", "INPUT", "-j", "DROP")
 			d.TryDocker("exec gone nc -w 1 " + lab.HostAddr + " 7")
+			// The kernel drops the connection once it gives up looking, so it is made to look for longer.
+			d.Sysctl("net/ipv4/neigh/br-"+d.Docker("network inspect --format {{.Id}} app")[:12]+"/mcast_solicit", "60")
 			d.Docker("stop gone")
 			d.IP("neigh flush all")
-			lab.Equal(t, "it answers", d.Pings(gone), false)
-			lab.Contains(t, d.Run("ss", "-tn", "state", "syn-recv"), gone)
+			d.Try("busybox", "ping", "-c", "1", "-W", "1", gone).Expect(t, 1)
 			diagnose(d, "")
+			lab.Contains(t, d.Run("ss", "-tn", "state", "syn-recv"), gone)
 
 			knock(router, "192.168.20.5", port)
 			f := awaitFinding(d, api.PeerShadowed)
