@@ -64,11 +64,16 @@ func (a *Allocator) RequestAddress(req AddressRequest) (addr netip.Addr, reason 
 		}
 	} else {
 		change.Put.Leases = []state.Lease{{
-			Addr: addr, Pool: req.Pool, Use: old.nextUse(req, mayBeAuxiliary), Held: true, Fixed: !automatic || old.fixed, Boot: a.cfg.Boot, Since: now,
+			Addr: addr, Pool: req.Pool, Use: old.nextUse(req, mayBeAuxiliary), Held: true, Fixed: !automatic && !e.Overlay || old.fixed, Boot: a.cfg.Boot, Since: now,
 		}}
 		if !mayBeAuxiliary {
 			e.settle(&change, i)
 		}
+	}
+	if automatic && e.Overlay { // Swarm names every address.
+		record := append(change.Put.Grants, e.Grant)[0]
+		record.Overlay = false
+		change.Put.Grants = []state.Grant{record}
 	}
 	if err := a.commit(change); err != nil {
 		return netip.Addr{}, "", err
@@ -107,22 +112,30 @@ func dynamic(id state.GrantID) netipx.IPRange {
 	return netipx.IPRangeFrom(from, to)
 }
 
-func (l *ledger) freeAddress(e *entry, serial bool) (addr netip.Addr, reason string, err error) {
-	span, reason := dynamic(e.ID), "the lowest free address"
+// firstFreeAddress returns the lowest, or if serial the first from the cursor on, and says which.
+func firstFreeAddress(id state.GrantID, cursor netip.Addr, serial bool, avoid ...*ranges.Set) (_ netip.Addr, reason string, ok bool) {
+	span, reason := dynamic(id), "the lowest free address"
 	spans := []netipx.IPRange{span}
-	if serial && span.Contains(e.cursor) {
-		spans, reason = []netipx.IPRange{netipx.IPRangeFrom(e.cursor, span.To()), span}, "the next free address"
+	if serial && span.Contains(cursor) {
+		spans, reason = []netipx.IPRange{netipx.IPRangeFrom(cursor, span.To()), span}, "the next free address"
 	}
+	for _, span := range spans {
+		if free, ok := ranges.FirstFree(span, id.Subnet.Addr().BitLen(), avoid...); ok {
+			return free.Addr(), reason, true
+		}
+	}
+	return netip.Addr{}, "", false
+}
+
+func (l *ledger) freeAddress(e *entry, serial bool) (addr netip.Addr, reason string, err error) {
 	neighbours := addrSet(e.Reserved)
 	// A fixed address is left for last, or a sibling that starts first after a
 	// reboot would take it.
-	for _, avoid := range []*ranges.Set{&l.recorded, &l.taken} {
-		for _, span := range spans {
-			if free, ok := ranges.FirstFree(span, e.ID.Subnet.Addr().BitLen(), avoid, neighbours); ok {
-				return free.Addr(), reason, nil
-			}
-		}
-		reason = "a stopped container's fixed address, since no other is left"
+	if addr, reason, ok := firstFreeAddress(e.ID, e.cursor, serial, &l.recorded, neighbours); ok {
+		return addr, reason, nil
+	}
+	if addr, _, ok := firstFreeAddress(e.ID, e.cursor, serial, &l.taken, neighbours); ok {
+		return addr, "a stopped container's fixed address, since no other is left", nil
 	}
 	return addr, "", refuse(api.NoAddress, noAddress+"%s; stop some containers or make the network larger, and if fewer are running than it holds, %s", e.ID.Range, repairCommand)
 }

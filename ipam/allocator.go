@@ -31,10 +31,11 @@ type Allocator struct {
 	cfg  Config
 	meta state.Meta
 
-	local   *ledger // what is held
-	hints   hints   // what is remembered of the host
-	keys    keys    // of named networks
-	history history // and of all networks
+	local   *ledger  // what is held
+	cluster *cluster // and what is, as a Swarm's leader
+	hints   hints    // what is remembered of the host
+	keys    keys     // of named networks
+	history history  // and of all networks
 
 	// These are lost at a restart, harmlessly.
 	departed departures
@@ -46,6 +47,7 @@ type Allocator struct {
 // New returns an allocator that goes on from the given records.
 func New(cfg Config, records state.Records) (*Allocator, error) {
 	a := &Allocator{cfg: cfg, local: newLedger(len(records.Leases)), hints: hints{}, keys: keys{}, history: history{}, departed: departures{}, repairs: journals{}, started: cfg.Now()}
+	a.cluster = newCluster(records.Overlays, cfg.Boot, a.started)
 	a.apply(state.Change{Put: records})
 	change := a.local.afterBoot(cfg.Boot)
 	if meta := a.meta; !meta.ULA.IsValid() {
@@ -55,8 +57,10 @@ func New(cfg Config, records state.Records) (*Allocator, error) {
 	return a, a.commit(change)
 }
 
-// EngineStarted notes that the engine has greeted the plugin, as it does after its start.
+// EngineStarted notes that the engine has greeted the plugin, as it does after its start,
+// after the plugin's, and when it comes to lead a Swarm.
 func (a *Allocator) EngineStarted() {
+	a.cluster.greeted()
 	a.started = a.cfg.Now()
 }
 

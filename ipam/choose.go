@@ -15,17 +15,25 @@ import (
 	"safe-ipam/internal/state"
 )
 
-// A stretch is a part of a pool, to be searched from its low end.
+// A stretch is a part of a pool, with the way to search it.
 type stretch struct {
-	span netipx.IPRange
-	bits int
-	why  string
+	search func(avoid ...*ranges.Set) (netip.Prefix, bool)
+	why    string
+}
+
+func upwards(span netipx.IPRange, bits int, why string) stretch {
+	return stretch{func(avoid ...*ranges.Set) (netip.Prefix, bool) { return ranges.FirstFree(span, bits, avoid...) }, why}
+}
+
+func downwards(p settings.Pool) stretch {
+	search := func(avoid ...*ranges.Set) (netip.Prefix, bool) { return ranges.LastFree(p.Base, p.Size, avoid...) }
+	return stretch{search, "the last free block of " + p.Base.String()}
 }
 
 // choose returns the first free block that meets the strongest wishes. A wish is
 // given up only if no block in any pool meets both it and those that were kept.
 func (d decider) choose(req Request) (Grant, error) {
-	hard := []*ranges.Set{&d.held.subnets, d.obstructed(d.candidates(req)), d.forbidden(req.avoid)}
+	hard := []*ranges.Set{&d.held.subnets, d.overlays(), d.obstructed(d.candidates(req)), d.forbidden(req.avoid)}
 	if req.engineChecks {
 		hard = append(hard, d.rejected(stopsEveryEngine))
 	}
@@ -60,18 +68,23 @@ func (d decider) choose(req Request) (Grant, error) {
 	if grant.mayBeRejected = risky && req.engineChecks; grant.mayBeRejected && d.spinning() {
 		return Grant{}, refuse(api.NoBlock, "%s", adviseAnySubnet(route, subnet.Bits()))
 	}
-	grant.conflicts = d.judge(Network{}, subnet)
+	grant.conflicts = d.judge(Network{Driver: req.network.Driver}, subnet)
 	grant.Warnings = append(grant.Warnings, warnings(grant.conflicts)...)
 	return grant, nil
 }
 
 func firstBlock(stretches []stretch, avoid []*ranges.Set) (Grant, bool) {
 	for _, s := range stretches {
-		if block, ok := ranges.FirstFree(s.span, s.bits, avoid...); ok {
+		if block, ok := s.search(avoid...); ok {
 			return Grant{ID: state.PoolID{GrantID: whole(block)}, Reason: s.why}, true
 		}
 	}
 	return Grant{}, false
+}
+
+// overlays returns the subnets of all that are known.
+func (d decider) overlays() *ranges.Set {
+	return ranges.Of(slices.Concat(d.cluster.subnets(false), d.Overlays, d.others)...)
 }
 
 func (d decider) copies() (found []host.Obstacle) {
@@ -101,23 +114,44 @@ func (d decider) candidates(req Request) []settings.Pool {
 // took their blocks earlier in the same order, so the search starts past the uplink.
 func (d decider) searchOrder(req Request) []stretch {
 	pools := d.candidates(req)
+	if req.network.IsOverlay() {
+		return d.overlayOrder(pools)
+	}
 	var order []stretch
 	for _, p := range pools {
-		order = append(order, stretch{netipx.RangeOfPrefix(p.Base), p.Size, "the first free block of " + p.Base.String()})
+		order = append(order, upwards(netipx.RangeOfPrefix(p.Base), p.Size, "the first free block of "+p.Base.String()))
 	}
 	for _, uplink := range d.Uplinks {
 		i := slices.IndexFunc(pools, func(p settings.Pool) bool { return ranges.Covers(p.Base, uplink) })
 		if i < 0 || !d.Settings.IsBlock(uplink) {
 			continue
 		}
-		above := stretch{
-			span: netipx.IPRangeFrom(netipx.PrefixLastIP(uplink).Next(), order[i].span.To()),
-			bits: order[i].bits,
-			why:  fmt.Sprintf("%s past the uplink %s", order[i].why, uplink),
-		}
+		past := netipx.IPRangeFrom(netipx.PrefixLastIP(uplink).Next(), netipx.PrefixLastIP(pools[i].Base))
+		above := upwards(past, pools[i].Size, fmt.Sprintf("%s past the uplink %s", order[i].why, uplink))
 		return slices.Concat([]stretch{above}, order[i:], order[:i])
 	}
 	return order
+}
+
+// overlayOrder is that of local networks backwards, since a leader cannot see its nodes' bridges.
+// The default pools end in space that is not private, or is the built-in driver's, so they have
+// a part set aside.
+func (d decider) overlayOrder(pools []settings.Pool) (order []stretch) {
+	for _, p := range slices.Backward(pools) {
+		if part := d.overlayPart(); p.Base.Overlaps(part) {
+			order = slices.Insert(order, 0, downwards(settings.Pool{Base: part, Size: p.Size}))
+		}
+		order = append(order, downwards(p))
+	}
+	return order
+}
+
+// overlayPart returns that part, which is invalid for other pools.
+func (d decider) overlayPart() netip.Prefix {
+	if !d.Settings.HasDefaultPools() {
+		return netip.Prefix{}
+	}
+	return netip.MustParsePrefix("10.78.0.0/15")
 }
 
 // obstructed returns all that the host uses, but for copies.

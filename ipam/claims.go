@@ -16,6 +16,7 @@ type claim struct {
 	names    []string
 	gateways []netip.Addr
 	hidden   int // how many further gateways the engine asked for, and does not show
+	unlisted int // how many endpoints it has, and does not show
 	lan      bool
 	network  Network // the first, for Judge
 
@@ -43,6 +44,10 @@ func (c *claim) use(addr netip.Addr) state.Use {
 func (r *repair) addClaim(s api.EngineSubnet) error {
 	if !s.Subnet.IsValid() {
 		return fmt.Errorf("network %s has no subnet in this repair request", text.Quote(s.Network))
+	}
+	if s.Overlay {
+		r.addPart(s)
+		return nil
 	}
 	if s = s.Completed(r.snap.Addresses); s.Subnet.Addr().IsUnspecified() {
 		r.unsure = append(r.unsure, s.Subnet)

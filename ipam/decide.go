@@ -31,6 +31,8 @@ type Grant struct {
 type decider struct {
 	*host.Snapshot
 	held      *ledger
+	cluster   *cluster
+	others    []netip.Prefix // the overlays that the asker knows of
 	keys      keys
 	hints     []state.Hint
 	history   history
@@ -41,7 +43,7 @@ type decider struct {
 
 func (a *Allocator) decider(snap *host.Snapshot) decider {
 	now := a.cfg.Now()
-	return decider{snap, a.local, a.keys, a.hints.current(now, snap.Settings), a.history, a.residents(snap), a.meta.SetAside, now}
+	return decider{snap, a.local, a.cluster, nil, a.keys, a.hints.current(now, snap.Settings), a.history, a.residents(snap), a.meta.SetAside, now}
 }
 
 // Focus says what a snapshot must hold for these requests to be decided under
@@ -69,12 +71,16 @@ func (d decider) decide(req Request) (Grant, error) {
 	if err := d.Settings.Err; err != nil {
 		return Grant{}, refuse(api.BadSetting, "%w; no new network is made until that is mended with 'safe-ipam set' or 'docker plugin set'", err)
 	}
-	if req.pin.Subnet.IsValid() {
+	if d.others = req.others; req.pin.Subnet.IsValid() {
 		grant, refused := d.pin(req.network, req.pin)
 		if refused == nil {
 			return grant, nil
 		}
-		free, _ := d.choose(Request{v6: req.v6, bits: req.pin.Subnet.Bits()})
+		instead := Request{v6: req.v6, bits: req.pin.Subnet.Bits()}
+		if req.network.IsOverlay() {
+			instead = instead.asOverlay()
+		}
+		free, _ := d.choose(instead)
 		refused.free = free.ID.Subnet
 		return Grant{}, api.Refusal{Code: refused.Code, Err: refused}
 	}
@@ -104,9 +110,15 @@ func (d decider) judge(n Network, subnet netip.Prefix) []Conflict {
 	view := ViewOf(d.Snapshot)
 	view.Hints, view.Residents, view.GrantsLost = d.hints, d.residents, d.setAside != ""
 	for _, g := range d.held.overlapping(subnet) {
-		view.Grants = append(view.Grants, g.Grant)
+		if !g.Overlay || !n.IsOverlay() { // A node keeps its part of one for a while after it is gone.
+			view.Grants = append(view.Grants, g.Grant)
+		}
 	}
-	n.Subnets = []netip.Prefix{subnet}
+	if n.Subnets = []netip.Prefix{subnet}; n.IsOverlay() {
+		for _, other := range d.others {
+			view.Grants = append(view.Grants, state.Grant{ID: whole(other)})
+		}
+	}
 	return Judge(n, view)
 }
 
@@ -116,7 +128,7 @@ func (d decider) pin(n Network, id state.GrantID) (Grant, *refusal) {
 	if i := slices.IndexFunc(conflicts, func(c Conflict) bool { return !c.Lifted }); i >= 0 {
 		return Grant{}, &refusal{
 			Conflict: conflicts[i], inWay: inWay(conflicts), setAside: d.setAside,
-			mayBeLAN: !n.OnLAN() && d.looksLikeLAN(id, conflicts[i]),
+			mayBeLAN: !n.OnLAN() && !n.IsOverlay() && d.looksLikeLAN(id, conflicts[i]),
 		}
 	}
 	grant := Grant{ID: state.PoolID{GrantID: id}, Reason: "pinned, and clear of every obstacle", Warnings: warnings(conflicts), conflicts: conflicts}
@@ -149,6 +161,9 @@ func (a *Allocator) Pick(pick api.PickRequest, snap *host.Snapshot) api.Verdict 
 	req := Request{v6: pick.IPv6, bits: pick.Size, avoid: pick.Avoid, engineChecks: true}
 	if pick.Size < 0 || pick.Size > 128 || pick.Size > 32 && !pick.IPv6 {
 		return api.Verdict{Refusal: fmt.Sprintf("/%d is not an %s prefix length", pick.Size, req.family()), Skipped: snap.Skipped}
+	}
+	if pick.Overlay {
+		req = req.asOverlay()
 	}
 	if verdict := a.Check(req, snap); verdict.Accepted {
 		return verdict

@@ -17,7 +17,7 @@ func (a *Allocator) RequestPool(req Request, snap *host.Snapshot) (Grant, error)
 		return Grant{}, err
 	}
 	now := a.cfg.Now()
-	record := state.Grant{ID: grant.ID.GrantID, LAN: req.network.OnLAN(), Tolerated: tolerated(grant.conflicts)}
+	record := state.Grant{ID: grant.ID.GrantID, LAN: req.network.OnLAN(), Overlay: req.part, Tolerated: tolerated(grant.conflicts)}
 	if shared := a.local.grants[record.ID]; shared != nil {
 		record = shared.Grant
 	}
@@ -33,7 +33,7 @@ func (a *Allocator) RequestPool(req Request, snap *host.Snapshot) (Grant, error)
 		change = a.keys.tie(state.Key{Name: req.key, Subnet: subnet, Used: now}, &a.local.subnets)
 	}
 	pinned := req.pin.Subnet.IsValid()
-	if (pinned || subnet == req.prefer) && slices.ContainsFunc(snap.Settings.Bases(), subnet.Overlaps) {
+	if (pinned && !req.part || subnet == req.prefer) && slices.ContainsFunc(snap.Settings.Bases(), subnet.Overlaps) {
 		a.history.add(&change, state.WasPinned, now, subnet)
 	}
 	change.Put.Grants = []state.Grant{record}
@@ -115,11 +115,17 @@ func (l *ledger) heir(lease state.Lease, e *entry) *entry {
 	return nil
 }
 
-// ContainerSubnets returns the subnets given out, less those that are a LAN's.
+// IsLocal reports whether id is that of a network which has shown itself to be no overlay.
+func (a *Allocator) IsLocal(id state.PoolID) bool {
+	e := a.local.grants[id.GrantID]
+	return e != nil && !e.Overlay && e.serves(id.Tag)
+}
+
+// ContainerSubnets returns the subnets given out, less those that are a LAN's or an overlay's.
 func (a *Allocator) ContainerSubnets() []netip.Prefix {
 	subnets := make([]netip.Prefix, 0, len(a.local.grants))
 	for id, e := range a.local.grants {
-		if !e.LAN {
+		if e.Bridged() {
 			subnets = append(subnets, id.Subnet)
 		}
 	}
@@ -134,7 +140,7 @@ func (l *ledger) allTolerated() (prefixes []netip.Prefix) {
 	return prefixes
 }
 
-// Networks describes the grants for Judge: those on a LAN, and those on the given
+// Networks describes the grants for Judge: overlays, those on a LAN, and those on the given
 // subnets. Of their addresses it lists the ones that snap has as obstacles.
 func (a *Allocator) Networks(subnets []netip.Prefix, snap *host.Snapshot) (networks []Network) {
 	fixed := a.residents(snap)
@@ -142,9 +148,12 @@ func (a *Allocator) Networks(subnets []netip.Prefix, snap *host.Snapshot) (netwo
 	for _, e := range a.local.sorted() {
 		if subnet := []netip.Prefix{e.ID.Subnet}; e.LAN {
 			networks = append(networks, Network{Subnets: subnet, Driver: "macvlan"})
-		} else if wanted.Covers(e.ID.Subnet) {
+		} else if e.Bridged() && wanted.Covers(e.ID.Subnet) {
 			networks = append(networks, Network{Subnets: subnet, Current: subnet, Fixed: fixed, Tolerated: e.Tolerated})
 		}
+	}
+	for _, subnet := range a.overlaySubnets() {
+		networks = append(networks, Network{Subnets: []netip.Prefix{subnet}, Driver: OverlayDriver})
 	}
 	return networks
 }

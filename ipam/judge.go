@@ -75,6 +75,8 @@ type Conflict struct {
 	Lift   Lift
 	// Lifted says that the network has what Lift asks for.
 	Lifted bool
+	// Overlay says that the network is one. It hides things from its containers, and not from the host.
+	Overlay bool
 }
 
 // A Collision is a conflict of a network that exists.
@@ -94,7 +96,7 @@ func (n Network) judge(subnet netip.Prefix, v View) (conflicts []Conflict) {
 	lan, allowed := n.OnLAN(), n.mayOverlap(subnet, v.Settings)
 	found := func(code api.Code, with host.Obstacle, lift Lift) {
 		lifted := lift == LiftUnneeded || lift == LiftOverlap && (allowed || slices.Contains(n.Tolerated, with.Prefix))
-		conflicts = append(conflicts, Conflict{Code: code, Subnet: subnet, With: with, Lift: lift, Lifted: lifted})
+		conflicts = append(conflicts, Conflict{Code: code, Subnet: subnet, With: with, Lift: lift, Lifted: lifted, Overlay: n.IsOverlay()})
 	}
 
 	// A network on a LAN can hide nothing from the host.
@@ -109,7 +111,7 @@ func (n Network) judge(subnet netip.Prefix, v View) (conflicts []Conflict) {
 		})
 	}
 	for ; len(inWay) > 0 && inWay[0].Kind == host.KindGateway; inWay = inWay[1:] {
-		found(api.GatewaySwallowed, inWay[0], LiftLAN)
+		found(api.GatewaySwallowed, inWay[0], map[bool]Lift{false: LiftLAN, true: LiftOverlap}[n.IsOverlay()])
 	}
 	// A lost bridge network still shows as an interface. A lost LAN network does
 	// not, and a new one on its subnet would give its addresses out again.
@@ -143,7 +145,7 @@ func (n Network) judge(subnet netip.Prefix, v View) (conflicts []Conflict) {
 		found(cmp.Or(codes[o.Kind], api.RouteShadowed), o, LiftOverlap)
 	}
 	for _, c := range v.Captures {
-		if c.Ranges.Overlaps(subnet) && !n.owns(c.By, v) {
+		if c.Ranges.Overlaps(subnet) && !n.owns(c.By, v) && !n.IsOverlay() {
 			found(api.PolicyCapture, c.By, LiftUnneeded)
 		}
 	}
@@ -172,7 +174,7 @@ func (n Network) splits(subnet netip.Prefix, granted state.GrantID) bool {
 
 func (n Network) bridges(v View) []string {
 	bridges := n.Bridges
-	if len(bridges) == 0 && len(n.Current) > 0 {
+	if len(bridges) == 0 && len(n.Current) > 0 && !n.IsOverlay() {
 		for _, o := range v.Obstacles {
 			if o.Container && slices.Contains(n.Current, o.Prefix) {
 				bridges = append(bridges, o.Link)
@@ -190,7 +192,7 @@ func (n Network) owns(o host.Obstacle, v View) bool {
 		return true // Every link has that space to itself.
 	case o.Link != "":
 		return slices.Contains(n.Bridges, o.Link)
-	case o.Kind != host.KindResolver:
+	case o.Kind != host.KindResolver, n.IsOverlay(): // The host cannot reach an overlay's containers.
 		return false
 	case slices.Contains(v.Residents, o.Prefix.Addr()):
 		return true
@@ -204,6 +206,14 @@ func (n Network) owns(o host.Obstacle, v View) bool {
 func (n Network) OnLAN() bool {
 	driver := cmp.Or(n.Driver, strings.TrimSpace(n.Options[driverOption]))
 	return driver == "macvlan" || driver == "ipvlan"
+}
+
+// OverlayDriver stands for the network drivers whose subnets a Swarm's leader gives out.
+const OverlayDriver = "overlay"
+
+// IsOverlay reports whether the network is a Swarm's, and so puts no route on the host.
+func (n Network) IsOverlay() bool {
+	return n.Driver == OverlayDriver
 }
 
 func (n Network) mayOverlap(subnet netip.Prefix, s settings.Settings) bool {

@@ -38,7 +38,7 @@ func (a *Allocator) ReleaseAddress(id state.PoolID, addr netip.Addr) (known bool
 	}
 	// The host may rely on it. That goes for a bridge's gateway too, which is the
 	// host itself, and may well be its own name server.
-	if !l.fixed && !e.tolerates(addr) && (!gateway || !e.LAN) {
+	if !l.fixed && !e.Overlay && !e.tolerates(addr) && (!gateway || !e.LAN) {
 		a.departed[addr] = now
 	}
 	return true, a.commit(change)

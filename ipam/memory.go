@@ -37,7 +37,7 @@ func outdated(hint state.Hint, now time.Time, s settings.Settings) bool {
 // SampleFocus says what a snapshot must hold for Observe, Networks and Status.
 func (a *Allocator) SampleFocus(s settings.Settings) host.Focus {
 	focus := a.Focus(s)
-	focus.Subnets, focus.Areas = a.ContainerSubnets(), localSpace(focus.Settings)
+	focus.Subnets, focus.Areas = append(a.ContainerSubnets(), a.overlaySubnets()...), localSpace(focus.Settings)
 	for id, e := range a.local.grants {
 		if e.LAN {
 			focus.Areas = append(focus.Areas, id.Subnet) // for all of its next hops
@@ -106,7 +106,7 @@ func (l *ledger) isHint(o host.Obstacle, residents []netip.Addr) bool {
 		return false
 	}
 	return !slices.ContainsFunc(l.overlapping(o.Prefix), func(e *entry) bool {
-		return !e.LAN && ranges.Covers(e.ID.Subnet, o.Prefix) && (o.Link == "" || o.Prefix == e.ID.Subnet)
+		return e.Bridged() && ranges.Covers(e.ID.Subnet, o.Prefix) && (o.Link == "" || o.Prefix == e.ID.Subnet)
 	})
 }
 

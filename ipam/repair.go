@@ -7,6 +7,7 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"strings"
 	"time"
 
 	"safe-ipam/internal/api"
@@ -25,12 +26,14 @@ type repair struct {
 	snap    *host.Snapshot
 	own     map[netip.Addr]bool
 	claims  map[state.GrantID]*claim
-	users   map[netip.Addr][]string // the networks that have each address
+	parts   map[state.GrantID]*claim // of overlays, on this node
+	users   map[netip.Addr][]string  // the networks that have each address
 	unsure  []netip.Prefix
 	// unattended is as in the request.
 	unattended bool
 
 	change state.Change
+	events []state.Event
 	steps  []api.Step
 }
 
@@ -55,7 +58,8 @@ func (a *Allocator) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.St
 	}
 	r := &repair{
 		alloc: a, held: a.local, now: a.cfg.Now(), journal: a.repairs[req.Token], snap: snap, own: snap.Own(),
-		claims: map[state.GrantID]*claim{}, users: map[netip.Addr][]string{}, unsure: req.Unsure, unattended: req.Unattended, steps: []api.Step{},
+		claims: map[state.GrantID]*claim{}, parts: map[state.GrantID]*claim{},
+		users: map[netip.Addr][]string{}, unsure: req.Unsure, unattended: req.Unattended, steps: []api.Step{},
 	}
 	for _, subnet := range req.Subnets {
 		if err := r.addClaim(subnet); err != nil {
@@ -63,10 +67,10 @@ func (a *Allocator) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.St
 		}
 	}
 	for _, e := range a.local.sorted() {
-		if r.claims[e.ID] == nil {
+		if c := cmp.Or(r.claims[e.ID], r.parts[e.ID]); c == nil {
 			r.freeGrant(e)
 		} else {
-			r.freeLeases(e)
+			r.freeLeases(e, c)
 		}
 	}
 	for _, id := range slices.SortedFunc(maps.Keys(r.claims), state.GrantID.Compare) {
@@ -74,8 +78,18 @@ func (a *Allocator) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.St
 			r.restoreLeases(id)
 		}
 	}
+	var held []*overlay
+	if req.Swarm != nil {
+		held = r.mendCluster(*req.Swarm)
+	}
 	if req.DryRun {
 		return r.steps, nil
+	}
+	if err := a.record(r.events...); err != nil {
+		return nil, err
+	}
+	for _, o := range held {
+		o.confirmed = true
 	}
 
 	mended := !r.change.Empty()
@@ -94,13 +108,16 @@ func (a *Allocator) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.St
 }
 
 func (r *repair) step(action api.Action, subnet netip.Prefix, addr netip.Addr, reason string) {
-	r.steps = append(r.steps, api.Step{Action: action, Subnet: subnet, Address: addr, Reason: reason, Young: reason == youngGrant || reason == youngLease})
+	r.steps = append(r.steps, api.Step{Action: action, Subnet: subnet, Address: addr, Reason: reason, Young: strings.HasSuffix(reason, later)})
 }
 
 // The reasons that time alone removes.
 const (
-	youngGrant = "it was in use under 10 s ago; repair again later"
-	youngLease = "it was given out under 10 s ago; repair again later"
+	later = "; repair again later"
+
+	youngGrant        = "it was in use under 10 s ago" + later
+	youngLease        = "it was given out under 10 s ago" + later
+	youngOverlayLease = "its task or service was found to be gone under 10 s ago" + later
 )
 
 func (r *repair) recent(since time.Time) bool {
@@ -135,7 +152,7 @@ func (r *repair) freeGrant(e *entry) {
 	}
 	for _, own := range r.snap.Addresses {
 		// The host's place on a LAN says nothing about a network on that LAN.
-		if e.ID.Subnet.Contains(own.Addr) && (!e.LAN || own.Container) {
+		if e.ID.Subnet.Contains(own.Addr) && (e.Bridged() || own.Container) {
 			doubt = fmt.Sprintf("no network has it, but it is still on interface %s; if that is a leftover, delete it and repair again", text.Plain(own.Link))
 		}
 	}
@@ -148,11 +165,14 @@ func (r *repair) freeGrant(e *entry) {
 	r.step(api.Free, e.ID.Subnet, netip.Addr{}, "no network has it")
 }
 
-func (r *repair) freeLeases(e *entry) {
-	for _, l := range r.held.leasesOf(e) {
-		if !l.Held && l.Use != state.UseKept || r.claims[e.ID].inUse[l.Addr] || r.journal.addrs[l.Addr] {
-			continue
-		}
+func (r *repair) freeLeases(e *entry, c *claim) {
+	unclaimed := slices.DeleteFunc(r.held.leasesOf(e), func(l state.Lease) bool {
+		return !l.Held && l.Use != state.UseKept || c.inUse[l.Addr] || r.journal.addrs[l.Addr]
+	})
+	if len(unclaimed) <= c.unlisted {
+		return
+	}
+	for _, l := range unclaimed {
 		doubt := r.doubt(e)
 		if r.recent(l.Since) {
 			doubt = youngLease
@@ -191,7 +211,8 @@ func (r *repair) mendGrant(id state.GrantID) bool {
 		holders = make([]state.Holder, len(c.names)) // The engine does not show whose tags are left.
 		r.step(api.Free, id.Subnet, netip.Addr{}, fmt.Sprintf("it was counted for %d networks, and only %s has it", len(record.Holders), c.networks()))
 	}
-	if seat(holders, r.gateways(record, c, mayFree)); len(r.steps) > before {
+	if seat(holders, r.gateways(record, c, mayFree)); len(r.steps) > before || record.Overlay {
+		record.Overlay = false
 		record.Holders, record.Since = holders, cmp.Or(record.Since, r.now)
 		r.change.Put.Grants = append(r.change.Put.Grants, record)
 	}

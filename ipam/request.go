@@ -23,11 +23,15 @@ type Request struct {
 	// idea of the routes, as it does when no subnet was given at all.
 	engineChecks bool
 
+	// part says that it may be a node's request for a subnet that its Swarm has given out.
+	part bool
+
 	bits    int // zero for each pool's own size
 	prefer  netip.Prefix
 	key     string
 	avoid   []netip.Prefix  // only pick has these
 	seen    []host.Obstacle // only check has these
+	others  []netip.Prefix  // and only it and the guard these: the subnets of other overlays
 	network Network         // all but its subnets
 }
 
@@ -77,8 +81,37 @@ func ParseRequest(subnet, addrRange string, v6 bool, options map[string]string) 
 func ParsePin(pin api.Pin) (Request, error) {
 	req, err := ParseRequest(pin.Subnet, pin.Range, false, pin.Options)
 	req.network.Current, req.network.Bridges, req.network.Fixed = pin.Replaces, pin.Bridges, pin.Fixed
-	req.seen = pin.Seen
+	if req.seen, req.others = pin.Seen, pin.Others; pin.Overlay {
+		req = req.asOverlay()
+	}
 	return req, err
+}
+
+// ParseOverlay is ParseRequest for the global address space. A subnet by value may be a
+// replay, so no option can make it fail.
+func ParseOverlay(subnet, addrRange string, v6 bool, options map[string]string) (Request, error) {
+	req, err := ParseRequest(subnet, addrRange, v6, nil)
+	if err == nil && !req.pin.Subnet.IsValid() {
+		req, err = ParseRequest(subnet, addrRange, v6, options)
+	}
+	return req.asOverlay(), err
+}
+
+// asOverlay drops the key, which only one node would remember.
+func (req Request) asOverlay() Request {
+	req.network.Driver, req.engineChecks, req.key = OverlayDriver, false, ""
+	return req
+}
+
+// AsPart marks a pin as one that may be a node's request for its Swarm's subnet.
+func (req Request) AsPart() Request {
+	req.part, req.key = true, ""
+	return req
+}
+
+// Pin returns the subnet that is asked for by value, or the zero id.
+func (req Request) Pin() state.GrantID {
+	return req.pin
 }
 
 func parseCIDR(what, s string) (netip.Prefix, error) {

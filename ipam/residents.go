@@ -30,7 +30,7 @@ func (a *Allocator) occupantOf(addr netip.Addr) occupant {
 	l, recorded := a.local.leases[addr]
 	_, justLeft := a.departed[addr]
 	switch {
-	case recorded && l.use == state.UseAuxiliary:
+	case recorded && (l.use == state.UseAuxiliary || l.owner.Overlay):
 		return stranger
 	case l.fixed:
 		return fixedContainer

@@ -9,6 +9,7 @@ import (
 	"safe-ipam/internal/host"
 	"safe-ipam/internal/ranges"
 	"safe-ipam/internal/settings"
+	"safe-ipam/internal/state"
 )
 
 // Status describes the pools, the networks and what is in their way.
@@ -37,22 +38,35 @@ func (a *Allocator) Status(snap *host.Snapshot) api.Status {
 	if a.meta.SetAside != "" {
 		status.BadState = "the state file was damaged and set aside as " + a.meta.SetAside + "; " + repairCommand
 	}
-	current := ranges.Of(s.Bases()...)
+	led := map[state.GrantID]bool{}
+	for _, o := range slices.Backward(a.cluster.sorted()) {
+		if id := o.id.GrantID; !o.retired && !led[id] {
+			use := addressUse(id, &o.taken)
+			use.Networks, use.Since, use.Overlay, use.ClusterWide = 1, o.since, true, true
+			status.Networks, led[id] = append(status.Networks, use), true
+		}
+	}
 	for _, e := range a.local.sorted() {
-		use := a.local.networkUse(e)
-		use.Draining = s.Err == nil && !e.LAN && !current.Covers(e.ID.Subnet)
-		status.Networks = append(status.Networks, use)
+		if use := addressUse(e.ID, &a.local.taken); !e.Overlay || !led[e.ID] {
+			use.Networks, use.Since, use.Overlay, use.LAN = len(e.Holders), e.Since, e.Overlay, e.LAN
+			status.Networks = append(status.Networks, use)
+		}
+	}
+	slices.SortStableFunc(status.Networks, func(u, v api.NetworkUse) int { return u.Subnet.Compare(v.Subnet) })
+	current := ranges.Of(s.Bases()...)
+	for i, use := range status.Networks {
+		status.Networks[i].Draining = s.Err == nil && !use.LAN && !current.Covers(use.Subnet)
 	}
 	return status
 }
 
-// networkUse counts within the range that automatic addresses come from.
-func (l *ledger) networkUse(e *entry) api.NetworkUse {
-	use := api.NetworkUse{Subnet: e.ID.Subnet, Range: e.ID.Range, Names: []string{}, Networks: len(e.Holders), LAN: e.LAN, Since: e.Since, Capacity: new(big.Int)}
-	single := settings.Pool{Base: e.ID.Range, Size: e.ID.Range.Addr().BitLen()}
-	if span := dynamic(e.ID); span.IsValid() {
+// addressUse counts within the range that automatic addresses come from.
+func addressUse(id state.GrantID, taken *ranges.Set) api.NetworkUse {
+	use := api.NetworkUse{Subnet: id.Subnet, Range: id.Range, Names: []string{}, Capacity: new(big.Int)}
+	single := settings.Pool{Base: id.Range, Size: id.Range.Addr().BitLen()}
+	if span := dynamic(id); span.IsValid() {
 		use.Capacity = countBlocks(ranges.Of(span.Prefixes()...), single)
 	}
-	use.Used = int(countBlocks(&l.taken, single).Int64())
+	use.Used = int(countBlocks(taken, single).Int64())
 	return use
 }

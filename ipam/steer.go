@@ -59,7 +59,7 @@ func (d decider) steer(demand api.Demand) (ruling api.Ruling) {
 
 // unseenByEngine returns every obstacle but the container bridges, which the engine knows.
 func (d decider) unseenByEngine() *ranges.Set {
-	used, bridged := slices.Concat(d.Bulk, d.Settings.Exclude), ranges.Of(d.Networks()...)
+	used, bridged := slices.Concat(d.Bulk, d.Settings.Exclude, d.overlays().Prefixes()), ranges.Of(d.Networks()...)
 	for _, o := range d.Obstacles {
 		if !o.Container || o.Kind != host.KindInterface {
 			used = append(used, o.Prefix)

@@ -19,8 +19,10 @@ import (
 // usage counts and maps the blocks of each pool.
 func (d decider) usage(pools []settings.Pool) []api.PoolUse {
 	_, remembered := d.hintSets()
+	given := d.overlays()
+	given.Merge(&d.held.subnets)
 	layers := []layer{
-		{&d.held.subnets, api.MarkGiven},
+		{given, api.MarkGiven},
 		{d.obstructed(pools), api.MarkRouted},
 		{d.forbidden(nil), api.MarkExcluded},
 		{remembered, api.MarkRemembered},

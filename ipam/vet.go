@@ -38,7 +38,7 @@ type Vetting struct {
 	demand *api.Demand
 }
 
-// ParseVetting reads the guard's question. It is about a network that puts a route on
+// ParseVetting reads the guard's question. It is about an overlay, or a network that puts a route on
 // the host, whatever its options claim.
 func ParseVetting(asked api.Vetting) (Vetting, error) {
 	v := Vetting{demand: asked.Demand}
@@ -78,7 +78,11 @@ func (a *Allocator) Vet(v Vetting, snap *host.Snapshot) (ruling api.Ruling) {
 	for _, req := range v.pins {
 		grant, err := d.decide(req)
 		if refused, ok := errors.AsType[*refusal](err); ok {
-			return api.Ruling{Refusal: refused.forGuard(len(req.network.Current) > 0), Code: refused.Code, Subnet: refused.Subnet}
+			cause, _ := refused.explain()
+			return api.Ruling{Refusal: refused.forGuard(len(req.network.Current) > 0), Code: refused.Code, Cause: cause, Subnet: refused.Subnet}
+		}
+		if refused, ok := errors.AsType[api.Refusal](err); ok && req.network.IsOverlay() { // The leader's would go unseen.
+			return api.Ruling{Refusal: refused.Error(), Code: refused.Code}
 		}
 		ruling.Warnings = append(ruling.Warnings, grant.Warnings...)
 	}

@@ -31,6 +31,7 @@ func (d decider) wishes(req Request) []wish {
 	returned, suspect := d.returned(req.v6)
 	return []wish{
 		{avoid: d.captured()}, // The judgement warns of it.
+		{avoid: ranges.Of(d.cluster.subnets(true)...), what: "the subnets of a former leader's overlays", own: true},
 		{avoid: risky, weak: true, own: true},
 		{avoid: returned, weak: true, own: true},
 		{avoid: d.keys.awaitingOthers(req, &d.held.subnets), what: "the subnets of other keys"},
@@ -39,7 +40,16 @@ func (d decider) wishes(req Request) []wish {
 		{avoid: suspect, weak: true, own: true},
 		{avoid: ranges.Of(append(d.history.ranges(state.WasPinned, d.now), popularPins()...)...), weak: true, own: true},
 		{avoid: d.builtInSpace(), weak: true, own: true},
+		{avoid: d.leftToOverlays(req), weak: true, own: true},
 	}
+}
+
+// leftToOverlays returns what the local networks of a Swarm's node use last.
+func (d decider) leftToOverlays(req Request) *ranges.Set {
+	if req.network.IsOverlay() || !slices.ContainsFunc(d.Links, func(l host.Link) bool { return l.Name == host.SwarmBridge }) {
+		return &ranges.Set{}
+	}
+	return ranges.Of(d.overlayPart())
 }
 
 // popularPins returns what published Compose files often pin in the default pools,

@@ -82,7 +82,9 @@ func (r *refusal) line(cause, advice string) string {
 func (r *refusal) explain() (cause, advice string) {
 	switch r.Code {
 	case api.GatewaySwallowed:
-		return fmt.Sprintf("contains %s and would cut its connectivity", r.With), ""
+		if !r.Overlay {
+			return fmt.Sprintf("contains %s and would cut its connectivity", r.With), ""
+		}
 	case api.StateLost:
 		return "may hold addresses that are in use, because the state file was damaged and set aside as " + r.setAside, "to use this subnet, first " + repairCommand
 	case api.SubnetTaken:
@@ -103,13 +105,19 @@ func (r *refusal) explain() (cause, advice string) {
 	if r.foreign {
 		lift = "label " + overlapLabel
 	}
-	return fmt.Sprintf("%s %s and would hide it from this host", verb, r.With),
-		withBypass("if the overlap is meant, set the "+lift+"=true or add the subnet to ALLOW_OVERLAP", r.Subnet, r.inWay...)
+	if advice = "if the overlap is meant, set the " + lift + "=true or add the subnet to ALLOW_OVERLAP"; r.Overlay {
+		return fmt.Sprintf("%s %s and would hide it from the overlay's containers", verb, r.With), advice
+	}
+	return fmt.Sprintf("%s %s and would hide it from this host", verb, r.With), withBypass(advice, r.Subnet, r.inWay...)
 }
 
 // warnings words the conflicts of an accepted subnet, one of each sort.
 func warnings(conflicts []Conflict) (lines []string) {
 	for i, c := range conflicts {
+		victim := "this host"
+		if c.Overlay {
+			victim = "its containers"
+		}
 		switch {
 		case c.Lift == LiftOverlap && i == 0:
 			lines = append(lines, withBypass(fmt.Sprintf("subnet %s overlaps %s, as allowed", c.Subnet, c.With), c.Subnet, inWay(conflicts)...))
@@ -117,9 +125,9 @@ func warnings(conflicts []Conflict) (lines []string) {
 		case c.Code == api.PolicyCapture:
 			lines = append(lines, fmt.Sprintf("subnet %s lies under %s", c.Subnet, c.Capture()))
 		case c.Code == api.HintShadowed:
-			lines = append(lines, fmt.Sprintf("subnet %s overlaps %s, which this host cannot reach while the network exists", c.Subnet, c.With))
+			lines = append(lines, fmt.Sprintf("subnet %s overlaps %s, which %s cannot reach while the network exists", c.Subnet, c.With, victim))
 		case c.Code == api.SubnetPublic:
-			lines = append(lines, fmt.Sprintf("subnet %s is public address space, so this host will not reach whoever has those addresses", c.Subnet))
+			lines = append(lines, fmt.Sprintf("subnet %s is public address space, so %s will not reach whoever has those addresses", c.Subnet, victim))
 		}
 	}
 	return lines

@@ -28,6 +28,8 @@ const (
 // A driver translates between the engine's protocol and the service.
 type driver struct {
 	svc *service.Service
+	// tagged says that the calls come by a managed plugin's own name, and not by the bare one.
+	tagged bool
 }
 
 var _ protocol.Ipam = driver{}
@@ -44,24 +46,41 @@ func (driver) GetDefaultAddressSpaces() (*protocol.AddressSpacesResponse, error)
 }
 
 func (d driver) RequestPool(r *protocol.RequestPoolRequest) (*protocol.RequestPoolResponse, error) {
-	if r.AddressSpace == globalSpace {
-		return nil, errors.New("swarm-scoped networks are not supported, because safe-ipam sees only one host; use the default IPAM driver for this network")
+	h, err := d.requestPool(r)
+	if err != nil {
+		return nil, err
 	}
-	if r.AddressSpace != localSpace {
-		return nil, fmt.Errorf("address space %s is unknown; the request must name %s", text.Quote(r.AddressSpace), localSpace)
+	return &protocol.RequestPoolResponse{PoolID: h.String(), Pool: h.Subnet.String()}, nil
+}
+
+func (d driver) requestPool(r *protocol.RequestPoolRequest) (none state.Handle, _ error) {
+	if r.AddressSpace != localSpace && r.AddressSpace != globalSpace {
+		return none, fmt.Errorf("address space %s is unknown; the request must name %s or %s", text.Quote(r.AddressSpace), localSpace, globalSpace)
 	}
 	if token, ok := r.Options[api.ChallengeOption]; ok {
-		return nil, quiet{d.svc.Challenge(api.Token(token))}
+		return none, quiet{d.svc.Challenge(api.Token(token))}
+	}
+	// Swarm keeps no options as null, and writes those of its address requests into any others.
+	// The docker command sends an empty object.
+	_, serial := r.Options[serialOption]
+	swarmsWords := r.Options == nil || serial
+	delete(r.Options, addressTypeOption)
+
+	if r.AddressSpace == globalSpace {
+		req, err := ipam.ParseOverlay(r.Pool, r.SubPool, r.V6, r.Options)
+		if err != nil {
+			return none, err
+		}
+		return d.svc.RequestOverlay(req)
 	}
 	req, err := ipam.ParseRequest(r.Pool, r.SubPool, r.V6, r.Options)
-	if err != nil {
-		return nil, err
+	switch {
+	case err != nil:
+		return none, err
+	case swarmsWords && req.Pin().Subnet.IsValid():
+		return d.svc.RequestPin(req, d.tagged)
 	}
-	id, err := d.svc.RequestPool(req)
-	if err != nil {
-		return nil, err
-	}
-	return &protocol.RequestPoolResponse{PoolID: id.String(), Pool: id.Subnet.String()}, nil
+	return d.svc.RequestPool(req)
 }
 
 func (d driver) ReleasePool(r *protocol.ReleasePoolRequest) error {
@@ -73,13 +92,13 @@ func (d driver) ReleasePool(r *protocol.ReleasePoolRequest) error {
 }
 
 func (d driver) RequestAddress(r *protocol.RequestAddressRequest) (*protocol.RequestAddressResponse, error) {
-	id, err := state.ParsePoolID(r.PoolID)
+	id, err := state.ParseHandle(r.PoolID)
 	if err != nil {
 		return nil, fmt.Errorf("%w; if another IPAM driver of this name made the network, create it again, or else run 'safe-ipam repair'", err)
 	}
 	endpoint, named := r.Options[endpointOption]
 	req := ipam.AddressRequest{
-		Pool:     id,
+		Pool:     id.PoolID,
 		Gateway:  r.Options[addressTypeOption] == gatewayType,
 		Serial:   r.Options[serialOption] == "true",
 		Endpoint: named,
@@ -89,7 +108,7 @@ func (d driver) RequestAddress(r *protocol.RequestAddressRequest) (*protocol.Req
 			return nil, err
 		}
 	}
-	addr, err := d.svc.RequestAddress(req, endpoint)
+	addr, err := d.svc.RequestAddress(id.Space, req, endpoint)
 	if err != nil {
 		return nil, err
 	}
@@ -110,11 +129,11 @@ func (d driver) ReleaseAddress(r *protocol.ReleaseAddressRequest) error {
 
 // releasedPool reads the id in a release. One that was never ours is merely
 // unknown, and releasing something unknown succeeds.
-func releasedPool(s string) (state.PoolID, error) {
+func releasedPool(s string) (state.Handle, error) {
 	if s == "" {
-		return state.PoolID{}, errors.New("the request has no PoolID, so nothing was released")
+		return state.Handle{}, errors.New("the request has no PoolID, so nothing was released")
 	}
-	id, _ := state.ParsePoolID(s)
+	id, _ := state.ParseHandle(s)
 	return id, nil
 }
 

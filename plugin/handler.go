@@ -38,15 +38,20 @@ type server struct {
 	log logrus.FieldLogger
 	// working is held for reading from a request's decision until its reply is
 	// sent, so that stopping never loses the reply to something committed.
-	working sync.RWMutex
+	working *sync.RWMutex
 }
 
 // A quiet error is part of a normal exchange, and is not worth a warning.
 type quiet struct{ error }
 
 func newServer(svc *service.Service, log logrus.FieldLogger) *server {
-	s := &server{Handler: sdk.NewHandler(`{"Implements": ["IpamDriver"]}`), svc: svc, log: log}
-	d := driver{svc}
+	return (&server{svc: svc, log: log, working: new(sync.RWMutex)}).forName(false)
+}
+
+// forName returns a server that shares this one's work, for the tagged name or for the bare one.
+func (s *server) forName(tagged bool) *server {
+	s = &server{sdk.NewHandler(`{"Implements": ["IpamDriver"]}`), s.svc, s.log, s.working}
+	svc, d := s.svc, driver{s.svc, tagged}
 	handleBare(s, "/IpamDriver.GetCapabilities", d.GetCapabilities)
 	handleBare(s, "/IpamDriver.GetDefaultAddressSpaces", d.GetDefaultAddressSpaces)
 	handle(s, "/IpamDriver.RequestPool", d.RequestPool)

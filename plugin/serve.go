@@ -2,6 +2,9 @@ package plugin
 
 import (
 	"context"
+	"errors"
+	"os"
+	"path/filepath"
 	"sync"
 	"time"
 
@@ -23,6 +26,9 @@ type Sockets struct {
 	// known to the engine only by its tagged name, so it also listens in the
 	// host's plugin directory, where the engine looks up the bare one.
 	Alias string
+	// Former is optional too. It is where the plugin that this one has replaced listened, and
+	// where the engine goes on trying the calls that it made meanwhile.
+	Former string
 }
 
 // Serve answers requests and samples the host until ctx ends. It listens before
@@ -42,12 +48,16 @@ func Serve(ctx context.Context, svc *service.Service, sockets Sockets, log logru
 	if sockets.Alias != "" {
 		wg.Go(func() { s.serveAlias(ctx, sockets.Alias) })
 	}
+	named := s.forName(sockets.Alias != "")
+	if sockets.Former != "" {
+		wg.Go(func() { named.serveFormer(ctx, sockets.Former) })
+	}
 	sampled := make(chan struct{})
 	go func() {
 		defer close(sampled)
 		svc.Sample(ctx)
 	}()
-	err = s.serve(ctx, main)
+	err = named.serve(ctx, main)
 	stop()
 	wg.Wait()
 
@@ -77,6 +87,19 @@ func (s *server) serve(ctx context.Context, l *socket.Listener) error {
 		return err
 	}
 	return nil
+}
+
+// serveFormer listens for as long as the engine tries a call again.
+func (s *server) serveFormer(ctx context.Context, path string) {
+	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
+	defer cancel()
+	l, err := socket.Listen(path)
+	if err == nil {
+		err = errors.Join(s.serve(ctx, l), os.Remove(filepath.Dir(path)))
+	}
+	if err != nil {
+		s.log.WithError(err).Debug("calls that were made during the upgrade may be lost")
+	}
 }
 
 func (s *server) serveAlias(ctx context.Context, path string) {

@@ -19,6 +19,24 @@ func Read(focus host.Focus) (*host.Reading, error) {
 	return retry(func() (*host.Reading, error) { return read(focus) })
 }
 
+// Snapshot is Read for a program that keeps no tracker.
+func Snapshot(focus host.Focus, known host.Known) (*host.Snapshot, error) {
+	reading, err := Read(focus)
+	if err != nil {
+		return nil, err
+	}
+	return host.NewTracker().Classify(reading, known), nil
+}
+
+// Interfaces is a Snapshot of those alone, which costs little however many routes there are.
+func Interfaces() (*host.Snapshot, error) {
+	reading := host.NewReading(host.Focus{})
+	if err := ReadInterfaces(reading); err != nil {
+		return nil, err
+	}
+	return host.NewTracker().Classify(reading, host.Known{}), nil
+}
+
 func read(focus host.Focus) (*host.Reading, error) {
 	reading := host.NewReading(focus)
 	if err := ReadInterfaces(reading); err != nil {

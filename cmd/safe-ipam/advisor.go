@@ -47,7 +47,7 @@ func (c *cli) advisor(cmd *cobra.Command) (_ api.Advisor, reached bool, _ error)
 				c.notef("--%s is not used, because the plugin answers with its own settings; add --socket '' to leave it out", name.Flag())
 			}
 		}
-		return widened{client}, true, nil
+		return widen(client), true, nil
 	}
 	start, err := ownSettings(cmd)
 	if err != nil {

@@ -22,8 +22,8 @@ import (
 
 func (c *cli) daemonConfigCommand() *cobra.Command {
 	var (
-		merge        string
-		flags, write bool
+		merge               string
+		flags, swarm, write bool
 	)
 	cmd := &cobra.Command{
 		Use:   "daemon-config",
@@ -32,9 +32,13 @@ func (c *cli) daemonConfigCommand() *cobra.Command {
 docker0, and every network that does not name safe-ipam. Unlike the plugin's
 choices they are made once, so run this while your VPNs are up.
 
-With --merge it keeps the file's ranges where they are safe, and says what it changes.`,
+With --merge it keeps the file's ranges where they are safe, and says what it changes.
+
+With --swarm it prints an address pool for a new Swarm, which serves ingress and every
+overlay that does not name safe-ipam. Only this host is looked at.`,
 		Example: `  safe-ipam daemon-config --merge /etc/docker/daemon.json
-  dockerd $(safe-ipam daemon-config --flags)`,
+  dockerd $(safe-ipam daemon-config --flags)
+  docker swarm init $(safe-ipam daemon-config --swarm)`,
 		Args: func(cmd *cobra.Command, args []string) error {
 			if write && (merge == "" || merge == "-") {
 				return errors.New("--write needs --merge FILE")
@@ -45,34 +49,50 @@ With --merge it keeps the file's ranges where they are safe, and says what it ch
 			if merge != "" {
 				return c.mendDaemonFile(cmd, merge, write)
 			}
-			advisor, _, err := c.daemonAdvisor(cmd)
-			if err != nil {
-				return err
-			}
-			config, verdict, err := daemonjson.Choose(advisor)
-			if err != nil {
-				return err
-			}
-			if c.noteVerdict(verdict); !verdict.Accepted {
-				return exit(exitFinding)
-			}
-			if flags {
-				return report(c, config.Flags(), true, func() { c.printf("%s", strings.Join(config.Flags(), " ")) })
-			}
-			content, err := new(daemonjson.File).Merge(config)
-			if err == nil {
-				_, err = c.stdout.Write(content)
-			}
-			return err
+			return c.printDaemonConfig(cmd, flags, swarm)
 		},
 	}
 	cmd.Flags().BoolVar(&flags, "flags", false, "print dockerd flags, for a Docker-in-Docker entrypoint")
 	cmd.Flags().StringVar(&merge, "merge", "", "print this daemon.json `FILE` with the settings in it")
 	cmd.Flags().BoolVar(&write, "write", false, "also replace that file, and keep the old one as FILE.bak")
+	cmd.Flags().BoolVar(&swarm, "swarm", false, "print flags for docker swarm init")
 	cmd.MarkFlagsMutuallyExclusive("flags", "merge")
+	cmd.MarkFlagsMutuallyExclusive("swarm", "merge")
 	c.addJSONFlag(cmd)
 	addSettingFlags(cmd, settings.Names())
 	return cmd
+}
+
+func (c *cli) printDaemonConfig(cmd *cobra.Command, asFlags, swarm bool) error {
+	advisor, _, err := c.daemonAdvisor(cmd)
+	if err != nil {
+		return err
+	}
+	var (
+		config  daemonjson.Config
+		flags   []string
+		verdict api.Verdict
+	)
+	if swarm {
+		flags, verdict, err = daemonjson.SwarmFlags(advisor)
+	} else {
+		config, verdict, err = daemonjson.Choose(advisor)
+		flags = config.Flags()
+	}
+	if err != nil {
+		return err
+	}
+	if c.noteVerdict(verdict); !verdict.Accepted {
+		return exit(exitFinding)
+	}
+	if asFlags || swarm {
+		return report(c, flags, true, func() { c.printf("%s", strings.Join(flags, " ")) })
+	}
+	content, err := new(daemonjson.File).Merge(config)
+	if err == nil {
+		_, err = c.stdout.Write(content)
+	}
+	return err
 }
 
 // daemonAdvisor warns if the host is not yet as it will be, as early in a boot.

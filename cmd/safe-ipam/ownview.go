@@ -3,6 +3,7 @@ package main
 import (
 	"net/netip"
 	"slices"
+	"sync"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/host"
@@ -12,16 +13,19 @@ import (
 
 // readHost returns this process's own view of the host, in full around the subnets.
 func readHost(subnets ...netip.Prefix) (*host.Snapshot, error) {
-	reading, err := routes.Read(host.Focus{Settings: settings.Parse(nil), Subnets: subnets})
-	if err != nil {
-		return nil, err
-	}
-	return host.NewTracker().Classify(reading, host.Known{}), nil
+	return routes.Snapshot(host.Focus{Settings: settings.Parse(nil), Subnets: subnets}, host.Known{})
 }
 
 // A widened plugin is also told what this process sees. A managed one cannot read the name
 // servers behind systemd-resolved, for one.
-type widened struct{ api.Advisor }
+type widened struct {
+	api.Advisor
+	host func() (*host.Snapshot, error) // read once, however many picks there are
+}
+
+func widen(plugin api.Advisor) widened {
+	return widened{plugin, sync.OnceValues(func() (*host.Snapshot, error) { return readHost() })}
+}
 
 func (w widened) Check(pins []api.Pin) ([]api.Verdict, error) {
 	subnets := make([]netip.Prefix, len(pins))
@@ -45,7 +49,7 @@ func (w widened) Check(pins []api.Pin) ([]api.Verdict, error) {
 }
 
 func (w widened) Pick(req api.PickRequest) (api.Verdict, error) {
-	snap, err := readHost()
+	snap, err := w.host()
 	if err != nil {
 		return api.Verdict{}, err
 	}

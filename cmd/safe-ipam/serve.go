@@ -39,11 +39,12 @@ is refused with the reason.`,
 			defer stop()
 
 			cfg.Start, cfg.Version, cfg.Managed = startSettings(cmd, settings.Names()), currentBuild().Version, alias != ""
+			sockets := plugin.Sockets{Main: c.socket, Alias: alias}
 			if cfg.Installation != "" {
-				cfg.Inherited = install.InheritedDir
+				cfg.Inherited, sockets.Former = install.InheritedDir, install.FormerSocket(alias)
 			}
 			log := c.logger(cfg.Managed)
-			return plugin.Serve(ctx, service.New(cfg, log), plugin.Sockets{Main: c.socket, Alias: alias}, log)
+			return plugin.Serve(ctx, service.New(cfg, log), sockets, log)
 		},
 	}
 	addStateDirFlag(cmd, &cfg.StateDir)

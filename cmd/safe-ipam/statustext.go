@@ -106,6 +106,11 @@ func networkRow(n api.NetworkUse) []string {
 	if n.Range != n.Subnet {
 		names += " (range " + n.Range.String() + ")"
 	}
+	if n.ClusterWide {
+		names += " (overlay, on all nodes)"
+	} else if n.Overlay {
+		names += " (overlay, on this node)"
+	}
 	return []string{n.Subnet.String(), fmt.Sprintf("%d of %s used", n.Used, number(n.Capacity)), names}
 }
 

@@ -21,11 +21,12 @@ type session struct {
 	repairer *repair.Repairer
 	left     atomic.Pointer[leftover]
 	tried    map[string]occasion // by container; the healing job's own
+	nudged   chance              // and so is this
 }
 
 // A leftover is what the last repair could not mend, for the audit to report.
 type leftover struct {
-	doubled     []api.Step
+	unmendable  []api.Step
 	otherEngine error
 }
 
@@ -42,21 +43,22 @@ func (s *session) heal(ctx context.Context) error {
 		s.healing.KickAfter(api.Grace / 2)
 	}
 	mended := slices.ContainsFunc(steps, api.Step.Changes)
-	s.leave(leftover{doubled: slices.DeleteFunc(steps, func(step api.Step) bool { return !step.Doubled })})
+	s.leave(leftover{unmendable: slices.DeleteFunc(steps, func(step api.Step) bool { return !step.Unmendable() })})
 	if mended {
 		s.watcher.Kick()
 	}
+	unnudged := s.nudge(ctx)
 	if !s.suspicious.Swap(false) && !mended {
-		return nil
+		return unnudged
 	}
 	if err = s.revive(ctx); err != nil {
 		s.suspicious.Store(true)
 	}
-	return err
+	return errors.Join(err, unnudged)
 }
 
 func (s *session) leave(now leftover) {
-	if last := s.left.Swap(&now); !slices.Equal(last.doubled, now.doubled) || (last.otherEngine == nil) != (now.otherEngine == nil) {
+	if last := s.left.Swap(&now); !slices.Equal(last.unmendable, now.unmendable) || (last.otherEngine == nil) != (now.otherEngine == nil) {
 		s.watcher.Kick()
 	}
 }

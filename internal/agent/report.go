@@ -20,7 +20,7 @@ import (
 func (s *session) diagnose(ctx context.Context) (doctor.Report, error) {
 	return doctor.Run(ctx, doctor.Options{Socket: s.Socket, Docker: s.docker, Sampled: true, Leaks: func(context.Context) ([]api.Step, error) {
 		left := s.left.Load()
-		return left.doubled, left.otherEngine
+		return left.unmendable, left.otherEngine
 	}})
 }
 
@@ -55,7 +55,9 @@ func (s *session) audited(report doctor.Report) {
 	var foreign []api.ForeignSubnet
 	for _, n := range report.Seen {
 		for _, subnet := range n.Subnets {
-			if !engine.NamesPlugin(n.IPAMDriver) && !subnet.Subnet.Addr().IsUnspecified() {
+			if n.Global {
+				foreign = append(foreign, api.ForeignSubnet{Subnet: subnet.Subnet, Overlay: true})
+			} else if !engine.NamesPlugin(n.IPAMDriver) && !subnet.Subnet.Addr().IsUnspecified() {
 				serving := slices.DeleteFunc(subnet.Addresses(), func(addr netip.Addr) bool { return !slices.Contains(report.Resolvers, addr) })
 				foreign = append(foreign, api.ForeignSubnet{Subnet: subnet.Subnet, Bridge: n.Bridge, Serving: serving})
 				s.notes.addServing(serving)

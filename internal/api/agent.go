@@ -53,10 +53,12 @@ type Pulse struct {
 	Settings settings.Raw `json:"settings"`
 }
 
-// A ForeignSubnet belongs to a network of another IPAM driver.
+// A ForeignSubnet belongs to a network of another IPAM driver, or of a Swarm.
 type ForeignSubnet struct {
 	Subnet netip.Prefix `json:"subnet"`
 	Bridge string       `json:"bridge,omitempty"`
+	// Overlay marks a Swarm's network, which may be this driver's on another node.
+	Overlay bool `json:"overlay,omitempty"`
 	// Serving holds those of its containers that are name servers of the host.
 	Serving []netip.Addr `json:"serving,omitempty"`
 }

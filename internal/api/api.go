@@ -46,6 +46,8 @@ type PickRequest struct {
 	Size  int            `json:"size,omitempty"`
 	IPv6  bool           `json:"ipv6,omitempty"`
 	Avoid []netip.Prefix `json:"avoid,omitempty"`
+	// Overlay asks for one from where overlays get theirs.
+	Overlay bool `json:"overlay,omitempty"`
 }
 
 // A Pin is a subnet to be judged. With no subnet, only its options are.
@@ -53,6 +55,9 @@ type Pin struct {
 	Subnet  string            `json:"subnet"`
 	Range   string            `json:"range,omitempty"`
 	Options map[string]string `json:"options,omitempty"`
+	// Overlay says that it is for a Swarm's network, and Others holds the subnets of the rest of those.
+	Overlay bool           `json:"overlay,omitempty"`
+	Others  []netip.Prefix `json:"others,omitempty"`
 	// Replaces holds the subnets of the networks that the pin would replace,
 	// Bridges their interfaces and Fixed their addresses. They are not in its way.
 	Replaces []netip.Prefix `json:"replaces,omitempty"`
@@ -157,6 +162,9 @@ type NetworkUse struct {
 	Capacity *big.Int  `json:"addresses"`
 	LAN      bool      `json:"lan"`
 	Since    time.Time `json:"since"`
+	// Overlay marks a Swarm's network. Used then counts this node's addresses, or with ClusterWide, on the leader, all.
+	Overlay     bool `json:"overlay"`
+	ClusterWide bool `json:"cluster_wide,omitempty"`
 	// Draining marks a subnet outside the current pools.
 	Draining bool `json:"draining"`
 }

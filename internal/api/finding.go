@@ -28,6 +28,9 @@ const (
 	SubnetTaken      Code = "subnet-taken"
 	SubnetPublic     Code = "subnet-public"
 
+	OverlayShadowed Code = "overlay-shadowed"
+	OverlayEmpty    Code = "overlay-empty"
+
 	NoBlock      Code = "no-block"
 	NoAddress    Code = "no-address"
 	AddressTaken Code = "address-taken"

@@ -29,8 +29,10 @@ type Demand struct {
 // A Ruling answers a Vetting.
 type Ruling struct {
 	// Refusal is empty if the network may be made. Subnet is the pin that it is about.
-	Refusal  string       `json:"refusal,omitempty"`
-	Code     Code         `json:"code,omitempty"`
+	Refusal string `json:"refusal,omitempty"`
+	Code    Code   `json:"code,omitempty"`
+	// Cause is the part of the refusal that says what the pin does.
+	Cause    string       `json:"cause,omitempty"`
 	Subnet   netip.Prefix `json:"subnet,omitzero"`
 	Warnings []string     `json:"warnings,omitempty"`
 	// Avoid holds the ranges to steer the built-in driver around.

@@ -39,6 +39,8 @@ type RepairRequest struct {
 	// Unsure holds the subnets of networks whose driver may or may not be this
 	// plugin.
 	Unsure []netip.Prefix `json:"unsure,omitempty"`
+	// Swarm is nil if it is not known what a Swarm holds. All of that is then left alone.
+	Swarm *SwarmRecords `json:"swarm,omitempty"`
 	// Unattended says that no person has judged the engine to be at rest.
 	Unattended bool `json:"unattended,omitempty"`
 }
@@ -48,6 +50,9 @@ type EngineSubnet struct {
 	Network string `json:"network"`
 	Bridge  string `json:"bridge,omitempty"`
 	LAN     bool   `json:"lan,omitempty"`
+	// Overlay marks a Swarm's. On a node that has a part of it, Unlisted endpoints may be missing from InUse.
+	Overlay  bool `json:"overlay,omitempty"`
+	Unlisted int  `json:"unlisted,omitempty"`
 	// Options are the network's IPAM options.
 	Options map[string]string `json:"options,omitempty"`
 	// Docker 20.10 shows Subnet and Gateway as they were asked for, so the one
@@ -114,6 +119,13 @@ type Step struct {
 	Young bool `json:"young,omitempty"`
 	// Doubled marks an address that is kept because it is in use twice.
 	Doubled bool `json:"doubled,omitempty"`
+	// Lost marks an overlay whose record only Swarm can restore.
+	Lost bool `json:"lost,omitempty"`
+}
+
+// Unmendable reports whether the step is about a fault that no repair can mend.
+func (s Step) Unmendable() bool {
+	return s.Doubled || s.Lost
 }
 
 // Changes reports whether the step alters the state.

@@ -50,6 +50,8 @@ type Site struct {
 	TakesHostBits bool
 	// Covered reports whether the guard or safe pools look after Docker's own choice.
 	Covered func() bool
+	// SwarmCovered reports whether the pool of a Swarm's own driver is known to be safe.
+	SwarmCovered func() bool
 	// Dropping returns the version of the installed Compose, if that drops IPAM options.
 	Dropping func() string
 }
@@ -84,7 +86,9 @@ func (r *Report) review(n Network, site Site) Network {
 	if n.leavesIPv4ToDocker() && !site.Covered() {
 		r.Findings = append(r.Findings, n.unprotected())
 	}
-	if bare := n.withoutOptions(); !maps.Equal(n.effectiveOptions(), bare.effectiveOptions()) && site.Dropping() != "" {
+	if n.spec.IsOverlay() {
+		r.Findings = append(r.Findings, n.swarmFindings(site.SwarmCovered)...)
+	} else if bare := n.withoutOptions(); !maps.Equal(n.effectiveOptions(), bare.effectiveOptions()) && site.Dropping() != "" {
 		r.Findings, n = append(r.Findings, n.dropped(site.Dropping())), bare
 	}
 	if engine.NamesPlugin(n.IPAMDriver) && n.spec.Enabled(false) && !slices.ContainsFunc(n.Subnets, Subnet.isIPv4) {
@@ -158,20 +162,27 @@ func (r *Report) takenBy(n ipam.Network) (Judged, bool) {
 // pin describes one of n's subnets, with the existing networks that deploying n
 // would keep or replace.
 func (p *Project) pin(n Network, s Subnet, existing []engine.Network) api.Pin {
-	pin := api.Pin{Subnet: s.Subnet, Range: s.Range, Options: n.effectiveOptions()}
+	pin := api.Pin{Subnet: s.Subnet, Range: s.Range, Options: n.effectiveOptions(), Overlay: n.spec.IsOverlay()}
 	if !engine.NamesPlugin(n.IPAMDriver) && n.spec.IsForeignBridge() && !n.spec.Routes(!s.isIPv4()) {
 		pin.Options["network-driver"] = "macvlan" // Like such a network, it gives the host no route.
 	}
 	for _, e := range existing {
-		if e.Name != n.Name && (e.Project != p.Name || e.Key != n.Key) {
+		if !p.owns(n, e) {
+			pin.Others = append(pin.Others, engine.Overlays([]engine.Network{e})...)
 			continue
 		}
+		pin.Overlay = pin.Overlay || e.Global // In a stack, that is the default.
 		pin.Bridges = append(pin.Bridges, e.Bridge)
 		for _, own := range e.Subnets {
 			pin.Replaces, pin.Fixed = append(pin.Replaces, own.Subnet), append(pin.Fixed, own.Addresses()...)
 		}
 	}
 	return pin
+}
+
+// owns reports whether an existing network is n. Unless a stack's name is given, it may be any.
+func (p *Project) owns(n Network, e engine.Network) bool {
+	return e.Name == n.Name || e.Key == n.Key && (e.Project == p.Name || !p.named && e.Labels[engine.StackLabel] != "")
 }
 
 func (s Subnet) pinned() bool {
@@ -184,7 +195,11 @@ func (s Subnet) isIPv4() bool {
 }
 
 func (n Network) leavesIPv4ToDocker() bool {
-	return !engine.NamesPlugin(n.IPAMDriver) && n.spec.Routes(false) && !slices.ContainsFunc(n.Subnets, func(s Subnet) bool { return s.isIPv4() && s.pinned() })
+	return !engine.NamesPlugin(n.IPAMDriver) && n.spec.Routes(false) && !n.pinsIPv4()
+}
+
+func (n Network) pinsIPv4() bool {
+	return slices.ContainsFunc(n.Subnets, func(s Subnet) bool { return s.isIPv4() && s.pinned() })
 }
 
 func (n Network) withoutOptions() Network {
@@ -195,10 +210,14 @@ func (n Network) withoutOptions() Network {
 // effectiveOptions returns the options to judge by. The plugin knows only what
 // it is told, but a network that will never reach it is judged for what it is.
 func (n Network) effectiveOptions() map[string]string {
-	if engine.NamesPlugin(n.IPAMDriver) {
+	ours := engine.NamesPlugin(n.IPAMDriver)
+	if ours && !n.spec.IsOverlay() {
 		return n.Options
 	}
 	options := ipam.ForeignOptions(n.Options, n.Labels)
+	if ours { // A stack file can hold a label, but no IPAM option.
+		maps.Copy(options, n.Options)
+	}
 	if (ipam.Network{Driver: n.Driver}).OnLAN() {
 		options["network-driver"] = n.Driver
 	}

@@ -18,13 +18,30 @@ func (n Network) finding(code api.Code, severity api.Severity, message string, f
 }
 
 func (n Network) unprotected() api.Finding {
+	return n.finding(api.Unprotected, api.Warning,
+		"it has no pinned IPv4 subnet and does not name safe-ipam, so Docker may give it a range that is in use; turn the guard on, or add these lines",
+		n.naming(engine.DriverName)...)
+}
+
+// swarmFindings returns what an overlay has wrong by itself.
+func (n Network) swarmFindings(covered func() bool) []api.Finding {
+	switch {
+	case n.IPAMDriver == engine.DriverName:
+		return []api.Finding{n.finding(api.PinInvalid, api.Error, "Swarm takes only the plugin's tagged name, so Docker rejects the network; write this", n.naming(engine.PluginName)...)}
+	case !engine.NamesPlugin(n.IPAMDriver) && !n.pinsIPv4() && !covered():
+		return []api.Finding{n.finding(api.Unprotected, api.Warning,
+			"it has no pinned IPv4 subnet and does not name safe-ipam, so Swarm may give it a range that its containers need; add these lines", n.naming(engine.PluginName)...)}
+	}
+	return nil
+}
+
+// naming returns the lines that give the network an IPAM driver.
+func (n Network) naming(driver string) []string {
 	key := n.Key
 	if !regexp.MustCompile(`^[a-zA-Z][\w.-]*$`).MatchString(key) {
 		key = strconv.Quote(key)
 	}
-	return n.finding(api.Unprotected, api.Warning,
-		"it has no pinned IPv4 subnet and does not name safe-ipam, so Docker may give it a range that is in use; turn the guard on, or add these lines",
-		"networks:", "  "+key+":", "    ipam:", "      driver: "+engine.DriverName)
+	return []string{"networks:", "  " + key + ":", "    ipam:", "      driver: " + driver}
 }
 
 // rejections returns what the engine itself would not take, whatever the host looks like.

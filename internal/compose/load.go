@@ -34,6 +34,8 @@ type Options struct {
 type Project struct {
 	Name     string
 	Networks []Network
+
+	named bool // The user has given Name. A stack's is in no file.
 }
 
 // A Network is one of them, after merging and interpolation.
@@ -101,7 +103,9 @@ func Load(ctx context.Context, opts Options) (_ *Project, err error) {
 	if err != nil {
 		return nil, seen.blame(err)
 	}
-	return convert(loaded, seen), nil
+	project := convert(loaded, seen)
+	project.named = opts.ProjectName != ""
+	return project, nil
 }
 
 // locate finds the files and the variables, by the steps of Compose's own command line. A .env in

@@ -45,10 +45,15 @@ func ChooseBIP(advisor api.Advisor, avoid []netip.Prefix) (netip.Prefix, api.Ver
 	return netip.PrefixFrom(verdict.Subnet.Addr().Next(), block), verdict, err
 }
 
-// ChoosePool is the second. A smaller pool beats one that is captured, or covers something remembered.
-func ChoosePool(advisor api.Advisor, avoid []netip.Prefix) (_ settings.Pool, best api.Verdict, _ error) {
-	for size := 16; size <= block && Flaws(best) > 0; size++ {
-		next, err := advisor.Pick(api.PickRequest{Size: size, Avoid: avoid})
+// ChoosePool is the second.
+func ChoosePool(advisor api.Advisor, avoid []netip.Prefix) (settings.Pool, api.Verdict, error) {
+	return choosePool(advisor, api.PickRequest{Avoid: avoid})
+}
+
+// choosePool prefers a smaller pool to one that is captured, or covers something remembered.
+func choosePool(advisor api.Advisor, req api.PickRequest) (_ settings.Pool, best api.Verdict, _ error) {
+	for req.Size = 16; req.Size <= block && Flaws(best) > 0; req.Size++ {
+		next, err := advisor.Pick(req)
 		if err != nil {
 			return settings.Pool{}, next, err
 		}

@@ -77,12 +77,12 @@ type audit struct {
 // Run examines the host. It does what it can without root, Docker or the plugin.
 func Run(ctx context.Context, opts Options) (Report, error) {
 	a := &audit{Report: Report{Findings: []api.Finding{}, Skipped: []string{}}, settings: settings.Parse(opts.Settings)}
-	interfaces := host.NewReading(host.Focus{})
-	if err := routes.ReadInterfaces(interfaces); err != nil {
+	interfaces, err := routes.Interfaces()
+	if err != nil {
 		return Report{}, err
 	}
-	addresses := host.NewTracker().Classify(interfaces, host.Known{}).Addresses
-	docker, err := opts.Docker, error(nil)
+	addresses := interfaces.Addresses
+	docker := opts.Docker
 	if docker == nil {
 		if docker, err = engine.Connect(ctx, opts.Engine); err == nil {
 			defer docker.Close()
@@ -184,7 +184,7 @@ func (a *audit) askPlugin(opts Options) {
 
 // readHost takes a snapshot around the networks' subnets. Where the engine does
 // not show one, its bridge's address does.
-func (a *audit) readHost(addresses []host.Address) error {
+func (a *audit) readHost(addresses []host.Address) (err error) {
 	focus, known := host.Focus{Settings: a.settings}, host.Known{}
 	for _, n := range a.networks {
 		if n.Bridge != "" {
@@ -195,11 +195,9 @@ func (a *audit) readHost(addresses []host.Address) error {
 			focus.Subnets = append(focus.Subnets, n.Subnets[i].Subnet)
 		}
 	}
-	reading, err := routes.Read(focus)
-	if err != nil {
+	if a.snap, err = routes.Snapshot(focus, known); err != nil {
 		return err
 	}
-	a.snap = host.NewTracker().Classify(reading, known)
 	a.Skipped = append(a.Skipped, a.snap.Skipped...)
 	for _, o := range a.snap.Obstacles {
 		if o.Kind == host.KindResolver {

@@ -100,8 +100,11 @@ func (a *audit) onThisHost() bool {
 }
 
 func (a *audit) auditView(ctx context.Context) {
-	confinement, err := a.docker.Confinement(ctx)
-	switch {
+	standing, err := a.docker.Standing(ctx)
+	if problem := standing.Swarm.Problem; problem != "" {
+		a.Skipped = append(a.Skipped, "the Swarm's networks: "+problem)
+	}
+	switch confinement := standing.Confinement; {
 	case err != nil:
 		a.Skipped = append(a.Skipped, fmt.Sprintf("the kind of engine: %v", err))
 	case confinement != "":
@@ -158,6 +161,8 @@ func (a *audit) auditState(ctx context.Context, opts Options) {
 	for _, step := range steps {
 		if a.Unsettled = a.Unsettled || step.Young; step.Doubled {
 			a.foundDoubled(step)
+		} else if step.Lost {
+			a.errorAt(site{EngineSubnet: api.EngineSubnet{Subnet: step.Subnet}}, api.StateLost, step.Reason, "sudo systemctl restart docker  # stops this node's containers for a moment")
 		}
 	}
 }

@@ -17,8 +17,12 @@ import (
 
 func (a *audit) auditNetworks() {
 	var audited []site
+	var overlays []engine.Network
 	for _, n := range a.networks {
-		a.Networks++
+		if a.Networks++; n.Global {
+			overlays = append(overlays, n)
+			continue
+		}
 		for _, s := range sites(n) {
 			if (ipam.Network{Driver: n.Driver}).OnLAN() || a.isUnrouted(s) {
 				a.auditOverlaps(s, evidence{}) // The machines of the LAN are no hidden peers.
@@ -32,6 +36,7 @@ func (a *audit) auditNetworks() {
 		a.auditOverlaps(s, peers[i])
 		a.auditPolicy(s)
 	}
+	a.auditOverlays(overlays)
 }
 
 // isUnrouted reports whether the host has the site's bridge, but no address on it. It then has

@@ -53,7 +53,7 @@ func (a Attendant) attend(ctx context.Context, e *Engine) error {
 	ctx, end := context.WithCancel(ctx)
 	defer end()
 
-	filters := client.Filters{}.Add("type", "network", "plugin", "daemon").Add("event", "create", "destroy", "enable", "disable", "remove", "reload")
+	filters := client.Filters{}.Add("type", "network", "plugin", "daemon").Add("event", "create", "update", "destroy", "enable", "disable", "remove", "reload")
 	events := e.api.Events(ctx, client.EventsListOptions{Filters: filters})
 	stopping := make(chan error, 1)
 	wg.Go(func() { stopping <- e.awaitShutdown(ctx) })

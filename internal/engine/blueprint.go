@@ -7,6 +7,8 @@ import (
 	"net/netip"
 	"slices"
 
+	"safe-ipam/internal/host"
+
 	"github.com/containerd/errdefs"
 	"github.com/moby/moby/api/types/network"
 	"github.com/moby/moby/client"
@@ -40,7 +42,7 @@ func (b Blueprint) Subnets() (subnets []netip.Prefix) {
 
 // Standalone reports whether it belongs to no Swarm and no configuration network.
 func (b Blueprint) Standalone() bool {
-	return b.Scope != "swarm" && b.ConfigFrom.Network == "" && b.Name != "docker_gwbridge"
+	return b.Scope != "swarm" && b.ConfigFrom.Network == "" && b.Name != host.SwarmBridge
 }
 
 // Bridge returns its interface on the host.

@@ -136,6 +136,14 @@ func (d *Direct) Pools(ctx context.Context) (pools []settings.Pool, _ error) {
 	return pools, nil
 }
 
+// InSwarm reports whether the engine is part of a Swarm.
+func (d *Direct) InSwarm(ctx context.Context) (bool, error) {
+	info, _, err := get[struct {
+		Swarm struct{ LocalNodeState string }
+	}](ctx, d, "/info")
+	return err == nil && info.Swarm.LocalNodeState != "inactive", err
+}
+
 // AreBuiltIn reports whether pools are those of an engine that was given none.
 func AreBuiltIn(pools []settings.Pool) bool {
 	return slices.Equal(pools, builtInPools())

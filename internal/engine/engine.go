@@ -104,19 +104,24 @@ func (e *Engine) Host() string {
 	return e.api.DaemonHost()
 }
 
-// Confinement names what keeps the engine's networks in a namespace or a
-// machine of their own, if anything does.
-func (e *Engine) Confinement(ctx context.Context) (string, error) {
+// A Standing is what an engine says of itself.
+type Standing struct {
+	// Confinement names what keeps its networks in a namespace or a machine of their own, if anything does.
+	Confinement string
+	Swarm       Membership
+}
+
+// Standing asks the engine.
+func (e *Engine) Standing(ctx context.Context) (s Standing, _ error) {
 	result, err := e.api.Info(ctx, client.InfoOptions{})
 	switch {
-	case err != nil:
-		return "", err
 	case strings.Contains(result.Info.OperatingSystem, "Docker Desktop"):
-		return "Docker Desktop", nil
+		s.Confinement = "Docker Desktop"
 	case slices.Contains(result.Info.SecurityOptions, "name=rootless"):
-		return "rootless Docker", nil
+		s.Confinement = "rootless Docker"
 	}
-	return "", nil
+	s.Swarm = membershipOf(result.Info.Swarm)
+	return s, err
 }
 
 // Identity returns the engine's id, and its architecture as Go names it.

@@ -25,8 +25,8 @@ func TestConfinement(t *testing.T) {
 		if err != nil {
 			t.Fatal(err)
 		}
-		if got, err := e.Confinement(t.Context()); got != want || err != nil {
-			t.Errorf("%s: got %q, %v", info, got, err)
+		if got, err := e.Standing(t.Context()); got.Confinement != want || err != nil {
+			t.Errorf("%s: got %q, %v", info, got.Confinement, err)
 		}
 		e.Close()
 	}

@@ -21,13 +21,14 @@ import (
 
 // A Member is a container, running or not, with its place on one network.
 type Member struct {
-	ID, Name string
-	Running  bool
+	ID      string `json:"id"`
+	Name    string `json:"name"`
+	Running bool   `json:"running"`
 	// Key is the network's name or id, whichever the container knows it by.
-	Key      string
-	Endpoint network.EndpointSettings
+	Key      string                   `json:"key"`
+	Endpoint network.EndpointSettings `json:"endpoint"`
 	// ChoseMAC says that the MAC address is the user's choice, or may be.
-	ChoseMAC bool
+	ChoseMAC bool `json:"choseMAC"`
 
 	Needs Needs `json:"-"`
 }

@@ -9,6 +9,8 @@ import (
 	"net/netip"
 	"slices"
 	"strconv"
+	"strings"
+	"time"
 
 	"github.com/containerd/errdefs"
 	"github.com/moby/moby/api/types/network"
@@ -24,14 +26,22 @@ type Network struct {
 	IPAMOptions, Labels          map[string]string
 	// Bridge is its interface on the host, if it has one.
 	Bridge string
-	// Global says that a Swarm's leader gives out its addresses. One that is made
-	// from a configuration network gets them on each node, whatever its scope.
-	Global bool
+	// Global says that a Swarm's leader gives out its addresses. One of a local network driver,
+	// or that is made from a configuration network, gets them on each node, whatever its scope.
+	Global, Ingress bool
+	Created         time.Time
 	// Standalone says that it belongs to no Swarm and no configuration network.
 	Standalone bool
 	Subnets    []api.EngineSubnet
-	// Project and Key name it in a Compose file.
+	// Project and Key name it in a Compose file, or a stack's.
 	Project, Key string
+
+	granted []Subnet // by a Swarm's leader
+}
+
+// Unallocated reports whether it waits for a Swarm's leader. It shows no driver until then.
+func (n Network) Unallocated() bool {
+	return n.Global && n.Driver == ""
 }
 
 // PluginSubnets returns the subnets of the networks that are not the built-in driver's.
@@ -99,7 +109,7 @@ func (e *Engine) Inspected(ctx context.Context, chosen func(Network) bool) ([]Ne
 		endpoints := slices.Concat(attached[summary.Name], attached[summary.ID])
 		n := e.convert(summary.Network, listedAddresses(summary.ID, endpoints), endpoints)
 		// The list has the Swarm's record of a network, which lacks what a node has added.
-		if chosen(n) || summary.Scope == "swarm" && !n.Global {
+		if chosen(n) || summary.Scope == "swarm" && !n.Global || n.Global && n.IPAMDriver != BuiltInDriver && (n.Ingress || summary.EnableIPv6) {
 			result, err := e.api.NetworkInspect(ctx, summary.ID, client.NetworkInspectOptions{})
 			if errdefs.IsNotFound(err) {
 				continue
@@ -107,7 +117,13 @@ func (e *Engine) Inspected(ctx context.Context, chosen func(Network) bool) ([]Ne
 			if err != nil {
 				return nil, fmt.Errorf("inspecting network %s: %w", summary.Name, err)
 			}
+			granted := n.granted
 			n = e.convert(result.Network.Network, inspectedAddresses(result.Network), endpoints)
+			n.granted = granted
+		} else if n.Global {
+			for i := range n.Subnets {
+				n.Subnets[i].Unlisted = 1 // The node's load balancer is no container.
+			}
 		}
 		networks = append(networks, n)
 	}
@@ -182,20 +198,27 @@ func inspectedAddresses(n network.Inspect) (addresses []netip.Prefix) {
 func (e *Engine) convert(n network.Network, addresses []netip.Prefix, attached []attachment) Network {
 	result := Network{
 		ID: n.ID, Name: n.Name, Driver: n.Driver, IPAMDriver: cmp.Or(n.IPAM.Driver, BuiltInDriver), IPAMOptions: n.IPAM.Options, Labels: n.Labels,
-		Global: n.Scope == "swarm" && n.ConfigFrom.Network == "", Standalone: Blueprint{n}.Standalone(),
+		Global:  n.Scope == "swarm" && n.ConfigFrom.Network == "" && !slices.Contains([]string{"bridge", "macvlan", "ipvlan"}, n.Driver),
+		Ingress: n.Ingress, Created: n.Created, Standalone: Blueprint{n}.Standalone(),
 		Project: n.Labels[ComposeLabel+"project"], Key: n.Labels[ComposeLabel+"network"],
+	}
+	if stack := n.Labels[StackLabel]; stack != "" {
+		result.Project, result.Key = stack, strings.TrimPrefix(n.Name, stack+"_")
 	}
 	if n.Driver == "bridge" {
 		result.Bridge = bridgeOf(n.ID, n.Options)
 	}
 	for _, config := range n.IPAM.Config {
-		// Without --ipv6, an IPv6 subnet is recorded but never asked for.
+		if result.Global && config.Subnet.IsValid() {
+			result.granted = append(result.granted, Subnet{Subnet: config.Subnet.Masked(), Range: config.IPRange})
+		}
+		// Without --ipv6, an IPv6 subnet is recorded but never asked for on a node.
 		v6 := config.Subnet.Addr().Is6()
 		if !config.Subnet.IsValid() || v6 && !n.EnableIPv6 {
 			continue
 		}
 		s := api.EngineSubnet{
-			Network: n.Name, Bridge: result.Bridge, LAN: n.IPAM.Options["network-driver"] != "", Options: n.IPAM.Options,
+			Network: n.Name, Bridge: result.Bridge, LAN: n.IPAM.Options["network-driver"] != "", Overlay: result.Global, Options: n.IPAM.Options,
 			Subnet: config.Subnet.Masked(), Range: config.IPRange, Gateway: config.Gateway, NoGateway: e.since(docker28) && needsNoGateway(n, v6),
 			Auxiliary: slices.AppendSeq([]netip.Addr{}, maps.Values(config.AuxAddress)),
 		}

@@ -8,6 +8,9 @@ import (
 	"net/netip"
 	"slices"
 	"strconv"
+	"strings"
+
+	"safe-ipam/internal/api"
 
 	"github.com/moby/moby/client/pkg/versions"
 	"go4.org/netipx"
@@ -48,10 +51,34 @@ func ReadCreate(body []byte, version string) (s Spec, ok bool) {
 	return s, err == nil
 }
 
+// ReadInit reads the request of docker swarm init, and returns the pools that Swarm's own
+// driver would get. It is not new if it is unreadable, or recovers a Swarm that exists.
+func ReadInit(body []byte) (pools []netip.Prefix, isNew bool) {
+	var request struct {
+		DefaultAddrPool []string
+		ForceNewCluster bool
+	}
+	err := json.NewDecoder(bytes.NewReader(body)).Decode(&request)
+	for _, pool := range request.DefaultAddrPool {
+		pools = append(pools, parseCIDR(strings.TrimSpace(pool)))
+	}
+	return SwarmPools(pools), err == nil && !request.ForceNewCluster && !slices.Contains(pools, netip.Prefix{})
+}
+
 // IsForeignBridge reports whether it is a bridge network whose subnets safe-ipam's driver
-// is not asked about. No other kind is known to put a route on the host.
+// may not judge. No other kind is known to put a route on the host.
 func (s Spec) IsForeignBridge() bool {
-	return cmp.Or(s.Driver, "bridge") == "bridge" && !s.ConfigOnly && !NamesPlugin(s.IPAM.Driver)
+	return cmp.Or(s.Driver, "bridge") == "bridge" && !s.ConfigOnly && (!NamesPlugin(s.IPAM.Driver) || s.passesForOverlay())
+}
+
+// passesForOverlay reports whether the driver, on a Swarm's node, would be asked in the very words of Swarm.
+func (s Spec) passesForOverlay() bool {
+	return s.IPAM.Driver != DriverName && s.IPAM.Options == nil && slices.ContainsFunc(s.Subnets(), func(entry Subnet) bool { return entry.Gateway.IsValid() })
+}
+
+// IsOverlay reports whether it is a Swarm's.
+func (s Spec) IsOverlay() bool {
+	return s.Driver == "overlay" && !s.ConfigOnly
 }
 
 // NamedBridge returns the interface that it asks for by name, if it does.
@@ -74,7 +101,8 @@ type Subnet struct {
 	Gateway       netip.Addr
 }
 
-func (s Spec) subnets() (subnets []Subnet) {
+// Subnets returns those that can be read.
+func (s Spec) Subnets() (subnets []Subnet) {
 	for _, config := range s.IPAM.Config {
 		gateway, _ := netip.ParseAddr(config.Gateway)
 		if subnet := parseCIDR(config.Subnet); subnet.IsValid() {
@@ -110,7 +138,7 @@ type Footprint struct {
 func (s Spec) Footprint() (f Footprint) {
 	// Swarm makes the bridge later, on each node that runs a task, and not through the API.
 	f.Automatic = s.Routes(false) && s.builtIn() && s.Scope != "swarm"
-	for _, entry := range s.subnets() {
+	for _, entry := range s.Subnets() {
 		v6 := entry.Subnet.Addr().Is6()
 		switch anySubnet := entry.Subnet.Addr().IsUnspecified(); {
 		case !s.Routes(v6) || anySubnet && v6:
@@ -176,18 +204,42 @@ func (l Listing) Has(name string) bool {
 // Bridges reports whether a bridge network overlaps p, so that the engine makes no other on it.
 func (l Listing) Bridges(p netip.Prefix) bool {
 	return slices.ContainsFunc(l.Specs, func(s Spec) bool {
-		return s.Driver == "bridge" && slices.ContainsFunc(s.subnets(), func(other Subnet) bool { return other.Subnet.Overlaps(p) })
+		return s.Driver == "bridge" && slices.ContainsFunc(s.Subnets(), func(other Subnet) bool { return other.Subnet.Overlaps(p) })
 	})
 }
 
 // Taken returns the IPv4 subnets that the built-in driver has given out on this host.
 func (l Listing) Taken() (taken []netip.Prefix) {
 	for _, s := range l.Specs {
-		for _, entry := range s.subnets() {
-			if s.builtIn() && !s.ConfigOnly && s.Driver != "overlay" && entry.Subnet.Addr().Is4() {
+		for _, entry := range s.Subnets() {
+			if s.builtIn() && !s.ConfigOnly && !s.IsOverlay() && entry.Subnet.Addr().Is4() {
 				taken = append(taken, entry.Subnet)
 			}
 		}
 	}
 	return taken
+}
+
+// Overlays returns the subnets of the Swarm's networks.
+func (l Listing) Overlays() (subnets []netip.Prefix) {
+	for _, s := range l.Specs {
+		for _, entry := range s.Subnets() {
+			if s.IsOverlay() {
+				subnets = append(subnets, entry.Subnet)
+			}
+		}
+	}
+	return subnets
+}
+
+// Occupied returns a pin on which the bridge networks are in nobody's way.
+func (l Listing) Occupied() (pin api.Pin) {
+	for _, s := range l.Specs {
+		for _, entry := range s.Subnets() {
+			if s.Driver == "bridge" {
+				pin.Bridges, pin.Replaces = append(pin.Bridges, s.Bridge()), append(pin.Replaces, entry.Subnet)
+			}
+		}
+	}
+	return pin
 }

@@ -100,6 +100,9 @@ func (g *Guard) before(req *authorization.Request) string {
 	if c.createsNetwork() {
 		return g.beforeCreate(c)
 	}
+	if c.RequestMethod == http.MethodPost && c.path == "/swarm/init" {
+		return g.beforeInit(c)
+	}
 	if plugin, ok := c.stopsPlugin(); ok && g.cfg.Managed && g.isAgent(plugin) {
 		return "this plugin is the guard, and dockerd would not start again without it; run 'sudo safe-ipam guard off' first"
 	}

@@ -51,6 +51,9 @@ func (c call) withheld() bool {
 
 func (g *Guard) beforeCreate(c call) string {
 	spec, concerns := c.asked()
+	if spec.IsOverlay() {
+		return g.beforeOverlay(spec)
+	}
 	if !concerns {
 		return ""
 	}
@@ -73,10 +76,18 @@ func (g *Guard) beforeCreate(c call) string {
 	return g.pronounce(spec, ruling)
 }
 
+// listing returns the engine's networks, if it is quick. Without them, the host still shows most.
+func (g *Guard) listing(ctx context.Context) engine.Listing {
+	briefly, cancel := context.WithTimeout(ctx, enginePatience)
+	defer cancel()
+	listing, _ := g.cfg.Engine.Networks(briefly)
+	return listing
+}
+
 func (g *Guard) firstLook(ctx context.Context, t *ticket, spec engine.Spec, withheld bool) (api.Ruling, clearance, error) {
 	briefly, cancel := context.WithTimeout(ctx, enginePatience)
 	defer cancel()
-	listing, _ := g.cfg.Engine.Networks(briefly) // Without it, the host still shows most.
+	listing := g.listing(briefly)
 	spec, whole := listing.Resolve(spec)
 	whole = whole && !withheld
 	// Programs act on the engine's own words for a name that is taken, or a subnet.
@@ -170,8 +181,7 @@ func (g *Guard) afterCreate(c call) string {
 		return v, err
 	})
 	if err != nil && made {
-		g.unjudged.Add(1)
-		g.logFor(asked).WithField("id", created.ID).Warnf("a network was made unjudged: %v; 'safe-ipam doctor' says whether it does harm", err)
+		g.noteUnjudged(g.logFor(asked).WithField("id", created.ID), "a network", err)
 	}
 	refusal := g.pronounce(v.Spec, v.Ruling)
 	if refusal == "" {
@@ -208,6 +218,11 @@ func (g *Guard) secondLook(ctx context.Context, id string, cleared clearance) (e
 		return spec, api.Ruling{}, errors.New("its bridge may have been on that LAN before")
 	}
 	return spec, ruling, err
+}
+
+func (g *Guard) noteUnjudged(log logrus.FieldLogger, what string, why error) {
+	g.unjudged.Add(1)
+	log.Warnf("%s was made unjudged: %v; 'safe-ipam doctor' says whether it does harm", what, why)
 }
 
 // pronounce logs a ruling, and returns its refusal as the user is to see it.

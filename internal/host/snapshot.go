@@ -8,6 +8,9 @@ import (
 	"safe-ipam/internal/settings"
 )
 
+// SwarmBridge is the way out for the containers on a Swarm's overlays.
+const SwarmBridge = "docker_gwbridge"
+
 // An Address is an address of one of the host's interfaces.
 type Address struct {
 	Addr netip.Addr `json:"address"`
@@ -27,6 +30,8 @@ type Snapshot struct {
 	// Bulk covers the obstacles in the focus's areas that were too many to keep
 	// one by one. It may cover more than they do, so it never refuses a pin.
 	Bulk []netip.Prefix
+	// Overlays holds the subnets of a Swarm's networks, as far as the agent has told of them.
+	Overlays []netip.Prefix
 	// Omitted counts the obstacles that are not in Obstacles.
 	Omitted int
 	// Waived holds what is no obstacle but still matters: whatever

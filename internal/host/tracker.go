@@ -195,7 +195,7 @@ func isContainerPort(name string) bool {
 }
 
 func hasDockerName(name string) bool {
-	return name == "docker0" || name == "docker_gwbridge" || hasHexSuffix(name, "br-", 12)
+	return name == "docker0" || name == SwarmBridge || hasHexSuffix(name, "br-", 12)
 }
 
 func hasHexSuffix(name, prefix string, digits int) bool {

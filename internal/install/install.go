@@ -177,7 +177,7 @@ func (o *Outcome) note(action Action) {
 // agentSocket returns the engine's socket as the engine's own machine names it.
 func (in *installer) agentSocket(ctx context.Context) string {
 	const usual = "/run/docker.sock"
-	if confinement, _ := in.docker.Confinement(ctx); confinement == "Docker Desktop" {
+	if standing, _ := in.docker.Standing(ctx); standing.Confinement == "Docker Desktop" {
 		return usual
 	}
 	return cmp.Or(in.Engine.Socket(), usual)

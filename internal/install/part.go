@@ -6,6 +6,7 @@ import (
 	_ "embed" // for the plugins' configurations
 	"fmt"
 	"maps"
+	"os"
 	"path"
 	"strings"
 
@@ -25,6 +26,19 @@ const IDFlag = "installation"
 
 // InheritedDir is where a new driver finds the state of the one that it replaces.
 const InheritedDir = "/inherited"
+
+// predecessorFile holds the id of the plugin that a new one replaces.
+const predecessorFile = "/predecessor"
+
+// FormerSocket returns, to a new driver and only once, where the one that it replaces listened.
+// Alias is its own socket in the host's plugin directory.
+func FormerSocket(alias string) string {
+	id, err := os.ReadFile(predecessorFile)
+	if err != nil || os.Remove(predecessorFile) != nil {
+		return ""
+	}
+	return path.Join(path.Dir(alias), string(id), path.Base(alias))
+}
 
 // A part is one of the two plugins, as it should be.
 type part struct {
@@ -82,6 +96,7 @@ func (p part) isBuildOf(installed engine.Plugin) bool {
 type cargo struct {
 	env   settings.Raw
 	state map[string][]byte // by file name
+	from  string            // the id of that one, if it was still there
 }
 
 // loaded returns the plugin with its cargo.
@@ -90,7 +105,9 @@ func (p part) loaded(c cargo) engine.PluginSpec {
 	spec.Args, spec.Sources = []string{"--" + IDFlag + "=" + p.digest + "." + rand.Text()[:8]}, p.spec.Sources
 	maps.Copy(spec.Env, p.spec.Env)
 	maps.Copy(spec.Files, p.spec.Files)
-	spec.Config = p.spec.Config
+	if spec.Config = p.spec.Config; p.stateful && c.from != "" {
+		spec.Files[predecessorFile] = []byte(c.from)
+	}
 	return spec
 }
 

@@ -100,6 +100,7 @@ func (in *installer) replace(ctx context.Context, p part, current, stash *engine
 	c := cargo{env: settings.Raw{}}
 	if current != nil {
 		c, err = in.retire(ctx, p, *current, stash)
+		c.from = current.ID
 	} else if stash != nil {
 		c, err = in.unload(ctx, p, *stash, func() error { return nil })
 	}

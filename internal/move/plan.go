@@ -79,11 +79,10 @@ func movable(n engine.Blueprint) error {
 // readHost finds the routers on the network, and the real subnet where Docker 20.10 shows the
 // 0.0.0.0/26 that was asked for.
 func (p *plan) readHost() error {
-	reading, err := routes.Read(host.Focus{Settings: settings.Parse(nil), Subnets: p.Network.Subnets()})
+	snap, err := routes.Snapshot(host.Focus{Settings: settings.Parse(nil), Subnets: p.Network.Subnets()}, host.Known{Bridges: []string{p.Network.Bridge()}})
 	if err != nil {
 		return err
 	}
-	snap := host.NewTracker().Classify(reading, host.Known{Bridges: []string{p.Network.Bridge()}})
 	for _, o := range snap.Obstacles {
 		if o.Kind.IsHop() && o.Link == p.Network.Bridge() {
 			p.routers = append(p.routers, o.Prefix.Addr())

@@ -182,5 +182,23 @@ func FirstFree(span netipx.IPRange, bits int, avoid ...*Set) (netip.Prefix, bool
 	return netip.Prefix{}, false
 }
 
+// LastFree is FirstFree from the high end of a prefix.
+func LastFree(within netip.Prefix, bits int, avoid ...*Set) (netip.Prefix, bool) {
+	for at := netipx.PrefixLastIP(within); within.Contains(at) && bits >= within.Bits(); {
+		block := netip.PrefixFrom(at, bits).Masked()
+		start, free := block.Addr(), true
+		for _, set := range avoid {
+			if r, ok := set.hit(block); ok {
+				free, start = false, lower(start, r.From())
+			}
+		}
+		if free {
+			return block, block.IsValid()
+		}
+		at = start.Prev()
+	}
+	return netip.Prefix{}, false
+}
+
 func lower(addrs ...netip.Addr) netip.Addr  { return slices.MinFunc(addrs, netip.Addr.Compare) }
 func higher(addrs ...netip.Addr) netip.Addr { return slices.MaxFunc(addrs, netip.Addr.Compare) }

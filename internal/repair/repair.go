@@ -31,6 +31,7 @@ type Repairer struct {
 	mu       sync.Mutex // guards all below, for the length of a run
 	proof    proof
 	networks []string
+	led      []engine.Network
 }
 
 // Run repairs the plugin, or only says what it would do.
@@ -52,6 +53,13 @@ func (r *Repairer) Networks() []string {
 	return r.networks
 }
 
+// Led returns the overlays of any driver, if the engine led their Swarm at the last run.
+func (r *Repairer) Led() []engine.Network {
+	r.mu.Lock()
+	defer r.mu.Unlock()
+	return r.led
+}
+
 func (r *Repairer) run(ctx context.Context, dryRun bool) ([]api.Step, error) {
 	token, err := r.Plugin.BeginRepair()
 	if err != nil {
@@ -68,9 +76,11 @@ func (r *Repairer) run(ctx context.Context, dryRun bool) ([]api.Step, error) {
 	if err != nil {
 		return nil, err
 	}
-	steps, err := r.Plugin.Repair(r.request(token, networks, ours, true))
+	req := r.request(ctx, token, networks, ours)
+	steps, err := r.Plugin.Repair(req)
 	if err == nil && slices.ContainsFunc(steps, func(s api.Step) bool { return s.Changes() || s.Doubled }) {
 		networks, err = r.lookAgain(ctx, networks, ours, steps)
+		req = r.request(ctx, token, networks, ours)
 	}
 	if ctx.Err() != nil {
 		return nil, errors.New("interrupted; nothing was changed")
@@ -79,13 +89,17 @@ func (r *Repairer) run(ctx context.Context, dryRun bool) ([]api.Step, error) {
 		return nil, err
 	}
 
-	r.networks = nil
+	r.networks, r.led = nil, nil
 	for _, n := range networks {
 		if slices.Contains(ours, n.IPAMDriver) {
 			r.networks = append(r.networks, n.Name)
 		}
+		if n.Global && req.Swarm != nil && req.Swarm.Leader {
+			r.led = append(r.led, n)
+		}
 	}
-	return r.Plugin.Repair(r.request(token, networks, ours, dryRun))
+	req.DryRun = dryRun
+	return r.Plugin.Repair(req)
 }
 
 // lookAgain reads all endpoints of the networks that the steps are about. It does so
@@ -122,12 +136,15 @@ func (r *Repairer) settle(ctx context.Context) error {
 	return r.Docker.Settle(ctx)
 }
 
-func (r *Repairer) request(token api.Token, networks []engine.Network, ours []string, dryRun bool) api.RepairRequest {
-	req := api.RepairRequest{Token: token, DryRun: dryRun, Unattended: r.Unattended}
+// request returns that for a dry run.
+func (r *Repairer) request(ctx context.Context, token api.Token, networks []engine.Network, ours []string) api.RepairRequest {
+	req := api.RepairRequest{Token: token, DryRun: true, Unattended: r.Unattended}
+	req.Swarm, _ = r.Docker.SwarmRecords(ctx, networks, ours) // A Swarm with no leader must not hold up the rest.
 	for _, n := range networks {
 		for _, s := range n.Subnets {
 			switch {
-			case n.IPAMDriver == engine.BuiltInDriver || n.Global:
+			case n.IPAMDriver == engine.BuiltInDriver:
+			case n.Global && len(s.InUse) == 0: // A manager also lists those of which it has no part.
 			case slices.Contains(ours, n.IPAMDriver):
 				req.Subnets = append(req.Subnets, s)
 			default:

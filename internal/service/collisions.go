@@ -49,6 +49,8 @@ func (l *collisionLog) update(log logrus.FieldLogger, now map[collisionKey]ipam.
 			now[key] = first
 		} else if c.Code == api.PolicyCapture {
 			log.Warnf("network %s now collides with %s", c.Subnet, c.Capture())
+		} else if c.Overlay {
+			log.WithField("code", api.OverlayShadowed).Warnf("overlay %s now collides with %s, which its containers cannot reach; see 'safe-ipam doctor'", c.Subnet, c.With)
 		} else {
 			log.Warnf("network %s now collides with %s, so one of them is unreachable; 'safe-ipam move --colliding' gives it another subnet", c.Subnet, c.With)
 		}

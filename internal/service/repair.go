@@ -8,7 +8,6 @@ import (
 	"safe-ipam/internal/host"
 	"safe-ipam/internal/settings"
 	"safe-ipam/ipam"
-	"safe-ipam/routes"
 )
 
 // EngineStarted notes the engine's greeting.
@@ -46,11 +45,11 @@ var errNeedsRoutes = errors.New("this repair needs the routes")
 // repairWithoutRoutes makes a repair that has nothing to mend, as the agent's has
 // each minute. Only what is mended depends on the routes, and they may be a million.
 func (s *Service) repairWithoutRoutes(req api.RepairRequest) ([]api.Step, error) {
-	reading := host.NewReading(host.Focus{})
-	if err := routes.ReadInterfaces(reading); err != nil {
+	snap, err := s.interfaces()
+	if err != nil {
 		return nil, err
 	}
-	snap, trial := s.tracker.Classify(reading, host.Known{}), req
+	trial := req
 	trial.DryRun = true
 	return ask(s, func(a *ipam.Allocator) ([]api.Step, error) {
 		steps, err := a.Repair(trial, snap)

@@ -132,11 +132,15 @@ func (s *sampler) sampleFlows(context.Context) error {
 	if snap == nil {
 		return nil // The first sample of the host asks again.
 	}
-	focus, err := ask(s.svc, func(a *ipam.Allocator) (host.Focus, error) { return a.SampleFocus(snap.Settings), nil })
+	var known host.Known
+	focus, err := ask(s.svc, func(a *ipam.Allocator) (host.Focus, error) {
+		known.Subnets = a.ContainerSubnets()
+		return a.SampleFocus(snap.Settings), nil
+	})
 	if err != nil {
 		return err
 	}
-	outsiders, err := s.svc.tracker.LearnFlows(snap, host.Known{Subnets: focus.Subnets}, ranges.Of(focus.Areas...), routes.Flows)
+	outsiders, err := s.svc.tracker.LearnFlows(snap, known, ranges.Of(focus.Areas...), routes.Flows)
 	if err != nil {
 		err = fmt.Errorf("tracked flows: %w", err)
 		s.flowsSkipped.Store(new(err.Error()))

@@ -112,6 +112,9 @@ func (s *Service) load() error {
 		if s.store.Damage != nil {
 			s.log.Errorf("%v; it is set aside as %s, and existing networks get no addresses until you run 'safe-ipam repair'", s.store.Damage, records.Meta.SetAside)
 		}
+		if s.store.OverlayDamage != nil {
+			s.log.Warnf("%v, which matters only if this node leads a Swarm and has not just booted; 'safe-ipam doctor' says so", s.store.OverlayDamage)
+		}
 		s.meta = *cmp.Or(records.Meta, &state.Meta{})
 		s.tracker.Existed(s.meta.Former...)
 		s.loadSettings()
@@ -121,7 +124,7 @@ func (s *Service) load() error {
 		return err
 	}
 	s.alloc = alloc
-	if len(records.Leases) > 1000 {
+	if len(records.Leases)+len(records.Overlays.Events) > 1000 {
 		go debug.FreeOSMemory() // An idle process would keep the records for minutes.
 	}
 	return nil
@@ -131,13 +134,16 @@ func (s *Service) load() error {
 // that a release is never stored without the means to know its connections.
 func (s *Service) commit(change state.Change) error {
 	for _, g := range change.Delete.Grants {
-		if !g.LAN {
+		if g.Bridged() {
 			s.tracker.Existed(g.ID.Subnet)
 			s.sampler.host.Kick()
 		}
 	}
 	meta := *cmp.Or(change.Put.Meta, &s.meta)
-	if meta.Former = s.tracker.Former(); change.Put.Meta != nil || !slices.Equal(meta.Former, s.meta.Former) {
+	if change.Overlays.Empty() {
+		meta.Former = s.tracker.Former()
+	}
+	if change.Put.Meta != nil || !slices.Equal(meta.Former, s.meta.Former) {
 		change.Put.Meta = &meta
 	}
 	if s.store == nil || change.Empty() {
@@ -209,6 +215,15 @@ func (s *Service) read(focusFor focuser) (reading *host.Reading, known host.Know
 		err = fmt.Errorf("%w, and safe-ipam does not guess; try again", err)
 	}
 	return reading, known, err
+}
+
+// interfaces is a snapshot of those alone, which costs little however many routes there are.
+func (s *Service) interfaces() (*host.Snapshot, error) {
+	reading := host.NewReading(host.Focus{})
+	if err := routes.ReadInterfaces(reading); err != nil {
+		return nil, err
+	}
+	return s.tracker.Classify(reading, host.Known{}), nil
 }
 
 // ask is with for a function that has an answer.

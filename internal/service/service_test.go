@@ -11,6 +11,7 @@ import (
 
 	"safe-ipam/internal/host"
 	"safe-ipam/internal/settings"
+	"safe-ipam/internal/state"
 	"safe-ipam/ipam"
 )
 
@@ -33,7 +34,7 @@ func TestPanicUnderTheLockLosesNothing(t *testing.T) {
 		t.Fatal("the lock is still held")
 	}
 	s.mu.Unlock()
-	if addr, err := s.RequestAddress(ipam.AddressRequest{Pool: grant.ID}, ""); addr != netip.MustParseAddr("10.72.0.1") {
+	if addr, err := s.RequestAddress(state.Local, ipam.AddressRequest{Pool: grant.ID}, ""); addr != netip.MustParseAddr("10.72.0.1") {
 		t.Errorf("got %s, %v", addr, err)
 	}
 }
@@ -46,7 +47,7 @@ func TestAReleaseIsStoredWithItsFormerSubnet(t *testing.T) {
 	grant, err := ask(s, func(a *ipam.Allocator) (ipam.Grant, error) {
 		return a.RequestPool(ipam.Request{}, &host.Snapshot{Settings: settings.Parse(nil)})
 	})
-	if err := errors.Join(err, s.ReleasePool(grant.ID)); err != nil {
+	if err := errors.Join(err, s.ReleasePool(state.Handle{PoolID: grant.ID})); err != nil {
 		t.Fatal(err)
 	}
 	s.Close()

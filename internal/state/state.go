@@ -21,12 +21,19 @@ type Grant struct {
 	Since time.Time `json:"since"`
 	// LAN marks a macvlan or ipvlan network, which joins an existing LAN.
 	LAN bool `json:"lan,omitempty"`
+	// Overlay marks what is taken for this node's part of a Swarm's overlay, until it shows otherwise.
+	Overlay bool `json:"overlay,omitempty"`
 	// Router is the host's next hop on that LAN.
 	Router netip.Addr `json:"router,omitzero"`
 	// Reserved holds the host's addresses and next hops seen on that LAN.
 	Reserved []netip.Addr `json:"reserved,omitempty"`
 	// Tolerated holds the obstacles that allow-overlap lifted.
 	Tolerated []netip.Prefix `json:"tolerated,omitempty"`
+}
+
+// Bridged reports whether the host has a way to its containers, as far as is known.
+func (g Grant) Bridged() bool {
+	return !g.LAN && !g.Overlay
 }
 
 // Gateways returns the gateway of each holder that has one.
@@ -147,16 +154,19 @@ type Records struct {
 	Keys    []Key
 	Hints   []Hint
 	History []Precedent
+	// Overlays is the global address space, as it was loaded.
+	Overlays Log
 }
 
-// A Change is applied whole or not at all, deletions first.
+// A Change is applied whole or not at all, deletions first. It has either records or Overlays.
 type Change struct {
 	Delete, Put Records
+	Overlays    Log
 }
 
 // Empty reports whether the change does nothing.
 func (c Change) Empty() bool {
-	return c.Delete.empty() && c.Put.empty()
+	return c.Delete.empty() && c.Put.empty() && c.Overlays.Empty()
 }
 
 func (r Records) empty() bool {

@@ -1,4 +1,4 @@
-// Package store keeps the state in one bbolt file.
+// Package store keeps the state in one bbolt file, and a Swarm leader's in a log beside it.
 package store
 
 import (
@@ -31,10 +31,11 @@ func damaged(cause error) error {
 
 // A Store is an open state file.
 type Store struct {
-	db  *bolt.DB
-	dir *os.File // locked, so that the lock outlasts a file that is set aside
-	// Damage says why Open set the previous file aside, if it did.
-	Damage error
+	db       *bolt.DB
+	dir      *os.File // locked, so that the lock outlasts a file that is set aside
+	overlays *os.File // nil until it is first written
+	// Damage says why Open set the previous file aside, if it did, and OverlayDamage why it ignored the log.
+	Damage, OverlayDamage error
 }
 
 // Open opens the state in dir, or creates it, and returns all that it holds. A
@@ -46,11 +47,20 @@ func Open(dir string) (*Store, state.Records, error) {
 		return nil, state.Records{}, err
 	}
 	s := &Store{dir: lock}
-	records, err := s.open(filepath.Join(dir, FileName))
+	var records state.Records
+	overlays, err := s.readOverlays()
+	if err == nil {
+		records, err = s.open(s.path(FileName))
+	}
 	if err != nil {
 		return nil, state.Records{}, errors.Join(err, lock.Close())
 	}
+	records.Overlays = overlays
 	return s, records, nil
+}
+
+func (s *Store) path(name string) string {
+	return filepath.Join(s.dir.Name(), name)
 }
 
 func lockDir(dir string) (*os.File, error) {
@@ -84,7 +94,9 @@ func (s *Store) open(path string) (state.Records, error) {
 	// The engine makes a plugin's directory readable to all, and a restored file
 	// may be. A directory that holds anything else is not ours to close.
 	entries, _ := os.ReadDir(s.dir.Name())
-	if !slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return !strings.HasPrefix(e.Name(), FileName) && e.Name() != SettingsName }) {
+	if !slices.ContainsFunc(entries, func(e fs.DirEntry) bool {
+		return !strings.HasPrefix(e.Name(), FileName) && e.Name() != SettingsName && e.Name() != OverlaysName
+	}) {
 		_ = s.dir.Chmod(0o700)
 	}
 	if err := os.Chmod(path, 0o600); err != nil {
@@ -163,10 +175,14 @@ func load(path string) (records state.Records, format int, err error) {
 // Commit writes change durably. If it fails, the change may or may not be on
 // disk, and only opening the store again can tell.
 func (s *Store) Commit(change state.Change) error {
+	if !change.Overlays.Empty() {
+		return s.writeOverlays(change.Overlays)
+	}
 	return s.db.Update(func(tx *bolt.Tx) error { return apply(tx, change) })
 }
 
 // Close releases the file.
 func (s *Store) Close() error {
+	_ = s.overlays.Close() // There may be none, and it buffers nothing.
 	return errors.Join(s.db.Close(), s.dir.Close())
 }

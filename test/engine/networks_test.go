@@ -182,11 +182,3 @@ func TestVPNRoutesThatTheEngineRejects(t *testing.T) {
 	d.Network("app", "--subnet 0.0.0.0/24")
 	lab.Equal(t, "address by the way in", d.Container("web", "--network app"), "10.9.0.2")
 }
-
-func TestSwarmIsRefused(t *testing.T) {
-	d, _ := docker(t)
-	d.Docker("swarm init --advertise-addr", lab.HostAddr)
-	d.TryDocker("network create --driver overlay --ipam-driver safe-ipam:v1 app") // Swarm allocates later.
-	d.Daemon.AwaitLog("swarm-scoped networks are not supported")
-	lab.Equal(t, "held", given(d), "")
-}

@@ -57,7 +57,7 @@ func TestGuardLeavesOtherCallsAlone(t *testing.T) {
 		engineCall("POST", "/containers/create?name=/networks/create", harmfulPin),
 		engineCall("POST", "/volumes/networks/create", harmfulPin),
 		engineCall("POST", "/networks/create", `{"Name": hunter2}`),
-		engineCall("POST", "/networks/create", `{"Driver": "overlay", `+harmfulPin[1:]),
+		engineCall("POST", "/networks/create", `{"Driver": "macvlan", `+harmfulPin[1:]),
 		engineCall("POST", "/networks/create", strings.Replace(harmfulPin, `"Config"`, `"Driver": "safe-ipam:v1", "Config"`, 1)),
 		engineCall("POST", "/plugins/safe-ipam-agent:v1/disable", ""), // That is not this process.
 	} {

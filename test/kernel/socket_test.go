@@ -79,7 +79,7 @@ func TestBadRequests(t *testing.T) {
 		lab.Contains(t, failure(t, begin(t, h, "IpamDriver."+call, "Transfer-Encoding: chunked", endless)), "larger than 1 MiB")
 	}
 	lab.Contains(t, failure(t, begin(t, h, "IpamDriver.GetCapabilities", "Content-Length: 1048577", "")), "larger than 1 MiB")
-	lab.Contains(t, send("RequestPool", `{"AddressSpace":"GlobalDefault"}`), "swarm", "not supported")
+	lab.Contains(t, send("RequestPool", `{"AddressSpace":"GlobalDefault","Pool":"10.0.0.0/99"}`), "prefix length")
 	lab.Contains(t, send("RequestPool", `{"AddressSpace":"LocalDefault","Pool":"10.0.0.0/99"}`), "prefix length")
 	lab.Contains(t, send("RequestPool", `{"AddressSpace":"LocalDefault","Pool":"10.1.0.0/24","SubPool":"10.2.0.0/25"}`), "outside")
 	lab.Contains(t, send("RequestAddress", `{"PoolID":"10.72.0.0/24","Address":"x"}`), "not an IP address")

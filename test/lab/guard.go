@@ -9,6 +9,7 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
+	"time"
 )
 
 // DaemonJSON is the lab host's own, on a file system that no other host shares.
@@ -33,7 +34,18 @@ func (h *Host) Steering() string {
 
 // Post calls the Engine API with no client library. The result has the HTTP status, or -1.
 func (d *Docker) Post(ctx context.Context, path string, body io.Reader) Result {
-	req, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://docker"+path, body)
+	return d.call(ctx, http.MethodPost, path, body)
+}
+
+// Get is Post for a question, which it gives up after a while.
+func (d *Docker) Get(path string, patience time.Duration) Result {
+	ctx, cancel := context.WithTimeout(context.Background(), patience)
+	defer cancel()
+	return d.call(ctx, http.MethodGet, path, nil)
+}
+
+func (d *Docker) call(ctx context.Context, method, path string, body io.Reader) Result {
+	req, err := http.NewRequestWithContext(ctx, method, "http://docker"+path, body)
 	if err != nil {
 		return Result{Stderr: err.Error(), Status: -1}
 	}

@@ -108,6 +108,24 @@ func (c Client) Pin(subnet string) (id string, err error) {
 	return id, err
 }
 
+// Greet does what the engine does at its start, and when it comes to lead a Swarm.
+func (c Client) Greet() error {
+	_, err := control.Call[struct{}](c.Client, "/IpamDriver.GetCapabilities", struct{}{})
+	return err
+}
+
+// Overlay asks for a subnet and its gateway as a Swarm's leader does. Either may be empty.
+func (c Client) Overlay(subnet, gateway string) (id string, _ netip.Prefix, _ error) {
+	resp, err := control.Call[protocol.RequestPoolResponse](c.Client, "/IpamDriver.RequestPool", protocol.RequestPoolRequest{AddressSpace: "GlobalDefault", Pool: subnet})
+	if err != nil {
+		return "", netip.Prefix{}, err
+	}
+	_, err = control.Call[struct{}](c.Client, "/IpamDriver.RequestAddress", protocol.RequestAddressRequest{
+		PoolID: resp.PoolID, Address: gateway, Options: map[string]string{"RequestAddressType": "com.docker.network.gateway"},
+	})
+	return resp.PoolID, netip.MustParsePrefix(resp.Pool), err
+}
+
 // ReleasePool gives a pool back.
 func (c Client) ReleasePool(id string) error {
 	_, err := control.Call[struct{}](c.Client, "/IpamDriver.ReleasePool", protocol.ReleasePoolRequest{PoolID: id})

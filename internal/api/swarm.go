@@ -1,0 +1,25 @@
+package api
+
+import "net/netip"
+
+// SwarmRecords say what a Swarm holds of this driver's global address space.
+type SwarmRecords struct {
+	// Leader says that this engine leads one. Otherwise it holds nothing.
+	Leader   bool      `json:"leader"`
+	Overlays []Overlay `json:"overlays,omitempty"`
+}
+
+// An Overlay is one subnet of one of a Swarm's networks.
+type Overlay struct {
+	Network string       `json:"network"`
+	Subnet  netip.Prefix `json:"subnet"`
+	Range   netip.Prefix `json:"range,omitzero"`
+	// InUse covers the addresses of its services, and of its tasks that have not ended.
+	InUse []netip.Prefix `json:"in_use,omitempty"`
+	// Partial says that they were too many to send.
+	Partial bool `json:"partial,omitempty"`
+	// Unsure says that its IPAM driver may be another.
+	Unsure bool `json:"unsure,omitempty"`
+	// Attached says that nodes may have addresses in it too, which the Engine API does not show.
+	Attached bool `json:"attached,omitempty"`
+}

@@ -1,0 +1,161 @@
+package engine
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"github.com/containerd/errdefs"
+	"github.com/moby/moby/api/types/swarm"
+	"github.com/moby/moby/client"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/ranges"
+)
+
+// StackLabel names the stack that a network belongs to.
+const StackLabel = "com.docker.stack.namespace"
+
+// A Membership is an engine's place in a Swarm. The zero value is that of one that is in none.
+type Membership struct {
+	// Manager is its node's id, if it is one.
+	Manager string
+	// Pools are those of Swarm's own IPAM driver. Only a manager knows them.
+	Pools []netip.Prefix
+	// Problem says why the Swarm's records cannot be read just now, if they cannot.
+	Problem string
+}
+
+func membershipOf(info swarm.Info) (m Membership) {
+	switch state := info.LocalNodeState; {
+	case info.Error != "":
+		m.Problem = info.Error
+	case state != "" && state != swarm.LocalNodeStateInactive && state != swarm.LocalNodeStateActive:
+		m.Problem = "this node is " + string(state)
+	case info.ControlAvailable && info.Cluster != nil:
+		m.Manager, m.Pools = info.NodeID, SwarmPools(info.Cluster.DefaultAddrPool)
+	case info.ControlAvailable:
+		m.Problem = "the leader does not answer"
+	}
+	return m
+}
+
+// SwarmPools returns the pools of a Swarm that was given these.
+func SwarmPools(given []netip.Prefix) []netip.Prefix {
+	if len(given) == 0 {
+		return []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8")}
+	}
+	return given
+}
+
+// Leads reports whether the engine is a Swarm's leader. It fails if that cannot be known.
+func (e *Engine) Leads(ctx context.Context) (bool, error) {
+	standing, err := e.Standing(ctx)
+	m := standing.Swarm
+	if m.Problem != "" {
+		return false, fmt.Errorf("asking the Swarm: %s", m.Problem)
+	}
+	if err != nil || m.Manager == "" {
+		return false, err
+	}
+	result, err := e.api.NodeInspect(ctx, m.Manager, client.NodeInspectOptions{})
+	return err == nil && result.Node.ManagerStatus != nil && result.Node.ManagerStatus.Leader, err
+}
+
+// SwarmRecords returns what a Swarm holds of the driver that has these names, in these networks.
+func (e *Engine) SwarmRecords(ctx context.Context, networks []Network, drivers []string) (*api.SwarmRecords, error) {
+	leads, err := e.Leads(ctx)
+	if err != nil {
+		return nil, err
+	}
+	records := &api.SwarmRecords{Leader: leads}
+	networks = slices.DeleteFunc(slices.Clone(networks), func(n Network) bool { return !n.Global || n.IPAMDriver == BuiltInDriver })
+	if !leads || len(networks) == 0 {
+		return records, nil
+	}
+	uses, err := e.overlayUses(ctx)
+	if err != nil {
+		return nil, err
+	}
+	budget := 20_000 // ranges, so that the request stays within the driver's limit
+	for _, n := range networks {
+		use := uses[n.ID]
+		for _, s := range n.granted {
+			o := api.Overlay{Network: n.Name, Subnet: s.Subnet, Range: s.Range, Attached: n.Ingress || use.tasks, Unsure: !slices.Contains(drivers, n.IPAMDriver)}
+			if inUse := ranges.Of(use.addresses...).Take(s.Subnet).Prefixes(); len(inUse) > budget {
+				o.Partial = true
+			} else {
+				o.InUse, budget = inUse, budget-len(inUse)
+			}
+			records.Overlays = append(records.Overlays, o)
+		}
+	}
+	return records, nil
+}
+
+// An overlayUse is what services and tasks have of one network.
+type overlayUse struct {
+	addresses []netip.Prefix
+	tasks     bool
+}
+
+// overlayUses returns them by the network's id.
+func (e *Engine) overlayUses(ctx context.Context) (map[string]overlayUse, error) {
+	services, err := e.api.ServiceList(ctx, client.ServiceListOptions{})
+	if err != nil {
+		return nil, fmt.Errorf("listing the Swarm's services: %w", err)
+	}
+	// A plain container on an overlay has a task too, which is listed only if it is asked for.
+	tasks, err := e.api.TaskList(ctx, client.TaskListOptions{Filters: client.Filters{}.Add("runtime", "", "container", "attachment")})
+	if err != nil {
+		return nil, fmt.Errorf("listing the Swarm's tasks: %w", err)
+	}
+	uses := map[string]overlayUse{}
+	add := func(network string, task bool, addresses ...netip.Prefix) {
+		use := uses[network]
+		for _, p := range addresses {
+			use.addresses = append(use.addresses, ranges.Single(p.Addr()))
+		}
+		use.tasks = use.tasks || task
+		uses[network] = use
+	}
+	for _, s := range services.Items {
+		for _, vip := range s.Endpoint.VirtualIPs {
+			add(vip.NetworkID, false, vip.Addr)
+		}
+	}
+	ended := []swarm.TaskState{swarm.TaskStateComplete, swarm.TaskStateShutdown, swarm.TaskStateFailed, swarm.TaskStateRejected, swarm.TaskStateRemove, swarm.TaskStateOrphaned}
+	for _, t := range tasks.Items {
+		for _, a := range t.NetworksAttachments {
+			if !slices.Contains(ended, t.Status.State) {
+				add(a.Network.ID, true, a.Addresses...)
+			}
+		}
+	}
+	return uses, nil
+}
+
+// Nudge has a Swarm's leader try again whatever it could not allocate. It does so by itself only
+// after five minutes, or when something is freed. So this makes and removes a network that has no subnet.
+func (e *Engine) Nudge(ctx context.Context) error {
+	const name = "safe-ipam-nudge"
+	_, err := e.api.NetworkCreate(ctx, name, client.NetworkCreateOptions{Driver: "bridge", Scope: "swarm"})
+	if err == nil || errdefs.IsConflict(err) {
+		_, err = e.api.NetworkRemove(context.WithoutCancel(ctx), name, client.NetworkRemoveOptions{})
+	}
+	if err != nil {
+		return fmt.Errorf("having the Swarm try its allocations again: %w", err)
+	}
+	return nil
+}
+
+// Overlays returns the subnets of a Swarm's networks.
+func Overlays(networks []Network) (subnets []netip.Prefix) {
+	for _, n := range networks {
+		for _, s := range n.granted {
+			subnets = append(subnets, s.Subnet)
+		}
+	}
+	return subnets
+}

@@ -1,0 +1,103 @@
+package ipam
+
+import (
+	"cmp"
+	"maps"
+	"net/netip"
+	"slices"
+	"time"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/ranges"
+	"safe-ipam/internal/state"
+)
+
+// mendCluster brings the global address space in line with Swarm's records, and returns the
+// books that those show to be held. It restores nothing: the Engine API does not show the address
+// that each node has in an overlay, so only a replay can.
+func (r *repair) mendCluster(swarm api.SwarmRecords) (held []*overlay) {
+	listed := map[state.GrantID][]api.Overlay{}
+	for _, n := range swarm.Overlays {
+		id, _ := state.NewGrantID(n.Subnet, n.Range)
+		listed[id] = append(listed[id], n)
+	}
+	// Of several books for one network, the present leader's is in use, or else is the latest.
+	books := r.alloc.cluster.sorted()
+	slices.SortStableFunc(books, func(o, p *overlay) int { return compareBools(o.confirmed, p.confirmed) })
+	twins := maps.Clone(listed)
+	for _, o := range slices.Backward(books) {
+		id := o.id.GrantID
+		switch {
+		case len(listed[id]) > 0:
+			listed[id], held = listed[id][1:], append(held, o)
+			r.events = append(r.events, o.revival()...)
+			if len(twins[id]) == 1 {
+				r.freeOverlayLeases(o, twins[id][0])
+			}
+		case r.recent(o.used) && !o.retired:
+			r.step(api.Keep, id.Subnet, netip.Addr{}, youngGrant)
+		case r.recent(o.used):
+		case o.retired:
+			r.events = append(r.events, o.retirement())
+		default:
+			r.events = append(r.events, o.retirement())
+			r.step(api.Free, id.Subnet, netip.Addr{}, map[bool]string{true: "no overlay has it", false: "this node no longer leads the Swarm"}[swarm.Leader])
+		}
+	}
+	for _, id := range slices.SortedFunc(maps.Keys(listed), state.GrantID.Compare) {
+		for _, n := range listed[id] {
+			r.noteLost(id, n)
+		}
+	}
+	return held
+}
+
+// noteLost reports an overlay that has no book, unless it is about to get one or has just gone.
+func (r *repair) noteLost(id state.GrantID, n api.Overlay) {
+	switch {
+	case r.journal.grants[id] || n.Unsure:
+	case r.recent(r.alloc.started):
+		r.step(api.Keep, id.Subnet, netip.Addr{}, youngGrant)
+	default:
+		r.step(api.Keep, id.Subnet, netip.Addr{}, "the driver has no record of "+networkNames([]string{n.Network})+", so it gets no addresses; "+replayAdvice)
+		r.steps[len(r.steps)-1].Lost = true
+	}
+}
+
+// freeOverlayLeases frees what can be no node's own address. Swarm records that a task has ended
+// before it releases the address, and a late release would hit the next owner. So an address has
+// to be missing from two repairs.
+func (r *repair) freeOverlayLeases(o *overlay, n api.Overlay) {
+	if n.Partial || n.Unsure {
+		return
+	}
+	inUse := ranges.Of(n.InUse...)
+	for _, addr := range slices.SortedFunc(maps.Keys(o.leases), netip.Addr.Compare) {
+		l := o.leases[addr]
+		switch {
+		case !l.since.Before(r.journal.began): // The records may be about its last owner.
+		case inUse.Contains(addr):
+			l.listed, l.missing = true, time.Time{}
+		case n.Attached && !l.listed:
+		case l.missing.IsZero() || r.recent(l.missing):
+			l.missing = cmp.Or(l.missing, r.now)
+			r.step(api.Keep, o.id.Subnet, addr, youngOverlayLease)
+		default:
+			r.events = append(r.events, o.event(state.OpFree, addr))
+			r.step(api.Free, o.id.Subnet, addr, "no task or service has it")
+		}
+		o.leases[addr] = l
+	}
+}
+
+// addPart takes a node's part of an overlay. It keeps what is on record from being freed, and
+// restores nothing, since a node is given what it asks for with or without a record.
+func (r *repair) addPart(s api.EngineSubnet) {
+	id, _ := state.NewGrantID(s.Subnet, s.Range)
+	c := cmp.Or(r.parts[id], &claim{inUse: map[netip.Addr]bool{}})
+	for _, addr := range s.InUse {
+		c.inUse[addr] = true
+	}
+	c.names, c.unlisted = append(c.names, s.Network), c.unlisted+s.Unlisted
+	r.parts[id] = c
+}

@@ -1,0 +1,155 @@
+package engine_test
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"slices"
+	"strings"
+	"sync"
+	"sync/atomic"
+	"syscall"
+	"testing"
+	"time"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/test/lab"
+)
+
+// churn scales a service up and down by way of a manager, and checks Swarm's own records after each
+// change, until the returned function is called.
+func churn(t *testing.T, via *atomic.Pointer[lab.Docker], reachable *sync.RWMutex) (stop func()) {
+	ctx, cancel := context.WithCancel(t.Context())
+	var wg sync.WaitGroup
+	wg.Go(func() {
+		for i := 0; ctx.Err() == nil; i++ {
+			reachable.RLock()
+			via.Load().Try("timeout", "3", "docker", "service", "scale", "--detach", fmt.Sprint("web=", 2+i*5%8))
+			if doubled := doubledTask(via.Load()); doubled != "" {
+				t.Errorf("two tasks have %s", doubled)
+			}
+			reachable.RUnlock()
+			time.Sleep(time.Second)
+		}
+	})
+	stop = func() { cancel(); wg.Wait() }
+	t.Cleanup(stop)
+	return stop
+}
+
+func doubledTask(manager *lab.Docker) string {
+	var tasks []struct {
+		Status              struct{ State string }
+		NetworksAttachments []struct{ Addresses []string }
+	}
+	_ = json.Unmarshal([]byte(manager.Get("/tasks", 3*time.Second).Stdout), &tasks) // There may be no leader just now.
+	seen := map[string]bool{}
+	for _, task := range tasks {
+		if slices.Contains([]string{"complete", "shutdown", "failed", "rejected", "orphaned"}, task.Status.State) {
+			continue
+		}
+		for _, attachment := range task.NetworksAttachments {
+			for _, addr := range attachment.Addresses {
+				if seen[addr] {
+					return addr
+				}
+				seen[addr] = true
+			}
+		}
+	}
+	return ""
+}
+
+// settled scales the service to a size, and requires each driver to hold exactly what is in use.
+func settled(s *lab.Swarm, when string) {
+	t, leader := s.T, s.Leader()
+	t.Helper()
+	leader.Docker("service scale --detach web=5")
+	s.AwaitTasks("web", 5)
+	s.AwaitTasks("base", 4)
+	// The gateway, two services, nine tasks and four load balancers.
+	const all = 16
+	var last string
+	t.Cleanup(func() {
+		if last != "" {
+			t.Logf("%s: %s", when, last)
+		}
+	})
+	lab.Await(t, "nothing to be leaked or doubled "+when, func() bool {
+		used := strings.Fields(leader.Docker("service inspect --format {{range.Endpoint.VirtualIPs}}{{.Addr}}{{end}} web base"))
+		for _, d := range s.Nodes {
+			here := strings.Fields(d.TryDocker("network inspect app --format", "{{range .Containers}}{{.IPv4Address}} {{end}}").Stdout)
+			used = append(used, here...)
+			want := fmt.Sprint("[app] 10.79.255.192/26 ", map[bool]int{true: all, false: 1 + len(here)}[d == leader])
+			// A node that is refused the subnet, for what it held before a crash, needs no record.
+			if got := overlayUse(d); got != want && (d == leader || got != "") {
+				last = fmt.Sprintf("got %q, want %q", got, want)
+				return false
+			}
+		}
+		slices.Sort(used)
+		last = fmt.Sprint(used)
+		return len(used) == all-1 && len(slices.Compact(used)) == all-1
+	})
+	last = ""
+}
+
+func TestSwarmUnderFaults(t *testing.T) {
+	t.Parallel()
+	s := lab.NewSwarm(t, 3, 1, func(d *lab.Docker) { d.InstallBoth() }).Init("")
+	s.Leader().Docker(overlay + "--ipam-opt size=26 app") // So small that its addresses are used again and again.
+	s.Leader().Service("base", "--mode global --network app")
+	s.Leader().Service("web", "--network app")
+	var (
+		via       atomic.Pointer[lab.Docker]
+		reachable sync.RWMutex
+	)
+	via.Store(s.Leader())
+	stop := churn(t, &via, &reachable)
+
+	// With three managers, most of these leaders have led before.
+	for i := range 10 {
+		leader := s.Leader()
+		reachable.Lock()
+		via.Store(s.Nodes[(slices.Index(s.Nodes, leader)+1)%3])
+		reachable.Unlock()
+		if i%3 == 2 {
+			leader.PowerOff()
+			s.Leader()
+			s.PowerOn(leader)
+		} else {
+			leader.Daemon.Stop(syscall.SIGKILL)
+			s.Leader()
+			leader.StartDaemon()
+		}
+		s.AwaitManagers(leader)
+	}
+	stop()
+	settled(s, "after ten failovers")
+
+	stop = churn(t, &via, &reachable)
+	leader := s.Leader()
+	instance := func() string {
+		pulse, _ := leader.Client().Pulse(api.PulseRequest{})
+		return pulse.Instance
+	}
+	killed := instance()
+	leader.Managed(lab.PluginName).Signal(syscall.SIGKILL)
+	lab.Await(t, "the driver to be back", func() bool { return !slices.Contains([]string{killed, ""}, instance()) })
+	leader.InstallBoth("--binary", variant(leader, 1))
+	stop()
+	lab.Equal(t, "the same leader", s.Leader(), leader)
+	settled(s, "after a kill and an upgrade of the driver")
+
+	for _, d := range s.Nodes {
+		d.PowerOff()
+	}
+	s.PowerOn(s.Nodes...)
+	settled(s, "after a restart of the cluster")
+
+	s.Leader().Docker("service rm web base")
+	lab.Await(t, "the overlay to be removed", func() bool { return s.Leader().TryDocker("network rm app").Status == 0 })
+	for _, d := range s.Nodes {
+		lab.Await(t, "all to be released", func() bool { return given(d) == "" })
+	}
+}
