@@ -32,6 +32,7 @@ type fixture struct {
 	stored map[state.GrantID]state.Grant
 	leased map[netip.Addr]state.Lease
 	past   history
+	log    state.Log
 }
 
 var errFull = errors.New("the disk is full")
@@ -56,7 +57,11 @@ func (f *fixture) write(change state.Change) error {
 	if f.full {
 		return errFull
 	}
-	f.writes++
+	if f.writes++; change.Overlays.Whole {
+		f.log = change.Overlays
+	} else {
+		f.log.Events = append(f.log.Events, change.Overlays.Events...)
+	}
 	for _, p := range change.Delete.Grants {
 		delete(f.stored, p.ID)
 	}
@@ -86,6 +91,7 @@ func (f *fixture) restart() {
 	var err error
 	f.Allocator, err = New(f.cfg, state.Records{
 		Meta: f.meta, Grants: slices.Collect(maps.Values(f.stored)), Leases: slices.Collect(maps.Values(f.leased)), History: slices.Collect(maps.Values(f.past)),
+		Overlays: f.log,
 	})
 	f.must(err)
 }

@@ -30,8 +30,8 @@ func (d decider) wishes(req Request) []wish {
 	near, remembered := d.hintSets()
 	returned, suspect := d.returned(req.v6)
 	return []wish{
-		{avoid: d.captured()}, // The judgement warns of it.
 		{avoid: ranges.Of(d.cluster.subnets(true)...), what: "the subnets of a former leader's overlays", own: true},
+		{avoid: d.captured()}, // The judgement warns of it.
 		{avoid: risky, weak: true, own: true},
 		{avoid: returned, weak: true, own: true},
 		{avoid: d.keys.awaitingOthers(req, &d.held.subnets), what: "the subnets of other keys"},

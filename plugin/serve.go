@@ -95,6 +95,7 @@ func (s *server) serveFormer(ctx context.Context, path string) {
 	defer cancel()
 	l, err := socket.Listen(path)
 	if err == nil {
+		s.log.Info("answering the calls that were made during the upgrade")
 		err = errors.Join(s.serve(ctx, l), os.Remove(filepath.Dir(path)))
 	}
 	if err != nil {

@@ -38,6 +38,16 @@ func TestAgainstAnArray(t *testing.T) {
 				t.Fatalf("first free /%d from %d is %s, want %s", bits, start, got, want)
 			}
 
+			want = netip.Prefix{}
+			for i := 0; i < 256; i += size {
+				if !slices.Contains(model[i:i+size], true) {
+					want = netip.PrefixFrom(addr(i), bits)
+				}
+			}
+			if got, _ := LastFree(all, bits, set); got != want {
+				t.Fatalf("last free /%d is %s, want %s", bits, got, want)
+			}
+
 			add := rapid.Bool().Draw(t, "add")
 			if add {
 				set.Add(p)

@@ -71,7 +71,7 @@ func run(ctx context.Context, t *testing.T, p *recorder, dryRun bool, leadHere .
 			network("foreign", "local", "infoblox", "10.4.0.0/24", ""),
 			network("scoped", "swarm", "safe-ipam:v1", "10.6.0.0/24", `, "ConfigFrom": {"Network": "config"}`),
 			network("no-ipv6", "local", "safe-ipam", "fd07::/64", ""),
-			network("overlay", "swarm", "safe-ipam:v1", "10.5.0.0/24", ""),
+			network("overlay", "swarm", "safe-ipam:v1", "10.5.0.0/24", `, "Driver": "overlay"`),
 		},
 		Containers: []string{
 			`{"Id": "down", "State": "exited", "NetworkSettings": {"Networks": {"bare": {"NetworkID": "id-bare", "IPAddress": "10.1.0.9", "IPAMConfig": {"IPv4Address": "10.1.0.9"}}}}}`,

@@ -136,10 +136,13 @@ func TestSwarmUnderFaults(t *testing.T) {
 	killed := instance()
 	leader.Managed(lab.PluginName).Signal(syscall.SIGKILL)
 	lab.Await(t, "the driver to be back", func() bool { return !slices.Contains([]string{killed, ""}, instance()) })
+	former := "/run/docker/plugins/" + leader.Docker("plugin inspect --format {{.ID}}", lab.PluginName)
 	leader.InstallBoth("--binary", variant(leader, 1))
+	leader.Daemon.AwaitLog("answering the calls that were made during the upgrade")
 	stop()
 	lab.Equal(t, "the same leader", s.Leader(), leader)
 	settled(s, "after a kill and an upgrade of the driver")
+	lab.Await(t, "the old socket to go", func() bool { return leader.Try("test", "-e", former).Status != 0 })
 
 	for _, d := range s.Nodes {
 		d.PowerOff()

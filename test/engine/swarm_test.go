@@ -187,6 +187,7 @@ func TestSwarmFaultsAreReported(t *testing.T) {
 	d, _ := bareDocker(t)
 	d.InstallBoth("--pools", "10.50.0.0/24")
 	d.Docker("swarm init --advertise-addr", lab.HostAddr)
+	d.TryDocker("network create --driver overlay --ipam-driver safe-ipam bare").Expect(t, 1, "legacy plugin safe-ipam of type IpamDriver is not supported in swarm mode")
 	d.Docker(overlay + "--attachable first")
 	allocated(d, "first")
 	d.Docker(overlay + "second")

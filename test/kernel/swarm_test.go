@@ -1,0 +1,69 @@
+package kernel_test
+
+import (
+	"os"
+	"path/filepath"
+	"strings"
+	"syscall"
+	"testing"
+
+	"safe-ipam/internal/store"
+	"safe-ipam/test/lab"
+)
+
+func TestOverlaysOutliveTheDriver(t *testing.T) {
+	h := lanHost(t)
+	p, log := h.Serve(), filepath.Join(h.StateDir(), store.OverlaysName)
+	id, subnet, err := p.Overlay("", "")
+	lab.Must(t, err)
+	lab.Equal(t, "first", address(t, p, id), "10.79.255.2")
+	restart := func(edit func(string) string) {
+		p.Stop(syscall.SIGKILL)
+		content, err := os.ReadFile(log)
+		lab.Must(t, err)
+		lab.WriteFile(t, log, edit(string(content)))
+		p = h.Serve()
+		lab.Must(t, p.Greet())
+	}
+	restart(func(s string) string { return s + "0123abcd give 10.7" })
+	lab.Equal(t, "after a kill during a write", address(t, p, id), "10.79.255.3")
+	restart(strings.Clone)
+	lab.Equal(t, "after another", address(t, p, id), "10.79.255.4")
+
+	restart(func(s string) string { return strings.Replace(s, "10.79.255.3", "10.79.255.7", 1) })
+	_, err = p.RequestAddress(id, "")
+	refused(t, err, "no record of overlay subnet", "restart Docker")
+	p.AwaitLog("overlays.log is damaged")
+
+	// Nothing stops a replay, or this node's own request for the same.
+	p.Shut()
+	h.IP("route add 10.79.255.0/24 dev tun0")
+	p = h.Serve("POOLS=nonsense")
+	id, _, err = p.Overlay(subnet.String(), "10.79.255.1")
+	lab.Must(t, err)
+	for _, id := range []string{id, pin(t, p, subnet.String())} {
+		_, err = p.RequestAddress(id, "10.79.255.3")
+		lab.Must(t, err)
+	}
+	p.AwaitLog("overlay 10.79.255.0/24 now collides with the route 10.79.255.0/24 (tun0)")
+}
+
+func TestCheckOfAStack(t *testing.T) {
+	h := lanHost(t)
+	check := func(network string) lab.Result {
+		return h.CLI("check", "-f", lab.WriteFile(t, filepath.Join(h.Dir, "stack.yaml"), "networks: {back: {driver: overlay, "+network+"}}"))
+	}
+	const harmful = "config: [{subnet: 192.168.0.0/16}]"
+	lab.Omits(t, check("ipam: {driver: 'safe-ipam:v1'}").Expect(t, 0).Stdout, "warning")
+	check("attachable: true").Expect(t, 0, "[unprotected]", "driver: safe-ipam:v1")
+	check("ipam: {driver: safe-ipam}").Expect(t, 1, "[pin-invalid]", "tagged name")
+	check("ipam: {"+harmful+"}").Expect(t, 1, "[pin-refused]", "hide it from the overlay's containers", "use 10.79.0.0/16")
+	check("labels: {safe-ipam.allow-overlap: 'true'}, ipam: {driver: 'safe-ipam:v1', "+harmful+"}").Expect(t, 0, "[pin-risky]")
+}
+
+func TestSwarmFlagsLeaveRoomAtBothEnds(t *testing.T) {
+	h := lanHost(t)
+	h.CLI("daemon-config", "--swarm").Expect(t, 0, "--default-addr-pool=10.78.0.0/16 --default-addr-pool-mask-length=24")
+	h.CLI("daemon-config", "--swarm", "--pools", "10.200.0.0/16").Expect(t, 0, "--default-addr-pool=10.200.128.0/18 ")
+	lab.Equal(t, "flags with no room", h.CLI("daemon-config", "--swarm", "--pools", "10.200.0.0/24").Expect(t, 1).Stdout, "")
+}
