@@ -34,6 +34,9 @@ func (a *Allocator) RequestAddress(req AddressRequest) (addr netip.Addr, reason 
 		}
 		return addr, "", refuse(api.StateLost, "safe-ipam has no record of subnet %s, %s, and cannot tell which addresses are free; %s", req.Pool.Subnet, cause, repairCommand)
 	}
+	if e.Overlay && len(e.Holders) > 1 && req.Gateway && !req.Addr.IsValid() {
+		return addr, "", overlayTaken(e.ID.Subnet, e.ID.Subnet)
+	}
 	// Docker 20.10 words an --aux-address, which may well be the host's own, just
 	// like a container's --ip. But it asks for all of those before any container's.
 	i := e.holder(req.Pool.Tag, withoutGateway)

@@ -78,7 +78,7 @@ func (d decider) decide(req Request) (Grant, error) {
 		}
 		instead := Request{v6: req.v6, bits: req.pin.Subnet.Bits()}
 		if req.network.IsOverlay() {
-			instead = instead.asOverlay()
+			instead = instead.AsOverlay()
 		}
 		free, _ := d.choose(instead)
 		refused.free = free.ID.Subnet
@@ -163,7 +163,7 @@ func (a *Allocator) Pick(pick api.PickRequest, snap *host.Snapshot) api.Verdict 
 		return api.Verdict{Refusal: fmt.Sprintf("/%d is not an %s prefix length", pick.Size, req.family()), Skipped: snap.Skipped}
 	}
 	if pick.Overlay {
-		req = req.asOverlay()
+		req = req.AsOverlay()
 	}
 	if verdict := a.Check(req, snap); verdict.Accepted {
 		return verdict

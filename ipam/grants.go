@@ -12,6 +12,10 @@ import (
 // RequestPool decides on a request and gives the subnet out. Snap must be fresh,
 // and taken with the request's Focus.
 func (a *Allocator) RequestPool(req Request, snap *host.Snapshot) (Grant, error) {
+	// An engine that is killed forgets its overlays, releases nothing, and asks again.
+	if e := a.local.grants[req.pin]; req.part && e != nil && e.Overlay {
+		req.network.Current, req.network.Bridges, req.network.Fixed = []netip.Prefix{req.pin.Subnet}, []string{""}, []netip.Addr{}
+	}
 	grant, err := a.decider(snap).decide(req)
 	if err != nil {
 		return Grant{}, err

@@ -25,14 +25,14 @@ func (a *Allocator) ChooseOverlay(req Request, snap *host.Snapshot) (Grant, erro
 // PinOverlay gives out the subnet that a request names, unless it is plainly another overlay's.
 func (a *Allocator) PinOverlay(req Request) (state.PoolID, error) {
 	if rival := a.cluster.rival(state.PoolID{GrantID: req.pin}); rival != nil && !a.cluster.replaying {
-		return state.PoolID{}, overlayTaken(req.pin.Subnet, rival)
+		return state.PoolID{}, overlayTaken(req.pin.Subnet, rival.id.Subnet)
 	}
 	return a.holdOverlay(req.pin)
 }
 
-func overlayTaken(subnet netip.Prefix, rival *overlay) error {
-	return refuse(api.SubnetTaken, "subnet %s overlaps %s, a subnet given out to another overlay; create the network again with no subnet, or if that overlay is gone, %s",
-		subnet, rival.id.Subnet, repairCommand)
+func overlayTaken(subnet, rival netip.Prefix) error {
+	return refuse(api.SubnetTaken, "subnet %s overlaps %s, a subnet given out to an overlay; create the network again with no subnet, or if that overlay is gone, %s",
+		subnet, rival, repairCommand)
 }
 
 func (a *Allocator) holdOverlay(grant state.GrantID) (state.PoolID, error) {
@@ -68,7 +68,7 @@ func (a *Allocator) RequestOverlayAddress(req AddressRequest) (addr netip.Addr, 
 	}
 	if req.Gateway && !req.Addr.IsValid() { // A replay names its gateway, so this network is new.
 		if rival := c.rival(o.id); rival != nil {
-			return addr, overlayTaken(subnet, rival)
+			return addr, overlayTaken(subnet, rival.id.Subnet)
 		}
 	}
 	if addr, err = o.address(req); err != nil {

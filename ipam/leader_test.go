@@ -21,13 +21,13 @@ import (
 
 // lead asks for an overlay and its gateway as Swarm does, which gives the subnet back after a refusal.
 func (f *fixture) lead(subnet string, gateway netip.Addr) (id state.PoolID, _ netip.Addr, _ error) {
-	req, err := ParseOverlay(subnet, "", false, nil)
+	req, err := ParseRequest(subnet, "", false, nil)
 	f.must(err)
 	if subnet != "" {
 		id, err = f.PinOverlay(req)
 	} else {
 		var grant Grant
-		grant, err = f.ChooseOverlay(req, f.snap)
+		grant, err = f.ChooseOverlay(req.AsOverlay(), f.snap)
 		id = grant.ID
 	}
 	if err != nil {
@@ -168,7 +168,7 @@ func TestAPinOnAnotherOverlay(t *testing.T) {
 	f := newFixture(t, nil)
 	first := f.expectOverlay("10.79.255.0/24")
 	_, _, err := f.lead("10.79.0.0/16", addr("10.79.0.1"))
-	f.refused(err, "given out to another overlay")
+	f.refused(err, "given out to an overlay")
 
 	// After a restart this cannot be told from a replay. It must not disturb the first, or fail in the next replay.
 	f.restart()
@@ -182,7 +182,7 @@ func TestAPinOnAnotherOverlay(t *testing.T) {
 		f.must(err)
 	}
 	_, _, err = f.lead("10.79.255.0/24", netip.Addr{})
-	f.refused(err, "given out to another overlay")
+	f.refused(err, "given out to an overlay")
 
 	f.reboot()
 	_, err = f.RequestOverlayAddress(AddressRequest{Pool: first})

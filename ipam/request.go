@@ -82,23 +82,13 @@ func ParsePin(pin api.Pin) (Request, error) {
 	req, err := ParseRequest(pin.Subnet, pin.Range, false, pin.Options)
 	req.network.Current, req.network.Bridges, req.network.Fixed = pin.Replaces, pin.Bridges, pin.Fixed
 	if req.seen, req.others = pin.Seen, pin.Others; pin.Overlay {
-		req = req.asOverlay()
+		req = req.AsOverlay()
 	}
 	return req, err
 }
 
-// ParseOverlay is ParseRequest for the global address space. A subnet by value may be a
-// replay, so no option can make it fail.
-func ParseOverlay(subnet, addrRange string, v6 bool, options map[string]string) (Request, error) {
-	req, err := ParseRequest(subnet, addrRange, v6, nil)
-	if err == nil && !req.pin.Subnet.IsValid() {
-		req, err = ParseRequest(subnet, addrRange, v6, options)
-	}
-	return req.asOverlay(), err
-}
-
-// asOverlay drops the key, which only one node would remember.
-func (req Request) asOverlay() Request {
+// AsOverlay makes it a request for a Swarm's network. That drops the key, which only one node would remember.
+func (req Request) AsOverlay() Request {
 	req.network.Driver, req.engineChecks, req.key = OverlayDriver, false, ""
 	return req
 }

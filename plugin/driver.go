@@ -66,19 +66,22 @@ func (d driver) requestPool(r *protocol.RequestPoolRequest) (none state.Handle, 
 	swarmsWords := r.Options == nil || serial
 	delete(r.Options, addressTypeOption)
 
-	if r.AddressSpace == globalSpace {
-		req, err := ipam.ParseOverlay(r.Pool, r.SubPool, r.V6, r.Options)
-		if err != nil {
-			return none, err
-		}
-		return d.svc.RequestOverlay(req)
-	}
 	req, err := ipam.ParseRequest(r.Pool, r.SubPool, r.V6, r.Options)
+	// Swarm may have granted a subnet that it names, so no option may stand in the way of that.
+	bare, _ := ipam.ParseRequest(r.Pool, r.SubPool, r.V6, nil)
+	global, pinned := r.AddressSpace == globalSpace, bare.Pin().Subnet.IsValid()
 	switch {
+	case pinned && global:
+		return d.svc.RequestOverlay(bare)
+	case pinned && swarmsWords && d.svc.MayBePart(bare, d.tagged):
+		if err != nil {
+			req = bare
+		}
+		return d.svc.RequestPart(req), nil
 	case err != nil:
 		return none, err
-	case swarmsWords && req.Pin().Subnet.IsValid():
-		return d.svc.RequestPin(req, d.tagged)
+	case global:
+		return d.svc.RequestOverlay(req)
 	}
 	return d.svc.RequestPool(req)
 }

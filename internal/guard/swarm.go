@@ -22,6 +22,9 @@ func (g *Guard) beforeOverlay(spec engine.Spec) string {
 		if pins == nil || listing.Has(spec.Name) {
 			return api.Ruling{}, nil
 		}
+		if _, err := ipam.ParsePin(pins[0]); err != nil {
+			return api.Ruling{Refusal: err.Error(), Code: api.BadRequest}, nil
+		}
 		return g.cfg.Vet(ctx, api.Vetting{Pins: pins})
 	})
 	if err != nil {

@@ -97,11 +97,12 @@ func (n *agentNews) addForeign(snap *host.Snapshot) *host.Snapshot {
 		shown[host.Address{Subnet: own.Subnet, Link: own.Link}] = true
 	}
 	for _, f := range foreign {
-		if f.Overlay {
+		switch {
+		case f.Overlay:
 			snap.Overlays = append(snap.Overlays, f.Subnet)
-		} else if f.Bridge == "" {
+		case f.Bridge == "":
 			snap.Bulk = append(snap.Bulk, f.Subnet)
-		} else if exists[f.Bridge] && !shown[host.Address{Subnet: f.Subnet, Link: f.Bridge}] {
+		case exists[f.Bridge] && !shown[host.Address{Subnet: f.Subnet, Link: f.Bridge}]:
 			snap.Obstacles = append(snap.Obstacles, host.Obstacle{Prefix: f.Subnet, Kind: host.KindInterface, Link: f.Bridge, Container: true})
 		}
 	}

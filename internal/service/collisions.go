@@ -45,13 +45,14 @@ func collisions(networks []ipam.Network, snap *host.Snapshot) map[collisionKey]i
 // update takes all the collisions that there are now.
 func (l *collisionLog) update(log logrus.FieldLogger, now map[collisionKey]ipam.Collision) {
 	for key, c := range now {
-		if first, known := l.open[key]; known {
+		switch first, known := l.open[key]; {
+		case known:
 			now[key] = first
-		} else if c.Code == api.PolicyCapture {
+		case c.Code == api.PolicyCapture:
 			log.Warnf("network %s now collides with %s", c.Subnet, c.Capture())
-		} else if c.Overlay {
+		case c.Overlay:
 			log.WithField("code", api.OverlayShadowed).Warnf("overlay %s now collides with %s, which its containers cannot reach; see 'safe-ipam doctor'", c.Subnet, c.With)
-		} else {
+		default:
 			log.Warnf("network %s now collides with %s, so one of them is unreachable; 'safe-ipam move --colliding' gives it another subnet", c.Subnet, c.With)
 		}
 	}

@@ -22,7 +22,7 @@ func (s *Service) RequestOverlay(req ipam.Request) (state.Handle, error) {
 		grant = ipam.Grant{Reason: "an overlay's, asked for by value"}
 		err   error
 	)
-	if req.Pin().Subnet.IsValid() {
+	if req = req.AsOverlay(); req.Pin().Subnet.IsValid() {
 		grant.ID, err = ask(s, func(a *ipam.Allocator) (state.PoolID, error) { return a.PinOverlay(req) })
 	} else {
 		grant, err = onHost(s, focusOn(req), func(a *ipam.Allocator, snap *host.Snapshot) (ipam.Grant, error) { return a.ChooseOverlay(req, snap) })
@@ -51,21 +51,24 @@ func (s *Service) requestOverlayAddress(req ipam.AddressRequest) (netip.Addr, er
 // served as a local one where that works, and else is confirmed with no record, until it shows
 // itself to be local: by asking for an address of the driver's choice, or by having a bridge.
 
-// RequestPin is RequestPool for a pin that is worded as Swarm's are. Tagged says that it came by
-// the managed plugin's own name, the only one that Swarm takes.
-func (s *Service) RequestPin(req ipam.Request, tagged bool) (state.Handle, error) {
-	if leads, _ := ask(s, func(a *ipam.Allocator) (bool, error) { return a.Leads(req), nil }); !leads && (!tagged || !routes.InSwarm()) {
-		return s.RequestPool(req)
-	}
+// MayBePart reports whether a pin that is worded as Swarm's are can be one. Tagged says that it
+// came by the managed plugin's own name, the only one that Swarm takes.
+func (s *Service) MayBePart(req ipam.Request, tagged bool) bool {
+	leads, _ := ask(s, func(a *ipam.Allocator) (bool, error) { return a.Leads(req), nil })
+	return leads || tagged && routes.InSwarm()
+}
+
+// RequestPart is RequestPool for such a pin.
+func (s *Service) RequestPart(req ipam.Request) state.Handle {
 	h, err := s.RequestPool(req.AsPart())
 	if h.Space = state.Node; err != nil {
 		h.PoolID = state.PoolID{GrantID: req.Pin()}
 		s.log.WithField("pool", h.GrantID).Infof("subnet taken for a Swarm overlay's, and so confirmed although: %v", err)
 	}
-	return h, nil
+	return h
 }
 
-// requestOnNode answers for a subnet from RequestPin.
+// requestOnNode answers for a subnet from RequestPart.
 func (s *Service) requestOnNode(req ipam.AddressRequest, endpoint string) (netip.Addr, error) {
 	byValue := req.Pool.Subnet.Contains(req.Addr)
 	if (state.Handle{Space: state.Node, PoolID: req.Pool}).Unrecorded() {
@@ -88,7 +91,7 @@ func (s *Service) isLocal(id state.PoolID) bool {
 	return local || err == nil && slices.Contains(interfaces.Networks(), id.Subnet)
 }
 
-// belatedRefusal is what RequestPin kept from a network that is no overlay after all.
+// belatedRefusal is what RequestPart kept from a network that is no overlay after all.
 func (s *Service) belatedRefusal(req ipam.AddressRequest) error {
 	if !req.Gateway {
 		return api.Refusal{Code: api.BadRequest, Err: fmt.Errorf("subnet %s was let through only because it looked like a Swarm overlay's, and so has no automatic addresses; "+

@@ -81,8 +81,7 @@ func settled(s *lab.Swarm, when string) {
 			here := strings.Fields(d.TryDocker("network inspect app --format", "{{range .Containers}}{{.IPv4Address}} {{end}}").Stdout)
 			used = append(used, here...)
 			want := fmt.Sprint("[app] 10.79.255.192/26 ", map[bool]int{true: all, false: 1 + len(here)}[d == leader])
-			// A node that is refused the subnet, for what it held before a crash, needs no record.
-			if got := overlayUse(d); got != want && (d == leader || got != "") {
+			if got := overlayUse(d); got != want {
 				last = fmt.Sprintf("got %q, want %q", got, want)
 				return false
 			}

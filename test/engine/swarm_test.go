@@ -113,7 +113,7 @@ services:
 // lateRoute has every node learn a route over overlays that exist, of each kind of request.
 func lateRoute(s *lab.Swarm) {
 	t, leader, worker := s.T, s.Leader(), s.Nodes[3]
-	leader.Docker(overlay + "--subnet 10.60.0.0/24 --gateway 10.60.0.9 --ipam-opt size=24 pinned")
+	leader.Docker(overlay + "--subnet 10.60.0.0/24 --gateway 10.60.0.9 --ipam-opt unknown=1 pinned")
 	allocated(leader, "pinned")
 	for _, d := range s.Nodes {
 		d.IP("route add 10.79.0.0/16 dev tun0", "route add 10.60.0.0/24 dev tun0")

@@ -67,3 +67,23 @@ func TestSwarmFlagsLeaveRoomAtBothEnds(t *testing.T) {
 	h.CLI("daemon-config", "--swarm", "--pools", "10.200.0.0/16").Expect(t, 0, "--default-addr-pool=10.200.128.0/18 ")
 	lab.Equal(t, "flags with no room", h.CLI("daemon-config", "--swarm", "--pools", "10.200.0.0/24").Expect(t, 1).Stdout, "")
 }
+
+// The engine forgets its overlays when it is killed, and then asks for the same again.
+func TestANodeIsGivenWhatItStillHolds(t *testing.T) {
+	p := lanHost(t).Serve()
+	_, subnet, err := p.Overlay("", "")
+	lab.Must(t, err)
+	for range 2 {
+		id := pin(t, p, subnet.String())
+		lab.Contains(t, id, "node/10.79.255.0/24#")
+		_, err = p.RequestAddress(id, "10.79.255.9")
+		lab.Must(t, err)
+	}
+
+	// A network that leaves an address to the driver is none of Swarm's.
+	_, subnet, err = p.Overlay("", "")
+	lab.Must(t, err)
+	local := pin(t, p, subnet.String())
+	_, err = p.RequestAddress(local, address(t, p, local))
+	refused(t, err, "already in use")
+}
