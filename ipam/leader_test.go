@@ -252,3 +252,30 @@ func TestRepairOfOverlays(t *testing.T) {
 		}
 	}
 }
+
+// An engine that is killed releases nothing of a node's part, and asks for it again.
+func TestRepairOfAPart(t *testing.T) {
+	f, subnet := newFixture(t, nil), netip.MustParsePrefix("10.79.255.0/24")
+	join := func(task string) state.PoolID {
+		req, err := ParseRequest(subnet.String(), "", false, nil)
+		f.must(err)
+		f.now = f.now.Add(time.Minute)
+		grant, err := f.RequestPool(req.AsPart(), f.snap)
+		f.must(err)
+		f.expectAddress(task, AddressRequest{Pool: grant.ID, Addr: addr(task)})
+		return grant.ID
+	}
+	join("10.79.255.2")
+	live := join("10.79.255.3")
+
+	f.now = f.now.Add(time.Minute)
+	part := api.EngineSubnet{Network: "app", Overlay: true, Subnet: subnet, InUse: []netip.Addr{addr("10.79.255.3")}}
+	_, err := f.Repair(api.RepairRequest{Token: f.BeginRepair(), Unattended: true, Subnets: []api.EngineSubnet{part}}, f.snap)
+	f.must(err)
+	if got := slices.Collect(maps.Keys(f.local.leases)); !slices.Equal(got, part.InUse) {
+		t.Errorf("%v are held", got)
+	}
+	if f.release(live); len(f.local.grants) > 0 {
+		t.Errorf("the part outlasts its release")
+	}
+}

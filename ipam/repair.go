@@ -71,6 +71,7 @@ func (a *Allocator) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.St
 			r.freeGrant(e)
 		} else {
 			r.freeLeases(e, c)
+			r.freeFormerHolders(e, c)
 		}
 	}
 	for _, id := range slices.SortedFunc(maps.Keys(r.claims), state.GrantID.Compare) {
@@ -129,7 +130,7 @@ func (r *repair) doubt(e *entry) string {
 	if slices.ContainsFunc(r.unsure, func(shown netip.Prefix) bool { return api.CouldBe(shown, e.ID.Subnet) }) {
 		return "it may belong to a network that cannot be matched for certain"
 	}
-	if r.unattended && r.beingMade(e) {
+	if r.unattended && !r.isPart(e) && r.beingMade(e) {
 		return "its network may still be in the making"
 	}
 	return ""
@@ -209,7 +210,7 @@ func (r *repair) mendGrant(id state.GrantID) bool {
 		r.step(api.Restore, id.Subnet, netip.Addr{}, c.networks()+" has it")
 	} else if surplus > 0 && mayFree {
 		holders = make([]state.Holder, len(c.names)) // The engine does not show whose tags are left.
-		r.step(api.Free, id.Subnet, netip.Addr{}, fmt.Sprintf("it was counted for %d networks, and only %s has it", len(record.Holders), c.networks()))
+		r.step(api.Free, id.Subnet, netip.Addr{}, overcounted(record, c))
 	}
 	if seat(holders, r.gateways(record, c, mayFree)); len(r.steps) > before || record.Overlay {
 		record.Overlay = false
@@ -217,6 +218,10 @@ func (r *repair) mendGrant(id state.GrantID) bool {
 		r.change.Put.Grants = append(r.change.Put.Grants, record)
 	}
 	return true
+}
+
+func overcounted(record state.Grant, c *claim) string {
+	return fmt.Sprintf("it was counted for %d networks, and only %s has it", len(record.Holders), c.networks())
 }
 
 // gateways returns those that a grant should have, the surest first.

@@ -101,3 +101,22 @@ func (r *repair) addPart(s api.EngineSubnet) {
 	c.names, c.unlisted = append(c.names, s.Network), c.unlisted+s.Unlisted
 	r.parts[id] = c
 }
+
+func (r *repair) isPart(e *entry) bool {
+	return e.Overlay && r.parts[e.ID] != nil && r.claims[e.ID] == nil
+}
+
+// freeFormerHolders frees the holds on a node's part that a killed engine left. Its successor
+// has asked again, so the latest are the live ones.
+func (r *repair) freeFormerHolders(e *entry, c *claim) {
+	switch surplus := len(e.Holders) - len(c.names); {
+	case surplus <= 0 || !r.isPart(e):
+	case r.journal.grants[e.ID] || r.recent(e.Since):
+		r.step(api.Keep, e.ID.Subnet, netip.Addr{}, youngGrant)
+	default:
+		record := e.Grant
+		record.Holders = record.Holders[surplus:]
+		r.change.Put.Grants = append(r.change.Put.Grants, record)
+		r.step(api.Free, e.ID.Subnet, netip.Addr{}, overcounted(e.Grant, c))
+	}
+}

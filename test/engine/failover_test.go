@@ -82,7 +82,7 @@ func settled(s *lab.Swarm, when string) {
 			used = append(used, here...)
 			want := fmt.Sprint("[app] 10.79.255.192/26 ", map[bool]int{true: all, false: 1 + len(here)}[d == leader])
 			if got := overlayUse(d); got != want {
-				last = fmt.Sprintf("got %q, want %q", got, want)
+				last = fmt.Sprintf("got %q, want %q\n%s", got, want, d.CLI("repair", "--dry-run"))
 				return false
 			}
 		}
