@@ -75,10 +75,13 @@ func (a *Allocator) RequestOverlayAddress(req AddressRequest) (addr netip.Addr, 
 		return addr, err
 	}
 
-	events := append(o.revival(), o.event(state.OpGive, addr))
+	given := o.event(state.OpGive, addr)
 	if req.Gateway && !o.gateway.IsValid() {
-		events[len(events)-1].Op = state.OpGateway
+		given.Op = state.OpGateway
+	} else if !req.Addr.IsValid() {
+		given.Chosen = a.cfg.Now()
 	}
+	events := append(o.revival(), given)
 	if c.replaying && !c.replayed {
 		for _, former := range c.overlays {
 			if !former.confirmed {

@@ -205,33 +205,43 @@ func TestTheLogStaysShort(t *testing.T) {
 
 func TestRepairOfOverlays(t *testing.T) {
 	subnet := netip.MustParsePrefix("10.79.255.0/24")
-	leading := func(attached bool, inUse ...string) *api.SwarmRecords {
-		o := api.Overlay{Network: "app", Subnet: subnet, Attached: attached}
+	start := newFixture(t, nil).now
+	// The nodes have joined so many seconds after the start, or for 0, some have yet to.
+	leading := func(nodes int, joined time.Duration, inUse ...string) *api.SwarmRecords {
+		o := api.Overlay{Network: "app", Subnet: subnet, Nodes: nodes}
+		if joined != 0 {
+			o.Joined = start.Add(joined * time.Second)
+		}
 		for _, a := range inUse {
 			o.InUse = append(o.InUse, ranges.Single(addr("10.79.255."+a)))
 		}
 		return &api.SwarmRecords{Leader: true, Overlays: []api.Overlay{o}}
 	}
-	// Each case starts with .2 and .3 given out, and has a repair each minute.
+	// Each case starts with .2 and .3 given out, after two and four seconds, and a restart. It has a repair each minute.
 	for name, c := range map[string]struct {
 		records []*api.SwarmRecords
 		want    string
 		held    int
 	}{
-		"unknown":        {[]*api.SwarmRecords{nil, nil}, ";", 2},
-		"a node's":       {[]*api.SwarmRecords{leading(true, "2"), leading(true, "2"), leading(true, "2")}, ";;", 2},
-		"a task's":       {[]*api.SwarmRecords{leading(true, "2"), leading(true), leading(true)}, ";keep 10.79.255.2;free 10.79.255.2", 1},
-		"no tasks":       {[]*api.SwarmRecords{leading(false, "2"), leading(false, "2")}, "keep 10.79.255.3;free 10.79.255.3", 1},
-		"a follower":     {[]*api.SwarmRecords{{}, {}}, "free invalid IP;", 0},
-		"missed in once": {[]*api.SwarmRecords{{Leader: true}, leading(true), {Leader: true}, leading(true)}, "free invalid IP;;free invalid IP;", 2},
-		"lost":           {[]*api.SwarmRecords{{}, {}, leading(true)}, "free invalid IP;;keep invalid IP lost", 0},
+		"unknown":         {[]*api.SwarmRecords{nil, nil}, ";", 2},
+		"a node's":        {[]*api.SwarmRecords{leading(1, 0, "2"), leading(1, 0, "2"), leading(1, 0, "2")}, ";;", 2},
+		"a task's":        {[]*api.SwarmRecords{leading(1, 0, "2"), leading(1, 0), leading(1, 0)}, ";keep 10.79.255.2;free 10.79.255.2", 1},
+		"no tasks":        {[]*api.SwarmRecords{leading(0, 0, "2"), leading(0, 0, "2")}, "keep 10.79.255.3;free 10.79.255.3", 1},
+		"after the nodes": {[]*api.SwarmRecords{leading(1, 3), leading(1, 3)}, "keep 10.79.255.3;free 10.79.255.3", 1},
+		"a node joins":    {[]*api.SwarmRecords{leading(1, 3), leading(1, 0), leading(1, 3), leading(1, 5)}, "keep 10.79.255.3;;keep 10.79.255.3;", 2},
+		"a clock was set": {[]*api.SwarmRecords{leading(2, 3), leading(1, 1)}, ";", 2},
+		"a follower":      {[]*api.SwarmRecords{{}, {}}, "free invalid IP;", 0},
+		"missed in once":  {[]*api.SwarmRecords{{Leader: true}, leading(1, 0), {Leader: true}, leading(1, 0)}, "free invalid IP;;free invalid IP;", 2},
+		"lost":            {[]*api.SwarmRecords{{}, {}, leading(1, 0)}, "free invalid IP;;keep invalid IP lost", 0},
 	} {
 		f := newFixture(t, nil)
 		id := f.expectOverlay(subnet.String())
 		for range 2 {
+			f.now = f.now.Add(2 * time.Second)
 			_, err := f.RequestOverlayAddress(AddressRequest{Pool: id})
 			f.must(err)
 		}
+		f.restart()
 		var got []string
 		for _, records := range c.records {
 			f.now = f.now.Add(time.Minute)
@@ -262,6 +272,7 @@ func TestRepairOfAPart(t *testing.T) {
 		f.now = f.now.Add(time.Minute)
 		grant, err := f.RequestPool(req.AsPart(), f.snap)
 		f.must(err)
+		_, _, _ = f.RequestAddress(AddressRequest{Pool: grant.ID, Addr: addr("10.79.255.1"), Gateway: true}) // The service confirms it anyway.
 		f.expectAddress(task, AddressRequest{Pool: grant.ID, Addr: addr(task)})
 		return grant.ID
 	}
@@ -274,6 +285,9 @@ func TestRepairOfAPart(t *testing.T) {
 	f.must(err)
 	if got := slices.Collect(maps.Keys(f.local.leases)); !slices.Equal(got, part.InUse) {
 		t.Errorf("%v are held", got)
+	}
+	if got := f.local.grants[live.GrantID].Gateways(); len(got) != 1 {
+		t.Errorf("the gateways are %v", got)
 	}
 	if f.release(live); len(f.local.grants) > 0 {
 		t.Errorf("the part outlasts its release")

@@ -42,8 +42,10 @@ type overlay struct {
 	serial      int       // It is higher for a later book.
 }
 
-// An overlayLease holds what repairs have learnt of an address. A restart loses it.
 type overlayLease struct {
+	chosen time.Time // as in its event
+
+	// These are for repairs, and are lost at a restart.
 	since   time.Time
 	listed  bool      // Swarm has shown it as a task's or a service's.
 	missing time.Time // since when it no longer does
@@ -85,7 +87,7 @@ func (c *cluster) apply(events []state.Event, now time.Time) {
 			o.gateway = e.Addr
 			o.taken.Add(ranges.Single(e.Addr))
 		case state.OpGive:
-			o.leases[e.Addr] = overlayLease{since: now}
+			o.leases[e.Addr] = overlayLease{chosen: e.Chosen, since: now}
 			o.taken.Add(ranges.Single(e.Addr))
 			o.cursor = slices.MaxFunc([]netip.Addr{o.cursor, e.Addr.Next()}, netip.Addr.Compare)
 		case state.OpFree:
@@ -115,7 +117,7 @@ func (c *cluster) events() (events []state.Event) {
 			events = append(events, o.event(state.OpGateway, o.gateway))
 		}
 		for _, addr := range slices.SortedFunc(maps.Keys(o.leases), netip.Addr.Compare) {
-			events = append(events, o.event(state.OpGive, addr))
+			events = append(events, state.Event{Op: state.OpGive, ID: o.id, Addr: addr, Chosen: o.leases[addr].chosen})
 		}
 		if o.retired {
 			events = append(events, o.event(state.OpRetire, netip.Addr{}))

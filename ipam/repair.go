@@ -118,7 +118,7 @@ const (
 
 	youngGrant        = "it was in use under 10 s ago" + later
 	youngLease        = "it was given out under 10 s ago" + later
-	youngOverlayLease = "its task or service was found to be gone under 10 s ago" + later
+	youngOverlayLease = "it was first found without a task or service under 20 s ago" + later
 )
 
 func (r *repair) recent(since time.Time) bool {

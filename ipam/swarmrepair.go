@@ -64,22 +64,27 @@ func (r *repair) noteLost(id state.GrantID, n api.Overlay) {
 	}
 }
 
-// freeOverlayLeases frees what can be no node's own address. Swarm records that a task has ended
-// before it releases the address, and a late release would hit the next owner. So an address has
-// to be missing from two repairs.
+// freeOverlayLeases frees what no task or service has, and can be no node's own address. Swarm
+// itself leaks the address of a task that is removed while it waits for the driver.
+//
+// An address has to be missing from two repairs, well apart. Swarm records it only after it has
+// been given, and releases it only after its task has ended, which would hit the next owner.
 func (r *repair) freeOverlayLeases(o *overlay, n api.Overlay) {
+	const absence = 2 * api.Grace
 	if n.Partial || n.Unsure {
 		return
 	}
 	inUse := ranges.Of(n.InUse...)
+	isNoNodes := o.noNodes(n, inUse)
 	for _, addr := range slices.SortedFunc(maps.Keys(o.leases), netip.Addr.Compare) {
 		l := o.leases[addr]
 		switch {
 		case !l.since.Before(r.journal.began): // The records may be about its last owner.
 		case inUse.Contains(addr):
 			l.listed, l.missing = true, time.Time{}
-		case n.Attached && !l.listed:
-		case l.missing.IsZero() || r.recent(l.missing):
+		case !isNoNodes(l):
+			l.missing = time.Time{}
+		case l.missing.IsZero() || r.journal.began.Sub(l.missing) < absence:
 			l.missing = cmp.Or(l.missing, r.now)
 			r.step(api.Keep, o.id.Subnet, addr, youngOverlayLease)
 		default:
@@ -88,6 +93,20 @@ func (r *repair) freeOverlayLeases(o *overlay, n api.Overlay) {
 		}
 		o.leases[addr] = l
 	}
+}
+
+// noNodes returns a test for a lease that cannot be a node's own: one that Swarm has shown
+// as a task's or a service's, or that was chosen when every node already had its address.
+func (o *overlay) noNodes(n api.Overlay, inUse *ranges.Set) func(overlayLease) bool {
+	tooLate := func(l overlayLease) bool { return n.Nodes == 0 || !n.Joined.IsZero() && l.chosen.After(n.Joined) }
+	candidates := 0
+	for addr, l := range o.leases {
+		if !inUse.Contains(addr) && !l.listed && !tooLate(l) {
+			candidates++
+		}
+	}
+	// If that leaves the nodes too few, a clock has been set.
+	return func(l overlayLease) bool { return l.listed || tooLate(l) && candidates >= n.Nodes }
 }
 
 // addPart takes a node's part of an overlay. It keeps what is on record from being freed, and
@@ -115,7 +134,8 @@ func (r *repair) freeFormerHolders(e *entry, c *claim) {
 		r.step(api.Keep, e.ID.Subnet, netip.Addr{}, youngGrant)
 	default:
 		record := e.Grant
-		record.Holders = record.Holders[surplus:]
+		record.Holders = slices.Clone(record.Holders[surplus:])
+		seat(record.Holders, e.Gateways())
 		r.change.Put.Grants = append(r.change.Put.Grants, record)
 		r.step(api.Free, e.ID.Subnet, netip.Addr{}, overcounted(e.Grant, c))
 	}

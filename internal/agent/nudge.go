@@ -29,6 +29,7 @@ func (s *session) nudge(ctx context.Context) error {
 	}
 	if err = s.docker.Nudge(ctx); err == nil {
 		s.nudged = now
+		s.healing.KickAfter(api.Grace) // By then the calls that waited for the driver have been made, and some for nothing.
 	}
 	return err
 }

@@ -1,6 +1,9 @@
 package api
 
-import "net/netip"
+import (
+	"net/netip"
+	"time"
+)
 
 // SwarmRecords say what a Swarm holds of this driver's global address space.
 type SwarmRecords struct {
@@ -20,6 +23,8 @@ type Overlay struct {
 	Partial bool `json:"partial,omitempty"`
 	// Unsure says that its IPAM driver may be another.
 	Unsure bool `json:"unsure,omitempty"`
-	// Attached says that nodes may have addresses in it too, which the Engine API does not show.
-	Attached bool `json:"attached,omitempty"`
+	// Nodes is how many have an address of their own in it, which the Engine API does not show.
+	Nodes int `json:"nodes,omitempty"`
+	// Joined is a time by which each of those had it, if one is known.
+	Joined time.Time `json:"joined,omitzero"`
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"time"
 
 	"github.com/containerd/errdefs"
 	"github.com/moby/moby/api/types/swarm"
@@ -23,6 +24,8 @@ type Membership struct {
 	Manager string
 	// Pools are those of Swarm's own IPAM driver. Only a manager knows them.
 	Pools []netip.Prefix
+	// Nodes is how many the Swarm has, likewise.
+	Nodes int
 	// Problem says why the Swarm's records cannot be read just now, if they cannot.
 	Problem string
 }
@@ -34,7 +37,7 @@ func membershipOf(info swarm.Info) (m Membership) {
 	case state != "" && state != swarm.LocalNodeStateInactive && state != swarm.LocalNodeStateActive:
 		m.Problem = "this node is " + string(state)
 	case info.ControlAvailable && info.Cluster != nil:
-		m.Manager, m.Pools = info.NodeID, SwarmPools(info.Cluster.DefaultAddrPool)
+		m.Manager, m.Pools, m.Nodes = info.NodeID, SwarmPools(info.Cluster.DefaultAddrPool), info.Nodes
 	case info.ControlAvailable:
 		m.Problem = "the leader does not answer"
 	}
@@ -49,15 +52,13 @@ func SwarmPools(given []netip.Prefix) []netip.Prefix {
 	return given
 }
 
-// Leads reports whether the engine is a Swarm's leader. It fails if that cannot be known.
-func (e *Engine) Leads(ctx context.Context) (bool, error) {
-	standing, err := e.Standing(ctx)
-	m := standing.Swarm
+// leads reports whether the engine is a Swarm's leader. It fails if that cannot be known.
+func (e *Engine) leads(ctx context.Context, m Membership) (bool, error) {
 	if m.Problem != "" {
 		return false, fmt.Errorf("asking the Swarm: %s", m.Problem)
 	}
-	if err != nil || m.Manager == "" {
-		return false, err
+	if m.Manager == "" {
+		return false, nil
 	}
 	result, err := e.api.NodeInspect(ctx, m.Manager, client.NodeInspectOptions{})
 	return err == nil && result.Node.ManagerStatus != nil && result.Node.ManagerStatus.Leader, err
@@ -65,7 +66,11 @@ func (e *Engine) Leads(ctx context.Context) (bool, error) {
 
 // SwarmRecords returns what a Swarm holds of the driver that has these names, in these networks.
 func (e *Engine) SwarmRecords(ctx context.Context, networks []Network, drivers []string) (*api.SwarmRecords, error) {
-	leads, err := e.Leads(ctx)
+	standing, err := e.Standing(ctx)
+	if err != nil {
+		return nil, err
+	}
+	leads, err := e.leads(ctx, standing.Swarm)
 	if err != nil {
 		return nil, err
 	}
@@ -82,7 +87,10 @@ func (e *Engine) SwarmRecords(ctx context.Context, networks []Network, drivers [
 	for _, n := range networks {
 		use := uses[n.ID]
 		for _, s := range n.granted {
-			o := api.Overlay{Network: n.Name, Subnet: s.Subnet, Range: s.Range, Attached: n.Ingress || use.tasks, Unsure: !slices.Contains(drivers, n.IPAMDriver)}
+			o := api.Overlay{Network: n.Name, Subnet: s.Subnet, Range: s.Range, Nodes: standing.Swarm.Nodes, Unsure: !slices.Contains(drivers, n.IPAMDriver)}
+			if !n.Ingress { // That one is on every node.
+				o.Nodes, o.Joined = len(use.nodes), use.joined()
+			}
 			if inUse := ranges.Of(use.addresses...).Take(s.Subnet).Prefixes(); len(inUse) > budget {
 				o.Partial = true
 			} else {
@@ -97,7 +105,45 @@ func (e *Engine) SwarmRecords(ctx context.Context, networks []Network, drivers [
 // An overlayUse is what services and tasks have of one network.
 type overlayUse struct {
 	addresses []netip.Prefix
-	tasks     bool
+	// nodes has those with a task, and since when one has been running there, if any is.
+	nodes map[string]time.Time
+}
+
+// joined returns a time by which all those nodes had an address of their own, as a
+// task needs in order to run.
+func (u overlayUse) joined() (latest time.Time) {
+	for _, since := range u.nodes {
+		if since.IsZero() {
+			return since
+		}
+		if since.After(latest) {
+			latest = since
+		}
+	}
+	return latest
+}
+
+func (u overlayUse) with(addresses ...netip.Prefix) overlayUse {
+	for _, p := range addresses {
+		u.addresses = append(u.addresses, ranges.Single(p.Addr()))
+	}
+	return u
+}
+
+func (u overlayUse) withTask(t swarm.Task) overlayUse {
+	if t.NodeID == "" {
+		return u
+	}
+	if u.nodes == nil {
+		u.nodes = map[string]time.Time{}
+	}
+	since := u.nodes[t.NodeID]
+	// The leader stamps UpdatedAt, by the same clock as its driver reads.
+	if t.Status.State == swarm.TaskStateRunning && (since.IsZero() || t.UpdatedAt.Before(since)) {
+		since = t.UpdatedAt
+	}
+	u.nodes[t.NodeID] = since
+	return u
 }
 
 // overlayUses returns them by the network's id.
@@ -112,24 +158,16 @@ func (e *Engine) overlayUses(ctx context.Context) (map[string]overlayUse, error)
 		return nil, fmt.Errorf("listing the Swarm's tasks: %w", err)
 	}
 	uses := map[string]overlayUse{}
-	add := func(network string, task bool, addresses ...netip.Prefix) {
-		use := uses[network]
-		for _, p := range addresses {
-			use.addresses = append(use.addresses, ranges.Single(p.Addr()))
-		}
-		use.tasks = use.tasks || task
-		uses[network] = use
-	}
 	for _, s := range services.Items {
 		for _, vip := range s.Endpoint.VirtualIPs {
-			add(vip.NetworkID, false, vip.Addr)
+			uses[vip.NetworkID] = uses[vip.NetworkID].with(vip.Addr)
 		}
 	}
 	ended := []swarm.TaskState{swarm.TaskStateComplete, swarm.TaskStateShutdown, swarm.TaskStateFailed, swarm.TaskStateRejected, swarm.TaskStateRemove, swarm.TaskStateOrphaned}
 	for _, t := range tasks.Items {
 		for _, a := range t.NetworksAttachments {
 			if !slices.Contains(ended, t.Status.State) {
-				add(a.Network.ID, true, a.Addresses...)
+				uses[a.Network.ID] = uses[a.Network.ID].with(a.Addresses...).withTask(t)
 			}
 		}
 	}

@@ -3,6 +3,7 @@ package state
 import (
 	"net/netip"
 	"strings"
+	"time"
 )
 
 // A Space says whose books a pool is in. Its text starts the id that the engine keeps.
@@ -62,6 +63,8 @@ type Event struct {
 	Op   Op
 	ID   PoolID
 	Addr netip.Addr
+	// Chosen is when the driver chose Addr. It is zero for one that was asked for by value.
+	Chosen time.Time
 }
 
 // A Log holds the events that make up the global address space, or the next few.

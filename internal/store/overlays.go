@@ -9,6 +9,7 @@ import (
 	"os"
 	"strconv"
 	"strings"
+	"time"
 
 	"safe-ipam/internal/state"
 )
@@ -32,7 +33,11 @@ func encodeLog(log state.Log) (b []byte) {
 	}
 	for _, e := range log.Events {
 		addr, _ := e.Addr.MarshalText() // It never fails.
-		b = appendLine(b, strings.TrimSpace(fmt.Sprintf("%s %s %s", e.Op, e.ID, addr)))
+		line := fmt.Sprintf("%s %s %s", e.Op, e.ID, addr)
+		if !e.Chosen.IsZero() {
+			line += " " + e.Chosen.UTC().Format(time.RFC3339Nano)
+		}
+		b = appendLine(b, strings.TrimSpace(line))
 	}
 	return b
 }
@@ -50,12 +55,13 @@ func decodeLog(content string) (log state.Log, err error) {
 			log = state.Log{Whole: true, Boot: state.Boot(n)}
 			continue
 		}
-		fields := append(strings.Fields(line), "", "", "")
+		fields := append(strings.Fields(line), "", "", "", "")
 		e := state.Event{Op: state.Op(fields[0])}
 		if e.ID, err = state.ParsePoolID(fields[1]); err != nil {
 			return state.Log{}, fmt.Errorf("%s is damaged: %w", OverlaysName, err)
 		}
 		e.Addr, _ = netip.ParseAddr(fields[2])
+		e.Chosen, _ = time.Parse(time.RFC3339Nano, fields[3])
 		log.Events = append(log.Events, e)
 	}
 	return log, nil

@@ -121,9 +121,9 @@ func lateRoute(s *lab.Swarm) {
 	leader.Daemon.AwaitLog("code=overlay-shadowed network=pinned")
 	leader.PowerOff()
 	successor := s.Leader()
-	successor.Service("late", "--replicas 6 --network app --network pinned")
-	s.AwaitTasks("late", 6)
-	lab.Equal(t, "the worker has a task", len(worker.Tasks("late")) > 0, true)
+	successor.Service("late", "--replicas 3 --replicas-max-per-node 1 --network app --network pinned")
+	s.AwaitTasks("late", 3)
+	lab.Equal(t, "the worker's tasks", len(worker.Tasks("late")), 1)
 	lab.Omits(t, successor.Docker("service ps --no-trunc late"), "Rejected", "Failed")
 	for _, network := range []string{"app", "pinned"} {
 		worker.Daemon.AwaitLog("code=overlay-shadowed network=" + network)
