@@ -120,5 +120,5 @@ func (b bench) replay() {
 			return nil
 		})
 	})[0]
-	b.row("A replay of 200 overlays and 50,000 addresses, at the socket", "", took.Seconds(), 30, " s")
+	b.row("A replay of 200 overlays and 50,000 addresses, at the socket", "", took.Seconds(), 15, " s")
 }

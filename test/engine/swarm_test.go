@@ -74,6 +74,7 @@ func TestSwarm(t *testing.T) {
 	leader.Daemon.AwaitLog("address 10.79.255.100 is already in use in overlay subnet")
 
 	replaceIngress(s, nameServer)
+	replaceOverlay(s, database)
 	deployStack(s)
 	lateRoute(s)
 }
@@ -90,6 +91,16 @@ func replaceIngress(s *lab.Swarm, nameServer string) {
 	})
 	lab.Equal(t, "reaches the name server", worker.Reaches(worker.Tasks("control")[0], nameServer), true)
 	worker.CLI("doctor").Expect(t, 0)
+}
+
+func replaceOverlay(s *lab.Swarm, database string) {
+	t, leader, worker := s.T, s.Leader(), s.Nodes[3]
+	leader.Docker("service update --detach --update-parallelism 0 --network-add app --network-rm control control")
+	lab.Await(t, "the control to reach the LAN", func() bool {
+		tasks := worker.Tasks("control")
+		return len(tasks) == 1 && worker.Reaches(tasks[0], database)
+	})
+	lab.Await(t, "the old overlay to be removed", func() bool { return leader.TryDocker("network rm control").Status == 0 })
 	leader.Docker("service rm control")
 }
 
@@ -192,8 +203,13 @@ func TestSwarmFaultsAreReported(t *testing.T) {
 	allocated(d, "first")
 	d.Docker(overlay + "second")
 	d.Daemon.AwaitLog("code=overlay-empty network=second")
+	d.Service("waiting", "--network second")
+	lab.Await(t, "a task that waits", func() bool {
+		return strings.HasPrefix(d.Docker("service ps --format {{.CurrentState}} waiting"), "New")
+	})
 	d.CLI("set", "POOLS+=10.51.0.0/24").Expect(t, 0)
 	lab.Equal(t, "once there is room", allocated(d, "second"), "10.51.0.0/24")
+	lab.Await(t, "that task to run", func() bool { return len(d.Tasks("waiting")) == 1 })
 
 	d.Container("plain", "--network first --ip 10.50.0.77")
 	d.Service("web", "--network first")
