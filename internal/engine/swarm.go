@@ -4,15 +4,10 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
-	"slices"
-	"time"
 
 	"github.com/containerd/errdefs"
 	"github.com/moby/moby/api/types/swarm"
 	"github.com/moby/moby/client"
-
-	"safe-ipam/internal/api"
-	"safe-ipam/internal/ranges"
 )
 
 // StackLabel names the stack that a network belongs to.
@@ -62,116 +57,6 @@ func (e *Engine) leads(ctx context.Context, m Membership) (bool, error) {
 	}
 	result, err := e.api.NodeInspect(ctx, m.Manager, client.NodeInspectOptions{})
 	return err == nil && result.Node.ManagerStatus != nil && result.Node.ManagerStatus.Leader, err
-}
-
-// SwarmRecords returns what a Swarm holds of the driver that has these names, in these networks.
-func (e *Engine) SwarmRecords(ctx context.Context, networks []Network, drivers []string) (*api.SwarmRecords, error) {
-	standing, err := e.Standing(ctx)
-	if err != nil {
-		return nil, err
-	}
-	leads, err := e.leads(ctx, standing.Swarm)
-	if err != nil {
-		return nil, err
-	}
-	records := &api.SwarmRecords{Leader: leads}
-	networks = slices.DeleteFunc(slices.Clone(networks), func(n Network) bool { return !n.Global || n.IPAMDriver == BuiltInDriver })
-	if !leads || len(networks) == 0 {
-		return records, nil
-	}
-	uses, err := e.overlayUses(ctx)
-	if err != nil {
-		return nil, err
-	}
-	budget := 20_000 // ranges, so that the request stays within the driver's limit
-	for _, n := range networks {
-		use := uses[n.ID]
-		for _, s := range n.granted {
-			o := api.Overlay{Network: n.Name, Subnet: s.Subnet, Range: s.Range, Nodes: standing.Swarm.Nodes, Unsure: !slices.Contains(drivers, n.IPAMDriver)}
-			if !n.Ingress { // That one is on every node.
-				o.Nodes, o.Joined = len(use.nodes), use.joined()
-			}
-			if inUse := ranges.Of(use.addresses...).Take(s.Subnet).Prefixes(); len(inUse) > budget {
-				o.Partial = true
-			} else {
-				o.InUse, budget = inUse, budget-len(inUse)
-			}
-			records.Overlays = append(records.Overlays, o)
-		}
-	}
-	return records, nil
-}
-
-// An overlayUse is what services and tasks have of one network.
-type overlayUse struct {
-	addresses []netip.Prefix
-	// nodes has those with a task, and since when one has been running there, if any is.
-	nodes map[string]time.Time
-}
-
-// joined returns a time by which all those nodes had an address of their own, as a
-// task needs in order to run.
-func (u overlayUse) joined() (latest time.Time) {
-	for _, since := range u.nodes {
-		if since.IsZero() {
-			return since
-		}
-		if since.After(latest) {
-			latest = since
-		}
-	}
-	return latest
-}
-
-func (u overlayUse) with(addresses ...netip.Prefix) overlayUse {
-	for _, p := range addresses {
-		u.addresses = append(u.addresses, ranges.Single(p.Addr()))
-	}
-	return u
-}
-
-func (u overlayUse) withTask(t swarm.Task) overlayUse {
-	if t.NodeID == "" {
-		return u
-	}
-	if u.nodes == nil {
-		u.nodes = map[string]time.Time{}
-	}
-	since := u.nodes[t.NodeID]
-	// The leader stamps UpdatedAt, by the same clock as its driver reads.
-	if t.Status.State == swarm.TaskStateRunning && (since.IsZero() || t.UpdatedAt.Before(since)) {
-		since = t.UpdatedAt
-	}
-	u.nodes[t.NodeID] = since
-	return u
-}
-
-// overlayUses returns them by the network's id.
-func (e *Engine) overlayUses(ctx context.Context) (map[string]overlayUse, error) {
-	services, err := e.api.ServiceList(ctx, client.ServiceListOptions{})
-	if err != nil {
-		return nil, fmt.Errorf("listing the Swarm's services: %w", err)
-	}
-	// A plain container on an overlay has a task too, which is listed only if it is asked for.
-	tasks, err := e.api.TaskList(ctx, client.TaskListOptions{Filters: client.Filters{}.Add("runtime", "", "container", "attachment")})
-	if err != nil {
-		return nil, fmt.Errorf("listing the Swarm's tasks: %w", err)
-	}
-	uses := map[string]overlayUse{}
-	for _, s := range services.Items {
-		for _, vip := range s.Endpoint.VirtualIPs {
-			uses[vip.NetworkID] = uses[vip.NetworkID].with(vip.Addr)
-		}
-	}
-	ended := []swarm.TaskState{swarm.TaskStateComplete, swarm.TaskStateShutdown, swarm.TaskStateFailed, swarm.TaskStateRejected, swarm.TaskStateRemove, swarm.TaskStateOrphaned}
-	for _, t := range tasks.Items {
-		for _, a := range t.NetworksAttachments {
-			if !slices.Contains(ended, t.Status.State) {
-				uses[a.Network.ID] = uses[a.Network.ID].with(a.Addresses...).withTask(t)
-			}
-		}
-	}
-	return uses, nil
 }
 
 // Nudge has a Swarm's leader try again whatever it could not allocate. It does so by itself only

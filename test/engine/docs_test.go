@@ -26,6 +26,19 @@ func snippet(t lab.T, page, heading, language string) string {
 	return block[1]
 }
 
+func TestReadme(t *testing.T) {
+	d, _ := bareDocker(t)
+	there := "cd " + checkout(t)
+	lab.Contains(t, typed(d, there, snippet(t, "README.md", "Install and use", "sh")), "The guard is on", "ok: no problem")
+	command, answer, _ := strings.Cut(strings.TrimPrefix(snippet(t, "README.md", "Install and use", "console"), "$ "), "\n")
+	d.Try("sh", "-c", command).Expect(t, 1, strings.TrimSpace(answer))
+
+	typed(d, there, "make install EXCLUDE=10.20.0.0/16")
+	d.TryDocker("network create --subnet 10.20.1.0/24 lab").Expect(t, 1, "EXCLUDE")
+	typed(d, there, "docker network rm app", "build/safe-ipam guard off", "make uninstall")
+	lab.Equal(t, "plugins", d.Docker("plugin ls -q"), "")
+}
+
 func TestOperationsPage(t *testing.T) {
 	d, _ := bareDocker(t)
 	registry, agentDir := d.StartRegistry(), lab.PluginDir(t)
