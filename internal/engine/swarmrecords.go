@@ -88,12 +88,20 @@ func (u overlayUse) withTask(t swarm.Task) overlayUse {
 		u.nodes = map[string]time.Time{}
 	}
 	since := u.nodes[t.NodeID]
-	// The leader stamps UpdatedAt, by the same clock as its driver reads.
-	if t.Status.State == swarm.TaskStateRunning && (since.IsZero() || t.UpdatedAt.Before(since)) {
-		since = t.UpdatedAt
+	if began := lastChange(t); t.Status.State == swarm.TaskStateRunning && (since.IsZero() || began.Before(since)) {
+		since = began
 	}
 	u.nodes[t.NodeID] = since
 	return u
+}
+
+// lastChange returns when a task reached its state. That is by its node's clock, unless that is
+// plainly wrong. The leader's own stamp moves on whenever the node reconnects, as after an upgrade.
+func lastChange(t swarm.Task) time.Time {
+	if at := t.Status.Timestamp; at.After(t.CreatedAt) && at.Before(t.UpdatedAt) {
+		return at
+	}
+	return t.UpdatedAt
 }
 
 // overlayUses returns them by the network's id.
