@@ -217,7 +217,7 @@ func TestRepairOfOverlays(t *testing.T) {
 		}
 		return &api.SwarmRecords{Leader: true, Overlays: []api.Overlay{o}}
 	}
-	// Each case starts with .2 and .3 given out, after two and four seconds, and a restart. It has a repair each minute.
+	// Each case starts with .2 and .3 given out, after two and four seconds, and has a repair each minute.
 	for name, c := range map[string]struct {
 		records []*api.SwarmRecords
 		want    string
@@ -241,9 +241,11 @@ func TestRepairOfOverlays(t *testing.T) {
 			_, err := f.RequestOverlayAddress(AddressRequest{Pool: id})
 			f.must(err)
 		}
-		f.restart()
 		var got []string
 		for _, records := range c.records {
+			if !slices.ContainsFunc(got, func(line string) bool { return line != "" }) {
+				f.restart() // This loses only since when an address is missing.
+			}
 			f.now = f.now.Add(time.Minute)
 			steps, err := f.Repair(api.RepairRequest{Token: f.BeginRepair(), Swarm: records}, f.snap)
 			f.must(err)

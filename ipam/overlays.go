@@ -44,11 +44,11 @@ type overlay struct {
 
 type overlayLease struct {
 	chosen time.Time // as in its event
+	listed bool      // by OpList
 
 	// These are for repairs, and are lost at a restart.
 	since   time.Time
-	listed  bool      // Swarm has shown it as a task's or a service's.
-	missing time.Time // since when it no longer does
+	missing time.Time // since when no task or service has it
 }
 
 func newCluster(log state.Log, boot state.Boot, now time.Time) *cluster {
@@ -90,6 +90,11 @@ func (c *cluster) apply(events []state.Event, now time.Time) {
 			o.leases[e.Addr] = overlayLease{chosen: e.Chosen, since: now}
 			o.taken.Add(ranges.Single(e.Addr))
 			o.cursor = slices.MaxFunc([]netip.Addr{o.cursor, e.Addr.Next()}, netip.Addr.Compare)
+		case state.OpList:
+			if l, held := o.leases[e.Addr]; held {
+				l.listed = true
+				o.leases[e.Addr] = l
+			}
 		case state.OpFree:
 			delete(o.leases, e.Addr)
 			o.taken.Remove(ranges.Single(e.Addr))
@@ -118,6 +123,9 @@ func (c *cluster) events() (events []state.Event) {
 		}
 		for _, addr := range slices.SortedFunc(maps.Keys(o.leases), netip.Addr.Compare) {
 			events = append(events, state.Event{Op: state.OpGive, ID: o.id, Addr: addr, Chosen: o.leases[addr].chosen})
+			if o.leases[addr].listed {
+				events = append(events, o.event(state.OpList, addr))
+			}
 		}
 		if o.retired {
 			events = append(events, o.event(state.OpRetire, netip.Addr{}))

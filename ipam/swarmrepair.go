@@ -81,7 +81,9 @@ func (r *repair) freeOverlayLeases(o *overlay, n api.Overlay) {
 		switch {
 		case !l.since.Before(r.journal.began): // The records may be about its last owner.
 		case inUse.Contains(addr):
-			l.listed, l.missing = true, time.Time{}
+			if l.missing = (time.Time{}); !l.listed {
+				r.events = append(r.events, o.event(state.OpList, addr))
+			}
 		case !isNoNodes(l):
 			l.missing = time.Time{}
 		case l.missing.IsZero() || r.journal.began.Sub(l.missing) < absence:

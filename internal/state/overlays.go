@@ -53,6 +53,7 @@ const (
 	OpHold    Op = "hold"    // It was given out, or has shown that it is still held.
 	OpGateway Op = "gateway" // It was given Addr as its gateway.
 	OpGive    Op = "give"
+	OpList    Op = "list" // Swarm has shown Addr as a task's or a service's.
 	OpFree    Op = "free"
 	OpRetire  Op = "retire" // Swarm seems to have it no more.
 	OpDrop    Op = "drop"

@@ -126,8 +126,9 @@ func TestSwarmUnderFaults(t *testing.T) {
 	stop()
 	settled(s, "after ten failovers")
 
-	stop = churn(t, &via, &reachable)
 	leader := s.Leader()
+	leader.CLI("repair").Expect(t, 0) // as its agent does within a minute of the election
+	stop = churn(t, &via, &reachable)
 	instance := func() string {
 		pulse, _ := leader.Client().Pulse(api.PulseRequest{})
 		return pulse.Instance
