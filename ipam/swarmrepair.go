@@ -75,16 +75,17 @@ func (r *repair) freeOverlayLeases(o *overlay, n api.Overlay) {
 		return
 	}
 	inUse := ranges.Of(n.InUse...)
-	isNoNodes := o.noNodes(n, inUse)
+	mayFree := o.freeable(n, inUse)
 	for _, addr := range slices.SortedFunc(maps.Keys(o.leases), netip.Addr.Compare) {
 		l := o.leases[addr]
 		switch {
 		case !l.since.Before(r.journal.began): // The records may be about its last owner.
 		case inUse.Contains(addr):
-			if l.missing = (time.Time{}); !l.listed {
+			l.missing = time.Time{}
+			if !l.listed {
 				r.events = append(r.events, o.event(state.OpList, addr))
 			}
-		case !isNoNodes(l):
+		case !mayFree(l):
 			l.missing = time.Time{}
 		case l.missing.IsZero() || r.journal.began.Sub(l.missing) < absence:
 			l.missing = cmp.Or(l.missing, r.now)
@@ -97,9 +98,9 @@ func (r *repair) freeOverlayLeases(o *overlay, n api.Overlay) {
 	}
 }
 
-// noNodes returns a test for a lease that cannot be a node's own: one that Swarm has shown
+// freeable returns a test for a lease that cannot be a node's own: one that Swarm has shown
 // as a task's or a service's, or that was chosen when every node already had its address.
-func (o *overlay) noNodes(n api.Overlay, inUse *ranges.Set) func(overlayLease) bool {
+func (o *overlay) freeable(n api.Overlay, inUse *ranges.Set) func(overlayLease) bool {
 	tooLate := func(l overlayLease) bool { return n.Nodes == 0 || !n.Joined.IsZero() && l.chosen.After(n.Joined) }
 	candidates := 0
 	for addr, l := range o.leases {
