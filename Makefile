@@ -31,7 +31,7 @@ build:
 
 # The directory that `docker plugin create` takes, for the engine's architecture.
 plugin:
-	@rm -rf $(BUILD)/plugin && mkdir -p $(BUILD)/plugin/rootfs && cp internal/install/driver.json $(BUILD)/plugin/config.json
+	@rm -rf $(BUILD)/plugin && mkdir -p $(BUILD)/plugin/rootfs && cp config.json $(BUILD)/plugin/config.json
 	GOARCH=$$(docker version --format '{{.Server.Arch}}') $(call compile,$(BUILD)/plugin/rootfs)
 
 # Installs or upgrades. Settings can follow: make install POOLS=10.200.0.0/16
@@ -66,8 +66,8 @@ lint:
 
 plugins:
 	for arch in $(ARCHES); do \
-		install -D -m 644 internal/install/driver.json dist/plugin-$$arch/config.json && \
-		install -D -m 644 internal/install/agent.json dist/agent-$$arch/config.json && \
+		install -D -m 644 config.json dist/plugin-$$arch/config.json && \
+		install -D -m 644 internal/setup/agent.json dist/agent-$$arch/config.json && \
 		GOARCH=$$arch $(GOBUILD) -o dist/plugin-$$arch/rootfs/safe-ipam ./cmd/safe-ipam && \
 		install -D dist/plugin-$$arch/rootfs/safe-ipam dist/agent-$$arch/rootfs/safe-ipam || exit; \
 	done

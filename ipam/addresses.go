@@ -7,8 +7,8 @@ import (
 	"go4.org/netipx"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/ranges"
-	"safe-ipam/internal/state"
+	"safe-ipam/ipam/ranges"
+	"safe-ipam/ipam/state"
 )
 
 // An AddressRequest asks for an address in a granted subnet.
@@ -32,7 +32,7 @@ func (a *Allocator) RequestAddress(req AddressRequest) (addr netip.Addr, reason 
 		if a.meta.SetAside != "" {
 			cause = "because its state file was damaged and set aside as " + a.meta.SetAside
 		}
-		return addr, "", refuse(api.StateLost, "safe-ipam has no record of subnet %s, %s, and cannot tell which addresses are free; %s", req.Pool.Subnet, cause, repairCommand)
+		return addr, "", api.Refuse(api.StateLost, "safe-ipam has no record of subnet %s, %s, and cannot tell which addresses are free; %s", req.Pool.Subnet, cause, repairCommand)
 	}
 	if e.Overlay && len(e.Holders) > 1 && req.Gateway && !req.Addr.IsValid() {
 		return addr, "", overlayTaken(e.ID.Subnet, e.ID.Subnet)
@@ -50,7 +50,7 @@ func (a *Allocator) RequestAddress(req AddressRequest) (addr netip.Addr, reason 
 	if automatic {
 		addr, reason, err = a.local.freeAddress(e, req.Serial)
 	} else {
-		err = a.vet(e, addr, req, mayBeAuxiliary)
+		err = a.checkAddress(e, addr, req, mayBeAuxiliary)
 	}
 	if err != nil {
 		return netip.Addr{}, "", err
@@ -78,9 +78,7 @@ func (a *Allocator) RequestAddress(req AddressRequest) (addr netip.Addr, reason 
 		record.Overlay = false
 		change.Put.Grants = []state.Grant{record}
 	}
-	if err := a.commit(change); err != nil {
-		return netip.Addr{}, "", err
-	}
+	a.commit(change)
 	a.repairs.touchAddress(e.ID, addr, req.Gateway, now)
 	if automatic {
 		e.cursor = addr.Next()
@@ -140,11 +138,11 @@ func (l *ledger) freeAddress(e *entry, serial bool) (addr netip.Addr, reason str
 	if addr, _, ok := firstFreeAddress(e.ID, e.cursor, serial, &l.taken, neighbours); ok {
 		return addr, "a stopped container's fixed address, since no other is left", nil
 	}
-	return addr, "", refuse(api.NoAddress, noAddress+"%s; stop some containers or make the network larger, and if fewer are running than it holds, %s", e.ID.Range, repairCommand)
+	return addr, "", noAddress(e.ID.Range, "stop some containers or make the network larger, and if fewer are running than it holds, "+repairCommand)
 }
 
-// vet decides on an address that is asked for by value.
-func (a *Allocator) vet(e *entry, addr netip.Addr, req AddressRequest, mayBeAuxiliary bool) error {
+// checkAddress decides on an address that is asked for by value.
+func (a *Allocator) checkAddress(e *entry, addr netip.Addr, req AddressRequest, mayBeAuxiliary bool) error {
 	subnet, occupied := e.ID.Subnet, a.local.leases[addr].occupied(req, a.cfg.Boot)
 	var cause string
 	code := api.AddressTaken
@@ -163,10 +161,14 @@ func (a *Allocator) vet(e *entry, addr netip.Addr, req AddressRequest, mayBeAuxi
 	case occupied != "":
 		cause = occupied
 	case !req.Gateway && !mayBeAuxiliary:
-		cause = a.neighbourly(e, addr)
+		cause = a.takenOnLAN(e, addr)
 	}
-	if cause != "" {
-		return refuse(code, "address %s %s", addr, cause)
+	if cause == "" {
+		return nil
 	}
-	return nil
+	return api.Refusal{Code: code, Message: fmt.Sprintf("address %s %s", addr, cause), Wanted: ranges.Single(addr)}
+}
+
+func noAddress(within netip.Prefix, advice string) error {
+	return api.Refusal{Code: api.NoAddress, Message: fmt.Sprintf("no address is free in %s; %s", within, advice), Wanted: within}
 }

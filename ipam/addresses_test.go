@@ -5,7 +5,7 @@ import (
 	"testing"
 	"time"
 
-	"safe-ipam/internal/host"
+	"safe-ipam/routes/host"
 )
 
 var addr = netip.MustParseAddr

@@ -12,7 +12,7 @@ import (
 	"net/netip"
 	"time"
 
-	"safe-ipam/internal/state"
+	"safe-ipam/ipam/state"
 )
 
 // Config is what an Allocator needs from the world. Settings are not among it:
@@ -20,16 +20,14 @@ import (
 type Config struct {
 	Boot state.Boot
 	Now  func() time.Time
-	// Commit makes a change durable. The allocator applies it only afterwards,
-	// so a failed write changes nothing.
-	Commit func(state.Change) error
 }
 
-// An Allocator has a part work out each change, commits it, and then lets the
-// parts apply it. It is not safe for concurrent use.
+// An Allocator holds the state in memory. Its caller must store the Changes of each call before
+// passing on the answer, and discard the allocator if that fails. It is not safe for concurrent use.
 type Allocator struct {
-	cfg  Config
-	meta state.Meta
+	cfg      Config
+	meta     state.Meta
+	unstored []state.Change
 
 	local   *ledger  // what is held
 	cluster *cluster // and what is, as a Swarm's leader
@@ -45,7 +43,7 @@ type Allocator struct {
 }
 
 // New returns an allocator that goes on from the given records.
-func New(cfg Config, records state.Records) (*Allocator, error) {
+func New(cfg Config, records state.Records) *Allocator {
 	a := &Allocator{cfg: cfg, local: newLedger(len(records.Leases)), hints: hints{}, keys: keys{}, history: history{}, departed: departures{}, repairs: journals{}, started: cfg.Now()}
 	a.cluster = newCluster(records.Overlays, cfg.Boot, a.started)
 	a.apply(state.Change{Put: records})
@@ -54,7 +52,8 @@ func New(cfg Config, records state.Records) (*Allocator, error) {
 		meta.ULA = randomULA()
 		change.Put.Meta = &meta
 	}
-	return a, a.commit(change)
+	a.commit(change)
+	return a
 }
 
 // EngineStarted notes that the engine has greeted the plugin, as it does after its start,
@@ -71,15 +70,18 @@ func randomULA() netip.Prefix {
 	return netip.PrefixFrom(netip.AddrFrom16(b), 48)
 }
 
-func (a *Allocator) commit(change state.Change) error {
-	if change.Empty() {
-		return nil
+// Changes returns what has changed since it was last called, in order.
+func (a *Allocator) Changes() []state.Change {
+	changes := a.unstored
+	a.unstored = nil
+	return changes
+}
+
+func (a *Allocator) commit(change state.Change) {
+	if !change.Empty() {
+		a.apply(change)
+		a.unstored = append(a.unstored, change)
 	}
-	if err := a.cfg.Commit(change); err != nil {
-		return err
-	}
-	a.apply(change)
-	return nil
 }
 
 func (a *Allocator) apply(change state.Change) {

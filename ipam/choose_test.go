@@ -7,9 +7,9 @@ import (
 	"testing"
 	"time"
 
-	"safe-ipam/internal/host"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
+	"safe-ipam/routes/host"
 )
 
 func (f *fixture) rememberFlows(prefixes ...string) {
@@ -169,12 +169,12 @@ func TestIgnoringARouteOverridesItsMemory(t *testing.T) {
 }
 
 // A snapshot keeps only the routes near its pools, so it is good for no others.
-func TestARequestKeepsTheSettingsOfItsFocus(t *testing.T) {
+func TestARequestKeepsTheSettingsOfItsQuery(t *testing.T) {
 	f := newFixture(t, nil)
 	read := func(pools string) *host.Snapshot {
-		reading := host.NewReading(f.Focus(settings.Parse(settings.Raw{settings.Pools: pools})))
-		reading.Route(&host.Route{Dst: netip.MustParsePrefix("10.2.0.0/24"), Table: host.TableMain})
-		return host.NewTracker().Classify(reading, host.Known{})
+		snap := &host.Snapshot{Settings: f.Query(settings.Parse(settings.Raw{settings.Pools: pools})).Settings}
+		snap.Obstacles = []host.Obstacle{{Prefix: netip.MustParsePrefix("10.2.0.0/24"), Kind: host.KindRoute}}
+		return snap
 	}
 	before, after := read("10.1.0.0/16"), read("10.2.0.0/16")
 	f.snap = before

@@ -8,9 +8,10 @@ import (
 	"strings"
 	"time"
 
-	"safe-ipam/internal/host"
+	"safe-ipam/internal/api"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/state"
+	"safe-ipam/ipam/state"
+	"safe-ipam/routes/host"
 )
 
 // tb is what testing.T and rapid.T share.
@@ -42,7 +43,7 @@ func newFixture(t tb, raw settings.Raw) *fixture {
 		t: t, now: time.Date(2026, 12, 1, 0, 0, 0, 0, time.UTC),
 		stored: map[state.GrantID]state.Grant{}, leased: map[netip.Addr]state.Lease{}, past: history{},
 	}
-	f.Allocator = &Allocator{cfg: Config{Boot: 1, Now: func() time.Time { return f.now }, Commit: f.write}}
+	f.Allocator = &Allocator{cfg: Config{Boot: 1, Now: func() time.Time { return f.now }}}
 	f.restart()
 	f.configure(raw)
 	return f
@@ -50,7 +51,7 @@ func newFixture(t tb, raw settings.Raw) *fixture {
 
 // configure starts a new, empty snapshot for the given settings.
 func (f *fixture) configure(raw settings.Raw) {
-	f.snap = &host.Snapshot{Settings: f.Focus(settings.Parse(raw)).Settings}
+	f.snap = &host.Snapshot{Settings: f.Query(settings.Parse(raw)).Settings}
 }
 
 func (f *fixture) write(change state.Change) error {
@@ -86,14 +87,81 @@ func (f *fixture) write(change state.Change) error {
 	return nil
 }
 
+// store does after each call what the driver does: it writes the changes, or else
+// goes on with a new allocator.
+func (f *fixture) store(refusal error) error {
+	for _, change := range f.Changes() {
+		if err := f.write(change); err != nil {
+			f.restart()
+			return err
+		}
+	}
+	return refusal
+}
+
+func (f *fixture) RequestPool(req Request, snap *host.Snapshot) (Grant, error) {
+	grant, err := f.Allocator.RequestPool(req, snap)
+	return grant, f.store(err)
+}
+
+func (f *fixture) RequestAddress(req AddressRequest) (netip.Addr, string, error) {
+	addr, reason, err := f.Allocator.RequestAddress(req)
+	return addr, reason, f.store(err)
+}
+
+func (f *fixture) ReleasePool(id state.PoolID, onHost []netip.Prefix) (bool, error) {
+	return f.Allocator.ReleasePool(id, onHost), f.store(nil)
+}
+
+func (f *fixture) ReleaseAddress(id state.PoolID, addr netip.Addr) (bool, error) {
+	return f.Allocator.ReleaseAddress(id, addr), f.store(nil)
+}
+
+func (f *fixture) ChooseOverlay(req Request, snap *host.Snapshot) (Grant, error) {
+	grant, err := f.Allocator.ChooseOverlay(req, snap)
+	return grant, f.store(err)
+}
+
+func (f *fixture) PinOverlay(req Request) (state.PoolID, error) {
+	id, err := f.Allocator.PinOverlay(req)
+	return id, f.store(err)
+}
+
+func (f *fixture) RequestOverlayAddress(req AddressRequest) (netip.Addr, error) {
+	addr, err := f.Allocator.RequestOverlayAddress(req)
+	return addr, f.store(err)
+}
+
+func (f *fixture) ReleaseOverlay(id state.PoolID) (bool, error) {
+	return f.Allocator.ReleaseOverlay(id), f.store(nil)
+}
+
+func (f *fixture) ReleaseOverlayAddress(id state.PoolID, addr netip.Addr) (bool, error) {
+	return f.Allocator.ReleaseOverlayAddress(id, addr), f.store(nil)
+}
+
+func (f *fixture) Observe(snap *host.Snapshot) error {
+	f.Allocator.Observe(snap)
+	return f.store(nil)
+}
+
+func (f *fixture) ObserveFlows(outsiders []netip.Prefix, snap *host.Snapshot) error {
+	f.Allocator.ObserveFlows(outsiders, snap)
+	return f.store(nil)
+}
+
+func (f *fixture) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.Step, error) {
+	steps, err := f.Allocator.Repair(req, snap)
+	return steps, f.store(err)
+}
+
 // restart keeps grants, leases and history, as far as they were written.
 func (f *fixture) restart() {
-	var err error
-	f.Allocator, err = New(f.cfg, state.Records{
+	f.Allocator = New(f.cfg, state.Records{
 		Meta: f.meta, Grants: slices.Collect(maps.Values(f.stored)), Leases: slices.Collect(maps.Values(f.leased)), History: slices.Collect(maps.Values(f.past)),
 		Overlays: f.log,
 	})
-	f.must(err)
+	f.must(f.store(nil))
 }
 
 func (f *fixture) must(err error) {
@@ -133,8 +201,8 @@ func (f *fixture) expect(want, subnet string, options ...string) Grant {
 }
 
 // bridgeOf returns the addresses of a host on which the network has its bridge.
-func bridgeOf(id state.PoolID) []host.LinkAddress {
-	return []host.LinkAddress{{Subnet: id.Subnet}}
+func bridgeOf(id state.PoolID) []netip.Prefix {
+	return []netip.Prefix{id.Subnet}
 }
 
 func (f *fixture) release(id state.PoolID) {

@@ -6,9 +6,9 @@ import (
 	"testing"
 	"time"
 
-	"safe-ipam/internal/host"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/state"
+	"safe-ipam/ipam/state"
+	"safe-ipam/routes/host"
 )
 
 // sample lets the allocator observe the host as it is after all that went before.
@@ -120,11 +120,11 @@ func TestAWeakWishOutlastsAStrongOneThatCannotBeMet(t *testing.T) {
 func TestHistoryIsBounded(t *testing.T) {
 	f := newFixture(t, nil)
 	nth := func(i int) string { return fmt.Sprintf("10.%d.%d.0/24", 72+i>>8, i&255) }
-	for i := range maxPrecedents + 1 {
+	for i := range maxHistory + 1 {
 		f.now = f.now.Add(time.Second)
 		f.release(f.expect(nth(i), nth(i)).ID)
 	}
-	if len(f.past) != maxPrecedents || f.history.has(state.WasPinned, netip.MustParsePrefix(nth(0)), f.now) {
+	if len(f.past) != maxHistory || f.history.has(state.WasPinned, netip.MustParsePrefix(nth(0)), f.now) {
 		t.Errorf("%d are stored, or the oldest is", len(f.past))
 	}
 }

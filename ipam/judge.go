@@ -8,10 +8,10 @@ import (
 	"strings"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/host"
-	"safe-ipam/internal/ranges"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/state"
+	"safe-ipam/ipam/ranges"
+	"safe-ipam/ipam/state"
+	"safe-ipam/routes/host"
 )
 
 // A Network is what Judge needs to know of a network, whether it exists or is
@@ -45,8 +45,8 @@ type View struct {
 	Captures  []host.Capture
 	Grants    []state.Grant
 	Hints     []state.Hint
-	// Residents are name servers that are known to be containers, running or not.
-	Residents []netip.Addr
+	// Servers are name servers that are known to be containers, running or not.
+	Servers []netip.Addr
 	// GrantsLost says that Grants may be incomplete.
 	GrantsLost bool
 }
@@ -79,9 +79,6 @@ type Conflict struct {
 	Overlay bool
 }
 
-// A Collision is a conflict of a network that exists.
-type Collision = Conflict
-
 // Judge returns the conflicts of a network, for each subnet the gravest first.
 // It is the only judgement of overlap: the driver, check, doctor and the
 // collision log differ in what they know and in their words, and in nothing else.
@@ -110,8 +107,12 @@ func (n Network) judge(subnet netip.Prefix, v View) (conflicts []Conflict) {
 			return n.owns(o, v) || o.Copy || o.HasRoomFor(subnet) || o.Kind == host.KindAddress && !slice
 		})
 	}
+	gatewayLift := LiftLAN
+	if n.IsOverlay() {
+		gatewayLift = LiftOverlap
+	}
 	for ; len(inWay) > 0 && inWay[0].Kind == host.KindGateway; inWay = inWay[1:] {
-		found(api.GatewaySwallowed, inWay[0], map[bool]Lift{false: LiftLAN, true: LiftOverlap}[n.IsOverlay()])
+		found(api.GatewaySwallowed, inWay[0], gatewayLift)
 	}
 	// A lost bridge network still shows as an interface. A lost LAN network does
 	// not, and a new one on its subnet would give its addresses out again.
@@ -188,13 +189,13 @@ func (n Network) bridges(v View) []string {
 // its own containers, even if the host uses one as its router or its name server.
 func (n Network) owns(o host.Obstacle, v View) bool {
 	switch {
-	case o.Prefix.Addr().Is6() && o.Prefix.Addr().IsLinkLocalUnicast():
+	case host.LinkLocal6(o.Prefix.Addr()):
 		return true // Every link has that space to itself.
 	case o.Link != "":
 		return slices.Contains(n.Bridges, o.Link)
 	case o.Kind != host.KindResolver, n.IsOverlay(): // The host cannot reach an overlay's containers.
 		return false
-	case slices.Contains(v.Residents, o.Prefix.Addr()):
+	case slices.Contains(v.Servers, o.Prefix.Addr()):
 		return true
 	case n.Fixed == nil:
 		return slices.ContainsFunc(n.Current, o.Prefix.Overlaps)
@@ -204,7 +205,7 @@ func (n Network) owns(o host.Obstacle, v View) bool {
 
 // OnLAN reports whether the network joins an existing LAN, and so adds no route.
 func (n Network) OnLAN() bool {
-	driver := cmp.Or(n.Driver, strings.TrimSpace(n.Options[driverOption]))
+	driver := cmp.Or(n.Driver, strings.TrimSpace(n.Options[DriverOption]))
 	return driver == "macvlan" || driver == "ipvlan"
 }
 
@@ -217,7 +218,7 @@ func (n Network) IsOverlay() bool {
 }
 
 func (n Network) mayOverlap(subnet netip.Prefix, s settings.Settings) bool {
-	allowed, _ := strconv.ParseBool(strings.TrimSpace(n.Options[overlapOption]))
+	allowed, _ := strconv.ParseBool(strings.TrimSpace(n.Options[OverlapOption]))
 	return allowed || ranges.Of(s.AllowOverlap...).Covers(subnet)
 }
 
@@ -233,5 +234,5 @@ func unusable() []host.Obstacle {
 
 // localSpace returns private space and the pools. Nothing else is remembered.
 func localSpace(s settings.Settings) []netip.Prefix {
-	return append(host.Private(), s.Bases()...)
+	return append(host.Private(), settings.Bases(s.Pools)...)
 }

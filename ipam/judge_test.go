@@ -6,10 +6,10 @@ import (
 	"strings"
 	"testing"
 
-	"safe-ipam/internal/host"
-	"safe-ipam/internal/ranges"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/state"
+	"safe-ipam/ipam/ranges"
+	"safe-ipam/ipam/state"
+	"safe-ipam/routes/host"
 )
 
 func prefixes(list string) []netip.Prefix {

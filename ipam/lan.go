@@ -4,9 +4,9 @@ import (
 	"net/netip"
 	"slices"
 
-	"safe-ipam/internal/host"
-	"safe-ipam/internal/ranges"
-	"safe-ipam/internal/state"
+	"safe-ipam/ipam/ranges"
+	"safe-ipam/ipam/state"
+	"safe-ipam/routes/host"
 )
 
 // A macvlan or ipvlan network shares its subnet with the host and its routers.
@@ -24,7 +24,7 @@ func (a *Allocator) viewLAN(subnet netip.Prefix, snap *host.Snapshot) (v lanView
 			continue
 		}
 		v.hops = append(v.hops, o.Prefix.Addr())
-		if a.occupantOf(o.Prefix.Addr()) == stranger && (!v.router.IsValid() || o.Kind == host.KindGateway && o.Table == host.TableMain) {
+		if a.occupantOf(o.Prefix.Addr()) == otherMachine && (!v.router.IsValid() || o.Kind == host.KindGateway && o.Table == host.TableMain) {
 			v.router = o.Prefix.Addr()
 		}
 	}
@@ -45,7 +45,7 @@ func (a *Allocator) withNeighbours(record state.Grant, snap *host.Snapshot) (_ s
 		return record, v, false
 	}
 	v = a.viewLAN(record.ID.Subnet, snap)
-	if v.router != record.Router && (v.router.IsValid() || a.occupantOf(record.Router) != stranger) {
+	if v.router != record.Router && (v.router.IsValid() || a.occupantOf(record.Router) != otherMachine) {
 		record.Router, changed = v.router, true
 	}
 	comesBack := func(addr netip.Addr) bool {
@@ -82,14 +82,14 @@ func (l *ledger) lanGateway(e *entry) netip.Addr {
 	return netip.Addr{}
 }
 
-// neighbourly says why a container cannot have addr, if that is the host's or
+// takenOnLAN says why a container cannot have addr, if that is the host's or
 // another machine's on the grant's LAN.
-func (a *Allocator) neighbourly(e *entry, addr netip.Addr) string {
+func (a *Allocator) takenOnLAN(e *entry, addr netip.Addr) string {
 	unseen := len(e.lan.own)+len(e.lan.hops) == 0
 	switch {
 	case slices.Contains(e.lan.own, addr):
 		return "belongs to this host, and is never given to a container; choose another"
-	case slices.Contains(e.Reserved, addr) && (unseen || addr == e.Router || slices.Contains(e.lan.hops, addr)) && a.occupantOf(addr) == stranger:
+	case slices.Contains(e.Reserved, addr) && (unseen || addr == e.Router || slices.Contains(e.lan.hops, addr)) && a.occupantOf(addr) == otherMachine:
 		return "belongs to this host or to a router on its LAN; choose another, or if this container is to be that router, start it before you add the route"
 	}
 	return ""

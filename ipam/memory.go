@@ -7,10 +7,10 @@ import (
 	"slices"
 	"time"
 
-	"safe-ipam/internal/host"
-	"safe-ipam/internal/ranges"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/state"
+	"safe-ipam/ipam/ranges"
+	"safe-ipam/ipam/state"
+	"safe-ipam/routes/host"
 )
 
 const (
@@ -34,20 +34,20 @@ func outdated(hint state.Hint, now time.Time, s settings.Settings) bool {
 	return now.Sub(hint.Seen) > hintLife || hint.Kind.Ignorable() && slices.Contains(s.IgnoreRoutes, hint.Prefix)
 }
 
-// SampleFocus says what a snapshot must hold for Observe, Networks and Status.
-func (a *Allocator) SampleFocus(s settings.Settings) host.Focus {
-	focus := a.Focus(s)
-	focus.Subnets, focus.Areas = append(a.ContainerSubnets(), a.overlaySubnets()...), localSpace(focus.Settings)
+// SampleQuery says what a snapshot must hold for Observe, Networks and Status.
+func (a *Allocator) SampleQuery(s settings.Settings) host.Query {
+	query := a.Query(s)
+	query.Subnets, query.Areas = slices.Concat(query.Granted, a.overlaySubnets()), localSpace(query.Settings)
 	for id, e := range a.local.grants {
 		if e.LAN {
-			focus.Areas = append(focus.Areas, id.Subnet) // for all of its next hops
+			query.Areas = append(query.Areas, id.Subnet) // for all of its next hops
 		}
 	}
-	return focus
+	return query
 }
 
 // Observe remembers what a sample of the host shows, and writes only if that is news.
-func (a *Allocator) Observe(snap *host.Snapshot) error {
+func (a *Allocator) Observe(snap *host.Snapshot) {
 	var onLink []netip.Prefix
 	// A bridge with a name of its own shows itself to be Docker's only when its
 	// first container starts, and may be remembered by then.
@@ -59,12 +59,12 @@ func (a *Allocator) Observe(snap *host.Snapshot) error {
 	links := ranges.Of(onLink...)
 
 	var seen []state.Hint
-	residents, copies := a.residents(snap), map[netip.Prefix]bool{}
+	servers, copies := a.servers(snap), map[netip.Prefix]bool{}
 	for _, o := range snap.Obstacles {
 		if o.Copy {
 			copies[o.Prefix] = true
 		}
-		if !a.local.isHint(o, residents) || o.Kind != host.KindInterface && links.Covers(o.Prefix) {
+		if !a.local.isHint(o, servers) || o.Kind != host.KindInterface && links.Covers(o.Prefix) {
 			continue
 		}
 		if o.Kind == host.KindPeer {
@@ -73,9 +73,9 @@ func (a *Allocator) Observe(snap *host.Snapshot) error {
 		seen = append(seen, state.Hint{Prefix: o.Prefix, Kind: o.Kind, Link: o.Link})
 	}
 	change := a.hints.remember(seen, a.cfg.Now(), snap.Settings, func(h state.Hint) bool {
-		return bridges[h.Link] || copies[h.Prefix] || h.Prefix.IsSingleIP() && slices.Contains(residents, h.Prefix.Addr())
+		return bridges[h.Link] || copies[h.Prefix] || h.Prefix.IsSingleIP() && slices.Contains(servers, h.Prefix.Addr())
 	})
-	a.noteResidents(&change, residents)
+	a.noteServers(&change, servers)
 
 	for _, e := range a.local.grants {
 		record, lan, changed := a.withNeighbours(e.Grant, snap)
@@ -83,26 +83,23 @@ func (a *Allocator) Observe(snap *host.Snapshot) error {
 			change.Put.Grants = append(change.Put.Grants, record)
 		}
 	}
-	if err := a.commit(change); err != nil {
-		return err
-	}
+	a.commit(change)
 	a.departed.sampled(snap.Taken)
-	return nil
 }
 
 // ObserveFlows is Observe for the outside ends of the flows of the host in snap.
-func (a *Allocator) ObserveFlows(outsiders []netip.Prefix, snap *host.Snapshot) error {
+func (a *Allocator) ObserveFlows(outsiders []netip.Prefix, snap *host.Snapshot) {
 	var seen []state.Hint
 	for _, p := range outsiders {
 		seen = append(seen, state.Hint{Prefix: p, Kind: host.KindFlow})
 	}
-	return a.commit(a.hints.remember(seen, a.cfg.Now(), snap.Settings, func(state.Hint) bool { return false }))
+	a.commit(a.hints.remember(seen, a.cfg.Now(), snap.Settings, func(state.Hint) bool { return false }))
 }
 
 // isHint reports whether o says anything about the world outside this host. The
-// tracker cannot know of a subnet that was granted during the reading.
-func (l *ledger) isHint(o host.Obstacle, residents []netip.Addr) bool {
-	if o.Container || o.Copy || o.Prefix.IsSingleIP() && slices.Contains(residents, o.Prefix.Addr()) {
+// tracker cannot know of a subnet that was granted while the snapshot was taken.
+func (l *ledger) isHint(o host.Obstacle, servers []netip.Addr) bool {
+	if o.Container || o.Copy || o.Prefix.IsSingleIP() && slices.Contains(servers, o.Prefix.Addr()) {
 		return false
 	}
 	return !slices.ContainsFunc(l.overlapping(o.Prefix), func(e *entry) bool {
@@ -168,4 +165,22 @@ func (hs hints) byWorth(now time.Time, s settings.Settings) func(h, k state.Hint
 			h.Prefix.Compare(k.Prefix),
 		)
 	}
+}
+
+// Networks describes the grants for Judge: overlays, those on a LAN, and those on the given
+// subnets. Of their addresses it lists the ones that snap has as obstacles.
+func (a *Allocator) Networks(subnets []netip.Prefix, snap *host.Snapshot) (networks []Network) {
+	fixed := a.servers(snap)
+	wanted := ranges.Of(subnets...)
+	for _, e := range a.local.sorted() {
+		if subnet := []netip.Prefix{e.ID.Subnet}; e.LAN {
+			networks = append(networks, Network{Subnets: subnet, Driver: "macvlan"})
+		} else if e.Bridged() && wanted.Covers(e.ID.Subnet) {
+			networks = append(networks, Network{Subnets: subnet, Current: subnet, Fixed: fixed, Tolerated: e.Tolerated})
+		}
+	}
+	for _, subnet := range a.overlaySubnets() {
+		networks = append(networks, Network{Subnets: []netip.Prefix{subnet}, Driver: OverlayDriver})
+	}
+	return networks
 }

@@ -13,9 +13,9 @@ import (
 	"pgregory.net/rapid"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/host"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/state"
+	"safe-ipam/ipam/state"
+	"safe-ipam/routes/host"
 )
 
 // The model's world is 128 addresses, numbered, that straddle two /16s. Each half
@@ -129,7 +129,7 @@ func (m *model) automatic(t *rapid.T) {
 		b := drawBlock(t, block{0, 64})
 		sizes, subnet = []int{b.size, b.size}, fmt.Sprint("0.0.0.0/", b.prefix().Bits())
 	}
-	var ranked [4][]block // by the wishes that they miss
+	var ranked [4][]block // by the preferences that they miss
 	for pool, size := range sizes {
 		for from := pool * 64; from < pool*64+64; from += size {
 			b, rank := block{from, size}, 0

@@ -7,16 +7,18 @@ import (
 	"slices"
 	"time"
 
-	"safe-ipam/internal/ranges"
-	"safe-ipam/internal/state"
+	"safe-ipam/internal/api"
+	"safe-ipam/ipam/ranges"
+	"safe-ipam/ipam/state"
+	"safe-ipam/routes/host"
 )
 
 // A cluster is the ledger of the global address space. Only a Swarm's leader is asked in it.
 //
 // A new leader greets the driver and then asks for everything again, by value. An old one is
 // told nothing. And the engine also greets a driver that has merely restarted, with no replay.
-// So each request for a subnet opens a book of its own, which no other can block or disturb, and
-// a greeting only puts the books in doubt. Any call that names one shows that it is still held.
+// So each request for a subnet opens a record of its own, which no other can block or disturb, and
+// a greeting only puts the overlays in doubt. Any call that names one shows that it is still held.
 type cluster struct {
 	overlays map[state.PoolID]*overlay
 	// replaying says that every call since the greeting could be part of a replay of subnets,
@@ -26,7 +28,7 @@ type cluster struct {
 	room int
 }
 
-// An overlay is the book of one subnet of one network, as one leader asked for it.
+// An overlay records one subnet of one network, as one leader asked for it.
 type overlay struct {
 	id      state.PoolID
 	gateway netip.Addr
@@ -39,7 +41,7 @@ type overlay struct {
 	// These are lost at a restart.
 	confirmed   bool      // since the last greeting
 	since, used time.Time // its first and its latest call
-	serial      int       // It is higher for a later book.
+	serial      int       // It is higher for a later record.
 }
 
 type overlayLease struct {
@@ -109,7 +111,7 @@ func (c *cluster) nextSerial() (serial int) {
 	return serial
 }
 
-// sorted returns the books, oldest first.
+// sorted returns the overlays, oldest first.
 func (c *cluster) sorted() []*overlay {
 	return slices.SortedFunc(maps.Values(c.overlays), func(o, p *overlay) int { return cmp.Compare(o.serial, p.serial) })
 }
@@ -146,7 +148,7 @@ func (o *overlay) revival() []state.Event {
 	return []state.Event{o.event(state.OpHold, netip.Addr{})}
 }
 
-// retirement lets go of a book in two steps. No sign that Swarm is done with one is
+// retirement lets go of a record in two steps. No sign that Swarm is done with one is
 // certain, and its overlay would get no more addresses if it were dropped in error.
 func (o *overlay) retirement() state.Event {
 	if o.retired {
@@ -155,7 +157,7 @@ func (o *overlay) retirement() state.Event {
 	return o.event(state.OpRetire, netip.Addr{})
 }
 
-// subnets returns those of the books that are retired, or of those that are not.
+// subnets returns those of the overlays that are retired, or of those that are not.
 func (c *cluster) subnets(retired bool) (subnets []netip.Prefix) {
 	for id, o := range c.overlays {
 		if o.retired == retired {
@@ -165,7 +167,7 @@ func (c *cluster) subnets(retired bool) (subnets []netip.Prefix) {
 	return subnets
 }
 
-// rival returns a book that is sure to be held, and is in the way of id.
+// rival returns a record that is sure to be held, and is in the way of id.
 func (c *cluster) rival(id state.PoolID) *overlay {
 	for _, o := range c.overlays {
 		if o.confirmed && o.id != id && o.id.Subnet.Overlaps(id.Subnet) {
@@ -176,21 +178,168 @@ func (c *cluster) rival(id state.PoolID) *overlay {
 }
 
 // record commits events of the global address space.
-func (a *Allocator) record(events ...state.Event) error {
+func (a *Allocator) record(events ...state.Event) {
 	const slack = 4096
 	c, log := a.cluster, state.Log{Events: events}
 	if len(events) == 0 {
-		return nil
+		return
 	}
 	room := c.room - len(events)
 	if room < 0 {
 		log = state.Log{Whole: true, Boot: a.cfg.Boot, Events: append(c.events(), events...)}
 		room = len(log.Events) + slack
 	}
-	if err := a.cfg.Commit(state.Change{Overlays: log}); err != nil {
-		return err
-	}
 	c.room = room
 	c.apply(events, a.cfg.Now())
-	return nil
+	a.unstored = append(a.unstored, state.Change{Overlays: log})
+}
+
+// What follows answers a Swarm's leader. Nobody sees its refusals, and a replay looks like a new
+// pin, so the host has a say only in the blocks that the driver chooses.
+
+// ChooseOverlay gives out a block of the global address space. Snap is as for RequestPool.
+func (a *Allocator) ChooseOverlay(req Request, snap *host.Snapshot) (Grant, error) {
+	req.others = slices.Concat(a.cluster.subnets(false), snap.Overlays)
+	grant, err := a.decider(snap).decide(req)
+	if a.cluster.replaying = false; err == nil {
+		grant.ID = a.holdOverlay(grant.ID.GrantID)
+	}
+	return grant, err
+}
+
+// PinOverlay gives out the subnet that a request names, unless it is plainly another overlay's.
+func (a *Allocator) PinOverlay(req Request) (state.PoolID, error) {
+	if rival := a.cluster.rival(state.PoolID{GrantID: req.pin}); rival != nil && !a.cluster.replaying {
+		return state.PoolID{}, overlayTaken(req.pin.Subnet, rival.id.Subnet)
+	}
+	return a.holdOverlay(req.pin), nil
+}
+
+func overlayTaken(subnet, rival netip.Prefix) error {
+	return api.Refuse(api.SubnetTaken, "subnet %s overlaps %s, a subnet given out to an overlay; create the network again with no subnet, or if that overlay is gone, %s",
+		subnet, rival, repairCommand)
+}
+
+func (a *Allocator) holdOverlay(grant state.GrantID) state.PoolID {
+	id := state.PoolID{GrantID: grant}
+	for id.Tag == 0 || a.cluster.overlays[id] != nil {
+		id.Tag = newTag(state.Grant{})
+	}
+	a.record(state.Event{Op: state.OpHold, ID: id})
+	a.overlay(id)
+	return id
+}
+
+// overlay returns the record that a call names, which shows it to be held.
+func (a *Allocator) overlay(id state.PoolID) *overlay {
+	o := a.cluster.overlays[id]
+	if o != nil {
+		o.confirmed, o.used = true, a.cfg.Now()
+	}
+	return o
+}
+
+// replayAdvice is the cure for a lost record. The Engine API does not show all that was in it.
+const replayAdvice = "restart Docker on this manager, so that Swarm tells the next leader's driver what it holds"
+
+// RequestOverlayAddress gives out an address of the global address space.
+func (a *Allocator) RequestOverlayAddress(req AddressRequest) (addr netip.Addr, err error) {
+	c, o, subnet := a.cluster, a.overlay(req.Pool), req.Pool.Subnet
+	c.replaying = c.replaying && req.Gateway && req.Addr.IsValid()
+	if o == nil {
+		return addr, api.Refuse(api.StateLost, "safe-ipam has no record of overlay subnet %s, as happens after the plugin is reinstalled, and cannot tell which addresses are free; %s", subnet, replayAdvice)
+	}
+	if req.Gateway && !req.Addr.IsValid() { // A replay names its gateway, so this network is new.
+		if rival := c.rival(o.id); rival != nil {
+			return addr, overlayTaken(subnet, rival.id.Subnet)
+		}
+	}
+	if addr, err = o.address(req); err != nil {
+		return addr, err
+	}
+
+	given := o.event(state.OpGive, addr)
+	if req.Gateway && !o.gateway.IsValid() {
+		given.Op = state.OpGateway
+	} else if !req.Addr.IsValid() {
+		given.Chosen = a.cfg.Now()
+	}
+	events := append(o.revival(), given)
+	if c.replaying && !c.replayed {
+		for _, former := range c.overlays {
+			if !former.confirmed {
+				events = append(events, former.retirement())
+			}
+		}
+	}
+	a.record(events...)
+	if c.replayed = c.replayed || c.replaying; !req.Addr.IsValid() {
+		o.cursor = addr.Next()
+	}
+	return addr, nil
+}
+
+func (o *overlay) address(req AddressRequest) (netip.Addr, error) {
+	addr, subnet := req.Addr, o.id.Subnet
+	switch {
+	case !addr.IsValid():
+		if free, _, ok := firstFreeAddress(o.id.GrantID, o.cursor, req.Serial, &o.taken); ok {
+			return free, nil
+		}
+		return addr, noAddress(o.id.Range, "run fewer tasks on this overlay, or create it again with the IPAM option size=22 or less")
+	case !subnet.Contains(addr):
+		return addr, api.Refuse(api.BadRequest, "address %s is outside subnet %s; choose one inside it", addr, subnet)
+	case !usable(subnet).Contains(addr):
+		return addr, api.Refuse(api.BadRequest, "address %s is the network or broadcast address of %s; choose another", addr, subnet)
+	case o.taken.Contains(addr):
+		return addr, api.Refuse(api.AddressTaken, "address %s is already in use in overlay subnet %s; choose another", addr, subnet)
+	}
+	return addr, nil
+}
+
+// ReleaseOverlayAddress takes an address back, and reports whether the overlay held it. A
+// gateway goes with its subnet.
+func (a *Allocator) ReleaseOverlayAddress(id state.PoolID, addr netip.Addr) (known bool) {
+	o := a.overlay(id)
+	if o == nil {
+		return false
+	}
+	if _, held := o.leases[addr]; !held {
+		return addr == o.gateway
+	}
+	a.record(append(o.revival(), o.event(state.OpFree, addr))...)
+	return true
+}
+
+// ReleaseOverlay takes a subnet back, and reports whether it was held.
+func (a *Allocator) ReleaseOverlay(id state.PoolID) (known bool) {
+	o := a.overlay(id)
+	if a.repairs.touchGrant(id.GrantID, a.cfg.Now()); o == nil {
+		return false
+	}
+	a.record(o.event(state.OpDrop, netip.Addr{}))
+	return true
+}
+
+// Leads reports whether a request names a subnet that this driver has given out as a leader.
+func (a *Allocator) Leads(req Request) bool {
+	return slices.Contains(a.cluster.subnets(false), req.pin.Subnet)
+}
+
+// overlaySubnets returns those that this driver knows of, as a leader or as a node.
+func (a *Allocator) overlaySubnets() []netip.Prefix {
+	subnets := a.cluster.subnets(false)
+	for id, e := range a.local.grants {
+		if e.Overlay {
+			subnets = append(subnets, id.Subnet)
+		}
+	}
+	slices.SortFunc(subnets, netip.Prefix.Compare)
+	return slices.Compact(subnets)
+}
+
+// IsLocal reports whether id is that of a network which has shown itself to be no overlay.
+func (a *Allocator) IsLocal(id state.PoolID) bool {
+	e := a.local.grants[id.GrantID]
+	return e != nil && !e.Overlay && e.serves(id.Tag)
 }

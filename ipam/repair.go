@@ -2,19 +2,17 @@ package ipam
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
-	"strings"
 	"time"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/host"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/state"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam/state"
+	"safe-ipam/routes/host"
 )
 
 // A repair works out the change that brings the state in line with the engine.
@@ -37,24 +35,24 @@ type repair struct {
 	steps  []api.Step
 }
 
-// RepairFocus says what a snapshot must hold for Repair: the next hops on each LAN,
+// RepairQuery says what a snapshot must hold for Repair: the next hops on each LAN,
 // and all that a network may have been allowed to overlap.
-func RepairFocus(req api.RepairRequest, s settings.Settings) host.Focus {
-	focus := host.Focus{Settings: s}
+func (a *Allocator) RepairQuery(s settings.Settings, req api.RepairRequest) host.Query {
+	query := host.Query{Settings: s, Granted: a.Query(s).Granted}
 	for _, claimed := range req.Subnets {
 		subnet := claimed.Subnet.Masked()
 		if subnet.IsValid() && (claimed.LAN || Network{Options: claimed.Options}.mayOverlap(subnet, s)) {
-			focus.Areas = append(focus.Areas, subnet)
+			query.Areas = append(query.Areas, subnet)
 		}
 	}
-	return focus
+	return query
 }
 
 // Repair frees what has leaked and restores what was lost, in one change. Snap
-// must be fresh, and taken with RepairFocus.
+// must be fresh, and taken with RepairQuery.
 func (a *Allocator) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.Step, error) {
 	if !a.Issued(req.Token) {
-		return nil, errors.New(api.RepairOvertaken + ", so nothing was changed; " + repairCommand + " again")
+		return nil, api.Refuse(api.RepairOvertaken, "the plugin was restarted or repaired since this repair began, so nothing was changed; %s again", repairCommand)
 	}
 	r := &repair{
 		alloc: a, held: a.local, now: a.cfg.Now(), journal: a.repairs[req.Token], snap: snap, own: snap.Own(),
@@ -75,20 +73,18 @@ func (a *Allocator) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.St
 		}
 	}
 	for _, id := range slices.SortedFunc(maps.Keys(r.claims), state.GrantID.Compare) {
-		if r.mendGrant(id) {
+		if r.repairGrant(id) {
 			r.restoreLeases(id)
 		}
 	}
 	var held []*overlay
 	if req.Swarm != nil {
-		held = r.mendCluster(*req.Swarm)
+		held = r.repairCluster(*req.Swarm)
 	}
 	if req.DryRun {
 		return r.steps, nil
 	}
-	if err := a.record(r.events...); err != nil {
-		return nil, err
-	}
+	a.record(r.events...)
 	for _, o := range held {
 		o.confirmed = true
 	}
@@ -98,9 +94,7 @@ func (a *Allocator) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.St
 		meta.SetAside, meta.Reconciled = "", true
 		r.change.Put.Meta = &meta
 	}
-	if err := a.commit(r.change); err != nil {
-		return nil, err
-	}
+	a.commit(r.change)
 	delete(a.repairs, req.Token)
 	if mended {
 		clear(a.repairs) // Their journals know nothing of this change.
@@ -109,17 +103,15 @@ func (a *Allocator) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.St
 }
 
 func (r *repair) step(action api.Action, subnet netip.Prefix, addr netip.Addr, reason string) {
-	r.steps = append(r.steps, api.Step{Action: action, Subnet: subnet, Address: addr, Reason: reason, Young: strings.HasSuffix(reason, later)})
+	r.steps = append(r.steps, api.Step{Action: action, Subnet: subnet, Address: addr, Reason: reason})
 }
 
-// The reasons that time alone removes.
-const (
-	later = "; repair again later"
+// keepYoung keeps something for a reason that time alone removes.
+func (r *repair) keepYoung(subnet netip.Prefix, addr netip.Addr, reason string) {
+	r.steps = append(r.steps, api.Step{Action: api.Keep, Subnet: subnet, Address: addr, Reason: reason + "; repair again later", Young: true})
+}
 
-	youngGrant        = "it was in use under 10 s ago" + later
-	youngLease        = "it was given out under 10 s ago" + later
-	youngOverlayLease = "it was first found without a task or service under 20 s ago" + later
-)
+const youngGrant = "it was in use under 10 s ago"
 
 func (r *repair) recent(since time.Time) bool {
 	return r.journal.began.Sub(since) < api.Grace
@@ -146,24 +138,23 @@ func (r *repair) beingMade(e *entry) bool {
 }
 
 func (r *repair) freeGrant(e *entry) {
-	leases, doubt := r.held.leasesOf(e), r.doubt(e)
+	subnet, leases := e.ID.Subnet, r.held.leasesOf(e)
 	busy := func(l state.Lease) bool { return r.journal.addrs[l.Addr] || r.recent(l.Since) }
-	if r.journal.grants[e.ID] || r.recent(e.Since) || slices.ContainsFunc(leases, busy) {
-		doubt = youngGrant
+	// The host's place on a LAN says nothing about a network on that LAN.
+	link := slices.IndexFunc(r.snap.Addresses, func(own host.Address) bool { return subnet.Contains(own.Addr) && (e.Bridged() || own.Container) })
+	switch {
+	case link >= 0:
+		r.step(api.Keep, subnet, netip.Addr{},
+			fmt.Sprintf("no network has it, but it is still on interface %s; if that is a leftover, delete it and repair again", text.Plain(r.snap.Addresses[link].Link)))
+	case r.journal.grants[e.ID] || r.recent(e.Since) || slices.ContainsFunc(leases, busy):
+		r.keepYoung(subnet, netip.Addr{}, youngGrant)
+	case r.doubt(e) != "":
+		r.step(api.Keep, subnet, netip.Addr{}, r.doubt(e))
+	default:
+		r.change.Delete.Grants = append(r.change.Delete.Grants, e.Grant)
+		r.change.Delete.Leases = append(r.change.Delete.Leases, leases...)
+		r.step(api.Free, subnet, netip.Addr{}, "no network has it")
 	}
-	for _, own := range r.snap.Addresses {
-		// The host's place on a LAN says nothing about a network on that LAN.
-		if e.ID.Subnet.Contains(own.Addr) && (e.Bridged() || own.Container) {
-			doubt = fmt.Sprintf("no network has it, but it is still on interface %s; if that is a leftover, delete it and repair again", text.Plain(own.Link))
-		}
-	}
-	if doubt != "" {
-		r.step(api.Keep, e.ID.Subnet, netip.Addr{}, doubt)
-		return
-	}
-	r.change.Delete.Grants = append(r.change.Delete.Grants, e.Grant)
-	r.change.Delete.Leases = append(r.change.Delete.Leases, leases...)
-	r.step(api.Free, e.ID.Subnet, netip.Addr{}, "no network has it")
 }
 
 func (r *repair) freeLeases(e *entry, c *claim) {
@@ -174,23 +165,22 @@ func (r *repair) freeLeases(e *entry, c *claim) {
 		return
 	}
 	for _, l := range unclaimed {
-		doubt := r.doubt(e)
-		if r.recent(l.Since) {
-			doubt = youngLease
-		} else if r.own[l.Addr] {
-			doubt = "no container has it, but it is still on a host interface"
+		switch {
+		case r.recent(l.Since):
+			r.keepYoung(e.ID.Subnet, l.Addr, "it was given out under 10 s ago")
+		case r.own[l.Addr]:
+			r.step(api.Keep, e.ID.Subnet, l.Addr, "no container has it, but it is still on a host interface")
+		case r.doubt(e) != "":
+			r.step(api.Keep, e.ID.Subnet, l.Addr, r.doubt(e))
+		default:
+			free(&r.change, l)
+			r.step(api.Free, e.ID.Subnet, l.Addr, "no container has it")
 		}
-		if doubt != "" {
-			r.step(api.Keep, e.ID.Subnet, l.Addr, doubt)
-			continue
-		}
-		free(&r.change, l)
-		r.step(api.Free, e.ID.Subnet, l.Addr, "no container has it")
 	}
 }
 
-// mendGrant brings one grant's record in line, and reports whether it then exists.
-func (r *repair) mendGrant(id state.GrantID) bool {
+// repairGrant brings one grant's record in line, and reports whether it then exists.
+func (r *repair) repairGrant(id state.GrantID) bool {
 	c, e := r.claims[id], r.held.grants[id]
 	if r.journal.grants[id] {
 		return e != nil
@@ -212,7 +202,7 @@ func (r *repair) mendGrant(id state.GrantID) bool {
 		holders = make([]state.Holder, len(c.names)) // The engine does not show whose tags are left.
 		r.step(api.Free, id.Subnet, netip.Addr{}, overcounted(record, c))
 	}
-	if seat(holders, r.gateways(record, c, mayFree)); len(r.steps) > before || record.Overlay {
+	if assignGateways(holders, r.gateways(record, c, mayFree)); len(r.steps) > before || record.Overlay {
 		record.Overlay = false
 		record.Holders, record.Since = holders, cmp.Or(record.Since, r.now)
 		r.change.Put.Grants = append(r.change.Put.Grants, record)
@@ -248,8 +238,8 @@ func (r *repair) gateways(record state.Grant, c *claim, mayFree bool) []netip.Ad
 	return append(wanted, spare...)
 }
 
-// seat gives the holders these gateways and no others. Each stays where it is.
-func seat(holders []state.Holder, gateways []netip.Addr) {
+// assignGateways gives the holders these gateways and no others. Each stays where it is.
+func assignGateways(holders []state.Holder, gateways []netip.Addr) {
 	for i, h := range holders {
 		if at := slices.Index(gateways, h.Gateway); at >= 0 {
 			gateways = slices.Delete(gateways, at, at+1)

@@ -8,8 +8,8 @@ import (
 	"time"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/host"
-	"safe-ipam/internal/state"
+	"safe-ipam/ipam/state"
+	"safe-ipam/routes/host"
 )
 
 func TestRepair(t *testing.T) {

@@ -1,6 +1,7 @@
 package ipam
 
 import (
+	"cmp"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -9,10 +10,10 @@ import (
 	"strings"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/host"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/state"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam/state"
+	"safe-ipam/routes/host"
 )
 
 // A Request asks for a subnet.
@@ -26,19 +27,22 @@ type Request struct {
 	// part says that it may be a node's request for a subnet that its Swarm has given out.
 	part bool
 
-	bits    int // zero for each pool's own size
-	prefer  netip.Prefix
-	key     string
-	avoid   []netip.Prefix  // only pick has these
-	seen    []host.Obstacle // only check has these
-	others  []netip.Prefix  // and only it and the guard these: the subnets of other overlays
-	network Network         // all but its subnets
+	bits        int // zero for each pool's own size
+	prefer      netip.Prefix
+	key         string
+	avoid       []netip.Prefix // only pick has these
+	nameServers []netip.Addr   // only check has these
+	others      []netip.Prefix // and only it and the guard these: the subnets of other overlays
+	network     Network        // all but its subnets
 }
 
 // The options that bear on the judgement.
 const (
-	overlapOption = "allow-overlap"
-	driverOption  = "network-driver"
+	OverlapOption = "allow-overlap"
+	DriverOption  = "network-driver"
+	// OverlapLabel is OverlapOption for a network of another IPAM driver. Unlike an IPAM
+	// option, a label gets through every client.
+	OverlapLabel = "safe-ipam." + OverlapOption
 )
 
 // ParseRequest reads a pool request as the engine words it. Subnet is empty, a
@@ -81,7 +85,8 @@ func ParseRequest(subnet, addrRange string, v6 bool, options map[string]string) 
 func ParsePin(pin api.Pin) (Request, error) {
 	req, err := ParseRequest(pin.Subnet, pin.Range, false, pin.Options)
 	req.network.Current, req.network.Bridges, req.network.Fixed = pin.Replaces, pin.Bridges, pin.Fixed
-	if req.seen, req.others = pin.Seen, pin.Others; pin.Overlay {
+	req.nameServers, req.others = pin.NameServers, pin.Others
+	if pin.Overlay {
 		req = req.AsOverlay()
 	}
 	return req, err
@@ -135,11 +140,11 @@ func (req *Request) setOption(name, value string) error {
 			return bad("a name of 1 to 255 printable bytes")
 		}
 		req.key = value
-	case overlapOption:
+	case OverlapOption:
 		if _, err := strconv.ParseBool(value); err != nil {
 			return bad("true or false")
 		}
-	case driverOption:
+	case DriverOption:
 		if value != "macvlan" && value != "ipvlan" {
 			return bad("macvlan or ipvlan")
 		}
@@ -176,4 +181,31 @@ func (req Request) family() string {
 		return "IPv6"
 	}
 	return "IPv4"
+}
+
+// Query says what a snapshot must hold for these requests to be decided under
+// these settings.
+func (a *Allocator) Query(s settings.Settings, requests ...Request) host.Query {
+	if !slices.ContainsFunc(s.Pools, func(p settings.Pool) bool { return p.Base.Addr().Is6() }) {
+		s.Pools = append(slices.Clip(s.Pools), settings.NewPool(a.meta.ULA))
+	}
+	query := host.Query{Settings: s, Areas: s.Neighbourhoods().Prefixes(), Granted: make([]netip.Prefix, 0, len(a.local.grants))}
+	for id, e := range a.local.grants {
+		query.Tolerated = append(query.Tolerated, e.Tolerated...)
+		if e.Bridged() {
+			query.Granted = append(query.Granted, id.Subnet)
+		}
+	}
+	for _, req := range requests {
+		subnet := cmp.Or(req.pin.Subnet, req.prefer)
+		if !subnet.IsValid() {
+			continue
+		}
+		query.Subnets, query.NameServers = append(query.Subnets, subnet), append(query.NameServers, req.nameServers...)
+		// One obstacle is enough to refuse a pin, but an accepted one records them all.
+		if req.network.OnLAN() || req.network.mayOverlap(subnet, s) {
+			query.Areas = append(query.Areas, subnet)
+		}
+	}
+	return query
 }

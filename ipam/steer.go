@@ -9,9 +9,9 @@ import (
 	"go4.org/netipx"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/host"
-	"safe-ipam/internal/ranges"
 	"safe-ipam/internal/settings"
+	"safe-ipam/ipam/ranges"
+	"safe-ipam/routes/host"
 )
 
 // The built-in driver's choice cannot be made for it, or predicted: Docker 20.10 goes
@@ -19,32 +19,32 @@ import (
 // not choose.
 
 // steer returns what to keep the built-in driver away from, or a refusal if that is everything.
-func (d decider) steer(demand api.Demand) (ruling api.Ruling) {
+func (d decider) steer(builtIn api.BuiltInRequest) (verdict api.Verdict) {
 	snap := *d.Snapshot
-	snap.Settings.Pools, d.Snapshot = demand.Pools, &snap
-	avoid, inner := d.unseenByEngine(), slices.Concat(demand.Taken, host.Prefixes(d.Obstacles))
-	if len(demand.Pools) == 0 {
+	snap.Settings.Pools, d.Snapshot = builtIn.Pools, &snap
+	avoid, inner := d.unseenByEngine(), slices.Concat(builtIn.Taken, host.Prefixes(d.Obstacles))
+	if len(builtIn.Pools) == 0 {
 		// No hint is followed, for it might cover the whole of the unknown pools.
-		ruling.Avoid = pieces(avoid.Take(netip.PrefixFrom(netip.IPv4Unspecified(), 0)), 0, inner)
-		return ruling
+		verdict.Avoid = pieces(avoid.Take(netip.PrefixFrom(netip.IPv4Unspecified(), 0)), 0, inner)
+		return verdict
 	}
-	pools := d.candidates(Request{bits: demand.Size})
+	pools := d.candidates(Request{bits: builtIn.Size})
 	if len(pools) == 0 {
-		return ruling // The engine says what is wrong with that size.
+		return verdict // The engine says what is wrong with that size.
 	}
 
-	hard := []*ranges.Set{avoid, ranges.Of(slices.Concat(demand.Taken, d.Networks())...), d.rejected(stopsEveryEngine)}
-	room := freeBlocks(pools, max(1, demand.Blocks), hard...)
+	hard := []*ranges.Set{avoid, ranges.Of(slices.Concat(builtIn.Taken, d.Networks())...), d.rejected(stopsEveryEngine)}
+	room := freeBlocks(pools, max(1, builtIn.Blocks), hard...)
 	if room == 0 {
-		return api.Ruling{Code: api.NoBlock, Refusal: d.explainEngineFull(pools)}
+		return api.Verdict{Code: api.NoBlock, Refusal: d.explainEngineFull(pools)}
 	}
-	for _, w := range d.wishes(Request{}) {
+	for _, w := range d.preferences(Request{}) {
 		switch {
 		case w.own:
 		case freeBlocks(pools, room, append(slices.Clip(hard), w.avoid)...) == room:
 			avoid.Merge(w.avoid)
-		case ruling.Warnings == nil:
-			ruling.Warnings = []string{fmt.Sprintf("Docker's address pools have too few blocks that are clear of %s; 'safe-ipam daemon-config' prints better ones", cmp.Or(w.what, "captured space"))}
+		case verdict.Warnings == nil:
+			verdict.Warnings = []string{fmt.Sprintf("Docker's address pools have too few blocks that are clear of %s; 'safe-ipam daemon-config' prints better ones", cmp.Or(w.what, "captured space"))}
 		}
 	}
 	for _, pool := range pools {
@@ -52,9 +52,9 @@ func (d decider) steer(demand api.Demand) (ruling api.Ruling) {
 		for _, p := range avoid.Take(pool.Base).Prefixes() {
 			blocks.Add(ranges.Widen(p, pool.Size))
 		}
-		ruling.Avoid = append(ruling.Avoid, pieces(&blocks, pool.Size, inner)...)
+		verdict.Avoid = append(verdict.Avoid, pieces(&blocks, pool.Size, inner)...)
 	}
-	return ruling
+	return verdict
 }
 
 // unseenByEngine returns every obstacle but the container bridges, which the engine knows.
@@ -124,7 +124,7 @@ func (d decider) explainEngineFull(pools []settings.Pool) string {
 	for _, p := range d.Settings.Exclude {
 		found = append(found, host.Obstacle{Prefix: p, Kind: host.KindExclude})
 	}
-	space := ranges.Of(settings.Settings{Pools: pools}.Bases()...)
+	space := ranges.Of(settings.Bases(pools)...)
 	found = slices.DeleteFunc(found, func(o host.Obstacle) bool { return o.Container || !space.Overlaps(o.Prefix) })
 	cause := "other networks have them all"
 	if len(found) > 0 {

@@ -7,16 +7,16 @@ import (
 	"testing"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/host"
-	"safe-ipam/internal/ranges"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/state"
+	"safe-ipam/ipam/ranges"
+	"safe-ipam/ipam/state"
+	"safe-ipam/routes/host"
 )
 
-func (f *fixture) vet(asked api.Vetting) api.Ruling {
-	v, err := ParseVetting(asked)
+func (f *fixture) authorize(asked api.ForeignRequest) api.Verdict {
+	v, err := ParseForeignRequest(asked)
 	f.must(err)
-	return f.Vet(v, f.snap)
+	return f.Authorize(v, f.snap)
 }
 
 // The model looks at each block of a pool. The pool is one neighbourhood, so only memory is a hint.
@@ -39,12 +39,12 @@ func TestSteeringAgainstAModel(t *testing.T) {
 		for _, p := range memory {
 			f.hints[p] = state.Hint{Prefix: p, Kind: host.KindRoute, Seen: f.now}
 		}
-		ruling := f.vet(api.Vetting{Demand: &api.Demand{Pools: []settings.Pool{pool}, Taken: taken, Blocks: wanted}})
+		verdict := f.authorize(api.ForeignRequest{Automatic: &api.BuiltInRequest{Pools: []settings.Pool{pool}, Taken: taken, Blocks: wanted}})
 
 		var safe, clean, left []netip.Prefix
 		for i := range 128 {
 			block := netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 200, byte(i), 0}), 24)
-			for list, avoid := range map[*[]netip.Prefix][]netip.Prefix{&safe: routes, &clean: slices.Concat(routes, memory), &left: ruling.Avoid} {
+			for list, avoid := range map[*[]netip.Prefix][]netip.Prefix{&safe: routes, &clean: slices.Concat(routes, memory), &left: verdict.Avoid} {
 				if !slices.ContainsFunc(slices.Concat(avoid, taken), block.Overlaps) {
 					*list = append(*list, block)
 				}
@@ -54,7 +54,7 @@ func TestSteeringAgainstAModel(t *testing.T) {
 		switch {
 		case len(safe) == 0:
 			refusals++
-			f.says(ruling.Refusal, "no safe block", "daemon-config")
+			f.says(verdict.Refusal, "no safe block", "daemon-config")
 			continue
 		case len(clean) < min(wanted, len(safe)):
 			want = safe
@@ -62,10 +62,10 @@ func TestSteeringAgainstAModel(t *testing.T) {
 		default:
 			kept++
 		}
-		if ruling.Refusal != "" || !slices.Equal(left, want) || len(routes)+len(memory) == 0 && ruling.Avoid != nil {
-			t.Fatalf("routes %v, memory %v, taken %v, %d wanted: %+v leaves %v, want %v", routes, memory, taken, wanted, ruling, left, want)
+		if verdict.Refusal != "" || !slices.Equal(left, want) || len(routes)+len(memory) == 0 && verdict.Avoid != nil {
+			t.Fatalf("routes %v, memory %v, taken %v, %d wanted: %+v leaves %v, want %v", routes, memory, taken, wanted, verdict, left, want)
 		}
-		for _, piece := range ruling.Avoid {
+		for _, piece := range verdict.Avoid {
 			if piece.Bits() < pool.Size && slices.ContainsFunc(slices.Concat(routes, taken), func(p netip.Prefix) bool { return p != piece && ranges.Covers(piece, p) }) {
 				t.Fatalf("%s has one of %v or %v inside", piece, routes, taken)
 			}
@@ -81,11 +81,11 @@ func TestSteeringGivesUpTheNeighbourhoodFirst(t *testing.T) {
 	remembered := netip.MustParsePrefix("192.168.20.0/24")
 	f.hints[remembered] = state.Hint{Prefix: remembered, Kind: host.KindFlow, Seen: f.now}
 	f.expect("172.18.5.0/24", "172.18.5.0/24") // It has no bridge for the engine to see.
-	demand := api.Demand{Pools: []settings.Pool{{Base: netip.MustParsePrefix("172.18.0.0/15"), Size: 16}, {Base: netip.MustParsePrefix("192.168.0.0/16"), Size: 20}}}
+	builtIn := api.BuiltInRequest{Pools: []settings.Pool{{Base: netip.MustParsePrefix("172.18.0.0/15"), Size: 16}, {Base: netip.MustParsePrefix("192.168.0.0/16"), Size: 20}}}
 	for blocks, want := range map[int]string{1: "172.18.0.0/16 192.168.0.0/16", 2: "172.18.0.0/16 192.168.16.0/20", 17: "172.18.0.0/16"} {
-		demand.Blocks = blocks
+		builtIn.Blocks = blocks
 		avoid, _ := settings.ParseList(want)
-		if got := ranges.Of(f.vet(api.Vetting{Demand: &demand}).Avoid...).Prefixes(); !slices.Equal(got, avoid) {
+		if got := ranges.Of(f.authorize(api.ForeignRequest{Automatic: &builtIn}).Avoid...).Prefixes(); !slices.Equal(got, avoid) {
 			t.Errorf("for %d blocks: got %v, want %v", blocks, got, avoid)
 		}
 	}

@@ -3,12 +3,10 @@ package ipam
 import (
 	"fmt"
 	"net/netip"
-	"regexp"
 	"strings"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/host"
-	"safe-ipam/internal/settings"
+	"safe-ipam/routes/host"
 )
 
 // This file puts conflicts into the driver's words.
@@ -16,25 +14,7 @@ import (
 // repairCommand ends the messages that lost state or a lost release can cause.
 const repairCommand = "run 'safe-ipam repair'"
 
-// noAddress starts the refusal of a full range, which follows it.
-const noAddress = "no address is free in "
-
-func refuse(code api.Code, format string, args ...any) error {
-	return api.Refusal{Code: code, Err: fmt.Errorf(format, args...)}
-}
-
-// Wanted returns the addresses of which one had to be free, if a message that the
-// engine has kept holds a refusal for want of that.
-func Wanted(message string) (netip.Prefix, bool) {
-	match := regexp.MustCompile(`address (\S+) is already in use |` + noAddress + `(\S+);`).FindStringSubmatch(message)
-	if match == nil {
-		return netip.Prefix{}, false
-	}
-	wanted, err := settings.ParseSubnet(match[1] + match[2])
-	return wanted, err == nil
-}
-
-// A refusal is the error for a pin with a conflict that is not lifted.
+// A refusal is a pin with a conflict that is not lifted.
 type refusal struct {
 	Conflict                 // the gravest such conflict
 	inWay    []host.Obstacle // all that allow-overlap would lift
@@ -42,26 +22,18 @@ type refusal struct {
 	free     netip.Prefix    // a subnet to use instead, if there is one
 	mayBeLAN bool            // see looksLikeLAN
 	foreign  bool            // The network is another IPAM driver's.
+	made     bool            // That driver has made it already, and may have chosen the subnet.
 }
+
+func (r *refusal) Unwrap() error { return api.Refusal{Code: r.Code, Message: r.Error()} }
 
 // Error is one line that says what to do.
 func (r *refusal) Error() string {
-	return r.line(r.explain())
-}
-
-// forGuard is Error for a network of another IPAM driver. One that is made is to be removed.
-func (r refusal) forGuard(made bool) string {
-	r.foreign, r.mayBeLAN = true, false
 	cause, advice := r.explain()
-	line := r.line(cause, advice)
-	if made { // Its subnet may have been the engine's choice.
-		line = strings.Replace(line, "; omit the subnet", ", so the network is removed again; try again with no subnet", 1)
-	}
-	return line
-}
-
-func (r *refusal) line(cause, advice string) string {
 	line := fmt.Sprintf("subnet %s %s; omit the subnet", r.Subnet, cause)
+	if r.made {
+		line = fmt.Sprintf("subnet %s %s, so the network is removed again; try again with no subnet", r.Subnet, cause)
+	}
 	if r.free.IsValid() {
 		line += fmt.Sprintf(", or use %s, which is free", r.free)
 	} else {
@@ -70,7 +42,7 @@ func (r *refusal) line(cause, advice string) string {
 	if advice != "" {
 		line += "; " + advice
 	}
-	if r.mayBeLAN {
+	if r.mayBeLAN && !r.foreign {
 		line += "; a macvlan or ipvlan network on this subnet needs the IPAM option network-driver=macvlan or ipvlan, " +
 			"or else no IPAM driver, as with Compose 2.0 to 5.5.0, which drops options"
 	}
@@ -101,9 +73,9 @@ func (r *refusal) explain() (cause, advice string) {
 	if r.With.Container && r.With.Kind == host.KindInterface {
 		return fmt.Sprintf("%s %s, which is another Docker network's", verb, r.With), ""
 	}
-	lift := "IPAM option " + overlapOption
+	lift := "IPAM option " + OverlapOption
 	if r.foreign {
-		lift = "label " + overlapLabel
+		lift = "label " + OverlapLabel
 	}
 	if advice = "if the overlap is meant, set the " + lift + "=true or add the subnet to ALLOW_OVERLAP"; r.Overlay {
 		return fmt.Sprintf("%s %s and would hide it from the overlay's containers", verb, r.With), advice

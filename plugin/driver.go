@@ -1,149 +1,232 @@
 package plugin
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
+	"hash/fnv"
+	"io"
 	"net/netip"
+	"os"
+	"runtime/debug"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
 
-	protocol "github.com/docker/go-plugins-helpers/ipam"
+	"github.com/sirupsen/logrus"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/service"
-	"safe-ipam/internal/state"
-	"safe-ipam/internal/text"
+	"safe-ipam/internal/settings"
 	"safe-ipam/ipam"
+	"safe-ipam/ipam/state"
+	"safe-ipam/plugin/store"
+	"safe-ipam/routes"
+	"safe-ipam/routes/host"
 )
 
-// The engine's names for things.
-const (
-	localSpace  = "LocalDefault"
-	globalSpace = "GlobalDefault"
-
-	addressTypeOption = "RequestAddressType"
-	gatewayType       = "com.docker.network.gateway"
-	serialOption      = "com.docker.network.ipam.serial"
-	endpointOption    = "com.docker.network.endpoint.name"
-)
-
-// A driver translates between the engine's protocol and the service.
-type driver struct {
-	svc *service.Service
-	// tagged says that the calls come by a managed plugin's own name, and not by the bare one.
-	tagged bool
+// Config says what a Driver is to be.
+type Config struct {
+	Start settings.Start
+	// StateDir is where the state is kept. If it is empty, none is.
+	StateDir string
+	// Inherited is where an upgrade leaves the state of the plugin that it replaced.
+	Inherited string
+	// The rest is passed on in each api.Activity.
+	Version, Installation string
+	Managed               bool
 }
 
-var _ protocol.Ipam = driver{}
+// A Driver answers the engine, the agent and the command line. It is safe for concurrent use.
+type Driver struct {
+	cfg      Config
+	log      *logrus.Logger
+	tracker  *routes.Tracker
+	sampler  *sampler
+	activity *activity
+	agent    agentNews
+	config   atomic.Pointer[configuration] // replaced only under mu
+	// answering is held for reading from a request's decision until its reply is
+	// sent, so that stopping never loses the reply to something stored.
+	answering sync.RWMutex
 
-// GetCapabilities does not ask for a replay at daemon start. A replayed network
-// looks like a new pin, and would be refused for overlapping its own bridge.
-func (d driver) GetCapabilities() (*protocol.CapabilitiesResponse, error) {
-	d.svc.EngineStarted()
-	return &protocol.CapabilitiesResponse{}, nil
+	mu     sync.Mutex      // guards all below, and is never held while the host is read
+	store  *store.Store    // nil until first needed, and after a failed write
+	alloc  *ipam.Allocator // nil when it must be loaded again
+	meta   state.Meta      // as it is stored
+	closed bool
 }
 
-func (driver) GetDefaultAddressSpaces() (*protocol.AddressSpacesResponse, error) {
-	return &protocol.AddressSpacesResponse{LocalDefaultAddressSpace: localSpace, GlobalDefaultAddressSpace: globalSpace}, nil
+// New returns a driver. It touches nothing yet, so that the caller can listen first.
+func New(cfg Config, log *logrus.Logger) *Driver {
+	d := &Driver{cfg: cfg, log: log, tracker: routes.NewTracker(), activity: newActivity()}
+	d.sampler = newSampler(d)
+	d.configure(settings.Stored{}.StartedWith(cfg.Start.Values), nil)
+	return d
 }
 
-func (d driver) RequestPool(r *protocol.RequestPoolRequest) (*protocol.RequestPoolResponse, error) {
-	h, err := d.requestPool(r)
+// StandIn returns a driver with no state and no log, for whoever cannot reach the real one.
+// Former holds the subnets of container networks that are known to have come and gone.
+func StandIn(start settings.Start, former ...netip.Prefix) *Driver {
+	log := logrus.New()
+	log.SetOutput(io.Discard)
+	d := New(Config{Start: start}, log)
+	d.tracker.Existed(former...)
+	return d
+}
+
+// A queryFunc says what a snapshot must hold. The settings go into the query, and
+// from there into the snapshot, so one request has one value of them.
+type queryFunc func(*ipam.Allocator, settings.Settings) host.Query
+
+func queryFor(requests ...ipam.Request) queryFunc {
+	return func(a *ipam.Allocator, s settings.Settings) host.Query { return a.Query(s, requests...) }
+}
+
+func (d *Driver) query(f queryFunc) (query host.Query, err error) {
+	err = d.do(func(a *ipam.Allocator) { query = f(a, d.config.Load().Settings) })
+	return query, err
+}
+
+// snapshot reads the host afresh. It does so without the lock, so that no address
+// request waits behind a route dump.
+func (d *Driver) snapshot(f queryFunc) (*host.Snapshot, error) {
+	query, err := d.query(f)
 	if err != nil {
 		return nil, err
 	}
-	return &protocol.RequestPoolResponse{PoolID: h.String(), Pool: h.Subnet.String()}, nil
+	snap, err := d.tracker.Snapshot(query)
+	if err != nil {
+		return nil, fmt.Errorf("%w, and safe-ipam does not guess; try again", err)
+	}
+	return d.agent.addForeign(snap), nil
 }
 
-func (d driver) requestPool(r *protocol.RequestPoolRequest) (none state.Handle, _ error) {
-	if r.AddressSpace != localSpace && r.AddressSpace != globalSpace {
-		return none, fmt.Errorf("address space %s is unknown; the request must name %s or %s", text.Quote(r.AddressSpace), localSpace, globalSpace)
+// transact runs f on the allocator, under the lock, and stores what it has changed.
+//
+// After a failed write or a panic, memory and disk may differ, so the state is
+// loaded afresh. The same retry brings the plugin back when a full disk has room
+// again, or another instance lets go of the directory.
+func transact[T any](d *Driver, f func(*ipam.Allocator) (T, error)) (none T, _ error) {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.closed {
+		return none, api.Refuse(api.Unavailable, "safe-ipam is stopping; try again")
 	}
-	if token, ok := r.Options[api.ChallengeOption]; ok {
-		return none, quiet{d.svc.Challenge(api.Token(token))}
+	sound := false
+	defer func() {
+		if !sound {
+			d.unload()
+		}
+	}()
+	if d.alloc == nil {
+		if err := d.load(); err != nil {
+			return none, err
+		}
 	}
-	// Swarm keeps no options as null, and writes those of its address requests into any others.
-	// The docker command sends an empty object.
-	_, serial := r.Options[serialOption]
-	swarmsWords := r.Options == nil || serial
-	delete(r.Options, addressTypeOption)
+	answer, refusal := f(d.alloc)
+	for _, change := range d.alloc.Changes() {
+		if err := d.commit(change); err != nil {
+			return none, err
+		}
+	}
+	sound = api.CodeOf(refusal) != api.BadState
+	return answer, refusal
+}
 
-	req, err := ipam.ParseRequest(r.Pool, r.SubPool, r.V6, r.Options)
-	// Swarm may have granted a subnet that it names, so no option may stand in the way of that.
-	bare, _ := ipam.ParseRequest(r.Pool, r.SubPool, r.V6, nil)
-	global, pinned := r.AddressSpace == globalSpace, bare.Pin().Subnet.IsValid()
-	switch {
-	case pinned && global:
-		return d.svc.RequestOverlay(bare)
-	case pinned && swarmsWords && d.svc.MayBePart(bare, d.tagged):
+// do is transact for what cannot be refused.
+func (d *Driver) do(f func(*ipam.Allocator)) error {
+	_, err := transact(d, func(a *ipam.Allocator) (struct{}, error) { f(a); return struct{}{}, nil })
+	return err
+}
+
+// commit is the only way to the state file. It adds the tracker's former subnets, so
+// that a release is never stored without the means to know its connections.
+func (d *Driver) commit(change state.Change) error {
+	for _, g := range change.Delete.Grants {
+		if g.Bridged() {
+			d.tracker.Existed(g.ID.Subnet)
+			d.sampler.Kick()
+		}
+	}
+	meta := *cmp.Or(change.Put.Meta, &d.meta)
+	if change.Overlays.Empty() {
+		meta.Former = d.tracker.Former()
+	}
+	if change.Put.Meta != nil || !slices.Equal(meta.Former, d.meta.Former) {
+		change.Put.Meta = &meta
+	}
+	if d.store == nil || change.Empty() {
+		return nil
+	}
+	if err := d.store.Commit(change); err != nil {
+		return api.Refuse(api.BadState, "safe-ipam cannot write its state, so nothing was changed: %v%s", err, diskAdvice(err))
+	}
+	if len(change.Put.Hints)+len(change.Delete.Hints) > 0 || meta.SetAside != d.meta.SetAside {
+		d.activity.revise()
+	}
+	d.meta = meta
+	return nil
+}
+
+func (d *Driver) load() (err error) {
+	var records state.Records
+	if d.cfg.StateDir != "" {
+		if err = store.Inherit(d.cfg.StateDir, d.cfg.Inherited); err == nil {
+			d.store, records, err = store.Open(d.cfg.StateDir)
+		}
 		if err != nil {
-			req = bare
+			return api.Refuse(api.BadState, "safe-ipam cannot open its state: %v%s", err, diskAdvice(err))
 		}
-		return d.svc.RequestPart(req), nil
-	case err != nil:
-		return none, err
-	case global:
-		return d.svc.RequestOverlay(req)
+		if d.store.Damage != nil {
+			d.log.Errorf("%v; it is set aside as %s, and existing networks get no addresses until you run 'safe-ipam repair'", d.store.Damage, records.Meta.SetAside)
+		}
+		if d.store.OverlayDamage != nil {
+			d.log.Warnf("%v, which matters only if this node leads a Swarm and has not just booted; 'safe-ipam doctor' says so", d.store.OverlayDamage)
+		}
+		d.meta = *cmp.Or(records.Meta, &state.Meta{})
+		d.tracker.Existed(d.meta.Former...)
+		d.loadSettings()
 	}
-	return d.svc.RequestPool(req)
+	d.alloc = ipam.New(ipam.Config{Boot: currentBoot(), Now: time.Now}, records)
+	if len(records.Leases)+len(records.Overlays.Events) > 1000 {
+		go debug.FreeOSMemory() // An idle process would keep the records for minutes.
+	}
+	return nil
 }
 
-func (d driver) ReleasePool(r *protocol.ReleasePoolRequest) error {
-	id, err := releasedPool(r.PoolID)
-	if err != nil {
-		return err
-	}
-	return d.svc.ReleasePool(id)
-}
-
-func (d driver) RequestAddress(r *protocol.RequestAddressRequest) (*protocol.RequestAddressResponse, error) {
-	id, err := state.ParseHandle(r.PoolID)
-	if err != nil {
-		return nil, fmt.Errorf("%w; if another IPAM driver of this name made the network, create it again, or else run 'safe-ipam repair'", err)
-	}
-	endpoint, named := r.Options[endpointOption]
-	req := ipam.AddressRequest{
-		Pool:     id.PoolID,
-		Gateway:  r.Options[addressTypeOption] == gatewayType,
-		Serial:   r.Options[serialOption] == "true",
-		Endpoint: named,
-	}
-	if r.Address != "" {
-		if req.Addr, err = parseAddress(r.Address); err != nil {
-			return nil, err
+func (d *Driver) unload() {
+	if d.store != nil {
+		if err := d.store.Close(); err != nil {
+			d.log.WithError(err).Warn("cannot close the state file")
 		}
 	}
-	addr, err := d.svc.RequestAddress(id.Space, req, endpoint)
-	if err != nil {
-		return nil, err
-	}
-	return &protocol.RequestAddressResponse{Address: netip.PrefixFrom(addr, id.Subnet.Bits()).String()}, nil
+	d.store, d.alloc = nil, nil
 }
 
-func (d driver) ReleaseAddress(r *protocol.ReleaseAddressRequest) error {
-	id, err := releasedPool(r.PoolID)
-	if err != nil {
-		return err
-	}
-	addr, err := parseAddress(r.Address)
-	if err != nil {
-		return err
-	}
-	return d.svc.ReleaseAddress(id, addr)
+// Close waits for the replies that are due, and releases the state. Later requests are refused.
+func (d *Driver) Close() {
+	d.answering.Lock()
+	defer d.answering.Unlock()
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	d.closed = true
+	d.unload()
 }
 
-// releasedPool reads the id in a release. One that was never ours is merely
-// unknown, and releasing something unknown succeeds.
-func releasedPool(s string) (state.Handle, error) {
-	if s == "" {
-		return state.Handle{}, errors.New("the request has no PoolID, so nothing was released")
+func diskAdvice(err error) string {
+	if !errors.As(err, new(*os.PathError)) && !errors.As(err, new(*os.LinkError)) {
+		return ""
 	}
-	id, _ := state.ParseHandle(s)
-	return id, nil
+	return "; make sure that the disk has room and is writable, then try again"
 }
 
-func parseAddress(s string) (netip.Addr, error) {
-	addr, err := netip.ParseAddr(s)
-	if err != nil || addr.Zone() != "" {
-		return netip.Addr{}, fmt.Errorf("%s is not an IP address, such as 10.72.0.2", text.Quote(s))
+func currentBoot() state.Boot {
+	id, err := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	if err != nil {
+		return 0
 	}
-	return addr.Unmap(), nil
+	h := fnv.New64a()
+	_, _ = h.Write(id)
+	return state.Boot(h.Sum64())
 }

@@ -2,6 +2,7 @@ package plugin
 
 import (
 	"bufio"
+	"context"
 	"errors"
 	"io"
 	"net"
@@ -14,8 +15,7 @@ import (
 	protocol "github.com/docker/go-plugins-helpers/ipam"
 	"github.com/sirupsen/logrus"
 
-	"safe-ipam/internal/control"
-	"safe-ipam/internal/service"
+	"safe-ipam/internal/api"
 	unixsocket "safe-ipam/internal/socket"
 )
 
@@ -31,7 +31,7 @@ func (t *trap) Fire(*logrus.Entry) error {
 	return nil
 }
 
-func start(t *testing.T, log *logrus.Logger) (socket string) {
+func listen(t *testing.T, log *logrus.Logger) (socket string) {
 	t.Helper()
 	log.SetOutput(io.Discard)
 	socket = filepath.Join(t.TempDir(), "s")
@@ -39,7 +39,7 @@ func start(t *testing.T, log *logrus.Logger) (socket string) {
 	if err != nil {
 		t.Fatal(err)
 	}
-	s := newServer(service.New(service.Config{}, log), log)
+	s := newHandler(New(Config{}, log), false)
 	go func() { _ = s.serve(t.Context(), l) }()
 	return socket
 }
@@ -47,14 +47,14 @@ func start(t *testing.T, log *logrus.Logger) (socket string) {
 func TestPanicEndsOnlyItsRequest(t *testing.T) {
 	log, trap := logrus.New(), &trap{}
 	log.AddHook(trap)
-	socket := start(t, log)
+	socket := listen(t, log)
 	release := func() error {
-		_, err := control.Call[struct{}](control.New(socket), "/IpamDriver.ReleasePool", protocol.ReleasePoolRequest{PoolID: "10.0.0.0/24"})
+		_, err := Call[struct{}](context.Background(), NewClient(socket), "/IpamDriver.ReleasePool", protocol.ReleasePoolRequest{PoolID: "10.0.0.0/24"})
 		return err
 	}
 
 	trap.armed.Store(true)
-	if err := release(); !errors.As(err, new(control.RemoteError)) || !strings.Contains(err.Error(), "hit a bug (boom)") {
+	if err := release(); !errors.As(err, new(api.Refusal)) || !strings.Contains(err.Error(), "hit a bug (boom)") {
 		t.Errorf("got %v", err)
 	}
 	if err := release(); err != nil {
@@ -63,7 +63,7 @@ func TestPanicEndsOnlyItsRequest(t *testing.T) {
 }
 
 func TestRepliesStateTheirLength(t *testing.T) {
-	conn, err := net.Dial("unix", start(t, logrus.New()))
+	conn, err := net.Dial("unix", listen(t, logrus.New()))
 	if err != nil {
 		t.Fatal(err)
 	}

@@ -9,9 +9,8 @@ import (
 	"time"
 
 	"github.com/coreos/go-systemd/daemon"
-	"github.com/sirupsen/logrus"
 
-	"safe-ipam/internal/service"
+	"safe-ipam/internal/job"
 	"safe-ipam/internal/socket"
 )
 
@@ -33,90 +32,79 @@ type Sockets struct {
 
 // Serve answers requests and samples the host until ctx ends. It listens before
 // it loads anything, because the engine dials half a second after the start.
-func Serve(ctx context.Context, svc *service.Service, sockets Sockets, log logrus.FieldLogger) error {
+func (d *Driver) Serve(ctx context.Context, sockets Sockets) error {
 	main, err := socket.Listen(sockets.Main)
 	if err != nil {
 		return err
 	}
-	log.WithField("socket", sockets.Main).Info("listening")
+	d.log.WithField("socket", sockets.Main).Info("listening")
 	_, _ = daemon.SdNotify(false, "READY=1") // Under systemd, Docker waits for this.
-	s := newServer(svc, log)
+
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
-
 	var wg sync.WaitGroup
+	named := newHandler(d, sockets.Alias != "")
 	if sockets.Alias != "" {
-		wg.Go(func() { s.serveAlias(ctx, sockets.Alias) })
+		wg.Go(func() { newHandler(d, false).serveAlias(ctx, sockets.Alias) })
 	}
-	named := s.forName(sockets.Alias != "")
 	if sockets.Former != "" {
 		wg.Go(func() { named.serveFormer(ctx, sockets.Former) })
 	}
-	sampled := make(chan struct{})
-	go func() {
-		defer close(sampled)
-		svc.Sample(ctx)
-	}()
+	sampled := start(func() { d.sampler.run(ctx) })
 	err = named.serve(ctx, main)
 	stop()
+	close(d.activity.stopping)
 	wg.Wait()
 
-	finished := make(chan struct{})
-	go func() {
-		defer close(finished)
-		// Meanwhile, connections that the engine has kept are still served.
-		select {
-		case <-sampled:
-		case <-time.After(3 * time.Second): // Replies matter more than a last sample.
-		}
-		s.working.Lock()
-		defer s.working.Unlock()
-		svc.Close()
-	}()
-	select {
-	case <-finished:
-	case <-time.After(5 * time.Second): // The engine kills us after ten.
-	}
+	// Meanwhile, connections that the engine has kept are still served. Replies matter
+	// more than a last sample, and the engine kills us after ten seconds.
+	sampled(3 * time.Second)
+	closed := start(d.Close)
+	closed(5 * time.Second)
 	return err
 }
 
-func (s *server) serve(ctx context.Context, l *socket.Listener) error {
+// start runs f in the background, and returns a function that waits for it with a timeout.
+func start(f func()) (wait func(time.Duration)) {
+	ctx, done := context.WithCancel(context.Background())
+	go func() {
+		defer done()
+		f()
+	}()
+	return func(timeout time.Duration) { job.Sleep(ctx, timeout) }
+}
+
+func (h handler) serve(ctx context.Context, l *socket.Listener) error {
 	defer l.Release()
 	defer context.AfterFunc(ctx, l.Release)()
-	if err := s.Serve(l); ctx.Err() == nil {
+	if err := h.Serve(l); ctx.Err() == nil {
 		return err
 	}
 	return nil
 }
 
 // serveFormer listens for as long as the engine tries a call again.
-func (s *server) serveFormer(ctx context.Context, path string) {
+func (h handler) serveFormer(ctx context.Context, path string) {
 	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
 	defer cancel()
 	l, err := socket.Listen(path)
 	if err == nil {
-		s.log.Info("answering the calls that were made during the upgrade")
-		err = errors.Join(s.serve(ctx, l), os.Remove(filepath.Dir(path)))
+		h.driver.log.Info("answering the calls that were made during the upgrade")
+		err = errors.Join(h.serve(ctx, l), os.Remove(filepath.Dir(path)))
 	}
 	if err != nil {
-		s.log.WithError(err).Debug("calls that were made during the upgrade may be lost")
+		h.driver.log.WithError(err).Debug("calls that were made during the upgrade may be lost")
 	}
 }
 
-func (s *server) serveAlias(ctx context.Context, path string) {
-	var last string
-	for ctx.Err() == nil {
+func (h handler) serveAlias(ctx context.Context, path string) {
+	for said := (job.Once{}); ctx.Err() == nil; job.Sleep(ctx, time.Second) {
 		l, err := socket.Listen(path)
 		if err == nil {
-			err = s.serve(ctx, l)
+			err = h.serve(ctx, l)
 		}
-		if err != nil && err.Error() != last {
-			last = err.Error()
-			s.log.Errorf("only the tagged driver name leads to this plugin for now: %v", err)
-		}
-		select {
-		case <-ctx.Done():
-		case <-time.After(time.Second):
+		if said.IsNews(err) {
+			h.driver.log.Errorf("only the tagged driver name leads to this plugin for now: %v", err)
 		}
 	}
 }

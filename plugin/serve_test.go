@@ -9,8 +9,6 @@ import (
 	"testing"
 
 	"github.com/sirupsen/logrus"
-
-	"safe-ipam/internal/service"
 )
 
 // A snare holds whoever logs an error, until its context ends.
@@ -28,14 +26,14 @@ func TestStuckSamplerDoesNotPreventAnOrderlyStop(t *testing.T) {
 	log.SetOutput(io.Discard)
 	log.AddHook(snare{t.Context()})
 	// The sampler begins by logging that this is no directory for the state.
-	svc := service.New(service.Config{StateDir: os.DevNull}, log)
+	svc := New(Config{StateDir: os.DevNull}, log)
 	ctx, stop := context.WithCancel(t.Context())
 	stop()
 
-	if err := Serve(ctx, svc, Sockets{Main: filepath.Join(t.TempDir(), "s")}, log); err != nil {
+	if err := svc.Serve(ctx, Sockets{Main: filepath.Join(t.TempDir(), "s")}); err != nil {
 		t.Fatal(err)
 	}
-	if _, err := svc.BeginRepair(); err == nil || !strings.Contains(err.Error(), "is stopping") {
+	if _, err := svc.beginRepair(); err == nil || !strings.Contains(err.Error(), "is stopping") {
 		t.Errorf("the service still takes requests: got %v", err)
 	}
 }

@@ -10,36 +10,51 @@ import (
 
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
-
-	"safe-ipam/internal/host"
 )
+
+// A Socket is an established TCP socket of the host.
+type Socket struct {
+	Cookie        uint64
+	Local, Remote netip.Addr
+}
+
+// A Flow is a tracked connection. Under NAT the reply's addresses differ from
+// the original's.
+type Flow struct {
+	ID                 uint32
+	Src, Dst           netip.Addr
+	ReplySrc, ReplyDst netip.Addr
+	Replied            bool
+	Handshaken         bool // a TCP handshake was completed
+	Opening            bool // one was begun, and has been neither completed nor refused
+}
 
 // Sockets lists the host's established TCP sockets. UDP is left out, because
 // connecting a UDP socket proves nothing about the other end.
 //
 // It makes the older request, which lists both families in one walk of the
 // kernel's table. That walk is the largest cost of reading a small host.
-func Sockets() ([]host.Socket, error) {
+func Sockets() ([]Socket, error) {
 	const established = 1 << 1
 	return sockets(established)
 }
 
 // HalfOpen lists the TCP connections that the host has answered, and heard no more of.
-func HalfOpen() ([]host.Socket, error) {
+func HalfOpen() ([]Socket, error) {
 	const synReceived = 1 << 3
 	return sockets(synReceived)
 }
 
-func sockets(states uint32) ([]host.Socket, error) {
+func sockets(states uint32) ([]Socket, error) {
 	const (
 		getSockets           = 18     // TCPDIAG_GETSOCK
 		requestLen, replyLen = 60, 72 // struct inet_diag_req and inet_diag_msg
 	)
-	sockets, request := []host.Socket{}, make([]byte, requestLen)
+	sockets, request := []Socket{}, make([]byte, requestLen)
 	binary.NativeEndian.PutUint32(request[52:], states)
 	err := dump(unix.NETLINK_SOCK_DIAG, getSockets, request, replyLen, func(msg []byte) {
 		size := unspecified(msg[0]).BitLen() / 8
-		sockets = append(sockets, host.Socket{
+		sockets = append(sockets, Socket{
 			Local:  addrOf(msg[8:][:size]).Unmap(),
 			Remote: addrOf(msg[24:][:size]).Unmap(),
 			Cookie: binary.NativeEndian.Uint64(msg[44:]),
@@ -53,14 +68,14 @@ func sockets(states uint32) ([]host.Socket, error) {
 
 // Flows streams the connections that the kernel tracks. It costs about ten
 // milliseconds even when there are none, so no request may wait for it.
-func Flows(yield func(host.Flow)) error {
+func Flows(yield func(Flow)) error {
 	const (
 		request            = unix.NFNL_SUBSYS_CTNETLINK<<8 | nl.IPCTNL_MSG_CT_GET
 		seenReply, assured = 1 << 1, 1 << 2 // IPS_SEEN_REPLY and IPS_ASSURED
 	)
 	err := dump(unix.NETLINK_NETFILTER, request, make([]byte, nl.SizeofNfgenmsg), nl.SizeofNfgenmsg, func(msg []byte) {
 		var (
-			flow            host.Flow
+			flow            Flow
 			status          uint32
 			protocol, state byte
 		)

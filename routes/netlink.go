@@ -1,6 +1,8 @@
 package routes
 
 import (
+	"cmp"
+	"context"
 	"encoding/binary"
 	"errors"
 	"fmt"
@@ -8,8 +10,12 @@ import (
 	"net/netip"
 	"time"
 
+	"github.com/sethvargo/go-retry"
+	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
+
+	"safe-ipam/routes/host"
 )
 
 // dump streams the messages of one listing, each valid until the next. Those
@@ -85,21 +91,18 @@ func outcome(errno unix.Errno, interrupted bool) error {
 	return nil
 }
 
-// retry repeats a listing that a concurrent change has interrupted, as the
+// uninterrupted repeats a listing that a concurrent change has interrupted, as the
 // creation of many networks at once does.
-func retry[T any](list func() (T, error)) (T, error) {
+func uninterrupted[T any](list func() (T, error)) (T, error) {
 	const attempts = 12
-	for attempt := 1; ; attempt++ {
+	backoff := retry.WithMaxRetries(attempts-1, retry.WithCappedDuration(100*time.Millisecond, retry.NewExponential(2*time.Millisecond)))
+	return retry.DoValue(context.Background(), backoff, func(context.Context) (T, error) {
 		result, err := list()
-		if !errors.Is(err, nl.ErrDumpInterrupted) {
-			return result, err
+		if errors.Is(err, nl.ErrDumpInterrupted) { // Not wrapped, so that an enclosing call does not start over.
+			err = retry.RetryableError(fmt.Errorf("they changed during each of %d attempts", attempts))
 		}
-		if attempt == attempts {
-			// Not wrapped, so that an enclosing retry does not start over.
-			return result, fmt.Errorf("they changed during each of %d readings", attempts)
-		}
-		time.Sleep(time.Duration(attempt*attempt) * time.Millisecond)
-	}
+		return result, err
+	})
 }
 
 // attributes yields the type and value of each netlink attribute in b.
@@ -145,4 +148,97 @@ func unspecified(family byte) netip.Addr {
 		return netip.IPv6Unspecified()
 	}
 	return netip.Addr{}
+}
+
+// A linkAddress is an interface address as the kernel reports it.
+type linkAddress struct {
+	Link   int
+	Addr   netip.Addr
+	Subnet netip.Prefix
+}
+
+// A Neighbour is an address that the host has looked for on a link.
+type Neighbour struct {
+	Addr     netip.Addr
+	Link     int
+	Answered bool
+}
+
+// listLinks does not use the library's LinkList, which fetches and parses every
+// counter of every link, and fails on one whose altnames fill its 64 KiB buffer.
+func listLinks() ([]host.Link, error) {
+	const skipStats = 1 << 3 // RTEXT_FILTER_SKIP_STATS
+	request := append(make([]byte, unix.SizeofIfInfomsg), nl.NewRtAttr(unix.IFLA_EXT_MASK, nl.Uint32Attr(skipStats)).Serialize()...)
+	var links []host.Link
+	err := dump(unix.NETLINK_ROUTE, unix.RTM_GETLINK, request, unix.SizeofIfInfomsg, func(msg []byte) {
+		links = append(links, parseLink(msg))
+	})
+	// Every container start interrupts this listing. Links only lend names to
+	// obstacles, so a missed one is no reason to fail a request.
+	if errors.Is(err, nl.ErrDumpInterrupted) {
+		err = nil
+	}
+	return links, err
+}
+
+func parseLink(msg []byte) host.Link {
+	link := host.Link{Index: int(uint32Of(msg[4:]))}
+	for kind, value := range attributes(msg[unix.SizeofIfInfomsg:]) {
+		switch kind {
+		case unix.IFLA_IFNAME:
+			link.Name = unix.ByteSliceToString(value)
+		case unix.IFLA_MASTER:
+			link.Master = int(uint32Of(value))
+		case unix.IFLA_LINKINFO:
+			for kind, value := range attributes(value) {
+				if kind == unix.IFLA_INFO_KIND {
+					link.Bridge = unix.ByteSliceToString(value) == "bridge"
+				}
+			}
+		}
+	}
+	return link
+}
+
+func listAddresses() (addrs []linkAddress, err error) {
+	list, err := netlink.AddrList(nil, netlink.FAMILY_ALL)
+	for _, a := range list {
+		if a.IPNet == nil {
+			continue // It is of another family, such as MCTP.
+		}
+		// On a point-to-point link the subnet is the peer's.
+		far := cmp.Or(a.Peer, a.IPNet)
+		bits, _ := far.Mask.Size()
+		if addr := newLinkAddress(a.LinkIndex, addrOf(a.IP), netip.PrefixFrom(addrOf(far.IP), bits)); addr.Subnet.IsValid() {
+			addrs = append(addrs, addr)
+		}
+	}
+	return addrs, err
+}
+
+// announcedAddress reads an event, as far as the address of a bridge needs.
+func announcedAddress(msg []byte) linkAddress {
+	var addr netip.Addr
+	for kind, value := range attributes(msg[unix.SizeofIfAddrmsg:]) {
+		if kind == unix.IFA_ADDRESS {
+			addr = addrOf(value)
+		}
+	}
+	return newLinkAddress(int(uint32Of(msg[4:])), addr, netip.PrefixFrom(addr, int(msg[1])))
+}
+
+func newLinkAddress(link int, addr netip.Addr, subnet netip.Prefix) linkAddress {
+	if subnet.Bits() == 0 {
+		subnet = netip.PrefixFrom(addr, addr.BitLen()) // The kernel adds no route for a /0.
+	}
+	return linkAddress{Link: link, Addr: addr, Subnet: subnet.Masked()}
+}
+
+// Neighbours lists the addresses that the host has looked for on its links.
+func Neighbours() (found []Neighbour, _ error) {
+	list, err := uninterrupted(func() ([]netlink.Neigh, error) { return netlink.NeighList(0, netlink.FAMILY_ALL) })
+	for _, n := range list {
+		found = append(found, Neighbour{Addr: addrOf(n.IP).Unmap(), Link: n.LinkIndex, Answered: n.State&(netlink.NUD_INCOMPLETE|netlink.NUD_FAILED) == 0})
+	}
+	return found, err
 }

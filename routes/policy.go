@@ -7,27 +7,39 @@ import (
 	"github.com/vishvananda/netlink"
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
-
-	"safe-ipam/internal/host"
 )
 
-func readRules(reading *host.Reading) error {
-	rules, err := retry(listRules)
+// A Rule is a routing policy rule.
+type Rule struct {
+	To              netip.Prefix // zero-length if the rule has no "to"
+	Priority, Table uint32
+	Action          Action
+	Inverted        bool
+	// Selective marks a rule that also matches on a source, mark or the like.
+	Selective bool
+	// MinBits is the shortest route that it takes from its table.
+	MinBits int
+	// Goto is the priority that it jumps to, if it does.
+	Goto uint32
+}
+
+func readRules(b *builder) error {
+	rules, err := uninterrupted(listRules)
 	if err == nil {
-		reading.Rules(rules[unix.AF_INET])
-		reading.Rules(rules[unix.AF_INET6])
+		b.Rules(rules[unix.AF_INET])
+		b.Rules(rules[unix.AF_INET6])
 	}
 	return err
 }
 
 // listRules returns the policy rules by family, in order of priority.
-func listRules() (map[byte][]host.Rule, error) {
+func listRules() (map[byte][]Rule, error) {
 	const header = unix.SizeofRtMsg // struct fib_rule_hdr has the same size.
-	rules := map[byte][]host.Rule{}
+	rules := map[byte][]Rule{}
 	err := dump(unix.NETLINK_ROUTE, unix.RTM_GETRULE, make([]byte, header), header, func(msg []byte) {
 		family, bits, tos, table, action := msg[0], msg[1], msg[3], msg[4], msg[7]
 		to := unspecified(family)
-		rule := host.Rule{
+		rule := Rule{
 			Table:     uint32(table),
 			Action:    ruleAction(action),
 			Inverted:  uint32Of(msg[8:])&unix.FIB_RULE_INVERT != 0,
@@ -58,21 +70,21 @@ func listRules() (map[byte][]host.Rule, error) {
 	return rules, err
 }
 
-func ruleAction(action byte) host.Action {
+func ruleAction(action byte) Action {
 	switch action {
 	case unix.FR_ACT_TO_TBL:
-		return host.Forward
+		return Forward
 	case unix.FR_ACT_BLACKHOLE, unix.FR_ACT_UNREACHABLE, unix.FR_ACT_PROHIBIT:
-		return host.Reject
+		return Reject
 	}
-	return host.Pass
+	return Pass
 }
 
-func readIPsec(reading *host.Reading) error {
-	selectors, err := retry(listIPsec)
+func readIPsec(b *builder) error {
+	selectors, err := uninterrupted(listIPsec)
 	slices.SortFunc(selectors, netip.Prefix.Compare)
 	for _, remote := range slices.Compact(selectors) {
-		reading.IPsec(remote)
+		b.IPsec(remote)
 	}
 	return err
 }

@@ -2,22 +2,73 @@ package routes
 
 import (
 	"encoding/binary"
+	"errors"
 	"fmt"
 	"net/netip"
+	"slices"
 	"unsafe"
 
+	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"safe-ipam/internal/host"
+	"safe-ipam/routes/host"
 )
+
+// An Action is what a route or a rule does with a packet.
+type Action uint8
+
+// The actions that the rules for obstacles tell apart.
+const (
+	Forward Action = iota // send it on, or look it up in a table
+	Deliver               // local, broadcast, anycast or multicast
+	Reject                // unreachable, blackhole or prohibit
+	Pass                  // throw, goto or nop: leave it to a later rule
+)
+
+// A Hop is one way out for a route. Addr is invalid for an on-link route.
+type Hop struct {
+	Addr netip.Addr
+	Link int
+}
+
+// A Route is an entry of any routing table.
+type Route struct {
+	Dst       netip.Prefix
+	Hops      []Hop
+	Table     uint32
+	Action    Action
+	LinkScope bool
+	// Implicit marks a route that the kernel added for an interface address.
+	Implicit bool
+}
+
+// The marks of a steering route, which the guard adds for the built-in IPAM driver to see.
+// It matches no packet, because the kernel masks the high bits of a packet's TOS before it
+// compares that with a route's. So no snapshot includes one.
+const (
+	SteeringTOS      = 0xe0
+	SteeringProtocol = 213
+)
+
+// Routine reports whether the route is one that comes and goes with every
+// container's port, or that only repeats an address.
+func (r *Route) Routine() bool {
+	return r.Implicit && (r.Action == Deliver || host.LinkLocal6(r.Dst.Addr()))
+}
+
+// A Way is where the kernel would send a packet. Link is empty if it would not.
+type Way struct {
+	Link  string
+	Table uint32
+}
 
 const rtaNexthopID = 30 // RTA_NH_ID
 
 // dumpRoutes streams the routes of every table. It reuses the route that it
 // passes to yield.
-func dumpRoutes(yield func(*host.Route)) error {
+func dumpRoutes(yield func(*Route)) error {
 	var (
-		route   host.Route
+		route   Route
 		objects nexthops
 		failure error
 	)
@@ -33,7 +84,7 @@ func dumpRoutes(yield func(*host.Route)) error {
 			// With nexthop_compat_mode=0 a route names only its nexthop object.
 			if ok && object != 0 && len(route.Hops) == 0 {
 				if objects == nil {
-					objects, failure = retry(listNexthops)
+					objects, failure = uninterrupted(listNexthops)
 				}
 				route.Hops = objects.appendHops(route.Hops, object)
 			}
@@ -52,20 +103,20 @@ func dumpRoutes(yield func(*host.Route)) error {
 }
 
 // parseRoute fills r, and returns the id of its nexthop object if it has one.
-func parseRoute(msg []byte, r *host.Route) (object uint32, ok bool) {
+func parseRoute(msg []byte, r *Route) (object uint32, ok bool) {
 	family, bits, table, protocol, scope, routeType := msg[0], msg[1], msg[4], msg[5], msg[6], msg[7]
 	dst := unspecified(family)
 	if !dst.IsValid() || steers(msg) || uint32Of(msg[8:])&unix.RTM_F_CLONED != 0 {
 		return 0, false // A clone is a cached path to one destination, not a route.
 	}
-	*r = host.Route{
+	*r = Route{
 		Hops:      r.Hops[:0],
 		Table:     uint32(table),
 		Action:    routeAction(routeType),
 		LinkScope: scope == unix.RT_SCOPE_LINK,
 		Implicit:  protocol == unix.RTPROT_KERNEL,
 	}
-	var hop host.Hop
+	var hop Hop
 	for kind, value := range attributes(msg[unix.SizeofRtMsg:]) {
 		switch kind {
 		case unix.RTA_DST:
@@ -82,7 +133,7 @@ func parseRoute(msg []byte, r *host.Route) (object uint32, ok bool) {
 			object = uint32Of(value)
 		}
 	}
-	if hop != (host.Hop{}) {
+	if hop != (Hop{}) {
 		r.Hops = append(r.Hops, hop)
 	}
 	r.Dst = netip.PrefixFrom(dst, int(bits))
@@ -90,14 +141,14 @@ func parseRoute(msg []byte, r *host.Route) (object uint32, ok bool) {
 }
 
 func steers(msg []byte) bool {
-	return msg[3] == host.SteeringTOS && msg[5] == host.SteeringProtocol
+	return msg[3] == SteeringTOS && msg[5] == SteeringProtocol
 }
 
-// Steering lists the steering routes, which all other readings leave out.
+// Steering lists the steering routes, which snapshots leave out.
 func Steering() ([]netip.Prefix, error) {
 	request := make([]byte, unix.SizeofRtMsg)
 	request[0] = unix.AF_INET
-	return retry(func() (found []netip.Prefix, _ error) {
+	return uninterrupted(func() (found []netip.Prefix, _ error) {
 		err := dump(unix.NETLINK_ROUTE, unix.RTM_GETROUTE, request, unix.SizeofRtMsg, func(msg []byte) {
 			if !steers(msg) {
 				return
@@ -112,16 +163,16 @@ func Steering() ([]netip.Prefix, error) {
 	})
 }
 
-func routeAction(routeType byte) host.Action {
+func routeAction(routeType byte) Action {
 	switch routeType {
 	case unix.RTN_LOCAL, unix.RTN_BROADCAST, unix.RTN_ANYCAST, unix.RTN_MULTICAST:
-		return host.Deliver
+		return Deliver
 	case unix.RTN_UNREACHABLE, unix.RTN_BLACKHOLE, unix.RTN_PROHIBIT:
-		return host.Reject
+		return Reject
 	case unix.RTN_THROW:
-		return host.Pass
+		return Pass
 	}
-	return host.Forward
+	return Forward
 }
 
 // gatewayOf reads a next hop. RTA_VIA, one of another family, starts with that
@@ -133,13 +184,13 @@ func gatewayOf(kind uint16, value []byte) netip.Addr {
 	return addrOf(value)
 }
 
-func appendMultipath(hops []host.Hop, b []byte) []host.Hop {
+func appendMultipath(hops []Hop, b []byte) []Hop {
 	for len(b) >= unix.SizeofRtNexthop {
 		size := int(binary.NativeEndian.Uint16(b))
 		if size < unix.SizeofRtNexthop || size > len(b) {
 			break
 		}
-		hop := host.Hop{Link: int(uint32Of(b[4:]))}
+		hop := Hop{Link: int(uint32Of(b[4:]))}
 		for kind, value := range attributes(b[unix.SizeofRtNexthop:size]) {
 			if kind == unix.RTA_GATEWAY || kind == unix.RTA_VIA {
 				hop.Addr = gatewayOf(kind, value)
@@ -155,7 +206,7 @@ type nexthops map[uint32]nexthop
 
 // A nexthop is either one hop or a group. Groups do not nest.
 type nexthop struct {
-	hop   host.Hop
+	hop   Hop
 	group []uint32
 }
 
@@ -184,7 +235,7 @@ func listNexthops() (nexthops, error) {
 	return objects, err
 }
 
-func (objects nexthops) appendHops(hops []host.Hop, id uint32) []host.Hop {
+func (objects nexthops) appendHops(hops []Hop, id uint32) []Hop {
 	n := objects[id]
 	if n.group == nil {
 		return append(hops, n.hop)
@@ -193,4 +244,24 @@ func (objects nexthops) appendHops(hops []host.Hop, id uint32) []host.Hop {
 		hops = append(hops, objects[member].hop)
 	}
 	return hops
+}
+
+// Lookup asks the kernel by which of these links it would send a packet, rules and all.
+// From may be invalid, for the kernel's own choice.
+func Lookup(links []host.Link, from, to netip.Addr) (Way, error) {
+	found, err := netlink.RouteGetWithOptions(to.AsSlice(), &netlink.RouteGetOptions{SrcAddr: from.AsSlice()})
+	// These are the verdicts of unreachable, prohibit and blackhole.
+	for _, verdict := range []error{unix.ENETUNREACH, unix.EHOSTUNREACH, unix.EACCES, unix.EINVAL} {
+		if errors.Is(err, verdict) {
+			return Way{}, nil
+		}
+	}
+	if err != nil || len(found) == 0 {
+		return Way{}, fmt.Errorf("looking up the route to %s: %w", to, err)
+	}
+	way := Way{Link: fmt.Sprintf("interface %d", found[0].LinkIndex), Table: uint32(found[0].Table)}
+	if i := slices.IndexFunc(links, func(l host.Link) bool { return l.Index == found[0].LinkIndex }); i >= 0 {
+		way.Link = links[i].Name
+	}
+	return way, nil
 }

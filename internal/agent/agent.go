@@ -1,39 +1,39 @@
 // Package agent looks after a driver from beside it, with the Engine API that the
 // driver never gets. It heals leaks, reports findings, serves metrics, lets in the
-// engine's users, moves networks if asked to, and hosts the guard.
-// It keeps no state that matters, and until the
-// guard is turned on nothing waits for it.
+// engine's users, moves networks if asked to, and hosts the guard. It keeps no state
+// that matters, and until the guard is turned on nothing waits for it.
 package agent
 
 import (
 	"cmp"
 	"context"
-	"maps"
-	"net"
-	"net/http"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
 	"sync"
 	"sync/atomic"
 	"time"
 
 	"github.com/sirupsen/logrus"
 
+	"safe-ipam/internal/agent/guard"
+	"safe-ipam/internal/agent/metrics"
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/control"
-	"safe-ipam/internal/doctor"
-	"safe-ipam/internal/engine"
-	"safe-ipam/internal/guard"
+	"safe-ipam/internal/audit"
+	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
-	"safe-ipam/internal/metrics"
-	"safe-ipam/internal/repair"
+	"safe-ipam/internal/reconcile"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/socket"
+	"safe-ipam/plugin"
 )
 
 // Config says what to look after.
 type Config struct {
 	// Socket is the driver's.
 	Socket string
-	Engine engine.Target
+	Engine docker.Target
 	Start  settings.Start
 	// PluginSocket is where the engine expects a managed plugin to listen, if this is one.
 	PluginSocket    string
@@ -42,35 +42,39 @@ type Config struct {
 
 type agent struct {
 	Config
-	log      *logrus.Logger
-	driver   *control.Client
-	healing  *job.Job
-	watcher  *doctor.Watcher
-	exporter *exporter
-	door     *door
-	guard    *guard.Guard // nil if another process has its socket
-	notes    notes
-	moving   *autoMover
+	log     *logrus.Logger
+	driver  *plugin.Client
+	healing *job.Job
+	watcher *audit.Watcher
+	proxy   *proxy
+	guard   *guard.Guard // nil if another process has its socket
+	moving  *autoMover
 
-	session atomic.Pointer[session] // nil while the engine cannot be reached
-	audit   atomic.Pointer[metrics.Audit]
+	healer atomic.Pointer[reconcile.Healer] // nil while the engine cannot be reached
+	report atomic.Pointer[metrics.Audit]
 	// proven says that the engine uses this driver. Until then, nothing passes between them.
 	proven atomic.Bool
-	// suspicious says that a container may have failed to start since the last look.
-	suspicious atomic.Bool
-	guarding   bool // as of the last audit; the watcher's own
+
+	// These are for judging without the driver.
+	settings atomic.Pointer[settings.Raw] // nil until it has answered
+	serving  atomic.Pointer[[]netip.Addr] // the containers that have been seen as name servers
 }
 
 // Run does the agent's work until ctx ends. It outlasts the engine and the driver.
 func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
-	a := &agent{Config: cfg, log: log, driver: control.New(cfg.Socket), healing: job.New(time.Second/2, 20), moving: newAutoMover(log)}
-	a.audit.Store(&metrics.Audit{})
-	a.watcher = doctor.NewWatcher(a.logEvent, func(err error) { log.Warnf("the findings may be out of date: %v", err) })
+	a := &agent{Config: cfg, log: log, driver: plugin.NewClient(cfg.Socket), healing: job.New(time.Second/2, 20), moving: newAutoMover(log)}
+	a.report.Store(&metrics.Audit{})
+	a.serving.Store(new([]netip.Addr))
+	a.watcher = audit.NewWatcher(a.logEvent, func(err error) { log.Warnf("the findings may be out of date: %v", err) })
+	source := metrics.Source{Version: a.Version, Commit: a.Commit, Driver: a.driver, Latest: func() (metrics.Audit, bool) {
+		return *a.report.Load(), a.healer.Load() != nil
+	}}
 
 	// This comes before any work, because the engine's start waits for it.
-	switch l, err := socket.Listen(cmp.Or(cfg.PluginSocket, engine.SocketOf(engine.HostAgentName))); {
+	switch l, err := socket.Listen(cmp.Or(cfg.PluginSocket, docker.SocketOf(docker.HostAgentName))); {
 	case err == nil:
-		a.guard = guard.New(guard.Config{Engine: cfg.Engine.Direct(), Vet: a.vet, Managed: cfg.PluginSocket != "", Log: log})
+		a.guard = guard.New(guard.Config{Engine: docker.NewClient(cfg.Engine), Authorize: a.authorize, Managed: cfg.PluginSocket != "", Log: log})
+		source.Guard = a.guard.Counts
 		defer a.guard.Close()
 		defer l.Release()
 		go func() { _ = a.guard.Serve(l) }()
@@ -80,53 +84,51 @@ func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 		log.Warnf("this agent cannot be the guard: %v", err)
 	}
 
-	scrapes := metrics.Source{Version: a.Version, Commit: a.Commit, Driver: a.driver, Guard: a.guardCounts, Latest: func() (metrics.Audit, bool) {
-		return *a.audit.Load(), a.session.Load() != nil
-	}}.Handler()
-	a.exporter, a.door = &exporter{log: log, metrics: scrapes}, newDoor(a, scrapes)
-	attendant := engine.Attendant{
-		Session: a.attend,
-		Changed: a.watcher.Kick,
-		Lost:    func(err error) { log.Infof("waiting for Docker: %v", err) },
-	}
-	go attendant.Attend(ctx, cfg.Engine) // It may be in a call to the driver, and the engine's stop waits for ours.
-	a.follow(ctx)
+	scrapes := source.Handler()
+	a.proxy = newProxy(a, scrapes)
+	defer a.proxy.close()
+	go job.Poll(ctx, 4*time.Second, func() { a.proxy.keepOpen() })
+
+	follower := docker.Follower{Session: a.session, Changed: a.watcher.Kick, Lost: func(err error) { log.Infof("waiting for Docker: %v", err) }}
+	go follower.Follow(ctx, cfg.Engine) // It may be in a call to the driver, and the engine's stop waits for ours.
+	a.followDriver(ctx, &exporter{log: log, metrics: scrapes})
 	return nil
 }
 
-// attend heals and audits for as long as one connection to the engine lasts.
-func (a *agent) attend(ctx context.Context, docker *engine.Engine) {
-	s := &session{agent: a, docker: docker, tried: map[string]occasion{}}
-	s.repairer = &repair.Repairer{Plugin: a.driver, Socket: a.Socket, Docker: docker, Unattended: true, OnProof: a.noteProof}
-	s.left.Store(&leftover{})
-	a.session.Store(s)
-	defer a.session.Store(nil)
-	a.suspicious.Store(true)
-	a.door.keepOpen() // The engine's socket may be new.
+// session heals, audits and moves for as long as one connection to the engine lasts.
+func (a *agent) session(ctx context.Context, engine *docker.Client) {
+	healer := &reconcile.Healer{
+		Reconciler: &reconcile.Reconciler{Plugin: a.driver, Socket: a.Socket, Docker: engine, Unattended: true, OnProof: a.noteProof},
+		Job:        a.healing, Log: a.log, Changed: a.watcher.Kick,
+	}
+	a.healer.Store(healer)
+	defer a.healer.Store(nil)
+	a.proxy.keepOpen() // The engine's socket may be new.
 
+	// Leaks are healed, and so are not reported.
+	examine := func(ctx context.Context) (audit.Report, error) {
+		return audit.Run(ctx, audit.Options{Socket: a.Socket, Docker: engine, Sampled: true, Leaks: healer.Unrepaired})
+	}
 	var wg sync.WaitGroup
+	wg.Go(func() { healer.Run(ctx) })
+	wg.Go(func() { a.moving.run(ctx, engine, a.driver, examine) })
 	if a.guard != nil {
-		wg.Go(func() { a.guard.Attend(ctx) })
+		wg.Go(func() { a.guard.CachePools(ctx) })
 	}
-	wg.Go(func() {
-		a.healing.Run(ctx, job.Retrying(a.healing, func(err error) { a.log.Warnf("nothing is healed for now: %v", err) }, s.heal))
-	})
-	wg.Go(func() { a.moving.run(ctx, docker, a.driver, s.diagnose) })
-	wg.Go(func() { a.watcher.Run(ctx, s.examine, s.audited) })
+	a.watcher.Run(ctx, func(ctx context.Context) (report audit.Report, err error) {
+		if a.guard == nil {
+			return examine(ctx)
+		}
+		a.guard.Observe(func() error { report, err = examine(ctx); return err })
+		return report, err
+	}, a.audited)
 	wg.Wait()
-}
-
-func (a *agent) guardCounts() (counts api.GuardCounts) {
-	if a.guard != nil {
-		counts = a.guard.Counts()
-	}
-	return counts
 }
 
 func (a *agent) noteProof(proven bool) {
 	if proven && !a.proven.Load() {
 		// At once, or a set that comes first would count as the earlier change.
-		_, _ = a.driver.Pulse(api.PulseRequest{Agent: &a.Start}) // Each later pulse says it again.
+		_, _ = a.driver.Activity(api.ActivityRequest{Agent: &a.Start}) // Each later call says it again.
 	}
 	if a.proven.Swap(proven) != proven {
 		a.watcher.Kick()
@@ -136,45 +138,120 @@ func (a *agent) noteProof(proven bool) {
 	}
 }
 
-// follow takes the driver's pulse, and acts on its news and its settings.
-func (a *agent) follow(ctx context.Context) {
-	defer a.exporter.listen("")
-	defer a.door.close()
-	go job.Poll(ctx, func() { a.door.keepOpen() })
-
-	var obeyed api.Mark // of the last pulse, if its settings were taken
+// followDriver acts on what the driver does, and on the settings that it stores.
+func (a *agent) followDriver(ctx context.Context, exporter *exporter) {
+	defer exporter.listen("")
+	var obeyed api.Cursor // of the last answer, if its settings were taken
 	address := a.Start.Values[settings.Metrics]
-	a.exporter.listen(address)
-	for last := (api.Pulse{}); ctx.Err() == nil; {
-		var req api.PulseRequest
+	exporter.listen(address)
+	for last := (api.Activity{}); ctx.Err() == nil; {
+		var req api.ActivityRequest
 		if a.proven.Load() {
-			req = api.PulseRequest{Agent: &a.Start, After: obeyed}
+			req = api.ActivityRequest{Agent: &a.Start, After: obeyed}
 		}
-		pulse, err := a.driver.NextPulse(ctx, req)
+		now, err := a.driver.NextActivity(ctx, req)
 		if err == nil {
-			a.notes.setSettings(pulse.Settings)
+			a.settings.Store(&now.Settings)
 		}
-		if pulse.Instance != last.Instance || !maps.Equal(pulse.Refusals, last.Refusals) || pulse.Repairs != last.Repairs {
-			// Any refusal may come of a leak, or cause one: after a refused --ip6, the
-			// engine keeps the IPv4 address.
-			a.suspicious.Store(true)
+		if reconcile.MayHaveFailed(last, now) {
 			a.healing.Kick()
 		}
-		if pulse.Instance != last.Instance || pulse.Revision != last.Revision {
+		if now.Instance != last.Instance || now.Revision != last.Revision {
 			a.watcher.Kick()
 		}
-		if last, obeyed = pulse, (api.Mark{}); err == nil && req.Agent != nil {
-			address, obeyed = pulse.Settings[settings.Metrics], pulse.Mark
-			a.moving.obey(pulse.Settings[settings.AutoMove])
-			a.log.SetLevel(settings.Parse(settings.Raw{settings.LogLevel: pulse.Settings[settings.LogLevel]}).LogLevel)
+		if last, obeyed = now, (api.Cursor{}); err == nil && req.Agent != nil {
+			address, obeyed = now.Settings[settings.Metrics], now.Cursor
+			a.moving.obey(now.Settings[settings.AutoMove])
+			a.log.SetLevel(settings.Parse(settings.Raw{settings.LogLevel: now.Settings[settings.LogLevel]}).LogLevel)
 		}
-		a.exporter.listen(address)
+		exporter.listen(address)
 	}
 }
 
-// serve answers on l until the server is closed.
-func serve(l net.Listener, handler http.Handler) *http.Server {
-	server := &http.Server{Handler: handler, ReadTimeout: 30 * time.Second, WriteTimeout: 5 * time.Minute, IdleTimeout: 5 * time.Minute}
-	go func() { _ = server.Serve(l) }()
-	return server
+// audited keeps a report for the metrics, and tells the driver of the other drivers' networks.
+func (a *agent) audited(report audit.Report) {
+	a.report.Store(&metrics.Audit{Time: time.Now(), Report: report})
+	a.moving.notice(report)
+	var foreign []api.ForeignSubnet
+	all := slices.Clone(*a.serving.Load())
+	for _, n := range report.Seen {
+		for _, s := range n.Subnets {
+			if n.Global() {
+				foreign = append(foreign, api.ForeignSubnet{Subnet: s.Subnet, Overlay: true})
+			} else if !n.Ours() && !s.Subnet.Addr().IsUnspecified() {
+				serving := slices.DeleteFunc(s.Addresses(), func(addr netip.Addr) bool { return !slices.Contains(report.Resolvers, addr) })
+				foreign, all = append(foreign, api.ForeignSubnet{Subnet: s.Subnet, Bridge: n.Bridge(), Serving: serving}), append(all, serving...)
+			}
+		}
+	}
+	slices.SortFunc(all, netip.Addr.Compare)
+	a.serving.Store(new(slices.Compact(all)))
+	if !a.proven.Load() {
+		return
+	}
+	if err := a.driver.SetForeign(foreign); err != nil {
+		a.log.WithError(err).Debug("the driver was not told of the engine's networks") // Its return prompts an audit.
+	}
+}
+
+func (a *agent) logEvent(e audit.Event) {
+	log := a.log.WithFields(logrus.Fields{"code": e.Code, "severity": e.Severity})
+	if e.Network != "" {
+		log = log.WithField("network", e.Network)
+	}
+	if e.Change == audit.Cleared {
+		for _, note := range e.Remains {
+			log = log.WithField("note", fmt.Sprintf("[%s] %s", note.Code, note.Message))
+		}
+		log.Info("cleared: " + e.Message)
+		return
+	}
+	level := map[api.Severity]logrus.Level{api.Error: logrus.ErrorLevel, api.Warning: logrus.WarnLevel, api.Note: logrus.InfoLevel}[e.Severity]
+	// A fix may take several lines, and one with a comment could not be pasted as one.
+	log.Log(level, strings.TrimSuffix(e.Message, ".")+"; 'safe-ipam doctor' prints the fix")
+}
+
+// authorize puts the guard's question to the driver. If that is off or slow, a stand-in may answer first.
+func (a *agent) authorize(ctx context.Context, req api.ForeignRequest) (api.Verdict, error) {
+	const headStart = time.Second
+	driver := job.Go(func() (api.Verdict, error) { return plugin.Call[api.Verdict](ctx, a.driver, api.AuthorizePath, req) })
+	var standIn <-chan job.Result[api.Verdict]
+	for start := time.NewTimer(headStart); ; {
+		select {
+		case answer := <-driver:
+			if answer.Err == nil {
+				return answer.Value, nil
+			}
+			if standIn == nil {
+				start.Reset(0)
+			}
+		case <-start.C:
+			standIn = job.Go(func() (api.Verdict, error) { return a.authorizeAlone(ctx, req) })
+		case answer := <-standIn:
+			return answer.Value, answer.Err
+		case <-ctx.Done():
+			return api.Verdict{}, ctx.Err()
+		}
+	}
+}
+
+// authorizeAlone makes the driver's decision without the driver's state.
+func (a *agent) authorizeAlone(ctx context.Context, req api.ForeignRequest) (api.Verdict, error) {
+	var start settings.Start
+	if known, healer := a.settings.Load(), a.healer.Load(); known != nil {
+		start.Values = *known
+	} else if healer != nil {
+		if installed, _ := healer.Docker.Plugins(ctx); len(installed) > 0 {
+			start.Values = installed[0].Settings
+		}
+	}
+	// A project that comes back must not be refused for its own containers' traces.
+	req.Pins = slices.Clone(req.Pins)
+	for i, pin := range req.Pins {
+		req.Pins[i].Fixed = append(slices.Clip(pin.Fixed), *a.serving.Load()...)
+	}
+	former := slices.DeleteFunc(a.watcher.Tracker.Former(), func(p netip.Prefix) bool {
+		return !slices.ContainsFunc(req.Pins, func(pin api.Pin) bool { return pin.Subnet == p.String() })
+	})
+	return plugin.StandIn(start, former...).Authorize(req)
 }

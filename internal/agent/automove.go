@@ -11,8 +11,8 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/doctor"
-	"safe-ipam/internal/engine"
+	"safe-ipam/internal/audit"
+	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/settings"
@@ -23,9 +23,9 @@ type autoMover struct {
 	log    *logrus.Logger
 	job    *job.Job
 	on     atomic.Bool
-	latest atomic.Pointer[doctor.Report]
+	latest atomic.Pointer[audit.Report]
 
-	badValue job.Once           // the pulse's own
+	badValue job.Once           // obey's own
 	resting  map[task]time.Time // until when; the job's own, like said
 	said     map[string]string  // the last problem, by network
 }
@@ -38,7 +38,7 @@ type task struct {
 
 func newAutoMover(log *logrus.Logger) *autoMover {
 	m := &autoMover{log: log, job: job.New(0, 0), resting: map[task]time.Time{}, said: map[string]string{}}
-	m.latest.Store(&doctor.Report{})
+	m.latest.Store(&audit.Report{})
 	return m
 }
 
@@ -54,22 +54,22 @@ func (m *autoMover) obey(value string) {
 }
 
 // notice takes the watcher's confirmed findings.
-func (m *autoMover) notice(report doctor.Report) {
+func (m *autoMover) notice(report audit.Report) {
 	if m.latest.Store(&report); m.on.Load() {
 		m.job.Kick()
 	}
 }
 
-func (m *autoMover) run(ctx context.Context, docker *engine.Engine, driver api.Advisor, audit func(context.Context) (doctor.Report, error)) {
-	m.job.Run(ctx, job.Retrying(m.job, func(err error) { m.log.Warnf("no network is moved for now: %v", err) }, func(ctx context.Context) error {
+func (m *autoMover) run(ctx context.Context, engine *docker.Client, driver api.Advisor, examine func(context.Context) (audit.Report, error)) {
+	m.job.Run(ctx, func(ctx context.Context) error {
 		maps.DeleteFunc(m.resting, func(_ task, until time.Time) bool { return time.Now().After(until) })
 		confirmed := m.due(*m.latest.Load())
 		if len(confirmed) == 0 {
 			return nil
 		}
 		// The watcher's report may be from before a move, or from a Wi-Fi that the host has left.
-		report, err := audit(ctx)
-		mover := &move.Mover{Docker: docker, Advisor: driver, Waiting: func() {}}
+		report, err := examine(ctx)
+		mover := &move.Mover{Docker: engine, Advisor: driver, Waiting: func() {}}
 		due := m.due(report)
 		for _, t := range slices.SortedFunc(maps.Keys(due), func(a, b task) int { return cmp.Compare(a.network, b.network) }) {
 			if _, ok := confirmed[t]; ok && m.on.Load() {
@@ -77,11 +77,11 @@ func (m *autoMover) run(ctx context.Context, docker *engine.Engine, driver api.A
 			}
 		}
 		return err
-	}))
+	}, func(err error) { m.log.Warnf("no network is moved for now: %v", err) })
 }
 
 // due returns the moves that a report calls for, and that may be made now.
-func (m *autoMover) due(report doctor.Report) map[task]move.Request {
+func (m *autoMover) due(report audit.Report) map[task]move.Request {
 	requests := map[task]move.Request{}
 	for _, f := range report.Findings {
 		t := task{f.Network, f.Code == api.MoveUnfinished}
@@ -101,11 +101,9 @@ func (m *autoMover) due(report doctor.Report) map[task]move.Request {
 }
 
 // callsForMove takes only what the host's own routes show, since no packet can forge that.
-func callsForMove(f api.Finding, networks []engine.Network) bool {
+func callsForMove(f api.Finding, networks docker.Networks) bool {
 	return (f.Code == api.GatewaySwallowed || f.Code == api.RouteShadowed) && f.Severity != api.Note && !f.Futile &&
-		slices.ContainsFunc(networks, func(n engine.Network) bool {
-			return n.Name == f.Network && n.Name != "bridge" && n.Driver == "bridge" && n.Standalone
-		})
+		slices.ContainsFunc(networks.Named(f.Network), func(n docker.Network) bool { return move.Movable(n) == nil })
 }
 
 // conclude logs a result, and lets the network rest: for an hour if its containers have felt it.
@@ -117,7 +115,7 @@ func (m *autoMover) conclude(t task, result move.Result) {
 		for _, note := range result.Notes {
 			log.Warn(note)
 		}
-		if result.Labels[0][engine.ComposeLabel+"project"] != "" {
+		if result.Labels[0][docker.ComposeLabel+"project"] != "" {
 			log.Info("if its Compose file pins the old subnet, remove the pin, or the next 'down' and 'up' brings that back")
 		}
 	case result.Problem != m.said[t.network] && result.Problem != "":

@@ -4,31 +4,25 @@
 package api
 
 import (
-	"math/big"
 	"net/netip"
-	"time"
 
-	"safe-ipam/internal/host"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/state"
 )
 
-// The calls of the command line and the agent, beside Docker's on the plugin's socket.
+// The calls of the command line and the agent, beside Docker's on the driver's socket.
 const (
 	PickPath        = "/SafeIPAM.Pick"
 	CheckPath       = "/SafeIPAM.Check"
 	StatusPath      = "/SafeIPAM.Status"
+	SampledPath     = "/SafeIPAM.Sampled"
 	BeginRepairPath = "/SafeIPAM.BeginRepair"
 	RepairPath      = "/SafeIPAM.Repair"
 	SetPath         = "/SafeIPAM.Set"
-	SampledPath     = "/SafeIPAM.Sampled"
-	PulsePath       = "/SafeIPAM.Pulse"
+	ActivityPath    = "/SafeIPAM.Activity"
 	ForeignPath     = "/SafeIPAM.Foreign"
-	VetPath         = "/SafeIPAM.Vet"
-)
+	AuthorizePath   = "/SafeIPAM.Authorize"
 
-// The calls that only the agent answers.
-const (
+	// Only the agent answers these.
 	DoctorPath  = "/SafeIPAM.Doctor"
 	MetricsPath = "/SafeIPAM.Metrics"
 )
@@ -63,10 +57,10 @@ type Pin struct {
 	Replaces []netip.Prefix `json:"replaces,omitempty"`
 	Bridges  []string       `json:"bridges,omitempty"`
 	Fixed    []netip.Addr   `json:"fixed,omitzero"`
-	// Seen holds obstacles that the asker sees, and the plugin may not. Planned holds the addresses
-	// that the network's containers will ask for, which are none of those.
-	Seen    []host.Obstacle `json:"seen,omitempty"`
-	Planned []netip.Addr    `json:"-"`
+	// NameServers holds those that the asker can read, and the plugin may not. Planned holds the
+	// addresses that the network's containers will ask for, which are none of those.
+	NameServers []netip.Addr `json:"name_servers,omitempty"`
+	Planned     []netip.Addr `json:"-"`
 }
 
 // A Verdict is a decision on a subnet.
@@ -75,7 +69,9 @@ type Verdict struct {
 	Accepted bool         `json:"accepted"`
 	Refusal  string       `json:"refusal,omitempty"`
 	// Code is that of the conflict behind the refusal, if there is one.
-	Code     Code     `json:"code,omitempty"`
+	Code Code `json:"code,omitempty"`
+	// Cause says what the subnet does that is refused, captured or hinted, with no advice.
+	Cause    string   `json:"cause,omitempty"`
 	Warnings []string `json:"warnings,omitempty"`
 	// Hinted says that the subnet overlaps something remembered.
 	Hinted bool `json:"hinted,omitempty"`
@@ -83,88 +79,26 @@ type Verdict struct {
 	Captured bool `json:"captured,omitempty"`
 	// Skipped lists the sources that could not be read.
 	Skipped []string `json:"skipped,omitempty"`
+	// Avoid holds, for the guard, the ranges to steer the built-in driver around.
+	Avoid []netip.Prefix `json:"avoid,omitempty"`
 }
 
-// Status is the plugin's view of the host and of itself.
-type Status struct {
-	Version string `json:"version,omitempty"`
-	// Agent says that an agent is looking after this driver.
-	Agent    bool     `json:"agent"`
-	Settings Settings `json:"settings"`
-	// Values has each setting as it was given, the agent's too, and its source.
-	Values []settings.Value `json:"setting_values,omitempty"`
-	// BadSetting and BadState say why requests are being refused, if they are.
-	BadSetting string `json:"bad_setting,omitempty"`
-	BadState   string `json:"bad_state,omitempty"`
-	// BadNames lists the settings that BadSetting is about.
-	BadNames  []settings.Name `json:"bad_setting_names,omitempty"`
-	Pools     []PoolUse       `json:"pools"`
-	Networks  []NetworkUse    `json:"networks"`
-	Obstacles []host.Obstacle `json:"obstacles"`
-	// Omitted counts the obstacles that were too many to list.
-	Omitted int          `json:"obstacles_omitted"`
-	Hints   []state.Hint `json:"hints"`
-	Skipped []string     `json:"skipped"`
+// A ForeignRequest is the guard's question about one network of another IPAM driver.
+type ForeignRequest struct {
+	// Pins are judged as the driver's own are. One that replaces itself has been made already.
+	Pins []Pin `json:"pins,omitempty"`
+	// Automatic is there if the built-in driver is to choose an IPv4 subnet.
+	Automatic *BuiltInRequest `json:"automatic,omitempty"`
 }
 
-// NameNetworks fills in the names of the networks from the engine's subnets.
-func (s Status) NameNetworks(subnets []EngineSubnet) {
-	names := map[state.GrantID][]string{}
-	for _, subnet := range subnets {
-		id, _ := state.NewGrantID(subnet.Subnet, subnet.Range)
-		names[id] = append(names[id], subnet.Network)
-	}
-	for i, use := range s.Networks {
-		s.Networks[i].Names = append([]string{}, names[state.GrantID{Subnet: use.Subnet, Range: use.Range}]...)
-	}
-}
-
-// Settings are the settings in force.
-type Settings struct {
-	Pools        []settings.Pool `json:"pools"`
-	Exclude      []netip.Prefix  `json:"exclude"`
-	IgnoreRoutes []netip.Prefix  `json:"ignore_routes"`
-	AllowOverlap []netip.Prefix  `json:"allow_overlap"`
-	LogLevel     string          `json:"log_level"`
-}
-
-// The marks in a pool's map.
-const (
-	MarkGiven      = '#'
-	MarkRouted     = 'r'
-	MarkExcluded   = 'x'
-	MarkRemembered = 'm'
-	MarkFree       = '.'
-)
-
-// PoolUse counts a pool's blocks. Each counts once, in the first field that
-// applies to it.
-type PoolUse struct {
-	settings.Pool
-	Blocks     *big.Int `json:"blocks"`
-	Given      *big.Int `json:"given_out"`
-	Routed     *big.Int `json:"routed"`
-	Excluded   *big.Int `json:"excluded"`
-	Remembered *big.Int `json:"remembered"`
-	Free       *big.Int `json:"free"`
-	// Map has one mark for each of up to 64 equal parts of the pool.
-	Map string `json:"map"`
-}
-
-// NetworkUse describes a subnet that has been given out.
-type NetworkUse struct {
-	Subnet netip.Prefix `json:"subnet"`
-	Range  netip.Prefix `json:"range"`
-	// Names come from the engine. The plugin never learns them.
-	Names    []string  `json:"names"`
-	Networks int       `json:"networks"`
-	Used     int       `json:"addresses_used"`
-	Capacity *big.Int  `json:"addresses"`
-	LAN      bool      `json:"lan"`
-	Since    time.Time `json:"since"`
-	// Overlay marks a Swarm's network. Used then counts this node's addresses, or with ClusterWide, on the leader, all.
-	Overlay     bool `json:"overlay"`
-	ClusterWide bool `json:"cluster_wide,omitempty"`
-	// Draining marks a subnet outside the current pools.
-	Draining bool `json:"draining"`
+// A BuiltInRequest is what the built-in driver is about to be asked for.
+type BuiltInRequest struct {
+	// Pools are the engine's. There are none if they cannot be known.
+	Pools []settings.Pool `json:"pools,omitempty"`
+	// Size is zero for each pool's own.
+	Size int `json:"size,omitempty"`
+	// Blocks counts those that are wanted, by this create and by all under way.
+	Blocks int `json:"blocks"`
+	// Taken holds the subnets that it has given out.
+	Taken []netip.Prefix `json:"taken,omitempty"`
 }

@@ -6,23 +6,14 @@ import (
 	"slices"
 	"time"
 
-	"safe-ipam/internal/host"
+	"safe-ipam/routes/host"
 )
 
 // ChallengeOption carries a repair's token to the plugin by way of the engine,
 // in a request for a network that is always refused. Only the plugin that
-// issued the token refuses it with ChallengeAnswer, which proves that this
+// issued the token refuses it with OwnChallenge, which proves that this
 // driver name on this engine leads to this plugin.
-const (
-	ChallengeOption = "com.docker.safe-ipam.challenge"
-	ChallengeAnswer = "safe-ipam answered its own check; no network is made"
-)
-
-// ChallengeStranger is the refusal of a plugin that did not issue the token.
-const ChallengeStranger = "this check was begun with another safe-ipam"
-
-// RepairOvertaken starts the refusal of a repair whose token no longer holds.
-const RepairOvertaken = "the plugin was restarted or repaired since this repair began"
+const ChallengeOption = "com.docker.safe-ipam.challenge"
 
 // Grace is how old something must be for a repair to free it.
 const Grace = 10 * time.Second
@@ -139,4 +130,28 @@ func (s Step) String() string {
 		return string(s.Action) + " address " + s.Address.String() + " in " + s.Subnet.String() + ": " + s.Reason
 	}
 	return string(s.Action) + " pool " + s.Subnet.String() + ": " + s.Reason
+}
+
+// SwarmRecords say what a Swarm holds of this driver's global address space.
+type SwarmRecords struct {
+	// Leader says that this engine leads one. Otherwise it holds nothing.
+	Leader   bool      `json:"leader"`
+	Overlays []Overlay `json:"overlays,omitempty"`
+}
+
+// An Overlay is one subnet of one of a Swarm's networks.
+type Overlay struct {
+	Network string       `json:"network"`
+	Subnet  netip.Prefix `json:"subnet"`
+	Range   netip.Prefix `json:"range,omitzero"`
+	// InUse covers the addresses of its services, and of its tasks that have not ended.
+	InUse []netip.Prefix `json:"in_use,omitempty"`
+	// Partial says that they were too many to send.
+	Partial bool `json:"partial,omitempty"`
+	// Unsure says that its IPAM driver may be another.
+	Unsure bool `json:"unsure,omitempty"`
+	// Nodes is how many have an address of their own in it, which the Engine API does not show.
+	Nodes int `json:"nodes,omitempty"`
+	// Joined is a time by which each of those had it, if one is known.
+	Joined time.Time `json:"joined,omitzero"`
 }

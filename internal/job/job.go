@@ -3,7 +3,9 @@ package job
 
 import (
 	"context"
+	"fmt"
 	"runtime"
+	"runtime/debug"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -33,25 +35,48 @@ func (j *Job) Kick() {
 	}
 }
 
+// KickAfter is Kick, after a pause.
+func (j *Job) KickAfter(d time.Duration) {
+	time.AfterFunc(d, j.Kick)
+}
+
 // Run does the work at once, and again until ctx ends. Unkicked, it does so each
 // minute, or as rarely as Idle says: by default, within a 2,000th of a core. The
 // context that work gets lasts until the next run.
-func (j *Job) Run(ctx context.Context, work func(context.Context)) {
-	for ctx.Err() == nil {
+//
+// Work that fails or panics is tried again: soon at first, and later only at that pace.
+// Failed hears of each error once.
+func (j *Job) Run(ctx context.Context, work func(context.Context) error, failed func(error)) {
+	const eagerTries = 10
+	var said Once
+	for failures := 0; ctx.Err() == nil; {
 		round, end := context.WithCancel(ctx)
-		took := cost(func() { work(round) })
-		Sleep(ctx, j.rest*took)
-		select {
-		case <-ctx.Done():
-		case <-time.After(max(time.Minute, j.Idle*took)):
-		case <-j.kicks:
-			Sleep(ctx, j.settle)
+		var err error
+		took := cost(func() { err = Safely(func() error { return work(round) }) })
+		if ctx.Err() == nil && said.IsNews(err) {
+			failed(err)
 		}
+		if failures++; err == nil {
+			failures = 0
+		} else if failures <= eagerTries {
+			j.KickAfter(time.Duration(failures) * time.Second / 2)
+		}
+		j.pause(ctx, took)
 		end()
-		select {
-		case <-j.kicks: // The coming run answers this one too.
-		default:
-		}
+	}
+}
+
+func (j *Job) pause(ctx context.Context, took time.Duration) {
+	Sleep(ctx, j.rest*took)
+	select {
+	case <-ctx.Done():
+	case <-time.After(max(time.Minute, j.Idle*took)):
+	case <-j.kicks:
+		Sleep(ctx, j.settle)
+	}
+	select {
+	case <-j.kicks: // The coming run answers this one too.
+	default:
 	}
 }
 
@@ -73,4 +98,53 @@ func Sleep(ctx context.Context, d time.Duration) {
 	case <-ctx.Done():
 	case <-time.After(d):
 	}
+}
+
+// Poll calls look now and once in each period, until ctx ends. All polls follow the
+// clock, so that they wake the process together: that costs more than a look does.
+func Poll(ctx context.Context, period time.Duration, look func()) {
+	for ; ctx.Err() == nil; Sleep(ctx, time.Until(time.Now().Truncate(period).Add(period))) {
+		look()
+	}
+}
+
+// A Result is what a function has returned.
+type Result[T any] struct {
+	Value T
+	Err   error
+}
+
+// Go runs f safely in a goroutine, for a caller who may not be able to wait for it.
+func Go[T any](f func() (T, error)) <-chan Result[T] {
+	done := make(chan Result[T], 1)
+	go func() {
+		var r Result[T]
+		r.Err = Safely(func() (err error) { r.Value, err = f(); return err })
+		done <- r
+	}()
+	return done
+}
+
+// Safely keeps a panic in f from ending the process, which Docker may be waiting for.
+func Safely(f func() error) (err error) {
+	defer func() {
+		if cause := recover(); cause != nil {
+			debug.PrintStack()
+			err = fmt.Errorf("safe-ipam hit a bug (%v); try again, and report it with its log", cause)
+		}
+	}()
+	return f()
+}
+
+// Once keeps an error that lasts from being reported at each try. The zero value is
+// ready to use.
+type Once struct{ last string }
+
+// IsNews reports whether err is an error, and not that of the last call.
+func (o *Once) IsNews(err error) bool {
+	last := o.last
+	if o.last = ""; err != nil {
+		o.last = err.Error()
+	}
+	return err != nil && o.last != last
 }

@@ -13,7 +13,7 @@ func TestABurstOfKicksIsOneRun(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		j := New(time.Second, 0)
 		var runs atomic.Int64
-		go j.Run(t.Context(), func(context.Context) { runs.Add(1) })
+		go j.Run(t.Context(), func(context.Context) error { runs.Add(1); return nil }, nil)
 		expect := func(after time.Duration, want int64) {
 			t.Helper()
 			if time.Sleep(after); runs.Load() != want {
@@ -29,10 +29,21 @@ func TestABurstOfKicksIsOneRun(t *testing.T) {
 	})
 }
 
-func TestAPanicIsOnlyAFailure(t *testing.T) {
-	var failure error
-	Retrying(New(0, 0), func(err error) { failure = err }, func(context.Context) error { panic("oops") })(t.Context())
-	if failure == nil || !strings.Contains(failure.Error(), "oops") {
-		t.Errorf("got %v", failure)
-	}
+func TestAPanicIsTriedAgainAndReportedOnce(t *testing.T) {
+	synctest.Test(t, func(t *testing.T) {
+		var runs, reports atomic.Int64
+		go New(0, 0).Run(t.Context(), func(context.Context) error {
+			if runs.Add(1) <= 3 {
+				panic("oops")
+			}
+			return nil
+		}, func(err error) {
+			if strings.Contains(err.Error(), "oops") {
+				reports.Add(1)
+			}
+		})
+		if time.Sleep(30 * time.Second); runs.Load() != 4 || reports.Load() != 1 {
+			t.Errorf("%d runs and %d reports, want 4 and 1", runs.Load(), reports.Load())
+		}
+	})
 }

@@ -11,10 +11,10 @@ import (
 	"strings"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/engine"
-	"safe-ipam/internal/ranges"
+	"safe-ipam/internal/docker"
 	"safe-ipam/internal/socket"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam/ranges"
 )
 
 // A Request says how to move one network.
@@ -26,7 +26,7 @@ type Request struct {
 	// Subnets holds at most one of each family, to use in place of a pick.
 	Subnets                 []netip.Prefix
 	Adopt, Renumber, DryRun bool
-	// Cautious declines a move whose side effects a person would have to weigh.
+	// Cautious declines a move whose side effects a person would have to checkEffects.
 	Cautious bool
 	// OnlyFinish begins no move.
 	OnlyFinish bool
@@ -101,7 +101,7 @@ func refuse(format string, args ...any) error {
 
 // A Mover makes moves, one at a time.
 type Mover struct {
-	Docker  *engine.Engine
+	Docker  *docker.Client
 	Advisor api.Advisor
 	// Waiting is called if another process is making one.
 	Waiting func()
@@ -128,7 +128,7 @@ func (m *Mover) move(ctx context.Context, req Request, result *Result) error {
 		return err
 	}
 	defer unlock()
-	all, err := m.Docker.Blueprints(ctx)
+	all, err := m.Docker.ListNetworks(ctx)
 	if err != nil {
 		return err
 	}
@@ -156,7 +156,7 @@ func (m *Mover) move(ctx context.Context, req Request, result *Result) error {
 	return (&run{docker: m.Docker, record: p.record, result: result}).complete(context.WithoutCancel(ctx), begun)
 }
 
-func (m *Mover) planOrResume(ctx context.Context, req Request, all []engine.Blueprint) (_ *plan, begun bool, _ error) {
+func (m *Mover) planOrResume(ctx context.Context, req Request, all docker.Networks) (_ *plan, begun bool, _ error) {
 	found, err := records(all)
 	if err != nil {
 		return nil, false, err
@@ -175,25 +175,21 @@ func (m *Mover) planOrResume(ctx context.Context, req Request, all []engine.Blue
 }
 
 // find looks a network up as the docker command would.
-func find(reference string, all []engine.Blueprint) (engine.Blueprint, error) {
-	found := named(reference, all)
+func find(reference string, all docker.Networks) (docker.Network, error) {
+	found := all.Named(reference)
 	if len(found) == 0 {
-		found = slices.DeleteFunc(slices.Clone(all), func(n engine.Blueprint) bool { return !isID(reference, n) })
+		found = all.Where(func(n docker.Network) bool { return isID(reference, n) })
 	}
 	switch {
 	case len(found) == 0:
-		return engine.Blueprint{}, fmt.Errorf("no network is called %s; see 'docker network ls'", text.Quote(reference))
-	case len(found) > 1 || len(named(found[0].Name, all)) > 1:
-		return engine.Blueprint{}, refuse("%s stands for several networks; give a name that only one has, and remove any namesake by its id", text.Quote(reference))
+		return docker.Network{}, fmt.Errorf("no network is called %s; see 'docker network ls'", text.Quote(reference))
+	case len(found) > 1 || len(all.Named(found[0].Name)) > 1:
+		return docker.Network{}, refuse("%s stands for several networks; give a name that only one has, and remove any namesake by its id", text.Quote(reference))
 	}
 	return found[0], nil
 }
 
-func named(name string, all []engine.Blueprint) []engine.Blueprint {
-	return slices.DeleteFunc(slices.Clone(all), func(n engine.Blueprint) bool { return n.Name != name })
-}
-
-func isID(reference string, n engine.Blueprint) bool {
+func isID(reference string, n docker.Network) bool {
 	return reference != "" && strings.HasPrefix(n.ID, reference)
 }
 

@@ -5,16 +5,19 @@ import (
 	"context"
 	"fmt"
 	"maps"
+	"math/bits"
 	"net/netip"
 	"slices"
 
+	"go4.org/netipx"
+
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/engine"
-	"safe-ipam/internal/host"
-	"safe-ipam/internal/ranges"
+	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes"
+	"safe-ipam/routes/host"
 )
 
 // A plan is a move that nothing is known to stand in the way of.
@@ -34,37 +37,45 @@ func (p *plan) describe(result *Result) {
 	}
 }
 
-func (m *Mover) plan(ctx context.Context, req Request, n engine.Blueprint, all []engine.Blueprint) (*plan, error) {
-	if err := movable(n); err != nil {
+// plan gathers what the engine and the host say of a network, and decides on that.
+func (m *Mover) plan(ctx context.Context, req Request, n docker.Network, all docker.Networks) (*plan, error) {
+	if err := Movable(n); err != nil {
 		return nil, err
 	}
 	members, err := m.Docker.Members(ctx, n, all)
 	if err != nil {
 		return nil, err
 	}
-	p := &plan{record: record{Network: n, Members: members, IPAMDriver: n.IPAM.Driver}}
-	if req.Adopt && !engine.NamesPlugin(p.IPAMDriver) {
-		p.IPAMDriver = engine.DriverName
-	}
-	if err := p.readHost(); err != nil {
+	current := record{Network: n, Members: members, IPAMDriver: n.IPAM.Driver}
+	if _, err := current.connected(ctx, m.Docker, n); err != nil {
 		return nil, err
 	}
-	if _, err := p.connected(ctx, m.Docker, n); err != nil {
+	snap, err := routes.NewTracker().Snapshot(host.Query{Settings: settings.Parse(nil), Subnets: n.Prefixes(), Bridges: []string{n.Bridge()}})
+	if err != nil {
 		return nil, err
 	}
-	var others []netip.Prefix
-	for _, other := range all {
-		if other.ID != n.ID && !other.ConfigOnly {
-			others = append(others, slices.DeleteFunc(other.Subnets(), func(p netip.Prefix) bool { return p.Addr().IsUnspecified() })...)
-		}
-	}
-	if err := (chooser{p, req, m.Advisor, slices.Concat(others, m.used)}).choose(); err != nil {
-		return nil, err
-	}
-	return p, p.weigh(req)
+	others := all.Where(func(other docker.Network) bool { return other.ID != n.ID && !other.ConfigOnly }).Prefixes()
+	others = slices.DeleteFunc(others, func(p netip.Prefix) bool { return p.Addr().IsUnspecified() })
+	return newPlan(req, current, snap, m.Advisor, append(others, m.used...))
 }
 
-func movable(n engine.Blueprint) error {
+// newPlan decides where a network goes, clear of the taken subnets, and whether it may.
+func newPlan(req Request, current record, snap *host.Snapshot, advisor api.Advisor, taken []netip.Prefix) (*plan, error) {
+	p := &plan{record: current}
+	if req.Adopt && !p.Network.Ours() {
+		p.IPAMDriver = docker.DriverName
+	}
+	if err := p.readHost(snap); err != nil {
+		return nil, err
+	}
+	if err := (chooser{p, req, advisor, taken}).choose(); err != nil {
+		return nil, err
+	}
+	return p, p.checkEffects(req)
+}
+
+// Movable says why a network cannot be moved, if it cannot.
+func Movable(n docker.Network) error {
 	switch {
 	case n.Name == "bridge":
 		return refuse("only dockerd's settings move docker0; run 'sudo safe-ipam daemon-config --merge /etc/docker/daemon.json --write', and restart Docker")
@@ -78,17 +89,13 @@ func movable(n engine.Blueprint) error {
 
 // readHost finds the routers on the network, and the real subnet where Docker 20.10 shows the
 // 0.0.0.0/26 that was asked for.
-func (p *plan) readHost() error {
-	snap, err := routes.Snapshot(host.Focus{Settings: settings.Parse(nil), Subnets: p.Network.Subnets()}, host.Known{Bridges: []string{p.Network.Bridge()}})
-	if err != nil {
-		return err
-	}
+func (p *plan) readHost(snap *host.Snapshot) error {
 	for _, o := range snap.Obstacles {
 		if o.Kind.IsHop() && o.Link == p.Network.Bridge() {
 			p.routers = append(p.routers, o.Prefix.Addr())
 		}
 	}
-	for _, shown := range p.Network.Subnets() {
+	for _, shown := range p.Network.Prefixes() {
 		if !shown.Addr().IsUnspecified() {
 			continue
 		}
@@ -101,8 +108,8 @@ func (p *plan) readHost() error {
 	return nil
 }
 
-// weigh finds what the move would break. Some of that stops it, and the rest is noted.
-func (p *plan) weigh(req Request) error {
+// checkEffects finds what the move would break. Some of that stops it, and the rest is noted.
+func (p *plan) checkEffects(req Request) error {
 	if p.changesNothing() {
 		return nil
 	}
@@ -124,7 +131,7 @@ func (p *plan) weigh(req Request) error {
 		if err := p.keepsBindings(shift); err != nil {
 			return err
 		}
-		for _, f := range p.fixtures(shift.From) {
+		for _, f := range p.fixedAddresses(shift.From) {
 			if !req.Renumber {
 				return refuse("%s %s; add --renumber to make that %s, and change it wherever it is written", f.what, f.addr, shift.Addr(f.addr))
 			}
@@ -158,36 +165,159 @@ func (p *plan) keepsBindings(shift ranges.Shift) error {
 	return nil
 }
 
-// A fixture is an address of the network that someone has written down.
-type fixture struct {
+// A fixedAddress is an address of the network that someone has written down.
+type fixedAddress struct {
 	what string
 	addr netip.Addr
 }
 
-func (p *plan) fixtures(subnet netip.Prefix) (found []fixture) {
+func (p *plan) fixedAddresses(subnet netip.Prefix) (found []fixedAddress) {
 	own := []netip.Addr{p.gateway(subnet)}
 	for _, m := range p.Members {
 		own = append(own, m.Endpoint.IPAddress, m.Endpoint.GlobalIPv6Address)
 		for _, addr := range m.Fixed() {
-			found = append(found, fixture{"container " + m.Name + " has the fixed address", addr})
+			found = append(found, fixedAddress{"container " + m.Name + " has the fixed address", addr})
 		}
 	}
 	for _, addr := range p.routers {
-		if slices.ContainsFunc(p.Members, func(m engine.Member) bool { return m.Has(addr) }) {
-			found = append(found, fixture{"this host has a route, which goes with the bridge, by way of", addr})
+		if slices.ContainsFunc(p.Members, func(m docker.Member) bool { return m.Has(addr) }) {
+			found = append(found, fixedAddress{"this host has a route, which goes with the bridge, by way of", addr})
 		}
 	}
 	for _, config := range p.Network.IPAM.Config {
 		for _, name := range slices.Sorted(maps.Keys(config.AuxAddress)) {
-			found = append(found, fixture{"the auxiliary address " + name + " is", config.AuxAddress[name]})
+			found = append(found, fixedAddress{"the auxiliary address " + name + " is", config.AuxAddress[name]})
 		}
 	}
 	for _, m := range p.Members {
 		for _, addr := range m.Needs.Hosts {
 			if slices.Contains(own, addr) {
-				found = append(found, fixture{"container " + m.Name + " has, in --dns or --add-host, the address", addr})
+				found = append(found, fixedAddress{"container " + m.Name + " has, in --dns or --add-host, the address", addr})
 			}
 		}
 	}
-	return slices.DeleteFunc(found, func(f fixture) bool { return !subnet.Contains(f.addr) })
+	return slices.DeleteFunc(found, func(f fixedAddress) bool { return !subnet.Contains(f.addr) })
+}
+
+// A chooser finds a plan its subnets.
+type chooser struct {
+	*plan
+	req     Request
+	advisor api.Advisor
+	taken   []netip.Prefix
+}
+
+// choose shifts the families that were asked for or collide, and IPv4 if there are none.
+// What stays is asked for anew, so it must be acceptable too.
+func (c chooser) choose() error {
+	current := c.Network.Prefixes()
+	for _, given := range c.req.Subnets {
+		if !slices.ContainsFunc(current, sameFamily(given)) {
+			return refuse("it has no subnet of the same family as %s; leave that one out", given)
+		}
+	}
+	leaving := slices.Clone(c.req.Leave)
+	for _, subnet := range current {
+		verdict, err := c.check(subnet)
+		if err != nil {
+			return err
+		}
+		if !verdict.Accepted {
+			leaving = append(leaving, subnet)
+		}
+	}
+	if len(c.req.Subnets) == 0 && !slices.ContainsFunc(current, func(p netip.Prefix) bool { return slices.Contains(leaving, p) }) {
+		if len(current) == 0 || len(c.req.Leave) > 0 {
+			return nil // It has changed since it was found to collide.
+		}
+		leaving = []netip.Prefix{slices.MinFunc(current, netipx.ComparePrefix)}
+	}
+
+	for _, from := range current {
+		var verdict api.Verdict
+		var err error
+		if i := slices.IndexFunc(c.req.Subnets, sameFamily(from)); i >= 0 {
+			verdict, err = c.judgeGiven(from, c.req.Subnets[i])
+		} else if slices.Contains(leaving, from) {
+			verdict, err = c.pick(from)
+		} else {
+			continue
+		}
+		switch {
+		case err != nil:
+			return err
+		case !verdict.Accepted:
+			return refuse("%s", verdict.Refusal)
+		case verdict.Subnet != from:
+			c.Shifts = append(c.Shifts, ranges.Shift{From: from, To: verdict.Subnet})
+			if verdict.Captured {
+				c.risks = append(c.risks, verdict.Warnings...)
+			} else {
+				c.notes = append(c.notes, verdict.Warnings...)
+			}
+		}
+	}
+	return nil
+}
+
+func sameFamily(p netip.Prefix) func(netip.Prefix) bool {
+	return func(other netip.Prefix) bool { return other.Addr().Is4() == p.Addr().Is4() }
+}
+
+// check judges a subnet as the network's next one.
+func (c chooser) check(subnet netip.Prefix) (api.Verdict, error) {
+	n := c.Network
+	n.IPAM.Driver = c.IPAMDriver
+	verdicts, err := c.advisor.Check([]api.Pin{{Subnet: subnet.String(), Options: n.PinOptions(), Replaces: n.Prefixes(), Bridges: []string{n.Bridge()}}})
+	if err != nil {
+		return api.Verdict{}, err
+	}
+	return verdicts[0], nil
+}
+
+// judgeGiven judges the user's choice.
+func (c chooser) judgeGiven(from, to netip.Prefix) (api.Verdict, error) {
+	if room := c.room(from, 1); to.Bits() > room {
+		return api.Verdict{}, refuse("%s is too small for its containers, or for the offsets of its gateway, range and fixed addresses; give a /%d or larger", to, room)
+	}
+	if i := slices.IndexFunc(c.taken, to.Overlaps); i >= 0 {
+		return api.Verdict{}, refuse("%s overlaps %s, which another network has; give another, or leave out --subnet", to, c.taken[i])
+	}
+	return c.check(to)
+}
+
+// pick takes a block as a new network would get it, or a smaller one if the network is smaller,
+// or a larger one if it needs that to grow fourfold. A dozen /16s would use up the default pools.
+func (c chooser) pick(from netip.Prefix) (api.Verdict, error) {
+	req := api.PickRequest{IPv6: from.Addr().Is6(), Avoid: slices.Concat(c.taken, c.Network.Prefixes())}
+	verdict, err := c.advisor.Pick(req)
+	block := verdict.Subnet.Bits() // -1 if there is none
+	if req.Size = min(max(block, from.Bits()), c.room(from, 4)); err != nil || req.Size == block {
+		return verdict, err
+	}
+	return c.advisor.Pick(req)
+}
+
+// room returns the longest prefix that holds the containers, so many times over, and keeps every
+// offset. It never asks for more than the network has.
+func (c chooser) room(from netip.Prefix, times int) int {
+	const overhead = 3 // The first address, the gateway and the last.
+	longest := from.Addr().BitLen() - bits.Len(uint(len(c.Members)*times+overhead-1))
+	var needed []netip.Addr
+	for _, m := range c.Members {
+		needed = append(needed, m.Fixed()...)
+	}
+	for _, config := range c.Network.IPAM.Config {
+		needed = slices.AppendSeq(append(needed, config.Gateway), maps.Values(config.AuxAddress))
+		if config.IPRange.IsValid() && config.IPRange.Masked() != from {
+			needed = append(needed, netipx.PrefixLastIP(config.IPRange).Prev())
+		}
+	}
+	for _, addr := range needed {
+		// The next one must fit too, since a subnet's last address is for broadcasts.
+		for from.Contains(addr) && longest > from.Bits() && !netip.PrefixFrom(from.Addr(), longest).Contains(addr.Next()) {
+			longest--
+		}
+	}
+	return max(longest, from.Bits())
 }

@@ -5,11 +5,12 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
+	"maps"
 	"slices"
 
-	"safe-ipam/internal/engine"
-	"safe-ipam/internal/ranges"
+	"safe-ipam/internal/docker"
 	"safe-ipam/internal/socket"
+	"safe-ipam/ipam/ranges"
 )
 
 // recordLabel holds a record. A later format gets another label.
@@ -21,10 +22,10 @@ const lockName = "safe-ipam-move"
 // A record is all that it takes to finish a move or to undo it. It is kept in the engine, and
 // not in a file, so that it outlasts a reboot and is found by every user and by the agent.
 type record struct {
-	Network    engine.Blueprint `json:"network"`
-	Members    []engine.Member  `json:"members"`
-	Shifts     []ranges.Shift   `json:"shifts"`
-	IPAMDriver string           `json:"ipam_driver"`
+	Network    docker.Network  `json:"network"`
+	Members    []docker.Member `json:"members"`
+	Shifts     []ranges.Shift  `json:"shifts"`
+	IPAMDriver string          `json:"ipam_driver"`
 }
 
 func (r record) changesNothing() bool {
@@ -33,8 +34,8 @@ func (r record) changesNothing() bool {
 
 // A layout is a network with its containers.
 type layout struct {
-	engine.Blueprint
-	members []engine.Member
+	docker.Network
+	members []docker.Member
 }
 
 func (r record) before() layout {
@@ -45,7 +46,7 @@ func (r record) after() layout {
 	l := layout{r.Network, slices.Clone(r.Members)}
 	l.ID, l.IPAM.Driver = "", r.IPAMDriver
 	for _, shift := range r.Shifts {
-		l.Blueprint = l.Shifted(shift)
+		l.Network = l.Shifted(shift)
 		for i, m := range l.members {
 			l.members[i] = m.Shifted(shift)
 		}
@@ -54,8 +55,8 @@ func (r record) after() layout {
 }
 
 // is reports whether a network is this layout's, or was made from it.
-func (l layout) is(n engine.Blueprint) bool {
-	return n.ID == l.ID || n.IPAM.Driver == l.IPAM.Driver && slices.Equal(n.Subnets(), l.Subnets())
+func (l layout) is(n docker.Network) bool {
+	return n.ID == l.ID || n.IPAM.Driver == l.IPAM.Driver && slices.Equal(n.Prefixes(), l.Prefixes())
 }
 
 // name is that of the network that holds the record.
@@ -67,16 +68,16 @@ func (r record) trialName() string {
 	return r.name() + "-trial"
 }
 
-func (r record) write(ctx context.Context, docker *engine.Engine) error {
+func (r record) write(ctx context.Context, engine *docker.Client) error {
 	content, err := json.Marshal(r)
 	if err != nil {
 		return err
 	}
-	return docker.Keep(ctx, r.name(), map[string]string{recordLabel: string(content)})
+	return engine.StoreLabels(ctx, r.name(), map[string]string{recordLabel: string(content)})
 }
 
 // records returns those of the moves that have begun, by the name of the network.
-func records(all []engine.Blueprint) (map[string]record, error) {
+func records(all docker.Networks) (map[string]record, error) {
 	found := map[string]record{}
 	for _, n := range all {
 		var r record
@@ -91,8 +92,8 @@ func records(all []engine.Blueprint) (map[string]record, error) {
 }
 
 // Unfinished returns the networks whose move has begun, and is not under way.
-func Unfinished(ctx context.Context, docker *engine.Engine) ([]string, error) {
-	if names, err := begun(ctx, docker); len(names) == 0 {
+func Unfinished(ctx context.Context, engine *docker.Client) ([]string, error) {
+	if names, err := begun(ctx, engine); len(names) == 0 {
 		return nil, err
 	}
 	unlock, err := socket.TryLock(lockName)
@@ -103,18 +104,14 @@ func Unfinished(ctx context.Context, docker *engine.Engine) ([]string, error) {
 		return nil, err
 	}
 	defer unlock()
-	return begun(ctx, docker) // One may have ended in between.
+	return begun(ctx, engine) // One may have ended in between.
 }
 
-func begun(ctx context.Context, docker *engine.Engine) (names []string, _ error) {
-	all, err := docker.Blueprints(ctx)
+func begun(ctx context.Context, engine *docker.Client) ([]string, error) {
+	all, err := engine.ListNetworks(ctx)
 	if err != nil {
 		return nil, err
 	}
 	found, err := records(all)
-	for name := range found {
-		names = append(names, name)
-	}
-	slices.Sort(names)
-	return names, err
+	return slices.Sorted(maps.Keys(found)), err
 }

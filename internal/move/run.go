@@ -6,10 +6,12 @@ import (
 	"fmt"
 	"maps"
 	"slices"
-	"sync"
 	"time"
 
-	"safe-ipam/internal/engine"
+	"github.com/sethvargo/go-retry"
+	"golang.org/x/sync/errgroup"
+
+	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/text"
 )
@@ -17,7 +19,7 @@ import (
 // A run carries out a record. Each of its steps first looks at what the engine has, so the
 // same code makes a move, tries it again, finishes one that was killed, and undoes one.
 type run struct {
-	docker *engine.Engine
+	docker *docker.Client
 	record
 	result *Result
 	cut    time.Time // when a container was first disconnected
@@ -32,9 +34,9 @@ func (r *run) complete(ctx context.Context, begun bool) error {
 		}
 	}
 	before, after := r.before(), r.after()
-	failure := persist(ctx, func() error { return r.converge(ctx, after, before) })
+	failure := withRetries(ctx, func() error { return r.converge(ctx, after, before) })
 	moved := failure == nil
-	if !moved && persist(ctx, func() error { return r.converge(ctx, before, after) }) != nil {
+	if !moved && withRetries(ctx, func() error { return r.converge(ctx, before, after) }) != nil {
 		// The driver or the guard may refuse the old subnet by now. Any network is better than none.
 		var err error
 		if moved, err = r.settle(ctx); err != nil {
@@ -56,11 +58,11 @@ func (r *run) complete(ctx context.Context, begun bool) error {
 // noteTaken warns of a running container that was given the fixed address of a stopped one.
 // The engine reserves none, and only a fixed address of its own would have kept it off.
 func (r *run) noteTaken(ctx context.Context, l layout) {
-	waiting := slices.DeleteFunc(l.members, func(m engine.Member) bool { return m.Running || len(m.Fixed()) == 0 })
+	waiting := slices.DeleteFunc(l.members, func(m docker.Member) bool { return m.Running || len(m.Fixed()) == 0 })
 	if len(waiting) == 0 {
 		return
 	}
-	now, _ := r.docker.Members(ctx, l.Blueprint, nil) // The move itself has succeeded.
+	now, _ := r.docker.Members(ctx, l.Network, nil) // The move itself has succeeded.
 	for _, holder := range now {
 		for _, m := range waiting {
 			if holder.ID != m.ID && slices.ContainsFunc(m.Fixed(), holder.Has) {
@@ -73,20 +75,9 @@ func (r *run) noteTaken(ctx context.Context, l layout) {
 
 // tidy removes the record.
 func (r *run) tidy(ctx context.Context) {
-	if err := persist(ctx, func() error { return r.remove(ctx, r.trialName(), r.name()) }); err != nil {
+	if err := withRetries(ctx, func() error { return r.remove(ctx, r.trialName(), r.name()) }); err != nil {
 		r.result.Notes = append(r.result.Notes, fmt.Sprintf("the record of the move may be left (%v); 'safe-ipam doctor' tells", err))
 	}
-}
-
-// persist gets over a container that was just starting, or an answer that was lost.
-func persist(ctx context.Context, step func() error) (err error) {
-	for try := range time.Duration(3) {
-		job.Sleep(ctx, try*200*time.Millisecond)
-		if err = step(); err == nil {
-			break
-		}
-	}
-	return err
 }
 
 // settle connects the containers to whichever network there is, or else to the new one.
@@ -112,11 +103,11 @@ func (r *run) converge(ctx context.Context, want, old layout) error {
 	case err != nil:
 	case len(now) > 0:
 		if !want.is(now[0]) {
-			r.result.Notes = []string{fmt.Sprintf("someone else has made the network again, on %v, and that stays", now[0].Subnets())}
+			r.result.Notes = []string{fmt.Sprintf("someone else has made the network again, on %v, and that stays", now[0].Prefixes())}
 		}
 		want.ID = now[0].ID
 	default:
-		want.ID, err = r.docker.Build(ctx, want.Blueprint)
+		want.ID, err = r.docker.CreateNetwork(ctx, want.Network)
 	}
 	if err != nil {
 		return err
@@ -125,12 +116,12 @@ func (r *run) converge(ctx context.Context, want, old layout) error {
 }
 
 // clear removes a network, once a trial has shown that its successor will be accepted.
-func (r *run) clear(ctx context.Context, now engine.Blueprint, successor layout) error {
+func (r *run) clear(ctx context.Context, now docker.Network, successor layout) error {
 	if err := r.remove(ctx, r.trialName()); err != nil {
 		return err
 	}
 	trial, err := successor.Trial(r.trialName(), now), error(nil)
-	if trial.ID, err = r.docker.Build(ctx, trial); err != nil {
+	if trial.ID, err = r.docker.CreateNetwork(ctx, trial); err != nil {
 		return err
 	}
 	if err := r.docker.RemoveNetwork(ctx, trial); err != nil {
@@ -138,12 +129,12 @@ func (r *run) clear(ctx context.Context, now engine.Blueprint, successor layout)
 	}
 	// A container that exits when it is cut off is restarted, and joins again. Its pauses double.
 	for range 8 {
-		var connected []engine.Member
+		var connected []docker.Member
 		if connected, err = r.connected(ctx, r.docker, now); err != nil {
 			return err
 		}
 		r.cut = cmp.Or(r.cut, time.Now())
-		if err = each(atOnce, connected, func(m engine.Member) error { return r.docker.Detach(ctx, now, m) }); err == nil {
+		if err = each(atOnce, connected, func(m docker.Member) error { return r.docker.Detach(ctx, now, m) }); err == nil {
 			err = r.docker.RemoveNetwork(ctx, now)
 		}
 		if err == nil {
@@ -154,25 +145,26 @@ func (r *run) clear(ctx context.Context, now engine.Blueprint, successor layout)
 }
 
 // connected returns the members that have an endpoint. It fails if anything else has one.
-func (r record) connected(ctx context.Context, docker *engine.Engine, n engine.Blueprint) (members []engine.Member, _ error) {
-	endpoints, err := docker.Endpoints(ctx, n)
+func (r record) connected(ctx context.Context, engine *docker.Client, n docker.Network) (members []docker.Member, _ error) {
+	inspected, err := engine.InspectNetwork(ctx, n.ID)
+	endpoints := inspected.Containers
 	for _, m := range r.Members {
 		had := len(endpoints)
 		// That of a container which is just starting has only its name.
-		if maps.DeleteFunc(endpoints, func(id, name string) bool { return id == m.ID || name == m.Name }); len(endpoints) < had {
+		if maps.DeleteFunc(endpoints, func(id string, e docker.Endpoint) bool { return id == m.ID || e.Name == m.Name }); len(endpoints) < had {
 			members = append(members, m)
 		}
 	}
-	for _, name := range endpoints {
+	for _, e := range endpoints {
 		return nil, fmt.Errorf("endpoint %s has just joined, or has no container; try again, or remove it with 'docker network disconnect --force %s %s'",
-			name, text.ShellWord(n.Name), text.ShellWord(name))
+			e.Name, text.ShellWord(n.Name), text.ShellWord(e.Name))
 	}
 	return members, err
 }
 
 // attach connects every container that it can. Fixed addresses come first, or they would be taken.
 func (r *run) attach(ctx context.Context, l layout) error {
-	var fixed, running, stopped []engine.Member
+	var fixed, running, stopped []docker.Member
 	for _, m := range l.members {
 		switch {
 		case !m.Running:
@@ -183,7 +175,7 @@ func (r *run) attach(ctx context.Context, l layout) error {
 			running = append(running, m)
 		}
 	}
-	attach := func(m engine.Member) error { return r.docker.Attach(ctx, l.Blueprint, m) }
+	attach := func(m docker.Member) error { return r.docker.Attach(ctx, l.Network, m) }
 	width := atOnce
 	if l.ID == r.Network.ID {
 		width = 1 // In order, they get back the addresses by which their neighbours still know them.
@@ -192,14 +184,14 @@ func (r *run) attach(ctx context.Context, l layout) error {
 	if !r.cut.IsZero() && len(fixed)+len(running) > 0 {
 		r.result.Offline = time.Since(r.cut).Round(10 * time.Millisecond).Seconds()
 	}
-	return cmp.Or(err, each(width, stopped, attach), r.revive(ctx, l))
+	return cmp.Or(err, each(width, stopped, attach), r.startFailed(ctx, l))
 }
 
-// revive starts the containers whose restart fell in the gap. The engine does not try those again.
-func (r *run) revive(ctx context.Context, l layout) error {
-	stranded, err := r.docker.Stranded(ctx, []string{l.Name})
-	for _, c := range stranded {
-		if !slices.ContainsFunc(l.members, func(m engine.Member) bool { return m.ID == c.ID && m.Running }) {
+// startFailed starts the containers whose restart fell in the gap. The engine does not try those again.
+func (r *run) startFailed(ctx context.Context, l layout) error {
+	failed, err := r.docker.FailedStarts(ctx, []string{l.Name})
+	for _, c := range failed {
+		if !slices.ContainsFunc(l.members, func(m docker.Member) bool { return m.ID == c.ID && m.Running }) {
 			continue
 		}
 		if err := r.docker.Start(ctx, c.ID); err != nil {
@@ -212,35 +204,35 @@ func (r *run) revive(ctx context.Context, l layout) error {
 // atOnce is how many containers are worked on at a time. One by one takes twice as long.
 const atOnce = 8
 
-// each acts on all containers, width at a time, and returns the first failure.
-func each(width int, members []engine.Member, act func(engine.Member) error) error {
-	var wg sync.WaitGroup
-	slots, failures := make(chan struct{}, width), make([]error, len(members))
-	for i, m := range members {
-		slots <- struct{}{}
-		wg.Go(func() {
-			defer func() { <-slots }()
-			failures[i] = job.Safely(func() error { return act(m) })
-		})
-	}
-	wg.Wait()
-	return cmp.Or(failures...)
-}
-
-func (r *run) lookUp(ctx context.Context, name string) ([]engine.Blueprint, error) {
-	all, err := r.docker.Blueprints(ctx)
-	return named(name, all), err
+func (r *run) lookUp(ctx context.Context, name string) (docker.Networks, error) {
+	all, err := r.docker.ListNetworks(ctx)
+	return all.Named(name), err
 }
 
 // remove removes the move's own networks. Docker 20.10 may have several of one name.
 func (r *run) remove(ctx context.Context, names ...string) error {
-	all, err := r.docker.Blueprints(ctx)
+	all, err := r.docker.ListNetworks(ctx)
 	for _, name := range names {
-		for _, n := range named(name, all) {
+		for _, n := range all.Named(name) {
 			if err := r.docker.RemoveNetwork(ctx, n); err != nil {
 				return err
 			}
 		}
 	}
 	return err
+}
+
+// withRetries gets over a container that was just starting, or an answer that was lost.
+func withRetries(ctx context.Context, step func() error) error {
+	return retry.Do(ctx, retry.WithMaxRetries(2, retry.NewExponential(200*time.Millisecond)), func(context.Context) error { return retry.RetryableError(step()) })
+}
+
+// each acts on all containers, width at a time, and returns the first failure.
+func each(width int, members []docker.Member, act func(docker.Member) error) error {
+	var group errgroup.Group
+	group.SetLimit(width)
+	for _, m := range members {
+		group.Go(func() error { return job.Safely(func() error { return act(m) }) })
+	}
+	return group.Wait()
 }

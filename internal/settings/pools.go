@@ -11,8 +11,8 @@ import (
 	"strings"
 	"unicode"
 
-	"safe-ipam/internal/ranges"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam/ranges"
 )
 
 // A Pool is a range that is cut into blocks. Its JSON is that of an entry of

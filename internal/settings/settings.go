@@ -7,10 +7,12 @@ import (
 	"net"
 	"net/netip"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"unicode"
 
+	"github.com/agnivade/levenshtein"
 	"github.com/sirupsen/logrus"
 
 	"safe-ipam/internal/text"
@@ -23,20 +25,20 @@ type Raw map[Name]string
 type Settings struct {
 	// Pools has the defaults for IPv4 filled in. The default for IPv6 is made
 	// for each installation, so it is part of the state.
-	Pools        []Pool
-	Exclude      []netip.Prefix
-	IgnoreRoutes []netip.Prefix
-	AllowOverlap []netip.Prefix
-	LogLevel     logrus.Level
+	Pools        []Pool         `json:"pools"`
+	Exclude      []netip.Prefix `json:"exclude"`
+	IgnoreRoutes []netip.Prefix `json:"ignore_routes"`
+	AllowOverlap []netip.Prefix `json:"allow_overlap"`
+	LogLevel     logrus.Level   `json:"log_level"`
 	// Err names every bad setting and its likely fix. The rest still holds,
 	// because a bad setting must not stop existing networks.
-	Err error
-	Bad []Name
+	Err error  `json:"-"`
+	Bad []Name `json:"-"`
 }
 
-// Bases returns the ranges of the pools.
-func (s Settings) Bases() (bases []netip.Prefix) {
-	for _, p := range s.Pools {
+// Bases returns the ranges of pools.
+func Bases(pools []Pool) (bases []netip.Prefix) {
+	for _, p := range pools {
 		bases = append(bases, p.Base)
 	}
 	return bases
@@ -117,11 +119,11 @@ func fields(list string) []string {
 
 // ParseList parses a list of ranges.
 func ParseList(list string) ([]netip.Prefix, error) {
-	var prefixes []netip.Prefix
+	prefixes := []netip.Prefix{}
 	for _, field := range fields(list) {
 		p, err := ParseRange(field)
 		if err != nil {
-			return nil, err
+			return []netip.Prefix{}, err
 		}
 		prefixes = append(prefixes, p)
 	}
@@ -169,4 +171,78 @@ func guess(s string) string {
 		}
 	}
 	return "write it like 10.20.0.0/16 or fd12:3456::/48"
+}
+
+// A Name is a setting's environment variable.
+type Name string
+
+// The settings.
+const (
+	Pools        Name = "POOLS"
+	Exclude      Name = "EXCLUDE"
+	IgnoreRoutes Name = "IGNORE_ROUTES"
+	AllowOverlap Name = "ALLOW_OVERLAP"
+	LogLevel     Name = "LOG_LEVEL"
+	Metrics      Name = "METRICS"
+	AutoMove     Name = "AUTO_MOVE"
+)
+
+// Names lists the driver's settings in the order of the manual.
+func Names() []Name {
+	return []Name{Pools, Exclude, IgnoreRoutes, AllowOverlap, LogLevel}
+}
+
+// AgentNames lists the agent's settings.
+func AgentNames() []Name {
+	return []Name{Metrics, AutoMove}
+}
+
+// AllNames lists the settings of both.
+func AllNames() []Name {
+	return slices.Concat(Names(), AgentNames())
+}
+
+// Flag returns the name of the setting's command-line flag.
+func (n Name) Flag() string {
+	return strings.ReplaceAll(strings.ToLower(string(n)), "_", "-")
+}
+
+// Description says in one line what the setting does.
+func (n Name) Description() string {
+	return map[Name]string{
+		Pools:        "where blocks come from, in order: CIDR or base=CIDR,size=N",
+		Exclude:      "ranges in use that the host cannot see: never chosen, and refused as pins",
+		IgnoreRoutes: "route destinations, matched exactly, that are not obstacles",
+		AllowOverlap: "pins inside these ranges behave as with allow-overlap=true",
+		LogLevel:     "debug, info, warning or error (default info)",
+		Metrics:      "HOST:PORT at which the agent serves Prometheus metrics (default off)",
+		AutoMove:     "true lets the agent move a network that swallows a gateway or hides a route (default false)",
+	}[n]
+}
+
+// Resembles returns the setting that n is, or is a likely slip for.
+func (n Name) Resembles() (Name, bool) {
+	for _, name := range AllNames() {
+		if levenshtein.ComputeDistance(n.Flag(), name.Flag()) <= 2 {
+			return name, true
+		}
+	}
+	return "", false
+}
+
+func unknown(n Name) error {
+	if meant, ok := n.Resembles(); ok {
+		return fmt.Errorf("%s is not a setting: did you mean %s?", text.Quote(string(n)), meant)
+	}
+	return fmt.Errorf("%s is not a setting: use one of %v", text.Quote(string(n)), AllNames())
+}
+
+// Check says what is wrong with the first bad value, if there is one.
+func (raw Raw) Check() error {
+	for _, name := range AllNames() {
+		if err := name.Check(raw[name]); err != nil {
+			return err
+		}
+	}
+	return nil
 }

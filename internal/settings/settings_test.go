@@ -66,11 +66,11 @@ func TestBadSettingsNameTheFix(t *testing.T) {
 	}
 }
 
-// An upgrade keeps the old values, so a default in driver.json could never change.
+// An upgrade keeps the old values, so a default in config.json could never change.
 func TestPluginConfigListsEverySettingEmpty(t *testing.T) {
 	type entry struct{ Name, Description, Value string }
 	var config struct{ Env []entry }
-	b, _ := os.ReadFile("../install/driver.json")
+	b, _ := os.ReadFile("../../config.json")
 	if err := json.Unmarshal(b, &config); err != nil {
 		t.Fatal(err)
 	}

@@ -1,4 +1,4 @@
-// Package socket listens on a Unix socket that other processes may have used.
+// Package socket listens on a Unix socket that other processes may have used, and takes locks.
 package socket
 
 import (
@@ -11,7 +11,9 @@ import (
 	"path/filepath"
 	"sync"
 	"syscall"
+	"time"
 
+	"github.com/sethvargo/go-retry"
 	"golang.org/x/sys/unix"
 )
 
@@ -81,4 +83,30 @@ func removeIfDead(path string) error {
 		_ = conn.Close()
 	}
 	return fmt.Errorf("another instance is already listening on %s; stop it first, or choose another --socket", path)
+}
+
+// ErrLocked says that another process has a lock.
+var ErrLocked = errors.New("another run is still under way")
+
+// TryLock takes a lock of this network namespace. It is an abstract socket, which needs
+// no file that all users could write, and goes with its process.
+func TryLock(name string) (unlock func(), _ error) {
+	l, err := net.Listen("unix", "@"+name)
+	if errors.Is(err, syscall.EADDRINUSE) {
+		err = fmt.Errorf("%w, so nothing was changed; 'ss -xlp src @%s' shows its process", ErrLocked, name)
+	}
+	return func() { _ = l.Close() }, err
+}
+
+// Lock is TryLock for up to five minutes. It calls waiting if it has to wait.
+func Lock(ctx context.Context, name string, waiting func()) (unlock func(), _ error) {
+	waiting = sync.OnceFunc(waiting)
+	return retry.DoValue(ctx, retry.WithMaxDuration(5*time.Minute, retry.NewConstant(200*time.Millisecond)), func(context.Context) (func(), error) {
+		unlock, err := TryLock(name)
+		if errors.Is(err, ErrLocked) {
+			waiting()
+			err = retry.RetryableError(err)
+		}
+		return unlock, err
+	})
 }

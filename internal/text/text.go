@@ -1,4 +1,4 @@
-// Package text reads users' files, and shapes words for messages, logs and terminals.
+// Package text shapes words for messages, logs and terminals.
 package text
 
 import (

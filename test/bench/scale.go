@@ -12,8 +12,8 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"safe-ipam/internal/state"
-	"safe-ipam/internal/store"
+	"safe-ipam/ipam/state"
+	"safe-ipam/plugin/store"
 	"safe-ipam/test/lab"
 )
 

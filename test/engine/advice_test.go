@@ -10,7 +10,7 @@ import (
 	"testing"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/doctor"
+	"safe-ipam/internal/audit"
 	"safe-ipam/test/lab"
 )
 
@@ -131,7 +131,7 @@ func knock(router *lab.Host, from string, port int) {
 func awaitFinding(d *lab.Docker, code api.Code) (found api.Finding) {
 	d.T.Helper()
 	lab.Await(d.T, string(code), func() bool {
-		findings := lab.JSON[doctor.Report](d.T, d.CLI("doctor", "--json")).Findings
+		findings := lab.JSON[audit.Report](d.T, d.CLI("doctor", "--json")).Findings
 		i := slices.IndexFunc(findings, func(f api.Finding) bool { return f.Code == code })
 		if i >= 0 {
 			found = findings[i]
@@ -196,7 +196,7 @@ func TestDoctorDoesNotOverstate(t *testing.T) {
 	d.IP("route del 10.0.0.0/8")
 
 	complete := func(r lab.Result) string {
-		report := lab.JSON[doctor.Report](t, r.Expect(t, 0))
+		report := lab.JSON[audit.Report](t, r.Expect(t, 0))
 		return fmt.Sprint(report.Complete, len(report.Skipped) > 0)
 	}
 	lab.Equal(t, "as root", complete(d.CLI("doctor", "--json")), "true false")

@@ -9,8 +9,8 @@ import (
 	"testing"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/daemonjson"
-	"safe-ipam/internal/doctor"
+	"safe-ipam/internal/audit"
+	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/test/lab"
 )
 
@@ -50,7 +50,7 @@ func TestTunnelThatCapturesThePools(t *testing.T) {
 	picked := strings.TrimSpace(d.CLI("pick").Stdout)
 	lab.Equal(t, "block", d.Network("app", "").String(), picked)
 	lab.Equal(t, "our network works", works(d, "app"), true)
-	config := lab.JSON[daemonjson.Config](t, d.CLI("daemon-config").Expect(t, 0))
+	config := lab.JSON[dockerd.Ranges](t, d.CLI("daemon-config").Expect(t, 0))
 	for _, p := range []netip.Prefix{config.BIP, config.Pools[0].Base} {
 		lab.Equal(t, p.String()+" is where there is room", netip.MustParsePrefix("172.16.0.0/12").Overlaps(p), true)
 	}
@@ -126,7 +126,7 @@ func TestVPNClientThatCopiesRoutes(t *testing.T) {
 			lab.Equal(t, "a copied network works", works(d, "app"), false)
 			logged := advised(d, "network "+subnet+" now collides")
 
-			report := lab.JSON[doctor.Report](t, d.CLI("doctor", "--json").Expect(t, 1))
+			report := lab.JSON[audit.Report](t, d.CLI("doctor", "--json").Expect(t, 1))
 			lab.Equal(t, "findings", len(report.Findings), 2)
 			for _, f := range report.Findings {
 				lab.Equal(t, "code for "+f.Network, f.Code, api.PolicyCapture)

@@ -27,9 +27,9 @@ func provoke(d *lab.Docker) {
 
 func repairs(d *lab.Docker) uint64 {
 	d.T.Helper()
-	pulse, err := d.Client().Pulse(api.PulseRequest{})
+	activity, err := d.Client().Activity(api.ActivityRequest{})
 	lab.Must(d.T, err)
-	return pulse.Repairs
+	return activity.Repairs
 }
 
 // cycleProjects takes Compose projects up and down at once, until stop is called.
@@ -156,7 +156,7 @@ func TestAgentAtTheWrongEngine(t *testing.T) {
 	for _, socket := range []string{d.Dir + "/far.sock", "/run/near.sock"} {
 		agent := d.Agent("DOCKER_HOST=unix://" + socket)
 		agent.AwaitLog("other-engine")
-		d.CLI("--socket", api.DoorBeside(socket), "set", "EXCLUDE=10.1.0.0/16").Expect(t, 2)
+		d.CLI("--socket", api.AgentSocket(socket), "set", "EXCLUDE=10.1.0.0/16").Expect(t, 2)
 		lab.Equal(t, "held", given(d), "192.168.1.0/24")
 		lab.Equal(t, "changes by repairs", repairs(d), 0)
 	}

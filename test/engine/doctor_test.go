@@ -10,8 +10,8 @@ import (
 	"testing"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/doctor"
-	"safe-ipam/internal/store"
+	"safe-ipam/internal/audit"
+	"safe-ipam/plugin/store"
 	"safe-ipam/test/lab"
 )
 
@@ -19,7 +19,7 @@ import (
 func diagnose(d *lab.Docker, codes string, args ...string) []api.Finding {
 	d.T.Helper()
 	r := d.CLI(append([]string{"doctor", "--json"}, args...)...)
-	report := lab.JSON[doctor.Report](d.T, r)
+	report := lab.JSON[audit.Report](d.T, r)
 	var got []string
 	for _, f := range report.Findings {
 		if got = append(got, string(f.Code)); len(f.Fix) == 0 {

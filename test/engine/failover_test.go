@@ -130,8 +130,8 @@ func TestSwarmUnderFaults(t *testing.T) {
 	leader.CLI("repair").Expect(t, 0) // as its agent does within a minute of the election
 	stop = churn(t, &via, &reachable)
 	instance := func() string {
-		pulse, _ := leader.Client().Pulse(api.PulseRequest{})
-		return pulse.Instance
+		activity, _ := leader.Client().Activity(api.ActivityRequest{})
+		return activity.Instance
 	}
 	killed := instance()
 	leader.Managed(lab.PluginName).Signal(syscall.SIGKILL)

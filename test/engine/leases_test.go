@@ -9,7 +9,7 @@ import (
 	"syscall"
 	"testing"
 
-	"safe-ipam/internal/store"
+	"safe-ipam/plugin/store"
 	"safe-ipam/test/lab"
 )
 

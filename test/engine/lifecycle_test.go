@@ -9,7 +9,7 @@ import (
 	"testing"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/store"
+	"safe-ipam/plugin/store"
 	"safe-ipam/test/lab"
 )
 

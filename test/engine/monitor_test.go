@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"safe-ipam/internal/doctor"
+	"safe-ipam/internal/audit"
 	"safe-ipam/test/lab"
 )
 
@@ -64,7 +64,7 @@ func TestVPNOverABuiltInNetwork(t *testing.T) {
 
 	var events []string
 	for line := range strings.Lines(watch.Log()) {
-		var e doctor.Event
+		var e audit.Event
 		lab.Must(t, json.Unmarshal([]byte(line), &e))
 		events = append(events, fmt.Sprint(e.Change, " ", e.Code, " ", e.Network, " ", len(e.Remains)))
 	}

@@ -11,8 +11,8 @@ import (
 	"testing"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/doctor"
-	"safe-ipam/internal/install"
+	"safe-ipam/internal/audit"
+	"safe-ipam/internal/setup"
 	"safe-ipam/test/lab"
 )
 
@@ -32,7 +32,7 @@ func agentBinary(d *lab.Docker) string {
 // pasteFix runs what doctor prints for a code.
 func pasteFix(d *lab.Docker, code api.Code, says string) {
 	d.T.Helper()
-	for _, f := range lab.JSON[doctor.Report](d.T, d.CLI("doctor", "--json")).Findings {
+	for _, f := range lab.JSON[audit.Report](d.T, d.CLI("doctor", "--json")).Findings {
 		if f.Code == code {
 			lab.Contains(d.T, f.Message, says)
 			typed(d, append([]string{"PATH=" + filepath.Dir(lab.StaticBinary(d.T)) + ":$PATH"}, f.Fix...)...)
@@ -67,7 +67,7 @@ func TestGuardOnAndOff(t *testing.T) {
 
 	lab.Omits(t, d.CLI("guard", "on").Expect(t, 0, "would refuse", "network legacy: subnet 10.50.1.0/24 overlaps the route").String(), "network bare")
 	lab.Equal(t, "the file", daemonJSON(d), `{"labels":["a=b"],"authorization-plugins":["other","safe-ipam-agent:v1"],"mtu":1400}`)
-	lab.Equal(t, "a second on changes", lab.JSON[install.Guard](t, d.CLI("guard", "on", "--json")).Changed, false)
+	lab.Equal(t, "a second on changes", lab.JSON[setup.Guard](t, d.CLI("guard", "on", "--json")).Changed, false)
 	d.CLIAs(d.DockerGroup(), "guard", "status").Expect(t, 0, "The guard is on")
 	d.Docker("network rm legacy bare")
 	d.CLI("doctor").Expect(t, 0)

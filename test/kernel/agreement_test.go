@@ -15,10 +15,10 @@ import (
 	"go4.org/netipx"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/compose"
-	"safe-ipam/internal/doctor"
-	"safe-ipam/internal/state"
-	"safe-ipam/internal/store"
+	"safe-ipam/internal/audit"
+	"safe-ipam/internal/audit/compose"
+	"safe-ipam/ipam/state"
+	"safe-ipam/plugin/store"
 	"safe-ipam/test/lab"
 )
 
@@ -175,7 +175,7 @@ func (tr trial) collisionsLogged(p *lab.Plugin) (obstacles []string) {
 // gravestFinding returns doctor's first complaint of an overlap, if it has one.
 func (tr trial) gravestFinding() api.Finding {
 	overlaps := []api.Code{api.GatewaySwallowed, api.RouteShadowed, api.ResolverShadowed, api.ExcludeShadowed, api.PeerShadowed, api.SubnetUnusable}
-	for _, f := range lab.JSON[doctor.Report](tr.t, tr.CLI("doctor", "--json")).Findings {
+	for _, f := range lab.JSON[audit.Report](tr.t, tr.CLI("doctor", "--json")).Findings {
 		if f.Severity != api.Note && slices.Contains(overlaps, f.Code) {
 			return f
 		}

@@ -7,8 +7,8 @@ import (
 	"unicode/utf8"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/compose"
-	"safe-ipam/internal/doctor"
+	"safe-ipam/internal/audit"
+	"safe-ipam/internal/audit/compose"
 	"safe-ipam/test/lab"
 )
 
@@ -105,7 +105,7 @@ func TestDoctorWithoutDocker(t *testing.T) {
 	h.CLIAsNobody("doctor").Expect(t, 2, "could not examine Docker's networks")
 	h.IP("link add br-0123456789ab up type bridge", "addr add 192.168.0.1/16 dev br-0123456789ab")
 	h.CLIAsNobody("doctor", "--probe", "x").Expect(t, 1, "[gateway-swallowed]", "safe-ipam move 0123456789ab", "the probe: it needs root")
-	report := lab.JSON[doctor.Report](t, h.CLI("doctor", "--json"))
+	report := lab.JSON[audit.Report](t, h.CLI("doctor", "--json"))
 	lab.Equal(t, "JSON", fmt.Sprint(len(report.Findings), report.Findings[0].Subnet, report.Complete), "1 192.168.0.0/16 false")
 }
 

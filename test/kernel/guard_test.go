@@ -2,7 +2,9 @@ package kernel_test
 
 import (
 	"bytes"
+	"context"
 	"encoding/json"
+	"net"
 	"net/http"
 	"strings"
 	"sync/atomic"
@@ -11,7 +13,6 @@ import (
 
 	"github.com/docker/go-plugins-helpers/authorization"
 
-	"safe-ipam/internal/control"
 	"safe-ipam/test/lab"
 )
 
@@ -19,7 +20,9 @@ import (
 func guardOn(t *testing.T, h *lab.Host, args ...string) (*lab.Process, func(call string, body []byte) authorization.Response) {
 	agent := h.Start(h.SafeIPAM(append([]string{"agent"}, args...)...))
 	agent.AwaitLog("waiting for Docker")
-	engine := http.Client{Transport: control.New(h.Path("/run/docker/plugins/safe-ipam-agent.sock")).Transport()}
+	engine := http.Client{Transport: &http.Transport{DialContext: func(context.Context, string, string) (net.Conn, error) {
+		return net.Dial("unix", h.Path("/run/docker/plugins/safe-ipam-agent.sock"))
+	}}}
 	t.Cleanup(engine.CloseIdleConnections)
 	return agent, func(call string, body []byte) (answer authorization.Response) {
 		resp, err := engine.Post("http://plugin/"+call, "application/json", bytes.NewReader(body))
@@ -44,7 +47,7 @@ func TestGuardLeavesOtherCallsAlone(t *testing.T) {
 	h := lanHost(t)
 	var asked atomic.Int32
 	driver := lab.ServeSocket(t, http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if !strings.HasSuffix(r.URL.Path, "Pulse") {
+		if !strings.HasSuffix(r.URL.Path, "Activity") {
 			asked.Add(1)
 		}
 		http.NotFound(w, r) // as a driver from before the guard does

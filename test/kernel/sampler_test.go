@@ -15,8 +15,8 @@ import (
 	protocol "github.com/docker/go-plugins-helpers/ipam"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/state"
-	"safe-ipam/internal/store"
+	"safe-ipam/ipam/state"
+	"safe-ipam/plugin/store"
 	"safe-ipam/test/lab"
 )
 

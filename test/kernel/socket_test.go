@@ -3,6 +3,7 @@ package kernel_test
 import (
 	"bufio"
 	"bytes"
+	"context"
 	"fmt"
 	"io"
 	"io/fs"
@@ -16,9 +17,8 @@ import (
 
 	protocol "github.com/docker/go-plugins-helpers/ipam"
 
-	"safe-ipam/internal/control"
-	"safe-ipam/internal/store"
 	"safe-ipam/plugin"
+	"safe-ipam/plugin/store"
 	"safe-ipam/test/lab"
 )
 
@@ -95,7 +95,7 @@ func TestUsersTextStaysText(t *testing.T) {
 	refused(t, err, `x\nlevel=info`)
 	_, err = p.Pin("10.9.0.0/24")
 	refused(t, err, `e\x1b[2J`)
-	_, err = control.Call[struct{}](p.Client.Client, "/IpamDriver.RequestAddress",
+	_, err = plugin.Call[struct{}](context.Background(), p.Client.Client, "/IpamDriver.RequestAddress",
 		protocol.RequestAddressRequest{PoolID: pin(t, p, ""), Options: map[string]string{"com.docker.network.endpoint.name": hostile}})
 	lab.Must(t, err)
 	lab.Omits(t, p.Log(), "\x1b", "\nlevel=info msg=forged")

@@ -15,8 +15,8 @@ import (
 	protocol "github.com/docker/go-plugins-helpers/ipam"
 	bolt "go.etcd.io/bbolt"
 
-	"safe-ipam/internal/control"
-	"safe-ipam/internal/store"
+	"safe-ipam/internal/api"
+	"safe-ipam/plugin/store"
 	"safe-ipam/test/lab"
 )
 
@@ -65,7 +65,7 @@ func (l *ledger) work(p *lab.Plugin, shared string, random *rand.Rand, answered 
 				err = p.ReleaseAddress(pool, what)
 			}
 		}
-		if errors.As(err, new(control.RemoteError)) {
+		if errors.As(err, new(api.Refusal)) {
 			l.t.Errorf("refused: %v", err)
 		}
 		if err != nil {

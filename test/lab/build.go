@@ -78,6 +78,6 @@ func PluginDir(t T) string {
 	t.Helper()
 	dir := TempDir(t)
 	CopyFile(t, StaticBinary(t), filepath.Join(dir, "rootfs", "safe-ipam"))
-	CopyFile(t, filepath.Join(Root(t), "internal", "install", "driver.json"), filepath.Join(dir, "config.json"))
+	CopyFile(t, filepath.Join(Root(t), "config.json"), filepath.Join(dir, "config.json"))
 	return dir
 }

@@ -1,0 +1,221 @@
+// Package guard is an authorization plugin that judges the networks of other IPAM drivers.
+//
+// Every call of the Engine API waits for it twice, and fails if it does. So it looks at
+// the method and the path and no further unless the call is its business, and it allows
+// whatever it cannot judge. Bodies hold users' secrets, and are never logged or kept.
+package guard
+
+import (
+	"context"
+	"encoding/json"
+	"fmt"
+	"net"
+	"net/http"
+	"net/url"
+	"strings"
+	"sync/atomic"
+	"time"
+
+	"github.com/docker/go-plugins-helpers/authorization"
+	"github.com/docker/go-plugins-helpers/sdk"
+	"github.com/sirupsen/logrus"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/docker"
+	"safe-ipam/internal/job"
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/text"
+)
+
+const (
+	// verdictTimeout is the longest that a call waits for a verdict.
+	verdictTimeout = 2 * time.Second
+	// engineTimeout is the part of that which may go on a question to the engine.
+	engineTimeout = verdictTimeout / 4
+)
+
+// Config is what a Guard needs from the world.
+type Config struct {
+	Engine    *docker.Client
+	Authorize func(context.Context, api.ForeignRequest) (api.Verdict, error)
+	// Managed says that it runs as a managed plugin, which the engine could disable.
+	Managed bool
+	Log     logrus.FieldLogger
+}
+
+// A Guard is safe for concurrent use.
+type Guard struct {
+	cfg     Config
+	creates *creates
+	pools   atomic.Pointer[[]settings.Pool] // the engine's; nil unless it has been asked since its start
+
+	calls, callsWhenIdle atomic.Uint64
+	steered, unjudged    atomic.Uint64
+	wasActive            bool // as of the last Observe
+}
+
+// New returns a guard, which takes over any steering routes that there are.
+func New(cfg Config) *Guard {
+	return &Guard{cfg: cfg, creates: newCreates(cfg.Log)}
+}
+
+// Close removes the steering routes.
+func (g *Guard) Close() {
+	g.creates.shut()
+}
+
+// CachePools keeps the engine's pools until ctx ends with that run of the engine. They are read
+// now, since asking is slow, and since the reload that turns the guard on hides them.
+func (g *Guard) CachePools(ctx context.Context) {
+	if info, err := g.cfg.Engine.Info(ctx); err == nil {
+		g.pools.Store(new(info.Pools()))
+	}
+	<-ctx.Done()
+	g.pools.Store(nil)
+}
+
+// Observe runs calls, which must reach the engine or fail, and learns from them whether the
+// guard is still in force. The engine drops one without a word. Its runs must not overlap.
+func (g *Guard) Observe(calls func() error) {
+	before := g.calls.Load()
+	if calls() != nil {
+		return
+	}
+	active := g.calls.Load() != before
+	if !active {
+		g.callsWhenIdle.Store(before)
+	}
+	if active && !g.wasActive {
+		g.cfg.Log.Info("the guard is in force")
+	} else if !active && g.wasActive {
+		g.cfg.Log.Warn("the guard is no longer in force; if that is not meant, see 'safe-ipam guard status'")
+	}
+	g.wasActive = active
+}
+
+// Counts says what a guard has done since it started.
+type Counts struct {
+	// Active says that the engine's calls pass through it.
+	Active            bool
+	Steered, Unjudged uint64
+}
+
+// Counts returns them.
+func (g *Guard) Counts() Counts {
+	return Counts{Active: g.calls.Load() != g.callsWhenIdle.Load(), Steered: g.steered.Load(), Unjudged: g.unjudged.Load()}
+}
+
+// Serve answers the engine until l is closed. It never drops an idle connection, since a
+// call that meets a closing one is delayed, and then sent again without its body.
+func (g *Guard) Serve(l net.Listener) error {
+	h := sdk.NewHandler(fmt.Sprintf(`{"Implements": [%q]}`, authorization.AuthZApiImplements))
+	h.HandleFunc("/"+authorization.AuthZApiRequest, answering(g.before))
+	h.HandleFunc("/"+authorization.AuthZApiResponse, answering(g.after))
+	return h.Serve(l)
+}
+
+// answering stands in for the library's handler, which fails the user's call when the
+// engine's is empty, as it is when the engine tries again after a crash of the plugin.
+func answering(refusal func(*authorization.Request) string) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		var req struct {
+			authorization.Request
+			// The library parses certificates, and one that it rejects would lose the call.
+			RequestPeerCertificates json.RawMessage
+		}
+		var why string
+		if json.NewDecoder(r.Body).Decode(&req) == nil {
+			why = refusal(&req.Request)
+		}
+		sdk.EncodeResponse(w, authorization.Response{Allow: why == "", Msg: text.Plain(why)}, false)
+	}
+}
+
+// before returns why a call must not be made, if it must not.
+func (g *Guard) before(req *authorization.Request) string {
+	g.calls.Add(1)
+	if req.RequestURI == api.GuardProbe {
+		return g.showItself()
+	}
+	c := callOf(req)
+	if c.createsNetwork() {
+		return g.beforeCreate(c)
+	}
+	if c.RequestMethod == http.MethodPost && c.path == "/swarm/init" {
+		return g.beforeInit(c)
+	}
+	if plugin, ok := c.stopsPlugin(); ok && g.cfg.Managed && g.isAgent(plugin) {
+		return "this plugin is the guard, and dockerd would not start again without it; run 'sudo safe-ipam guard off' first"
+	}
+	return ""
+}
+
+// after returns why a call that has been made must be reported as failed, if it must.
+func (g *Guard) after(req *authorization.Request) string {
+	if c := callOf(req); c.createsNetwork() {
+		return g.afterCreate(c)
+	}
+	return ""
+}
+
+func (g *Guard) showItself() string {
+	const answer = "the guard is in force"
+	if pools := g.pools.Load(); pools != nil && len(*pools) == 0 {
+		return api.Refuse(api.PoolsUnknown, answer+", and does not know Docker's address pools").Tagged()
+	}
+	return answer
+}
+
+func (g *Guard) isAgent(reference string) bool {
+	name, err := inTime(func(ctx context.Context) (string, error) { return g.cfg.Engine.PluginName(ctx, reference) })
+	if err != nil {
+		name = reference
+	}
+	return docker.NamesAgent(name)
+}
+
+// A call is a request with its path read as the engine's router reads it.
+type call struct {
+	*authorization.Request
+	version, path string
+}
+
+func callOf(req *authorization.Request) call {
+	c := call{Request: req}
+	if req.RequestMethod != http.MethodPost && req.RequestMethod != http.MethodDelete {
+		return c
+	}
+	if u, err := url.ParseRequestURI(req.RequestURI); err == nil {
+		c.path = u.Path
+	}
+	if rest, ok := strings.CutPrefix(c.path, "/v"); ok {
+		if path := strings.TrimLeft(rest, "0123456789."); path != rest {
+			c.version, c.path = strings.TrimSuffix(rest, path), path
+		}
+	}
+	return c
+}
+
+func (c call) createsNetwork() bool {
+	return c.RequestMethod == http.MethodPost && c.path == "/networks/create"
+}
+
+// stopsPlugin returns the plugin that the call disables or removes.
+func (c call) stopsPlugin() (reference string, ok bool) {
+	if reference, ok = strings.CutPrefix(c.path, "/plugins/"); ok && c.RequestMethod == http.MethodPost {
+		return strings.CutSuffix(reference, "/disable")
+	}
+	return reference, ok
+}
+
+// inTime gives f the time for a verdict, even if f is stuck in the kernel or panics.
+func inTime[T any](f func(context.Context) (T, error)) (none T, _ error) {
+	ctx, cancel := context.WithTimeout(context.Background(), verdictTimeout)
+	defer cancel()
+	select {
+	case r := <-job.Go(func() (T, error) { return f(ctx) }):
+		return r.Value, r.Err
+	case <-ctx.Done():
+		return none, fmt.Errorf("there was no verdict within %v", verdictTimeout)
+	}
+}

@@ -1,0 +1,86 @@
+// Package steer keeps Docker's built-in IPAM driver away from ranges. That driver skips
+// the main table's link-scope routes, so the ranges are listed as such routes, of a kind
+// that matches no packet. They are all that safe-ipam ever writes to the host's kernel.
+package steering
+
+import (
+	"errors"
+	"fmt"
+	"maps"
+	"net/netip"
+
+	"github.com/vishvananda/netlink"
+	"go4.org/netipx"
+	"golang.org/x/sys/unix"
+
+	"safe-ipam/routes"
+)
+
+// A Table is the steering routes that this process answers for. The zero value has none.
+// It is not safe for concurrent use.
+type Table struct {
+	listed map[netip.Prefix]bool
+}
+
+// Found returns a table of the routes that an earlier process has left.
+func Found() (*Table, error) {
+	left, err := routes.Steering()
+	t := &Table{listed: map[netip.Prefix]bool{}}
+	for _, p := range left {
+		t.listed[p] = true
+	}
+	if err != nil {
+		err = fmt.Errorf("looking for steering routes: %w", err)
+	}
+	return t, err
+}
+
+// Sweep removes the routes that any process has left.
+func Sweep() error {
+	t, err := Found()
+	return errors.Join(err, t.Set(nil))
+}
+
+// Empty reports whether there is no route.
+func (t *Table) Empty() bool {
+	return len(t.listed) == 0
+}
+
+// Set lists these IPv4 ranges and no others. It adds before it removes, so that a range
+// of both lists is never uncovered. What it fails to remove, the next call tries again.
+func (t *Table) Set(ranges []netip.Prefix) (failure error) {
+	if len(ranges) == 0 && t.Empty() {
+		return nil
+	}
+	kernel, err := netlink.NewHandle(unix.NETLINK_ROUTE)
+	if err != nil {
+		return fmt.Errorf("changing steering routes: %w", err)
+	}
+	defer kernel.Close()
+	if t.listed == nil {
+		t.listed = map[netip.Prefix]bool{}
+	}
+
+	stale := maps.Clone(t.listed)
+	for _, p := range ranges {
+		// One that is listed is added too, since someone else may have removed it.
+		if err := kernel.RouteAdd(route(p)); err != nil && !errors.Is(err, unix.EEXIST) {
+			return fmt.Errorf("adding the steering route %s: %w", p, err)
+		}
+		t.listed[p] = true
+		delete(stale, p)
+	}
+	for p := range stale {
+		if err := kernel.RouteDel(route(p)); err != nil && !errors.Is(err, unix.ESRCH) {
+			failure = fmt.Errorf("removing the steering route %s: %w", p, err)
+		} else {
+			delete(t.listed, p)
+		}
+	}
+	return failure
+}
+
+func route(p netip.Prefix) *netlink.Route {
+	const loopback = 1 // in every network namespace
+	return &netlink.Route{Dst: netipx.PrefixIPNet(p), LinkIndex: loopback, Scope: netlink.SCOPE_LINK, Tos: routes.SteeringTOS, Protocol: routes.SteeringProtocol}
+}

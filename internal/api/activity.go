@@ -1,0 +1,64 @@
+package api
+
+import (
+	"net/netip"
+	"strings"
+	"time"
+
+	"safe-ipam/internal/settings"
+)
+
+// AgentSocket returns the socket at which the agent lets in the users of an engine's
+// socket. It is in the same directory, so that the same people can get to it.
+func AgentSocket(engineSocket string) string {
+	if engineSocket == "" {
+		return ""
+	}
+	return strings.TrimSuffix(engineSocket, ".sock") + "-ipam.sock"
+}
+
+// An ActivityRequest asks what is new. It reads neither the host nor the disk.
+type ActivityRequest struct {
+	// Agent is set by an agent whose engine is proven to use this driver.
+	Agent *settings.Start `json:"agent,omitempty"`
+	// After holds the answer back while it would have this cursor, for ActivityWait at most.
+	After Cursor `json:"after,omitzero"`
+}
+
+// ActivityWait is the longest that an answer is held back.
+const ActivityWait = 20 * time.Second
+
+// A Cursor changes whenever the driver has done something.
+type Cursor struct {
+	// Instance is new at each start.
+	Instance string `json:"instance"`
+	Changes  uint64 `json:"changes"`
+}
+
+// An Activity says what a driver has done since it started.
+type Activity struct {
+	Cursor
+	Version string `json:"version"`
+	// Managed says that it is a managed plugin. Installation tells one that the
+	// install command made from all others.
+	Managed      bool   `json:"managed,omitempty"`
+	Installation string `json:"installation,omitempty"`
+	// Revision grows when the settings, the memory or the state's health change.
+	Revision uint64          `json:"revision"`
+	Refusals map[Code]uint64 `json:"refusals"`
+	// Repairs counts the changes that repairs have made.
+	Repairs uint64 `json:"repairs"`
+	// Freed holds the addresses that they freed, and that nothing has had since.
+	Freed    []netip.Addr `json:"freed,omitempty"`
+	Settings settings.Raw `json:"settings"`
+}
+
+// A ForeignSubnet belongs to a network of another IPAM driver, or of a Swarm.
+type ForeignSubnet struct {
+	Subnet netip.Prefix `json:"subnet"`
+	Bridge string       `json:"bridge,omitempty"`
+	// Overlay marks a Swarm's network, which may be this driver's on another node.
+	Overlay bool `json:"overlay,omitempty"`
+	// Serving holds those of its containers that are name servers of the host.
+	Serving []netip.Addr `json:"serving,omitempty"`
+}

@@ -1,0 +1,213 @@
+// Package audit examines Docker's networks, and the installation, against the
+// host as it is now.
+package audit
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"slices"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/docker"
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/setup/dockerd"
+	"safe-ipam/plugin"
+	"safe-ipam/routes"
+	"safe-ipam/routes/host"
+)
+
+// A Caller is what only the command line knows, and passes on if the agent audits for it.
+type Caller struct {
+	// Settings apply where no plugin has any, and their lists add to the plugin's.
+	Settings settings.Raw `json:"settings"`
+	// ConfigFile is the daemon.json to name in a fix, if it is not the usual one.
+	ConfigFile string `json:"config_file"`
+}
+
+// Options say what to examine.
+type Options struct {
+	Caller
+	Socket string
+	Engine docker.Target
+	// Probe names a network to make a connection from.
+	Probe string
+
+	// The rest is for those who audit again and again.
+
+	// Docker is a connection to use in place of Engine. If it fails, so does the audit.
+	Docker *docker.Client
+	// Sampled spares the plugin a look at the routes.
+	Sampled bool
+	// Leaks returns the steps that a repair would take. By default a dry run is made.
+	Leaks func(context.Context) ([]api.Step, error)
+}
+
+// A Report is the outcome of an audit.
+type Report struct {
+	Networks int           `json:"networks_checked"`
+	Findings []api.Finding `json:"findings"`
+	// Probe describes a probe that succeeded.
+	Probe string `json:"probe,omitempty"`
+	// Skipped says what could not be examined, and why.
+	Skipped []string `json:"skipped"`
+	// Complete says that nothing was, and Inconclusive that the engine or the probe was.
+	Complete     bool `json:"complete"`
+	Inconclusive bool `json:"inconclusive,omitempty"`
+
+	// Seen holds the networks.
+	Seen docker.Networks `json:"-"`
+	// Resolvers holds the host's name servers.
+	Resolvers []netip.Addr `json:"resolvers,omitempty"`
+	// Unsettled says that something may prove to be a leak once it is older.
+	Unsettled bool `json:"-"`
+}
+
+// An audit holds all that is known, and what has been found.
+type audit struct {
+	Report
+	configFile string
+	settings   settings.Settings
+
+	docker    *docker.Client // nil if it cannot be reached
+	networks  docker.Networks
+	installed []docker.Plugin
+
+	plugin      *plugin.Client // nil if it cannot be reached
+	unreachable error
+	status      api.Status
+
+	snap *host.Snapshot
+}
+
+// Run examines the host. It does what it can without root, Docker or the plugin.
+func Run(ctx context.Context, opts Options) (Report, error) {
+	a := &audit{Report: Report{Findings: []api.Finding{}, Skipped: []string{}}, settings: settings.Parse(opts.Settings)}
+	a.configFile = cmp.Or(opts.ConfigFile, dockerd.DefaultConfigFile)
+	interfaces, err := routes.NewTracker().Interfaces()
+	if err != nil {
+		return Report{}, err
+	}
+	addresses := interfaces.Addresses
+	engine := opts.Docker
+	if engine == nil {
+		if engine, err = docker.Connect(ctx, opts.Engine); err == nil {
+			defer engine.Close()
+		}
+	}
+	if err == nil {
+		err = a.askEngine(ctx, engine)
+	}
+	if err != nil && opts.Docker != nil {
+		return Report{}, err
+	}
+	if err != nil {
+		a.Skipped, a.Inconclusive = append(a.Skipped, fmt.Sprintf("Docker's networks, apart from their bridges: %v", err)), true
+		a.networks = docker.Bridges(addresses)
+	}
+	if a.askPlugin(opts); a.plugin != nil {
+		defer a.plugin.Close()
+	}
+	if err := a.readHost(addresses); err != nil {
+		return Report{}, err
+	}
+
+	a.auditNetworks()
+	a.auditInstallation(ctx, opts)
+	if opts.Probe != "" {
+		if err := a.probe(ctx, opts.Probe); err != nil {
+			a.Skipped, a.Inconclusive = append(a.Skipped, fmt.Sprintf("the probe: %v", err)), true
+		}
+	}
+	if ctx.Err() != nil {
+		return Report{}, errors.New("interrupted")
+	}
+	a.Seen = a.networks
+	return a.finished(), nil
+}
+
+func (a *audit) finished() Report {
+	order := []api.Severity{api.Error, api.Warning, api.Note}
+	slices.SortStableFunc(a.Findings, func(f, g api.Finding) int {
+		return slices.Index(order, f.Severity) - slices.Index(order, g.Severity)
+	})
+	a.Complete = len(a.Skipped) == 0
+	return a.Report
+}
+
+func (a *audit) askEngine(ctx context.Context, engine *docker.Client) (err error) {
+	if a.networks, err = engine.Networks(ctx); err == nil {
+		a.installed, err = engine.Plugins(ctx)
+	}
+	if err == nil {
+		a.docker = engine
+	}
+	return err
+}
+
+// askPlugin takes the plugin's settings from the plugin, or else from the engine.
+func (a *audit) askPlugin(opts Options) {
+	if a.plugin, a.unreachable = plugin.Dial(opts.Socket); a.unreachable == nil {
+		ask := a.plugin.Status
+		if opts.Sampled {
+			ask = a.plugin.Sampled
+		}
+		if a.status, a.unreachable = ask(); a.unreachable != nil {
+			a.plugin.Close()
+		}
+	}
+	theirs := a.status.Settings
+	if a.unreachable != nil {
+		a.plugin = nil
+		if len(a.installed) > 0 || errors.Is(a.unreachable, fs.ErrPermission) {
+			a.Skipped = append(a.Skipped, fmt.Sprintf("the plugin's state, pools and memory: %v", a.unreachable))
+		}
+		if len(a.installed) > 0 {
+			if theirs = settings.Parse(a.installed[0].Settings); theirs.Err != nil {
+				a.status.BadSetting, a.status.BadNames = theirs.Err.Error(), theirs.Bad
+			}
+		}
+	}
+	if theirs.Pools != nil {
+		a.settings.Pools = theirs.Pools
+	}
+	a.settings.Exclude = slices.Concat(a.settings.Exclude, theirs.Exclude)
+	a.settings.IgnoreRoutes = slices.Concat(a.settings.IgnoreRoutes, theirs.IgnoreRoutes)
+	a.settings.AllowOverlap = slices.Concat(a.settings.AllowOverlap, theirs.AllowOverlap)
+}
+
+// readHost takes a snapshot around the networks' subnets. Where the engine does
+// not show one, its bridge's address does.
+func (a *audit) readHost(addresses []host.Address) (err error) {
+	query := host.Query{Settings: a.settings}
+	for _, n := range a.networks {
+		if n.Bridge() != "" {
+			query.Bridges = append(query.Bridges, n.Bridge())
+		}
+		for i := range n.Subnets {
+			n.Subnets[i] = n.Subnets[i].Completed(addresses)
+			query.Subnets = append(query.Subnets, n.Subnets[i].Subnet)
+		}
+	}
+	if a.snap, err = routes.NewTracker().Snapshot(query); err != nil {
+		return err
+	}
+	a.Skipped = append(a.Skipped, a.snap.Skipped...)
+	for _, o := range a.snap.Obstacles {
+		if o.Kind == host.KindResolver {
+			a.Resolvers = append(a.Resolvers, o.Prefix.Addr())
+		}
+	}
+	return nil
+}
+
+func (a *audit) found(code api.Code, severity api.Severity, message string, fix ...string) {
+	a.Findings = append(a.Findings, api.Finding{Code: code, Severity: severity, Message: message, Fix: fix})
+}
+
+func (a *audit) errorAt(s networkSubnet, code api.Code, message string, fix ...string) {
+	a.Findings = append(a.Findings, api.Finding{Code: code, Severity: api.Error, Network: s.Network, Subnet: s.Subnet, Message: message, Fix: fix})
+}

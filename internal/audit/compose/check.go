@@ -1,0 +1,204 @@
+package compose
+
+import (
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/docker"
+	"safe-ipam/ipam"
+	"safe-ipam/ipam/state"
+)
+
+// A Report is the outcome of a check.
+type Report struct {
+	Subnets  []Judged      `json:"subnets"`
+	Findings []api.Finding `json:"findings"`
+	Skipped  []string      `json:"skipped,omitempty"`
+
+	grants []state.Grant // what Subnets would become
+}
+
+// Judged is the verdict on one pin.
+type Judged struct {
+	File     string       `json:"file,omitempty"`
+	Network  string       `json:"network,omitempty"`
+	Subnet   netip.Prefix `json:"subnet"`
+	Accepted bool         `json:"accepted"`
+}
+
+// FromSubnets returns a project of nameless networks, one for each subnet.
+func FromSubnets(subnets []string, options map[string]string) *Project {
+	project := &Project{}
+	for _, subnet := range subnets {
+		n := Network{Written: []Subnet{{Subnet: subnet}}}
+		n.IPAM.Driver, n.IPAM.Options = docker.DriverName, options
+		project.Networks = append(project.Networks, n)
+	}
+	return project
+}
+
+// Check judges a project's networks, whichever IPAM driver they name.
+func Check(project *Project, site Site) (Report, error) {
+	report := Report{Subnets: []Judged{}, Findings: []api.Finding{}}
+	var pins []api.Pin
+	var owners []Network
+	for _, n := range project.Networks {
+		if n.File != "" {
+			n = report.review(n, site)
+		}
+		for _, pin := range project.pins(n, site) {
+			pins, owners = append(pins, pin), append(owners, n)
+		}
+	}
+
+	verdicts, err := site.Advisor.Check(pins)
+	if err != nil {
+		return Report{}, err
+	}
+	for i, verdict := range verdicts {
+		report.add(owners[i], pins[i], verdict)
+	}
+	return report, nil
+}
+
+// review reports what a file's network has wrong by itself, and returns it as the engine would get it.
+func (r *Report) review(n Network, site Site) Network {
+	r.Findings = append(r.Findings, n.rejections(site.TakesHostBits)...)
+	if n.leavesIPv4ToDocker() && !site.Covered() {
+		r.Findings = append(r.Findings, n.unprotected())
+	}
+	if n.IsOverlay() {
+		r.Findings = append(r.Findings, n.swarmFindings(site.SwarmCovered)...)
+	} else if bare := n.withoutOptions(); !maps.Equal(n.effectiveOptions(), bare.effectiveOptions()) && site.Dropping() != "" {
+		r.Findings, n = append(r.Findings, n.dropped(site.Dropping())), bare
+	}
+	if n.Ours() && n.Enabled(false) && !slices.ContainsFunc(n.Written, Subnet.isIPv4) {
+		n.Written = append(slices.Clip(n.Written), Subnet{}) // Its options can still be wrong, and the pools full.
+	}
+	return n
+}
+
+// pins returns what to ask the advisor about a network.
+func (p *Project) pins(n Network, site Site) (pins []api.Pin) {
+	ours := n.Ours()
+	for _, s := range n.Written {
+		pin := p.pin(n, s, site.Existing)
+		// Of a new network the plugin is told no address, and goes by what it remembers.
+		if pin.Planned = n.Fixed; pin.Bridges != nil || !site.IsPlugin || !ours {
+			pin.Fixed = append(append([]netip.Addr{}, n.Fixed...), pin.Fixed...)
+		}
+		// A network that has its block already needs no room for another.
+		if _, err := ipam.ParsePin(pin); s.pinned() || ours && (err != nil || len(pin.Replaces) == 0) {
+			pins = append(pins, pin)
+		}
+	}
+	return pins
+}
+
+func (r *Report) add(n Network, pin api.Pin, verdict api.Verdict) {
+	r.Skipped = verdict.Skipped
+	found := func(code api.Code, severity api.Severity, message string) {
+		r.Findings = append(r.Findings, api.Finding{Code: code, Severity: severity, File: n.File, Network: n.Key, Subnet: verdict.Subnet, Message: message})
+	}
+	if !verdict.Accepted {
+		found(api.PinRefused, api.Error, verdict.Refusal)
+	}
+	pinned := Subnet{Subnet: pin.Subnet}.pinned()
+	for _, warning := range verdict.Warnings {
+		if pinned || verdict.Captured {
+			found(api.PinRisky, api.Warning, warning)
+		}
+	}
+	if !pinned || !verdict.Subnet.IsValid() {
+		return
+	}
+	judged, network := Judged{n.File, n.Key, verdict.Subnet, verdict.Accepted}, ipam.Network{Subnets: []netip.Prefix{verdict.Subnet}, Options: pin.Options}
+	within, _ := netip.ParsePrefix(pin.Range)
+	id, _ := state.NewGrantID(verdict.Subnet, within)
+	if (ipam.Network{Driver: n.Driver}).OnLAN() { // The engine lets no two bridges split a subnet.
+		network.Range = id.Range
+	}
+	if earlier, taken := r.takenBy(network); taken {
+		other := earlier.Subnet.String()
+		if earlier.Network != "" {
+			other += fmt.Sprintf(" of network %s in %s", earlier.Network, earlier.File)
+		}
+		found(api.PinsOverlap, api.Error, fmt.Sprintf("subnet %s overlaps %s, so only one of them can be created; change or omit one", judged.Subnet, other))
+		judged.Accepted = false
+	}
+	r.Subnets = append(r.Subnets, judged)
+	r.grants = append(r.grants, state.Grant{ID: state.GrantID{Subnet: judged.Subnet, Range: id.Range}, LAN: network.OnLAN()})
+}
+
+// takenBy returns an earlier pin that would be in the network's way once granted.
+func (r *Report) takenBy(n ipam.Network) (Judged, bool) {
+	for _, c := range ipam.Judge(n, ipam.View{Grants: r.grants}) {
+		if c.Code == api.SubnetTaken {
+			return r.Subnets[slices.IndexFunc(r.Subnets, func(j Judged) bool { return j.Subnet == c.With.Prefix })], true
+		}
+	}
+	return Judged{}, false
+}
+
+// pin describes one of n's subnets, with the existing networks that deploying n
+// would keep or replace.
+func (p *Project) pin(n Network, s Subnet, existing docker.Networks) api.Pin {
+	pin := api.Pin{Subnet: s.Subnet, Range: s.Range, Options: n.effectiveOptions(), Overlay: n.IsOverlay()}
+	if !n.Ours() && n.IsBridge() && !n.Routes(!s.isIPv4()) {
+		pin.Options[ipam.DriverOption] = "macvlan" // Like such a network, it gives the host no route.
+	}
+	for _, e := range existing {
+		if !p.owns(n, e) {
+			pin.Others = append(pin.Others, docker.Networks{e}.Overlays()...)
+			continue
+		}
+		pin.Overlay = pin.Overlay || e.Global() // In a stack, that is the default.
+		pin.Bridges = append(pin.Bridges, e.Bridge())
+		for _, own := range e.Subnets {
+			pin.Replaces, pin.Fixed = append(pin.Replaces, own.Subnet), append(pin.Fixed, own.Addresses()...)
+		}
+	}
+	return pin
+}
+
+// owns reports whether an existing network is n. Unless a stack's name is given, it may be any.
+func (p *Project) owns(n Network, e docker.Network) bool {
+	project, key := e.ComposeKey()
+	return e.Name == n.Name || key == n.Key && (project == p.Name || !p.named && e.Labels[docker.StackLabel] != "")
+}
+
+func (s Subnet) pinned() bool {
+	p, err := netip.ParsePrefix(s.Subnet)
+	return s.Subnet != "" && (err != nil || !p.Addr().IsUnspecified())
+}
+
+func (s Subnet) isIPv4() bool {
+	return !strings.Contains(s.Subnet, ":")
+}
+
+func (n Network) leavesIPv4ToDocker() bool {
+	return !n.Ours() && n.Routes(false) && !n.pinsIPv4()
+}
+
+func (n Network) pinsIPv4() bool {
+	return slices.ContainsFunc(n.Written, func(s Subnet) bool { return s.isIPv4() && s.pinned() })
+}
+
+func (n Network) withoutOptions() Network {
+	n.IPAM.Options = nil
+	return n
+}
+
+// effectiveOptions returns the options to judge by. The plugin knows only what
+// it is told, but a network that will never reach it is judged for what it is.
+func (n Network) effectiveOptions() map[string]string {
+	options := n.PinOptions()
+	if !n.Ours() && (ipam.Network{Driver: n.Driver}).OnLAN() {
+		options[ipam.DriverOption] = n.Driver
+	}
+	return options
+}

@@ -1,0 +1,289 @@
+package audit
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"go4.org/netipx"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/docker"
+	"safe-ipam/internal/move"
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/text"
+	"safe-ipam/ipam"
+	"safe-ipam/ipam/ranges"
+	"safe-ipam/routes"
+	"safe-ipam/routes/host"
+)
+
+func (a *audit) auditNetworks() {
+	var audited []networkSubnet
+	var overlays docker.Networks
+	for _, n := range a.networks {
+		if a.Networks++; n.Global() {
+			overlays = append(overlays, n)
+			continue
+		}
+		for _, s := range subnetsOf(n) {
+			if (ipam.Network{Driver: n.Driver}).OnLAN() || a.isUnrouted(s) {
+				a.auditOverlaps(s, evidence{}) // The machines of the LAN are no hidden peers.
+			} else {
+				audited = append(audited, s)
+			}
+		}
+	}
+	peers := a.shadowedPeers(audited, traffic{routes.Sockets, routes.HalfOpen, routes.Flows, routes.Neighbours})
+	for i, s := range audited {
+		a.auditOverlaps(s, peers[i])
+		a.auditPolicy(s)
+	}
+	a.auditOverlays(overlays)
+}
+
+// isUnrouted reports whether the host has the subnet's bridge, but no address on it. It then has
+// no route to it either, as to a network on a LAN.
+func (a *audit) isUnrouted(s networkSubnet) bool {
+	return slices.ContainsFunc(a.snap.Links, func(l host.Link) bool { return l.Name == s.Bridge }) &&
+		!slices.ContainsFunc(a.snap.Addresses, func(own host.Address) bool { return own.Link == s.Bridge && s.Subnet.Contains(own.Addr) })
+}
+
+// judge returns a subnet's conflicts. A single snapshot takes every connection into
+// a network for a container's, so the only peer that counts is the given one.
+func (a *audit) judge(s networkSubnet, peer evidence) []ipam.Conflict {
+	subnets := []netip.Prefix{s.Subnet}
+	n := ipam.Network{Subnets: subnets, Driver: s.network.Driver, Options: s.network.PinOptions(), Current: subnets, Bridges: []string{s.Bridge}}
+
+	if a.isUnrouted(s) {
+		n.Driver = "macvlan"
+	}
+	if a.docker != nil {
+		n.Fixed = s.Addresses()
+	}
+	obstacles := slices.DeleteFunc(host.Overlapping(a.snap.Obstacles, s.Subnet), func(o host.Obstacle) bool { return o.Kind == host.KindPeer })
+	if peer.addr.IsValid() {
+		obstacles = append(obstacles, host.Obstacle{Prefix: ranges.Single(peer.addr), Kind: host.KindPeer})
+	}
+	return ipam.Judge(n, ipam.View{Settings: a.snap.Settings, Obstacles: obstacles, Hints: a.status.Hints})
+}
+
+// auditOverlaps words the gravest conflict of each code.
+func (a *audit) auditOverlaps(s networkSubnet, peer evidence) {
+	victim := "this host and its containers"
+	if s.Bridge == "" {
+		victim = "its containers"
+	}
+	reported := map[api.Code]bool{}
+	for _, c := range a.judge(s, peer) {
+		severity, message := api.Warning, ""
+		if c.Lifted { // An overlap that was asked for is reported, but is no failure.
+			severity = api.Note
+		}
+		switch {
+		case reported[c.Code]:
+		case c.Code == api.GatewaySwallowed:
+			severity, message = api.Error, fmt.Sprintf("contains %s, which cuts %s off from the network", c.With, victim)
+			reported[api.RouteShadowed] = true // The gateway's subnet is the same fault.
+		case c.Code == api.SubnetUnusable:
+			severity, message = api.Error, fmt.Sprintf("overlaps %s, where no network can work", c.With)
+		case c.Code == api.ExcludeShadowed:
+			message = fmt.Sprintf("overlaps %s, which EXCLUDE marks as in use", c.With.Prefix)
+		case c.Code == api.RouteShadowed && c.With.Prefix.Bits() < s.Subnet.Bits():
+			message = fmt.Sprintf("overlaps %s, so it clashes with any machine there that has an address in this subnet; the rest of that range is not affected", c.With)
+		case c.Code == api.RouteShadowed:
+			message = fmt.Sprintf("overlaps %s, so %s can reach only one of the two", c.With, victim)
+		case c.Code == api.ResolverShadowed:
+			message = fmt.Sprintf("contains %s, which %s therefore cannot reach", c.With, victim)
+		case c.Code == api.PeerShadowed && peer.weight == attempted:
+			message = fmt.Sprintf("hides %s, which is trying to connect to this host from outside; the replies go to %s, where nothing has that address", peer.addr, s.Bridge)
+		case c.Code == api.PeerShadowed && peer.weight == sure:
+			message = fmt.Sprintf("hides %s, a machine outside this host with which it has %s", peer.addr, peer.source)
+		case len(reported) > 0: // What follows is too uncertain to add anything.
+		case c.Code == api.PeerShadowed:
+			severity, message = api.Note, fmt.Sprintf("contains %s, the far end of %s; unless that was a container that has been disconnected, this host cannot reach it", peer.addr, peer.source)
+		case c.Code == api.HintShadowed:
+			message = "overlaps " + c.With.String()
+		}
+		if message != "" {
+			reported[c.Code] = true
+			a.Findings = append(a.Findings, api.Finding{
+				Code: c.Code, Severity: severity, Network: s.Network, Subnet: s.Subnet, Message: fmt.Sprintf("subnet %s %s", s.Subnet, message),
+				Fix: a.cure(s, c), Unproven: c.Code == api.PeerShadowed && peer.weight == attempted, Futile: a.mayBeCopy(c),
+			})
+		}
+	}
+}
+
+// mayBeCopy reports whether a route repeats a subnet of the pools exactly. A real network hardly
+// does that by chance, even where there is too little evidence to mark the route as a copy.
+func (a *audit) mayBeCopy(c ipam.Conflict) bool {
+	return c.With.Kind == host.KindRoute && c.With.Prefix == c.Subnet && ranges.Of(settings.Bases(a.settings.Pools)...).Covers(c.Subnet)
+}
+
+// auditPolicy asks the kernel where the network's traffic goes. Rules, marks and
+// throw routes are too many to reason about from outside.
+func (a *audit) auditPolicy(s networkSubnet) {
+	if !slices.ContainsFunc(a.snap.Addresses, func(own host.Address) bool { return own.Link == s.Bridge && own.Subnet == s.Subnet }) {
+		return
+	}
+	targets := slices.Clone(s.InUse[:min(len(s.InUse), 16)])
+	if spare, ok := s.spare(); ok {
+		targets = append(targets, spare)
+	}
+	for _, o := range slices.Concat(host.Overlapping(a.snap.Obstacles, s.Subnet), host.Overlapping(a.snap.Waived, s.Subnet)) {
+		if o.Ahead != 0 && ranges.Covers(s.Subnet, o.Prefix) {
+			targets = append(targets, netipx.PrefixLastIP(o.Prefix))
+		}
+	}
+	for _, target := range targets {
+		way, err := routes.Lookup(a.snap.Links, netip.Addr{}, target)
+		if err != nil {
+			a.Skipped = append(a.Skipped, err.Error())
+			return
+		}
+		if rule, captured := a.detour(s, target, way); captured {
+			message := fmt.Sprintf("policy rule %d %s before the main table can send it to %s", rule.Ahead, describe(s, way), s.Bridge)
+			if rule.Copy {
+				message = fmt.Sprintf("%s is a copy of the network's own, as some VPN clients make, and takes its traffic from %s", rule, s.Bridge)
+			}
+			a.errorAt(s, api.PolicyCapture, message+", so replies never reach the containers", bypass(s, rule)...)
+			return
+		}
+	}
+}
+
+func bypass(s networkSubnet, detour host.Obstacle) (fix []string) {
+	for _, command := range detour.Bypass(s.Subnet) {
+		fix = append(fix, "sudo "+command)
+	}
+	return fix
+}
+
+// detour returns the rule or the copy that took a packet for target the wrong way.
+func (a *audit) detour(s networkSubnet, target netip.Addr, way routes.Way) (host.Obstacle, bool) {
+	for _, c := range a.snap.Captures {
+		if c.By.Copy && c.By.Link == way.Link && c.Ranges.Contains(target) {
+			return c.By, true
+		}
+	}
+	if way.Link == s.Bridge || way.Table == host.TableMain || way.Table == host.TableLocal {
+		return host.Obstacle{}, false
+	}
+	for _, rule := range a.snap.Detours {
+		// An inverted rule matches what its prefix does not, so only the family counts.
+		if rule.Prefix.Addr().Is4() == target.Is4() && (rule.Table == way.Table || way.Link == "") {
+			return rule, true
+		}
+	}
+	return host.Obstacle{}, false
+}
+
+func describe(s networkSubnet, way routes.Way) string {
+	if way.Link == "" {
+		return fmt.Sprintf("drops traffic for %s", s.Subnet)
+	}
+	return fmt.Sprintf("sends traffic for %s to %s by way of table %d", s.Subnet, way.Link, way.Table)
+}
+
+// A networkSubnet is one subnet of one network.
+type networkSubnet struct {
+	network docker.Network
+	api.EngineSubnet
+}
+
+func subnetsOf(n docker.Network) []networkSubnet {
+	var all []networkSubnet
+	for _, s := range n.Subnets {
+		if !s.Subnet.Addr().IsUnspecified() {
+			all = append(all, networkSubnet{n, s})
+		}
+	}
+	return all
+}
+
+// holds reports whether addr is the network's own: its gateway or a container.
+func (s networkSubnet) holds(addr netip.Addr) bool {
+	return addr == s.Gateway || slices.Contains(s.InUse, addr) || slices.Contains(s.Fixed, addr)
+}
+
+// spare returns the highest address of the subnet that nothing has or asks for.
+// IPAM drivers give out the lowest first, so none is about to, either.
+func (s networkSubnet) spare() (netip.Addr, bool) {
+	for addr := netipx.PrefixLastIP(s.Subnet).Prev(); s.Subnet.Contains(addr.Prev()); addr = addr.Prev() {
+		if !s.holds(addr) {
+			return addr, true
+		}
+	}
+	return netip.Addr{}, false
+}
+
+// wasLikelyGiven reports whether addr is among the first of the network, as that
+// of a container is which was disconnected with a connection still open.
+func (s networkSubnet) wasLikelyGiven(addr netip.Addr) bool {
+	const recentlyGone = 16
+	at := cmp.Or(s.Range, s.Subnet).Masked().Addr()
+	for range len(s.InUse) + recentlyGone {
+		if at == addr {
+			return true
+		}
+		at = at.Next()
+	}
+	return false
+}
+
+// cure returns the commands that put a network on a safe subnet.
+func (a *audit) cure(s networkSubnet, c ipam.Conflict) []string {
+	switch {
+	case s.Network == "bridge" && s.Subnet.Addr().Is6():
+		return []string{"safe-ipam pick --ipv6  # make that dockerd's fixed-cidr-v6, and restart Docker"}
+	case s.Network == "bridge":
+		return a.cureDocker0(c)
+	case move.Movable(s.network) != nil:
+		return []string{"safe-ipam pick  # only a plain bridge network can be moved: create this one again on that subnet"}
+	case len(s.Fixed) > 0:
+		return []string{moveCommand("--renumber ", s.Network) + "  # its fixed addresses keep their offsets; --dry-run lists them"}
+	}
+	return []string{moveCommand("", s.Network)}
+}
+
+func moveCommand(flags, network string) string {
+	if strings.HasPrefix(network, "-") {
+		flags += "-- "
+	}
+	return "safe-ipam move " + flags + text.ShellWord(network)
+}
+
+func (a *audit) cureDocker0(c ipam.Conflict) (fix []string) {
+	write := "sudo safe-ipam daemon-config --merge " + text.ShellWord(a.configFile) + " --write"
+	// daemon-config keeps what looks safe, and sees neither a hidden peer nor this command's flags.
+	avoid := c.With.Prefix
+	if c.Code == api.PeerShadowed {
+		avoid = host.PeerRange(avoid.Addr())
+	}
+	switch {
+	case c.Code != api.PeerShadowed && c.Code != api.ExcludeShadowed:
+	case a.plugin == nil:
+		write += " --exclude " + avoid.String()
+	case !slices.Contains(a.status.Settings.Exclude, avoid):
+		fix = a.set("EXCLUDE+=" + avoid.String())
+	}
+	return append(fix, write, "sudo systemctl restart docker  # stops every container for a moment")
+}
+
+// morePools returns the commands that add a range which nothing is known to use.
+func (a *audit) morePools(v6 bool) []string {
+	used := slices.Concat(settings.Bases(a.settings.Pools), a.settings.Exclude, host.Prefixes(a.status.Obstacles))
+	for _, hint := range a.status.Hints {
+		used = append(used, hint.Prefix)
+	}
+	for _, span := range []string{"10.80.0.0/12", "198.18.0.0/15", "172.24.0.0/13"} {
+		free, ok := ranges.FirstFree(netipx.RangeOfPrefix(netip.MustParsePrefix(span)), 16, ranges.Of(used...))
+		if ok && !v6 && a.canSet() {
+			return a.set("POOLS+=" + free.String())
+		}
+	}
+	return []string{"# remove the networks that are not needed, or add a range that your networkSubnet does not use to POOLS"}
+}

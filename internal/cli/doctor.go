@@ -1,0 +1,248 @@
+package cli
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"slices"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"safe-ipam/internal/agent/metrics"
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/audit"
+	"safe-ipam/internal/docker"
+	"safe-ipam/internal/job"
+	"safe-ipam/internal/reconcile"
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/setup/dockerd"
+	"safe-ipam/internal/text"
+	"safe-ipam/plugin"
+)
+
+func (c *cli) doctorCommand() *cobra.Command {
+	var probe string
+	var watch bool
+	cmd := &cobra.Command{
+		Use:   "doctor",
+		Short: "Audit every Docker network on this host, and the installation",
+		Long: `Audit every Docker network, whichever driver made it, against the host as it is
+now, and check the installation. It works with no plugin installed, and sees
+the most as root or with the agent running. Each finding has a code and the commands that mend it.
+
+--probe makes a real connection from a network to the host, and says whether
+routing or the firewall stops it. It needs root, but no image.`,
+		Example: `  sudo safe-ipam doctor
+  safe-ipam doctor --watch
+  sudo safe-ipam doctor --probe myapp_default`,
+		Args: cobra.NoArgs,
+		RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
+			start, err := ownSettings(cmd)
+			if err != nil {
+				return err
+			}
+			opts := audit.Options{Caller: audit.Caller{Settings: start.Values}, Socket: c.socket, Engine: c.target, Probe: probe}
+			if watch {
+				c.watch(cmd.Context(), opts)
+				return nil
+			}
+			return c.doctor(cmd.Context(), opts)
+		}),
+	}
+	cmd.Flags().StringVar(&probe, "probe", "", "connect from this `NETWORK` to the host")
+	cmd.Flags().BoolVar(&watch, "watch", false, "print each finding when it arises and when it clears, until interrupted")
+	cmd.MarkFlagsMutuallyExclusive("probe", "watch")
+	return withSettings(c.withJSON(cmd), settings.Names())
+}
+
+func (c *cli) doctor(ctx context.Context, opts audit.Options) error {
+	daemon, elsewhere := dockerd.Find(dockerd.Search{Engine: c.target})
+	opts.ConfigFile = daemon.Path
+	result, err := c.audit(ctx, opts)
+	if err != nil {
+		return err
+	}
+	if elsewhere == nil {
+		result.AddDaemon(ctx, daemon)
+	}
+	c.noteUnexamined(result.Skipped...)
+	healthy := !api.AnyOf(result.Findings, api.Error, api.Warning)
+	err = report(c, result, healthy, func() {
+		c.printFindings(result.Findings)
+		if result.Probe != "" {
+			c.printf("ok: %s", result.Probe)
+		}
+		switch networks := text.Count(result.Networks, "network"); {
+		case healthy && result.Complete:
+			c.printf("ok: no problem with %s", networks)
+		case healthy && !result.Inconclusive:
+			c.printf("ok: no problem with %s, in what could be examined", networks)
+		}
+	})
+	if err == nil && result.Inconclusive {
+		return exit(exitTrouble)
+	}
+	return err
+}
+
+// audit has the agent do the work for someone who is not root, and so could not see all.
+func (c *cli) audit(ctx context.Context, opts audit.Options) (audit.Report, error) {
+	if os.Geteuid() != 0 && opts.Probe == "" {
+		agent := plugin.NewClient(c.agentSocket())
+		defer agent.Close()
+		if result, err := plugin.Call[audit.Report](ctx, agent, api.DoctorPath, opts.Caller); err == nil {
+			return result, nil
+		}
+	}
+	return audit.Run(ctx, opts)
+}
+
+func (c *cli) noteUnexamined(skipped ...string) {
+	for _, what := range skipped {
+		c.notef("could not examine %s", what)
+	}
+}
+
+// watch is doctor --watch.
+func (c *cli) watch(ctx context.Context, opts audit.Options) {
+	watcher := audit.NewWatcher(c.printEvent, func(err error) { c.notef("the findings may be out of date: %v", err) })
+	go c.followPlugin(ctx, watcher.Kick)
+	said := map[string]bool{}
+	docker.Follower{
+		Changed: watcher.Kick,
+		Lost:    func(err error) { c.notef("waiting for Docker: %v", err) },
+		Session: func(ctx context.Context, engine *docker.Client) {
+			opts.Docker, opts.Leaks = engine, (&reconcile.Reconciler{Plugin: plugin.NewClient(c.socket), Socket: c.socket, Docker: engine}).DryRun
+			watcher.Run(ctx, func(ctx context.Context) (audit.Report, error) { return c.audit(ctx, opts) }, func(result audit.Report) {
+				for _, what := range result.Skipped {
+					if !said[what] {
+						said[what] = true
+						c.noteUnexamined(what)
+					}
+				}
+			})
+		},
+	}.Follow(ctx, c.target)
+}
+
+// followPlugin calls changed when the plugin has news that could bear on a finding.
+func (c *cli) followPlugin(ctx context.Context, changed func()) {
+	for last := (api.Cursor{}); ctx.Err() == nil; {
+		var activity api.Activity
+		if client, err := c.dial(); err == nil {
+			activity, _ = client.NextActivity(ctx, api.ActivityRequest{After: last}) // None is news too.
+			client.Close()
+		} else {
+			job.Sleep(ctx, time.Second)
+		}
+		if activity.Cursor != last {
+			changed()
+		}
+		last = activity.Cursor
+	}
+}
+
+func (c *cli) printEvent(e audit.Event) {
+	if c.json {
+		_ = c.jsonEncoder("").Encode(e)
+		return
+	}
+	at := e.Time.Format(time.TimeOnly) + " "
+	if e.Change == audit.Raised {
+		c.printFinding(at, e.Finding)
+		return
+	}
+	c.printf("%scleared [%s]: %s%s", at, e.Code, place("", e.Network), e.Message)
+	for _, note := range e.Remains {
+		c.printf("    a note remains [%s]: %s", note.Code, note.Message)
+	}
+}
+
+type repairResult struct {
+	DryRun bool       `json:"dry_run"`
+	Steps  []api.Step `json:"steps"`
+}
+
+func (c *cli) repairCommand() *cobra.Command {
+	var dryRun bool
+	cmd := &cobra.Command{
+		Use:   "repair",
+		Short: "Bring the plugin's state in line with the engine's records",
+		Long: `Free the pools and addresses whose release the plugin missed, and restore those
+that it has lost. It is safe while containers are starting. The agent does the
+same by itself.
+
+It never frees what is under 10 s old, what is still on a host interface, or
+what it cannot match for certain.`,
+		Example: `  sudo safe-ipam repair --dry-run
+  sudo safe-ipam repair`,
+		Args: cobra.NoArgs,
+		RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
+			client, err := c.dial()
+			if err != nil {
+				return fmt.Errorf("repair needs the plugin, and %w; enable the plugin, and run this as root or with the agent running", err)
+			}
+			engine, err := docker.Connect(cmd.Context(), c.target)
+			if err != nil {
+				return fmt.Errorf("repair needs Docker: %w", err)
+			}
+			defer engine.Close()
+
+			result, err := (&reconcile.Reconciler{Plugin: client, Socket: c.socket, Docker: engine}).Repair(cmd.Context(), dryRun)
+			if errors.Is(err, reconcile.ErrOtherEngine) {
+				c.notef("%v", err)
+				return exit(exitFinding)
+			}
+			if err != nil {
+				return err
+			}
+			return report(c, repairResult{dryRun, result.Steps}, true, func() { c.printSteps(result.Steps, dryRun) })
+		}),
+	}
+	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "print the changes and make none")
+	return c.withJSON(cmd)
+}
+
+func (c *cli) printSteps(steps []api.Step, dryRun bool) {
+	for _, step := range steps {
+		if dryRun && step.Changes() {
+			c.printf("would %s", step)
+		} else {
+			c.printf("%s", step)
+		}
+	}
+	if !slices.ContainsFunc(steps, api.Step.Changes) {
+		c.printf("nothing to change")
+	}
+}
+
+func (c *cli) metricsCommand() *cobra.Command {
+	return &cobra.Command{
+		Use:   "metrics",
+		Short: "Print the Prometheus metrics once",
+		Long: `Print the Prometheus metrics once: the agent's, or without an agent those of an
+audit made now. To have them served, set METRICS=HOST:PORT.`,
+		Example: "  safe-ipam metrics",
+		Args:    cobra.NoArgs,
+		RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
+			if text, err := plugin.NewClient(c.agentSocket()).Metrics(cmd.Context()); err == nil {
+				_, err = c.stdout.Write(text)
+				return err
+			}
+			if _, err := plugin.Dial(c.socket); err != nil {
+				c.notef("the plugin cannot be reached: %v", err)
+			}
+			result, err := audit.Run(cmd.Context(), audit.Options{Socket: c.socket, Engine: c.target, Sampled: true})
+			if err != nil {
+				return err
+			}
+			c.noteUnexamined(result.Skipped...)
+			return metrics.Source{
+				Version: c.build.Version, Commit: c.build.Commit, Driver: plugin.NewClient(c.socket),
+				Latest: func() (metrics.Audit, bool) { return metrics.Audit{Time: time.Now(), Report: result}, result.Complete },
+			}.Write(c.stdout)
+		}),
+	}
+}

@@ -1,0 +1,148 @@
+package cli
+
+import (
+	"errors"
+	"io"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"github.com/sirupsen/logrus"
+	"github.com/spf13/cobra"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/audit"
+	"safe-ipam/internal/audit/compose"
+	"safe-ipam/internal/docker"
+	"safe-ipam/internal/move"
+	"safe-ipam/internal/settings"
+	"safe-ipam/ipam"
+)
+
+func (c *cli) moveCommand() *cobra.Command {
+	var (
+		req       move.Request
+		subnets   []string
+		colliding bool
+	)
+	cmd := &cobra.Command{
+		Use:   "move {NETWORK... | --colliding}",
+		Short: "Give a network a safe subnet while its containers run",
+		Long: `Give a bridge network of any IPAM driver a safe subnet. It keeps its name, labels
+and options. Its containers keep running, and keep their aliases and published
+ports, but lose their open connections on it.
+
+A move that fails is undone. One that is killed is finished by running it again.`,
+		Example: `  safe-ipam move --colliding --dry-run
+  safe-ipam move myapp_default
+  safe-ipam move --subnet 10.80.0.0/16 --renumber backend`,
+		Args: func(_ *cobra.Command, networks []string) (err error) {
+			switch {
+			case (len(networks) > 0) == colliding:
+				return errors.New("give either networks or --colliding")
+			case len(subnets) > 0 && len(networks) != 1:
+				return errors.New("--subnet is for one network, given by name")
+			}
+			req.Subnets, err = oneOfEachFamily(subnets)
+			return err
+		},
+		RunE: interruptible(func(cmd *cobra.Command, networks []string) error {
+			results, err := c.move(cmd, req, networks)
+			if err != nil {
+				return err
+			}
+			has := func(outcomes ...move.Outcome) bool {
+				return slices.ContainsFunc(results, func(r move.Result) bool { return slices.Contains(outcomes, r.Outcome) })
+			}
+			err = report(c, struct {
+				Moves []move.Result `json:"moves"`
+			}{results}, !has(move.Refused), func() { c.printMoves(results) })
+			if has(move.Failed, move.Stuck) {
+				return exit(exitTrouble)
+			}
+			return err
+		}),
+	}
+	cmd.Flags().BoolVar(&colliding, "colliding", false, "move every network that doctor finds to collide")
+	cmd.Flags().StringArrayVar(&subnets, "subnet", nil, "move to this `CIDR`; may be given once for each family")
+	cmd.Flags().BoolVar(&req.Adopt, "adopt", false, "also make safe-ipam its IPAM driver")
+	cmd.Flags().BoolVar(&req.Renumber, "renumber", false, "move fixed addresses too, each to the same offset")
+	cmd.Flags().BoolVar(&req.DryRun, "dry-run", false, "say what would be done, and change nothing")
+	return withSettings(c.withJSON(cmd), settings.Names())
+}
+
+func oneOfEachFamily(given []string) (subnets []netip.Prefix, _ error) {
+	for _, s := range given {
+		if _, err := ipam.ParsePin(api.Pin{Subnet: s}); err != nil {
+			return nil, err
+		}
+		subnet, err := settings.ParseSubnet(s)
+		if err != nil || subnet.Addr().IsUnspecified() || slices.ContainsFunc(subnets, func(p netip.Prefix) bool { return p.Addr().Is4() == subnet.Addr().Is4() }) {
+			return nil, errors.New("--subnet takes one subnet of each family, such as 10.80.0.0/16; 'safe-ipam pick --size N' prints a free one")
+		}
+		subnets = append(subnets, subnet)
+	}
+	return subnets, nil
+}
+
+// move moves the networks, or else those that collide. It prints nothing meanwhile: the move may
+// have taken the terminal's connection with it, and a failed write would end the process.
+func (c *cli) move(cmd *cobra.Command, req move.Request, networks []string) ([]move.Result, error) {
+	ctx := cmd.Context()
+	if err := c.target.Elsewhere(); err != nil {
+		return nil, err
+	}
+	start, err := ownSettings(cmd)
+	if err != nil {
+		return nil, err
+	}
+	engine, err := docker.Connect(ctx, c.target)
+	if err != nil {
+		return nil, err
+	}
+	defer engine.Close()
+	advisor, _, err := c.advisor(cmd)
+	if err != nil {
+		return nil, err
+	}
+	found, err := c.audit(ctx, audit.Options{Caller: audit.Caller{Settings: start.Values}, Socket: c.socket, Docker: engine, Leaks: audit.NoLeaks})
+	if err != nil {
+		return nil, err
+	}
+	colliding := move.Colliding(found.Findings)
+	if len(networks) == 0 {
+		c.noteUnexamined(found.Skipped...)
+		networks = slices.Sorted(maps.Keys(colliding))
+	}
+
+	mover := &move.Mover{Docker: engine, Advisor: advisor, Waiting: func() { c.notef("waiting for another move to end") }}
+	results, leave := []move.Result{}, move.Suspected(found.Findings)
+	maps.Copy(leave, colliding)
+	for _, name := range networks {
+		req.Network, req.Leave, req.Resolvers = name, leave[name], found.Resolvers
+		results = append(results, mover.Move(ctx, req))
+	}
+	logrus.SetOutput(io.Discard) // What compose-go has to say of the files is beside the point.
+	for i, result := range results {
+		if result.Outcome == move.Moved || result.Outcome == move.Planned {
+			results[i].Notes = append(results[i].Notes, compose.StalePins(ctx, result.Labels, result.Subnets)...)
+		}
+	}
+	return results, nil
+}
+
+func (c *cli) printMoves(results []move.Result) {
+	if len(results) == 0 {
+		c.printf("ok: no network collides")
+	}
+	for _, r := range results {
+		lead := string(r.Outcome)
+		if r.Problem == "" {
+			lead = "ok"
+		}
+		c.printf("%s: %s%s", lead, place("", r.Network), r)
+		for _, note := range r.Notes {
+			c.printf("    %s", note)
+		}
+	}
+}

@@ -1,0 +1,141 @@
+package cli
+
+import (
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"os/signal"
+	"syscall"
+
+	"github.com/sirupsen/logrus"
+	"github.com/sirupsen/logrus/hooks/writer"
+	"github.com/spf13/cobra"
+
+	"safe-ipam/internal/agent"
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/setup"
+	"safe-ipam/internal/setup/wrap"
+	"safe-ipam/plugin"
+)
+
+func (c *cli) serveCommand() *cobra.Command {
+	var cfg plugin.Config
+	var alias string
+	cmd := &cobra.Command{
+		Use:   "serve",
+		Short: "Run the IPAM driver as a host process",
+		Long: `Run the IPAM driver as a host process, as from a systemd unit. Start it before
+dockerd. For Docker-in-Docker, see wrap.
+
+A bad setting does not stop it: existing networks keep working, and each new one
+is refused with the reason.`,
+		Example: "  safe-ipam serve --pools 10.200.0.0/16 --exclude 192.168.0.0/16",
+		Args:    cobra.NoArgs,
+		RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
+			if cfg.StateDir == "" || c.socket == "" {
+				return errors.New("--socket and --state-dir must not be empty")
+			}
+			// The engine reads our output, and under live-restore we outlive it.
+			signal.Ignore(syscall.SIGPIPE)
+
+			cfg.Start, cfg.Version, cfg.Managed = settings.ReadStart(settings.Names(), cmd.Flags(), os.Getenv), c.build.Version, alias != ""
+			sockets := plugin.Sockets{Main: c.socket, Alias: alias}
+			if cfg.Installation != "" {
+				cfg.Inherited, sockets.Former = setup.InheritedDir, setup.FormerSocket(alias)
+			}
+			return plugin.New(cfg, c.logger(cfg.Managed)).Serve(cmd.Context(), sockets)
+		}),
+	}
+	addStateDirFlag(cmd, &cfg.StateDir)
+	cmd.Flags().StringVar(&alias, "alias-socket", "", "for the managed plugin: a second socket, in the host's plugin directory")
+	_ = cmd.Flags().MarkHidden("alias-socket")
+	addInstallationFlag(cmd, &cfg.Installation)
+	return withSettings(cmd, settings.Names())
+}
+
+func addStateDirFlag(cmd *cobra.Command, dir *string) {
+	cmd.Flags().StringVar(dir, "state-dir", "/var/lib/safe-ipam", "where the state is kept")
+}
+
+func addInstallationFlag(cmd *cobra.Command, id *string) {
+	cmd.Flags().StringVar(id, setup.IDFlag, "", "for a managed plugin: the id that the install command gave it")
+	_ = cmd.Flags().MarkHidden(setup.IDFlag)
+}
+
+func (c *cli) logger(managed bool) *logrus.Logger {
+	log := logrus.New()
+	// Without colours logrus quotes every value, so none can forge a line.
+	log.SetFormatter(&logrus.TextFormatter{DisableColors: true, DisableTimestamp: managed})
+	log.SetOutput(c.stderr)
+	if managed {
+		// The engine logs a plugin's stdout as info, and its stderr as error.
+		log.SetOutput(io.Discard)
+		log.AddHook(&writer.Hook{Writer: c.stderr, LogLevels: logrus.AllLevels[:logrus.InfoLevel]})
+		log.AddHook(&writer.Hook{Writer: c.stdout, LogLevels: logrus.AllLevels[logrus.InfoLevel:]})
+	}
+	return log
+}
+
+func (c *cli) agentCommand() *cobra.Command {
+	var pluginSocket string
+	cmd := &cobra.Command{
+		Use:   "agent",
+		Short: "Run the agent as a host process",
+		Long: `Run the agent as a host process, as root. It repairs the driver's state by itself,
+starts the containers that a leak kept down, logs doctor's findings, serves metrics,
+gives the driver's answers to whoever may use the engine's socket, and can be the guard.
+
+It waits for the engine and the driver, and outlasts their restarts.`,
+		Example: "  safe-ipam agent --metrics 127.0.0.1:9477",
+		Args:    cobra.NoArgs,
+		RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
+			if c.socket == "" {
+				return errors.New("--socket must not be empty")
+			}
+			signal.Ignore(syscall.SIGPIPE) // As in serve.
+
+			return agent.Run(cmd.Context(), agent.Config{
+				Socket: c.socket, Engine: c.target, Start: settings.ReadStart(settings.AgentNames(), cmd.Flags(), os.Getenv),
+				PluginSocket: pluginSocket, Version: c.build.Version, Commit: c.build.Commit,
+			}, c.logger(pluginSocket != ""))
+		}),
+	}
+	cmd.Flags().StringVar(&pluginSocket, "plugin-socket", "", "for the managed plugin: the socket that the engine waits for")
+	_ = cmd.Flags().MarkHidden("plugin-socket")
+	addInstallationFlag(cmd, new(string))
+	return withSettings(cmd, settings.AgentNames())
+}
+
+func (c *cli) wrapCommand() *cobra.Command {
+	opts := wrap.Options{Engine: c.target, Notef: c.notef}
+	cmd := &cobra.Command{
+		Use:   "wrap [flags] -- COMMAND [ARG...]",
+		Short: "Run dockerd with the driver, the agent and the guard, for Docker-in-Docker",
+		Long: `Start the driver and the agent, and then run the command with the guard's flag and
+safe pools added. It is dockerd, or an entrypoint that passes its arguments on to
+dockerd. What the arguments or daemon.json set already is left out.
+
+Signals and the exit status are passed on. If it cannot protect, it exits with 2
+before dockerd starts.`,
+		Example: `  safe-ipam wrap -- dockerd
+  safe-ipam wrap --exclude 10.20.0.0/16 -- dockerd-entrypoint.sh`,
+		Args: func(_ *cobra.Command, args []string) error {
+			if len(args) == 0 || opts.StateDir == "" || c.socket == "" {
+				return errors.New("it needs a command, and --socket and --state-dir must not be empty")
+			}
+			return nil
+		},
+		RunE: func(cmd *cobra.Command, args []string) error {
+			opts.Command, opts.Socket, opts.Settings = args, c.socket, settings.ReadStart(settings.AllNames(), cmd.Flags(), os.Getenv).Values
+			status, err := wrap.Run(opts)
+			if err != nil {
+				return fmt.Errorf("cannot protect dockerd: %w", err)
+			}
+			return exit(status)
+		},
+	}
+	cmd.Flags().SetInterspersed(false)
+	addStateDirFlag(cmd, &opts.StateDir)
+	return withSettings(cmd, settings.AllNames())
+}

@@ -1,0 +1,218 @@
+package cli
+
+import (
+	"cmp"
+	"fmt"
+	"math/big"
+	"slices"
+	"strings"
+	"text/tabwriter"
+	"time"
+
+	"github.com/spf13/cobra"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/docker"
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/text"
+	"safe-ipam/routes/host"
+)
+
+type statusResult struct {
+	// Plugin is false if this command read the host by itself.
+	Plugin bool `json:"plugin"`
+	api.Status
+}
+
+func (c *cli) statusCommand() *cobra.Command {
+	cmd := &cobra.Command{
+		Use:   "status",
+		Short: "Show the pools, the networks and what is in their way",
+		Long: `Show the settings in force and their sources, a map of each pool, the networks with their address
+use, those outside the current pools that are left to drain, and the obstacles
+and hints with their sources. The plugin answers root, and by way of the agent
+whoever may use Docker.`,
+		Example: "  safe-ipam status",
+		Args:    cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			advisor, reached, err := c.advisor(cmd)
+			if err != nil {
+				return err
+			}
+			status, err := advisor.Status()
+			if err != nil {
+				return err
+			}
+			if len(status.Networks) > 0 {
+				networks, err := c.networks(cmd.Context())
+				if err != nil {
+					c.notef("Docker cannot be reached, so networks have no names here: %v", err)
+				}
+				nameNetworks(status, networks)
+			}
+			result := statusResult{reached, status}
+			return report(c, result, status.BadSetting+status.BadState == "", func() { c.printStatus(result) })
+		},
+	}
+	return withSettings(c.withJSON(cmd), settings.Names())
+}
+
+func nameNetworks(status api.Status, networks docker.Networks) {
+	var bridges []host.Address
+	for _, o := range status.Obstacles {
+		if o.Kind == host.KindInterface {
+			bridges = append(bridges, host.Address{Subnet: o.Prefix, Link: o.Link})
+		}
+	}
+	subnets := networks.PluginSubnets()
+	for i, s := range subnets {
+		subnets[i] = s.Completed(bridges)
+	}
+	status.NameNetworks(subnets)
+}
+
+const (
+	columns = 80
+	// maxRows bounds the lists of obstacles and hints. JSON has them all.
+	maxRows = 20
+)
+
+func (c *cli) printStatus(s statusResult) {
+	for _, problem := range []string{s.BadSetting, s.BadState} {
+		if problem != "" {
+			c.wrap("PROBLEM: ", problem)
+			c.printf("")
+		}
+	}
+	c.printf("Pools    %c given out   %c routed   %c excluded   %c remembered   %c free",
+		api.MarkGiven, api.MarkRouted, api.MarkExcluded, api.MarkRemembered, api.MarkFree)
+	for _, p := range s.Pools {
+		c.wrap("  ", fmt.Sprintf("%s in /%d: %s", p.Base, p.Size, counts(p)))
+		c.printf("    [%s]", p.Map)
+	}
+
+	var current, draining [][]string
+	for _, n := range s.Networks {
+		if n.Draining {
+			draining = append(draining, networkRow(n))
+		} else {
+			current = append(current, networkRow(n))
+		}
+	}
+	if !s.Plugin {
+		current = [][]string{{"unknown without the plugin"}}
+	}
+	c.table("Networks", current)
+	if len(draining) > 0 {
+		c.table("Outside the current pools: pinned, or left to drain", draining)
+	}
+	c.table("Obstacles", obstacleRows(s.Status))
+	c.table("Remembered", hintRows(s.Status))
+	c.table("Settings", settingRows(s.Status))
+	if s.Version != "" {
+		c.table("Running", [][]string{{"driver", s.Version}, {"agent", map[bool]string{true: "connected", false: "none"}[s.Agent]}})
+	}
+	if len(s.Skipped) > 0 {
+		c.printf("")
+		c.printf("Could not be read")
+	}
+	for _, source := range s.Skipped {
+		c.wrap("  ", source)
+	}
+}
+
+func settingRows(s api.Status) (rows [][]string) {
+	parsed := map[settings.Name]string{
+		settings.Pools: list(s.Settings.Pools), settings.Exclude: list(s.Settings.Exclude), settings.IgnoreRoutes: list(s.Settings.IgnoreRoutes),
+		settings.AllowOverlap: list(s.Settings.AllowOverlap), settings.LogLevel: s.Settings.LogLevel.String(),
+	}
+	for _, v := range s.Values {
+		rows = append(rows, []string{string(v.Name), string(v.Source), cmp.Or(parsed[v.Name], v.Value, "-")})
+	}
+	return rows
+}
+
+func counts(p api.PoolUse) string {
+	var parts []string
+	for i, n := range []*big.Int{p.Given, p.Routed, p.Excluded, p.Remembered} {
+		if n.Sign() > 0 {
+			parts = append(parts, number(n)+" "+[]string{"given out", "routed", "excluded", "remembered"}[i])
+		}
+	}
+	return strings.Join(append(parts, number(p.Free)+" free"), ", ")
+}
+
+// number shortens the counts that IPv6 brings.
+func number(n *big.Int) string {
+	if n.BitLen() > 32 {
+		return fmt.Sprintf("%.2g", new(big.Float).SetInt(n))
+	}
+	return n.String()
+}
+
+func list[T fmt.Stringer](items []T) string {
+	return cmp.Or(strings.Trim(fmt.Sprint(items), "[]"), "-")
+}
+
+func networkRow(n api.NetworkUse) []string {
+	names := cmp.Or(strings.Join(n.Names, ", "), "(no name known)")
+	if n.Range != n.Subnet {
+		names += " (range " + n.Range.String() + ")"
+	}
+	if n.ClusterWide {
+		names += " (overlay, on all nodes)"
+	} else if n.Overlay {
+		names += " (overlay, on this node)"
+	}
+	return []string{n.Subnet.String(), fmt.Sprintf("%d of %s used", n.Used, number(n.Capacity)), names}
+}
+
+func obstacleRows(s api.Status) (rows [][]string) {
+	for _, o := range s.Obstacles {
+		listed := o.Container && slices.ContainsFunc(s.Networks, func(n api.NetworkUse) bool { return n.Subnet == o.Prefix })
+		if linkLocal := o.Kind == host.KindInterface && o.Link == ""; !listed && !linkLocal && o.Kind != host.KindAddress {
+			rows = append(rows, []string{o.Prefix.String(), string(o.Kind), o.Source()})
+		}
+	}
+	return clip(rows, s.Omitted)
+}
+
+func hintRows(s api.Status) (rows [][]string) {
+	for _, h := range s.Hints {
+		rows = append(rows, []string{h.Prefix.String(), string(h.Kind), h.Seen.Format(time.DateOnly) + " " + h.Link})
+	}
+	return clip(rows, 0)
+}
+
+func clip(rows [][]string, omitted int) [][]string {
+	if more := max(len(rows)-maxRows, 0) + omitted; more > 0 {
+		return append(rows[:min(len(rows), maxRows)], []string{fmt.Sprintf("and %d more", more)})
+	}
+	return rows
+}
+
+// table aligns all but the last cell of each row, and wraps that one.
+func (c *cli) table(title string, rows [][]string) {
+	c.printf("")
+	c.printf("%s", title)
+	if len(rows) == 0 {
+		c.printf("  none")
+	}
+	var leads strings.Builder
+	aligner := tabwriter.NewWriter(&leads, 0, 0, 2, ' ', 0)
+	for _, row := range rows {
+		_, _ = fmt.Fprintln(aligner, strings.Join(append(slices.Clone(row[:len(row)-1]), ""), "\t"))
+	}
+	_ = aligner.Flush()
+	for i, lead := range strings.Split(leads.String(), "\n")[:len(rows)] {
+		c.wrap("  "+lead, rows[i][len(rows[i])-1])
+	}
+}
+
+// wrap prints s after lead, and goes on below it where the line is full.
+func (c *cli) wrap(lead, s string) {
+	for _, line := range text.Wrap(text.Plain(s), max(columns-len(lead), 1)) {
+		c.printf("%s", strings.TrimRight(lead+line, " "))
+		lead = strings.Repeat(" ", len(lead))
+	}
+}

@@ -1,0 +1,262 @@
+package docker
+
+import (
+	"bytes"
+	"cmp"
+	"context"
+	"fmt"
+	"maps"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/containerd/errdefs"
+	"github.com/moby/moby/api/types/container"
+	"github.com/moby/moby/api/types/network"
+	"github.com/moby/moby/client"
+
+	"safe-ipam/ipam/ranges"
+)
+
+func (c *Client) containers(ctx context.Context) ([]container.Summary, error) {
+	list, err := c.api.ContainerList(ctx, client.ContainerListOptions{All: true})
+	return list.Items, doing(err, "listing Docker's containers")
+}
+
+func networksOf(ctr container.Summary) map[string]*network.EndpointSettings {
+	return cmp.Or(ctr.NetworkSettings, &container.NetworkSettingsSummary{}).Networks
+}
+
+// inspectEach inspects the wanted containers that still exist.
+func (c *Client) inspectEach(ctx context.Context, wanted func(container.Summary) bool, yield func(container.InspectResponse)) error {
+	all, err := c.containers(ctx)
+	for _, ctr := range slices.DeleteFunc(all, func(ctr container.Summary) bool { return !wanted(ctr) }) {
+		result, err := c.api.ContainerInspect(ctx, ctr.ID, client.ContainerInspectOptions{})
+		if err == nil {
+			yield(result.Container)
+		} else if !errdefs.IsNotFound(err) {
+			return fmt.Errorf("inspecting container %.12s: %w", ctr.ID, err)
+		}
+	}
+	return err
+}
+
+// Settle returns once the engine has finished every start, stop, connect and
+// disconnect that is under way, however slow it is. It holds a container's lock from
+// before it asks the plugin until it has recorded the answer, and inspecting the
+// container waits for that lock.
+func (c *Client) Settle(ctx context.Context) error {
+	return c.inspectEach(ctx, func(container.Summary) bool { return true }, func(container.InspectResponse) {})
+}
+
+// A FailedStart is a container that has a restart policy, and is down because its start failed.
+// The engine does not try such a start again.
+type FailedStart struct {
+	ID, Name string
+	Created  time.Time
+	HasRun   bool
+	// Error is the engine's record of the failure.
+	Error string
+}
+
+// Modes returns the network modes by which other containers share this one's network.
+func (s FailedStart) Modes() []string {
+	return []string{"container:" + s.ID, "container:" + s.Name}
+}
+
+// FailedStarts returns such containers on the networks with these names, or with these modes.
+func (c *Client) FailedStarts(ctx context.Context, networks []string) (found []FailedStart, _ error) {
+	wanted := func(ctr container.Summary) bool {
+		return !isUp(ctr.State) && slices.ContainsFunc(networks, func(name string) bool {
+			return ctr.HostConfig.NetworkMode == name || networksOf(ctr)[name] != nil
+		})
+	}
+	err := c.inspectEach(ctx, wanted, func(ctr container.InspectResponse) {
+		if ctr.State == nil || ctr.HostConfig == nil || ctr.State.Running || ctr.State.Error == "" || ctr.HostConfig.RestartPolicy.IsNone() {
+			return
+		}
+		created, _ := time.Parse(time.RFC3339, ctr.Created)
+		started, _ := time.Parse(time.RFC3339, ctr.State.StartedAt)
+		found = append(found, FailedStart{ctr.ID, strings.TrimPrefix(ctr.Name, "/"), created, !started.IsZero(), ctr.State.Error})
+	})
+	return found, err
+}
+
+func isUp(state container.ContainerState) bool {
+	return state == container.StateRunning || state == container.StatePaused
+}
+
+// Start starts a container.
+func (c *Client) Start(ctx context.Context, id string) error {
+	_, err := c.api.ContainerStart(ctx, id, client.ContainerStartOptions{})
+	return err
+}
+
+// A Member is a container, running or not, with its place on one network.
+type Member struct {
+	ID      string `json:"id"`
+	Name    string `json:"name"`
+	Running bool   `json:"running"`
+	// Key is the network's name or id, whichever the container knows it by.
+	Key      string                   `json:"key"`
+	Endpoint network.EndpointSettings `json:"endpoint"`
+	// ChoseMAC says that the MAC address is the user's choice, or may be.
+	ChoseMAC bool `json:"choseMAC"`
+
+	Needs Needs `json:"-"`
+}
+
+// Needs are what a container has that cannot be changed while it exists, and bears on a network.
+type Needs struct {
+	// ID says that it can only start while the network has the id that it has now.
+	ID bool
+	// Bindings are the host addresses on which it publishes ports.
+	Bindings []netip.Addr
+	// Hosts are the addresses in its --dns and --add-host.
+	Hosts []netip.Addr
+	// RandomPorts says that the engine chooses some of its ports, anew with each endpoint.
+	RandomPorts bool
+	Labels      map[string]string
+}
+
+// Members returns a network's containers, in the order of their addresses.
+func (c *Client) Members(ctx context.Context, n Network, all Networks) (members []Member, _ error) {
+	isID := func(reference string) bool {
+		return reference != "" && strings.HasPrefix(n.ID, reference) && len(all.Named(reference)) == 0
+	}
+	keyIn := func(networks map[string]*network.EndpointSettings) string {
+		for _, key := range slices.Sorted(maps.Keys(networks)) {
+			if networks[key] != nil && (key == n.Name || isID(key)) {
+				return key
+			}
+		}
+		return ""
+	}
+	wanted := func(ctr container.Summary) bool {
+		// Between restarts, the list may lack a network that the container has.
+		return ctr.State == container.StateRestarting || keyIn(networksOf(ctr)) != ""
+	}
+	err := c.inspectEach(ctx, wanted, func(ctr container.InspectResponse) {
+		if !isGoing(ctr) && keyIn(ctr.NetworkSettings.Networks) != "" {
+			m := Member{ID: ctr.ID, Name: strings.TrimPrefix(ctr.Name, "/"), Running: ctr.State.Running, Key: keyIn(ctr.NetworkSettings.Networks), Needs: needsOf(ctr)}
+			m.Endpoint, m.Needs.ID = *ctr.NetworkSettings.Networks[m.Key], c.since(docker25) && isID(string(ctr.HostConfig.NetworkMode))
+			m.ChoseMAC = c.mayHaveChosenMAC(ctx, ctr, m)
+			members = append(members, m)
+		}
+	})
+	slices.SortStableFunc(members, func(a, b Member) int { return a.Endpoint.IPAddress.Compare(b.Endpoint.IPAddress) })
+	return members, err
+}
+
+// mayHaveChosenMAC asks the older API, which alone says so, and only of a container's first network.
+func (c *Client) mayHaveChosenMAC(ctx context.Context, ctr container.InspectResponse, m Member) bool {
+	if string(ctr.HostConfig.NetworkMode) != m.Key || !c.since(docker25) {
+		return true
+	}
+	older, err := get[struct{ Config struct{ MacAddress string } }](ctx, c, "/v"+docker25+"/containers/"+ctr.ID+"/json")
+	return err != nil || older.Config.MacAddress != ""
+}
+
+// isGoing reports whether a container is past being connected to anything.
+func isGoing(ctr container.InspectResponse) bool {
+	return ctr.State == nil || ctr.Config == nil || ctr.HostConfig == nil || ctr.NetworkSettings == nil || ctr.State.Dead || ctr.State.Status == container.StateRemoving
+}
+
+func needsOf(ctr container.InspectResponse) Needs {
+	needs := Needs{Hosts: slices.Clone(ctr.HostConfig.DNS), Labels: ctr.Config.Labels, RandomPorts: ctr.HostConfig.PublishAllPorts && len(ctr.Config.ExposedPorts) > 0}
+	for _, entry := range ctr.HostConfig.ExtraHosts {
+		if addr, err := netip.ParseAddr(entry[strings.IndexAny(entry, ":=")+1:]); err == nil {
+			needs.Hosts = append(needs.Hosts, addr)
+		}
+	}
+	for _, binding := range slices.Concat(slices.Collect(maps.Values(ctr.HostConfig.PortBindings))...) {
+		port, _ := strconv.Atoi(binding.HostPort)
+		needs.Bindings, needs.RandomPorts = append(needs.Bindings, binding.HostIP), needs.RandomPorts || port == 0
+	}
+	return needs
+}
+
+// Fixed returns the addresses that it asks for by value.
+func (m Member) Fixed() []netip.Addr {
+	return fixedIn(&m.Endpoint)
+}
+
+func fixedIn(endpoint *network.EndpointSettings) []netip.Addr {
+	config := cmp.Or(endpoint.IPAMConfig, &network.EndpointIPAMConfig{})
+	return slices.DeleteFunc([]netip.Addr{config.IPv4Address, config.IPv6Address}, func(addr netip.Addr) bool { return !addr.IsValid() })
+}
+
+// Has reports whether it has an address now.
+func (m Member) Has(addr netip.Addr) bool {
+	return m.Running && (addr == m.Endpoint.IPAddress || addr == m.Endpoint.GlobalIPv6Address)
+}
+
+// Shifted returns a copy whose fixed address is shifted.
+func (m Member) Shifted(s ranges.Shift) Member {
+	if config := m.Endpoint.IPAMConfig.Copy(); config != nil {
+		config.IPv4Address, config.IPv6Address = s.Addr(config.IPv4Address), s.Addr(config.IPv6Address)
+		m.Endpoint.IPAMConfig = config
+	}
+	return m
+}
+
+// Detach takes a container's endpoint off a network.
+func (c *Client) Detach(ctx context.Context, n Network, m Member) error {
+	_, err := c.api.NetworkDisconnect(ctx, n.ID, client.NetworkDisconnectOptions{Container: m.ID})
+	return doing(err, "disconnecting container %s", m.Name)
+}
+
+// Attach gives a container its place on a network, unless it has it or is gone.
+func (c *Client) Attach(ctx context.Context, n Network, m Member) error {
+	result, err := c.api.ContainerInspect(ctx, m.ID, client.ContainerInspectOptions{})
+	ctr := result.Container
+	if errdefs.IsNotFound(err) || err == nil && (isGoing(ctr) || m.isOn(n, ctr)) {
+		return nil
+	}
+	if err == nil {
+		for _, key := range slices.Compact([]string{m.Key, n.Name}) {
+			// This fails for a container that is between restarts. Connecting then overwrites the entry.
+			if ctr.NetworkSettings.Networks[key] != nil {
+				_, _ = c.api.NetworkDisconnect(ctx, key, client.NetworkDisconnectOptions{Container: m.ID, Force: true})
+			}
+		}
+		_, err = c.api.NetworkConnect(ctx, n.ID, client.NetworkConnectOptions{Container: m.ID, EndpointConfig: m.request(n)})
+	}
+	// Between restarts it gets an endpoint with no process, which an older engine keeps even if the
+	// container is then removed. Only a start clears that, so its next one is brought forward.
+	if err == nil && ctr.State.Restarting && !c.since(docker25) {
+		_, err = c.api.ContainerRestart(ctx, m.ID, client.ContainerRestartOptions{})
+	}
+	return doing(err, "connecting container %s", m.Name)
+}
+
+// isOn reports whether the container has its place. One that was started while it had
+// none has joined without its aliases.
+func (m Member) isOn(n Network, ctr container.InspectResponse) bool {
+	now := ctr.NetworkSettings.Networks[n.Name]
+	if now == nil || !slices.Equal(fixedIn(now), m.Fixed()) || slices.ContainsFunc(m.Endpoint.Aliases, func(alias string) bool { return !slices.Contains(now.Aliases, alias) }) {
+		return false
+	}
+	if isUp(ctr.State.Status) {
+		return now.NetworkID == n.ID && now.EndpointID != ""
+	}
+	return now.NetworkID == n.ID || now.NetworkID == "" // One that has never run goes by the name.
+}
+
+func (m Member) request(n Network) *network.EndpointSettings {
+	was := m.Endpoint
+	request := &network.EndpointSettings{
+		IPAMConfig: was.IPAMConfig, Links: was.Links, Aliases: was.Aliases, DriverOpts: was.DriverOpts, GwPriority: was.GwPriority,
+	}
+	if was.NetworkID != "" {
+		request.NetworkID = n.ID // The engine does not fill it in for a stopped container, and Compose compares it.
+	}
+	// Back on the same bridge, a new MAC address would be unreachable until its neighbours forget the
+	// old one. Before 28 one is made of the IPv4 address, and must not stay without that.
+	if (m.ChoseMAC || was.NetworkID == n.ID) && !bytes.Equal(was.MacAddress, append([]byte{0x02, 0x42}, was.IPAddress.AsSlice()...)) {
+		request.MacAddress = was.MacAddress
+	}
+	return request
+}

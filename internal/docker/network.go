@@ -1,0 +1,392 @@
+package docker
+
+import (
+	"bytes"
+	"cmp"
+	"encoding/json"
+	"fmt"
+	"maps"
+	"net"
+	"net/netip"
+	"slices"
+	"strconv"
+	"strings"
+	"time"
+
+	"github.com/moby/moby/api/types/network"
+	"github.com/moby/moby/client/pkg/versions"
+	"go4.org/netipx"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/ipam"
+	"safe-ipam/ipam/ranges"
+	"safe-ipam/routes/host"
+)
+
+// The starts of the names of options and labels.
+const (
+	networkOption = "com.docker.network."
+	bridgeOption  = networkOption + "bridge."
+	ComposeLabel  = "com.docker.compose."
+	// StackLabel names the stack that a network belongs to.
+	StackLabel = "com.docker.stack.namespace"
+)
+
+// A Network is a Docker network, whether it exists or is only asked for. Its JSON is the
+// engine's, which has the same keys in a create request and in a listing.
+type Network struct {
+	ID                                        string `json:"Id"`
+	Name, Driver, Scope                       string
+	Created                                   time.Time
+	EnableIPv4, EnableIPv6                    *bool
+	Internal, Attachable, Ingress, ConfigOnly bool
+	ConfigFrom                                struct{ Network string }
+	IPAM                                      struct {
+		Driver  string
+		Options map[string]string
+		Config  []IPAMConfig
+	}
+	Options, Labels map[string]string
+	// Containers holds the endpoints of a network that has been inspected.
+	Containers map[string]Endpoint `json:",omitempty"`
+
+	// Subnets holds those of a network that exists, with as much of their use as was asked for.
+	Subnets []api.EngineSubnet `json:"-"`
+
+	granted []IPAMConfig // by a Swarm's leader
+	old     bool         // The engine is older than Docker 28.
+}
+
+// An Endpoint is a container's place on a network, or the network's own.
+type Endpoint = network.EndpointResource
+
+// An IPAMConfig is one entry of a network's IPAM configuration.
+type IPAMConfig network.IPAMConfig
+
+// UnmarshalJSON leaves invalid what it cannot read. Docker 20.10 gives "fd00::1/64" and "<nil>" as gateways.
+func (c *IPAMConfig) UnmarshalJSON(b []byte) error {
+	var given struct {
+		Subnet, IPRange, Gateway string
+		AuxiliaryAddresses       map[string]string
+	}
+	err := json.Unmarshal(b, &given)
+	*c = IPAMConfig{Subnet: parseCIDR(given.Subnet), IPRange: parseCIDR(given.IPRange), Gateway: parseAddr(given.Gateway), AuxAddress: map[string]netip.Addr{}}
+	for name, addr := range given.AuxiliaryAddresses {
+		c.AuxAddress[name] = parseAddr(addr)
+	}
+	return err
+}
+
+// parseCIDR takes all that any engine does: host bits, a padded length, IPv4 written as IPv6.
+func parseCIDR(s string) netip.Prefix {
+	ip, subnet, err := net.ParseCIDR(s)
+	if err != nil {
+		return netip.Prefix{}
+	}
+	addr, _ := netipx.FromStdIP(ip)
+	ones, bits := subnet.Mask.Size()
+	return netip.PrefixFrom(addr, ones-(bits-addr.BitLen()))
+}
+
+func parseAddr(s string) netip.Addr {
+	s, _, _ = strings.Cut(s, "/")
+	addr, _ := netip.ParseAddr(s)
+	return addr.Unmap()
+}
+
+// ReadCreate reads a create request as the engine does: its first JSON value, with keys in
+// any case. Version is the API version in its path, if it has one.
+func ReadCreate(body []byte, version string) (n Network, ok bool) {
+	err := json.NewDecoder(bytes.NewReader(body)).Decode(&n) // Its message may quote the body.
+	if n.ID = ""; version != "" && versions.LessThan(version, docker28) {
+		n.EnableIPv4 = nil
+	}
+	return n, err == nil
+}
+
+// IPAMDriver returns the name of its IPAM driver.
+func (n Network) IPAMDriver() string {
+	return cmp.Or(n.IPAM.Driver, BuiltInDriver)
+}
+
+// Ours reports whether it names safe-ipam.
+func (n Network) Ours() bool {
+	return NamesPlugin(n.IPAM.Driver)
+}
+
+// Bridge returns its interface on the host, if it has one.
+func (n Network) Bridge() string {
+	if n.Driver != "bridge" {
+		return ""
+	}
+	return cmp.Or(n.NamedBridge(), fmt.Sprintf("br-%.12s", n.ID))
+}
+
+// NamedBridge returns the interface that it asks for by name, if it does.
+func (n Network) NamedBridge() string {
+	return n.Options[bridgeOption+"name"]
+}
+
+// Binding returns the host address on which its containers' ports are published, if it names one.
+func (n Network) Binding() netip.Addr {
+	return parseAddr(n.Options[bridgeOption+"host_binding_ipv4"])
+}
+
+// IsOverlay reports whether it has Swarm's network driver.
+func (n Network) IsOverlay() bool {
+	return n.Driver == "overlay" && !n.ConfigOnly
+}
+
+// Global reports whether a Swarm's leader gives out its addresses. One of a local network driver,
+// or that is made from a configuration network, gets them on each node, whatever its scope.
+func (n Network) Global() bool {
+	return n.Scope == "swarm" && n.ConfigFrom.Network == "" && !slices.Contains([]string{"bridge", "macvlan", "ipvlan"}, n.Driver)
+}
+
+// Unallocated reports whether it waits for a Swarm's leader. It shows no driver until then.
+func (n Network) Unallocated() bool {
+	return n.Global() && n.Driver == ""
+}
+
+// Standalone reports whether it belongs to no Swarm and no configuration network.
+func (n Network) Standalone() bool {
+	return n.Scope != "swarm" && n.ConfigFrom.Network == "" && n.Name != host.SwarmBridge
+}
+
+// ComposeKey returns the project or the stack that it belongs to, and its key in their file.
+func (n Network) ComposeKey() (project, key string) {
+	if stack := n.Labels[StackLabel]; stack != "" {
+		return stack, strings.TrimPrefix(n.Name, stack+"_")
+	}
+	return n.Labels[ComposeLabel+"project"], n.Labels[ComposeLabel+"network"]
+}
+
+// PinOptions returns the options by which its subnets are judged. Most of another IPAM driver's
+// are that driver's business. There a label can stand in for allow-overlap, and so it can
+// for an overlay, since a stack file can hold no option.
+func (n Network) PinOptions() map[string]string {
+	options := map[string]string{}
+	isTrue := func(value string) bool { on, _ := strconv.ParseBool(strings.TrimSpace(value)); return on }
+	if isTrue(n.IPAM.Options[ipam.OverlapOption]) || isTrue(n.Labels[ipam.OverlapLabel]) && (!n.Ours() || n.IsOverlay()) {
+		options[ipam.OverlapOption] = "true"
+	}
+	for name, value := range n.IPAM.Options {
+		if n.Ours() || name == ipam.DriverOption {
+			options[name] = value
+		}
+	}
+	return options
+}
+
+// Enabled reports whether it has addresses of a family.
+func (n Network) Enabled(v6 bool) bool {
+	switch {
+	case n.old:
+		return !v6 || n.EnableIPv6 != nil && *n.EnableIPv6
+	case v6:
+		return *cmp.Or(n.EnableIPv6, new(n.option(networkOption+"enable_ipv6", false)))
+	}
+	return *cmp.Or(n.EnableIPv4, new(n.option(networkOption+"enable_ipv4", true)))
+}
+
+func (n Network) option(name string, otherwise bool) bool {
+	if value, err := strconv.ParseBool(n.Options[name]); err == nil {
+		return value
+	}
+	return otherwise
+}
+
+// Configs returns the entries of its IPAM configuration that are in use, with no host bits.
+// Without --ipv6, an IPv6 subnet is recorded but never asked for on a node.
+func (n Network) Configs() (configs []IPAMConfig) {
+	for _, c := range n.IPAM.Config {
+		if c.Subnet = c.Subnet.Masked(); c.Subnet.Addr().Is4() || c.Subnet.IsValid() && n.Enabled(true) {
+			configs = append(configs, c)
+		}
+	}
+	return configs
+}
+
+// Prefixes returns the subnets of those.
+func (n Network) Prefixes() []netip.Prefix {
+	return prefixes(n.Configs())
+}
+
+func prefixes(configs []IPAMConfig) (subnets []netip.Prefix) {
+	for _, c := range configs {
+		if c.Subnet.IsValid() {
+			subnets = append(subnets, c.Subnet.Masked())
+		}
+	}
+	return subnets
+}
+
+// IsBridge reports whether it is a bridge network. No other kind is known to put a route on the host.
+func (n Network) IsBridge() bool {
+	return cmp.Or(n.Driver, "bridge") == "bridge" && !n.ConfigOnly
+}
+
+// IsForeignBridge reports whether it is one whose subnets safe-ipam's driver may not judge: it
+// names another, or on a Swarm's node the driver would be asked in the very words of Swarm.
+func (n Network) IsForeignBridge() bool {
+	return n.IsBridge() && (!n.Ours() ||
+		n.IPAM.Driver != DriverName && n.IPAM.Options == nil && slices.ContainsFunc(n.IPAM.Config, func(c IPAMConfig) bool { return c.Gateway.IsValid() }))
+}
+
+// Routes reports whether it gives the host an address of a family, and with it a route.
+func (n Network) Routes(v6 bool) bool {
+	return n.IsBridge() && n.Enabled(v6) && !n.isolated(v6) && (v6 || !n.option(bridgeOption+"inhibit_ipv4", false))
+}
+
+func (n Network) isolated(v6 bool) bool {
+	if v6 {
+		return !n.old && n.Options[bridgeOption+"gateway_mode_ipv6"] == "isolated"
+	}
+	return !n.old && n.Options[bridgeOption+"gateway_mode_ipv4"] == "isolated"
+}
+
+// needsNoGateway reports whether the engine asks for none, since the network's driver has no use for one.
+func (n Network) needsNoGateway(v6 bool) bool {
+	if n.Driver != "bridge" {
+		return !n.old && (n.Driver == "macvlan" || n.Driver == "ipvlan")
+	}
+	return n.isolated(v6) || !n.old && !v6 && n.Internal && n.option(bridgeOption+"inhibit_ipv4", false)
+}
+
+// ForeignPins returns the pinned subnets that a foreign bridge network puts in the host's routing table.
+func (n Network) ForeignPins() []IPAMConfig {
+	return slices.DeleteFunc(n.Configs(), func(c IPAMConfig) bool {
+		return !n.IsForeignBridge() || !n.Routes(c.Subnet.Addr().Is6()) || c.Subnet.Addr().IsUnspecified()
+	})
+}
+
+// Shifted returns a copy with a subnet, and all that lies in it, shifted.
+func (n Network) Shifted(s ranges.Shift) Network {
+	n.IPAM.Config = slices.Clone(n.IPAM.Config)
+	for i, c := range n.IPAM.Config {
+		if c.Subnet.Masked() != s.From {
+			continue
+		}
+		c.Subnet, c.IPRange, c.Gateway, c.AuxAddress = s.To, s.Prefix(c.IPRange), s.Addr(c.Gateway), maps.Clone(c.AuxAddress)
+		for name, addr := range c.AuxAddress {
+			c.AuxAddress[name] = s.Addr(addr)
+		}
+		n.IPAM.Config[i] = c
+	}
+	return n
+}
+
+// Trial returns a network that can exist beside other, and is refused if this one would be.
+func (n Network) Trial(name string, other Network) Network {
+	options := map[string]string{}
+	maps.Copy(options, n.Options)
+	n.Name, n.Options, n.Labels = name, options, maps.Clone(n.Labels)
+	n.IPAM.Config = slices.DeleteFunc(slices.Clone(n.IPAM.Config), func(c IPAMConfig) bool { return slices.ContainsFunc(other.Prefixes(), c.Subnet.Overlaps) })
+	delete(n.Labels, ComposeLabel+"project")
+	delete(n.Options, bridgeOption+"name")
+	delete(n.Options, networkOption+"enable_ipv6")
+	n.EnableIPv6 = new(slices.ContainsFunc(n.Prefixes(), func(p netip.Prefix) bool { return p.Addr().Is6() }))
+	if !slices.ContainsFunc(n.Prefixes(), func(p netip.Prefix) bool { return p.Addr().Is4() }) {
+		n.Options[bridgeOption+"inhibit_ipv4"] = "true" // Whichever subnet it is given, it then hides nothing.
+	}
+	return n
+}
+
+// Networks are those of one engine.
+type Networks []Network
+
+// Bridges stands in for the list of an engine that does not answer, by the host's addresses.
+func Bridges(addresses []host.Address) (networks Networks) {
+	for _, own := range addresses {
+		if own.Container && !own.Addr.IsLinkLocalUnicast() {
+			// The docker command takes the start of an id, which is in the bridge's name.
+			name := strings.NewReplacer("br-", "", "docker0", "bridge").Replace(own.Link)
+			networks = append(networks, Network{
+				Name: name, Driver: "bridge", Options: map[string]string{bridgeOption + "name": own.Link},
+				Subnets: []api.EngineSubnet{{Network: name, Bridge: own.Link, Subnet: own.Subnet, Gateway: own.Addr}},
+			})
+		}
+	}
+	return networks
+}
+
+// Where returns those for which keep is true.
+func (ns Networks) Where(keep func(Network) bool) Networks {
+	return slices.DeleteFunc(slices.Clone(ns), func(n Network) bool { return !keep(n) })
+}
+
+// Named returns those with a name. Docker 20.10 may have several.
+func (ns Networks) Named(name string) Networks {
+	return ns.Where(func(n Network) bool { return n.Name == name })
+}
+
+// Names returns their names, sorted.
+func (ns Networks) Names() (names []string) {
+	for _, n := range ns {
+		names = append(names, n.Name)
+	}
+	slices.Sort(names)
+	return names
+}
+
+// Prefixes returns the subnets of all.
+func (ns Networks) Prefixes() (subnets []netip.Prefix) {
+	for _, n := range ns {
+		subnets = append(subnets, n.Prefixes()...)
+	}
+	return subnets
+}
+
+// Overlays returns the subnets that a Swarm's leader has given out.
+func (ns Networks) Overlays() (subnets []netip.Prefix) {
+	for _, n := range ns {
+		subnets = append(subnets, prefixes(n.granted)...)
+	}
+	return subnets
+}
+
+// PluginSubnets returns the subnets of those that are not the built-in driver's.
+func (ns Networks) PluginSubnets() (subnets []api.EngineSubnet) {
+	for _, n := range ns {
+		if n.IPAMDriver() != BuiltInDriver {
+			subnets = append(subnets, n.Subnets...)
+		}
+	}
+	return subnets
+}
+
+// Occupied returns a pin on which these networks are in nobody's way, as for a pool of dockerd's.
+func (ns Networks) Occupied() (pin api.Pin) {
+	for _, n := range ns {
+		pin.Bridges = append(pin.Bridges, n.Bridge())
+		for _, s := range n.Subnets {
+			pin.Replaces = append(pin.Replaces, s.Subnet)
+		}
+	}
+	return pin
+}
+
+// AreHere reports whether their bridges are among a host's links. One may come or
+// go meanwhile, so it takes more than half of them to say no.
+func (ns Networks) AreHere(links []host.Link) bool {
+	has := map[string]bool{}
+	for _, l := range links {
+		has[l.Name] = true
+	}
+	return 2*len(ns.Where(func(n Network) bool { return has[n.Bridge()] })) >= len(ns.Where(func(n Network) bool { return n.Bridge() != "" }))
+}
+
+// Resolve returns a request as their engine will take it, and whether that is sure to be all
+// of it. Docker 29 does not show the subnets of a configuration network.
+func (ns Networks) Resolve(n Network) (_ Network, whole bool) {
+	if n.old = len(ns) > 0 && ns[0].old; n.ConfigFrom.Network == "" {
+		return n, true
+	}
+	for _, config := range ns.Named(n.ConfigFrom.Network) {
+		if config.ConfigOnly {
+			config.ID, config.Name, config.Driver, config.Scope, config.ConfigOnly = "", n.Name, n.Driver, n.Scope, false
+			return config, n.old || len(config.IPAM.Config) > 0
+		}
+	}
+	return n, false
+}

@@ -1,0 +1,209 @@
+package docker
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"maps"
+	"net/http"
+	"net/netip"
+	"net/url"
+	"slices"
+	"strings"
+
+	"github.com/containerd/errdefs"
+	"github.com/moby/moby/api/types/network"
+	"github.com/moby/moby/client"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/ipam"
+)
+
+// This file has the calls about networks.
+
+// ListNetworks returns all networks in one call, with nothing of their containers.
+func (c *Client) ListNetworks(ctx context.Context) (Networks, error) {
+	all, err := get[Networks](ctx, c, "/networks")
+	// Every engine has "host" and "none". One that cannot read its store lists nothing.
+	if err == nil && len(all) == 0 {
+		err = errors.New("the list is empty")
+	}
+	for i := range all {
+		c.complete(&all[i])
+	}
+	return all, doing(err, "listing Docker's networks")
+}
+
+// InspectNetwork returns one network with its endpoints. That costs dockerd time in proportion to all networks.
+func (c *Client) InspectNetwork(ctx context.Context, id string) (Network, error) {
+	n, err := get[Network](ctx, c, "/networks/"+url.PathEscape(id))
+	c.complete(&n)
+	for _, endpoint := range n.Containers {
+		n.addInUse(endpoint.IPv4Address, endpoint.IPv6Address)
+	}
+	return n, doing(err, "inspecting network %.12s", id)
+}
+
+// complete fills in what follows from the engine's JSON.
+func (c *Client) complete(n *Network) {
+	if n.old = !c.since(docker28); n.Global() {
+		n.granted = n.IPAM.Config
+	}
+	for _, config := range n.Configs() {
+		auxiliary := slices.AppendSeq([]netip.Addr{}, maps.Values(config.AuxAddress))
+		n.Subnets = append(n.Subnets, api.EngineSubnet{
+			Network: n.Name, Bridge: n.Bridge(), LAN: n.IPAM.Options[ipam.DriverOption] != "", Overlay: n.Global(), Options: n.IPAM.Options,
+			Subnet: config.Subnet, Range: config.IPRange, Gateway: config.Gateway, NoGateway: n.needsNoGateway(config.Subnet.Addr().Is6()),
+			Auxiliary: auxiliary, InUse: slices.Clone(auxiliary), Fixed: slices.Clone(auxiliary),
+		})
+	}
+
+}
+
+// addInUse adds an endpoint's addresses, which may also show a subnet that the engine does not.
+func (n *Network) addInUse(addresses ...netip.Prefix) {
+	for i := range n.Subnets {
+		s := &n.Subnets[i]
+		for _, p := range addresses {
+			if s.Subnet.Addr().IsUnspecified() && api.CouldBe(s.Subnet, p) {
+				s.Subnet = p.Masked()
+			}
+			if s.Subnet.Contains(p.Addr()) {
+				s.InUse = append(s.InUse, p.Addr())
+			}
+		}
+	}
+}
+
+// addSettings adds a container's fixed addresses, and a gateway that only containers show.
+func (n *Network) addSettings(endpoint *network.EndpointSettings) {
+	for i := range n.Subnets {
+		s := &n.Subnets[i]
+		outside := func(addr netip.Addr) bool { return !s.Subnet.Contains(addr) }
+		s.Gateway = cmp.Or(s.Gateway, cmp.Or(slices.DeleteFunc([]netip.Addr{endpoint.Gateway, endpoint.IPv6Gateway}, outside)...))
+		s.Fixed = append(s.Fixed, slices.DeleteFunc(fixedIn(endpoint), outside)...)
+	}
+}
+
+// Networks returns every network that holds addresses, with those that its containers show,
+// sorted by name. It fails rather than leave out one that exists.
+func (c *Client) Networks(ctx context.Context) (Networks, error) {
+	return c.Inspected(ctx, func(Network) bool { return false })
+}
+
+// Inspected is Networks with every endpoint of the chosen ones, even one that has no container.
+func (c *Client) Inspected(ctx context.Context, chosen func(Network) bool) (networks Networks, _ error) {
+	all, err := c.ListNetworks(ctx)
+	if err != nil {
+		return nil, err
+	}
+	attached, err := c.attachments(ctx)
+	if err != nil {
+		return nil, err
+	}
+	for _, n := range all.Where(func(n Network) bool { return !n.ConfigOnly && n.Driver != "host" && n.Driver != "null" }) {
+		// The list has the Swarm's record of a network, which lacks what a node has added.
+		inspect := chosen(n) || n.Scope == "swarm" && !n.Global() || n.Global() && n.IPAMDriver() != BuiltInDriver && (n.Ingress || n.Enabled(true))
+		if granted := n.granted; inspect {
+			if n, err = c.InspectNetwork(ctx, n.ID); errdefs.IsNotFound(err) {
+				continue
+			} else if err != nil {
+				return nil, err
+			}
+			n.granted = granted
+		} else if n.Global() {
+			for i := range n.Subnets {
+				n.Subnets[i].Unlisted = 1 // The node's load balancer is no container.
+			}
+		}
+		endpoints := slices.Concat(attached[n.Name], attached[n.ID])
+		for _, e := range endpoints {
+			if !inspect && e.up && e.NetworkID == n.ID {
+				n.addInUse(netip.PrefixFrom(e.IPAddress, e.IPPrefixLen), netip.PrefixFrom(e.GlobalIPv6Address, e.GlobalIPv6PrefixLen))
+			}
+		}
+		for _, e := range endpoints {
+			n.addSettings(e.EndpointSettings)
+		}
+		networks = append(networks, n)
+	}
+	slices.SortFunc(networks, func(a, b Network) int { return cmp.Compare(a.Name, b.Name) })
+	return networks, nil
+}
+
+// An attachment is a container's settings for one network.
+type attachment struct {
+	*network.EndpointSettings
+	up bool // A container that is not may still show its last address.
+}
+
+// attachments returns those of all containers, by the name or the id of the network.
+func (c *Client) attachments(ctx context.Context) (map[string][]attachment, error) {
+	containers, err := c.containers(ctx)
+	attached := map[string][]attachment{}
+	for _, summary := range containers {
+		for name, endpoint := range networksOf(summary) {
+			if endpoint != nil {
+				attached[name] = append(attached[name], attachment{endpoint, isUp(summary.State)})
+			}
+		}
+	}
+	return attached, err
+}
+
+// CreateNetwork creates a network, and returns its id.
+func (c *Client) CreateNetwork(ctx context.Context, n Network) (string, error) {
+	options := client.NetworkCreateOptions{
+		Driver: n.Driver, IPAM: &network.IPAM{Driver: n.IPAM.Driver, Options: n.IPAM.Options},
+		Internal: n.Internal, Attachable: n.Attachable, Options: n.Options, Labels: n.Labels,
+	}
+	for _, config := range n.IPAM.Config {
+		options.IPAM.Config = append(options.IPAM.Config, network.IPAMConfig(config))
+	}
+	// A newer engine drops the option if it gets the field too.
+	enable := func(option string, v6 bool) *bool {
+		if _, given := n.Options[networkOption+option]; given && !n.old {
+			return nil
+		}
+		return new(n.Enabled(v6))
+	}
+	n.old = !c.since(docker28)
+	options.EnableIPv4, options.EnableIPv6 = enable("enable_ipv4", false), enable("enable_ipv6", true)
+	created, err := c.api.NetworkCreate(ctx, n.Name, options)
+	return created.ID, doing(err, "creating network %s", n.Name)
+}
+
+// StoreLabels keeps labels in a configuration network. That has no subnet, no interface and no
+// containers, and 'docker network prune' spares it.
+func (c *Client) StoreLabels(ctx context.Context, name string, labels map[string]string) error {
+	_, err := c.api.NetworkCreate(ctx, name, client.NetworkCreateOptions{ConfigOnly: true, Labels: labels})
+	return doing(err, "creating network %s", name)
+}
+
+// RemoveNetwork removes a network, unless it is gone already.
+func (c *Client) RemoveNetwork(ctx context.Context, n Network) error {
+	if _, err := c.call(ctx, http.MethodDelete, "/networks/"+url.PathEscape(n.ID)); !errdefs.IsNotFound(err) {
+		return doing(err, "removing network %s", n.Name)
+	}
+	return nil
+}
+
+// Challenge reports whether the driver name leads to the plugin that issued
+// token. It fails if the engine's answer does not say. See api.ChallengeOption.
+func (c *Client) Challenge(ctx context.Context, driver string, token api.Token) (bool, error) {
+	created, err := c.api.NetworkCreate(ctx, "safe-ipam-check-"+string(token), client.NetworkCreateOptions{
+		Driver: "bridge",
+		IPAM:   &network.IPAM{Driver: driver, Options: map[string]string{api.ChallengeOption: string(token)}},
+	})
+	if err == nil { // Some other driver has this name.
+		_ = c.RemoveNetwork(context.WithoutCancel(ctx), Network{ID: created.ID})
+		return false, nil
+	}
+	code := api.ParseTag(err.Error()).Code
+	unknown := strings.Contains(err.Error(), fmt.Sprintf("plugin %q not found", driver)) || strings.Contains(err.Error(), "invalid ipam driver")
+	if code == api.OwnChallenge || code == api.OtherChallenge || unknown {
+		return code == api.OwnChallenge, nil
+	}
+	return false, doing(err, "asking Docker whether it uses this plugin")
+}

@@ -1,0 +1,225 @@
+package dockerd
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"path/filepath"
+	"slices"
+	"strconv"
+	"strings"
+	"syscall"
+	"time"
+
+	"github.com/prometheus/procfs"
+
+	"safe-ipam/internal/docker"
+	"safe-ipam/internal/file"
+)
+
+// A Search says which daemon is meant.
+type Search struct {
+	Engine docker.Target
+	// ConfigFile and PIDFile overrule what is found.
+	ConfigFile, PIDFile string
+	// Sole takes this machine's only daemon, wherever Engine points.
+	Sole bool
+
+	proc string // in place of /proc
+}
+
+// A Daemon is a dockerd of this machine.
+type Daemon struct {
+	Config
+	// PID is zero if it is not running.
+	PID     int
+	process procfs.Proc
+	// Engine leads to its API.
+	Engine docker.Target
+}
+
+// ErrElsewhere means that the engine is not known to run on this machine.
+var ErrElsewhere = errors.New("the engine's dockerd is not found on this machine")
+
+// Find returns the daemon. If none runs, that is the one that would start.
+func Find(s Search) (Daemon, error) {
+	if s.PIDFile != "" {
+		p, _ := s.procs().Proc(pidIn(s.PIDFile)) // It may not be running.
+		d, _ := s.describe(p)
+		return d, nil
+	}
+	all := s.running()
+	if i := slices.IndexFunc(all, func(d Daemon) bool { return d.listensAt(s.Engine.Socket()) }); i >= 0 {
+		return all[i], nil
+	}
+	switch {
+	case s.Sole && len(all) == 1:
+		return all[0], nil
+	case s.Sole && len(all) > 1 && s.ConfigFile == "":
+		return Daemon{}, errors.New("several daemons run on this machine; name one with --pidfile")
+	case !s.Sole && s.ConfigFile == "" && !s.Engine.IsDefault():
+		return Daemon{}, ErrElsewhere
+	}
+	d, _ := s.describe(procfs.Proc{})
+	return d, nil
+}
+
+func (s Search) procs() procfs.FS {
+	procs, _ := procfs.NewFS(cmp.Or(s.proc, procfs.DefaultMountPoint)) // Without it, no process is found.
+	return procs
+}
+
+// candidates returns the processes that are a dockerd.
+func (s Search) candidates() procfs.Procs {
+	all, _ := s.procs().AllProcs()
+	return slices.DeleteFunc(all, func(p procfs.Proc) bool { return commandLine(p) == nil })
+}
+
+// AnyRunning reports whether any process here is a dockerd.
+func AnyRunning() bool {
+	return len(Search{}.candidates()) > 0
+}
+
+// running returns those that are named by their own pid files, which a child that is
+// between fork and exec is not.
+func (s Search) running() (all []Daemon) {
+	for _, p := range s.candidates() {
+		if d, pidfile := s.describe(p); pidIn(pidfile) == p.PID {
+			all = append(all, d)
+		}
+	}
+	return all
+}
+
+// commandLine returns that of a process, if it is root's dockerd and in no container. Anyone can
+// give a process that name, and root is about to edit the file that it names, or run its program.
+func commandLine(p procfs.Proc) []string {
+	isDockerd := func(path string) bool { return strings.HasPrefix(filepath.Base(path), "dockerd") }
+	args, _ := p.CmdLine()
+	if p.PID == 0 || len(args) == 0 || !isDockerd(args[0]) {
+		return nil
+	}
+	status, err := p.NewStatus()
+	program, _ := p.Executable() // Only root can.
+	if err != nil || status.UIDs[0] != 0 || status.UIDs[1] != 0 || len(status.NSpids) != 1 || program != "" && !isDockerd(program) {
+		return nil
+	}
+	return args
+}
+
+func (s Search) describe(p procfs.Proc) (_ Daemon, pidfile string) {
+	args := commandLine(p)
+	if args == nil {
+		return Daemon{Config: ReadConfig(Flags{}, s.ConfigFile), Engine: s.Engine}, ""
+	}
+	absolute := func(path string) string {
+		if path == "" || filepath.IsAbs(path) {
+			return path
+		}
+		dir, _ := p.Cwd()
+		return filepath.Join(dir, path)
+	}
+	flags := ParseFlags(args[1:])
+	d := Daemon{Config: ReadConfig(flags, cmp.Or(s.ConfigFile, absolute(last(flags.Values(configFile))))), PID: p.PID, process: p, Engine: s.Engine}
+	if sockets := d.Sockets(); len(sockets) > 0 && !d.listensAt(s.Engine.Socket()) && d.listensAt(sockets[0]) {
+		d.Engine = s.Engine.At(sockets[0])
+	}
+	return d, absolute(cmp.Or(last(d.Values(pidFile)), "/var/run/docker.pid"))
+}
+
+func pidIn(path string) int {
+	content, _ := file.Read(path)
+	pid, _ := strconv.Atoi(strings.TrimSpace(string(content)))
+	return pid
+}
+
+func (d Daemon) listensAt(socket string) bool {
+	wanted, err := os.Stat(socket)
+	return err == nil && slices.ContainsFunc(d.Sockets(), func(path string) bool {
+		own, err := os.Stat(path)
+		return err == nil && os.SameFile(own, wanted)
+	})
+}
+
+// Running reports whether the process is still there.
+func (d Daemon) Running() bool {
+	return commandLine(d.process) != nil
+}
+
+// Reload has it read its file again. The signal would end a daemon that is still starting.
+func (d Daemon) Reload() error {
+	process, err := os.FindProcess(d.PID) // This holds on to the process, whatever becomes of its id.
+	if err != nil || !d.Running() {
+		return errors.Join(err, errors.New("dockerd has stopped"))
+	}
+	defer func() { _ = process.Release() }()
+	if err := process.Signal(syscall.SIGHUP); err != nil {
+		return fmt.Errorf("reloading dockerd: %w", err)
+	}
+	return nil
+}
+
+// Objection returns what the running dockerd's own program has against its flags and its file
+// as they are now. Asking takes root, and Docker before 23 cannot say much.
+func (d Daemon) Objection(ctx context.Context) string {
+	if d.PID == 0 || os.Geteuid() != 0 {
+		return ""
+	}
+	objection, able := d.validate(ctx)
+	if !able && !d.File.IsBareJSON() {
+		return d.Path + " is empty or has a byte-order mark, which Docker before 23 cannot read; make it plain JSON, if only {}"
+	}
+	return objection
+}
+
+// Install replaces the file and returns the name of the old one, unless dockerd objects to the
+// content. If no dockerd runs, the one on the PATH is asked.
+func (d Daemon) Install(ctx context.Context, content []byte) (backup string, _ error) {
+	ctx, cancel := context.WithTimeout(ctx, 20*time.Second)
+	defer cancel()
+	var objection string
+	if err := file.WithTemp(content, func(draft string) {
+		objection, _ = d.validate(ctx, "--"+configFile.Flag(), draft)
+		objection = strings.ReplaceAll(objection, draft, d.Path)
+	}); err != nil {
+		return "", err
+	}
+	if objection != "" {
+		return "", fmt.Errorf("dockerd would not start with the result; mend what it says, and run this again: %s", objection)
+	}
+	return d.File.Replace(content)
+}
+
+// validate also reports whether the program is new enough to be asked.
+func (d Daemon) validate(ctx context.Context, more ...string) (objection string, able bool) {
+	program, dir := "dockerd", ""
+	if d.PID != 0 && os.Geteuid() == 0 {
+		program, dir = fmt.Sprintf("/proc/%d/exe", d.PID), fmt.Sprintf("/proc/%d/cwd", d.PID)
+	}
+	cmd := exec.CommandContext(ctx, program, slices.Concat([]string{"--validate"}, d.Flags.args, more)...)
+	cmd.Dir = dir
+	output, err := cmd.CombinedOutput()
+	switch {
+	case !errors.As(err, new(*exec.ExitError)) || ctx.Err() != nil:
+		return "", true
+	case strings.Contains(string(output), "unknown flag: --validate"):
+		return "", false
+	}
+	return strings.Join(strings.Fields(string(output)), " "), true
+}
+
+// ForFile returns the daemon that reads a file, or else one that would, with no flags.
+func ForFile(path string, given *File, target docker.Target) Daemon {
+	absolute, _ := filepath.Abs(path)
+	info, _ := os.Stat(path)
+	for _, d := range (Search{Engine: target}).running() {
+		if theirs, _ := os.Stat(d.Path); d.Path == absolute || os.SameFile(info, theirs) {
+			d.Config = Config{Flags: d.Flags, Path: path, File: given}
+			return d
+		}
+	}
+	return Daemon{Config: Config{Path: path, File: given}, Engine: target}
+}

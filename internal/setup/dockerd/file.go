@@ -1,0 +1,252 @@
+package dockerd
+
+import (
+	"bytes"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+
+	"golang.org/x/text/encoding"
+	"golang.org/x/text/encoding/unicode"
+	"golang.org/x/text/transform"
+
+	"safe-ipam/internal/file"
+	"safe-ipam/internal/settings"
+)
+
+// A File is a daemon.json. Its members keep their order and their spelling.
+type File struct {
+	path    string
+	members []member
+	// original is nil if there was no file.
+	original []byte
+}
+
+type member struct {
+	name  string
+	value json.RawMessage
+}
+
+// Read parses the file at path. One that does not exist yields an empty File
+// together with fs.ErrNotExist.
+func Read(path string) (*File, error) {
+	f := &File{path: path}
+	content, err := file.Read(path)
+	if err != nil {
+		return f, err
+	}
+	f.original = content
+	// As for dockerd, it is UTF-8 unless a byte-order mark says otherwise.
+	if content, _, err = transform.Bytes(transform.Chain(unicode.BOMOverride(transform.Nop), encoding.UTF8Validator), content); err != nil {
+		return nil, fmt.Errorf("%s is not valid UTF-8, so dockerd cannot read it either; save it as UTF-8", path)
+	}
+	if len(bytes.TrimSpace(content)) == 0 {
+		return f, nil
+	}
+	var syntax *json.SyntaxError
+	if err := json.Unmarshal(content, new(json.RawMessage)); errors.As(err, &syntax) {
+		line := 1 + bytes.Count(content[:max(syntax.Offset-1, 0)], []byte("\n"))
+		return nil, fmt.Errorf("%s is not valid JSON at line %d: %w; dockerd takes UTF-8 with no comments or trailing commas", path, line, err)
+	}
+	decoder := json.NewDecoder(bytes.NewReader(content))
+	if open, _ := decoder.Token(); open != json.Delim('{') {
+		return nil, fmt.Errorf("%s is not a JSON object; it must begin with {", path)
+	}
+	for decoder.More() {
+		name, err := decoder.Token()
+		m := member{name: fmt.Sprint(name)}
+		if err := errors.Join(err, decoder.Decode(&m.value)); err != nil {
+			return nil, fmt.Errorf("%s: %w", path, err)
+		}
+		f.members = append(f.members, m)
+	}
+	return f, nil
+}
+
+// value returns that of the last member of a name, which is the one that counts.
+func (f *File) value(name string) (value json.RawMessage) {
+	for _, m := range f.members {
+		if m.name == name {
+			value = m.value
+		}
+	}
+	return value
+}
+
+// IsBareJSON reports whether the file is absent, or JSON with no byte-order mark.
+func (f *File) IsBareJSON() bool {
+	return f.original == nil || json.Valid(f.original)
+}
+
+// Has reports whether the file has a key.
+func (f *File) Has(name string) bool {
+	return f.value(name) != nil
+}
+
+// Text returns a key's value, if that is a string.
+func (f *File) Text(name string) (s string) {
+	_ = json.Unmarshal(f.value(name), &s)
+	return s
+}
+
+// List returns a key's value, which must be an array of strings if it is there.
+func (f *File) List(name string) (list []string, _ error) {
+	if f.Has(name) && json.Unmarshal(f.value(name), &list) != nil {
+		return nil, fmt.Errorf(`%s sets %q to something other than a list of strings; write it like ["one", "two"]`, f.path, name)
+	}
+	return list, nil
+}
+
+// WithList returns the file's text with a key set to list. An empty one takes the key out,
+// since dockerd would not start with that and its flag.
+func (f *File) WithList(name string, list []string) ([]byte, error) {
+	members := with(f.members, member{name, marshal(list)})
+	return render(slices.DeleteFunc(members, func(m member) bool { return m.name == name && len(list) == 0 }))
+}
+
+func render(members []member) ([]byte, error) {
+	var lines [][]byte
+	for _, m := range members {
+		lines = append(lines, slices.Concat(marshal(m.name), []byte(":"), m.value))
+	}
+	var out bytes.Buffer
+	err := json.Indent(&out, slices.Concat([]byte("{"), bytes.Join(lines, []byte(",")), []byte("}\n")), "", "  ")
+	return out.Bytes(), err
+}
+
+// with returns members with m in the place of its namesakes, or else at the end.
+func with(members []member, m member) []member {
+	namesake := func(other member) bool { return other.name == m.name }
+	at := slices.IndexFunc(members, namesake)
+	if at < 0 {
+		at = len(members)
+	}
+	return slices.Insert(slices.DeleteFunc(slices.Clone(members), namesake), at, m)
+}
+
+func marshal[T any](v T) json.RawMessage {
+	b, _ := json.Marshal(v) // None of our types can fail.
+	return b
+}
+
+// Pools returns the file's IPv4 pools.
+func (f *File) Pools() ([]settings.Pool, error) {
+	var pools []settings.Pool
+	if f.Has(string(Pools)) && json.Unmarshal(f.value(string(Pools)), &pools) != nil {
+		return nil, fmt.Errorf(`%s sets %q to something other than a list of pools; write each like {"base": "10.80.0.0/16", "size": 24}`, f.path, string(Pools))
+	}
+	return slices.DeleteFunc(pools, func(p settings.Pool) bool { return !p.Base.Addr().Is4() }), nil
+}
+
+// Merge returns the file's text with config in it. What config leaves empty stays, and so do
+// IPv6 pools.
+func (f *File) Merge(config Ranges) ([]byte, error) {
+	members := f.members
+	if config.Pools != nil {
+		var pools []json.RawMessage
+		for _, pool := range config.Pools {
+			pools = append(pools, marshal(pool))
+		}
+		members = with(members, member{string(Pools), marshal(append(pools, ipv6Pools(f.value(string(Pools)))...))})
+	}
+	if config.BIP.IsValid() {
+		members = with(members, member{string(BIP), marshal(config.BIP)})
+	}
+	return render(members)
+}
+
+// Readdressed returns a copy in which a key has another address in its value.
+func (f *File) Readdressed(key string, old, next netip.Addr) *File {
+	edited := *f
+	edited.members = with(f.members, member{key, addressPattern(old).ReplaceAll(f.value(key), []byte("${1}"+next.String()+"${2}"))})
+	return &edited
+}
+
+// Mentioning returns the keys, other than the ranges themselves, whose values hold an address.
+func (f *File) Mentioning(addr netip.Addr) (keys []string) {
+	for _, m := range f.members {
+		if m.name != string(BIP) && m.name != string(Pools) && Mentions(string(f.value(m.name)), addr) && !slices.Contains(keys, m.name) {
+			keys = append(keys, m.name)
+		}
+	}
+	return keys
+}
+
+// Mentions reports whether text holds an IPv4 address, alone or with a port, and not as part of a range.
+func Mentions(text string, addr netip.Addr) bool {
+	return addressPattern(addr).MatchString(text)
+}
+
+func addressPattern(addr netip.Addr) *regexp.Regexp {
+	return regexp.MustCompile(`(^|[^\d.])` + regexp.QuoteMeta(addr.String()) + `($|[^\d./]|/\D)`)
+}
+
+func ipv6Pools(array json.RawMessage) []json.RawMessage {
+	var pools []json.RawMessage
+	_ = json.Unmarshal(array, &pools) // Pools has said what is wrong.
+	return slices.DeleteFunc(pools, func(raw json.RawMessage) bool {
+		var pool struct{ Base netip.Prefix }
+		return json.Unmarshal(raw, &pool) != nil || !pool.Base.Addr().Is6()
+	})
+}
+
+// Restore puts back the file as it was read.
+func (f *File) Restore() error {
+	if f.original == nil {
+		path, err := filepath.EvalSymlinks(f.path)
+		if err != nil {
+			return err
+		}
+		return os.Remove(path)
+	}
+	return f.Write(f.original)
+}
+
+// realPath follows links, and makes the directory of a file that does not exist yet.
+func (f *File) realPath() (string, error) {
+	path, err := filepath.EvalSymlinks(f.path)
+	if !errors.Is(err, fs.ErrNotExist) {
+		return path, err
+	}
+	if path, err = os.Readlink(f.path); err != nil {
+		path = f.path
+	} else if !filepath.IsAbs(path) {
+		path = filepath.Join(filepath.Dir(f.path), path)
+	}
+	return path, os.MkdirAll(filepath.Dir(path), 0o755)
+}
+
+// Write puts content in the file's place in one step, which a power cut does not undo.
+func (f *File) Write(content []byte) error {
+	path, err := f.realPath()
+	if err != nil {
+		return err
+	}
+	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
+		return fmt.Errorf("%s is not a regular file", path)
+	}
+	return file.Replace(path, content, 0o644)
+}
+
+// Replace is Write, but it keeps the old file under a new name, which it returns.
+func (f *File) Replace(content []byte) (backup string, _ error) {
+	if path, err := filepath.EvalSymlinks(f.path); err == nil {
+		backup = path + ".bak"
+		for n := 1; ; n++ {
+			if err = os.Link(path, backup); !errors.Is(err, fs.ErrExist) {
+				break
+			}
+			backup = fmt.Sprintf("%s.bak.%d", path, n)
+		}
+		if err != nil {
+			return "", err
+		}
+	}
+	return backup, f.Write(content)
+}

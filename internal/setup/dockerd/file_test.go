@@ -1,0 +1,95 @@
+package dockerd
+
+import (
+	"errors"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"golang.org/x/text/encoding/unicode"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/settings"
+	"safe-ipam/test/lab"
+)
+
+func utf16(s string, mark unicode.BOMPolicy) string {
+	s, _ = unicode.UTF16(unicode.LittleEndian, mark).NewEncoder().String(s)
+	return s
+}
+
+func TestMerge(t *testing.T) {
+	config := Ranges{netip.MustParsePrefix("10.1.0.1/24"), []settings.Pool{{Base: netip.MustParsePrefix("10.2.0.0/16"), Size: 24}}}
+	const pool, bip = `"default-address-pools":[{"base":"10.2.0.0/16","size":24}`, `"bip":"10.1.0.1/24"`
+	const labelled, merged = `{"labels": ["é"]}`, `{"labels":["é"],` + pool + `],` + bip + `}`
+	for content, want := range map[string]string{
+		" \n":                           `{` + pool + `],` + bip + `}`,
+		labelled:                        merged,
+		"\ufeff" + labelled:             merged,
+		utf16(labelled, unicode.UseBOM): merged,
+		`{"bip": "", "z": 1e400, "bip": "x", "default-address-pools": [{"base": "fd00::/48"}, {"base": "10.0.0.0/8"}]}`: `{` + bip + `,"z":1e400,` + pool + `,{"base":"fd00::/48"}]}`,
+
+		// dockerd would not start with these.
+		utf16("{}", unicode.IgnoreBOM):   "is not valid JSON at line 1",
+		"{\"labels\": [\"\xe9\"]}":       "is not valid UTF-8",
+		"\ufeff{\"labels\": [\"\xe9\"]}": "is not valid UTF-8",
+		"{\n// no\n}":                    "is not valid JSON at line 2",
+	} {
+		var got []byte
+		given, err := Read(lab.WriteFile(t, filepath.Join(t.TempDir(), "daemon.json"), content))
+		if err == nil {
+			got, err = given.Merge(config)
+		}
+		if err != nil {
+			lab.Contains(t, err.Error(), "daemon.json "+want)
+		} else {
+			lab.Equal(t, content, strings.Join(strings.Fields(string(got)), ""), want)
+		}
+	}
+}
+
+func TestReplaceKeepsLinkModeAndOldText(t *testing.T) {
+	dir := t.TempDir()
+	link, target := filepath.Join(dir, "daemon.json"), filepath.Join(dir, "real.json")
+	given, err := Read(link)
+	lab.Equal(t, "absent", errors.Is(err, fs.ErrNotExist), true)
+	lab.Must(t, errors.Join(os.WriteFile(target, []byte("old"), 0o600), os.Chmod(target, 0o640), os.Symlink(target, link)))
+
+	backup, err := given.Replace([]byte("new"))
+	lab.Must(t, err)
+	for path, want := range map[string]string{link: "new", target: "new", backup: "old"} {
+		content, _ := os.ReadFile(path)
+		info, err := os.Stat(path)
+		lab.Must(t, err)
+		lab.Equal(t, path, string(content)+" "+info.Mode().String(), want+" -rw-r-----")
+	}
+}
+
+// A picker has a block of each size from free on, which is remembered below clear.
+type picker struct {
+	api.Advisor
+	free, clear int
+}
+
+func (p picker) Pick(req api.PickRequest) (api.Verdict, error) {
+	first := netip.AddrFrom4([4]byte{10, byte(1 + len(req.Avoid)), 0, 0})
+	return api.Verdict{Subnet: netip.PrefixFrom(first, req.Size), Accepted: req.Size >= p.free, Hinted: req.Size < p.clear}, nil
+}
+
+func TestChoose(t *testing.T) {
+	for p, want := range map[picker]string{
+		{free: 8}:             "10.2.0.0/16",
+		{free: 20}:            "10.2.0.0/20",
+		{free: 18, clear: 22}: "10.2.0.0/22",
+		{free: 18, clear: 32}: "10.2.0.0/18",
+	} {
+		config, _, err := Choose(p)
+		lab.Must(t, err)
+		lab.Equal(t, "flags", strings.Join(config.Flags(), " "), "--bip=10.1.0.1/24 --default-address-pool=base="+want+",size=24")
+	}
+	_, verdict, _ := Choose(picker{free: 25})
+	lab.Equal(t, "accepted with no room", verdict.Accepted, false)
+}

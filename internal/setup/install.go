@@ -1,0 +1,296 @@
+// Package setup makes the driver and the agent managed plugins, through the Engine API alone,
+// and turns the guard on and off. It may be killed at any step, and is finished by running it again.
+package setup
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"path"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/sethvargo/go-retry"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/docker"
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/socket"
+	"safe-ipam/plugin"
+)
+
+// Options say what to install.
+type Options struct {
+	Engine docker.Target
+	// Binary is the path of the program that the plugins run.
+	Binary string
+	// Socket is the driver's bare one, for changing settings with no restart.
+	Socket string
+	// Settings holds those that were given. The others stay as they are.
+	Settings settings.Raw
+	NoAgent  bool
+	// Waiting is called if another run has to end first.
+	Waiting func()
+}
+
+// An Action is what was done to a plugin.
+type Action string
+
+// The actions.
+const (
+	Unchanged Action = "unchanged"
+	Installed Action = "installed"
+	Replaced  Action = "replaced"
+	Enabled   Action = "enabled"
+	Removed   Action = "removed"
+	Absent    Action = "absent"
+)
+
+// An Outcome is what became of one plugin.
+type Outcome struct {
+	Name   string `json:"name"`
+	Action Action `json:"action"`
+	// Grants lists what the plugin may use.
+	Grants []string `json:"grants,omitempty"`
+	// Problem says why it does not do its work, if it does not.
+	Problem string `json:"problem,omitempty"`
+}
+
+func (o Outcome) changed() bool { return o.Action != Unchanged && o.Action != Absent }
+
+// A Result is the outcome of an install or an uninstall.
+type Result struct {
+	Changed bool    `json:"changed"`
+	Driver  Outcome `json:"driver"`
+	Agent   Outcome `json:"agent"`
+	// Guard is there if an upgrade has turned it off. Its problem is why it is still so.
+	Guard *Outcome `json:"guard,omitempty"`
+	// Set holds the given settings, if they were changed with no restart.
+	Set []settings.Value `json:"set,omitempty"`
+}
+
+type installer struct {
+	Options
+	docker *docker.Client
+	info   docker.Info
+}
+
+// begin connects, and waits for its turn. End gives it up.
+func begin(ctx context.Context, opts Options) (_ *installer, end func(), _ error) {
+	opts.Engine.Anywhere = true
+	engine, err := docker.Connect(ctx, opts.Engine)
+	if err != nil {
+		return nil, nil, fmt.Errorf("cannot reach Docker: %w", err)
+	}
+	info, err := engine.Info(ctx)
+	var unlock func()
+	if err == nil {
+		// Runs from different machines do not see the lock. They go by plugins' ids, and try again.
+		unlock, err = socket.Lock(ctx, fmt.Sprintf("safe-ipam-install-%.8x", sha256.Sum256([]byte(info.ID))), opts.Waiting)
+	}
+	if err != nil {
+		engine.Close()
+		return nil, nil, err
+	}
+	engine.RemoveReader(ctx)
+	return &installer{opts, engine, info}, func() { unlock(); engine.Close() }, nil
+}
+
+// Install makes the plugins match this binary and the given settings, and changes
+// nothing else. An agent that cannot run is no error: see Outcome.Problem.
+func Install(ctx context.Context, opts Options) (r Result, err error) {
+	if err := opts.Settings.Check(); err != nil {
+		return r, fmt.Errorf("%w; nothing was changed", err)
+	}
+	in, end, err := begin(ctx, opts)
+	if err != nil {
+		return r, err
+	}
+	defer end()
+	arch, err := in.docker.Arch(ctx)
+	if err != nil {
+		return r, err
+	}
+	binary, err := readBinary(opts.Binary, arch)
+	if err != nil {
+		return r, err
+	}
+	engineSocket := in.Engine.Socket()
+	if engineSocket == "" || in.info.Confinement() == docker.Desktop {
+		engineSocket = "/run/docker.sock"
+	}
+	// From here Ctrl-C would leave the driver off, and the rest takes seconds.
+	ctx = context.WithoutCancel(ctx)
+	driver, agent := driverSpec(binary), agentSpec(binary, engineSocket)
+	r.Driver, r.Agent = Outcome{Name: driver.name, Action: Unchanged}, Outcome{Name: agent.name, Action: Unchanged}
+	if err := in.putInPlace(ctx, driver, agent, nil, &r); err != nil {
+		return r, err
+	}
+	// Settings that the driver cannot be told take new plugins.
+	stale, err := in.applySettings(ctx, driver, &r)
+	if stale != nil {
+		err = in.putInPlace(ctx, driver, agent, stale, &r)
+	}
+	r.Changed = r.Driver.changed() || r.Agent.changed() || r.Set != nil || r.Guard != nil && r.Guard.changed()
+	return r, err
+}
+
+// putInPlace makes both plugins as they should be, and anew if they have a stale setting.
+func (in *installer) putInPlace(ctx context.Context, driver, agent spec, stale []settings.Name, r *Result) error {
+	renewAgent := slices.ContainsFunc(stale, func(name settings.Name) bool { return slices.Contains(agent.settings, name) })
+	pause, err := in.mustPause(ctx, agent, renewAgent)
+	if err != nil {
+		return err
+	}
+	if err := in.converge(ctx, driver, len(stale) > 0, &r.Driver); errors.Is(err, errTooNew) {
+		return err
+	} else if err != nil {
+		return fmt.Errorf("%w; the settings and the state are safe on the engine, and 'safe-ipam install' goes on from here", err)
+	}
+	if in.NoAgent {
+		r.Agent, err = in.uninstall(ctx, agent.name)
+		return err
+	}
+	if pause {
+		if err := in.pause(ctx); err != nil {
+			return err
+		}
+	}
+	err = in.converge(ctx, agent, renewAgent, &r.Agent)
+	in.resume(ctx, r)
+	r.Agent.Grants = []string{
+		"the Engine API, which is as good as root, through the directory " + path.Dir(agent.engineSocket),
+		"the driver's socket",
+		"the host's network and CAP_NET_ADMIN, to read routes and connections, and for the guard to steer",
+	}
+	if err == nil && agent.engineSocket == in.Engine.Socket() { // That can be seen only from the engine's own machine.
+		err = awaitAgent(ctx, agent.engineSocket)
+	}
+	if r.Agent.Problem = ""; err != nil {
+		r.Agent.Problem = err.Error()
+	}
+	return nil
+}
+
+// awaitAgent waits until the agent has reached both the engine and the driver.
+func awaitAgent(ctx context.Context, engineSocket string) error {
+	agent := plugin.NewClient(api.AgentSocket(engineSocket)).Within(5 * time.Second)
+	defer agent.Close()
+	return retry.Do(ctx, retry.WithMaxDuration(20*time.Second, retry.NewConstant(100*time.Millisecond)), func(context.Context) error {
+		switch status, err := agent.Sampled(); {
+		case err == nil && status.Agent:
+			return nil
+		case err == nil || errors.As(err, new(api.Refusal)):
+			return retry.RetryableError(fmt.Errorf("it runs, but %w; Docker's log has its reason", cmp.Or(err, errors.New("the driver has not heard from it"))))
+		}
+		return retry.RetryableError(fmt.Errorf("it runs, but does not answer beside %s, so it may not see that socket: that takes a directory that holds the socket itself, "+
+			"and not a mount of it; Docker's log has its reason", engineSocket))
+	})
+}
+
+// applySettings puts the given settings in force with no restart, if the driver can be
+// reached. Otherwise it returns those that are not in force.
+func (in *installer) applySettings(ctx context.Context, driver spec, r *Result) (stale []settings.Name, _ error) {
+	found, err := in.find(ctx, driver.name)
+	if err != nil || found.current == nil {
+		return nil, errors.Join(err, fmt.Errorf("plugin %s is gone again", driver.name))
+	}
+	if client := in.reach(*found.current); client != nil {
+		defer client.Close()
+		return nil, in.setLive(client, r)
+	}
+	if len(in.Settings) == 0 {
+		return nil, nil
+	}
+	c, err := in.read(ctx, driver, *found.current, keepRunning)
+	if err == nil {
+		found, err = in.find(ctx, docker.AgentName)
+	}
+	if err != nil {
+		return nil, err
+	}
+	stored, _ := c.stored()
+	inForce := stored.StartedWith(c.env).StartedWith(cmp.Or(found.current, &docker.Plugin{}).Settings).InForce()
+	for name, value := range in.Settings {
+		if !name.Same(value, inForce[name]) {
+			stale = append(stale, name)
+		}
+	}
+	return stale, nil
+}
+
+// reach returns a client of this very plugin, or nil. The sockets here may lead to the
+// driver of another engine, or to a host process.
+func (in *installer) reach(p docker.Plugin) *plugin.Client {
+	for _, socket := range []string{in.Socket, api.AgentSocket(in.Engine.Socket())} {
+		client := plugin.NewClient(socket).Within(10 * time.Second)
+		if activity, err := client.Activity(api.ActivityRequest{}); err == nil && activity.Installation == idOf(p) {
+			return client
+		}
+		client.Close()
+	}
+	return nil
+}
+
+func (in *installer) setLive(client *plugin.Client, r *Result) error {
+	var edits []settings.Edit
+	for name, value := range in.Settings {
+		edits = append(edits, settings.Edit{Name: name, Op: settings.Assign, Value: value})
+	}
+	if edits != nil {
+		result, err := client.Set(edits)
+		if err != nil {
+			return err
+		}
+		if result.Changed {
+			r.Set = result.Settings
+		}
+	}
+	status, err := client.Sampled()
+	r.Driver.Problem = cmp.Or(status.BadState, status.BadSetting)
+	return err
+}
+
+// Uninstall removes both plugins and the state, unless a network or dockerd still needs them.
+// Docker's own check misses the bare name, and every name after a daemon restart.
+func Uninstall(ctx context.Context, opts Options) (r Result, err error) {
+	in, end, err := begin(ctx, opts)
+	if err != nil {
+		return r, err
+	}
+	defer end()
+	if err := in.mayRemoveAgent(ctx); err != nil {
+		return r, err
+	}
+	networks, err := in.docker.ListNetworks(ctx)
+	if err != nil {
+		return r, err
+	}
+	users := networks.Where(func(n docker.Network) bool {
+		return n.IPAM.Driver == docker.DriverName || n.IPAM.Driver == docker.PluginName
+	}).Names()
+	if len(users) > 0 {
+		return r, Refusal("these networks use safe-ipam, and their containers could not start without it: " + strings.Join(users, ", ") +
+			". Remove them first, with 'docker network rm' or 'docker compose down'")
+	}
+	if r.Agent, err = in.uninstall(ctx, docker.AgentName); err == nil {
+		r.Driver, err = in.uninstall(ctx, docker.PluginName)
+	}
+	r.Changed = r.Driver.changed() || r.Agent.changed()
+	return r, err
+}
+
+// uninstall deletes a plugin. Its backup goes first, or that would bring it back.
+func (in *installer) uninstall(ctx context.Context, name string) (Outcome, error) {
+	found, err := in.find(ctx, name)
+	if err != nil || found == (installation{}) {
+		return Outcome{Name: name, Action: Absent}, err
+	}
+	if err = in.remove(ctx, found.backup); err == nil {
+		err = in.remove(ctx, found.current)
+	}
+	return Outcome{Name: name, Action: Removed}, err
+}

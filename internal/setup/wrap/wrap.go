@@ -1,0 +1,188 @@
+// Package wrap is a Docker-in-Docker entrypoint. It runs dockerd with the driver, the agent
+// and the guard in place from the first request.
+package wrap
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"os"
+	"os/exec"
+	"slices"
+	"strings"
+	"sync/atomic"
+	"syscall"
+	"time"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/docker"
+	"safe-ipam/internal/job"
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/setup/dockerd"
+	"safe-ipam/plugin"
+)
+
+// Options say what to run.
+type Options struct {
+	// Command is dockerd, or a program that passes its last arguments on to dockerd.
+	Command          []string
+	Socket, StateDir string
+	Settings         settings.Raw
+	Engine           docker.Target
+	// Notef says one line to whoever reads the container's log.
+	Notef func(format string, args ...any)
+}
+
+// Run returns the command's exit status, or an error if it could not be protected.
+func Run(opts Options) (status int, _ error) {
+	if err := opts.Settings.Check(); err != nil {
+		return 0, err
+	}
+	if _, err := exec.LookPath(opts.Command[0]); err != nil {
+		return 0, fmt.Errorf("%w; give dockerd, or the image's own entrypoint, after --", err)
+	}
+	config := dockerd.ReadConfig(dockerd.ParseFlags(opts.Command[1:]), "")
+	flags, socket, err := guardFlags(config)
+	if err != nil {
+		return 0, err
+	}
+
+	children := newSupervisor(opts.Notef)
+	defer children.end()
+	if err := opts.startHelper(children, opts.Socket, socket, "serve", "--state-dir", opts.StateDir); err != nil {
+		return 0, err
+	}
+	driver := plugin.NewClient(opts.Socket)
+	defer driver.Close()
+	pools, err := poolFlags(config, driver, opts.Notef)
+	if err == nil {
+		err = opts.startHelper(children, docker.SocketOf(docker.HostAgentName), socket, "agent")
+	}
+	if err != nil {
+		return 0, err
+	}
+
+	flags = append(flags, pools...)
+	opts.Notef("running %s with %s", opts.Command[0], strings.Join(append(slices.Clip(flags), "added"), " "))
+	ctx, stop := context.WithCancel(context.Background())
+	defer stop()
+	var unguarded atomic.Bool
+	status, err = children.run(slices.Concat(opts.Command, flags), func(command *os.Process) {
+		if !isGuarded(ctx, opts.Engine.At(socket)) {
+			unguarded.Store(true)
+			_ = command.Signal(syscall.SIGTERM)
+		}
+	}, func(sig os.Signal) {
+		if sig == syscall.SIGHUP && len(config.InFile(dockerd.Authorizers)) == 0 {
+			opts.Notef("a reload makes dockerd drop the guard, which it has as a flag; restart it, or name %s under %s in %s", docker.HostAgentName, dockerd.Authorizers, config.Path)
+		}
+	})
+	if unguarded.Load() {
+		return 0, fmt.Errorf("%s started dockerd without the added flags, so it was stopped; have it pass its arguments on, as with \"$@\"", opts.Command[0])
+	}
+	return status, err
+}
+
+// startHelper runs one of this program's own commands, and waits until it listens.
+func (opts Options) startHelper(s *supervisor, listensAt, engineSocket string, args ...string) error {
+	listening := func() bool {
+		client, err := plugin.Dial(listensAt)
+		if err == nil {
+			client.Close()
+		}
+		return err == nil
+	}
+	if listening() {
+		return fmt.Errorf("another safe-ipam is listening on %s; wrap starts its own, so stop that one", listensAt)
+	}
+	// A CI job's DOCKER_ variables are for its client, and may lead to another engine.
+	env := slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "DOCKER_") })
+	for name, value := range opts.Settings {
+		env = append(env, string(name)+"="+value)
+	}
+	return s.startHelper(append(args, "--socket", opts.Socket), append(env, "DOCKER_HOST=unix://"+engineSocket), listening)
+}
+
+// isGuarded waits for the engine, and reports false only if it answers without the guard.
+func isGuarded(ctx context.Context, target docker.Target) bool {
+
+	for ; ctx.Err() == nil; job.Sleep(ctx, 200*time.Millisecond) {
+		if p := docker.ProbeGuard(ctx, target); p.State == docker.Guarded || p.State == docker.Unguarded {
+			return p.State == docker.Guarded
+		}
+	}
+	return true
+}
+
+// dockerd does not start with a setting that is both a flag and in its file, so nothing is
+// added that either has.
+
+// guardFlags returns the flags that put the guard in force, and the socket at which the agent
+// will find the engine.
+func guardFlags(c dockerd.Config) (flags []string, socket string, _ error) {
+	switch {
+	case c.FileErr != nil:
+		return nil, "", c.FileErr
+	case c.Guard() != "":
+	case c.File.Has(string(dockerd.Authorizers)):
+		return nil, "", fmt.Errorf("%s sets %s, so the guard cannot be added as a flag; add %q to that list", c.Path, dockerd.Authorizers, docker.HostAgentName)
+	default:
+		flags = append(flags, "--"+dockerd.Authorizers.Flag()+"="+docker.HostAgentName)
+	}
+	if sockets := c.Sockets(); len(sockets) > 0 {
+		return flags, sockets[0], nil
+	}
+	host := "unix://" + docker.DefaultSocket
+	if c.File.Has(string(dockerd.Hosts)) {
+		return nil, "", fmt.Errorf("the agent needs a Unix socket of the engine's; add %q to %s in %s", host, dockerd.Hosts, c.Path)
+	}
+	return append(flags, "--host="+host), docker.DefaultSocket, nil
+}
+
+// poolFlags returns the flags that give docker0 and the built-in driver safe ranges.
+func poolFlags(c dockerd.Config, driver api.Advisor, notef func(string, ...any)) ([]string, error) {
+	status, err := driver.Status()
+	if problem := cmp.Or(status.BadSetting, status.BadState); err != nil || problem != "" {
+		return nil, cmp.Or(err, errors.New(problem))
+	}
+	for _, value := range c.Values(dockerd.BIP) {
+		if bip, malformed := netip.ParsePrefix(value); malformed == nil { // Else dockerd says so itself.
+			if err := checkBIP(bip, driver); err != nil {
+				return nil, err
+			}
+		}
+	}
+	hasBIP := slices.ContainsFunc([]dockerd.Setting{dockerd.BIP, dockerd.Bridge, dockerd.FixedCIDR, dockerd.DefaultGateway}, c.Has)
+	if hasBIP && c.Has(dockerd.Pools) {
+		return nil, nil
+	}
+	chosen, verdict, err := dockerd.Choose(driver)
+	if err != nil || !verdict.Accepted {
+		return nil, cmp.Or(err, errors.New(verdict.Refusal))
+	}
+	// A setting that has docker0's usual address means docker0, unless that address is the uplink's.
+	if usual := dockerd.BuiltInBIP(); (len(c.File.Mentioning(usual.Addr())) > 0 || c.Flags.Mentioning(usual.Addr()) != "") && checkBIP(usual, driver) == nil {
+		chosen.BIP = usual
+	}
+	for _, warning := range verdict.Warnings {
+		notef("%s", warning)
+	}
+	if hasBIP {
+		chosen.BIP = netip.Prefix{}
+	}
+	if c.Has(dockerd.Pools) {
+		chosen.Pools = nil
+	}
+	return chosen.Flags(), nil
+}
+
+// checkBIP judges a subnet that is given for docker0, which no guard gets to see.
+func checkBIP(bip netip.Prefix, driver api.Advisor) error {
+	verdicts, err := driver.Check([]api.Pin{{Subnet: bip.Masked().String(), Bridges: []string{"docker0"}, Fixed: []netip.Addr{bip.Addr()}}})
+	if err != nil || verdicts[0].Accepted {
+		return err
+	}
+	return fmt.Errorf("bip %s is harmful: subnet %s %s; leave it out, and a safe one is chosen", bip, bip.Masked(), cmp.Or(verdicts[0].Cause, verdicts[0].Refusal))
+}

@@ -1,0 +1,186 @@
+package plugin
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io"
+	"io/fs"
+	"net"
+	"net/http"
+	"net/http/httputil"
+	"net/netip"
+	"net/url"
+	"slices"
+	"time"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/job"
+	"safe-ipam/internal/settings"
+	"safe-ipam/ipam/ranges"
+	"safe-ipam/routes"
+)
+
+// A Client calls a running driver, or the agent, over its socket. A refusal is an api.Refusal.
+type Client struct {
+	http *http.Client
+}
+
+// NewClient returns a client for the socket, which need not exist yet.
+func NewClient(socket string) *Client {
+	return &Client{&http.Client{
+		Timeout: time.Minute,
+		Transport: &http.Transport{DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
+			return new(net.Dialer).DialContext(ctx, "unix", socket)
+		}},
+	}}
+}
+
+// Within returns a client that shares c's connections, and gives up after d.
+func (c *Client) Within(d time.Duration) *Client {
+	return &Client{&http.Client{Timeout: d, Transport: c.http.Transport}}
+}
+
+// Dial returns a client if the plugin answers, and otherwise says why not. The
+// error is fs.ErrPermission if the socket may be there but is closed to us.
+func Dial(socket string) (*Client, error) {
+	if socket == "" {
+		return nil, errors.New("--socket is empty")
+	}
+	c := NewClient(socket)
+	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
+	defer cancel()
+	_, err := c.post(ctx, "/Plugin.Activate", nil)
+	if err == nil {
+		return c, nil
+	}
+	switch c.Close(); {
+	case errors.Is(err, fs.ErrPermission):
+		return nil, fmt.Errorf("%s needs root: %w", socket, fs.ErrPermission)
+	case errors.Is(err, fs.ErrNotExist):
+		return nil, fmt.Errorf("%s does not exist", socket)
+	}
+	return nil, fmt.Errorf("%s does not answer", socket)
+}
+
+func (c *Client) post(ctx context.Context, path string, body []byte) ([]byte, error) {
+	req, err := http.NewRequestWithContext(ctx, http.MethodPost, "http://safe-ipam"+path, bytes.NewReader(body))
+	if err != nil {
+		return nil, err
+	}
+	resp, err := c.http.Do(req)
+	if err != nil {
+		return nil, fmt.Errorf("asking the plugin: %w", errors.Unwrap(err))
+	}
+	defer func() { _ = resp.Body.Close() }()
+	reply, err := io.ReadAll(resp.Body)
+	if err != nil || resp.StatusCode == http.StatusOK {
+		return reply, err
+	}
+	var failure api.Refusal
+	if json.Unmarshal(reply, &failure) != nil || failure.Message == "" {
+		return nil, fmt.Errorf("the plugin answered %s to %s; make sure that it is safe-ipam, of the same version as this command", resp.Status, path)
+	}
+	return nil, failure
+}
+
+// Call makes one call, of Docker's protocol or of safe-ipam's own.
+func Call[Response, Request any](ctx context.Context, c *Client, path string, request Request) (response Response, err error) {
+	body, err := json.Marshal(request)
+	if err != nil {
+		return response, err
+	}
+	if body, err = c.post(ctx, path, body); err != nil {
+		return response, err
+	}
+	err = json.Unmarshal(body, &response)
+	return response, err
+}
+
+// Proxy returns a handler that passes calls on to the socket.
+func (c *Client) Proxy(failed func(http.ResponseWriter, *http.Request, error)) http.Handler {
+	rewrite := func(r *httputil.ProxyRequest) { r.SetURL(&url.URL{Scheme: "http", Host: "safe-ipam"}) }
+	return &httputil.ReverseProxy{Rewrite: rewrite, Transport: c.http.Transport, ErrorHandler: failed}
+}
+
+// Pick implements api.Advisor. It and Check add the name servers that this process can read,
+// since a managed plugin cannot see those behind systemd-resolved.
+func (c *Client) Pick(req api.PickRequest) (api.Verdict, error) {
+	servers, _ := routes.NameServers()
+	for _, addr := range servers {
+		req.Avoid = append(slices.Clip(req.Avoid), ranges.Single(addr))
+	}
+	return Call[api.Verdict](context.Background(), c, api.PickPath, req)
+}
+
+// Check implements api.Advisor.
+func (c *Client) Check(pins []api.Pin) ([]api.Verdict, error) {
+	servers, _ := routes.NameServers()
+	pins = append([]api.Pin{}, pins...)
+	for _, pin := range pins {
+		servers = slices.DeleteFunc(servers, func(addr netip.Addr) bool { return slices.Contains(pin.Planned, addr) })
+	}
+	for i := range pins {
+		pins[i].NameServers = servers
+	}
+	return Call[[]api.Verdict](context.Background(), c, api.CheckPath, pins)
+}
+
+// Status implements api.Advisor.
+func (c *Client) Status() (api.Status, error) {
+	return Call[api.Status](context.Background(), c, api.StatusPath, struct{}{})
+}
+
+// BeginRepair asks for the token of a new repair.
+func (c *Client) BeginRepair() (api.Token, error) {
+	return Call[api.Token](context.Background(), c, api.BeginRepairPath, struct{}{})
+}
+
+// Repair hands the engine's records to the plugin.
+func (c *Client) Repair(req api.RepairRequest) ([]api.Step, error) {
+	return Call[[]api.Step](context.Background(), c, api.RepairPath, req)
+}
+
+// Set changes settings.
+func (c *Client) Set(edits []settings.Edit) (api.SetResult, error) {
+	return Call[api.SetResult](context.Background(), c, api.SetPath, edits)
+}
+
+// Sampled is Status as of the plugin's last sample of the host.
+func (c *Client) Sampled() (api.Status, error) {
+	return Call[api.Status](context.Background(), c, api.SampledPath, struct{}{})
+}
+
+// Activity asks what the plugin has done since it started.
+func (c *Client) Activity(req api.ActivityRequest) (api.Activity, error) {
+	return Call[api.Activity](context.Background(), c, api.ActivityPath, req)
+}
+
+// NextActivity is Activity for those who follow the plugin, and call it in a loop. It pauses
+// first, and gives up on a plugin that hangs, or when ctx ends.
+func (c *Client) NextActivity(ctx context.Context, req api.ActivityRequest) (api.Activity, error) {
+	pause := time.Second / 4
+	if req.After == (api.Cursor{}) {
+		pause = time.Second // The plugin will not hold this one back.
+	}
+	job.Sleep(ctx, pause)
+	return Call[api.Activity](ctx, c.Within(api.ActivityWait+5*time.Second), api.ActivityPath, req)
+}
+
+// Metrics returns the agent's metrics, as text.
+func (c *Client) Metrics(ctx context.Context) ([]byte, error) {
+	return c.post(ctx, api.MetricsPath, nil)
+}
+
+// SetForeign tells the plugin of the networks of other IPAM drivers.
+func (c *Client) SetForeign(subnets []api.ForeignSubnet) error {
+	_, err := Call[struct{}](context.Background(), c, api.ForeignPath, append([]api.ForeignSubnet{}, subnets...))
+	return err
+}
+
+// Close drops the client's idle connections.
+func (c *Client) Close() {
+	c.http.CloseIdleConnections()
+}

@@ -1,0 +1,64 @@
+package plugin
+
+import (
+	"fmt"
+	"io"
+	"testing"
+
+	protocol "github.com/docker/go-plugins-helpers/ipam"
+	"github.com/sirupsen/logrus"
+
+	"safe-ipam/internal/settings"
+	"safe-ipam/ipam"
+	"safe-ipam/routes/host"
+)
+
+func granted(t *testing.T, d *Driver) ipam.Grant {
+	grant, err := transact(d, func(a *ipam.Allocator) (ipam.Grant, error) {
+		return a.RequestPool(ipam.Request{}, &host.Snapshot{Settings: settings.Parse(nil)})
+	})
+	if err != nil {
+		t.Fatal(err)
+	}
+	return grant
+}
+
+func TestPanicUnderTheLockLosesNothing(t *testing.T) {
+	log := logrus.New()
+	log.SetOutput(io.Discard)
+	s := New(Config{StateDir: t.TempDir()}, log)
+	defer s.Close()
+
+	grant := granted(t, s)
+	func() {
+		defer func() { _ = recover() }()
+		_ = s.do(func(a *ipam.Allocator) {
+			*a = ipam.Allocator{} // As bad as a panic could leave it.
+			panic("boom")
+		})
+	}()
+	if !s.mu.TryLock() {
+		t.Fatal("the lock is still held")
+	}
+	s.mu.Unlock()
+	if addr, err := s.requestAddress(protocol.RequestAddressRequest{PoolID: grant.ID.String()}); addr.Address != "10.72.0.1/24" {
+		t.Errorf("got %s, %v", addr, err)
+	}
+}
+
+// The process may be killed before any sample.
+func TestAReleaseIsStoredWithItsFormerSubnet(t *testing.T) {
+	log, dir := logrus.New(), t.TempDir()
+	log.SetOutput(io.Discard)
+	s := New(Config{StateDir: dir}, log)
+	if err := s.releasePool(protocol.ReleasePoolRequest{PoolID: granted(t, s).ID.String()}); err != nil {
+		t.Fatal(err)
+	}
+	s.Close()
+
+	s = New(Config{StateDir: dir}, log)
+	defer s.Close()
+	if _, err := s.beginRepair(); err != nil || fmt.Sprint(s.tracker.Former()) != "[10.72.0.0/24]" || !s.meta.ULA.IsValid() {
+		t.Errorf("after a restart the tracker has %v and the state %+v, %v", s.tracker.Former(), s.meta, err)
+	}
+}

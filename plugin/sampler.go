@@ -1,0 +1,156 @@
+package plugin
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+	"sync"
+	"sync/atomic"
+	"time"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/job"
+	"safe-ipam/internal/settings"
+	"safe-ipam/ipam"
+	"safe-ipam/ipam/state"
+	"safe-ipam/routes"
+	"safe-ipam/routes/host"
+)
+
+// A sampler reads the host in the background, to feed the memory and the tracker
+// and to warn of collisions. No request waits for it.
+//
+// Flows have a job of their own, because they change all the time and the rest of the host does not.
+type sampler struct {
+	routes.Watcher
+	driver *Driver
+	flows  *job.Job
+
+	latest       atomic.Pointer[host.Snapshot] // for whoever can do with a recent one
+	flowsSkipped atomic.Pointer[string]
+	collisions   []ipam.Conflict // those that have been logged; the watcher's own
+}
+
+func newSampler(d *Driver) *sampler {
+	return &sampler{Watcher: routes.Watcher{Job: job.New(250*time.Millisecond, 40), Tracker: d.tracker}, driver: d, flows: job.New(0, 200)}
+}
+
+// run loads the state, and then samples the host until ctx ends.
+func (s *sampler) run(ctx context.Context) {
+	if err := s.driver.do(func(*ipam.Allocator) {}); err != nil {
+		s.driver.log.Error(err)
+	}
+	failed := func(err error) { s.driver.log.Warnf("a sample of the host was skipped: %v", err) }
+	var wg sync.WaitGroup
+	wg.Go(func() { s.Run(ctx, s.sampleHost, failed) })
+	wg.Go(func() { s.flows.Run(ctx, s.sampleFlows, failed) })
+	// A range is best known before the next network is made, and a UDP flow lasts only 30 s.
+	count := routes.FlowCount()
+	job.Poll(ctx, 2*time.Second, func() {
+		if now := routes.FlowCount(); now != count {
+			count = now
+			s.flows.Kick()
+		}
+	})
+	wg.Wait()
+	// Another driver's network may have come and gone since the last sample.
+	_ = s.record(func(*ipam.Allocator) {})
+}
+
+// record runs observe under the lock, and stores the tracker's news even if the allocator has none.
+func (s *sampler) record(observe func(*ipam.Allocator)) error {
+	if err := s.driver.do(observe); err != nil {
+		return err
+	}
+	_, err := transact(s.driver, func(*ipam.Allocator) (struct{}, error) { return struct{}{}, s.driver.commit(state.Change{}) })
+	return err
+}
+
+func (s *sampler) sampleHost(context.Context) error {
+	query, err := s.driver.query((*ipam.Allocator).SampleQuery)
+	if err != nil {
+		return err
+	}
+	snap, err := s.Tracker.Sample(query)
+	if err != nil {
+		return err
+	}
+	s.latest.Store(snap)
+	s.flows.Kick()
+	// A subnet granted since the query may lie where a network then still was.
+	var networks []ipam.Network
+	err = s.record(func(a *ipam.Allocator) {
+		networks = a.Networks(query.Granted, snap)
+		a.Observe(snap)
+	})
+	if err == nil || networks != nil {
+		s.logCollisions(collisions(networks, snap))
+	}
+	return err
+}
+
+func (s *sampler) sampleFlows(context.Context) error {
+	snap := s.latest.Load()
+	if snap == nil {
+		return nil // The first sample of the host asks again.
+	}
+	query, err := s.driver.query(func(a *ipam.Allocator, _ settings.Settings) host.Query { return a.SampleQuery(snap.Settings) })
+	if err != nil {
+		return err
+	}
+	outsiders, err := s.Tracker.SampleFlows(snap, query, routes.Flows)
+	if err != nil {
+		err = fmt.Errorf("tracked flows: %w", err)
+		s.flowsSkipped.Store(new(err.Error()))
+		return err
+	}
+	s.flowsSkipped.Store(nil)
+	return s.record(func(a *ipam.Allocator) { a.ObserveFlows(outsiders, snap) })
+}
+
+// A link that brings several colliding routes is still one cause.
+type collisionKey struct {
+	subnet netip.Prefix
+	link   string
+}
+
+func keyOf(c ipam.Conflict) collisionKey { return collisionKey{c.Subnet, c.With.Link} }
+
+// collisions judges networks that exist, and returns the gravest conflict of
+// each with each link.
+func collisions(networks []ipam.Network, snap *host.Snapshot) (found []ipam.Conflict) {
+	// A network tolerates what it was allowed to overlap, and not what came later.
+	view := ipam.ViewOf(snap)
+	view.Settings.AllowOverlap = nil
+	seen := map[collisionKey]bool{}
+	for _, n := range networks {
+		for _, c := range ipam.Judge(n, view) {
+			// A peer inside a network was there first, so it too was allowed.
+			if counts := !c.Lifted && c.Code != api.PeerShadowed || c.Code == api.PolicyCapture; counts && !seen[keyOf(c)] {
+				found, seen[keyOf(c)] = append(found, c), true
+			}
+		}
+	}
+	return found
+}
+
+// logCollisions warns once of each collision, and says when it has cleared.
+func (s *sampler) logCollisions(now []ipam.Conflict) {
+	log := s.driver.log
+	arisen, cleared := routes.Diff(s.collisions, now, keyOf)
+	for _, c := range arisen {
+		switch {
+		case c.Code == api.PolicyCapture:
+			log.Warnf("network %s now collides with %s", c.Subnet, c.Capture())
+		case c.Overlay:
+			log.WithField("code", api.OverlayShadowed).Warnf("overlay %s now collides with %s, which its containers cannot reach; see 'safe-ipam doctor'", c.Subnet, c.With)
+		default:
+			log.Warnf("network %s now collides with %s, so one of them is unreachable; 'safe-ipam move --colliding' gives it another subnet", c.Subnet, c.With)
+		}
+	}
+	for _, c := range cleared {
+		log.Infof("network %s no longer collides with %s", c.Subnet, c.With)
+	}
+	s.collisions = append(slices.DeleteFunc(s.collisions, func(c ipam.Conflict) bool { return slices.Contains(cleared, c) }), arisen...)
+}

@@ -1,0 +1,295 @@
+package store
+
+import (
+	"bytes"
+	"encoding/binary"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"hash/fnv"
+	"net/netip"
+	"strconv"
+	"time"
+
+	bolt "go.etcd.io/bbolt"
+
+	"safe-ipam/ipam/state"
+)
+
+// version is the format that this release writes. docs/state.md describes it.
+const version = 2
+
+var errTooNew = errors.New("it is left untouched")
+
+// Buckets, and the keys of the meta bucket.
+const (
+	metaBucket    = "meta"
+	grantBucket   = "pools"
+	leaseBucket   = "leases"
+	keyBucket     = "keys"
+	memoryBucket  = "memory"
+	historyBucket = "history"
+
+	versionKey = "version"
+	digestKey  = "digest"
+	hostKey    = "host"
+)
+
+func buckets() []string {
+	return []string{metaBucket, grantBucket, leaseBucket, keyBucket, memoryBucket, historyBucket}
+}
+
+// checksum hashes one record. bbolt checksums only its meta pages, so a flipped
+// bit in a lease would give an address out twice. The file's digest is the sum
+// of all checksums, which a commit can update without reading the rest.
+func checksum(bucket string, key, value []byte) uint64 {
+	h := fnv.New64a()
+	for _, part := range [][]byte{[]byte(bucket), {0}, key, {0}, value} {
+		_, _ = h.Write(part)
+	}
+	return h.Sum64()
+}
+
+func initialise(tx *bolt.Tx) error {
+	for _, name := range buckets() {
+		if _, err := tx.CreateBucket([]byte(name)); err != nil {
+			return err
+		}
+	}
+	w := writer{tx: tx}
+	w.set(metaBucket, []byte(versionKey), []byte(strconv.Itoa(version)))
+	return w.finish()
+}
+
+// A writer changes records and keeps the digest in step. It stops at its first
+// error, which finish returns.
+type writer struct {
+	tx     *bolt.Tx
+	digest uint64
+	err    error
+}
+
+// set stores value, or deletes the record if value is nil.
+func (w *writer) set(bucket string, key, value []byte) {
+	if w.err != nil {
+		return
+	}
+	b := w.tx.Bucket([]byte(bucket))
+	if old := b.Get(key); old != nil {
+		w.digest -= checksum(bucket, key, old)
+	}
+	if value == nil {
+		w.err = b.Delete(key)
+		return
+	}
+	w.digest += checksum(bucket, key, value)
+	w.err = b.Put(key, value)
+}
+
+func (w *writer) finish() error {
+	if w.err != nil {
+		return w.err
+	}
+	return w.tx.Bucket([]byte(metaBucket)).Put([]byte(digestKey), binary.BigEndian.AppendUint64(nil, w.digest))
+}
+
+func apply(tx *bolt.Tx, change state.Change) error {
+	w := writer{tx: tx, digest: binary.BigEndian.Uint64(tx.Bucket([]byte(metaBucket)).Get([]byte(digestKey)))}
+	w.records(change.Delete, false)
+	w.records(change.Put, true)
+	return w.finish()
+}
+
+func (w *writer) records(r state.Records, keep bool) {
+	set := func(bucket, key string, value []byte, err error) {
+		if w.err = errors.Join(w.err, err); !keep {
+			value = nil
+		}
+		w.set(bucket, []byte(key), value)
+	}
+	if r.Meta != nil {
+		value, err := json.Marshal(r.Meta)
+		set(metaBucket, hostKey, value, err)
+	}
+	for _, grant := range r.Grants {
+		value, err := json.Marshal(grant)
+		set(grantBucket, grant.ID.String(), value, err)
+	}
+	for _, lease := range r.Leases {
+		set(leaseBucket, string(lease.Addr.AsSlice()), encodeLease(lease), nil)
+	}
+	for _, key := range r.Keys {
+		value, err := json.Marshal(key)
+		set(keyBucket, strconv.Itoa(key.Subnet.Addr().BitLen())+"/"+key.Name, value, err)
+	}
+	for _, hint := range r.Hints {
+		value, err := json.Marshal(hint)
+		set(memoryBucket, hint.Prefix.String(), value, err)
+	}
+	for _, past := range r.History {
+		value, err := json.Marshal(past)
+		set(historyBucket, string(past.Kind)+"/"+past.Prefix.String(), value, err)
+	}
+}
+
+// Leases are many and are read at every start, so they alone are not JSON.
+const (
+	leaseHeld = 1 << iota
+	leaseFixed
+	leaseUseShift = 2
+	leaseHeader   = 17 // flags, boot and time; the pool's id follows
+)
+
+func encodeLease(l state.Lease) []byte {
+	flags := byte(l.Use) << leaseUseShift
+	if l.Held {
+		flags |= leaseHeld
+	}
+	if l.Fixed {
+		flags |= leaseFixed
+	}
+	b := binary.BigEndian.AppendUint64([]byte{flags}, uint64(l.Boot))
+	b = binary.BigEndian.AppendUint64(b, uint64(l.Since.UnixMilli()))
+	return append(b, l.Pool.String()...)
+}
+
+// A reader collects records. Grants must come before leases.
+type reader struct {
+	state.Records
+	format int
+	ids    map[string]state.PoolID // those of the grants, and the tagged ones seen so far
+}
+
+func (r *reader) record(bucket string, key, value []byte) error {
+	switch bucket {
+	case metaBucket:
+		if string(key) == hostKey {
+			return json.Unmarshal(value, &r.Meta)
+		}
+	case grantBucket:
+		id, err := state.ParseGrantID(string(key))
+		if err := errors.Join(err, appendJSON(&r.Grants, value)); err != nil {
+			return err
+		}
+		grant := &r.Grants[len(r.Grants)-1]
+		if r.ids[string(key)], grant.ID = (state.PoolID{GrantID: id}), id; r.format == 1 {
+			return migrateGrant(grant, value)
+		}
+	case leaseBucket:
+		return r.lease(key, value)
+	case keyBucket:
+		return appendJSON(&r.Keys, value)
+	case memoryBucket:
+		return appendJSON(&r.Hints, value)
+	case historyBucket:
+		return appendJSON(&r.History, value)
+	}
+	return nil
+}
+
+func (r *reader) lease(key, value []byte) error {
+	addr, _ := netip.AddrFromSlice(key)
+	id := r.pool(value[min(leaseHeader, len(value)):])
+	if !id.Subnet.Contains(addr) {
+		return fmt.Errorf("the lease of %s is in no pool", addr)
+	}
+	lease := state.Lease{
+		Addr:  addr,
+		Pool:  id,
+		Use:   state.Use(value[0] >> leaseUseShift),
+		Held:  value[0]&leaseHeld != 0,
+		Fixed: value[0]&leaseFixed != 0,
+		Boot:  state.Boot(binary.BigEndian.Uint64(value[1:])),
+		Since: time.UnixMilli(int64(binary.BigEndian.Uint64(value[9:]))).UTC(),
+	}
+	if r.format == 1 {
+		migrateLease(&lease)
+	}
+	r.Leases = append(r.Leases, lease)
+	return nil
+}
+
+// pool returns the zero id unless text is that of a grant that has been read.
+func (r *reader) pool(text []byte) state.PoolID {
+	if _, known := r.ids[string(text)]; !known {
+		if id, _ := state.ParsePoolID(string(text)); r.ids[id.GrantID.String()].GrantID == id.GrantID {
+			r.ids[string(text)] = id
+		}
+	}
+	return r.ids[string(text)]
+}
+
+func appendJSON[T any](list *[]T, value []byte) error {
+	var record T
+	err := json.Unmarshal(value, &record)
+	*list = append(*list, record)
+	return err
+}
+
+// read returns all records as they are in this release, and the file's format.
+func read(tx *bolt.Tx) (_ state.Records, format int, _ error) {
+	meta := tx.Bucket([]byte(metaBucket))
+	if meta == nil {
+		return state.Records{}, 0, damaged(errors.New("it has no meta bucket"))
+	}
+	// The version comes first, for a later format may compute its digest otherwise.
+	if format, _ = strconv.Atoi(string(meta.Get([]byte(versionKey)))); format > version {
+		return state.Records{}, 0, fmt.Errorf("%s has format %d and this safe-ipam reads format %d, so %w; "+
+			"upgrade safe-ipam again, or move the file away and run 'safe-ipam repair'", tx.DB().Path(), format, version, errTooNew)
+	}
+	r := reader{format: format, ids: map[string]state.PoolID{}}
+	var sum uint64
+	for _, name := range buckets() {
+		b := tx.Bucket([]byte(name))
+		if b == nil && format == 1 && name == historyBucket {
+			continue
+		}
+		if b == nil {
+			return state.Records{}, 0, damaged(fmt.Errorf("it has no %s bucket", name))
+		}
+		if name == leaseBucket {
+			r.Leases = make([]state.Lease, 0, b.Stats().KeyN)
+		}
+		if err := b.ForEach(func(key, value []byte) error {
+			if name != metaBucket || string(key) != digestKey {
+				sum += checksum(name, key, value)
+			}
+			return r.record(name, key, value)
+		}); err != nil {
+			return state.Records{}, 0, damaged(err)
+		}
+	}
+	if !bytes.Equal(meta.Get([]byte(digestKey)), binary.BigEndian.AppendUint64(nil, sum)) {
+		return state.Records{}, 0, damaged(errors.New("its records do not match their digest"))
+	}
+	return r.Records, format, nil
+}
+
+// migrateGrant gives a grant the holders that format 1 only counted. The ids of
+// their networks have no tag.
+func migrateGrant(grant *state.Grant, value []byte) error {
+	const absurd = 1 << 16 // The digest has not been checked yet.
+	var old struct {
+		Networks int
+		Gateways []netip.Addr
+	}
+	if err := json.Unmarshal(value, &old); err != nil {
+		return err
+	}
+	if old.Networks > absurd {
+		return fmt.Errorf("%s is held by %d networks", grant.ID, old.Networks)
+	}
+	grant.Holders = make([]state.Holder, max(old.Networks, len(old.Gateways)))
+	for i, gateway := range old.Gateways {
+		grant.Holders[i].Gateway = gateway
+	}
+	return nil
+}
+
+// migrateLease allows for auxiliary addresses, which format 1 did not tell from
+// a container's fixed one.
+func migrateLease(lease *state.Lease) {
+	if lease.Held && lease.Fixed {
+		lease.Use = state.UseUnsure
+	}
+}

@@ -1,0 +1,303 @@
+package routes
+
+import (
+	"fmt"
+	"math"
+	"net/netip"
+	"slices"
+	"time"
+
+	"safe-ipam/ipam/ranges"
+	"safe-ipam/routes/host"
+)
+
+// A builder takes what the kernel reports, and keeps the obstacles that a query asks for.
+// It takes links, addresses and rules first, then everything else in any order,
+// and its memory stays bounded however many routes pass through.
+//
+// It does not know what is Docker's own. A Tracker makes a snapshot of it, once.
+type builder struct {
+	started time.Time
+	kept    *filter
+	snap    host.Snapshot
+
+	links       map[int]host.Link
+	unlisted    map[string]bool // links that came or went meanwhile
+	connected   map[attachment]bool
+	routed      map[netip.Prefix]bool // bridges' subnets whose own route has been seen
+	rules       [][]Rule              // of each family
+	ahead       map[familyTable]uint32
+	tableRoutes map[familyTable][]tableRoute
+	hops        map[Hop]bool
+	defaults    []host.Obstacle // the way out of every default route
+	sockets     []Socket
+}
+
+type attachment struct {
+	subnet netip.Prefix
+	link   int
+}
+
+type familyTable struct {
+	v6    bool
+	table uint32
+}
+
+func newBuilder(query host.Query) *builder {
+	b := &builder{
+		started:     time.Now(),
+		kept:        newFilter(query),
+		snap:        host.Snapshot{Settings: query.Settings},
+		links:       map[int]host.Link{},
+		unlisted:    map[string]bool{},
+		connected:   map[attachment]bool{},
+		routed:      map[netip.Prefix]bool{},
+		ahead:       map[familyTable]uint32{},
+		tableRoutes: map[familyTable][]tableRoute{},
+		hops:        map[Hop]bool{},
+	}
+	b.kept.reindex()
+	return b
+}
+
+// Interfaces takes the links and their addresses.
+func (b *builder) Interfaces(links []host.Link, addrs []linkAddress) {
+	for _, l := range links {
+		if b.links[l.Index] = l; l.Bridge {
+			b.kept.bridges[l.Name] = true
+		}
+	}
+	b.snap.Links = links
+	seen := map[host.Obstacle]bool{}
+	for _, a := range addrs {
+		name := b.linkName(a.Link)
+		b.snap.Addresses = append(b.snap.Addresses, host.Address{Addr: a.Addr, Subnet: a.Subnet, Link: name})
+		b.connected[attachment{a.Subnet, a.Link}] = true
+		if host.LinkLocal6(a.Addr) {
+			name = "" // Every link has the same one.
+		} else if b.kept.bridges[name] {
+			b.kept.bridged[a.Subnet] = true
+		}
+		found := []host.Obstacle{{Prefix: a.Subnet, Kind: host.KindInterface, Link: name}}
+		if !a.Subnet.Contains(a.Addr) {
+			found = append(found, host.Obstacle{Prefix: ranges.Single(a.Addr), Kind: host.KindInterface, Link: name})
+		} else if name != "" && a.Addr.Is6() && !a.Subnet.IsSingleIP() && (a.Subnet.Bits() >= 64 || !a.Addr.IsPrivate()) {
+			// A wider private subnet is a VPN's, whose other sites lie in it.
+			found[0].Sparse = true
+			found = append(found, host.Obstacle{Prefix: ranges.Single(a.Addr), Kind: host.KindAddress, Link: name})
+		}
+		for _, o := range found {
+			if !a.Addr.IsLoopback() && !seen[o] {
+				seen[o] = true
+				b.kept.always(o)
+			}
+		}
+	}
+	b.kept.reindex()
+}
+
+func (b *builder) linkName(index int) string {
+	if l, ok := b.links[index]; ok || index == 0 {
+		return l.Name
+	}
+	name := fmt.Sprintf("interface %d", index)
+	b.unlisted[name] = true
+	return name
+}
+
+// Rules takes the policy rules of one address family.
+func (b *builder) Rules(rules []Rule) {
+	if len(rules) > 0 {
+		b.rules = append(b.rules, rules)
+	}
+	main := uint32(math.MaxUint32)
+	for _, rule := range rules {
+		if rule.findsBridges() && rule.To.Bits() == 0 && !rule.Selective && !rule.Inverted {
+			main = min(main, rule.Priority)
+		}
+	}
+	for _, rule := range rules {
+		if rule.Action == Pass || rule.Action == Forward && rule.Table == host.TableMain {
+			continue
+		}
+		o := host.Obstacle{Prefix: rule.To, Kind: host.KindRule, Table: rule.Table}
+		if rule.Priority < main && rule.Table != host.TableLocal {
+			o.Ahead = rule.Priority
+			b.snap.Detours = append(b.snap.Detours, o)
+			if key := (familyTable{rule.To.Addr().Is6(), rule.Table}); b.ahead[key] == 0 {
+				b.ahead[key] = rule.Priority
+			}
+		}
+		// Unlike a route, a rejecting rule ahead of main beats a narrower bridge.
+		if guard := rule.Action == Reject && o.Ahead == 0 && guardsLeaks(rule.To); !guard && !rule.Inverted {
+			b.destination(o)
+		}
+	}
+}
+
+// Route takes one route. It keeps no reference to route.
+func (b *builder) Route(route *Route) {
+	var link int
+	if len(route.Hops) > 0 {
+		link = route.Hops[0].Link
+	}
+	if route.Routine() || route.Implicit && b.connected[attachment{route.Dst, link}] {
+		b.noteOwnRoute(route, link)
+		return // The address stands for it.
+	}
+	b.nextHops(route)
+	if route.Table != host.TableMain {
+		b.noteTableRoute(route, link)
+	}
+	if route.Action == Pass || route.Action == Reject && route.Table == host.TableMain && guardsLeaks(route.Dst) {
+		return
+	}
+	if len(b.snap.Settings.IgnoreRoutes) == 0 && !isDefault(route.Dst) && b.kept.skips(route.Dst) {
+		return // Most of a full internet table ends here.
+	}
+	o := host.Obstacle{
+		Prefix: route.Dst,
+		Kind:   host.KindRoute,
+		Link:   b.linkName(link),
+		Table:  route.Table,
+		OnLink: route.LinkScope && route.Table == host.TableMain && route.Dst.Addr().Is4(),
+	}
+	if route.Table != host.TableMain {
+		o.Ahead = b.ahead[familyTable{route.Dst.Addr().Is6(), route.Table}]
+	} else {
+		o.Sparse, o.Outranked = route.Dst.Addr().Is6() && b.isSparse(route, o.Link), b.routed[route.Dst]
+		b.noteOwnRoute(route, link)
+	}
+	b.destination(o)
+}
+
+// noteOwnRoute notes a bridge's route to its subnet. Of a table's routes to one
+// range, the kernel lists the one that it uses first.
+func (b *builder) noteOwnRoute(route *Route, link int) {
+	if route.Table == host.TableMain && b.kept.bridged[route.Dst] && b.connected[attachment{route.Dst, link}] && b.links[link].Bridge {
+		b.routed[route.Dst] = true
+	}
+}
+
+// isSparse reports whether an IPv6 route of the main table only holds space in
+// reserve, or gives the subnet of one of the host's addresses, as a router's
+// advertisement does.
+func (b *builder) isSparse(route *Route, link string) bool {
+	return route.Action == Reject || route.Action == Forward && len(route.Hops) == 1 && !route.Hops[0].Addr.IsValid() && route.Dst.Bits() >= 64 &&
+		slices.ContainsFunc(b.snap.Addresses, func(own host.Address) bool { return own.Link == link && route.Dst.Contains(own.Addr) })
+}
+
+func (b *builder) nextHops(route *Route) {
+	const maxRemembered = 1 << 14 // Beyond it a hop is offered again, which costs only time.
+	for _, hop := range route.Hops {
+		switch {
+		case isDefault(route.Dst) && route.Action == Forward:
+			way := host.Obstacle{Prefix: ranges.Single(hop.Addr), Kind: host.KindGateway, Link: b.linkName(hop.Link), Table: route.Table}
+			if !slices.Contains(b.defaults, way) {
+				b.defaults = append(b.defaults, way)
+			}
+		case hop.Addr.IsValid() && !b.hops[hop]:
+			if len(b.hops) < maxRemembered {
+				b.hops[hop] = true
+			}
+			b.kept.offer(host.Obstacle{Prefix: ranges.Single(hop.Addr), Kind: host.KindNextHop, Link: b.linkName(hop.Link), Table: route.Table})
+		}
+	}
+}
+
+// destination applies the exceptions that routes, rules and IPsec share.
+func (b *builder) destination(o host.Obstacle) {
+	switch {
+	case o.Prefix.Bits() == 0:
+	case isDefault(o.Prefix) && !o.OnLink:
+	case isDefault(o.Prefix) || slices.Contains(b.snap.Settings.IgnoreRoutes, o.Prefix):
+		b.snap.Waived = append(b.snap.Waived, o)
+	default:
+		b.kept.offer(o)
+	}
+}
+
+// IPsec takes the remote selector of a policy that is no bypass.
+func (b *builder) IPsec(remote netip.Prefix) {
+	b.destination(host.Obstacle{Prefix: remote, Kind: host.KindIPsec})
+}
+
+// Resolver takes a name server. One that runs on this host has a link.
+func (b *builder) Resolver(addr netip.Addr) {
+	o := host.Obstacle{Prefix: ranges.Single(addr), Kind: host.KindResolver}
+	if i := slices.IndexFunc(b.snap.Addresses, func(own host.Address) bool { return own.Addr == addr }); i >= 0 {
+		o.Link = b.snap.Addresses[i].Link
+	}
+	if !addr.IsLoopback() && !addr.IsUnspecified() {
+		b.kept.always(o)
+	}
+}
+
+// Skip notes that an optional source could not be read, if there is an error.
+func (b *builder) Skip(source string, err error) {
+	if err != nil {
+		b.snap.Skipped = append(b.snap.Skipped, fmt.Sprintf("%s: %v", source, err))
+	}
+}
+
+// finish returns the snapshot, given Docker's bridges by name and a function
+// that tells which sockets lead to live peers.
+func (b *builder) finish(bridges map[string]bool, peers func(*host.Snapshot) []netip.Addr) *host.Snapshot {
+	snap := b.snap
+	snap.Taken = b.started
+	for _, way := range b.defaults {
+		if way.Prefix.IsValid() {
+			b.kept.always(way)
+		}
+	}
+	for i, a := range snap.Addresses {
+		snap.Addresses[i].Container = bridges[a.Link]
+	}
+	snap.Uplinks = b.uplinks(snap.Addresses)
+	for _, peer := range peers(&snap) {
+		b.kept.offer(host.Obstacle{Prefix: ranges.Single(peer), Kind: host.KindPeer})
+	}
+	snap.Obstacles, snap.Omitted = b.kept.obstacles, b.kept.omitted
+	snap.Bulk = slices.Concat(b.kept.bulk4.prefixes, b.kept.bulk6.prefixes)
+
+	networks := ranges.Of(snap.Networks()...)
+	for i, o := range snap.Obstacles {
+		// A resolver or a next hop inside a container network is a container.
+		snap.Obstacles[i].Container = bridges[o.Link] || o.Kind == host.KindResolver && networks.Covers(o.Prefix)
+		snap.Obstacles[i].Sparse = o.Sparse && !bridges[o.Link] // The engine lets no two bridges overlap.
+	}
+	return &snap
+}
+
+// uplinks lists the subnets that hold a default gateway, then the other subnets
+// of the links with a default route.
+func (b *builder) uplinks(addrs []host.Address) []netip.Prefix {
+	var holding, others []netip.Prefix
+	for _, way := range b.defaults {
+		for _, a := range addrs {
+			switch {
+			case a.Link != way.Link || a.Container || host.LinkLocal6(a.Addr):
+			case a.Subnet.Contains(way.Prefix.Addr()):
+				holding = append(holding, a.Subnet)
+			default:
+				others = append(others, a.Subnet)
+			}
+		}
+	}
+	return append(holding, others...)
+}
+
+// guardsLeaks reports whether rejecting dst only keeps private addresses off
+// the internet. Anything narrower is a claim on the range.
+func guardsLeaks(dst netip.Prefix) bool {
+	return dst.Bits() <= 16 && slices.ContainsFunc(host.Summaries(), func(p netip.Prefix) bool { return ranges.Covers(dst, p) })
+}
+
+// isDefault reports whether dst is a default route, or one of the pieces into
+// which a VPN cuts one.
+func isDefault(dst netip.Prefix) bool {
+	if dst.Addr().Is4() {
+		return dst.Bits() < 8
+	}
+	return dst.Bits() < 7
+}

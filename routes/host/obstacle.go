@@ -1,0 +1,220 @@
+// Package host describes a host's network state as plain values. Package routes
+// makes them, and package ipam decides on them without ever reaching the kernel.
+package host
+
+import (
+	"cmp"
+	"fmt"
+	"net/netip"
+	"slices"
+	"strings"
+	"time"
+
+	"safe-ipam/internal/text"
+	"safe-ipam/ipam/ranges"
+)
+
+// A Kind says why a range is in use.
+type Kind string
+
+// The kinds of obstacle. A flow is only ever remembered, and the last three
+// are not seen on the host but known beforehand.
+const (
+	KindGateway   Kind = "gateway"
+	KindInterface Kind = "interface"
+	KindAddress   Kind = "address" // the host's own, in a sparse subnet
+	KindRoute     Kind = "route"
+	KindNextHop   Kind = "next-hop"
+	KindResolver  Kind = "resolver"
+	KindRule      Kind = "rule"
+	KindIPsec     Kind = "ipsec"
+	KindPeer      Kind = "peer"
+	KindFlow      Kind = "flow"
+	KindExclude   Kind = "exclude"
+	KindLoopback  Kind = "loopback"
+	KindMulticast Kind = "multicast"
+)
+
+// rank orders kinds by how well they explain a refusal.
+func (k Kind) rank() int {
+	return slices.Index([]Kind{
+		KindGateway, KindInterface, KindAddress, KindRoute, KindNextHop, KindResolver, KindRule, KindIPsec, KindPeer, KindFlow,
+	}, k)
+}
+
+// Ignorable reports whether IGNORE_ROUTES applies to this kind.
+func (k Kind) Ignorable() bool {
+	return k == KindRoute || k == KindRule || k == KindIPsec
+}
+
+// IsHop reports whether the kind is that of a router's address.
+func (k Kind) IsHop() bool {
+	return k == KindGateway || k == KindNextHop
+}
+
+// The routing tables that the kernel gives a meaning.
+const (
+	TableMain  = 254
+	TableLocal = 255
+)
+
+// An Obstacle is a range that the host uses, with the place where it was seen.
+type Obstacle struct {
+	Prefix netip.Prefix `json:"prefix"`
+	Kind   Kind         `json:"kind"`
+	Link   string       `json:"link,omitempty"`
+	Table  uint32       `json:"table,omitempty"`
+	// Ahead is the priority of a rule that reaches this before the main table.
+	Ahead uint32 `json:"rule_priority,omitempty"`
+	// OnLink marks an IPv4 link-scope route of the main table. The engine
+	// rejects an automatic block that overlaps one.
+	OnLink bool `json:"-"`
+	// Sparse marks an IPv6 range that stands for the few addresses known in it: a
+	// link's subnet, or a delegated prefix that is rejected until it is assigned.
+	Sparse bool `json:"-"`
+	// Copy marks a VPN client's copy of a container network's route. Original is
+	// that network's bridge, while it has one.
+	Copy     bool  `json:"copy,omitempty"`
+	Original *Link `json:"-"`
+	// Outranked marks a route of the main table that loses to a bridge's own.
+	Outranked bool `json:"-"`
+	// Container marks what belongs to a container network, and so is no hint.
+	Container bool `json:"container,omitempty"`
+	// Seen is when it was last seen, if it is only remembered.
+	Seen time.Time `json:"-"`
+}
+
+// String names the obstacle and its source, for use inside a sentence.
+func (o Obstacle) String() string {
+	format := map[Kind]string{ // Each takes the range, or its address.
+		KindGateway:   "this host's default gateway %[2]s",
+		KindInterface: "the interface subnet %[1]s",
+		KindAddress:   "this host's address %[2]s",
+		KindRoute:     "the route %[1]s",
+		KindNextHop:   "the next hop %[2]s",
+		KindResolver:  "the name server %[2]s",
+		KindRule:      "the policy rule to %[1]s",
+		KindIPsec:     "the IPsec policy for %[1]s",
+		KindPeer:      "the live peer %[2]s",
+		KindExclude:   "%[1]s in EXCLUDE",
+		KindLoopback:  "the loopback space %[1]s",
+		KindMulticast: "the multicast space %[1]s",
+	}[o.Kind]
+	what := fmt.Sprintf(cmp.Or(format, "traffic with %[1]s"), o.Prefix, o.Prefix.Addr())
+	if source := o.Source(); source != "" {
+		what += " (" + source + ")"
+	}
+	if !o.Seen.IsZero() {
+		what += ", last seen on " + o.Seen.UTC().Format(time.DateOnly)
+	}
+	return what
+}
+
+// Source says where the obstacle was seen, such as "tun0, table 52".
+func (o Obstacle) Source() string {
+	var where []string
+	switch {
+	case o.Kind == KindResolver:
+		where = append(where, "resolv.conf")
+	case o.Kind == KindPeer:
+		where = append(where, "an open TCP connection")
+	case o.Link != "":
+		where = append(where, text.Plain(o.Link))
+	}
+	if o.Table != 0 && o.Table != TableMain {
+		where = append(where, fmt.Sprintf("table %d", o.Table))
+	}
+	return strings.Join(where, ", ")
+}
+
+// HasRoomFor reports whether subnet is a slice of a sparse range.
+func (o Obstacle) HasRoomFor(subnet netip.Prefix) bool {
+	return o.Sparse && o.Prefix != subnet && ranges.Covers(o.Prefix, subnet)
+}
+
+// Compare orders obstacles so that the most telling comes first.
+func Compare(a, b Obstacle) int {
+	return cmp.Or(
+		cmp.Compare(a.Kind.rank(), b.Kind.rank()),
+		cmp.Compare(a.Prefix.Bits(), b.Prefix.Bits()),
+		a.Prefix.Addr().Compare(b.Prefix.Addr()),
+		cmp.Compare(a.Link, b.Link),
+		cmp.Compare(a.Table, b.Table),
+	)
+}
+
+// Overlapping returns the obstacles that overlap p, the most telling first.
+func Overlapping(obstacles []Obstacle, p netip.Prefix) (found []Obstacle) {
+	for i := range obstacles {
+		if obstacles[i].Prefix.Overlaps(p) {
+			found = append(found, obstacles[i])
+		}
+	}
+	slices.SortFunc(found, Compare)
+	return found
+}
+
+// Prefixes returns the obstacles' ranges.
+func Prefixes(obstacles []Obstacle) []netip.Prefix {
+	prefixes := make([]netip.Prefix, len(obstacles))
+	for i, o := range obstacles {
+		prefixes[i] = o.Prefix
+	}
+	return prefixes
+}
+
+// Private returns the address space that the internet does not route, and that
+// networks use.
+func Private() []netip.Prefix {
+	return append(Summaries(),
+		netip.MustParsePrefix("100.64.0.0/10"),
+		netip.MustParsePrefix("198.18.0.0/15"),
+		netip.MustParsePrefix("fc00::/8"),
+	)
+}
+
+// Summaries returns the private ranges that a rejecting route covers whole, to keep them off the internet.
+func Summaries() []netip.Prefix {
+	return []netip.Prefix{
+		netip.MustParsePrefix("10.0.0.0/8"),
+		netip.MustParsePrefix("172.16.0.0/12"),
+		netip.MustParsePrefix("192.168.0.0/16"),
+		netip.MustParsePrefix("fd00::/8"),
+	}
+}
+
+// LinkLocal6 reports whether addr is in the space that every link has to itself.
+func LinkLocal6(addr netip.Addr) bool {
+	return addr.Is6() && addr.IsLinkLocalUnicast()
+}
+
+// Bypass returns the commands that keep subnet's traffic on its bridge, if the
+// obstacle would otherwise capture it and any are known.
+func (o Obstacle) Bypass(subnet netip.Prefix) []string {
+	ip := "ip"
+	if subnet.Addr().Is6() {
+		ip = "ip -6"
+	}
+	switch {
+	case o.Ahead == 0 || o.Table == TableMain && o.Original == nil:
+		return nil
+	case o.Table != TableMain:
+		return []string{fmt.Sprintf("%s rule add to %s lookup main pref %d", ip, subnet, o.Ahead-1)}
+	}
+	// No rule can choose between two routes of main, so the bridge gets a table of its
+	// own. The rule names no range, and so is idle once the bridge has gone.
+	table := 1_000_000 + o.Original.Index
+	return []string{
+		fmt.Sprintf("%s route add %s dev %s table %d", ip, subnet, text.ShellWord(text.Plain(o.Original.Name)), table),
+		fmt.Sprintf("%s rule add lookup %d pref %d", ip, table, o.Ahead-1),
+	}
+}
+
+// PeerRange returns the range by which a peer is remembered, so that memory
+// never says which machine it was.
+func PeerRange(addr netip.Addr) netip.Prefix {
+	if addr.Is4() {
+		return ranges.Widen(ranges.Single(addr), 24)
+	}
+	return ranges.Widen(ranges.Single(addr), 64)
+}
