@@ -3,12 +3,14 @@ package ipam
 import (
 	"fmt"
 	"net/netip"
+	"slices"
 
 	"go4.org/netipx"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/ipam/ranges"
 	"safe-ipam/ipam/state"
+	"safe-ipam/routes/host"
 )
 
 // An AddressRequest asks for an address in a granted subnet.
@@ -58,7 +60,7 @@ func (a *Allocator) RequestAddress(req AddressRequest) (addr netip.Addr, reason 
 
 	var change state.Change
 	old, recorded := a.local.leases[addr]
-	now := a.cfg.Now()
+	now := a.clock()
 	if req.Gateway && i >= 0 && withoutGateway(e.Holders[i]) {
 		h := e.Holders[i]
 		h.Gateway = addr
@@ -67,7 +69,7 @@ func (a *Allocator) RequestAddress(req AddressRequest) (addr netip.Addr, reason 
 		}
 	} else {
 		change.Put.Leases = []state.Lease{{
-			Addr: addr, Pool: req.Pool, Use: old.nextUse(req, mayBeAuxiliary), Held: true, Fixed: !automatic && !e.Overlay || old.fixed, Boot: a.cfg.Boot, Since: now,
+			Addr: addr, Pool: req.Pool, Use: old.nextUse(req, mayBeAuxiliary), Held: true, Fixed: !automatic && !e.Overlay || old.fixed, Boot: a.boot, Since: now,
 		}}
 		if !mayBeAuxiliary {
 			e.settle(&change, i)
@@ -143,19 +145,16 @@ func (l *ledger) freeAddress(e *entry, serial bool) (addr netip.Addr, reason str
 
 // checkAddress decides on an address that is asked for by value.
 func (a *Allocator) checkAddress(e *entry, addr netip.Addr, req AddressRequest, mayBeAuxiliary bool) error {
-	subnet, occupied := e.ID.Subnet, a.local.leases[addr].occupied(req, a.cfg.Boot)
+	subnet, occupied := e.ID.Subnet, a.local.leases[addr].occupied(req, a.boot)
 	var cause string
-	code := api.AddressTaken
 	switch {
-	case !subnet.Contains(addr):
-		code, cause = api.BadRequest, fmt.Sprintf("is outside subnet %s; choose one inside it", subnet)
 	case req.Gateway && addr == e.Router:
 		// The router is a fact of the LAN, even at its first address.
 		if occupied != "" {
 			cause = "is the router of this LAN, but is in use; remove the container or the auxiliary address that has it, or " + repairCommand
 		}
 	case !usable(subnet).Contains(addr):
-		code, cause = api.BadRequest, fmt.Sprintf("is the network or broadcast address of %s; choose another", subnet)
+		return checkUsable(addr, subnet)
 	case a.local.gateways[addr] > 0 && (!req.Gateway || !e.LAN):
 		cause = fmt.Sprintf("is already in use as the gateway of %s; choose another, or if that network is gone, %s", subnet, repairCommand)
 	case occupied != "":
@@ -166,9 +165,106 @@ func (a *Allocator) checkAddress(e *entry, addr netip.Addr, req AddressRequest, 
 	if cause == "" {
 		return nil
 	}
-	return api.Refusal{Code: code, Message: fmt.Sprintf("address %s %s", addr, cause), Wanted: ranges.Single(addr)}
+	return api.Refusal{Code: api.AddressTaken, Message: fmt.Sprintf("address %s %s", addr, cause), Wanted: ranges.Single(addr)}
 }
 
 func noAddress(within netip.Prefix, advice string) error {
 	return api.Refusal{Code: api.NoAddress, Message: fmt.Sprintf("no address is free in %s; %s", within, advice), Wanted: within}
+}
+
+// checkUsable refuses an address that no container of a subnet can have.
+func checkUsable(addr netip.Addr, subnet netip.Prefix) error {
+	switch {
+	case !subnet.Contains(addr):
+		return api.Refuse(api.BadRequest, "address %s is outside subnet %s; choose one inside it", addr, subnet)
+	case !usable(subnet).Contains(addr):
+		return api.Refuse(api.BadRequest, "address %s is the network or broadcast address of %s; choose another", addr, subnet)
+	}
+	return nil
+}
+
+// A macvlan or ipvlan network shares its subnet with the host and its routers.
+// This file keeps their addresses from containers.
+
+// A lanView is what one snapshot shows of a LAN.
+type lanView struct {
+	own, hops []netip.Addr
+	router    netip.Addr // the hop that a network's gateway should be
+}
+
+func (a *Allocator) viewLAN(subnet netip.Prefix, snap *host.Snapshot) (v lanView) {
+	for _, o := range host.Overlapping(snap.Obstacles, subnet) {
+		if !o.Kind.IsHop() {
+			continue
+		}
+		v.hops = append(v.hops, o.Prefix.Addr())
+		if a.occupantOf(o.Prefix.Addr()) == otherMachine && (!v.router.IsValid() || o.Kind == host.KindGateway && o.Table == host.TableMain) {
+			v.router = o.Prefix.Addr()
+		}
+	}
+	for _, own := range snap.Addresses {
+		if subnet.Contains(own.Addr) {
+			v.own = append(v.own, own.Addr)
+		}
+	}
+	return v
+}
+
+// withNeighbours brings a LAN grant's record up to date, and returns the view that
+// it went by. Old neighbours stay in it, since a link that is down for a moment
+// shows none.
+func (a *Allocator) withNeighbours(record state.Grant, snap *host.Snapshot) (_ state.Grant, v lanView, changed bool) {
+	const maxFormer = 64
+	if !record.LAN {
+		return record, v, false
+	}
+	v = a.viewLAN(record.ID.Subnet, snap)
+	if v.router != record.Router && (v.router.IsValid() || a.occupantOf(record.Router) != otherMachine) {
+		record.Router, changed = v.router, true
+	}
+	comesBack := func(addr netip.Addr) bool {
+		return a.occupantOf(addr) == automaticContainer && !slices.Contains(v.own, addr)
+	}
+	current, known := slices.DeleteFunc(slices.Concat(v.own, v.hops), comesBack), addrSet(record.Reserved)
+	if slices.ContainsFunc(current, func(addr netip.Addr) bool { return !known.Contains(addr) }) || slices.ContainsFunc(record.Reserved, comesBack) {
+		former := slices.DeleteFunc(slices.DeleteFunc(slices.Clone(record.Reserved), addrSet(current).Contains), comesBack)
+		slices.SortFunc(current, netip.Addr.Compare)
+		record.Reserved, changed = append(slices.Compact(current), former[:min(len(former), maxFormer)]...), true
+	}
+	return record, v, changed
+}
+
+func addrSet(addrs []netip.Addr) *ranges.Set {
+	var set ranges.Set
+	for _, addr := range addrs {
+		set.Add(ranges.Single(addr))
+	}
+	return &set
+}
+
+// lanGateway returns the gateway that a LAN already has, if any is known.
+func (l *ledger) lanGateway(e *entry) netip.Addr {
+	if e.Router.IsValid() {
+		return e.Router
+	}
+	for _, other := range l.overlapping(e.ID.Subnet) {
+		gateways := other.Gateways()
+		if i := slices.IndexFunc(gateways, usable(e.ID.Subnet).Contains); i >= 0 && other.LAN {
+			return gateways[i]
+		}
+	}
+	return netip.Addr{}
+}
+
+// takenOnLAN says why a container cannot have addr, if that is the host's or
+// another machine's on the grant's LAN.
+func (a *Allocator) takenOnLAN(e *entry, addr netip.Addr) string {
+	unseen := len(e.lan.own)+len(e.lan.hops) == 0
+	switch {
+	case slices.Contains(e.lan.own, addr):
+		return "belongs to this host, and is never given to a container; choose another"
+	case slices.Contains(e.Reserved, addr) && (unseen || addr == e.Router || slices.Contains(e.lan.hops, addr)) && a.occupantOf(addr) == otherMachine:
+		return "belongs to this host or to a router on its LAN; choose another, or if this container is to be that router, start it before you add the route"
+	}
+	return ""
 }

@@ -27,7 +27,7 @@ func TestGatewayOutlivesAReboot(t *testing.T) {
 	f := newFixture(t, nil)
 	id := f.expect("10.72.0.0/24", "").ID
 	f.expectAddress("10.72.0.1", AddressRequest{Pool: id, Gateway: true})
-	f.cfg.Boot++
+	f.boot++
 	f.restart()
 	_, _, err := f.RequestAddress(AddressRequest{Pool: id, Addr: addr("10.72.0.1")})
 	f.refused(err, "gateway")

@@ -15,36 +15,28 @@ import (
 	"safe-ipam/routes/host"
 )
 
-// A searchRange is a part of a pool, with the way to search it.
+// A searchRange is a part of a pool. It is searched upwards from an address, or with none, downwards.
 type searchRange struct {
-	search func(avoid ...*ranges.Set) (netip.Prefix, bool)
-	why    string
-}
-
-func upwards(span netipx.IPRange, bits int, why string) searchRange {
-	return searchRange{func(avoid ...*ranges.Set) (netip.Prefix, bool) { return ranges.FirstFree(span, bits, avoid...) }, why}
-}
-
-func downwards(p settings.Pool) searchRange {
-	search := func(avoid ...*ranges.Set) (netip.Prefix, bool) { return ranges.LastFree(p.Base, p.Size, avoid...) }
-	return searchRange{search, "the last free block of " + p.Base.String()}
+	settings.Pool
+	from netip.Addr
+	note string // ends the reason for a block
 }
 
 // choose returns the first free block that meets the strongest preferences. A preference is
 // given up only if no block in any pool meets both it and those that were kept.
 func (d decider) choose(req Request) (Grant, error) {
-	hard := []*ranges.Set{&d.held.subnets, d.overlays(), d.obstructed(d.candidates(req)), d.forbidden(req.avoid)}
+	hard := []*ranges.Set{&d.local.subnets, d.overlays(), d.obstructed(d.candidates(req)), d.forbidden(req.avoid)}
 	if req.engineChecks {
 		hard = append(hard, d.rejected(stopsEveryEngine))
 	}
 	// The copy of a network that is gone is in the way of all but its own key.
-	searchRanges, avoid := d.searchOrder(req), append(slices.Clip(hard), ranges.Of(host.Prefixes(d.copies())...))
-	grant, found := firstBlock(searchRanges, avoid)
+	order, avoid := d.searchOrder(req), append(slices.Clip(hard), ranges.Of(host.Prefixes(d.copies())...))
+	grant, found := firstBlock(order, avoid)
 	var gaveUp string
 	for _, w := range d.preferences(req) {
 		more := append(slices.Clip(avoid), w.avoid)
 		if !found || w.avoid.Overlaps(grant.ID.Subnet) {
-			better, ok := firstBlock(searchRanges, more)
+			better, ok := firstBlock(order, more)
 			if !ok {
 				gaveUp = cmp.Or(gaveUp, w.what)
 				continue
@@ -65,7 +57,9 @@ func (d decider) choose(req Request) (Grant, error) {
 	}
 	subnet := grant.ID.Subnet
 	route, risky := d.rejectingRoute(subnet, stopsSomeEngine)
-	if grant.mayBeRejected = risky && req.engineChecks; grant.mayBeRejected && d.inRejectLoop() {
+	// The engine asks for a gateway as soon as it accepts a block, and no burst of new networks has this many
+	// waiting, so it is rejecting one after another. An isolated network asks for none, but has a bridge to show for it.
+	if grant.mayBeRejected = risky && req.engineChecks; grant.mayBeRejected && d.contested()-d.BareBridges(false) >= 256 {
 		return Grant{}, api.Refuse(api.NoBlock, "%s", adviseAnySubnet(route, subnet.Bits()))
 	}
 	grant.conflicts = d.judge(Network{Driver: req.network.Driver}, subnet)
@@ -73,10 +67,16 @@ func (d decider) choose(req Request) (Grant, error) {
 	return grant, nil
 }
 
-func firstBlock(searchRanges []searchRange, avoid []*ranges.Set) (Grant, bool) {
-	for _, s := range searchRanges {
-		if block, ok := s.search(avoid...); ok {
-			return Grant{ID: state.PoolID{GrantID: whole(block)}, Reason: s.why}, true
+func firstBlock(order []searchRange, avoid []*ranges.Set) (Grant, bool) {
+	for _, s := range order {
+		block, found := ranges.FirstFree(netipx.IPRangeFrom(s.from, netipx.PrefixLastIP(s.Base)), s.Size, avoid...)
+		reason := "the first free block of " + s.Base.String()
+		if !s.from.IsValid() {
+			block, found = ranges.LastFree(s.Base, s.Size, avoid...)
+			reason = "the last free block of " + s.Base.String()
+		}
+		if found {
+			return Grant{ID: state.PoolID{GrantID: whole(block)}, Reason: reason + s.note}, true
 		}
 	}
 	return Grant{}, false
@@ -85,15 +85,6 @@ func firstBlock(searchRanges []searchRange, avoid []*ranges.Set) (Grant, bool) {
 // overlays returns the subnets of all that are known.
 func (d decider) overlays() *ranges.Set {
 	return ranges.Of(slices.Concat(d.cluster.subnets(false), d.Overlays, d.others)...)
-}
-
-func (d decider) copies() (found []host.Obstacle) {
-	for _, o := range d.Obstacles {
-		if o.Copy {
-			found = append(found, o)
-		}
-	}
-	return found
 }
 
 // candidates returns the pools that can serve req, with its block size.
@@ -119,15 +110,14 @@ func (d decider) searchOrder(req Request) []searchRange {
 	}
 	var order []searchRange
 	for _, p := range pools {
-		order = append(order, upwards(netipx.RangeOfPrefix(p.Base), p.Size, "the first free block of "+p.Base.String()))
+		order = append(order, searchRange{Pool: p, from: p.Base.Addr()})
 	}
 	for _, uplink := range d.Uplinks {
 		i := slices.IndexFunc(pools, func(p settings.Pool) bool { return ranges.Covers(p.Base, uplink) })
 		if i < 0 || !d.Settings.IsBlock(uplink) {
 			continue
 		}
-		past := netipx.IPRangeFrom(netipx.PrefixLastIP(uplink).Next(), netipx.PrefixLastIP(pools[i].Base))
-		above := upwards(past, pools[i].Size, fmt.Sprintf("%s past the uplink %s", order[i].why, uplink))
+		above := searchRange{pools[i], netipx.PrefixLastIP(uplink).Next(), " past the uplink " + uplink.String()}
 		return slices.Concat([]searchRange{above}, order[i:], order[:i])
 	}
 	return order
@@ -139,9 +129,9 @@ func (d decider) searchOrder(req Request) []searchRange {
 func (d decider) overlayOrder(pools []settings.Pool) (order []searchRange) {
 	for _, p := range slices.Backward(pools) {
 		if part := d.overlayPart(); p.Base.Overlaps(part) {
-			order = slices.Insert(order, 0, downwards(settings.Pool{Base: part, Size: p.Size}))
+			order = slices.Insert(order, 0, searchRange{Pool: settings.Pool{Base: part, Size: p.Size}})
 		}
-		order = append(order, downwards(p))
+		order = append(order, searchRange{Pool: p})
 	}
 	return order
 }
@@ -198,57 +188,47 @@ func (d decider) preferences(req Request) []preference {
 	if req.engineChecks {
 		risky = d.rejected(stopsSomeEngine)
 	}
+	var captured []netip.Prefix
+	for _, c := range d.Captures {
+		if !c.By.Copy { // A copy follows a network wherever it goes.
+			captured = append(captured, c.Ranges.Prefixes()...)
+		}
+	}
 	near, remembered := d.hintSets()
 	returned, suspect := d.returned(req.v6)
+	// Published Compose files often pin these, as mailcow does 172.22.1.0/24. A block there would make such a project fail.
+	pinned := append(d.history.ranges(state.WasPinned, d.now), netip.MustParsePrefix("172.22.0.0/23"), netip.MustParsePrefix("172.23.0.0/24"))
+	// The built-in driver cannot see a network that has no address on the host, and fails on it for ever; and
+	// no request says whether its network will have one. Pools that the user has put in order stay so.
+	var builtIn, forOverlays netip.Prefix
+	if d.Settings.HasDefaultPools() {
+		builtIn = netip.MustParsePrefix("172.16.0.0/12")
+	}
+	if !req.network.IsOverlay() && slices.ContainsFunc(d.Links, func(l host.Link) bool { return l.Name == host.SwarmBridge }) {
+		forOverlays = d.overlayPart()
+	}
 	return []preference{
 		{avoid: ranges.Of(d.cluster.subnets(true)...), what: "the subnets of a former leader's overlays", own: true},
-		{avoid: d.captured()}, // The judgement warns of it.
+		{avoid: ranges.Of(captured...)}, // The judgement warns of it.
 		{avoid: risky, weak: true, own: true},
 		{avoid: returned, weak: true, own: true},
-		{avoid: d.keys.awaitingOthers(req, &d.held.subnets), what: "the subnets of other keys"},
+		{avoid: d.keys.awaitingOthers(req, &d.local.subnets), what: "the subnets of other keys"},
 		{avoid: remembered, what: "ranges that this host has used before"},
 		{avoid: near, what: "the neighbourhood of ranges in use", weak: true},
 		{avoid: suspect, weak: true, own: true},
-		{avoid: ranges.Of(append(d.history.ranges(state.WasPinned, d.now), popularPins()...)...), weak: true, own: true},
-		{avoid: d.builtInSpace(), weak: true, own: true},
-		{avoid: d.leftToOverlays(req), weak: true, own: true},
+		{avoid: ranges.Of(pinned...), weak: true, own: true},
+		{avoid: ranges.Of(builtIn), weak: true, own: true},
+		{avoid: ranges.Of(forOverlays), weak: true, own: true},
 	}
 }
 
-// leftToOverlays returns what the local networks of a Swarm's node use last.
-func (d decider) leftToOverlays(req Request) *ranges.Set {
-	if req.network.IsOverlay() || !slices.ContainsFunc(d.Links, func(l host.Link) bool { return l.Name == host.SwarmBridge }) {
-		return &ranges.Set{}
-	}
-	return ranges.Of(d.overlayPart())
-}
-
-// popularPins returns what published Compose files often pin in the default pools,
-// such as mailcow's 172.22.1.0/24. A block there would make such a project fail.
-func popularPins() []netip.Prefix {
-	return []netip.Prefix{netip.MustParsePrefix("172.22.0.0/23"), netip.MustParsePrefix("172.23.0.0/24")}
-}
-
-// builtInSpace returns where the built-in driver takes its subnets. It cannot see a
-// network that has no address on the host, and fails on it for ever; and no request
-// says whether its network will have one. Pools that the user has put in order stay so.
-func (d decider) builtInSpace() *ranges.Set {
-	if !d.Settings.HasDefaultPools() {
-		return &ranges.Set{}
-	}
-	return ranges.Of(netip.MustParsePrefix("172.16.0.0/12"))
-}
-
-// captured returns where a network's traffic would not reach its bridge, but for
-// copies, which follow a network wherever it goes.
-func (d decider) captured() *ranges.Set {
-	var all []netip.Prefix
-	for _, c := range d.Captures {
-		if !c.By.Copy {
-			all = append(all, c.Ranges.Prefixes()...)
+func (d decider) copies() (found []host.Obstacle) {
+	for _, o := range d.Obstacles {
+		if o.Copy {
+			found = append(found, o)
 		}
 	}
-	return ranges.Of(all...)
+	return found
 }
 
 // hintSets returns the neighbourhoods and the memory, as far as they touch a pool.
@@ -257,7 +237,7 @@ func (d decider) hintSets() (near, remembered *ranges.Set) {
 	for _, o := range d.Obstacles {
 		if slicedBy(d.Settings.Pools, o) {
 			sliced[o.Prefix] = true
-		} else if d.held.isHint(o, d.servers) {
+		} else if d.local.isHint(o, d.servers) {
 			outside = append(outside, o)
 		}
 	}
@@ -274,4 +254,91 @@ func (d decider) hintSets() (near, remembered *ranges.Set) {
 		}
 	}
 	return near, ranges.Of(slices.DeleteFunc(memory, func(p netip.Prefix) bool { return !pools.Overlaps(p) })...)
+}
+
+// The engine tests an automatic block against the IPv4 link-scope routes of the
+// main table. If they overlap it keeps the block, asks for another without
+// limit, and releases the rejects at the end. Docker 20.10 counts a route that
+// starts at 0.0.0.0, such as a VPN's 0.0.0.0/1, and Docker 29 does not. A plugin
+// cannot ask which engine is calling.
+
+func stopsSomeEngine(o host.Obstacle) bool  { return o.OnLink }
+func stopsEveryEngine(o host.Obstacle) bool { return o.OnLink && !o.Prefix.Addr().IsUnspecified() }
+
+// rejected returns where such routes make the engine reject a block. Only waived
+// ones and copies matter, for the others are obstacles to every network.
+func (d decider) rejected(stops func(host.Obstacle) bool) *ranges.Set {
+	return ranges.Of(host.Prefixes(slices.DeleteFunc(slices.Concat(d.Waived, d.copies()), func(o host.Obstacle) bool { return !stops(o) }))...)
+}
+
+// rejectingRoute returns such a route that overlaps block.
+func (d decider) rejectingRoute(block netip.Prefix, stops func(host.Obstacle) bool) (host.Obstacle, bool) {
+	for _, o := range slices.Concat(d.Waived, d.Obstacles) {
+		if stops(o) && o.Prefix.Overlaps(block) {
+			return o, true
+		}
+	}
+	return host.Obstacle{}, false
+}
+
+func adviseAnySubnet(route host.Obstacle, bits int) string {
+	return fmt.Sprintf("Docker rejects every automatic subnet under %s; ask with --subnet 0.0.0.0/%d (in Compose, subnet: 0.0.0.0/%[2]d), which skips Docker's check but not safe-ipam's",
+		route, bits)
+}
+
+// contested counts the blocks that some engines reject, and in which no address has
+// been asked for.
+func (d decider) contested() (n int) {
+	for _, e := range d.local.grants {
+		if e.contested {
+			n++
+		}
+	}
+	return n
+}
+
+// The engine rejects a bridge network that overlaps another, even one that has no
+// address on the host, and so shows in no snapshot. All that the plugin learns is
+// that its block comes straight back.
+
+// Unused reports whether id is that of a block that the plugin chose, and that no
+// container has used. Only then does ReleasePool need the host's addresses.
+func (a *Allocator) Unused(id state.PoolID) bool {
+	e := a.local.grants[id.GrantID]
+	return e != nil && e.unused && !e.contested
+}
+
+// noteReturned notes a block that never got a bridge. The engine releases a subnet
+// before it removes the bridge, so that of a network that did exist is in onHost.
+func (a *Allocator) noteReturned(change *state.Change, e *entry, onHost []host.Address) {
+	block := e.ID.Subnet
+	if slices.ContainsFunc(onHost, func(own host.Address) bool { return own.Subnet == block }) {
+		return
+	}
+	// The unseen network may be wider than the block, but overlaps no other.
+	vacant := func(p netip.Prefix) bool {
+		return len(a.local.overlapping(p)) == 1 && !slices.ContainsFunc(onHost, func(own host.Address) bool { return own.Subnet.Overlaps(p) })
+	}
+	suspect := ranges.Neighbourhood(block)
+	for suspect != block && !vacant(suspect) {
+		suspect = ranges.Widen(block, suspect.Bits()+1)
+	}
+	a.history.add(change, state.WasReturned, a.clock(), block)
+	a.history.add(change, state.WasSuspect, a.clock(), suspect)
+}
+
+// returned gives the blocks that came back unused. While the host has a bridge
+// that could be the cause, it also gives the ranges that this may hold.
+func (d decider) returned(v6 bool) (blocks, suspects *ranges.Set) {
+	blocks, suspects = ranges.Of(d.history.ranges(state.WasReturned, d.now)...), &ranges.Set{}
+	if noted := d.history.ranges(state.WasSuspect, d.now); len(noted) > 0 && d.BareBridges(v6) > 0 {
+		suspects = ranges.Of(noted...)
+	}
+	return blocks, suspects
+}
+
+// likelyTaken reports whether the engine would reject a subnet again. A network
+// that wants this very subnet tries again unless it is.
+func (d decider) likelyTaken(subnet netip.Prefix) bool {
+	return d.history.has(state.WasReturned, subnet, d.now) && d.BareBridges(subnet.Addr().Is6()) > 0
 }

@@ -43,7 +43,7 @@ func newFixture(t tb, raw settings.Raw) *fixture {
 		t: t, now: time.Date(2026, 12, 1, 0, 0, 0, 0, time.UTC),
 		stored: map[state.GrantID]state.Grant{}, leased: map[netip.Addr]state.Lease{}, past: history{},
 	}
-	f.Allocator = &Allocator{cfg: Config{Boot: 1, Now: func() time.Time { return f.now }}}
+	f.Allocator = &Allocator{boot: 1, clock: func() time.Time { return f.now }}
 	f.restart()
 	f.configure(raw)
 	return f
@@ -109,7 +109,7 @@ func (f *fixture) RequestAddress(req AddressRequest) (netip.Addr, string, error)
 	return addr, reason, f.store(err)
 }
 
-func (f *fixture) ReleasePool(id state.PoolID, onHost []netip.Prefix) (bool, error) {
+func (f *fixture) ReleasePool(id state.PoolID, onHost []host.Address) (bool, error) {
 	return f.Allocator.ReleasePool(id, onHost), f.store(nil)
 }
 
@@ -157,10 +157,10 @@ func (f *fixture) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.Step
 
 // restart keeps grants, leases and history, as far as they were written.
 func (f *fixture) restart() {
-	f.Allocator = New(f.cfg, state.Records{
+	f.Allocator = New(state.Records{
 		Meta: f.meta, Grants: slices.Collect(maps.Values(f.stored)), Leases: slices.Collect(maps.Values(f.leased)), History: slices.Collect(maps.Values(f.past)),
 		Overlays: f.log,
-	})
+	}, f.boot, f.clock)
 	f.must(f.store(nil))
 }
 
@@ -201,8 +201,8 @@ func (f *fixture) expect(want, subnet string, options ...string) Grant {
 }
 
 // bridgeOf returns the addresses of a host on which the network has its bridge.
-func bridgeOf(id state.PoolID) []netip.Prefix {
-	return []netip.Prefix{id.Subnet}
+func bridgeOf(id state.PoolID) []host.Address {
+	return []host.Address{{Subnet: id.Subnet}}
 }
 
 func (f *fixture) release(id state.PoolID) {
@@ -218,7 +218,7 @@ func (f *fixture) releaseAddress(id state.PoolID, address string) {
 }
 
 func (f *fixture) reboot() {
-	f.cfg.Boot++
+	f.boot++
 	f.restart()
 }
 

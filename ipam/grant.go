@@ -1,12 +1,14 @@
 package ipam
 
 import (
+	"fmt"
 	"net/netip"
 	"slices"
 	"time"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/settings"
+	"safe-ipam/ipam/ranges"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -20,7 +22,7 @@ type Grant struct {
 	Warnings []string
 
 	conflicts     []Conflict // all of them lifted
-	mayBeRejected bool       // by some engines: see inRejectLoop
+	mayBeRejected bool       // by some engines: see choose
 }
 
 // RequestPool decides on a request and gives the subnet out. Snap must be fresh,
@@ -34,7 +36,7 @@ func (a *Allocator) RequestPool(req Request, snap *host.Snapshot) (Grant, error)
 	if err != nil {
 		return Grant{}, err
 	}
-	now := a.cfg.Now()
+	now := a.clock()
 	record := state.Grant{ID: grant.ID.GrantID, LAN: req.network.OnLAN(), Overlay: req.part, Tolerated: tolerated(grant.conflicts)}
 	if shared := a.local.grants[record.ID]; shared != nil {
 		record = shared.Grant
@@ -85,20 +87,16 @@ func tolerated(conflicts []Conflict) []netip.Prefix {
 // settings are the snapshot's.
 type decider struct {
 	*host.Snapshot
-	held     *ledger
-	cluster  *cluster
-	others   []netip.Prefix // the overlays that the asker knows of
-	keys     keys
-	hints    []state.Hint
-	history  history
-	servers  []netip.Addr
-	setAside string
-	now      time.Time
+	*Allocator
+	now     time.Time
+	hints   []state.Hint   // those that count now
+	servers []netip.Addr   // the containers that the host relies on
+	others  []netip.Prefix // the overlays that the asker knows of
 }
 
 func (a *Allocator) decider(snap *host.Snapshot) decider {
-	now := a.cfg.Now()
-	return decider{snap, a.local, a.cluster, nil, a.keys, a.hints.current(now, snap.Settings), a.history, a.servers(snap), a.meta.SetAside, now}
+	now := a.clock()
+	return decider{Snapshot: snap, Allocator: a, now: now, hints: a.hints.current(now, snap.Settings), servers: a.servers(snap)}
 }
 
 func (d decider) decide(req Request) (Grant, error) {
@@ -142,8 +140,8 @@ func (d decider) decide(req Request) (Grant, error) {
 
 func (d decider) judge(n Network, subnet netip.Prefix) []Conflict {
 	view := ViewOf(d.Snapshot)
-	view.Hints, view.Servers, view.GrantsLost = d.hints, d.servers, d.setAside != ""
-	for _, g := range d.held.overlapping(subnet) {
+	view.Hints, view.Servers, view.GrantsLost = d.hints, d.servers, d.meta.SetAside != ""
+	for _, g := range d.local.overlapping(subnet) {
 		if !g.Overlay || !n.IsOverlay() { // A node keeps its part of one for a while after it is gone.
 			view.Grants = append(view.Grants, g.Grant)
 		}
@@ -161,7 +159,7 @@ func (d decider) pin(n Network, id state.GrantID) (Grant, *refusal) {
 	conflicts := d.judge(n, id.Subnet)
 	if i := slices.IndexFunc(conflicts, func(c Conflict) bool { return !c.Lifted }); i >= 0 {
 		return Grant{}, &refusal{
-			Conflict: conflicts[i], inWay: inWay(conflicts), setAside: d.setAside,
+			Conflict: conflicts[i], inWay: inWay(conflicts), setAside: d.meta.SetAside,
 			mayBeLAN: !n.OnLAN() && !n.IsOverlay() && d.looksLikeLAN(id, conflicts[i]),
 		}
 	}
@@ -188,4 +186,172 @@ func (d decider) looksLikeLAN(id state.GrantID, c Conflict) bool {
 // whole returns the id of a subnet with no narrower address range.
 func whole(subnet netip.Prefix) state.GrantID {
 	return state.GrantID{Subnet: subnet, Range: subnet}
+}
+
+// ReleasePool takes a subnet back from one network, and reports whether that
+// network held it. OnHost holds the host's addresses, if Unused asks for them.
+func (a *Allocator) ReleasePool(id state.PoolID, onHost []host.Address) (known bool) {
+	e, now := a.local.grants[id.GrantID], a.clock()
+	a.repairs.touchGrant(id.GrantID, now)
+	if e == nil {
+		return false
+	}
+	i := e.holder(id.Tag, withoutGateway)
+	if i < 0 {
+		return false
+	}
+
+	var change state.Change
+	last := len(e.Holders) == 1
+	if last {
+		change.Delete.Grants = []state.Grant{e.Grant}
+	} else {
+		change.Put.Grants = e.withoutHolder(i, id.Tag)
+	}
+	var fixed []netip.Prefix
+	for _, l := range a.local.leasesOf(e) {
+		if !last && (l.Pool.Tag != id.Tag || id.Tag == 0 || l.Use == state.UseDoubled) {
+			continue
+		}
+		if heir := a.local.heir(l, e); heir != nil {
+			l.Pool = state.PoolID{GrantID: heir.ID}
+			change.Put.Leases = append(change.Put.Leases, l)
+			continue
+		}
+		if change.Delete.Leases = append(change.Delete.Leases, l); l.Fixed {
+			fixed = append(fixed, ranges.Single(l.Addr))
+		}
+	}
+	a.history.add(&change, state.WasFixed, now, fixed...)
+	if a.Unused(id) {
+		a.noteReturned(&change, e, onHost)
+	}
+	a.commit(change)
+	return true
+}
+
+// heir returns another grant whose container may have a doubled address of e's.
+func (l *ledger) heir(lease state.Lease, e *entry) *entry {
+	if lease.Use == state.UseDoubled {
+		for _, other := range l.overlapping(ranges.Single(lease.Addr)) {
+			if other != e {
+				return other
+			}
+		}
+	}
+	return nil
+}
+
+// ReleaseAddress takes an address back, and reports whether that network held it.
+func (a *Allocator) ReleaseAddress(id state.PoolID, addr netip.Addr) (known bool) {
+	e, l, now := a.local.grants[id.GrantID], a.local.leases[addr], a.clock()
+	gateway := e != nil && slices.Contains(e.Gateways(), addr)
+	a.repairs.touchAddress(id.GrantID, addr, gateway, now)
+	if e == nil {
+		return false
+	}
+
+	var change state.Change
+	// An untagged holder without a gateway may be this network, releasing it again.
+	i := e.holder(id.Tag, withoutGateway)
+	if i >= 0 && gateway && e.Holders[i].Gateway.IsValid() {
+		i = e.holder(id.Tag, func(h state.Holder) bool { return h.Gateway == addr })
+	}
+	switch {
+	case i >= 0 && e.Holders[i].Gateway == addr:
+		h := e.Holders[i]
+		h.Gateway = netip.Addr{}
+		change.Put.Grants = e.withHolder(i, h)
+	case l.owner == e && l.held && l.use != state.UseDoubled && (l.tag == id.Tag || l.tag == 0 && i >= 0):
+		vacate(&change, l.record(addr))
+		e.settle(&change, i)
+	default:
+		return false
+	}
+	// The host may rely on it. That goes for a bridge's gateway too, which is the
+	// host itself, and may well be its own name server.
+	if !l.fixed && !e.Overlay && !e.tolerates(addr) && (!gateway || !e.LAN) {
+		a.departed[addr] = now
+	}
+	a.commit(change)
+	return true
+}
+
+// settle notes that the holder at i, if there is one, is past asking for
+// auxiliary addresses.
+func (e *entry) settle(change *state.Change, i int) {
+	if i >= 0 && e.Holders[i].New {
+		h := e.Holders[i]
+		h.New = false
+		change.Put.Grants = e.withHolder(i, h)
+	}
+}
+
+// vacate ends a container's use of an address.
+func vacate(change *state.Change, l state.Lease) {
+	if l.Held = false; l.Use == state.UseKept {
+		change.Put.Leases = append(change.Put.Leases, l)
+	} else {
+		free(change, l)
+	}
+}
+
+// free ends every use of an address.
+func free(change *state.Change, l state.Lease) {
+	if l.Held, l.Use = false, state.UseContainer; l.Fixed {
+		change.Put.Leases = append(change.Put.Leases, l)
+	} else {
+		change.Delete.Leases = append(change.Delete.Leases, l)
+	}
+}
+
+func (l lease) predates(boot state.Boot) bool {
+	return l.boot != 0 && boot != 0 && l.boot != boot
+}
+
+// afterBoot returns the change that frees the addresses of an earlier boot's
+// containers. None survives a reboot, but the engine's record of one can be lost
+// in a power cut, and then no release ever comes.
+func (l *ledger) afterBoot(boot state.Boot) (change state.Change) {
+	for addr, lease := range l.leases {
+		if !lease.held || !lease.predates(boot) {
+			continue
+		}
+		switch record := lease.record(addr); lease.use {
+		case state.UseDoubled:
+			record.Use = state.UseKept // One of its users may be no container.
+			vacate(&change, record)
+		case state.UseContainer, state.UseKept:
+			vacate(&change, record)
+		}
+	}
+	return change
+}
+
+// occupied says why a request cannot have the address that it names, if its lease
+// is the reason.
+func (l lease) occupied(req AddressRequest, boot state.Boot) string {
+	// An engine that names containers would have named this one. Docker 20.10 never
+	// does, and its container must not stay down for a release that was lost.
+	mayBeAuxiliary := l.use == state.UseKept && !l.held || l.use == state.UseUnsure && l.predates(boot)
+	switch {
+	case l.use == state.UseAuxiliary || mayBeAuxiliary && (req.Endpoint || req.Gateway):
+		return fmt.Sprintf("is already in use in %s as an auxiliary address; choose another, or if no network has it, %s", req.Pool.Subnet, repairCommand)
+	case l.held && !mayBeAuxiliary:
+		return fmt.Sprintf("is already in use in %s; choose another, or if no container has it, %s", req.Pool.Subnet, repairCommand)
+	}
+	return ""
+}
+
+// nextUse returns the use of an address that passes from this lease to a request.
+func (l lease) nextUse(req AddressRequest, mayBeAuxiliary bool) state.Use {
+	switch {
+	case req.Gateway:
+		return state.UseAuxiliary
+	case l.use == state.UseKept || l.use == state.UseUnsure:
+		return state.UseKept
+	case mayBeAuxiliary:
+		return state.UseUnsure
+	}
+	return state.UseContainer
 }

@@ -21,6 +21,7 @@ import (
 // a greeting only puts the overlays in doubt. Any call that names one shows that it is still held.
 type cluster struct {
 	overlays map[state.PoolID]*overlay
+	held     int // how many there have been
 	// replaying says that every call since the greeting could be part of a replay of subnets,
 	// and replayed that some have looked like it.
 	replaying, replayed bool
@@ -53,29 +54,13 @@ type overlayLease struct {
 	missing time.Time // since when no task or service has it
 }
 
-func newCluster(log state.Log, boot state.Boot, now time.Time) *cluster {
-	c := &cluster{overlays: map[state.PoolID]*overlay{}}
-	if log.Boot == boot { // No leader outlives the machine.
-		c.apply(log.Events, now)
-	}
-	c.greeted()
-	return c
-}
-
-func (c *cluster) greeted() {
-	c.replaying, c.replayed = true, false
-	for _, o := range c.overlays {
-		o.confirmed = false
-	}
-}
-
 // apply is the only place where the records change.
 func (c *cluster) apply(events []state.Event, now time.Time) {
 	for _, e := range events {
 		o := c.overlays[e.ID]
 		if o == nil && e.Op == state.OpHold {
-			o = &overlay{id: e.ID, leases: map[netip.Addr]overlayLease{}, since: now, used: now, serial: c.nextSerial()}
-			c.overlays[e.ID] = o
+			o = &overlay{id: e.ID, leases: map[netip.Addr]overlayLease{}, since: now, used: now, serial: c.held}
+			c.overlays[e.ID], c.held = o, c.held+1
 		}
 		if o == nil {
 			continue
@@ -102,13 +87,6 @@ func (c *cluster) apply(events []state.Event, now time.Time) {
 			o.taken.Remove(ranges.Single(e.Addr))
 		}
 	}
-}
-
-func (c *cluster) nextSerial() (serial int) {
-	for _, o := range c.overlays {
-		serial = max(serial, o.serial+1)
-	}
-	return serial
 }
 
 // sorted returns the overlays, oldest first.
@@ -186,11 +164,11 @@ func (a *Allocator) record(events ...state.Event) {
 	}
 	room := c.room - len(events)
 	if room < 0 {
-		log = state.Log{Whole: true, Boot: a.cfg.Boot, Events: append(c.events(), events...)}
+		log = state.Log{Whole: true, Boot: a.boot, Events: append(c.events(), events...)}
 		room = len(log.Events) + slack
 	}
 	c.room = room
-	c.apply(events, a.cfg.Now())
+	c.apply(events, a.clock())
 	a.unstored = append(a.unstored, state.Change{Overlays: log})
 }
 
@@ -234,7 +212,7 @@ func (a *Allocator) holdOverlay(grant state.GrantID) state.PoolID {
 func (a *Allocator) overlay(id state.PoolID) *overlay {
 	o := a.cluster.overlays[id]
 	if o != nil {
-		o.confirmed, o.used = true, a.cfg.Now()
+		o.confirmed, o.used = true, a.clock()
 	}
 	return o
 }
@@ -262,7 +240,7 @@ func (a *Allocator) RequestOverlayAddress(req AddressRequest) (addr netip.Addr, 
 	if req.Gateway && !o.gateway.IsValid() {
 		given.Op = state.OpGateway
 	} else if !req.Addr.IsValid() {
-		given.Chosen = a.cfg.Now()
+		given.Chosen = a.clock()
 	}
 	events := append(o.revival(), given)
 	if c.replaying && !c.replayed {
@@ -287,14 +265,10 @@ func (o *overlay) address(req AddressRequest) (netip.Addr, error) {
 			return free, nil
 		}
 		return addr, noAddress(o.id.Range, "run fewer tasks on this overlay, or create it again with the IPAM option size=22 or less")
-	case !subnet.Contains(addr):
-		return addr, api.Refuse(api.BadRequest, "address %s is outside subnet %s; choose one inside it", addr, subnet)
-	case !usable(subnet).Contains(addr):
-		return addr, api.Refuse(api.BadRequest, "address %s is the network or broadcast address of %s; choose another", addr, subnet)
 	case o.taken.Contains(addr):
 		return addr, api.Refuse(api.AddressTaken, "address %s is already in use in overlay subnet %s; choose another", addr, subnet)
 	}
-	return addr, nil
+	return addr, checkUsable(addr, subnet)
 }
 
 // ReleaseOverlayAddress takes an address back, and reports whether the overlay held it. A
@@ -314,7 +288,7 @@ func (a *Allocator) ReleaseOverlayAddress(id state.PoolID, addr netip.Addr) (kno
 // ReleaseOverlay takes a subnet back, and reports whether it was held.
 func (a *Allocator) ReleaseOverlay(id state.PoolID) (known bool) {
 	o := a.overlay(id)
-	if a.repairs.touchGrant(id.GrantID, a.cfg.Now()); o == nil {
+	if a.repairs.touchGrant(id.GrantID, a.clock()); o == nil {
 		return false
 	}
 	a.record(o.event(state.OpDrop, netip.Addr{}))

@@ -97,7 +97,7 @@ func TestAnUnknownBootFreesNothing(t *testing.T) {
 	f := newFixture(t, nil)
 	id := f.expect("10.1.0.0/24", "10.1.0.0/24").ID
 	f.expectAddress("10.1.0.1", AddressRequest{Pool: id})
-	f.cfg.Boot = 0
+	f.boot = 0
 	f.restart()
 	f.expectAddress("10.1.0.2", AddressRequest{Pool: id})
 	f.reboot()

@@ -2,10 +2,12 @@ package ipam
 
 import (
 	"cmp"
+	"crypto/rand"
 	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
+	"strings"
 	"time"
 
 	"safe-ipam/internal/api"
@@ -17,18 +19,16 @@ import (
 
 // A repair works out the change that brings the state in line with the engine.
 type repair struct {
-	alloc   *Allocator // It is only read.
-	held    *ledger
-	now     time.Time
-	journal *journal
-	snap    *host.Snapshot
-	own     map[netip.Addr]bool
-	claims  map[state.GrantID]*claim
-	parts   map[state.GrantID]*claim // of overlays, on this node
-	users   map[netip.Addr][]string  // the networks that have each address
-	unsure  []netip.Prefix
-	// unattended is as in the request.
-	unattended bool
+	*Allocator // It is only read.
+	req        api.RepairRequest
+	now        time.Time
+	journal    *journal
+	snap       *host.Snapshot
+	own        map[netip.Addr]bool
+	claims     map[state.GrantID]*claim
+	parts      map[state.GrantID]*claim // of overlays, on this node
+	users      map[netip.Addr][]string  // the networks that have each address
+	unsure     []netip.Prefix
 
 	change state.Change
 	events []state.Event
@@ -55,9 +55,9 @@ func (a *Allocator) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.St
 		return nil, api.Refuse(api.RepairOvertaken, "the plugin was restarted or repaired since this repair began, so nothing was changed; %s again", repairCommand)
 	}
 	r := &repair{
-		alloc: a, held: a.local, now: a.cfg.Now(), journal: a.repairs[req.Token], snap: snap, own: snap.Own(),
+		Allocator: a, req: req, now: a.clock(), journal: a.repairs[req.Token], snap: snap, own: snap.Own(),
 		claims: map[state.GrantID]*claim{}, parts: map[state.GrantID]*claim{},
-		users: map[netip.Addr][]string{}, unsure: req.Unsure, unattended: req.Unattended, steps: []api.Step{},
+		users: map[netip.Addr][]string{}, unsure: req.Unsure, steps: []api.Step{},
 	}
 	for _, subnet := range req.Subnets {
 		if err := r.addClaim(subnet); err != nil {
@@ -122,7 +122,7 @@ func (r *repair) doubt(e *entry) string {
 	if slices.ContainsFunc(r.unsure, func(shown netip.Prefix) bool { return api.CouldBe(shown, e.ID.Subnet) }) {
 		return "it may belong to a network that cannot be matched for certain"
 	}
-	if r.unattended && !r.isPart(e) && r.beingMade(e) {
+	if r.req.Unattended && !r.isPart(e) && r.beingMade(e) {
 		return "its network may still be in the making"
 	}
 	return ""
@@ -134,11 +134,11 @@ func (r *repair) beingMade(e *entry) bool {
 	const patience = 10 * time.Minute
 	c := r.claims[e.ID]
 	return (c == nil || len(c.names) < len(e.Holders)) && slices.ContainsFunc(e.Holders, func(h state.Holder) bool { return h.New }) &&
-		e.Since.After(r.alloc.started) && r.now.Sub(e.Since) < patience
+		e.Since.After(r.started) && r.now.Sub(e.Since) < patience
 }
 
 func (r *repair) freeGrant(e *entry) {
-	subnet, leases := e.ID.Subnet, r.held.leasesOf(e)
+	subnet, leases := e.ID.Subnet, r.local.leasesOf(e)
 	busy := func(l state.Lease) bool { return r.journal.addrs[l.Addr] || r.recent(l.Since) }
 	// The host's place on a LAN says nothing about a network on that LAN.
 	link := slices.IndexFunc(r.snap.Addresses, func(own host.Address) bool { return subnet.Contains(own.Addr) && (e.Bridged() || own.Container) })
@@ -158,7 +158,7 @@ func (r *repair) freeGrant(e *entry) {
 }
 
 func (r *repair) freeLeases(e *entry, c *claim) {
-	unclaimed := slices.DeleteFunc(r.held.leasesOf(e), func(l state.Lease) bool {
+	unclaimed := slices.DeleteFunc(r.local.leasesOf(e), func(l state.Lease) bool {
 		return !l.Held && l.Use != state.UseKept || c.inUse[l.Addr] || r.journal.addrs[l.Addr]
 	})
 	if len(unclaimed) <= c.unlisted {
@@ -181,7 +181,7 @@ func (r *repair) freeLeases(e *entry, c *claim) {
 
 // repairGrant brings one grant's record in line, and reports whether it then exists.
 func (r *repair) repairGrant(id state.GrantID) bool {
-	c, e := r.claims[id], r.held.grants[id]
+	c, e := r.claims[id], r.local.grants[id]
 	if r.journal.grants[id] {
 		return e != nil
 	}
@@ -191,7 +191,7 @@ func (r *repair) repairGrant(id state.GrantID) bool {
 	} else if !c.lan {
 		record.Tolerated = tolerated(Judge(c.network, ViewOf(r.snap)))
 	}
-	record, _, _ = r.alloc.withNeighbours(record, r.snap)
+	record, _, _ = r.withNeighbours(record, r.snap)
 	before, mayFree := len(r.steps), e != nil && !r.recent(e.Since) && r.doubt(e) == ""
 
 	holders, surplus := slices.Clone(record.Holders), len(record.Holders)-len(c.names)
@@ -262,13 +262,13 @@ func (r *repair) restoreLeases(id state.GrantID) {
 		if r.journal.addrs[addr] || !id.Subnet.Contains(addr) {
 			continue
 		}
-		l, recorded := r.held.leases[addr]
-		record := state.Lease{Addr: addr, Pool: state.PoolID{GrantID: id}, Held: c.inUse[addr], Fixed: c.fixed[addr] || l.fixed, Boot: r.alloc.cfg.Boot, Since: r.now}
+		l, recorded := r.local.leases[addr]
+		record := state.Lease{Addr: addr, Pool: state.PoolID{GrantID: id}, Held: c.inUse[addr], Fixed: c.fixed[addr] || l.fixed, Boot: r.boot, Since: r.now}
 		switch users := r.users[addr]; {
-		case !record.Held && (recorded || len(users) > 0 || r.held.gateways[addr] > 0):
+		case !record.Held && (recorded || len(users) > 0 || r.local.gateways[addr] > 0):
 			continue
 		case !record.Held:
-			if r.held.grants[id] == nil { // Otherwise nothing is lost: the container has never run.
+			if r.local.grants[id] == nil { // Otherwise nothing is lost: the container has never run.
 				r.step(api.Restore, id.Subnet, addr, "a stopped container of "+c.networks()+" asks for it")
 			}
 		case len(users) > 1:
@@ -291,4 +291,132 @@ func (r *repair) restoreLeases(id state.GrantID) {
 		}
 		r.change.Put.Leases = append(r.change.Put.Leases, record)
 	}
+}
+
+// A claim is what the engine's records say of one grant.
+type claim struct {
+	names    []string
+	gateways []netip.Addr
+	hidden   int // how many further gateways the engine asked for, and does not show
+	unlisted int // how many endpoints it has, and does not show
+	lan      bool
+	network  Network // the first, for Judge
+
+	inUse, fixed map[netip.Addr]bool
+	auxiliary    map[netip.Addr]bool // nil if the records do not say
+}
+
+func networkNames(names []string) string {
+	return "network " + text.Plain(strings.Join(names, ", "))
+}
+
+func (c *claim) networks() string { return networkNames(c.names) }
+
+// use returns the use of an address that is in use once.
+func (c *claim) use(addr netip.Addr) state.Use {
+	switch {
+	case c.auxiliary[addr]:
+		return state.UseAuxiliary
+	case c.auxiliary == nil && c.fixed[addr]:
+		return state.UseUnsure
+	}
+	return state.UseContainer
+}
+
+func (r *repair) addClaim(s api.EngineSubnet) error {
+	if !s.Subnet.IsValid() {
+		return fmt.Errorf("network %s has no subnet in this repair request", text.Quote(s.Network))
+	}
+	if s.Overlay {
+		r.addPart(s)
+		return nil
+	}
+	if s = s.Completed(r.snap.Addresses); s.Subnet.Addr().IsUnspecified() {
+		r.unsure = append(r.unsure, s.Subnet)
+		r.step(api.Keep, s.Subnet, netip.Addr{}, fmt.Sprintf("Docker does not show the subnet of network %s; if its containers cannot start, create it again", text.Plain(s.Network)))
+		return nil
+	}
+	id, err := state.NewGrantID(s.Subnet, s.Range)
+	if err != nil {
+		return fmt.Errorf("network %s: %w", text.Quote(s.Network), err)
+	}
+	c := r.claims[id]
+	if c == nil {
+		subnets := []netip.Prefix{id.Subnet}
+		c = &claim{
+			lan: s.LAN, network: Network{Subnets: subnets, Options: s.Options, Current: subnets, Bridges: []string{s.Bridge}, Fixed: s.Addresses()},
+			inUse: map[netip.Addr]bool{}, fixed: map[netip.Addr]bool{},
+		}
+		if r.claims[id] = c; s.Auxiliary != nil {
+			c.auxiliary = map[netip.Addr]bool{}
+		}
+	}
+	c.names = append(c.names, s.Network)
+	if id.Subnet.Contains(s.Gateway) {
+		c.gateways = append(c.gateways, s.Gateway)
+	} else if !s.NoGateway {
+		c.hidden++
+	}
+
+	counted := map[netip.Addr]bool{}
+	for _, addr := range s.InUse {
+		// The engine can list a dead endpoint beside the live one that took its address.
+		if !counted[addr] || slices.Contains(s.Auxiliary, addr) {
+			r.users[addr] = append(r.users[addr], s.Network)
+		}
+		c.inUse[addr], counted[addr] = true, true
+	}
+	for _, addr := range s.Fixed {
+		c.fixed[addr] = true
+	}
+	for _, addr := range s.Auxiliary {
+		if c.auxiliary != nil {
+			c.auxiliary[addr] = true
+		}
+	}
+	return nil
+}
+
+// A journal notes what the engine has asked for since a repair began. The
+// engine's records are read while containers start and stop, so for these they
+// may already be out of date.
+type journal struct {
+	began  time.Time
+	grants map[state.GrantID]bool
+	addrs  map[netip.Addr]bool
+}
+
+// journals holds one for each repair that has begun.
+type journals map[api.Token]*journal
+
+// open drops the journals of abandoned repairs, and returns the rest.
+func (js journals) open(now time.Time) journals {
+	const patience = 10 * time.Minute
+	maps.DeleteFunc(js, func(_ api.Token, j *journal) bool { return now.Sub(j.began) > patience })
+	return js
+}
+
+func (js journals) touchGrant(id state.GrantID, now time.Time) {
+	for _, j := range js.open(now) {
+		j.grants[id] = true
+	}
+}
+
+func (js journals) touchAddress(id state.GrantID, addr netip.Addr, gateway bool, now time.Time) {
+	for _, j := range js.open(now) {
+		j.addrs[addr] = true
+		j.grants[id] = j.grants[id] || gateway // Its network is being made or removed.
+	}
+}
+
+// BeginRepair starts a journal. Call it before reading the engine's records.
+func (a *Allocator) BeginRepair() api.Token {
+	token, now := api.Token(rand.Text()), a.clock()
+	a.repairs.open(now)[token] = &journal{began: now, grants: map[state.GrantID]bool{}, addrs: map[netip.Addr]bool{}}
+	return token
+}
+
+// Issued reports whether token names a repair of this allocator's.
+func (a *Allocator) Issued(token api.Token) bool {
+	return a.repairs.open(a.clock())[token] != nil
 }

@@ -22,7 +22,7 @@ func (r *repair) repairCluster(swarm api.SwarmRecords) (held []*overlay) {
 		listed[id] = append(listed[id], n)
 	}
 	// Of several overlays for one network, the present leader's is in use, or else is the latest.
-	overlays := r.alloc.cluster.sorted()
+	overlays := r.cluster.sorted()
 	slices.SortStableFunc(overlays, func(o, p *overlay) int { return compareBools(o.confirmed, p.confirmed) })
 	twins := maps.Clone(listed)
 	for _, o := range slices.Backward(overlays) {
@@ -56,7 +56,7 @@ func (r *repair) repairCluster(swarm api.SwarmRecords) (held []*overlay) {
 func (r *repair) noteLost(id state.GrantID, n api.Overlay) {
 	switch {
 	case r.journal.grants[id] || n.Unsure:
-	case r.recent(r.alloc.started):
+	case r.recent(r.started):
 		r.keepYoung(id.Subnet, netip.Addr{}, youngGrant)
 	default:
 		r.step(api.Keep, id.Subnet, netip.Addr{}, "the driver has no record of "+networkNames([]string{n.Network})+", so it gets no addresses; "+replayAdvice)

@@ -74,7 +74,7 @@ func addressUse(id state.GrantID, taken *ranges.Set) api.NetworkUse {
 func (d decider) usage(pools []settings.Pool) []api.PoolUse {
 	_, remembered := d.hintSets()
 	given := d.overlays()
-	given.Merge(&d.held.subnets)
+	given.Merge(&d.local.subnets)
 	layers := []layer{
 		{given, api.MarkGiven},
 		{d.obstructed(pools), api.MarkRouted},
@@ -173,7 +173,7 @@ func (d decider) widestCulprit(use api.PoolUse) (culprit, remedy string) {
 			bits, culprit, remedy = p.Bits(), what, how
 		}
 	}
-	for _, p := range d.held.overlapping(use.Base) {
+	for _, p := range d.local.overlapping(use.Base) {
 		consider(p.ID.Subnet, "the network on "+p.ID.Subnet.String(), "remove unused networks, and if fewer exist than are given out, "+repairCommand)
 	}
 	if found := host.Overlapping(d.Obstacles, use.Base); len(found) > 0 {

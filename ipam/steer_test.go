@@ -14,9 +14,9 @@ import (
 )
 
 func (f *fixture) authorize(asked api.ForeignRequest) api.Verdict {
-	v, err := ParseForeignRequest(asked)
+	v, err := ParseForeign(asked)
 	f.must(err)
-	return f.Authorize(v, f.snap)
+	return f.Authorize(v, asked.Automatic, f.snap)
 }
 
 // The model looks at each block of a pool. The pool is one neighbourhood, so only memory is a hint.

@@ -1,7 +1,6 @@
 package plugin
 
 import (
-	"crypto/rand"
 	"errors"
 	"maps"
 	"net/netip"
@@ -26,13 +25,6 @@ type activity struct {
 	now     api.Activity
 	freed   map[netip.Addr]bool
 	changed chan struct{} // closed and replaced when the cursor moves
-}
-
-func newActivity() *activity {
-	return &activity{
-		stopping: make(chan struct{}), changed: make(chan struct{}), freed: map[netip.Addr]bool{},
-		now: api.Activity{Cursor: api.Cursor{Instance: rand.Text()}, Refusals: map[api.Code]uint64{}},
-	}
 }
 
 // note makes a change under the lock, and wakes those who wait for one.
@@ -118,16 +110,16 @@ func (n *agentNews) alive() bool {
 }
 
 // setForeign replaces the list of the subnets of other IPAM drivers' networks.
-func (d *Driver) setForeign(subnets []api.ForeignSubnet) error {
+func (d *Driver) setForeign(subnets []api.ForeignSubnet) (none api.None, _ error) {
 	var serving []netip.Addr
 	for _, f := range subnets {
 		if !f.Subnet.IsValid() {
-			return errors.New("a network has no subnet in this request, so nothing was changed")
+			return none, errors.New("a network has no subnet in this request, so nothing was changed")
 		}
 		serving = append(serving, slices.DeleteFunc(f.Serving, func(addr netip.Addr) bool { return !f.Subnet.Contains(addr) })...)
 	}
 	d.agent.foreign.Store(&subnets)
-	return d.do(func(a *ipam.Allocator) { a.NoteServing(serving) })
+	return none, d.do(func(a *ipam.Allocator) { a.NoteServing(serving) })
 }
 
 // addForeign adds to a snapshot the networks that no address of the host shows.

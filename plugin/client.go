@@ -18,7 +18,6 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/job"
-	"safe-ipam/internal/settings"
 	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes"
 )
@@ -87,12 +86,12 @@ func (c *Client) post(ctx context.Context, path string, body []byte) ([]byte, er
 }
 
 // Call makes one call, of Docker's protocol or of safe-ipam's own.
-func Call[Response, Request any](ctx context.Context, c *Client, path string, request Request) (response Response, err error) {
+func Call[Request, Response any](ctx context.Context, c *Client, method api.Method[Request, Response], request Request) (response Response, err error) {
 	body, err := json.Marshal(request)
 	if err != nil {
 		return response, err
 	}
-	if body, err = c.post(ctx, path, body); err != nil {
+	if body, err = c.post(ctx, string(method), body); err != nil {
 		return response, err
 	}
 	err = json.Unmarshal(body, &response)
@@ -112,7 +111,7 @@ func (c *Client) Pick(req api.PickRequest) (api.Verdict, error) {
 	for _, addr := range servers {
 		req.Avoid = append(slices.Clip(req.Avoid), ranges.Single(addr))
 	}
-	return Call[api.Verdict](context.Background(), c, api.PickPath, req)
+	return Call(context.Background(), c, api.PickMethod, req)
 }
 
 // Check implements api.Advisor.
@@ -125,37 +124,12 @@ func (c *Client) Check(pins []api.Pin) ([]api.Verdict, error) {
 	for i := range pins {
 		pins[i].NameServers = servers
 	}
-	return Call[[]api.Verdict](context.Background(), c, api.CheckPath, pins)
+	return Call(context.Background(), c, api.CheckMethod, pins)
 }
 
 // Status implements api.Advisor.
 func (c *Client) Status() (api.Status, error) {
-	return Call[api.Status](context.Background(), c, api.StatusPath, struct{}{})
-}
-
-// BeginRepair asks for the token of a new repair.
-func (c *Client) BeginRepair() (api.Token, error) {
-	return Call[api.Token](context.Background(), c, api.BeginRepairPath, struct{}{})
-}
-
-// Repair hands the engine's records to the plugin.
-func (c *Client) Repair(req api.RepairRequest) ([]api.Step, error) {
-	return Call[[]api.Step](context.Background(), c, api.RepairPath, req)
-}
-
-// Set changes settings.
-func (c *Client) Set(edits []settings.Edit) (api.SetResult, error) {
-	return Call[api.SetResult](context.Background(), c, api.SetPath, edits)
-}
-
-// Sampled is Status as of the plugin's last sample of the host.
-func (c *Client) Sampled() (api.Status, error) {
-	return Call[api.Status](context.Background(), c, api.SampledPath, struct{}{})
-}
-
-// Activity asks what the plugin has done since it started.
-func (c *Client) Activity(req api.ActivityRequest) (api.Activity, error) {
-	return Call[api.Activity](context.Background(), c, api.ActivityPath, req)
+	return Call(context.Background(), c, api.StatusMethod, api.None{})
 }
 
 // NextActivity is Activity for those who follow the plugin, and call it in a loop. It pauses
@@ -166,18 +140,12 @@ func (c *Client) NextActivity(ctx context.Context, req api.ActivityRequest) (api
 		pause = time.Second // The plugin will not hold this one back.
 	}
 	job.Sleep(ctx, pause)
-	return Call[api.Activity](ctx, c.Within(api.ActivityWait+5*time.Second), api.ActivityPath, req)
+	return Call(ctx, c.Within(api.ActivityWait+5*time.Second), api.ActivityMethod, req)
 }
 
 // Metrics returns the agent's metrics, as text.
 func (c *Client) Metrics(ctx context.Context) ([]byte, error) {
 	return c.post(ctx, api.MetricsPath, nil)
-}
-
-// SetForeign tells the plugin of the networks of other IPAM drivers.
-func (c *Client) SetForeign(subnets []api.ForeignSubnet) error {
-	_, err := Call[struct{}](context.Background(), c, api.ForeignPath, append([]api.ForeignSubnet{}, subnets...))
-	return err
 }
 
 // Close drops the client's idle connections.

@@ -46,12 +46,16 @@ func (d *Driver) Check(pins []api.Pin) ([]api.Verdict, error) {
 
 // Authorize answers the guard. Its refusals count as the driver's do.
 func (d *Driver) Authorize(asked api.ForeignRequest) (api.Verdict, error) {
-	req, err := ipam.ParseForeignRequest(asked)
+	pins, err := ipam.ParseForeign(asked)
 	if err != nil {
 		return api.Verdict{}, err
 	}
-	query := func(a *ipam.Allocator, s settings.Settings) host.Query { return a.ForeignQuery(s, req) }
-	verdict, err := onHost(d, query, func(a *ipam.Allocator, snap *host.Snapshot) api.Verdict { return a.Authorize(req, snap) })
+	query := func(a *ipam.Allocator, s settings.Settings) host.Query {
+		return a.ForeignQuery(s, pins, asked.Automatic)
+	}
+	verdict, err := onHost(d, query, func(a *ipam.Allocator, snap *host.Snapshot) api.Verdict {
+		return a.Authorize(pins, asked.Automatic, snap)
+	})
 	if verdict.Refusal != "" {
 		d.activity.refused(verdict.Code)
 	}
@@ -77,7 +81,7 @@ func (d *Driver) Status() (api.Status, error) {
 
 // sampled is Status as of the last sample, and so reads no routes. Of the obstacles it
 // lists only the peers, which no later snapshot can tell from containers.
-func (d *Driver) sampled() (status api.Status, _ error) {
+func (d *Driver) sampled(api.None) (status api.Status, _ error) {
 	latest := d.sampler.latest.Load()
 	if latest == nil {
 		return d.Status()
@@ -103,7 +107,7 @@ func (d *Driver) completed(status api.Status) api.Status {
 	return status
 }
 
-func (d *Driver) beginRepair() (token api.Token, err error) {
+func (d *Driver) beginRepair(api.None) (token api.Token, err error) {
 	err = d.do(func(a *ipam.Allocator) { token = a.BeginRepair() })
 	return token, err
 }

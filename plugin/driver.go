@@ -2,6 +2,7 @@ package plugin
 
 import (
 	"cmp"
+	"crypto/rand"
 	"errors"
 	"fmt"
 	"hash/fnv"
@@ -17,6 +18,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/job"
 	"safe-ipam/internal/settings"
 	"safe-ipam/ipam"
 	"safe-ipam/ipam/state"
@@ -59,8 +61,12 @@ type Driver struct {
 
 // New returns a driver. It touches nothing yet, so that the caller can listen first.
 func New(cfg Config, log *logrus.Logger) *Driver {
-	d := &Driver{cfg: cfg, log: log, tracker: routes.NewTracker(), activity: newActivity()}
-	d.sampler = newSampler(d)
+	d := &Driver{cfg: cfg, log: log, tracker: routes.NewTracker()}
+	d.sampler = &sampler{Watcher: routes.Watcher{Job: job.New(250*time.Millisecond, 40), Tracker: d.tracker}, driver: d, flows: job.New(0, 200)}
+	d.activity = &activity{
+		stopping: make(chan struct{}), changed: make(chan struct{}), freed: map[netip.Addr]bool{},
+		now: api.Activity{Cursor: api.Cursor{Instance: rand.Text()}, Refusals: map[api.Code]uint64{}},
+	}
 	d.configure(settings.Stored{}.StartedWith(cfg.Start.Values), nil)
 	return d
 }
@@ -186,9 +192,12 @@ func (d *Driver) load() (err error) {
 		}
 		d.meta = *cmp.Or(records.Meta, &state.Meta{})
 		d.tracker.Existed(d.meta.Former...)
-		d.loadSettings()
+		stored, unreadable := store.ReadSettings(d.cfg.StateDir)
+		if d.startWith(d.cfg.Start.Values, stored, unreadable); d.config.Load().Err != nil {
+			d.log.Errorf("%v; new networks are refused until that is mended", d.config.Load().Err)
+		}
 	}
-	d.alloc = ipam.New(ipam.Config{Boot: currentBoot(), Now: time.Now}, records)
+	d.alloc = ipam.New(records, currentBoot(), time.Now)
 	if len(records.Leases)+len(records.Overlays.Events) > 1000 {
 		go debug.FreeOSMemory() // An idle process would keep the records for minutes.
 	}
@@ -229,4 +238,89 @@ func currentBoot() state.Boot {
 	h := fnv.New64a()
 	_, _ = h.Write(id)
 	return state.Boot(h.Sum64())
+}
+
+// A configuration is the settings at one moment. It is replaced, never changed.
+type configuration struct {
+	settings.Settings
+	stored settings.Stored
+	// unreadable says why the values of the set command are missing, if they are.
+	unreadable error
+}
+
+func (d *Driver) configure(stored settings.Stored, unreadable error) {
+	c := &configuration{settings.Parse(stored.InForce()), stored, unreadable}
+	if unreadable != nil && c.Err == nil {
+		c.Err = fmt.Errorf("bad setting: %w; give its values again with 'safe-ipam set'", unreadable)
+	}
+	d.config.Store(c)
+	d.log.SetLevel(c.LogLevel)
+	d.activity.revise()
+	d.sampler.Kick() // A new EXCLUDE may lie over a network.
+}
+
+// startWith takes the values that the driver or the agent is started with. If they
+// cannot be stored, the next start comes to the same result.
+func (d *Driver) startWith(values settings.Raw, old settings.Stored, unreadable error) {
+	stored := old.StartedWith(values)
+	if d.configure(stored, unreadable); unreadable != nil || stored.Equal(old) {
+		return
+	}
+	for name := range old.Set {
+		if _, still := stored.Set[name]; !still {
+			d.log.WithField("value", stored.Started[name]).Infof("%s is started with a new value, which replaces the one from 'safe-ipam set'", name)
+		}
+	}
+	if err := store.WriteSettings(d.cfg.StateDir, stored); err != nil {
+		d.log.WithError(err).Warn("cannot store the settings")
+	}
+}
+
+// agentStartedWith takes the agent's own settings, for the agent keeps no state.
+func (d *Driver) agentStartedWith(start settings.Start) {
+	values := settings.Raw{}
+	for _, name := range settings.AgentNames() {
+		values[name] = start.Values[name]
+	}
+	if c := d.config.Load(); c.stored.StartedWith(values).Equal(c.stored) {
+		return
+	}
+	_ = d.do(func(*ipam.Allocator) {
+		c := d.config.Load()
+		d.startWith(values, c.stored, c.unreadable)
+	})
+}
+
+// set changes settings, all or none. A request under way keeps those it began with.
+func (d *Driver) set(edits []settings.Edit) (api.SetResult, error) {
+	if len(edits) == 0 {
+		return api.SetResult{}, errors.New("no setting is named, so nothing was changed")
+	}
+	return transact(d, func(*ipam.Allocator) (result api.SetResult, _ error) {
+		old := d.config.Load()
+		stored, err := old.stored.Edited(edits)
+		if err != nil {
+			return result, err
+		}
+		if result.Changed = !stored.Equal(old.stored) || old.unreadable != nil; result.Changed {
+			if err := store.WriteSettings(d.cfg.StateDir, stored); err != nil {
+				return result, fmt.Errorf("safe-ipam cannot store its settings, so nothing was changed: %w%s", err, diskAdvice(err))
+			}
+			d.configure(stored, nil)
+		}
+		for _, v := range d.values() {
+			if slices.ContainsFunc(edits, func(e settings.Edit) bool { return e.Name == v.Name }) {
+				result.Settings = append(result.Settings, v)
+			}
+			if v.Value != old.stored.InForce()[v.Name] {
+				d.log.WithField("value", v.Value).Infof("%s is changed", v.Name)
+			}
+		}
+		return result, nil
+	})
+}
+
+func (d *Driver) values() []settings.Value {
+	agent := cmp.Or(d.agent.start.Load(), &settings.Start{})
+	return d.config.Load().stored.Values(slices.Concat(d.cfg.Start.Flagged, agent.Flagged))
 }

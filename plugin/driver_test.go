@@ -8,6 +8,7 @@ import (
 	protocol "github.com/docker/go-plugins-helpers/ipam"
 	"github.com/sirupsen/logrus"
 
+	"safe-ipam/internal/api"
 	"safe-ipam/internal/settings"
 	"safe-ipam/ipam"
 	"safe-ipam/routes/host"
@@ -51,14 +52,14 @@ func TestAReleaseIsStoredWithItsFormerSubnet(t *testing.T) {
 	log, dir := logrus.New(), t.TempDir()
 	log.SetOutput(io.Discard)
 	s := New(Config{StateDir: dir}, log)
-	if err := s.releasePool(protocol.ReleasePoolRequest{PoolID: granted(t, s).ID.String()}); err != nil {
+	if _, err := s.releasePool(protocol.ReleasePoolRequest{PoolID: granted(t, s).ID.String()}); err != nil {
 		t.Fatal(err)
 	}
 	s.Close()
 
 	s = New(Config{StateDir: dir}, log)
 	defer s.Close()
-	if _, err := s.beginRepair(); err != nil || fmt.Sprint(s.tracker.Former()) != "[10.72.0.0/24]" || !s.meta.ULA.IsValid() {
+	if _, err := s.beginRepair(api.None{}); err != nil || fmt.Sprint(s.tracker.Former()) != "[10.72.0.0/24]" || !s.meta.ULA.IsValid() {
 		t.Errorf("after a restart the tracker has %v and the state %+v, %v", s.tracker.Former(), s.meta, err)
 	}
 }

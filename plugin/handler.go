@@ -5,21 +5,28 @@ package plugin
 
 import (
 	"cmp"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
 	"net/http"
+	"os"
+	"path/filepath"
 	"strconv"
 	"strings"
+	"sync"
 	"time"
 
+	"github.com/coreos/go-systemd/daemon"
 	protocol "github.com/docker/go-plugins-helpers/ipam"
 	"github.com/docker/go-plugins-helpers/sdk"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/job"
+	"safe-ipam/internal/socket"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam"
 )
 
 const (
@@ -40,89 +47,50 @@ type handler struct {
 // newHandler returns the handler for a managed plugin's tagged name, or for the bare one.
 func newHandler(d *Driver, tagged bool) handler {
 	h := handler{sdk.NewHandler(`{"Implements": ["IpamDriver"]}`), d}
-	handleBare(h, "/IpamDriver.GetCapabilities", d.capabilities)
-	handleBare(h, "/IpamDriver.GetDefaultAddressSpaces", addressSpaces)
+	handle(h, "/IpamDriver.GetCapabilities", func(api.None) (protocol.CapabilitiesResponse, error) {
+		_ = d.do((*ipam.Allocator).EngineStarted) // The engine must get its answer, whatever the state.
+		// It asks for no replay, which looks like a new pin and would be refused for overlapping its own bridge.
+		return protocol.CapabilitiesResponse{}, nil
+	})
+	handle(h, "/IpamDriver.GetDefaultAddressSpaces", func(api.None) (protocol.AddressSpacesResponse, error) {
+		return protocol.AddressSpacesResponse{LocalDefaultAddressSpace: localSpace, GlobalDefaultAddressSpace: globalSpace}, nil
+	})
 	handle(h, "/IpamDriver.RequestPool", func(r protocol.RequestPoolRequest) (protocol.RequestPoolResponse, error) {
 		pool, err := d.requestPool(r, tagged)
 		return protocol.RequestPoolResponse{PoolID: pool.String(), Pool: pool.Subnet.String()}, err
 	})
-	handle(h, "/IpamDriver.ReleasePool", noAnswer(d.releasePool))
+	handle(h, "/IpamDriver.ReleasePool", d.releasePool)
 	handle(h, requestAddressPath, d.requestAddress)
-	handle(h, "/IpamDriver.ReleaseAddress", noAnswer(d.releaseAddress))
+	handle(h, "/IpamDriver.ReleaseAddress", d.releaseAddress)
 
-	handle(h, api.PickPath, d.Pick)
-	handle(h, api.CheckPath, d.Check)
-	handle(h, api.AuthorizePath, d.Authorize)
-	handleBare(h, api.StatusPath, d.Status)
-	handleBare(h, api.SampledPath, d.sampled)
-	handleBare(h, api.BeginRepairPath, d.beginRepair)
-	handle(h, api.RepairPath, d.repair)
-	handle(h, api.SetPath, d.set)
-	handle(h, api.ActivityPath, d.awaitActivity)
-	handle(h, api.ForeignPath, noAnswer(d.setForeign))
+	handle(h, api.PickMethod, d.Pick)
+	handle(h, api.CheckMethod, d.Check)
+	handle(h, api.AuthorizeMethod, d.Authorize)
+	handle(h, api.StatusMethod, func(api.None) (api.Status, error) { return d.Status() })
+	handle(h, api.SampledMethod, d.sampled)
+	handle(h, api.BeginRepairMethod, d.beginRepair)
+	handle(h, api.RepairMethod, d.repair)
+	handle(h, api.SetMethod, d.set)
+	handle(h, api.ActivityMethod, d.awaitActivity)
+	handle(h, api.ForeignMethod, d.setForeign)
 	return h
 }
 
-func noAnswer[Request any](call func(Request) error) func(Request) (struct{}, error) {
-	return func(r Request) (struct{}, error) { return struct{}{}, call(r) }
-}
-
-func handle[Request, Response any](h handler, path string, call func(Request) (Response, error)) {
-	handleBody(h, path, func(body []byte) (response Response, err error) {
-		if len(body) == 0 {
-			// Taking this for a request without a pin would drop the user's subnet.
-			return response, api.Refuse(api.Unavailable, "the request is empty, as Docker's retry is when the plugin was restarted during a call; "+
-				"try again, and if that reports an overlap or an address in use, run 'safe-ipam repair'")
-		}
-		var request *Request
-		if err = json.Unmarshal(body, &request); err == nil && request == nil {
-			err = errors.New("it is null")
-		}
-		if err != nil {
-			return response, fmt.Errorf("the request is not valid JSON for %s (%.200s), so nothing was changed", path, err.Error())
-		}
-		return call(*request)
-	})
-}
-
-// handleBare handles a call that has no arguments.
-func handleBare[Response any](h handler, path string, call func() (Response, error)) {
-	handleBody(h, path, func([]byte) (Response, error) { return call() })
-}
-
-func handleBody[Response any](h handler, path string, call func([]byte) (Response, error)) {
-	h.HandleFunc(path, func(w http.ResponseWriter, r *http.Request) {
-		body, err := readBody(w, r)
+func handle[Request, Response any](h handler, method api.Method[Request, Response], call func(Request) (Response, error)) {
+	h.HandleFunc(string(method), func(w http.ResponseWriter, r *http.Request) {
+		request, err := decode[Request](w, r)
 		h.driver.answering.RLock()
 		defer h.driver.answering.RUnlock()
 		var response Response
 		if err == nil {
-			err = job.Safely(func() (err error) { response, err = call(body); return err })
+			err = job.Safely(func() (err error) { response, err = call(request); return err })
 		}
 		if err != nil {
-			reply(w, http.StatusInternalServerError, h.refusal(path, err))
+			reply(w, http.StatusInternalServerError, h.refusal(string(method), err))
 			return
 		}
 		reply(w, http.StatusOK, response)
 	})
-}
-
-// refusal logs and counts the error of a call, and returns it as the caller gets it.
-func (h handler) refusal(path string, err error) api.Refusal {
-	refusal, _ := errors.AsType[api.Refusal](err)
-	refusal.Code, refusal.Message = cmp.Or(refusal.Code, api.BadRequest), text.Plain(err.Error())
-	challenge := refusal.Code == api.OwnChallenge || refusal.Code == api.OtherChallenge
-	if !challenge {
-		h.driver.log.WithField("call", path[1:]).Warn("refused: " + err.Error())
-		if strings.HasPrefix(path, "/IpamDriver.") {
-			h.driver.activity.refused(refusal.Code)
-		}
-	}
-	// The agent reads these from the engine: a container's record keeps why it got no address.
-	if challenge || path == requestAddressPath {
-		refusal.Message = refusal.Tagged()
-	}
-	return refusal
 }
 
 func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
@@ -143,6 +111,41 @@ func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
 	return body, control.SetReadDeadline(time.Time{})
 }
 
+func decode[Request any](w http.ResponseWriter, r *http.Request) (none Request, _ error) {
+	body, err := readBody(w, r)
+	if _, bare := any(none).(api.None); bare || err != nil {
+		return none, err
+	}
+	if len(body) == 0 {
+		// Taking this for a request without a pin would drop the user's subnet.
+		return none, api.Refuse(api.Unavailable, "the request is empty, as Docker's retry is when the plugin was restarted during a call; "+
+			"try again, and if that reports an overlap or an address in use, run 'safe-ipam repair'")
+	}
+	var request *Request
+	if err = json.Unmarshal(body, &request); err != nil || request == nil {
+		return none, fmt.Errorf("the request is not valid JSON for %s (%.200v), so nothing was changed", r.URL.Path, cmp.Or(err, errors.New("it is null")))
+	}
+	return *request, nil
+}
+
+// refusal logs and counts the error of a call, and returns it as the caller gets it.
+func (h handler) refusal(path string, err error) api.Refusal {
+	refusal, _ := errors.AsType[api.Refusal](err)
+	refusal.Code, refusal.Message = cmp.Or(refusal.Code, api.BadRequest), text.Plain(err.Error())
+	challenge := refusal.Code == api.OwnChallenge || refusal.Code == api.OtherChallenge
+	if !challenge {
+		h.driver.log.WithField("call", path[1:]).Warn("refused: " + err.Error())
+		if strings.HasPrefix(path, "/IpamDriver.") {
+			h.driver.activity.refused(refusal.Code)
+		}
+	}
+	// The agent reads these from the engine: a container's record keeps why it got no address.
+	if challenge || path == requestAddressPath {
+		refusal.Message = refusal.Tagged()
+	}
+	return refusal
+}
+
 // reply sends a whole reply before it returns. It states the length, because the
 // engine reads no further than the JSON: after a chunked reply, it would hang up
 // and dial again for each call.
@@ -156,4 +159,99 @@ func reply[T any](w http.ResponseWriter, status int, value T) {
 	_, _ = w.Write(body)
 	_ = control.Flush()
 	_ = control.SetWriteDeadline(time.Time{})
+}
+
+// DefaultSocket is where the engine looks for a driver named safe-ipam.
+const DefaultSocket = "/run/docker/plugins/safe-ipam.sock"
+
+// Sockets says where to listen.
+type Sockets struct {
+	// Main must be free, or Serve fails.
+	Main string
+	// Alias is optional, and is taken as soon as it is free. A managed plugin is
+	// known to the engine only by its tagged name, so it also listens in the
+	// host's plugin directory, where the engine looks up the bare one.
+	Alias string
+	// Former is optional too. It is where the plugin that this one has replaced listened, and
+	// where the engine goes on trying the calls that it made meanwhile.
+	Former string
+}
+
+// Serve answers requests and samples the host until ctx ends. It listens before
+// it loads anything, because the engine dials half a second after the start.
+func (d *Driver) Serve(ctx context.Context, sockets Sockets) error {
+	main, err := socket.Listen(sockets.Main)
+	if err != nil {
+		return err
+	}
+	d.log.WithField("socket", sockets.Main).Info("listening")
+	_, _ = daemon.SdNotify(false, "READY=1") // Under systemd, Docker waits for this.
+
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	var wg sync.WaitGroup
+	named := newHandler(d, sockets.Alias != "")
+	if sockets.Alias != "" {
+		wg.Go(func() { newHandler(d, false).serveAlias(ctx, sockets.Alias) })
+	}
+	if sockets.Former != "" {
+		wg.Go(func() { named.serveFormer(ctx, sockets.Former) })
+	}
+	sampled := start(func() { d.sampler.run(ctx) })
+	err = named.serve(ctx, main)
+	stop()
+	close(d.activity.stopping)
+	wg.Wait()
+
+	// Meanwhile, connections that the engine has kept are still served. Replies matter
+	// more than a last sample, and the engine kills us after ten seconds.
+	sampled(3 * time.Second)
+	closed := start(d.Close)
+	closed(5 * time.Second)
+	return err
+}
+
+// start runs f in the background, and returns a function that waits for it with a timeout.
+func start(f func()) (wait func(time.Duration)) {
+	ctx, done := context.WithCancel(context.Background())
+	go func() {
+		defer done()
+		f()
+	}()
+	return func(timeout time.Duration) { job.Sleep(ctx, timeout) }
+}
+
+func (h handler) serve(ctx context.Context, l *socket.Listener) error {
+	defer l.Release()
+	defer context.AfterFunc(ctx, l.Release)()
+	if err := h.Serve(l); ctx.Err() == nil {
+		return err
+	}
+	return nil
+}
+
+// serveFormer listens for as long as the engine tries a call again.
+func (h handler) serveFormer(ctx context.Context, path string) {
+	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
+	defer cancel()
+	l, err := socket.Listen(path)
+	if err == nil {
+		h.driver.log.Info("answering the calls that were made during the upgrade")
+		err = errors.Join(h.serve(ctx, l), os.Remove(filepath.Dir(path)))
+	}
+	if err != nil {
+		h.driver.log.WithError(err).Debug("calls that were made during the upgrade may be lost")
+	}
+}
+
+func (h handler) serveAlias(ctx context.Context, path string) {
+	for said := (job.Once{}); ctx.Err() == nil; job.Sleep(ctx, time.Second) {
+		l, err := socket.Listen(path)
+		if err == nil {
+			err = h.serve(ctx, l)
+		}
+		if said.IsNews(err) {
+			h.driver.log.Errorf("only the tagged driver name leads to this plugin for now: %v", err)
+		}
+	}
 }

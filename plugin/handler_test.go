@@ -49,7 +49,7 @@ func TestPanicEndsOnlyItsRequest(t *testing.T) {
 	log.AddHook(trap)
 	socket := listen(t, log)
 	release := func() error {
-		_, err := Call[struct{}](context.Background(), NewClient(socket), "/IpamDriver.ReleasePool", protocol.ReleasePoolRequest{PoolID: "10.0.0.0/24"})
+		_, err := Call[protocol.ReleasePoolRequest, struct{}](context.Background(), NewClient(socket), "/IpamDriver.ReleasePool", protocol.ReleasePoolRequest{PoolID: "10.0.0.0/24"})
 		return err
 	}
 

@@ -32,10 +32,6 @@ type sampler struct {
 	collisions   []ipam.Conflict // those that have been logged; the watcher's own
 }
 
-func newSampler(d *Driver) *sampler {
-	return &sampler{Watcher: routes.Watcher{Job: job.New(250*time.Millisecond, 40), Tracker: d.tracker}, driver: d, flows: job.New(0, 200)}
-}
-
 // run loads the state, and then samples the host until ctx ends.
 func (s *sampler) run(ctx context.Context) {
 	if err := s.driver.do(func(*ipam.Allocator) {}); err != nil {
@@ -72,7 +68,8 @@ func (s *sampler) sampleHost(context.Context) error {
 	if err != nil {
 		return err
 	}
-	snap, err := s.Tracker.Sample(query)
+	query.Sample = true
+	snap, err := s.Tracker.Snapshot(query)
 	if err != nil {
 		return err
 	}

@@ -9,6 +9,8 @@ import (
 	"testing"
 
 	"github.com/sirupsen/logrus"
+
+	"safe-ipam/internal/api"
 )
 
 // A snare holds whoever logs an error, until its context ends.
@@ -33,7 +35,7 @@ func TestStuckSamplerDoesNotPreventAnOrderlyStop(t *testing.T) {
 	if err := svc.Serve(ctx, Sockets{Main: filepath.Join(t.TempDir(), "s")}); err != nil {
 		t.Fatal(err)
 	}
-	if _, err := svc.beginRepair(); err == nil || !strings.Contains(err.Error(), "is stopping") {
+	if _, err := svc.beginRepair(api.None{}); err == nil || !strings.Contains(err.Error(), "is stopping") {
 		t.Errorf("the service still takes requests: got %v", err)
 	}
 }

@@ -86,7 +86,7 @@ func TestWhatIsAnObstacle(t *testing.T) {
 		"reject-after-main": {rule(Rule{To: prefix("10.0.0.0/8"), Priority: 40000, Action: Reject}), ""},
 		"reject-ahead":      {rule(Rule{To: prefix("10.0.0.0/8"), Priority: 100, Action: Reject}), "the policy rule to 10.0.0.0/8"},
 
-		"ipsec":         {func(r *builder) { r.IPsec(prefix("10.40.0.0/16")) }, "the IPsec policy for 10.40.0.0/16"},
+		"ipsec":         {func(r *builder) { ipsec(r, prefix("10.40.0.0/16")) }, "the IPsec policy for 10.40.0.0/16"},
 		"resolver":      {func(r *builder) { r.Resolver(addr("10.0.0.2")) }, "the name server 10.0.0.2 (resolv.conf)"},
 		"stub-resolver": {func(r *builder) { r.Resolver(addr("127.0.0.53")) }, ""},
 		"own-resolver":  {func(r *builder) { r.Resolver(addr("192.168.1.20")) }, ""}, // It is on eth0.
@@ -170,10 +170,14 @@ func (b *builder) knowing(known host.Query) *builder {
 }
 
 func (t *Tracker) classified(b *builder, known host.Query) *host.Snapshot {
-	snap, _, _, _ := t.classify(b.knowing(known))
-	return snap
+	return t.classify(b.knowing(known))
 }
 
 func (t *Tracker) learnt(b *builder, known host.Query) *host.Snapshot {
-	return t.learn(b.knowing(known))
+	b.kept.query.Sample = true
+	return t.classified(b, known)
+}
+
+func ipsec(b *builder, remote netip.Prefix) {
+	b.destination(host.Obstacle{Prefix: remote, Kind: host.KindIPsec})
 }

@@ -60,7 +60,7 @@ func (b *builder) follow(rules []Rule) (found []host.Capture) {
 		case rule.Goto != 0:
 			jumped[rule.Goto] = append(jumped[rule.Goto], matched)
 		case rule.Action == Reject:
-			found = append(found, host.Capture{matched, host.Obstacle{Prefix: rule.To, Kind: host.KindRule, Ahead: rule.Priority}})
+			found = append(found, host.Capture{Ranges: matched, By: host.Obstacle{Prefix: rule.To, Kind: host.KindRule, Ahead: rule.Priority}})
 		default:
 			if rule.Action == Forward {
 				found = append(found, lookUp(rule, b.tableRoutes[familyTable{all.Addr().Is6(), rule.Table}], matched, open)...)
@@ -102,7 +102,7 @@ func lookUp(rule Rule, tableRoutes []tableRoute, matched, open *ranges.Set) (fou
 			open.Merge(part)
 		case !part.Empty() && !t.Container: // A bridge's route in such a table is a cure.
 			t.Ahead = rule.Priority
-			found = append(found, host.Capture{part, t.Obstacle})
+			found = append(found, host.Capture{Ranges: part, By: t.Obstacle})
 		}
 	}
 	return found

@@ -9,6 +9,7 @@ import (
 	"unsafe"
 
 	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
 	"safe-ipam/routes/host"
@@ -40,6 +41,7 @@ type Route struct {
 	LinkScope bool
 	// Implicit marks a route that the kernel added for an interface address.
 	Implicit bool
+	steering bool
 }
 
 // The marks of a steering route, which the guard adds for the built-in IPAM driver to see.
@@ -51,9 +53,9 @@ const (
 )
 
 // Routine reports whether the route is one that comes and goes with every
-// container's port, or that only repeats an address.
+// container's port, only repeats an address, or steers.
 func (r *Route) Routine() bool {
-	return r.Implicit && (r.Action == Deliver || host.LinkLocal6(r.Dst.Addr()))
+	return r.steering || r.Implicit && (r.Action == Deliver || host.LinkLocal6(r.Dst.Addr()))
 }
 
 // A Way is where the kernel would send a packet. Link is empty if it would not.
@@ -106,7 +108,7 @@ func dumpRoutes(yield func(*Route)) error {
 func parseRoute(msg []byte, r *Route) (object uint32, ok bool) {
 	family, bits, table, protocol, scope, routeType := msg[0], msg[1], msg[4], msg[5], msg[6], msg[7]
 	dst := unspecified(family)
-	if !dst.IsValid() || steers(msg) || uint32Of(msg[8:])&unix.RTM_F_CLONED != 0 {
+	if !dst.IsValid() || uint32Of(msg[8:])&unix.RTM_F_CLONED != 0 {
 		return 0, false // A clone is a cached path to one destination, not a route.
 	}
 	*r = Route{
@@ -115,6 +117,7 @@ func parseRoute(msg []byte, r *Route) (object uint32, ok bool) {
 		Action:    routeAction(routeType),
 		LinkScope: scope == unix.RT_SCOPE_LINK,
 		Implicit:  protocol == unix.RTPROT_KERNEL,
+		steering:  protocol == SteeringProtocol && msg[3] == SteeringTOS,
 	}
 	var hop Hop
 	for kind, value := range attributes(msg[unix.SizeofRtMsg:]) {
@@ -140,23 +143,12 @@ func parseRoute(msg []byte, r *Route) (object uint32, ok bool) {
 	return object, r.Dst.IsValid()
 }
 
-func steers(msg []byte) bool {
-	return msg[3] == SteeringTOS && msg[5] == SteeringProtocol
-}
-
-// Steering lists the steering routes, which snapshots leave out.
+// Steering lists the steering routes.
 func Steering() ([]netip.Prefix, error) {
-	request := make([]byte, unix.SizeofRtMsg)
-	request[0] = unix.AF_INET
 	return uninterrupted(func() (found []netip.Prefix, _ error) {
-		err := dump(unix.NETLINK_ROUTE, unix.RTM_GETROUTE, request, unix.SizeofRtMsg, func(msg []byte) {
-			if !steers(msg) {
-				return
-			}
-			for kind, value := range attributes(msg[unix.SizeofRtMsg:]) {
-				if kind == unix.RTA_DST {
-					found = append(found, netip.PrefixFrom(addrOf(value), int(msg[1])))
-				}
+		err := dumpRoutes(func(r *Route) {
+			if r.steering {
+				found = append(found, r.Dst)
 			}
 		})
 		return found, err
@@ -264,4 +256,93 @@ func Lookup(links []host.Link, from, to netip.Addr) (Way, error) {
 		way.Link = links[i].Name
 	}
 	return way, nil
+}
+
+// A Rule is a routing policy rule.
+type Rule struct {
+	To              netip.Prefix // zero-length if the rule has no "to"
+	Priority, Table uint32
+	Action          Action
+	Inverted        bool
+	// Selective marks a rule that also matches on a source, mark or the like.
+	Selective bool
+	// MinBits is the shortest route that it takes from its table.
+	MinBits int
+	// Goto is the priority that it jumps to, if it does.
+	Goto uint32
+}
+
+// listRules returns the policy rules by family, in order of priority.
+func listRules() (map[byte][]Rule, error) {
+	const header = unix.SizeofRtMsg // struct fib_rule_hdr has the same size.
+	rules := map[byte][]Rule{}
+	err := dump(unix.NETLINK_ROUTE, unix.RTM_GETRULE, make([]byte, header), header, func(msg []byte) {
+		family, bits, tos, table, action := msg[0], msg[1], msg[3], msg[4], msg[7]
+		to := unspecified(family)
+		rule := Rule{
+			Table:     uint32(table),
+			Action:    ruleAction(action),
+			Inverted:  uint32Of(msg[8:])&unix.FIB_RULE_INVERT != 0,
+			Selective: tos != 0,
+		}
+		for kind, value := range attributes(msg[header:]) {
+			switch kind {
+			case unix.FRA_DST:
+				to = addrOf(value)
+			case unix.FRA_PRIORITY:
+				rule.Priority = uint32Of(value)
+			case unix.FRA_TABLE:
+				rule.Table = uint32Of(value)
+			case unix.FRA_SUPPRESS_PREFIXLEN:
+				// wg-quick consults main for all but default routes, bridges included.
+				rule.MinBits = int(int32(uint32Of(value))) + 1 // It is -1 if none is set.
+			case unix.FRA_GOTO:
+				rule.Goto = uint32Of(value)
+			case unix.FRA_PROTOCOL, unix.FRA_PAD:
+			default:
+				rule.Selective = true
+			}
+		}
+		if rule.To = netip.PrefixFrom(to, int(bits)).Masked(); rule.To.IsValid() {
+			rules[family] = append(rules[family], rule)
+		}
+	})
+	return rules, err
+}
+
+func ruleAction(action byte) Action {
+	switch action {
+	case unix.FR_ACT_TO_TBL:
+		return Forward
+	case unix.FR_ACT_BLACKHOLE, unix.FR_ACT_UNREACHABLE, unix.FR_ACT_PROHIBIT:
+		return Reject
+	}
+	return Pass
+}
+
+// listIPsec returns the remote selector of each policy that is no bypass. The
+// library's listing takes an IPv6 selector such as fd10::/62 for an IPv4 one.
+func listIPsec() (selectors []netip.Prefix, err error) {
+	const header = nl.SizeofXfrmUserpolicyInfo
+	err = dump(unix.NETLINK_XFRM, nl.XFRM_MSG_GETPOLICY, nil, header, func(msg []byte) {
+		policy := nl.DeserializeXfrmUserpolicyInfo(msg)
+		bypass := netlink.PolicyAction(policy.Action) == netlink.XFRM_POLICY_ALLOW
+		for kind := range attributes(msg[header:]) {
+			bypass = bypass && kind != nl.XFRMA_TMPL
+		}
+		addr, bits := policy.Sel.Daddr, policy.Sel.PrefixlenD
+		switch netlink.Dir(policy.Dir) {
+		case netlink.XFRM_DIR_OUT:
+		case netlink.XFRM_DIR_IN:
+			addr, bits = policy.Sel.Saddr, policy.Sel.PrefixlenS
+		default:
+			return // A forwarding policy repeats one of those, in either direction.
+		}
+		size := unspecified(byte(policy.Sel.Family)).BitLen() / 8
+		if remote := netip.PrefixFrom(addrOf(addr[:size]), int(bits)); remote.IsValid() && !bypass {
+			selectors = append(selectors, remote.Masked())
+		}
+	})
+	slices.SortFunc(selectors, netip.Prefix.Compare)
+	return slices.Compact(selectors), err
 }

@@ -89,7 +89,7 @@ func parseEvent(m syscall.NetlinkMessage) (_ event, ok bool) {
 	case (kind == unix.RTM_NEWLINK || kind == unix.RTM_DELLINK) && len(m.Data) >= unix.SizeofIfInfomsg && m.Data[0] == unix.AF_UNSPEC:
 		return event{Link: new(parseLink(m.Data)), Removed: kind == unix.RTM_DELLINK}, true
 	case (kind == unix.RTM_NEWADDR || kind == unix.RTM_DELADDR) && len(m.Data) >= unix.SizeofIfAddrmsg:
-		return event{Address: new(announcedAddress(m.Data)), Removed: kind == unix.RTM_DELADDR}, true
+		return event{Address: new(parseAddress(m.Data)), Removed: kind == unix.RTM_DELADDR}, true
 	}
 	return event{}, false
 }

@@ -128,7 +128,7 @@ func (a *agent) session(ctx context.Context, engine *docker.Client) {
 func (a *agent) noteProof(proven bool) {
 	if proven && !a.proven.Load() {
 		// At once, or a set that comes first would count as the earlier change.
-		_, _ = a.driver.Activity(api.ActivityRequest{Agent: &a.Start}) // Each later call says it again.
+		_, _ = plugin.Call(context.Background(), a.driver, api.ActivityMethod, api.ActivityRequest{Agent: &a.Start}) // Each later call says it again.
 	}
 	if a.proven.Swap(proven) != proven {
 		a.watcher.Kick()
@@ -172,7 +172,7 @@ func (a *agent) followDriver(ctx context.Context, exporter *exporter) {
 func (a *agent) audited(report audit.Report) {
 	a.report.Store(&metrics.Audit{Time: time.Now(), Report: report})
 	a.moving.notice(report)
-	var foreign []api.ForeignSubnet
+	foreign := []api.ForeignSubnet{}
 	all := slices.Clone(*a.serving.Load())
 	for _, n := range report.Seen {
 		for _, s := range n.Subnets {
@@ -189,7 +189,7 @@ func (a *agent) audited(report audit.Report) {
 	if !a.proven.Load() {
 		return
 	}
-	if err := a.driver.SetForeign(foreign); err != nil {
+	if _, err := plugin.Call(context.Background(), a.driver, api.ForeignMethod, foreign); err != nil {
 		a.log.WithError(err).Debug("the driver was not told of the engine's networks") // Its return prompts an audit.
 	}
 }
@@ -214,7 +214,7 @@ func (a *agent) logEvent(e audit.Event) {
 // authorize puts the guard's question to the driver. If that is off or slow, a stand-in may answer first.
 func (a *agent) authorize(ctx context.Context, req api.ForeignRequest) (api.Verdict, error) {
 	const headStart = time.Second
-	driver := job.Go(func() (api.Verdict, error) { return plugin.Call[api.Verdict](ctx, a.driver, api.AuthorizePath, req) })
+	driver := job.Go(func() (api.Verdict, error) { return plugin.Call(ctx, a.driver, api.AuthorizeMethod, req) })
 	var standIn <-chan job.Result[api.Verdict]
 	for start := time.NewTimer(headStart); ; {
 		select {

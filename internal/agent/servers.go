@@ -38,11 +38,12 @@ func newProxy(a *agent, metrics http.Handler) *proxy {
 	})
 	// Docker's own calls are not among these.
 	for _, path := range []string{
-		"/Plugin.Activate", api.PickPath, api.CheckPath, api.StatusPath, api.SampledPath, api.ActivityPath, api.SetPath, api.BeginRepairPath, api.RepairPath,
+		"/Plugin.Activate", string(api.PickMethod), string(api.CheckMethod), string(api.StatusMethod), string(api.SampledMethod),
+		string(api.ActivityMethod), string(api.SetMethod), string(api.BeginRepairMethod), string(api.RepairMethod),
 	} {
 		p.routes.Handle(path, driver)
 	}
-	p.routes.HandleFunc(api.DoctorPath, p.doctor)
+	p.routes.HandleFunc(string(audit.Method), p.doctor)
 	p.routes.Handle(api.MetricsPath, metrics)
 	return p
 }

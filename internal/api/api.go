@@ -4,26 +4,38 @@
 package api
 
 import (
+	"math/big"
 	"net/netip"
+	"strings"
+	"time"
 
 	"safe-ipam/internal/settings"
+	"safe-ipam/ipam/state"
+	"safe-ipam/routes/host"
 )
+
+// A Method is the path of a call, with the types of its request and its answer.
+type Method[Request, Answer any] string
+
+// None stands for no request, or no answer.
+type None struct{}
 
 // The calls of the command line and the agent, beside Docker's on the driver's socket.
 const (
-	PickPath        = "/SafeIPAM.Pick"
-	CheckPath       = "/SafeIPAM.Check"
-	StatusPath      = "/SafeIPAM.Status"
-	SampledPath     = "/SafeIPAM.Sampled"
-	BeginRepairPath = "/SafeIPAM.BeginRepair"
-	RepairPath      = "/SafeIPAM.Repair"
-	SetPath         = "/SafeIPAM.Set"
-	ActivityPath    = "/SafeIPAM.Activity"
-	ForeignPath     = "/SafeIPAM.Foreign"
-	AuthorizePath   = "/SafeIPAM.Authorize"
+	PickMethod      Method[PickRequest, Verdict]    = "/SafeIPAM.Pick"
+	CheckMethod     Method[[]Pin, []Verdict]        = "/SafeIPAM.Check"
+	AuthorizeMethod Method[ForeignRequest, Verdict] = "/SafeIPAM.Authorize"
+	StatusMethod    Method[None, Status]            = "/SafeIPAM.Status"
+	// SampledMethod gives the status as of the driver's last sample of the host.
+	SampledMethod     Method[None, Status]               = "/SafeIPAM.Sampled"
+	BeginRepairMethod Method[None, Token]                = "/SafeIPAM.BeginRepair"
+	RepairMethod      Method[RepairRequest, []Step]      = "/SafeIPAM.Repair"
+	SetMethod         Method[[]settings.Edit, SetResult] = "/SafeIPAM.Set"
+	ActivityMethod    Method[ActivityRequest, Activity]  = "/SafeIPAM.Activity"
+	// ForeignMethod tells the driver of the networks of other IPAM drivers.
+	ForeignMethod Method[[]ForeignSubnet, None] = "/SafeIPAM.Foreign"
 
-	// Only the agent answers these.
-	DoctorPath  = "/SafeIPAM.Doctor"
+	// MetricsPath is where the agent gives its metrics, as text.
 	MetricsPath = "/SafeIPAM.Metrics"
 )
 
@@ -101,4 +113,141 @@ type BuiltInRequest struct {
 	Blocks int `json:"blocks"`
 	// Taken holds the subnets that it has given out.
 	Taken []netip.Prefix `json:"taken,omitempty"`
+}
+
+// Status is the plugin's view of the host and of itself.
+type Status struct {
+	Version string `json:"version,omitempty"`
+	// Agent says that an agent is looking after this driver.
+	Agent    bool              `json:"agent"`
+	Settings settings.Settings `json:"settings"`
+	// Values has each setting as it was given, the agent's too, and its source.
+	Values []settings.Value `json:"setting_values,omitempty"`
+	// BadSetting and BadState say why requests are being refused, if they are.
+	BadSetting string `json:"bad_setting,omitempty"`
+	BadState   string `json:"bad_state,omitempty"`
+	// BadNames lists the settings that BadSetting is about.
+	BadNames  []settings.Name `json:"bad_setting_names,omitempty"`
+	Pools     []PoolUse       `json:"pools"`
+	Networks  []NetworkUse    `json:"networks"`
+	Obstacles []host.Obstacle `json:"obstacles"`
+	// Omitted counts the obstacles that were too many to list.
+	Omitted int          `json:"obstacles_omitted"`
+	Hints   []state.Hint `json:"hints"`
+	Skipped []string     `json:"skipped"`
+}
+
+// NameNetworks fills in the names of the networks from the engine's subnets.
+func (s Status) NameNetworks(subnets []EngineSubnet) {
+	names := map[state.GrantID][]string{}
+	for _, subnet := range subnets {
+		id, _ := state.NewGrantID(subnet.Subnet, subnet.Range)
+		names[id] = append(names[id], subnet.Network)
+	}
+	for i, use := range s.Networks {
+		s.Networks[i].Names = append([]string{}, names[state.GrantID{Subnet: use.Subnet, Range: use.Range}]...)
+	}
+}
+
+// The marks in a pool's map.
+const (
+	MarkGiven      = '#'
+	MarkRouted     = 'r'
+	MarkExcluded   = 'x'
+	MarkRemembered = 'm'
+	MarkFree       = '.'
+)
+
+// PoolUse counts a pool's blocks. Each counts once, in the first field that
+// applies to it.
+type PoolUse struct {
+	settings.Pool
+	Blocks     *big.Int `json:"blocks"`
+	Given      *big.Int `json:"given_out"`
+	Routed     *big.Int `json:"routed"`
+	Excluded   *big.Int `json:"excluded"`
+	Remembered *big.Int `json:"remembered"`
+	Free       *big.Int `json:"free"`
+	// Map has one mark for each of up to 64 equal parts of the pool.
+	Map string `json:"map"`
+}
+
+// NetworkUse describes a subnet that has been given out.
+type NetworkUse struct {
+	Subnet netip.Prefix `json:"subnet"`
+	Range  netip.Prefix `json:"range"`
+	// Names come from the engine. The plugin never learns them.
+	Names    []string  `json:"names"`
+	Networks int       `json:"networks"`
+	Used     int       `json:"addresses_used"`
+	Capacity *big.Int  `json:"addresses"`
+	LAN      bool      `json:"lan"`
+	Since    time.Time `json:"since"`
+	// Overlay marks a Swarm's network. Used then counts this node's addresses, or with ClusterWide, on the leader, all.
+	Overlay     bool `json:"overlay"`
+	ClusterWide bool `json:"cluster_wide,omitempty"`
+	// Draining marks a subnet outside the current pools.
+	Draining bool `json:"draining"`
+}
+
+// A SetResult is the outcome of changing settings.
+type SetResult struct {
+	Changed bool `json:"changed"`
+	// Settings holds those that were named, as they now are.
+	Settings []settings.Value `json:"settings"`
+}
+
+// AgentSocket returns the socket at which the agent lets in the users of an engine's
+// socket. It is in the same directory, so that the same people can get to it.
+func AgentSocket(engineSocket string) string {
+	if engineSocket == "" {
+		return ""
+	}
+	return strings.TrimSuffix(engineSocket, ".sock") + "-ipam.sock"
+}
+
+// An ActivityRequest asks what is new. It reads neither the host nor the disk.
+type ActivityRequest struct {
+	// Agent is set by an agent whose engine is proven to use this driver.
+	Agent *settings.Start `json:"agent,omitempty"`
+	// After holds the answer back while it would have this cursor, for ActivityWait at most.
+	After Cursor `json:"after,omitzero"`
+}
+
+// ActivityWait is the longest that an answer is held back.
+const ActivityWait = 20 * time.Second
+
+// A Cursor changes whenever the driver has done something.
+type Cursor struct {
+	// Instance is new at each start.
+	Instance string `json:"instance"`
+	Changes  uint64 `json:"changes"`
+}
+
+// An Activity says what a driver has done since it started.
+type Activity struct {
+	Cursor
+	Version string `json:"version"`
+	// Managed says that it is a managed plugin. Installation tells one that the
+	// install command made from all others.
+	Managed      bool   `json:"managed,omitempty"`
+	Installation string `json:"installation,omitempty"`
+	// Revision grows when the settings, the memory or the state's health change.
+	Revision uint64          `json:"revision"`
+	Refusals map[Code]uint64 `json:"refusals"`
+	// Repairs counts the changes that repairs have made.
+	Repairs uint64 `json:"repairs"`
+	// Freed holds the addresses that they freed, and that nothing has had since.
+	Freed    []netip.Addr `json:"freed,omitempty"`
+	Settings settings.Raw `json:"settings"`
+}
+
+// A ForeignSubnet belongs to a network of another IPAM driver, or of a Swarm.
+type ForeignSubnet struct {
+	Subnet netip.Prefix `json:"subnet"`
+	Bridge string       `json:"bridge,omitempty"`
+	// Overlay marks a Swarm's network, which may be this driver's on another node.
+	Overlay bool `json:"overlay,omitempty"`
+	// Serving holds those of its containers that are name servers of the host.
+	Serving []netip.Addr `json:"serving,omitempty"`
 }

@@ -28,6 +28,9 @@ type Caller struct {
 	ConfigFile string `json:"config_file"`
 }
 
+// Method is the call by which the agent audits for the command line.
+const Method api.Method[Caller, Report] = "/SafeIPAM.Doctor"
+
 // Options say what to examine.
 type Options struct {
 	Caller
@@ -108,7 +111,7 @@ func Run(ctx context.Context, opts Options) (Report, error) {
 		a.Skipped, a.Inconclusive = append(a.Skipped, fmt.Sprintf("Docker's networks, apart from their bridges: %v", err)), true
 		a.networks = docker.Bridges(addresses)
 	}
-	if a.askPlugin(opts); a.plugin != nil {
+	if a.askPlugin(ctx, opts); a.plugin != nil {
 		defer a.plugin.Close()
 	}
 	if err := a.readHost(addresses); err != nil {
@@ -149,13 +152,13 @@ func (a *audit) askEngine(ctx context.Context, engine *docker.Client) (err error
 }
 
 // askPlugin takes the plugin's settings from the plugin, or else from the engine.
-func (a *audit) askPlugin(opts Options) {
+func (a *audit) askPlugin(ctx context.Context, opts Options) {
 	if a.plugin, a.unreachable = plugin.Dial(opts.Socket); a.unreachable == nil {
-		ask := a.plugin.Status
+		method := api.StatusMethod
 		if opts.Sampled {
-			ask = a.plugin.Sampled
+			method = api.SampledMethod
 		}
-		if a.status, a.unreachable = ask(); a.unreachable != nil {
+		if a.status, a.unreachable = plugin.Call(ctx, a.plugin, method, api.None{}); a.unreachable != nil {
 			a.plugin.Close()
 		}
 	}

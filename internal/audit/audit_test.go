@@ -93,8 +93,12 @@ func TestEvidenceOfAHiddenPeer(t *testing.T) {
 	} {
 		a, s := app()
 		found := a.shadowedPeers([]networkSubnet{s}, traffic{
-			established: func() ([]routes.Socket, error) { return []routes.Socket{{Local: here, Remote: addr(c.socket)}}, nil },
-			halfOpen:    func() ([]routes.Socket, error) { return nil, nil },
+			sockets: func(state routes.TCPState) ([]routes.Socket, error) {
+				if state == routes.HalfOpen {
+					return nil, nil
+				}
+				return []routes.Socket{{Local: here, Remote: addr(c.socket)}}, nil
+			},
 			flows: func(yield func(routes.Flow)) error {
 				to, _ := netip.ParseAddr(c.flow)
 				yield(routes.Flow{Src: here, Dst: to, ReplySrc: to, ReplyDst: here, Replied: true})
@@ -125,7 +129,7 @@ func TestPlugin(t *testing.T) {
 
 func TestBadSettingIsNamedInTheFix(t *testing.T) {
 	a := &audit{installed: []docker.Plugin{{Name: "it's:v1", Settings: settings.Raw{settings.Exclude: "10/8"}}}}
-	a.askPlugin(Options{})
+	a.askPlugin(t.Context(), Options{})
 	a.auditInstallation(t.Context(), Options{})
 	lab.Equal(t, "findings", a.summary(), "error bad-setting")
 	lab.Equal(t, "fix", a.Findings[0].Fix[1], `docker plugin set 'it'\''s:v1' EXCLUDE=`)

@@ -28,9 +28,9 @@ const (
 
 // traffic reads what the kernel knows of connections.
 type traffic struct {
-	established, halfOpen func() ([]routes.Socket, error)
-	flows                 func(func(routes.Flow)) error
-	neighbours            func() ([]routes.Neighbour, error)
+	sockets    func(routes.TCPState) ([]routes.Socket, error)
+	flows      func(func(routes.Flow)) error
+	neighbours func() ([]routes.Neighbour, error)
 }
 
 // A search collects the weightiest evidence for each subnet.
@@ -79,7 +79,7 @@ func (a *audit) shadowedPeers(all []networkSubnet, kernel traffic) []evidence {
 			s.note(o.Prefix.Addr(), socket, certain)
 		}
 	}
-	established, _ := kernel.established() // The snapshot has reported any failure.
+	established, _ := kernel.sockets(routes.Established) // The snapshot has reported any failure.
 	for _, conn := range established {
 		if outward[conn.Local] {
 			s.note(conn.Remote, socket, func(at networkSubnet) (weight, bool) {
@@ -92,7 +92,7 @@ func (a *audit) shadowedPeers(all []networkSubnet, kernel traffic) []evidence {
 	}
 
 	var attempts []routes.Flow
-	halfOpen, _ := kernel.halfOpen()
+	halfOpen, _ := kernel.sockets(routes.HalfOpen)
 	for _, conn := range halfOpen {
 		attempts = append(attempts, routes.Flow{Src: conn.Remote, Dst: conn.Local})
 	}

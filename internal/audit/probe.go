@@ -4,19 +4,23 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"math/rand/v2"
 	"net"
 	"net/netip"
 	"os"
+	"runtime"
 	"slices"
 	"strconv"
 	"strings"
 	"syscall"
 	"time"
 
+	"github.com/vishvananda/netlink"
+	"github.com/vishvananda/netns"
+	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/audit/probe"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
@@ -82,10 +86,10 @@ func (a *audit) probeSubnet(name string) (networkSubnet, error) {
 	return slices.MinFunc(all, func(s, t networkSubnet) int { return s.Subnet.Addr().BitLen() - t.Subnet.Addr().BitLen() }), nil
 }
 
-func connect(ctx context.Context, s networkSubnet) (from netip.Addr, _ probe.Outcome, _ error) {
+func connect(ctx context.Context, s networkSubnet) (from netip.Addr, _ dialResult, _ error) {
 	from, ok := s.spare()
 	if !ok {
-		return from, probe.Outcome{}, fmt.Errorf("subnet %s has no free address to connect from", s.Subnet)
+		return from, dialResult{}, fmt.Errorf("subnet %s has no free address to connect from", s.Subnet)
 	}
 	// An IPv6 gateway cannot be bound by itself until the bridge has a port.
 	config := net.ListenConfig{Control: func(_, _ string, conn syscall.RawConn) error {
@@ -93,14 +97,14 @@ func connect(ctx context.Context, s networkSubnet) (from netip.Addr, _ probe.Out
 	}}
 	listener, err := config.Listen(ctx, "tcp", netip.AddrPortFrom(s.Gateway, 0).String())
 	if err != nil {
-		return from, probe.Outcome{}, err
+		return from, dialResult{}, err
 	}
 	defer func() { _ = listener.Close() }()
 	// A new port can take a second to forward, and a lost SYN another to be resent.
 	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
 	defer cancel()
 	to := netip.AddrPortFrom(s.Gateway, listener.Addr().(*net.TCPAddr).AddrPort().Port())
-	outcome, err := probe.Connect(ctx, s.Bridge, netip.PrefixFrom(from, s.Subnet.Bits()), to)
+	outcome, err := dialFromNamespace(ctx, s.Bridge, netip.PrefixFrom(from, s.Subnet.Bits()), to)
 	return from, outcome, err
 }
 
@@ -126,4 +130,75 @@ func firewallFixes(s networkSubnet) []string {
 		fmt.Sprintf("sudo firewall-cmd --permanent --zone=trusted --add-source=%s && sudo firewall-cmd --reload  # firewalld", s.Subnet),
 		fmt.Sprintf("networking.firewall.trustedInterfaces = [ %s ];  # NixOS", strings.ReplaceAll(strconv.Quote(s.Bridge), "${", `\${`)),
 	}
+}
+
+// A dialResult says how far a connection got.
+type dialResult struct {
+	// Err is nil if the connection was made.
+	Err error
+	// Resolved says that the other end answered ARP or neighbour discovery.
+	Resolved bool
+}
+
+// dialFromNamespace makes a TCP connection from addr on the bridge to a neighbour.
+//
+// The namespace has no name and no process, so even after SIGKILL the kernel
+// removes it, and the veth pair with it.
+func dialFromNamespace(ctx context.Context, bridge string, addr netip.Prefix, to netip.AddrPort) (outcome dialResult, err error) {
+	outside, err := netlink.NewHandle(unix.NETLINK_ROUTE)
+	if err != nil {
+		return outcome, err
+	}
+	defer outside.Close()
+	master, err := outside.LinkByName(bridge)
+	if err != nil {
+		return outcome, fmt.Errorf("bridge %s: %w", bridge, err)
+	}
+	done := make(chan struct{})
+	go func() {
+		defer close(done)
+		runtime.LockOSThread() // For good: the thread must not serve anyone else.
+		outcome, err = visit(ctx, outside, master.Attrs(), addr, to)
+	}()
+	<-done
+	return outcome, err
+}
+
+// visit moves its thread to a new namespace. Outside stays in the host's.
+func visit(ctx context.Context, outside *netlink.Handle, bridge *netlink.LinkAttrs, addr netip.Prefix, to netip.AddrPort) (_ dialResult, err error) {
+	ns, err := netns.New()
+	if err != nil {
+		return dialResult{}, fmt.Errorf("making a network namespace: %w", err)
+	}
+	defer func() { _ = ns.Close() }()
+
+	// The port is named as Docker's are, or the bridge would no longer look like Docker's.
+	port := &netlink.Veth{LinkAttrs: netlink.NewLinkAttrs(), PeerName: "eth0", PeerNamespace: netlink.NsFd(ns)}
+	port.Name, port.MTU, port.Flags = fmt.Sprintf("veth%07x", rand.IntN(1<<28)), bridge.MTU, net.FlagUp
+	if err := outside.LinkAdd(port); err != nil {
+		return dialResult{}, fmt.Errorf("making a veth pair: %w", err)
+	}
+	defer func() { err = errors.Join(err, outside.LinkDel(port)) }()
+
+	eth, err := netlink.LinkByName(port.PeerName)
+	if err != nil {
+		return dialResult{}, err
+	}
+	if err := errors.Join(
+		outside.LinkSetMasterByIndex(port, bridge.Index),
+		netlink.AddrAdd(eth, &netlink.Addr{IPNet: netipx.PrefixIPNet(addr), Flags: unix.IFA_F_NODAD}),
+		netlink.LinkSetUp(eth),
+	); err != nil {
+		return dialResult{}, fmt.Errorf("joining bridge %s: %w", bridge.Name, err)
+	}
+
+	conn, failure := new(net.Dialer).DialTCP(ctx, "tcp", netip.AddrPort{}, to)
+	if failure == nil {
+		_ = conn.SetLinger(0) // A socket that lingered would outlive its peer.
+		return dialResult{Resolved: true}, conn.Close()
+	}
+	neighbours, err := netlink.NeighList(eth.Attrs().Index, netlink.FAMILY_ALL)
+	return dialResult{Err: failure, Resolved: slices.ContainsFunc(neighbours, func(n netlink.Neigh) bool {
+		return n.IP.Equal(to.Addr().AsSlice()) && n.State&(unix.NUD_INCOMPLETE|unix.NUD_FAILED) == 0
+	})}, err
 }

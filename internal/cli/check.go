@@ -1,7 +1,6 @@
 package cli
 
 import (
-	"context"
 	"errors"
 	"io"
 	"strings"
@@ -44,7 +43,9 @@ reserves nothing, and exits with 1 if any is refused.`,
 			if len(subnets) > 0 {
 				project, err = subnetProject(subnets, options)
 			} else {
-				project, err = c.loadProject(cmd.Context(), opts)
+				logrus.SetOutput(io.Discard)
+				logrus.AddHook(&composeNotes{c, map[string]bool{}})
+				project, err = compose.Load(cmd.Context(), opts)
 			}
 			if err != nil {
 				return err
@@ -81,7 +82,7 @@ func (c *cli) check(cmd *cobra.Command, project *compose.Project, strict bool) e
 		return err
 	}
 	result.Skipped = append(result.Skipped, unseen...)
-	c.noteSkipped(result.Skipped)
+	c.noteEach("could not read ", result.Skipped...)
 	failed := api.AnyOf(result.Findings, api.Error) || strict && api.AnyOf(result.Findings, api.Warning)
 	if err = report(c, result, !failed, func() { c.printCheck(result) }); err == nil && strict && len(unseen) > 0 {
 		return exit(exitTrouble)
@@ -107,13 +108,7 @@ func subnetProject(subnets, assignments []string) (*compose.Project, error) {
 	return compose.FromSubnets(subnets, options), nil
 }
 
-// loadProject passes on what compose-go logs, such as a variable that is not set.
-func (c *cli) loadProject(ctx context.Context, opts compose.Options) (*compose.Project, error) {
-	logrus.SetOutput(io.Discard)
-	logrus.AddHook(&composeNotes{c, map[string]bool{}})
-	return compose.Load(ctx, opts)
-}
-
+// composeNotes passes on what compose-go logs, such as a variable that is not set.
 type composeNotes struct {
 	*cli
 	said map[string]bool

@@ -3,23 +3,26 @@ package cli
 
 import (
 	"cmp"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
+	"io/fs"
 	"os"
 	"os/signal"
 	"path/filepath"
 	"runtime"
-	"runtime/debug"
 	"strings"
 	"syscall"
 
 	"github.com/docker/cli/cli-plugins/metadata"
 	"github.com/spf13/cobra"
 
+	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
-	"safe-ipam/internal/setup"
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/text"
 	"safe-ipam/plugin"
 )
 
@@ -46,7 +49,8 @@ type cli struct {
 
 // Run runs a command line, which starts with the program's name, and returns its exit status.
 func Run(args []string, version, commit string) int {
-	c := &cli{stdout: os.Stdout, stderr: os.Stderr, target: docker.NewTarget(), build: newBuild(version, commit)}
+	c := &cli{stdout: os.Stdout, stderr: os.Stderr, target: docker.NewTarget()}
+	c.build = build{cmp.Or(version, "devel"), cmp.Or(commit, "unknown"), runtime.Version(), runtime.GOOS + "/" + runtime.GOARCH}
 	root := c.rootCommand()
 	if filepath.Base(args[0]) == dockerPluginName {
 		root = c.underDocker(root)
@@ -65,7 +69,7 @@ func Run(args []string, version, commit string) int {
 		return 0
 	case errors.As(err, &status):
 		return int(status)
-	case errors.As(err, new(setup.Refusal)):
+	case api.CodeOf(err) == api.Declined:
 		c.notef("%v", err)
 		return exitFinding
 	case !c.started:
@@ -140,18 +144,6 @@ type build struct {
 	Platform string `json:"platform"`
 }
 
-func newBuild(version, commit string) build {
-	var revision string
-	if info, ok := debug.ReadBuildInfo(); ok {
-		for _, s := range info.Settings {
-			if s.Key == "vcs.revision" {
-				revision = s.Value
-			}
-		}
-	}
-	return build{cmp.Or(version, "devel"), cmp.Or(commit, revision, "unknown"), runtime.Version(), runtime.GOOS + "/" + runtime.GOARCH}
-}
-
 func (c *cli) versionCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:     "version",
@@ -164,4 +156,150 @@ func (c *cli) versionCommand() *cobra.Command {
 		},
 	}
 	return c.withJSON(cmd)
+}
+
+// printf writes one line of the result. Names and values come from users and
+// from the engine, so nothing in the line can drive the terminal.
+func (c *cli) printf(format string, args ...any) {
+	_, _ = fmt.Fprintln(c.stdout, text.Plain(fmt.Sprintf(format, args...)))
+}
+
+// notef writes one line of diagnostics.
+func (c *cli) notef(format string, args ...any) {
+	_, _ = fmt.Fprintln(c.stderr, "safe-ipam:", text.Plain(fmt.Sprintf(format, args...)))
+}
+
+func (c *cli) noteEach(lead string, lines ...string) {
+	for _, line := range lines {
+		c.notef("%s%s", lead, line)
+	}
+}
+
+func (c *cli) withJSON(cmd *cobra.Command) *cobra.Command {
+	cmd.Flags().BoolVar(&c.json, "json", false, "print JSON")
+	return cmd
+}
+
+func (c *cli) jsonEncoder(indent string) *json.Encoder {
+	encoder := json.NewEncoder(c.stdout)
+	encoder.SetIndent("", indent)
+	encoder.SetEscapeHTML(false)
+	return encoder
+}
+
+// report prints a result as JSON if that was asked for, and else as text. The
+// command then exits with 1 unless the result is fine.
+func report[Result any](c *cli, result Result, fine bool, asText func()) error {
+	if !c.json {
+		asText()
+	} else if err := c.jsonEncoder("  ").Encode(result); err != nil {
+		return err
+	}
+	if !fine {
+		return exit(exitFinding)
+	}
+	return nil
+}
+
+func (c *cli) printFindings(findings []api.Finding) {
+	for _, f := range findings {
+		c.printFinding("", f)
+	}
+}
+
+func (c *cli) printFinding(lead string, f api.Finding) {
+	c.printf("%s%s [%s]: %s%s", lead, f.Severity, f.Code, place(f.File, f.Network), f.Message)
+	for _, line := range f.Fix {
+		c.printf("    %s", line)
+	}
+}
+
+// place says where something was found, as the start of a line.
+func place(file, network string) (s string) {
+	if file != "" {
+		s = file + ": "
+	}
+	if network != "" {
+		s += "network " + network + ": "
+	}
+	return s
+}
+
+// noteVerdict prints all of a verdict on a picked subnet but the subnet.
+func (c *cli) noteVerdict(verdict api.Verdict) {
+	c.noteEach("could not read ", verdict.Skipped...)
+	c.noteEach("", verdict.Warnings...)
+	if !verdict.Accepted {
+		c.notef("%s", verdict.Refusal)
+	}
+}
+
+func (c *cli) printSettings(values []settings.Value) {
+	for _, v := range values {
+		c.printf("%s is %s", v.Name, cmp.Or(v.Value, "at its default"))
+	}
+}
+
+// This file says which driver a command asks, and with which settings.
+
+// agentSocket returns the agent's, which stands for the usual driver only.
+func (c *cli) agentSocket() string {
+	if c.socket != plugin.DefaultSocket {
+		return ""
+	}
+	return api.AgentSocket(c.target.Socket())
+}
+
+// dial reaches the plugin: directly, or by way of the agent for someone who may use
+// the engine's socket but not the plugin's.
+func (c *cli) dial() (*plugin.Client, error) {
+	client, err := plugin.Dial(c.socket)
+	if errors.Is(err, fs.ErrPermission) {
+		if client, err := plugin.Dial(c.agentSocket()); err == nil {
+			return client, nil
+		}
+	}
+	return client, err
+}
+
+// advisor returns the plugin if it can be reached, and else a stand-in that
+// runs the same decisions on this process's view of the host.
+func (c *cli) advisor(cmd *cobra.Command) (_ api.Advisor, reached bool, _ error) {
+	start, bad := ownSettings(cmd)
+	client, unreachable := c.dial()
+	if unreachable == nil {
+		for _, name := range start.Flagged {
+			c.notef("--%s is not used, because the plugin answers with its own settings; add --socket '' to leave it out", name.Flag())
+		}
+		return client, true, nil
+	}
+	if bad != nil {
+		return nil, false, bad
+	}
+	c.notef("the plugin cannot be reached (%v), so its settings, its memory and its networks without a bridge are not seen", unreachable)
+	return plugin.StandIn(start), false, nil
+}
+
+// networks returns those of the engine.
+func (c *cli) networks(ctx context.Context) (docker.Networks, error) {
+	engine, err := docker.Connect(ctx, c.target)
+	if err != nil {
+		return nil, err
+	}
+	defer engine.Close()
+	return engine.Networks(ctx)
+}
+
+func withSettings(cmd *cobra.Command, names []settings.Name) *cobra.Command {
+	for _, name := range names {
+		cmd.Flags().String(name.Flag(), "", name.Description()+" [$"+string(name)+"]")
+	}
+	return cmd
+}
+
+// ownSettings returns the settings for a command that reads the host itself.
+func ownSettings(cmd *cobra.Command) (settings.Start, error) {
+	start := settings.ReadStart(settings.Names(), cmd.Flags(), os.Getenv)
+	delete(start.Values, settings.LogLevel) // Nothing is logged, and other programs use this name.
+	return start, settings.Parse(start.Values).Err
 }

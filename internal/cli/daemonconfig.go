@@ -125,9 +125,7 @@ func (c *cli) mergeDaemonFile(cmd *cobra.Command, path string, write bool) error
 	if c.noteVerdict(api.Verdict{Accepted: update.Refusal == "", Refusal: update.Refusal, Warnings: slices.Compact(update.Notes)}); update.Refusal != "" {
 		return exit(exitFinding)
 	}
-	for _, change := range update.Changes {
-		c.notef("%s", change)
-	}
+	c.noteEach("", update.Changes...)
 	if len(update.Changes) == 0 {
 		c.notef("dockerd's ranges need no change, so %s stays as it is", path)
 	} else if write {

@@ -67,7 +67,7 @@ func (c *cli) doctor(ctx context.Context, opts audit.Options) error {
 	if elsewhere == nil {
 		result.AddDaemon(ctx, daemon)
 	}
-	c.noteUnexamined(result.Skipped...)
+	c.noteEach("could not examine ", result.Skipped...)
 	healthy := !api.AnyOf(result.Findings, api.Error, api.Warning)
 	err = report(c, result, healthy, func() {
 		c.printFindings(result.Findings)
@@ -92,17 +92,11 @@ func (c *cli) audit(ctx context.Context, opts audit.Options) (audit.Report, erro
 	if os.Geteuid() != 0 && opts.Probe == "" {
 		agent := plugin.NewClient(c.agentSocket())
 		defer agent.Close()
-		if result, err := plugin.Call[audit.Report](ctx, agent, api.DoctorPath, opts.Caller); err == nil {
+		if result, err := plugin.Call(ctx, agent, audit.Method, opts.Caller); err == nil {
 			return result, nil
 		}
 	}
 	return audit.Run(ctx, opts)
-}
-
-func (c *cli) noteUnexamined(skipped ...string) {
-	for _, what := range skipped {
-		c.notef("could not examine %s", what)
-	}
 }
 
 // watch is doctor --watch.
@@ -119,7 +113,7 @@ func (c *cli) watch(ctx context.Context, opts audit.Options) {
 				for _, what := range result.Skipped {
 					if !said[what] {
 						said[what] = true
-						c.noteUnexamined(what)
+						c.noteEach("could not examine ", what)
 					}
 				}
 			})
@@ -160,11 +154,6 @@ func (c *cli) printEvent(e audit.Event) {
 	}
 }
 
-type repairResult struct {
-	DryRun bool       `json:"dry_run"`
-	Steps  []api.Step `json:"steps"`
-}
-
 func (c *cli) repairCommand() *cobra.Command {
 	var dryRun bool
 	cmd := &cobra.Command{
@@ -198,7 +187,7 @@ what it cannot match for certain.`,
 			if err != nil {
 				return err
 			}
-			return report(c, repairResult{dryRun, result.Steps}, true, func() { c.printSteps(result.Steps, dryRun) })
+			return report(c, result, true, func() { c.printSteps(result.Steps, dryRun) })
 		}),
 	}
 	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "print the changes and make none")
@@ -238,7 +227,7 @@ audit made now. To have them served, set METRICS=HOST:PORT.`,
 			if err != nil {
 				return err
 			}
-			c.noteUnexamined(result.Skipped...)
+			c.noteEach("could not examine ", result.Skipped...)
 			return metrics.Source{
 				Version: c.build.Version, Commit: c.build.Commit, Driver: plugin.NewClient(c.socket),
 				Latest: func() (metrics.Audit, bool) { return metrics.Audit{Time: time.Now(), Report: result}, result.Complete },

@@ -111,7 +111,7 @@ func (c *cli) move(cmd *cobra.Command, req move.Request, networks []string) ([]m
 	}
 	colliding := move.Colliding(found.Findings)
 	if len(networks) == 0 {
-		c.noteUnexamined(found.Skipped...)
+		c.noteEach("could not examine ", found.Skipped...)
 		networks = slices.Sorted(maps.Keys(colliding))
 	}
 

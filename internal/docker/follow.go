@@ -88,33 +88,27 @@ func holdOpen(conn net.Conn) {
 	}
 }
 
-// daemonFiles are a daemon's socket and pid file, as they were while it ran.
+// daemonFiles holds when a daemon's socket and pid file were written, while it ran.
 type daemonFiles struct {
-	socket, pid string
-	was         map[string]time.Time
-	lost        time.Time
+	socket                    string
+	socketTime, pidTime, lost time.Time
 }
 
 func filesOf(socket string) daemonFiles {
-	t := daemonFiles{socket: socket, pid: filepath.Join(filepath.Dir(socket), "docker.pid")}
-	t.was = map[string]time.Time{t.socket: modified(t.socket), t.pid: modified(t.pid)}
-	return t
-}
-
-func modified(path string) time.Time {
-	if info, err := os.Stat(path); err == nil {
-		return info.ModTime()
+	modified := func(path string) (at time.Time) {
+		if info, err := os.Stat(path); err == nil {
+			at = info.ModTime()
+		}
+		return at
 	}
-	return time.Time{}
+	return daemonFiles{socket: socket, socketTime: modified(socket), pidTime: modified(filepath.Join(filepath.Dir(socket), "docker.pid"))}
 }
 
 // wouldWake reports whether the daemon is stopping or has stopped, while its socket
 // lives on. Then systemd holds that, and a connection would undo 'systemctl stop docker'.
-func (t daemonFiles) wouldWake() bool {
+func (was daemonFiles) wouldWake() bool {
 	const longestStop = 20 * time.Second
-	if t.was[t.socket].IsZero() || t.was[t.pid].IsZero() || !modified(t.socket).Equal(t.was[t.socket]) {
-		return false
-	}
-	pid := modified(t.pid)
-	return pid.IsZero() || pid.Equal(t.was[t.pid]) && time.Since(t.lost) < longestStop
+	now := filesOf(was.socket)
+	return !was.socketTime.IsZero() && !was.pidTime.IsZero() && now.socketTime.Equal(was.socketTime) &&
+		(now.pidTime.IsZero() || now.pidTime.Equal(was.pidTime) && time.Since(was.lost) < longestStop)
 }

@@ -92,13 +92,6 @@ func (r Result) String() string {
 	return "moved " + line
 }
 
-// A refusal is a reason not to begin.
-type refusal struct{ error }
-
-func refuse(format string, args ...any) error {
-	return refusal{fmt.Errorf(format, args...)}
-}
-
 // A Mover makes moves, one at a time.
 type Mover struct {
 	Docker  *docker.Client
@@ -113,7 +106,7 @@ type Mover struct {
 func (m *Mover) Move(ctx context.Context, req Request) Result {
 	result := Result{Network: req.Network, Outcome: Failed, Subnets: []ranges.Shift{}}
 	err := m.move(ctx, req, &result)
-	if errors.As(err, new(refusal)) {
+	if api.CodeOf(err) == api.Declined {
 		result.Outcome = Refused
 	}
 	if err != nil {
@@ -128,14 +121,14 @@ func (m *Mover) move(ctx context.Context, req Request, result *Result) error {
 		return err
 	}
 	defer unlock()
-	all, err := m.Docker.ListNetworks(ctx)
+	all, unfinished, err := records(ctx, m.Docker)
 	if err != nil {
 		return err
 	}
 	if n, err := find(req.Network, all); err == nil {
 		req.Network, result.Network = n.Name, n.Name
 	}
-	p, begun, err := m.planOrResume(ctx, req, all)
+	p, begun, err := m.planOrResume(ctx, req, all, unfinished)
 	if err != nil {
 		return err
 	}
@@ -156,13 +149,9 @@ func (m *Mover) move(ctx context.Context, req Request, result *Result) error {
 	return (&run{docker: m.Docker, record: p.record, result: result}).complete(context.WithoutCancel(ctx), begun)
 }
 
-func (m *Mover) planOrResume(ctx context.Context, req Request, all docker.Networks) (_ *plan, begun bool, _ error) {
-	found, err := records(all)
-	if err != nil {
-		return nil, false, err
-	}
+func (m *Mover) planOrResume(ctx context.Context, req Request, all docker.Networks, unfinished map[string]record) (_ *plan, begun bool, _ error) {
 	network, err := find(req.Network, all)
-	for name, r := range found {
+	for name, r := range unfinished {
 		if name == req.Network || err != nil && isID(req.Network, r.Network) {
 			return &plan{record: r, notes: []string{"this is the move that was begun earlier, with the choices made then"}}, true, nil
 		}
@@ -184,7 +173,7 @@ func find(reference string, all docker.Networks) (docker.Network, error) {
 	case len(found) == 0:
 		return docker.Network{}, fmt.Errorf("no network is called %s; see 'docker network ls'", text.Quote(reference))
 	case len(found) > 1 || len(all.Named(found[0].Name)) > 1:
-		return docker.Network{}, refuse("%s stands for several networks; give a name that only one has, and remove any namesake by its id", text.Quote(reference))
+		return docker.Network{}, api.Refuse(api.Declined, "%s stands for several networks; give a name that only one has, and remove any namesake by its id", text.Quote(reference))
 	}
 	return found[0], nil
 }

@@ -78,11 +78,11 @@ func newPlan(req Request, current record, snap *host.Snapshot, advisor api.Advis
 func Movable(n docker.Network) error {
 	switch {
 	case n.Name == "bridge":
-		return refuse("only dockerd's settings move docker0; run 'sudo safe-ipam daemon-config --merge /etc/docker/daemon.json --write', and restart Docker")
+		return api.Refuse(api.Declined, "only dockerd's settings move docker0; run 'sudo safe-ipam daemon-config --merge /etc/docker/daemon.json --write', and restart Docker")
 	case n.Driver != "bridge" || n.ConfigOnly:
-		return refuse("only a bridge network can be moved; create this one again, on a subnet that 'safe-ipam check' accepts")
+		return api.Refuse(api.Declined, "only a bridge network can be moved; create this one again, on a subnet that 'safe-ipam check' accepts")
 	case !n.Standalone():
-		return refuse("it belongs to a Swarm or a configuration network; create it again there, on a subnet that 'safe-ipam pick' prints")
+		return api.Refuse(api.Declined, "it belongs to a Swarm or a configuration network; create it again there, on a subnet that 'safe-ipam pick' prints")
 	}
 	return nil
 }
@@ -101,7 +101,7 @@ func (p *plan) readHost(snap *host.Snapshot) error {
 		}
 		actual := api.EngineSubnet{Subnet: shown, Bridge: p.Network.Bridge()}.Completed(snap.Addresses).Subnet
 		if actual == shown {
-			return refuse("neither Docker nor the host shows which subnet it has; remove it, and create it again")
+			return api.Refuse(api.Declined, "neither Docker nor the host shows which subnet it has; remove it, and create it again")
 		}
 		p.Network = p.Network.Shifted(ranges.Shift{From: shown, To: actual})
 	}
@@ -115,7 +115,7 @@ func (p *plan) checkEffects(req Request) error {
 	}
 	for _, m := range p.Members {
 		if m.Needs.ID {
-			return refuse("container %s names the network by its id, and could never start again; create it again with --network %s", m.Name, text.ShellWord(p.Network.Name))
+			return api.Refuse(api.Declined, "container %s names the network by its id, and could never start again; create it again with --network %s", m.Name, text.ShellWord(p.Network.Name))
 		}
 		if m.Needs.RandomPorts && m.Running {
 			p.risks = append(p.risks, fmt.Sprintf("container %s leaves the choice of a port to Docker, which chooses anew as at a restart; see 'docker port %[1]s'", m.Name))
@@ -125,7 +125,7 @@ func (p *plan) checkEffects(req Request) error {
 		}
 	}
 	if req.Cautious && len(p.risks) > 0 {
-		return refuse("it takes a person to run 'safe-ipam move %s', since %s", text.ShellWord(p.Network.Name), p.risks[0])
+		return api.Refuse(api.Declined, "it takes a person to run 'safe-ipam move %s', since %s", text.ShellWord(p.Network.Name), p.risks[0])
 	}
 	for _, shift := range p.Shifts {
 		if err := p.keepsBindings(shift); err != nil {
@@ -133,7 +133,7 @@ func (p *plan) checkEffects(req Request) error {
 		}
 		for _, f := range p.fixedAddresses(shift.From) {
 			if !req.Renumber {
-				return refuse("%s %s; add --renumber to make that %s, and change it wherever it is written", f.what, f.addr, shift.Addr(f.addr))
+				return api.Refuse(api.Declined, "%s %s; add --renumber to make that %s, and change it wherever it is written", f.what, f.addr, shift.Addr(f.addr))
 			}
 			p.notes = append(p.notes, fmt.Sprintf("%s %s, which becomes %s; change it wherever it is written", f.what, f.addr, shift.Addr(f.addr)))
 		}
@@ -159,7 +159,7 @@ func (p *plan) keepsBindings(shift ranges.Shift) error {
 	gateway := p.gateway(shift.From)
 	for _, m := range p.Members {
 		if slices.Contains(m.Needs.Bindings, gateway) || len(m.Needs.Bindings) > 0 && p.Network.Binding() == gateway {
-			return refuse("container %s publishes a port on %s, which the host would no longer have; create it again with another address", m.Name, gateway)
+			return api.Refuse(api.Declined, "container %s publishes a port on %s, which the host would no longer have; create it again with another address", m.Name, gateway)
 		}
 	}
 	return nil
@@ -213,7 +213,7 @@ func (c chooser) choose() error {
 	current := c.Network.Prefixes()
 	for _, given := range c.req.Subnets {
 		if !slices.ContainsFunc(current, sameFamily(given)) {
-			return refuse("it has no subnet of the same family as %s; leave that one out", given)
+			return api.Refuse(api.Declined, "it has no subnet of the same family as %s; leave that one out", given)
 		}
 	}
 	leaving := slices.Clone(c.req.Leave)
@@ -247,7 +247,7 @@ func (c chooser) choose() error {
 		case err != nil:
 			return err
 		case !verdict.Accepted:
-			return refuse("%s", verdict.Refusal)
+			return api.Refuse(api.Declined, "%s", verdict.Refusal)
 		case verdict.Subnet != from:
 			c.Shifts = append(c.Shifts, ranges.Shift{From: from, To: verdict.Subnet})
 			if verdict.Captured {
@@ -278,10 +278,10 @@ func (c chooser) check(subnet netip.Prefix) (api.Verdict, error) {
 // judgeGiven judges the user's choice.
 func (c chooser) judgeGiven(from, to netip.Prefix) (api.Verdict, error) {
 	if room := c.room(from, 1); to.Bits() > room {
-		return api.Verdict{}, refuse("%s is too small for its containers, or for the offsets of its gateway, range and fixed addresses; give a /%d or larger", to, room)
+		return api.Verdict{}, api.Refuse(api.Declined, "%s is too small for its containers, or for the offsets of its gateway, range and fixed addresses; give a /%d or larger", to, room)
 	}
 	if i := slices.IndexFunc(c.taken, to.Overlaps); i >= 0 {
-		return api.Verdict{}, refuse("%s overlaps %s, which another network has; give another, or leave out --subnet", to, c.taken[i])
+		return api.Verdict{}, api.Refuse(api.Declined, "%s overlaps %s, which another network has; give another, or leave out --subnet", to, c.taken[i])
 	}
 	return c.check(to)
 }

@@ -3,6 +3,8 @@ package move
 import (
 	"cmp"
 	"context"
+	"encoding/json"
+	"errors"
 	"fmt"
 	"maps"
 	"slices"
@@ -13,8 +15,97 @@ import (
 
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
+	"safe-ipam/internal/socket"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam/ranges"
 )
+
+// recordLabel holds a record. A later format gets another label.
+const recordLabel = "safe-ipam.move.v1"
+
+// lockName makes moves take turns.
+const lockName = "safe-ipam-move"
+
+// A record is all that it takes to finish a move or to undo it. It is kept in the engine, and
+// not in a file, so that it outlasts a reboot and is found by every user and by the agent.
+type record struct {
+	Network    docker.Network  `json:"network"`
+	Members    []docker.Member `json:"members"`
+	Shifts     []ranges.Shift  `json:"shifts"`
+	IPAMDriver string          `json:"ipam_driver"`
+}
+
+func (r record) changesNothing() bool {
+	return len(r.Shifts) == 0 && r.IPAMDriver == r.Network.IPAM.Driver
+}
+
+// A layout is a network with its containers.
+type layout struct {
+	docker.Network
+	members []docker.Member
+}
+
+func (r record) before() layout {
+	return layout{r.Network, r.Members}
+}
+
+func (r record) after() layout {
+	l := layout{r.Network, slices.Clone(r.Members)}
+	l.ID, l.IPAM.Driver = "", r.IPAMDriver
+	for _, shift := range r.Shifts {
+		l.Network = l.Shifted(shift)
+		for i, m := range l.members {
+			l.members[i] = m.Shifted(shift)
+		}
+	}
+	return l
+}
+
+// is reports whether a network is this layout's, or was made from it.
+func (l layout) is(n docker.Network) bool {
+	return n.ID == l.ID || n.IPAM.Driver == l.IPAM.Driver && slices.Equal(n.Prefixes(), l.Prefixes())
+}
+
+// name is that of the network that holds the record.
+func (r record) name() string {
+	return fmt.Sprintf("safe-ipam-move-%.12s", r.Network.ID)
+}
+
+func (r record) trialName() string {
+	return r.name() + "-trial"
+}
+
+// Unfinished returns the networks whose move has begun, and is not under way.
+func Unfinished(ctx context.Context, engine *docker.Client) ([]string, error) {
+	if _, begun, err := records(ctx, engine); len(begun) == 0 {
+		return nil, err
+	}
+	unlock, err := socket.TryLock(lockName)
+	if errors.Is(err, socket.ErrLocked) {
+		return nil, nil
+	} else if err != nil {
+		return nil, err
+	}
+	defer unlock()
+	_, begun, err := records(ctx, engine) // One may have ended in between.
+	return slices.Sorted(maps.Keys(begun)), err
+}
+
+// records returns all networks, and the records of the moves that have begun, by the name of the network.
+func records(ctx context.Context, engine *docker.Client) (docker.Networks, map[string]record, error) {
+	all, err := engine.ListNetworks(ctx)
+	found := map[string]record{}
+	for _, n := range all {
+		var r record
+		if content, ok := n.Labels[recordLabel]; ok && n.ConfigOnly {
+			if err := json.Unmarshal([]byte(content), &r); err != nil || r.name() != n.Name {
+				return nil, nil, fmt.Errorf("network %s is not the record of a move that its label claims; remove it with 'docker network rm %.12s'", n.Name, n.ID)
+			}
+			found[r.Network.Name] = r
+		}
+	}
+	return all, found, err
+}
 
 // A run carries out a record. Each of its steps first looks at what the engine has, so the
 // same code makes a move, tries it again, finishes one that was killed, and undoes one.
@@ -27,7 +118,8 @@ type run struct {
 
 func (r *run) complete(ctx context.Context, begun bool) error {
 	if !begun {
-		if err := r.write(ctx, r.docker); err != nil {
+		content, _ := json.Marshal(r.record) // None of its types can fail.
+		if err := r.docker.StoreLabels(ctx, r.name(), map[string]string{recordLabel: string(content)}); err != nil {
 			r.result.Notes = nil
 			r.tidy(ctx) // Only the answer may have been lost.
 			return fmt.Errorf("%w; nothing was changed", err)
@@ -82,8 +174,8 @@ func (r *run) tidy(ctx context.Context) {
 
 // settle connects the containers to whichever network there is, or else to the new one.
 func (r *run) settle(ctx context.Context) (moved bool, _ error) {
-	now, err := r.lookUp(ctx, r.Network.Name)
-	switch {
+	all, err := r.docker.ListNetworks(ctx)
+	switch now := all.Named(r.Network.Name); {
 	case err != nil:
 		return false, err
 	case len(now) > 0 && r.before().is(now[0]):
@@ -95,7 +187,8 @@ func (r *run) settle(ctx context.Context) (moved bool, _ error) {
 // converge brings about one layout, in place of another. A network that is neither was made
 // by someone else since the move began, and stays.
 func (r *run) converge(ctx context.Context, want, old layout) error {
-	now, err := r.lookUp(ctx, want.Name)
+	all, err := r.docker.ListNetworks(ctx)
+	now := all.Named(want.Name)
 	if err == nil && len(now) > 0 && old.is(now[0]) {
 		err, now = r.clear(ctx, now[0], want), nil
 	}
@@ -203,11 +296,6 @@ func (r *run) startFailed(ctx context.Context, l layout) error {
 
 // atOnce is how many containers are worked on at a time. One by one takes twice as long.
 const atOnce = 8
-
-func (r *run) lookUp(ctx context.Context, name string) (docker.Networks, error) {
-	all, err := r.docker.ListNetworks(ctx)
-	return all.Named(name), err
-}
 
 // remove removes the move's own networks. Docker 20.10 may have several of one name.
 func (r *run) remove(ctx context.Context, names ...string) error {

@@ -30,7 +30,7 @@ type recorder struct {
 }
 
 func (p *recorder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
-	if r.URL.Path == api.BeginRepairPath {
+	if r.URL.Path == string(api.BeginRepairMethod) {
 		_ = json.NewEncoder(w).Encode("token")
 		return
 	}

@@ -13,6 +13,7 @@ import (
 	"github.com/sethvargo/go-retry"
 
 	"safe-ipam/internal/agent/steering"
+	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/setup/dockerd"
@@ -39,11 +40,6 @@ type Guard struct {
 	Stopped bool `json:"daemon_stopped,omitempty"`
 	Changed bool `json:"changed"`
 }
-
-// A Refusal is the error for what must not be done as things are. Nothing has been changed.
-type Refusal string
-
-func (r Refusal) Error() string { return string(r) }
 
 func guardOf(config dockerd.Config, p docker.Probe) Guard {
 	g := Guard{Active: p.State == docker.Guarded, Plugin: p.Plugin, ConfigFile: config.Path, PoolsUnknown: p.PoolsUnknown}
@@ -102,8 +98,8 @@ func (in *installer) guardOn(ctx context.Context, d dockerd.Daemon) (Guard, erro
 		return guardOf(d.Config, p), unpause(d)
 	}
 	if d.Flagged() {
-		return Guard{}, Refusal(fmt.Sprintf("dockerd has --authorization-plugin as a flag, and would not start with that setting in %s too; "+
-			"start it with --authorization-plugin=%s as well, or move the setting into that file, and restart Docker", d.Path, name))
+		return Guard{}, api.Refuse(api.Declined, "dockerd has --authorization-plugin as a flag, and would not start with that setting in %s too; "+
+			"start it with --authorization-plugin=%s as well, or move the setting into that file, and restart Docker", d.Path, name)
 	}
 	if err := reloadable(d, plugins); err != nil {
 		return Guard{}, err
@@ -150,7 +146,7 @@ func guardName(plugins []docker.Plugin) (string, error) {
 		agent.Close()
 		return docker.HostAgentName, nil
 	}
-	return "", Refusal("the guard runs in the agent, which is missing or disabled; run 'safe-ipam install' first, or for the .deb's service 'sudo systemctl enable --now safe-ipam-agent'")
+	return "", api.Refuse(api.Declined, "the guard runs in the agent, which is missing or disabled; run 'safe-ipam install' first, or for the .deb's service 'sudo systemctl enable --now safe-ipam-agent'")
 }
 
 func others(d dockerd.Daemon) []string {
@@ -159,8 +155,8 @@ func others(d dockerd.Daemon) []string {
 
 func reloadable(d dockerd.Daemon, plugins []docker.Plugin) error {
 	if missing := slices.DeleteFunc(d.Unloadable(plugins), docker.NamesAgent); len(missing) > 0 {
-		return Refusal(fmt.Sprintf("%s names the authorization plugin %s, which is missing or disabled, so a reload would end dockerd; enable it or take it out first",
-			d.Path, strings.Join(missing, ", ")))
+		return api.Refuse(api.Declined, "%s names the authorization plugin %s, which is missing or disabled, so a reload would end dockerd; enable it or take it out first",
+			d.Path, strings.Join(missing, ", "))
 	}
 	return nil
 }
@@ -215,8 +211,8 @@ func guardOff(ctx context.Context, d dockerd.Daemon) (g Guard, err error) {
 		}
 	}
 	if slices.ContainsFunc(d.Flags.Values(dockerd.Authorizers), docker.NamesAgent) {
-		return g, Refusal(fmt.Sprintf("dockerd has the guard as the flag --authorization-plugin; take that out of its command line, and restart Docker; "+
-			"until then, 'sudo kill -HUP %d' drops every plugin that a flag names", d.PID))
+		return g, api.Refuse(api.Declined, "dockerd has the guard as the flag --authorization-plugin; take that out of its command line, and restart Docker; "+
+			"until then, 'sudo kill -HUP %d' drops every plugin that a flag names", d.PID)
 	}
 	reloaded, err := leave(ctx, d)
 	if g.Changed, g.Stopped = g.Changed || reloaded, !d.Running(); err == nil {
@@ -305,7 +301,7 @@ func (in *installer) agentIsGuard(ctx context.Context) bool {
 // mayRemoveAgent refuses while the guard is on.
 func (in *installer) mayRemoveAgent(ctx context.Context) error {
 	if d, found := in.localDaemon(); found && d.Paused() || in.agentIsGuard(ctx) {
-		return Refusal("the guard is on, and dockerd would not start without the agent; run 'sudo safe-ipam guard off' first")
+		return api.Refuse(api.Declined, "the guard is on, and dockerd would not start without the agent; run 'sudo safe-ipam guard off' first")
 	}
 	return nil
 }
@@ -322,9 +318,9 @@ func (in *installer) mustPause(ctx context.Context, agent spec, renew bool) (boo
 	}
 	switch d, found := in.localDaemon(); {
 	case !found || os.Geteuid() != 0:
-		return false, Refusal("the guard is on, and has to be off while the agent is replaced; run this as root on the engine's host, which sees to that")
+		return false, api.Refuse(api.Declined, "the guard is on, and has to be off while the agent is replaced; run this as root on the engine's host, which sees to that")
 	case d.Flagged():
-		return false, Refusal("dockerd has the guard as the flag --authorization-plugin, so the agent cannot be replaced; " +
+		return false, api.Refuse(api.Declined, "dockerd has the guard as the flag --authorization-plugin, so the agent cannot be replaced; "+
 			"take that out of its command line, restart Docker, run this again, and then 'sudo safe-ipam guard on'")
 	}
 	return true, nil

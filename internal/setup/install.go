@@ -180,7 +180,7 @@ func awaitAgent(ctx context.Context, engineSocket string) error {
 	agent := plugin.NewClient(api.AgentSocket(engineSocket)).Within(5 * time.Second)
 	defer agent.Close()
 	return retry.Do(ctx, retry.WithMaxDuration(20*time.Second, retry.NewConstant(100*time.Millisecond)), func(context.Context) error {
-		switch status, err := agent.Sampled(); {
+		switch status, err := plugin.Call(ctx, agent, api.SampledMethod, api.None{}); {
 		case err == nil && status.Agent:
 			return nil
 		case err == nil || errors.As(err, new(api.Refusal)):
@@ -198,9 +198,9 @@ func (in *installer) applySettings(ctx context.Context, driver spec, r *Result) 
 	if err != nil || found.current == nil {
 		return nil, errors.Join(err, fmt.Errorf("plugin %s is gone again", driver.name))
 	}
-	if client := in.reach(*found.current); client != nil {
+	if client := in.reach(ctx, *found.current); client != nil {
 		defer client.Close()
-		return nil, in.setLive(client, r)
+		return nil, in.setLive(ctx, client, r)
 	}
 	if len(in.Settings) == 0 {
 		return nil, nil
@@ -224,10 +224,10 @@ func (in *installer) applySettings(ctx context.Context, driver spec, r *Result) 
 
 // reach returns a client of this very plugin, or nil. The sockets here may lead to the
 // driver of another engine, or to a host process.
-func (in *installer) reach(p docker.Plugin) *plugin.Client {
+func (in *installer) reach(ctx context.Context, p docker.Plugin) *plugin.Client {
 	for _, socket := range []string{in.Socket, api.AgentSocket(in.Engine.Socket())} {
 		client := plugin.NewClient(socket).Within(10 * time.Second)
-		if activity, err := client.Activity(api.ActivityRequest{}); err == nil && activity.Installation == idOf(p) {
+		if activity, err := plugin.Call(ctx, client, api.ActivityMethod, api.ActivityRequest{}); err == nil && activity.Installation == idOf(p) {
 			return client
 		}
 		client.Close()
@@ -235,13 +235,13 @@ func (in *installer) reach(p docker.Plugin) *plugin.Client {
 	return nil
 }
 
-func (in *installer) setLive(client *plugin.Client, r *Result) error {
+func (in *installer) setLive(ctx context.Context, client *plugin.Client, r *Result) error {
 	var edits []settings.Edit
 	for name, value := range in.Settings {
 		edits = append(edits, settings.Edit{Name: name, Op: settings.Assign, Value: value})
 	}
 	if edits != nil {
-		result, err := client.Set(edits)
+		result, err := plugin.Call(ctx, client, api.SetMethod, edits)
 		if err != nil {
 			return err
 		}
@@ -249,7 +249,7 @@ func (in *installer) setLive(client *plugin.Client, r *Result) error {
 			r.Set = result.Settings
 		}
 	}
-	status, err := client.Sampled()
+	status, err := plugin.Call(ctx, client, api.SampledMethod, api.None{})
 	r.Driver.Problem = cmp.Or(status.BadState, status.BadSetting)
 	return err
 }
@@ -273,8 +273,8 @@ func Uninstall(ctx context.Context, opts Options) (r Result, err error) {
 		return n.IPAM.Driver == docker.DriverName || n.IPAM.Driver == docker.PluginName
 	}).Names()
 	if len(users) > 0 {
-		return r, Refusal("these networks use safe-ipam, and their containers could not start without it: " + strings.Join(users, ", ") +
-			". Remove them first, with 'docker network rm' or 'docker compose down'")
+		return r, api.Refuse(api.Declined, "these networks use safe-ipam, and their containers could not start without it: %s"+
+			". Remove them first, with 'docker network rm' or 'docker compose down'", strings.Join(users, ", "))
 	}
 	if r.Agent, err = in.uninstall(ctx, docker.AgentName); err == nil {
 		r.Driver, err = in.uninstall(ctx, docker.PluginName)

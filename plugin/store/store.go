@@ -2,6 +2,7 @@
 package store
 
 import (
+	"encoding/json"
 	"errors"
 	"fmt"
 	"io/fs"
@@ -15,6 +16,8 @@ import (
 	bolt "go.etcd.io/bbolt"
 	"golang.org/x/sys/unix"
 
+	"safe-ipam/internal/file"
+	"safe-ipam/internal/settings"
 	"safe-ipam/ipam/state"
 )
 
@@ -48,14 +51,14 @@ func Open(dir string) (*Store, state.Records, error) {
 	}
 	s := &Store{dir: lock}
 	var records state.Records
-	overlays, err := s.readOverlays()
-	if err == nil {
+	log, err := os.ReadFile(s.path(OverlaysName))
+	if err == nil || errors.Is(err, fs.ErrNotExist) {
 		records, err = s.open(s.path(FileName))
 	}
 	if err != nil {
 		return nil, state.Records{}, errors.Join(err, lock.Close())
 	}
-	records.Overlays = overlays
+	records.Overlays, s.OverlayDamage = decodeLog(string(log))
 	return s, records, nil
 }
 
@@ -117,12 +120,7 @@ func (s *Store) create(path, aside string, records state.Records) error {
 	if err != nil {
 		return err
 	}
-	err = db.Update(func(tx *bolt.Tx) error {
-		if err := initialise(tx); err != nil {
-			return err
-		}
-		return apply(tx, state.Change{Put: records})
-	})
+	err = db.Update(func(tx *bolt.Tx) error { return initialise(tx, records) })
 	if err := errors.Join(err, db.Close()); err != nil {
 		return err
 	}
@@ -185,4 +183,68 @@ func (s *Store) Commit(change state.Change) error {
 func (s *Store) Close() error {
 	_ = s.overlays.Close() // There may be none, and it buffers nothing.
 	return errors.Join(s.db.Close(), s.dir.Close())
+}
+
+// SettingsName is the file for the values of the set command. It is apart from the
+// state, because a repair can rebuild that and not them.
+const SettingsName = "settings.json"
+
+// ReadSettings returns the settings stored in dir.
+func ReadSettings(dir string) (stored settings.Stored, _ error) {
+	content, err := os.ReadFile(filepath.Join(dir, SettingsName))
+	if errors.Is(err, fs.ErrNotExist) {
+		return stored, nil
+	}
+	if err == nil {
+		err = json.Unmarshal(content, &stored)
+	}
+	if err != nil {
+		return settings.Stored{}, fmt.Errorf("%s cannot be read (%w)", SettingsName, err)
+	}
+	return stored, nil
+}
+
+// WriteSettings replaces the settings stored in dir.
+func WriteSettings(dir string, stored settings.Stored) error {
+	content, err := json.Marshal(stored)
+	if err != nil {
+		return err
+	}
+	return file.Replace(filepath.Join(dir, SettingsName), content, 0o600)
+}
+
+// Inherit moves the files that an upgrade has left in from, if any, into dir. It
+// replaces none, so it can be interrupted and run again.
+func Inherit(dir, from string) error {
+	entries, err := os.ReadDir(from)
+	if errors.Is(err, fs.ErrNotExist) {
+		return nil
+	}
+	for _, entry := range entries {
+		source := filepath.Join(from, entry.Name())
+		content, err := os.ReadFile(source)
+		if err != nil {
+			return err
+		}
+		if _, err = os.Stat(filepath.Join(dir, entry.Name())); errors.Is(err, fs.ErrNotExist) {
+			err = file.Replace(filepath.Join(dir, entry.Name()), content, 0o600)
+		}
+		if err != nil {
+			return err
+		}
+		// If it stayed, it would one day stand in for a lost state, years out of date.
+		if err := os.Remove(source); err != nil {
+			return err
+		}
+	}
+	return err
+}
+
+// TooNew reports whether a state file has a format that this release cannot open.
+func TooNew(content []byte) (tooNew bool, _ error) {
+	err := file.WithTemp(content, func(path string) {
+		_, _, err := load(path)
+		tooNew = errors.Is(err, errTooNew)
+	})
+	return tooNew, err
 }

@@ -94,7 +94,7 @@ func TestCuresForTheInstallation(t *testing.T) {
 }
 
 func TestCureForDocker0(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	h := lab.NewHost(t)
 	router := h.Connect()
 	const kept = `"labels": ["a=b"], "default-address-pools": [{"base": "10.200.0.0/16", "size": 26}]`
@@ -142,6 +142,7 @@ func awaitFinding(d *lab.Docker, code api.Code) (found api.Finding) {
 }
 
 func TestDoctorSeesAMachineThatCannotConnect(t *testing.T) {
+	t.Parallel()
 	for name, port := range map[string]int{"to-the-host": lab.EchoPort, "to-a-published-port": 8080} {
 		t.Run(name, func(t *testing.T) {
 			d, router := bareDocker(t)

@@ -11,7 +11,7 @@ import (
 )
 
 func TestAutoMoveGivesTheGatewayBack(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	h, wifi := lab.NewHost(t), lab.NewHost(t)
 	h.Cable("wlan0", wifi, "lan")
 	wifi.IP("addr add 172.18.0.1/24 dev lan", "addr add "+lab.Beyond+" dev lo")

@@ -70,6 +70,7 @@ func TestTunnelThatCapturesThePools(t *testing.T) {
 }
 
 func TestBridgeWithNoAddressInTheWay(t *testing.T) {
+	t.Parallel()
 	for name, c := range map[string]struct{ before, hidden, retry, next string }{
 		"one-block":   {"10.72.0.0/24", "10.72.1.0/24", "10.72.2.0/24", "10.72.3.0/24"},
 		"many-blocks": {"", "10.72.0.0/16", "10.73.0.0/24", "10.73.1.0/24"},
@@ -116,6 +117,7 @@ func TestPinsKeepTheirPlace(t *testing.T) {
 }
 
 func TestVPNClientThatCopiesRoutes(t *testing.T) {
+	t.Parallel()
 	for name, where := range map[string]string{"main": "", "own-table": "table 52"} {
 		t.Run(name, func(t *testing.T) {
 			d, _ := docker(t)

@@ -1,6 +1,7 @@
 package engine_test
 
 import (
+	"context"
 	"fmt"
 	"maps"
 	"math/rand/v2"
@@ -15,6 +16,7 @@ import (
 	"time"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/plugin"
 	"safe-ipam/test/lab"
 )
 
@@ -27,7 +29,7 @@ func provoke(d *lab.Docker) {
 
 func repairs(d *lab.Docker) uint64 {
 	d.T.Helper()
-	activity, err := d.Client().Activity(api.ActivityRequest{})
+	activity, err := plugin.Call(context.Background(), d.Client().Client, api.ActivityMethod, api.ActivityRequest{})
 	lab.Must(d.T, err)
 	return activity.Repairs
 }
@@ -115,6 +117,7 @@ func (w lateWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 
 // The engine has been given something, and is slower to record it than any pause allows for.
 func TestAgentWaitsForASlowEngine(t *testing.T) {
+	t.Parallel()
 	for call, command := range map[string]string{
 		"RequestAddress": "run --detach --name slow --network app " + lab.Image + " sleep 999",
 		"RequestPool":    "network create --ipam-driver safe-ipam slow",

@@ -13,6 +13,7 @@ import (
 	"time"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/plugin"
 	"safe-ipam/test/lab"
 )
 
@@ -94,7 +95,7 @@ func settled(s *lab.Swarm, when string) {
 }
 
 func TestSwarmUnderFaults(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	s := lab.NewSwarm(t, 3, 1, func(d *lab.Docker) { d.InstallBoth() }).Init("")
 	s.Leader().Docker(overlay + "--ipam-opt size=26 app") // So small that its addresses are used again and again.
 	s.Leader().Service("base", "--mode global --network app")
@@ -130,7 +131,7 @@ func TestSwarmUnderFaults(t *testing.T) {
 	leader.CLI("repair").Expect(t, 0) // as its agent does within a minute of the election
 	stop = churn(t, &via, &reachable)
 	instance := func() string {
-		activity, _ := leader.Client().Activity(api.ActivityRequest{})
+		activity, _ := plugin.Call(context.Background(), leader.Client().Client, api.ActivityMethod, api.ActivityRequest{})
 		return activity.Instance
 	}
 	killed := instance()

@@ -141,9 +141,10 @@ func TestGuardSteersAroundTheHiddenLAN(t *testing.T) {
 
 // The built-in driver has the driver's pools, so that both are asked the same.
 func TestGuardAgreesWithTheDriver(t *testing.T) {
+	t.Parallel()
 	for name, c := range lab.HostCases(t) {
 		t.Run(name, func(t *testing.T) {
-			t.Parallel()
+			parallel(t)
 			h := c.Host(t)
 			p := h.Serve(c.Env()...)
 			flags := []string{"--bridge=none", "--iptables=false", "--ip-forward=false", "--authorization-plugin=safe-ipam-agent"}

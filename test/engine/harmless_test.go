@@ -26,6 +26,7 @@ func project(d *lab.Docker, name string) (file string, compose func(args ...stri
 }
 
 func TestRouterInAMacvlanContainer(t *testing.T) {
+	t.Parallel()
 	for want, flags := range map[string]string{"192.168.1.254": "--ip 192.168.1.254", "192.168.1.2": ""} {
 		t.Run(want, func(t *testing.T) {
 			d, _ := docker(t)

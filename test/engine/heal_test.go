@@ -59,7 +59,7 @@ func crash(d *lab.Docker, container string) {
 }
 
 func TestAgentHealsAfterKills(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	h := lab.NewHost(t)
 	h.Connect()
 	d := h.StartDocker(h.StartContainerd())
@@ -78,9 +78,13 @@ func TestAgentHealsAfterKills(t *testing.T) {
 	}
 	all := slices.Sorted(maps.Keys(flags))
 
-	random, healed := rand.New(rand.NewPCG(11, 0)), 0
+	random := rand.New(rand.NewPCG(11, 0))
 	for round := range *kills {
 		d.Docker("stop", all...)
+		if round == 0 { // Not every kill loses an answer of the driver's, so one is lost here for certain.
+			_, err := d.Client().RequestAddress("10.9.0.0/24", "10.9.0.104")
+			lab.Must(t, err)
+		}
 		asked := func() int { return strings.Count(d.Daemon.Log(), "address given out") }
 		enough := asked() + 1 + random.IntN(4)
 		d.Start(d.Command("sh", append([]string{"-c", `for name; do docker start "$name" & done >/dev/null 2>&1; wait`, "sh"}, all...)...))
@@ -104,9 +108,10 @@ func TestAgentHealsAfterKills(t *testing.T) {
 		}
 		t.Logf("round %d: all run after %.1f s", round, time.Since(start).Seconds())
 		noAddressTwice(d)
-		healed += strings.Count(d.Daemon.Log(), "started a container")
+		if round == 0 {
+			d.Daemon.AwaitLog(`down for want of an address\" container=ours4`)
+		}
 	}
-	t.Logf("the agent started %d containers in %d kills", healed, *kills)
 }
 
 func TestAgentHealsAFailedIP6(t *testing.T) {

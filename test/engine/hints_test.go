@@ -44,6 +44,7 @@ func TestLANBehindTheRouter(t *testing.T) {
 }
 
 func TestNoFalseAlarms(t *testing.T) {
+	t.Parallel()
 	for name, c := range map[string]struct{ flags, subnet string }{
 		"automatic":             {"--ipam-driver safe-ipam", "10.72.0.0/24"},
 		"pinned":                {"--ipam-driver safe-ipam --subnet 10.72.5.0/24", "10.72.5.0/24"},
@@ -106,6 +107,7 @@ func TestPeerTurnsUpWhereANetworkWas(t *testing.T) {
 
 // A network cannot hide its own container from the host, whoever is asked.
 func TestDefaultRouteThroughOwnContainer(t *testing.T) {
+	t.Parallel()
 	for name, flags := range map[string]string{"usual bridge": "", "named bridge": "--opt com.docker.network.bridge.name=vpn0"} {
 		t.Run(name, func(t *testing.T) {
 			d, _ := docker(t)

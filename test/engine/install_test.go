@@ -128,7 +128,12 @@ func TestDockerfile(t *testing.T) {
 		t.Fatalf("%s", output)
 	}
 	goroot := d.Run("go", "env", "GOROOT")
-	d.Run("sh", "-c", `mkdir -p builder/tmp && cp -a image/bin builder/ && cp -rL "$0" builder/go &&
+	// It gets this machine's compiled packages too: each is an entry of the cache, and the output which that names.
+	lab.StaticBinary(t)
+	shell(t, lab.Root(t), `CGO_ENABLED=0 go list -trimpath -buildvcs=false -export -deps -f '{{.Export}}' ./cmd/safe-ipam | sed 's/.*\///; s/-d$//; /^$/d' >"$1/outputs"
+mkdir -p "$1/builder/tmp/cache"; cd "$(go env GOCACHE)"
+{ sed 's/\(..\).*/\1\/&-d/' "$1/outputs"; grep -rlFf "$1/outputs" --include='*-a' .; } | xargs cp --parents -t "$1/builder/tmp/cache"`, d.Dir)
+	d.Run("sh", "-c", `cp -a image/bin builder/ && cp -rL "$0" builder/go &&
 		tar -C builder -c . | docker import --change "ENV PATH=/go/bin:/bin GOCACHE=/tmp/cache" - go:local && rm -r builder`, goroot)
 
 	d.Env = append(d.Env, "DOCKER_BUILDKIT=0")

@@ -49,6 +49,7 @@ func loseState(d *lab.Docker) {
 }
 
 func TestKilledDuringNetworkRemoval(t *testing.T) {
+	t.Parallel()
 	for _, restored := range []bool{false, true} {
 		t.Run(fmt.Sprint("restored=", restored), func(t *testing.T) {
 			d, _ := bareDocker(t, "--live-restore")

@@ -45,6 +45,7 @@ func allStart(d *lab.Docker) {
 }
 
 func TestLifeCycle(t *testing.T) {
+	t.Parallel()
 	for name, c := range map[string]struct {
 		flags []string
 		event func(*lab.Docker)
@@ -124,6 +125,7 @@ func TestUpgradeFromARegistry(t *testing.T) {
 }
 
 func TestReboot(t *testing.T) {
+	t.Parallel()
 	for _, managed := range []bool{true, false} {
 		t.Run(fmt.Sprint("managed=", managed), func(t *testing.T) {
 			d, router := bareDocker(t)

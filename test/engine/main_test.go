@@ -3,8 +3,10 @@
 package engine_test
 
 import (
+	"flag"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"testing"
 
@@ -12,12 +14,27 @@ import (
 )
 
 func TestMain(m *testing.M) {
+	_ = flag.Set("test.parallel", "1000") // The function parallel sets the limit.
 	os.Exit(lab.Engine.Test(m.Run))
+}
+
+// places bounds how many tests have daemons at once.
+var places = make(chan struct{}, 6)
+
+// parallel runs a test beside a few others. Those that take minutes, mostly in waiting,
+// start at once, or the whole run would wait for the one that came last.
+func parallel(t *testing.T) {
+	t.Parallel()
+	if slices.Contains([]string{"TestSwarmUnderFaults", "TestInstallKilledAtEachStep", "TestRelease"}, strings.Split(t.Name(), "/")[0]) {
+		return
+	}
+	places <- struct{}{}
+	t.Cleanup(func() { <-places })
 }
 
 // bareDocker returns a daemon without the plugin, and the router of its LAN.
 func bareDocker(t *testing.T, flags ...string) (*lab.Docker, *lab.Host) {
-	t.Parallel()
+	parallel(t)
 	h := lab.NewHost(t)
 	router := h.Connect()
 	return h.StartDocker(flags...), router

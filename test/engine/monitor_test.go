@@ -108,5 +108,6 @@ func TestMetricsWithAndWithoutTheAgent(t *testing.T) {
 }
 
 func TestAlertRules(t *testing.T) {
+	t.Parallel()
 	lab.Contains(t, shell(t, lab.Root(t), "cd packaging; promtool check rules alerts.yml; promtool test rules alerts_test.yml"), "SUCCESS")
 }

@@ -131,6 +131,7 @@ func TestMoveNamesAPinThatWouldComeBack(t *testing.T) {
 }
 
 func TestMoveDualStack(t *testing.T) {
+	t.Parallel()
 	for name, driver := range map[string]string{"built-in": "default", "ours": "safe-ipam"} {
 		t.Run(name, func(t *testing.T) {
 			d, _ := bareDocker(t)

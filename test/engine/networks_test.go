@@ -37,6 +37,7 @@ func TestNestedPin(t *testing.T) {
 }
 
 func TestFourNestedLevels(t *testing.T) {
+	t.Parallel()
 	for _, pools := range []string{"", "10.200.0.0/20"} {
 		t.Run("POOLS="+pools, func(t *testing.T) {
 			d, _ := docker(t, "POOLS="+pools)

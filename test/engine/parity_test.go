@@ -30,6 +30,7 @@ type parity struct {
 const builtIn, ours = "100", "101"
 
 func TestParityWithTheBuiltInDriver(t *testing.T) {
+	t.Parallel()
 	for seed := *firstSeed; seed < *firstSeed+*seeds; seed++ {
 		t.Run(fmt.Sprint("seed=", seed), func(t *testing.T) {
 			d, _ := docker(t)

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/http"
 	"net/netip"
+	"slices"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -58,17 +59,25 @@ func TestSteeringUnderLoadAndKills(t *testing.T) {
 		}
 	}
 	lab.Await(t, "no network on the LAN", func() bool { return !strings.Contains(d.Run("ip", "route", "show", "root", lan.String()), "br-") })
-	made := subnets(d, "net")
-	lab.Equal(t, "most networks are made", len(made) > 25, true)
-	for _, subnet := range made {
+	names := strings.Fields(d.Docker("network ls --format {{.Name}}"))
+	for i, r := range results {
+		if name := fmt.Sprint("net", i); i%5 != 0 {
+			lab.Equal(t, name+" exists", slices.Contains(names, name), r.Status == http.StatusCreated)
+		}
+	}
+	for _, subnet := range subnets(d, "net") {
 		lab.Equal(t, subnet.String()+" is on the LAN", subnet.Overlaps(lan), false)
 	}
-	lab.Omits(t, d.CLI("status").String(), "(lo)")
+
+	// The new agent steers too. Left alone, every engine would take a block under one of these routes next.
+	d.IP("route add 10.200.64.0/18 via "+lab.RouterAddr, "route add 10.200.128.0/18 via "+lab.RouterAddr)
+	d.Docker("network create after")
+	lab.Equal(t, "the block after the kill", d.Subnet("after").String(), "10.200.192.0/24")
 }
 
 // Another authorization plugin holds the engine between the guard's answer and the create.
 func TestSteeringRoutes(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	h := lab.NewHost(t)
 	router := h.Connect()
 	router.IP("addr add 10.200.0.5 dev lo", "route replace 192.168.1.0/24 dev lan src 10.200.0.5")

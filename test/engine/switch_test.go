@@ -109,7 +109,7 @@ func TestGuardOnAndOff(t *testing.T) {
 }
 
 func TestGuardOffWithTheAgentGone(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	h := lab.NewHost(t)
 	h.Connect()
 	config := lab.WriteFile(t, filepath.Join(h.Dir, "other.json"), "{}")
@@ -140,7 +140,7 @@ func TestGuardOffWithTheAgentGone(t *testing.T) {
 }
 
 func TestGuardAfterAPowerCut(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	h := lab.NewHost(t)
 	d := h.StartBareDocker("--config-file", lab.WriteFile(t, filepath.Join(h.Dir, "daemon.json"), "{}"))
 	d.Guard()
@@ -151,7 +151,7 @@ func TestGuardAfterAPowerCut(t *testing.T) {
 }
 
 func TestAUsersProcessIsNotTakenForDockerd(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	h := lab.NewHost(t)
 	const content = `{"authorization-plugins": ["safe-ipam-agent:v1"]}`
 	file, pidfile := lab.WriteFile(t, filepath.Join(h.Dir, "file.json"), content), lab.WriteFile(t, filepath.Join(h.Dir, "pid"), "")
@@ -164,7 +164,7 @@ func TestAUsersProcessIsNotTakenForDockerd(t *testing.T) {
 }
 
 func TestGuardAsAFlag(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	h := lab.NewHost(t)
 	h.ServeAuthorizer("other", func(string, string) {})
 	d := h.StartDocker("--authorization-plugin", "other")
@@ -189,13 +189,14 @@ func TestGuardAsAFlag(t *testing.T) {
 // Each round kills a command at its next call that changes the agent or asks after the
 // guard. Another authorization plugin sees those, whether the guard is on or off.
 func TestGuardKilledAtEachStep(t *testing.T) {
+	t.Parallel()
 	for name, command := range map[string]func(*lab.Docker, int) (_ *exec.Cmd, before string){
 		"on":      func(d *lab.Docker, _ int) (*exec.Cmd, string) { return d.SafeIPAM("guard", "on"), "off" },
 		"off":     func(d *lab.Docker, _ int) (*exec.Cmd, string) { return d.SafeIPAM("guard", "off"), "on" },
 		"upgrade": func(d *lab.Docker, n int) (*exec.Cmd, string) { return d.Installer("--binary", variant(d, n)), "on" },
 	} {
 		t.Run(name, func(t *testing.T) {
-			t.Parallel()
+			parallel(t)
 			h := lab.NewHost(t)
 			var left atomic.Int64
 			var victim atomic.Pointer[lab.Process]
@@ -236,9 +237,10 @@ func TestGuardKilledAtEachStep(t *testing.T) {
 }
 
 func TestTheRestOfDockerIsUnaffected(t *testing.T) {
+	t.Parallel()
 	for _, liveRestore := range []string{"--live-restore=false", "--live-restore=true"} {
 		t.Run(liveRestore, func(t *testing.T) {
-			t.Parallel()
+			parallel(t)
 			h := lab.NewHost(t)
 			h.Connect()
 			d := h.StartDocker(liveRestore, h.StartContainerd())

@@ -58,6 +58,7 @@ func installed(d *lab.Docker, args ...string) setup.Result {
 // Each round kills an upgrade at its next call that changes something. The engine
 // finishes that call, and meanwhile the advice is followed or install is run again.
 func TestInstallKilledAtEachStep(t *testing.T) {
+	t.Parallel()
 	for _, advice := range []bool{false, true} {
 		t.Run(fmt.Sprint("advice=", advice), func(t *testing.T) {
 			d, _ := bareDocker(t)
@@ -122,7 +123,7 @@ func TestInstallKilledAtEachStep(t *testing.T) {
 
 // A daemon that stops while it enables a plugin leaves a container of that id in containerd.
 func TestInstallAfterAnInterruptedEnable(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	h := lab.NewHost(t)
 	h.Connect()
 	containerd := h.StartContainerd()
@@ -209,26 +210,35 @@ func TestRollBackPastAFormatIsRefused(t *testing.T) {
 	lab.Equal(t, "on the engine", d.Docker("plugin inspect --format {{.ID}}{{.Enabled}}", lab.PluginName)+inventory(d), before)
 }
 
-// released is the last release, whose installations must upgrade.
-const released = "bafb6d2"
+// Each of these releases has a state format of its own.
+func TestUpgradeFromEachRelease(t *testing.T) {
+	t.Parallel()
+	for release, agent := range map[string]string{"bafb6d2": "installed", "efdc2ba": "replaced"} {
+		t.Run(release, func(t *testing.T) {
+			if exec.Command("git", "cat-file", "-e", release).Run() != nil {
+				t.Skip("this checkout has no history")
+			}
+			d, _ := bareDocker(t)
+			src := lab.TempDir(t)
+			shell(t, lab.Root(t), `git archive "$1" | tar -x -C "$2"; cd "$2"; go mod download`, release, src)
+			d.Run("make", "-C", src, "install", "EXCLUDE=10.5.0.0/16")
+			populate(d, lab.PluginName)
 
-func TestUpgradeFromTheLastRelease(t *testing.T) {
-	if exec.Command("git", "cat-file", "-e", released).Run() != nil {
-		t.Skip("this checkout has no history")
+			want := "EXCLUDE=10.5.0.0/16 (environment)"
+			if release != "bafb6d2" {
+				d.Run(src+"/build/safe-ipam", "set", "IGNORE_ROUTES=10.0.0.0/8")
+				want += ", IGNORE_ROUTES=10.0.0.0/8 (set)"
+			}
+			lab.Must(t, os.RemoveAll(src))
+			started := d.Docker("inspect --format {{.State.StartedAt}} fixed1 auto2")
+
+			result := lab.JSON[setup.Result](t, d.CLIAs(d.DockerGroup(), "install", "--json").Expect(t, 0))
+			lab.Equal(t, "outcome", fmt.Sprint(result.Driver.Action, " ", result.Agent.Action, result.Agent.Problem), "replaced "+agent)
+			lab.Equal(t, "undisturbed", d.Docker("inspect --format {{.State.StartedAt}} fixed1 auto2"), started)
+			lab.Equal(t, "settings", sources(d), want)
+			allStart(d)
+			lab.Equal(t, "changes by repairs", repairs(d), 0)
+			lab.Equal(t, "changed by a second run", installed(d).Changed, false)
+		})
 	}
-	d, _ := bareDocker(t)
-	src := lab.TempDir(t)
-	shell(t, lab.Root(t), `git archive "$1" | tar -x -C "$2"; cd "$2"; go mod download`, released, src)
-	d.Run("make", "-C", src, "install", "EXCLUDE=10.5.0.0/16")
-	lab.Must(t, os.RemoveAll(src))
-	populate(d, lab.PluginName)
-	started := d.Docker("inspect --format {{.State.StartedAt}} fixed1 auto2")
-
-	result := lab.JSON[setup.Result](t, d.CLIAs(d.DockerGroup(), "install", "--json").Expect(t, 0))
-	lab.Equal(t, "outcome", fmt.Sprint(result.Driver.Action, " ", result.Agent.Action, result.Agent.Problem), "replaced installed")
-	lab.Equal(t, "undisturbed", d.Docker("inspect --format {{.State.StartedAt}} fixed1 auto2"), started)
-	lab.Equal(t, "settings", sources(d), "EXCLUDE=10.5.0.0/16 (environment)")
-	allStart(d)
-	lab.Equal(t, "changes by repairs", repairs(d), 0)
-	lab.Equal(t, "changed by a second run", installed(d).Changed, false)
 }

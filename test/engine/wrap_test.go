@@ -77,7 +77,7 @@ func children(t *testing.T, p *lab.Process) (pids []int) {
 }
 
 func TestWrap(t *testing.T) {
-	t.Parallel()
+	parallel(t)
 	h := lab.NewHost(t)
 	h.Connect()
 	scratchVarLib(h)

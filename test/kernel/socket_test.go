@@ -95,7 +95,7 @@ func TestUsersTextStaysText(t *testing.T) {
 	refused(t, err, `x\nlevel=info`)
 	_, err = p.Pin("10.9.0.0/24")
 	refused(t, err, `e\x1b[2J`)
-	_, err = plugin.Call[struct{}](context.Background(), p.Client.Client, "/IpamDriver.RequestAddress",
+	_, err = plugin.Call[protocol.RequestAddressRequest, struct{}](context.Background(), p.Client.Client, "/IpamDriver.RequestAddress",
 		protocol.RequestAddressRequest{PoolID: pin(t, p, ""), Options: map[string]string{"com.docker.network.endpoint.name": hostile}})
 	lab.Must(t, err)
 	lab.Omits(t, p.Log(), "\x1b", "\nlevel=info msg=forged")

@@ -1,17 +1,12 @@
-// Command tiers says which tiers of tests cannot run here, since go test is
-// silent about what it skips.
+// Command tiers fails unless the tests on a real kernel and a real daemon can run here. It
+// then makes the builds that they share, so that they can run side by side.
 package main
 
-import (
-	"fmt"
-
-	"safe-ipam/test/lab"
-)
+import "safe-ipam/test/lab"
 
 func main() {
-	for _, tier := range []lab.Tier{lab.Kernel, lab.Engine} {
-		if err := tier.Lacks(); err != nil {
-			fmt.Printf("Left out: the tests on %s, because %v.\n", tier, err)
-		}
-	}
+	lab.Run(lab.Engine, func(t lab.T) {
+		lab.StaticBinary(t)
+		lab.Binary(t)
+	})
 }

@@ -57,15 +57,11 @@ func newCreates(log logrus.FieldLogger) *creates {
 			log.Warn(err)
 		}
 		if !c.routes.Empty() {
-			c.inherited = c.add(&create{turn: c.nextTurn()}, inheritedTimeout)
+			c.turns++
+			c.inherited = c.add(&create{turn: c.turns}, inheritedTimeout)
 		}
 	}()
 	return c
-}
-
-func (c *creates) nextTurn() uint64 {
-	c.turns++
-	return c.turns
 }
 
 func (c *creates) add(cr *create, life time.Duration) *create {
@@ -85,7 +81,8 @@ func (c *creates) open(body []byte, name string) *create {
 func (c *creates) wantBlock(cr *create, exists func(name string) bool) (blocks int) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	cr.turn = c.nextTurn()
+	c.turns++
+	cr.turn = c.turns
 	for _, other := range c.pending {
 		if other.turn != 0 && other != c.inherited && !exists(other.name) {
 			blocks++

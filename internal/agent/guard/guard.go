@@ -12,6 +12,7 @@ import (
 	"net"
 	"net/http"
 	"net/url"
+	"regexp"
 	"strings"
 	"sync/atomic"
 	"time"
@@ -110,7 +111,7 @@ func (g *Guard) Counts() Counts {
 func (g *Guard) Serve(l net.Listener) error {
 	h := sdk.NewHandler(fmt.Sprintf(`{"Implements": [%q]}`, authorization.AuthZApiImplements))
 	h.HandleFunc("/"+authorization.AuthZApiRequest, answering(g.before))
-	h.HandleFunc("/"+authorization.AuthZApiResponse, answering(g.after))
+	h.HandleFunc("/"+authorization.AuthZApiResponse, answering(g.afterCreate))
 	return h.Serve(l)
 }
 
@@ -150,14 +151,6 @@ func (g *Guard) before(req *authorization.Request) string {
 	return ""
 }
 
-// after returns why a call that has been made must be reported as failed, if it must.
-func (g *Guard) after(req *authorization.Request) string {
-	if c := callOf(req); c.createsNetwork() {
-		return g.afterCreate(c)
-	}
-	return ""
-}
-
 func (g *Guard) showItself() string {
 	const answer = "the guard is in force"
 	if pools := g.pools.Load(); pools != nil && len(*pools) == 0 {
@@ -180,18 +173,16 @@ type call struct {
 	version, path string
 }
 
+var versionPrefix = regexp.MustCompile(`^/v[\d.]+`)
+
 func callOf(req *authorization.Request) call {
 	c := call{Request: req}
 	if req.RequestMethod != http.MethodPost && req.RequestMethod != http.MethodDelete {
 		return c
 	}
 	if u, err := url.ParseRequestURI(req.RequestURI); err == nil {
-		c.path = u.Path
-	}
-	if rest, ok := strings.CutPrefix(c.path, "/v"); ok {
-		if path := strings.TrimLeft(rest, "0123456789."); path != rest {
-			c.version, c.path = strings.TrimSuffix(rest, path), path
-		}
+		prefix := versionPrefix.FindString(u.Path)
+		c.version, c.path = strings.TrimPrefix(prefix, "/v"), u.Path[len(prefix):]
 	}
 	return c
 }

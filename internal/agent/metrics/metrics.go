@@ -2,6 +2,7 @@
 package metrics
 
 import (
+	"context"
 	"io"
 	"math/big"
 	"net/http"
@@ -90,11 +91,12 @@ func (s Source) Gather() ([]*dto.MetricFamily, error) {
 	m.counter("guard_steered_total", "Creates in which the guard has steered the built-in driver.")().Add(float64(counts.Steered))
 	m.counter("guard_unjudged_total", "Networks that the guard has let through with no verdict.")().Add(float64(counts.Unjudged))
 
-	driver := s.Driver.Within(4 * time.Second) // Prometheus gives up after ten.
+	ctx, cancel := context.WithTimeout(context.Background(), 8*time.Second) // Prometheus gives up after ten.
+	defer cancel()
 	var status api.Status
-	activity, err := driver.Activity(api.ActivityRequest{})
+	activity, err := plugin.Call(ctx, s.Driver, api.ActivityMethod, api.ActivityRequest{})
 	if err == nil {
-		status, err = driver.Sampled()
+		status, err = plugin.Call(ctx, s.Driver, api.SampledMethod, api.None{})
 	}
 	m.flag("up", "Whether the driver answers.", err == nil)
 	m.gauge("build_info", "The version of this program, and of the running driver.", "version", "commit", "driver_version")(s.Version, s.Commit, activity.Version).Set(1)

@@ -16,7 +16,7 @@ import (
 	"safe-ipam/routes"
 )
 
-// A Table is the steering routes that this process answers for. The zero value has none.
+// A Table is the steering routes that this process answers for.
 // It is not safe for concurrent use.
 type Table struct {
 	listed map[netip.Prefix]bool
@@ -57,9 +57,6 @@ func (t *Table) Set(ranges []netip.Prefix) (failure error) {
 		return fmt.Errorf("changing steering routes: %w", err)
 	}
 	defer kernel.Close()
-	if t.listed == nil {
-		t.listed = map[netip.Prefix]bool{}
-	}
 
 	stale := maps.Clone(t.listed)
 	for _, p := range ranges {

@@ -59,7 +59,7 @@ type fixedHost struct {
 }
 
 func (h fixedHost) Check(pins []api.Pin) (verdicts []api.Verdict, _ error) {
-	a := ipam.New(ipam.Config{Now: time.Now}, state.Records{})
+	a := ipam.New(state.Records{}, 0, time.Now)
 	for _, pin := range pins {
 		req, err := ipam.ParsePin(pin)
 		lab.Must(h.t, err)

@@ -6,6 +6,7 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"maps"
 	"net/netip"
 	"os"
 	"path/filepath"
@@ -22,15 +23,11 @@ import (
 
 // A File is a daemon.json. Its members keep their order and their spelling.
 type File struct {
-	path    string
-	members []member
+	path   string
+	keys   []string
+	values map[string]json.RawMessage // Of several members with one key, the last counts.
 	// original is nil if there was no file.
 	original []byte
-}
-
-type member struct {
-	name  string
-	value json.RawMessage
 }
 
 // Read parses the file at path. One that does not exist yields an empty File
@@ -60,23 +57,13 @@ func Read(path string) (*File, error) {
 	}
 	for decoder.More() {
 		name, err := decoder.Token()
-		m := member{name: fmt.Sprint(name)}
-		if err := errors.Join(err, decoder.Decode(&m.value)); err != nil {
+		var value json.RawMessage
+		if err := errors.Join(err, decoder.Decode(&value)); err != nil {
 			return nil, fmt.Errorf("%s: %w", path, err)
 		}
-		f.members = append(f.members, m)
+		f.set(fmt.Sprint(name), value)
 	}
 	return f, nil
-}
-
-// value returns that of the last member of a name, which is the one that counts.
-func (f *File) value(name string) (value json.RawMessage) {
-	for _, m := range f.members {
-		if m.name == name {
-			value = m.value
-		}
-	}
-	return value
 }
 
 // IsBareJSON reports whether the file is absent, or JSON with no byte-order mark.
@@ -86,18 +73,18 @@ func (f *File) IsBareJSON() bool {
 
 // Has reports whether the file has a key.
 func (f *File) Has(name string) bool {
-	return f.value(name) != nil
+	return f.values[name] != nil
 }
 
 // Text returns a key's value, if that is a string.
 func (f *File) Text(name string) (s string) {
-	_ = json.Unmarshal(f.value(name), &s)
+	_ = json.Unmarshal(f.values[name], &s)
 	return s
 }
 
 // List returns a key's value, which must be an array of strings if it is there.
 func (f *File) List(name string) (list []string, _ error) {
-	if f.Has(name) && json.Unmarshal(f.value(name), &list) != nil {
+	if f.Has(name) && json.Unmarshal(f.values[name], &list) != nil {
 		return nil, fmt.Errorf(`%s sets %q to something other than a list of strings; write it like ["one", "two"]`, f.path, name)
 	}
 	return list, nil
@@ -106,28 +93,39 @@ func (f *File) List(name string) (list []string, _ error) {
 // WithList returns the file's text with a key set to list. An empty one takes the key out,
 // since dockerd would not start with that and its flag.
 func (f *File) WithList(name string, list []string) ([]byte, error) {
-	members := with(f.members, member{name, marshal(list)})
-	return render(slices.DeleteFunc(members, func(m member) bool { return m.name == name && len(list) == 0 }))
+	if len(list) == 0 {
+		return f.with(name, nil).render()
+	}
+	return f.with(name, marshal(list)).render()
 }
 
-func render(members []member) ([]byte, error) {
-	var lines [][]byte
-	for _, m := range members {
-		lines = append(lines, slices.Concat(marshal(m.name), []byte(":"), m.value))
+func (f *File) set(key string, value json.RawMessage) {
+	if f.values == nil {
+		f.values = map[string]json.RawMessage{}
+	}
+	if _, known := f.values[key]; !known {
+		f.keys = append(f.keys, key)
+	}
+	f.values[key] = value
+}
+
+// with returns a copy in which a key has another value, or none.
+func (f *File) with(key string, value json.RawMessage) *File {
+	edited := &File{f.path, slices.Clip(f.keys), maps.Clone(f.values), f.original}
+	edited.set(key, value)
+	return edited
+}
+
+func (f *File) render() ([]byte, error) {
+	var members [][]byte
+	for _, key := range f.keys {
+		if f.Has(key) {
+			members = append(members, slices.Concat(marshal(key), []byte(":"), f.values[key]))
+		}
 	}
 	var out bytes.Buffer
-	err := json.Indent(&out, slices.Concat([]byte("{"), bytes.Join(lines, []byte(",")), []byte("}\n")), "", "  ")
+	err := json.Indent(&out, slices.Concat([]byte("{"), bytes.Join(members, []byte(",")), []byte("}\n")), "", "  ")
 	return out.Bytes(), err
-}
-
-// with returns members with m in the place of its namesakes, or else at the end.
-func with(members []member, m member) []member {
-	namesake := func(other member) bool { return other.name == m.name }
-	at := slices.IndexFunc(members, namesake)
-	if at < 0 {
-		at = len(members)
-	}
-	return slices.Insert(slices.DeleteFunc(slices.Clone(members), namesake), at, m)
 }
 
 func marshal[T any](v T) json.RawMessage {
@@ -138,62 +136,40 @@ func marshal[T any](v T) json.RawMessage {
 // Pools returns the file's IPv4 pools.
 func (f *File) Pools() ([]settings.Pool, error) {
 	var pools []settings.Pool
-	if f.Has(string(Pools)) && json.Unmarshal(f.value(string(Pools)), &pools) != nil {
+	if f.Has(string(Pools)) && json.Unmarshal(f.values[string(Pools)], &pools) != nil {
 		return nil, fmt.Errorf(`%s sets %q to something other than a list of pools; write each like {"base": "10.80.0.0/16", "size": 24}`, f.path, string(Pools))
 	}
 	return slices.DeleteFunc(pools, func(p settings.Pool) bool { return !p.Base.Addr().Is4() }), nil
 }
 
-// Merge returns the file's text with config in it. What config leaves empty stays, and so do
-// IPv6 pools.
-func (f *File) Merge(config Ranges) ([]byte, error) {
-	members := f.members
-	if config.Pools != nil {
-		var pools []json.RawMessage
-		for _, pool := range config.Pools {
-			pools = append(pools, marshal(pool))
-		}
-		members = with(members, member{string(Pools), marshal(append(pools, ipv6Pools(f.value(string(Pools)))...))})
+// Merge returns the file's text with ranges in it. What those leave empty stays, and so do IPv6 pools.
+func (f *File) Merge(r Ranges) ([]byte, error) {
+	if r.Pools != nil {
+		var old []settings.Pool
+		_ = json.Unmarshal(f.values[string(Pools)], &old) // Pools has said what is wrong.
+		f = f.with(string(Pools), marshal(slices.Concat(r.Pools, slices.DeleteFunc(old, func(p settings.Pool) bool { return !p.Base.Addr().Is6() }))))
 	}
-	if config.BIP.IsValid() {
-		members = with(members, member{string(BIP), marshal(config.BIP)})
+	if r.BIP.IsValid() {
+		f = f.with(string(BIP), marshal(r.BIP))
 	}
-	return render(members)
+	return f.render()
 }
 
 // Readdressed returns a copy in which a key has another address in its value.
 func (f *File) Readdressed(key string, old, next netip.Addr) *File {
-	edited := *f
-	edited.members = with(f.members, member{key, addressPattern(old).ReplaceAll(f.value(key), []byte("${1}"+next.String()+"${2}"))})
-	return &edited
+	return f.with(key, addressPattern(old).ReplaceAll(f.values[key], []byte("${1}"+next.String()+"${2}")))
 }
 
 // Mentioning returns the keys, other than the ranges themselves, whose values hold an address.
-func (f *File) Mentioning(addr netip.Addr) (keys []string) {
-	for _, m := range f.members {
-		if m.name != string(BIP) && m.name != string(Pools) && Mentions(string(f.value(m.name)), addr) && !slices.Contains(keys, m.name) {
-			keys = append(keys, m.name)
-		}
-	}
-	return keys
+func (f *File) Mentioning(addr netip.Addr) []string {
+	return slices.DeleteFunc(slices.Clone(f.keys), func(key string) bool {
+		return key == string(BIP) || key == string(Pools) || !addressPattern(addr).Match(f.values[key])
+	})
 }
 
-// Mentions reports whether text holds an IPv4 address, alone or with a port, and not as part of a range.
-func Mentions(text string, addr netip.Addr) bool {
-	return addressPattern(addr).MatchString(text)
-}
-
+// addressPattern matches an IPv4 address, alone or with a port, and not as part of a range.
 func addressPattern(addr netip.Addr) *regexp.Regexp {
 	return regexp.MustCompile(`(^|[^\d.])` + regexp.QuoteMeta(addr.String()) + `($|[^\d./]|/\D)`)
-}
-
-func ipv6Pools(array json.RawMessage) []json.RawMessage {
-	var pools []json.RawMessage
-	_ = json.Unmarshal(array, &pools) // Pools has said what is wrong.
-	return slices.DeleteFunc(pools, func(raw json.RawMessage) bool {
-		var pool struct{ Base netip.Prefix }
-		return json.Unmarshal(raw, &pool) != nil || !pool.Base.Addr().Is6()
-	})
 }
 
 // Restore puts back the file as it was read.
