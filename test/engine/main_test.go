@@ -14,6 +14,7 @@ import (
 )
 
 func TestMain(m *testing.M) {
+	flag.Parse()
 	_ = flag.Set("test.parallel", "1000") // The function parallel sets the limit.
 	os.Exit(lab.Engine.Test(m.Run))
 }
