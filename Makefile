@@ -23,7 +23,7 @@ OWN_VARIABLES = GO GO_IMAGE BUILD ARCHES TAG AGENT COMMIT VERSION REGISTRY MAKE%
 
 export GO
 
-.PHONY: build plugin install uninstall demo test bench lint plugins dist push clean
+.PHONY: build plugin install uninstall demo test test-all bench lint plugins dist push clean
 
 # The command line, which is also the plugin.
 build:
@@ -39,21 +39,25 @@ plugin:
 # AGENT=no leaves out the agent.
 install: plugin
 	$(if $(filter-out yes no,$(AGENT)),$(error AGENT is yes or no))
-	$(if $(wildcard .upgrade/*/complete),$(error .upgrade holds the state from an interrupted upgrade. Finish that with the version that began it, or delete .upgrade if the plugin is enabled))
 	$(native)
 	@$(BUILD)/safe-ipam install --binary $(BUILD)/plugin/rootfs/safe-ipam $(if $(filter no,$(AGENT)),--no-agent) \
 		$(foreach name,$(filter-out $(OWN_VARIABLES),$(.VARIABLES)),$(if $(filter command line,$(origin $(name))),--from-make '$(name)'))
 
 uninstall:
-	@$(BUILD)/safe-ipam uninstall --help >/dev/null 2>&1 || $(MAKE) build
+	@test -x $(BUILD)/safe-ipam || $(MAKE) build
 	@$(BUILD)/safe-ipam uninstall
 
 demo:
 	@scripts/packages.sh demo
 	@$(GO) run ./test/demo
 
+# Needs neither Docker nor root.
 test:
 	@scripts/test.sh
+
+# Adds the tests on a real kernel and a real daemon, and takes root.
+test-all:
+	@scripts/test.sh all
 
 bench:
 	@scripts/packages.sh demo

@@ -19,7 +19,7 @@ var (
 
 const eth0, tun0 = 2, 3
 
-// lan starts a reading of a host on 192.168.1.0/24. A further link has index 10,
+// lan starts a snapshot of a host on 192.168.1.0/24. A further link has index 10,
 // and the address 172.20.0.1/24; its ports follow it.
 func lan(query host.Query, further ...host.Link) *builder {
 	addrs := []linkAddress{{1, addr("127.0.0.1"), prefix("127.0.0.0/8")}, {eth0, addr("192.168.1.20"), prefix("192.168.1.0/24")}}
@@ -73,7 +73,7 @@ func TestWhatIsAnObstacle(t *testing.T) {
 		"openvpn-def1":   {route(*via("0.0.0.0/1", "10.8.0.1", tun0)), "this host's default gateway 10.8.0.1 (tun0)"},
 		"ignored-route":  {route(*via("172.16.0.0/12", "10.8.0.1", tun0)), "the next hop 10.8.0.1 (tun0)"},
 		"inside-ignored": {route(*via("172.16.0.0/16", "", tun0)), "the route 172.16.0.0/16 (tun0)"},
-		"out-of-focus":   {route(*via("198.51.100.0/24", "", tun0)), ""},
+		"not-asked-for":  {route(*via("198.51.100.0/24", "", tun0)), ""},
 		"leak-guard":     {route(Route{Dst: prefix("10.0.0.0/8"), Table: host.TableMain, Action: Reject}), ""},
 		"narrow-reject":  {route(Route{Dst: prefix("10.0.0.0/9"), Table: host.TableMain, Action: Reject}), "the route 10.0.0.0/9"},
 		"other-table":    {route(Route{Dst: prefix("10.0.0.0/8"), Table: 7, Action: Reject}), "the route 10.0.0.0/8 (table 7)"},

@@ -1,15 +1,15 @@
 #!/bin/sh
-# Runs all three tiers of tests, or those that can run here. With CI set, a tier
-# that cannot run fails.
+# Runs the tests on plain values. With "all", it goes on to those on a real kernel and a real daemon.
 set -eu
 go=${GO:-go}
-scripts/packages.sh test
+[ "${1:-}" != all ] || scripts/packages.sh test
 
 race=-race
 if [ -z "${CI:-}" ] && [ "$($go env CGO_ENABLED)" != 1 ]; then
 	echo "Left out: the race detector, which needs a C compiler."
 	race=
 fi
-# The tiers take turns, and most of their tests wait for a daemon.
-$go test $race -count=1 -p 1 -parallel 4 -timeout 80m ./...
-$go run ./test/tiers
+
+# shellcheck disable=SC2046 # one argument for each package
+$go test $race $($go list ./... | grep -v -e /test/kernel -e /test/engine)
+[ "${1:-}" != all ] || $go test $race -count=1 -p 1 -parallel 4 -timeout 60m ./test/kernel ./test/engine

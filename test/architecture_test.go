@@ -41,14 +41,13 @@ func under(prefix string) func(string) bool {
 func TestImportBoundaries(t *testing.T) {
 	all := packages(t)
 	for library, want := range map[string]string{
-		"github.com/vishvananda/netlink":       "internal/agent/steering internal/audit/probe routes",
+		"github.com/vishvananda/netlink":       "internal/agent/steering internal/audit routes",
 		"go.etcd.io/bbolt":                     "plugin/store",
 		"github.com/docker/go-plugins-helpers": "internal/agent/guard plugin test/bench/idle test/lab",
 		"github.com/moby/moby/client":          "internal/docker test/bench",
 		"github.com/prometheus/client_golang":  "internal/agent/metrics",
 		"github.com/compose-spec":              "internal/audit/compose",
 		"github.com/spf13/cobra":               "internal/cli",
-		"safe-ipam/internal/audit/probe":       "internal/audit",
 		"safe-ipam/internal/agent/steering":    "internal/agent/guard internal/setup",
 	} {
 		var importers []string
@@ -85,7 +84,8 @@ func TestPublicNamesAreDocumented(t *testing.T) {
 		}
 		return string(b)
 	}
-	codes := regexp.MustCompile(`Code = "(.*)"`).FindAllStringSubmatch(read("internal/api/finding.go"), -1)
+	public, _, _ := strings.Cut(read("internal/api/finding.go"), "// The codes that only safe-ipam's own parts act on.")
+	codes := regexp.MustCompile(`Code = "(.*)"`).FindAllStringSubmatch(public, -1)
 	if len(codes) == 0 {
 		t.Fatal("no codes found")
 	}

@@ -62,7 +62,8 @@ type agent struct {
 
 // Run does the agent's work until ctx ends. It outlasts the engine and the driver.
 func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
-	a := &agent{Config: cfg, log: log, driver: plugin.NewClient(cfg.Socket), healing: job.New(time.Second/2, 20), moving: newAutoMover(log)}
+	a := &agent{Config: cfg, log: log, driver: plugin.NewClient(cfg.Socket), healing: job.New(time.Second/2, 20)}
+	a.moving = &autoMover{log: log, job: job.New(0, 0), latest: &a.report, resting: map[task]time.Time{}, said: map[string]string{}}
 	a.report.Store(&metrics.Audit{})
 	a.serving.Store(new([]netip.Addr))
 	a.watcher = audit.NewWatcher(a.logEvent, func(err error) { log.Warnf("the findings may be out of date: %v", err) })
@@ -171,7 +172,7 @@ func (a *agent) followDriver(ctx context.Context, exporter *exporter) {
 // audited keeps a report for the metrics, and tells the driver of the other drivers' networks.
 func (a *agent) audited(report audit.Report) {
 	a.report.Store(&metrics.Audit{Time: time.Now(), Report: report})
-	a.moving.notice(report)
+	a.moving.job.Kick()
 	foreign := []api.ForeignSubnet{}
 	all := slices.Clone(*a.serving.Load())
 	for _, n := range report.Seen {

@@ -10,6 +10,7 @@ import (
 
 	"github.com/sirupsen/logrus"
 
+	"safe-ipam/internal/agent/metrics"
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
 	"safe-ipam/internal/docker"
@@ -23,7 +24,7 @@ type autoMover struct {
 	log    *logrus.Logger
 	job    *job.Job
 	on     atomic.Bool
-	latest atomic.Pointer[audit.Report]
+	latest *atomic.Pointer[metrics.Audit] // has the watcher's confirmed findings
 
 	badValue job.Once           // obey's own
 	resting  map[task]time.Time // until when; the job's own, like said
@@ -34,12 +35,6 @@ type autoMover struct {
 type task struct {
 	network string
 	finish  bool
-}
-
-func newAutoMover(log *logrus.Logger) *autoMover {
-	m := &autoMover{log: log, job: job.New(0, 0), resting: map[task]time.Time{}, said: map[string]string{}}
-	m.latest.Store(&audit.Report{})
-	return m
 }
 
 // obey follows the value of the setting.
@@ -53,17 +48,10 @@ func (m *autoMover) obey(value string) {
 	}
 }
 
-// notice takes the watcher's confirmed findings.
-func (m *autoMover) notice(report audit.Report) {
-	if m.latest.Store(&report); m.on.Load() {
-		m.job.Kick()
-	}
-}
-
 func (m *autoMover) run(ctx context.Context, engine *docker.Client, driver api.Advisor, examine func(context.Context) (audit.Report, error)) {
 	m.job.Run(ctx, func(ctx context.Context) error {
 		maps.DeleteFunc(m.resting, func(_ task, until time.Time) bool { return time.Now().After(until) })
-		confirmed := m.due(*m.latest.Load())
+		confirmed := m.due(m.latest.Load().Report)
 		if len(confirmed) == 0 {
 			return nil
 		}
@@ -86,7 +74,10 @@ func (m *autoMover) due(report audit.Report) map[task]move.Request {
 	for _, f := range report.Findings {
 		t := task{f.Network, f.Code == api.MoveUnfinished}
 		_, resting := m.resting[t]
-		if resting || !m.on.Load() || !t.finish && !callsForMove(f, report.Seen) {
+		// Only what the host's own routes show counts, since no packet can forge that.
+		grave := (f.Code == api.GatewaySwallowed || f.Code == api.RouteShadowed) && f.Severity != api.Note && !f.Futile
+		movable := slices.ContainsFunc(report.Seen.Named(f.Network), func(n docker.Network) bool { return move.Movable(n) == nil })
+		if resting || !m.on.Load() || !t.finish && (!grave || !movable) {
 			continue
 		}
 		req, known := requests[t]
@@ -98,12 +89,6 @@ func (m *autoMover) due(report audit.Report) map[task]move.Request {
 		requests[t] = req
 	}
 	return requests
-}
-
-// callsForMove takes only what the host's own routes show, since no packet can forge that.
-func callsForMove(f api.Finding, networks docker.Networks) bool {
-	return (f.Code == api.GatewaySwallowed || f.Code == api.RouteShadowed) && f.Severity != api.Note && !f.Futile &&
-		slices.ContainsFunc(networks.Named(f.Network), func(n docker.Network) bool { return move.Movable(n) == nil })
 }
 
 // conclude logs a result, and lets the network rest: for an hour if its containers have felt it.

@@ -22,13 +22,13 @@ import (
 // root's alone. They can already do all that root can, so it gives them nothing new.
 type proxy struct {
 	*agent
-	engineSocket, path string
-	routes             *http.ServeMux
+	routes *http.ServeMux
 
-	mu       sync.Mutex       // guards all below
-	listener *socket.Listener // nil while there is none
-	access   socket.Access    // as last copied from the engine's socket
-	said     job.Once
+	mu           sync.Mutex // guards all below
+	engineSocket string
+	listener     *socket.Listener // nil while there is none
+	access       socket.Access    // as last copied from the engine's socket
+	said         job.Once
 }
 
 func newProxy(a *agent, metrics http.Handler) *proxy {
@@ -53,34 +53,27 @@ func newProxy(a *agent, metrics http.Handler) *proxy {
 func (p *proxy) keepOpen() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	same, err := p.follow()
+	if p.listener == nil {
+		p.engineSocket = p.Engine.Socket()
+	}
+	access, err := socket.AccessTo(p.engineSocket)
+	if err == nil && p.listener != nil && access == p.access {
+		return true
+	}
+	if err == nil && p.listener == nil {
+		if p.listener, err = socket.Listen(api.AgentSocket(p.engineSocket)); err == nil {
+			serve(p.listener, p).SetKeepAlivesEnabled(false) // Each call then meets the permissions of its day.
+		}
+	}
+	if err == nil {
+		if err = access.Grant(api.AgentSocket(p.engineSocket)); err == nil {
+			p.access = access
+		}
+	}
 	if !errors.Is(err, fs.ErrNotExist) && p.said.IsNews(err) {
 		p.log.Warnf("only root gets the driver's answers: %v", err)
 	}
-	return same
-}
-
-func (p *proxy) follow() (same bool, err error) {
-	if p.listener == nil {
-		if p.engineSocket = p.Engine.Socket(); p.engineSocket == "" {
-			return false, nil
-		}
-	}
-	access, err := socket.AccessTo(p.engineSocket)
-	if err != nil || p.listener != nil && access == p.access {
-		return err == nil, err
-	}
-	if p.listener == nil {
-		p.path = api.AgentSocket(p.engineSocket)
-		if p.listener, err = socket.Listen(p.path); err != nil {
-			return false, err
-		}
-		serve(p.listener, p).SetKeepAlivesEnabled(false) // Each call then meets the permissions of its day.
-	}
-	if err = access.Grant(p.path); err == nil {
-		p.access = access
-	}
-	return false, err
+	return false
 }
 
 func (p *proxy) close() {

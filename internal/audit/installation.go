@@ -111,7 +111,7 @@ func (a *audit) auditView(ctx context.Context) {
 			"ip route  # add what this host uses to the plugin's EXCLUDE")
 	case !a.networks.AreHere(a.snap.Links):
 		a.found(api.HostHidden, api.Warning,
-			fmt.Sprintf("the bridges of the engine at %s are not on this host, so its networks were compared with the wrong routes", a.docker.Host()),
+			fmt.Sprintf("the bridges of the engine at %s are not on this host, so its networks were compared with the wrong routes", a.docker.Target.Host()),
 			"safe-ipam doctor  # on the engine's own host")
 	}
 }
@@ -136,7 +136,7 @@ func (a *audit) auditState(ctx context.Context, opts Options) {
 	steps, err := opts.Leaks(ctx)
 	if errors.Is(err, reconcile.ErrOtherEngine) {
 		if !slices.ContainsFunc(a.Findings, func(f api.Finding) bool { return f.Code == api.WrongAlias }) {
-			a.found(api.OtherEngine, api.Warning, fmt.Sprintf("no IPAM driver of the engine at %s leads to the plugin on %s", a.docker.Host(), opts.Socket),
+			a.found(api.OtherEngine, api.Warning, fmt.Sprintf("no IPAM driver of the engine at %s leads to the plugin on %s", a.docker.Target.Host(), opts.Socket),
 				"docker context ls  # then point DOCKER_HOST or --socket at the right one")
 		}
 		return

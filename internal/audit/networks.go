@@ -22,15 +22,14 @@ import (
 )
 
 func (a *audit) auditNetworks() {
-	var audited []networkSubnet
-	var overlays docker.Networks
+	var audited, overlays []networkSubnet
 	for _, n := range a.networks {
-		if a.Networks++; n.Global() {
-			overlays = append(overlays, n)
-			continue
-		}
+		a.Networks++
+		a.auditAllocation(n)
 		for _, s := range subnetsOf(n) {
-			if (ipam.Network{Driver: n.Driver}).OnLAN() || a.isUnrouted(s) {
+			if n.Global() {
+				overlays = append(overlays, s)
+			} else if (ipam.Network{Driver: n.Driver}).OnLAN() || a.isUnrouted(s) {
 				a.auditOverlaps(s, evidence{}) // The machines of the LAN are no hidden peers.
 			} else {
 				audited = append(audited, s)
@@ -42,7 +41,9 @@ func (a *audit) auditNetworks() {
 		a.auditOverlaps(s, peers[i])
 		a.auditPolicy(s)
 	}
-	a.auditOverlays(overlays)
+	for i, s := range overlays {
+		a.auditOverlay(s, overlays[:i])
+	}
 }
 
 // isUnrouted reports whether the host has the subnet's bridge, but no address on it. It then has
@@ -112,16 +113,12 @@ func (a *audit) auditOverlaps(s networkSubnet, peer evidence) {
 			reported[c.Code] = true
 			a.Findings = append(a.Findings, api.Finding{
 				Code: c.Code, Severity: severity, Network: s.Network, Subnet: s.Subnet, Message: fmt.Sprintf("subnet %s %s", s.Subnet, message),
-				Fix: a.cure(s, c), Unproven: c.Code == api.PeerShadowed && peer.weight == attempted, Futile: a.mayBeCopy(c),
+				Fix: a.cure(s, c), Unproven: c.Code == api.PeerShadowed && peer.weight == attempted,
+				// A real network hardly repeats a subnet of the pools by chance, even where there is too little evidence of a copy.
+				Futile: c.With.Kind == host.KindRoute && c.With.Prefix == c.Subnet && ranges.Of(settings.Bases(a.settings.Pools)...).Covers(c.Subnet),
 			})
 		}
 	}
-}
-
-// mayBeCopy reports whether a route repeats a subnet of the pools exactly. A real network hardly
-// does that by chance, even where there is too little evidence to mark the route as a copy.
-func (a *audit) mayBeCopy(c ipam.Conflict) bool {
-	return c.With.Kind == host.KindRoute && c.With.Prefix == c.Subnet && ranges.Of(settings.Bases(a.settings.Pools)...).Covers(c.Subnet)
 }
 
 // auditPolicy asks the kernel where the network's traffic goes. Rules, marks and
@@ -289,20 +286,6 @@ func (a *audit) morePools(v6 bool) []string {
 	return []string{"# remove the networks that are not needed, or add a range that your networkSubnet does not use to POOLS"}
 }
 
-// An overlay puts no route on the host. Its containers take its whole subnet for their own
-// link, so they alone lose whatever else is there.
-
-func (a *audit) auditOverlays(overlays docker.Networks) {
-	var earlier []networkSubnet
-	for _, n := range overlays {
-		a.auditAllocation(n)
-		for _, s := range subnetsOf(n) {
-			a.auditOverlay(s, earlier)
-			earlier = append(earlier, s)
-		}
-	}
-}
-
 // auditAllocation finds a network that the leader's driver has refused, which Swarm does not say.
 func (a *audit) auditAllocation(n docker.Network) {
 	switch {
@@ -316,8 +299,10 @@ func (a *audit) auditAllocation(n docker.Network) {
 	}
 }
 
-// auditOverlay reports the gravest thing that a subnet hides.
+// auditOverlay reports the gravest thing that a subnet hides. An overlay puts no route on the host.
+// Its containers take its whole subnet for their own link, so they alone lose whatever else is there.
 func (a *audit) auditOverlay(s networkSubnet, earlier []networkSubnet) {
+	const hides = "subnet %s overlaps %s, so its containers on this node cannot reach what is in both"
 	n := ipam.Network{Subnets: []netip.Prefix{s.Subnet}, Driver: ipam.OverlayDriver, Options: s.network.PinOptions()}
 	conflicts := ipam.Judge(n, ipam.View{Settings: a.snap.Settings, Obstacles: host.Overlapping(a.snap.Obstacles, s.Subnet), Hints: a.status.Hints})
 	conflicts = slices.DeleteFunc(conflicts, func(c ipam.Conflict) bool { return c.Code == api.SubnetPublic })
@@ -327,21 +312,17 @@ func (a *audit) auditOverlay(s networkSubnet, earlier []networkSubnet) {
 	switch grave := slices.IndexFunc(conflicts, func(c ipam.Conflict) bool { return !c.Lifted }); {
 	case grave >= 0:
 		c := conflicts[grave]
-		if f.Message = hides(c); slices.Contains([]api.Code{api.GatewaySwallowed, api.ResolverShadowed, api.SubnetUnusable}, c.Code) {
+		if f.Message = fmt.Sprintf(hides, s.Subnet, c.With); slices.Contains([]api.Code{api.GatewaySwallowed, api.ResolverShadowed, api.SubnetUnusable}, c.Code) {
 			f.Severity = api.Error
 		}
 	case twin >= 0:
 		f.Message = fmt.Sprintf("subnet %s overlaps that of the overlay %s, so no container can use both", s.Subnet, earlier[twin].Network)
 	case len(conflicts) > 0:
-		f.Severity, f.Message = api.Note, hides(conflicts[0])
+		f.Severity, f.Message = api.Note, fmt.Sprintf(hides, s.Subnet, conflicts[0].With)
 	default:
 		return
 	}
 	a.Findings = append(a.Findings, f)
-}
-
-func hides(c ipam.Conflict) string {
-	return fmt.Sprintf("subnet %s overlaps %s, so its containers on this node cannot reach what is in both", c.Subnet, c.With)
 }
 
 // replaceOverlay only shows things, for no overlay can be replaced while its services run.

@@ -175,14 +175,6 @@ next changed.`,
 	return c.withJSON(cmd)
 }
 
-// A guardResult is the output of each guard command.
-type guardResult struct {
-	setup.Guard
-	// WouldRefuse lists the networks whose subnets could not be pinned again.
-	WouldRefuse []api.Finding `json:"would_refuse,omitempty"`
-	Skipped     []string      `json:"skipped,omitempty"`
-}
-
 func (c *cli) guardCommand() *cobra.Command {
 	var search dockerd.Search
 	guard := &cobra.Command{
@@ -227,8 +219,8 @@ func (c *cli) guardOn(ctx context.Context, search dockerd.Search) error {
 	if err != nil {
 		return err
 	}
-	var r guardResult
-	if r.Guard, err = setup.GuardOn(ctx, d, c.installOptions().Waiting); err != nil {
+	r, err := setup.GuardOn(ctx, d, c.installOptions().Waiting)
+	if err != nil {
 		return err
 	}
 	existing, err := audit.Run(ctx, audit.Options{Socket: c.socket, Engine: d.Engine, Leaks: audit.NoLeaks})
@@ -237,7 +229,7 @@ func (c *cli) guardOn(ctx context.Context, search dockerd.Search) error {
 	}
 	c.noteEach("could not examine ", r.Skipped...)
 	return report(c, r, true, func() {
-		c.printGuard(r.Guard)
+		c.printGuard(r)
 		c.printf("If Docker's API ever stops, or dockerd does not start: sudo safe-ipam guard off")
 		if r.Plugin == docker.HostAgentName {
 			c.printf("From now on the agent must run whenever dockerd starts. For the .deb's service: sudo systemctl enable safe-ipam-agent")
@@ -258,7 +250,7 @@ func (c *cli) guardOff(ctx context.Context, search dockerd.Search) error {
 	if err != nil {
 		return err
 	}
-	return report(c, guardResult{Guard: g}, true, func() {
+	return report(c, g, true, func() {
 		if c.printGuard(g); g.Stopped {
 			c.printf("dockerd is not running, and %s no longer keeps it from starting: sudo systemctl reset-failed docker; sudo systemctl start docker", g.ConfigFile)
 		}
@@ -270,7 +262,7 @@ func (c *cli) guardStatus(ctx context.Context, search dockerd.Search) error {
 	if err != nil {
 		return err
 	}
-	return report(c, guardResult{Guard: g}, g.Active, func() { c.printGuard(g) })
+	return report(c, g, g.Active, func() { c.printGuard(g) })
 }
 
 func (c *cli) printGuard(g setup.Guard) {

@@ -106,9 +106,26 @@ func (c *cli) printStatus(s statusResult) {
 	if len(draining) > 0 {
 		c.table("Outside the current pools: pinned, or left to drain", draining)
 	}
-	c.table("Obstacles", obstacleRows(s.Status))
-	c.table("Remembered", hintRows(s.Status))
-	c.table("Settings", settingRows(s.Status))
+	var obstacles, hints, values [][]string
+	for _, o := range s.Obstacles {
+		listed := o.Container && slices.ContainsFunc(s.Networks, func(n api.NetworkUse) bool { return n.Subnet == o.Prefix })
+		if linkLocal := o.Kind == host.KindInterface && o.Link == ""; !listed && !linkLocal && o.Kind != host.KindAddress {
+			obstacles = append(obstacles, []string{o.Prefix.String(), string(o.Kind), o.Source()})
+		}
+	}
+	c.table("Obstacles", clip(obstacles, s.Omitted))
+	for _, h := range s.Hints {
+		hints = append(hints, []string{h.Prefix.String(), string(h.Kind), h.Seen.Format(time.DateOnly) + " " + h.Link})
+	}
+	c.table("Remembered", clip(hints, 0))
+	parsed := map[settings.Name]string{
+		settings.Pools: list(s.Settings.Pools), settings.Exclude: list(s.Settings.Exclude), settings.IgnoreRoutes: list(s.Settings.IgnoreRoutes),
+		settings.AllowOverlap: list(s.Settings.AllowOverlap), settings.LogLevel: s.Settings.LogLevel.String(),
+	}
+	for _, v := range s.Values {
+		values = append(values, []string{string(v.Name), string(v.Source), cmp.Or(parsed[v.Name], v.Value, "-")})
+	}
+	c.table("Settings", values)
 	if s.Version != "" {
 		c.table("Running", [][]string{{"driver", s.Version}, {"agent", map[bool]string{true: "connected", false: "none"}[s.Agent]}})
 	}
@@ -119,17 +136,6 @@ func (c *cli) printStatus(s statusResult) {
 	for _, source := range s.Skipped {
 		c.wrap("  ", source)
 	}
-}
-
-func settingRows(s api.Status) (rows [][]string) {
-	parsed := map[settings.Name]string{
-		settings.Pools: list(s.Settings.Pools), settings.Exclude: list(s.Settings.Exclude), settings.IgnoreRoutes: list(s.Settings.IgnoreRoutes),
-		settings.AllowOverlap: list(s.Settings.AllowOverlap), settings.LogLevel: s.Settings.LogLevel.String(),
-	}
-	for _, v := range s.Values {
-		rows = append(rows, []string{string(v.Name), string(v.Source), cmp.Or(parsed[v.Name], v.Value, "-")})
-	}
-	return rows
 }
 
 func counts(p api.PoolUse) string {
@@ -165,23 +171,6 @@ func networkRow(n api.NetworkUse) []string {
 		names += " (overlay, on this node)"
 	}
 	return []string{n.Subnet.String(), fmt.Sprintf("%d of %s used", n.Used, number(n.Capacity)), names}
-}
-
-func obstacleRows(s api.Status) (rows [][]string) {
-	for _, o := range s.Obstacles {
-		listed := o.Container && slices.ContainsFunc(s.Networks, func(n api.NetworkUse) bool { return n.Subnet == o.Prefix })
-		if linkLocal := o.Kind == host.KindInterface && o.Link == ""; !listed && !linkLocal && o.Kind != host.KindAddress {
-			rows = append(rows, []string{o.Prefix.String(), string(o.Kind), o.Source()})
-		}
-	}
-	return clip(rows, s.Omitted)
-}
-
-func hintRows(s api.Status) (rows [][]string) {
-	for _, h := range s.Hints {
-		rows = append(rows, []string{h.Prefix.String(), string(h.Kind), h.Seen.Format(time.DateOnly) + " " + h.Link})
-	}
-	return clip(rows, 0)
 }
 
 func clip(rows [][]string, omitted int) [][]string {

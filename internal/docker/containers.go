@@ -61,11 +61,6 @@ type FailedStart struct {
 	Error string
 }
 
-// Modes returns the network modes by which other containers share this one's network.
-func (s FailedStart) Modes() []string {
-	return []string{"container:" + s.ID, "container:" + s.Name}
-}
-
 // FailedStarts returns such containers on the networks with these names, or with these modes.
 func (c *Client) FailedStarts(ctx context.Context, networks []string) (found []FailedStart, _ error) {
 	wanted := func(ctr container.Summary) bool {

@@ -148,11 +148,6 @@ func (n Network) Unallocated() bool {
 	return n.Global() && n.Driver == ""
 }
 
-// Standalone reports whether it belongs to no Swarm and no configuration network.
-func (n Network) Standalone() bool {
-	return n.Scope != "swarm" && n.ConfigFrom.Network == "" && n.Name != host.SwarmBridge
-}
-
 // ComposeKey returns the project or the stack that it belongs to, and its key in their file.
 func (n Network) ComposeKey() (project, key string) {
 	if stack := n.Labels[StackLabel]; stack != "" {

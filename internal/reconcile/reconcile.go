@@ -108,7 +108,7 @@ func (r *Reconciler) repair(ctx context.Context, dryRun bool) (result Result, _ 
 
 // lookAgain reads all endpoints of the networks that the steps are about. It does so
 // once what was under way at the start is recorded, and returns once what was under way
-// during the reading has reached the plugin's journal.
+// meanwhile has reached the plugin's journal.
 func (r *Reconciler) lookAgain(ctx context.Context, first docker.Networks, ours []string, steps []api.Step) (docker.Networks, error) {
 	// The others keep their first record, so that nothing is freed on a glance.
 	sound := map[string]docker.Network{}
@@ -202,7 +202,7 @@ func (r *Reconciler) provenDrivers(ctx context.Context, networks docker.Networks
 	}
 	if len(r.proof.leads) == 0 {
 		return nil, fmt.Errorf("%w: no IPAM driver of %s leads to %s, so nothing was changed; point DOCKER_HOST or --socket at the right one",
-			ErrOtherEngine, r.Docker.Host(), r.Socket)
+			ErrOtherEngine, r.Docker.Target.Host(), r.Socket)
 	}
 	return slices.Collect(maps.Keys(r.proof.leads)), nil
 }
@@ -292,7 +292,7 @@ func (h *Healer) heal(ctx context.Context) error {
 }
 
 // MayHaveFailed reports whether a container may have failed to start, or may start now, between two
-// readings of the driver's activity. Any refusal may come of a leak, or cause one: after a refused
+// reports of the driver's activity. Any refusal may come of a leak, or cause one: after a refused
 // --ip6, the engine keeps the IPv4 address.
 func MayHaveFailed(before, after api.Activity) bool {
 	return after.Instance != before.Instance || after.Repairs != before.Repairs || !maps.Equal(after.Refusals, before.Refusals)
@@ -355,7 +355,7 @@ func (h *Healer) start(ctx context.Context, c docker.FailedStart) error {
 		return nil
 	}
 	log.WithField("was", c.Error).Info("started a container that was down for want of an address")
-	sharing, err := h.Docker.FailedStarts(ctx, c.Modes())
+	sharing, err := h.Docker.FailedStarts(ctx, []string{"container:" + c.ID, "container:" + c.Name})
 	for _, other := range sharing {
 		err = errors.Join(err, h.Docker.Start(ctx, other.ID))
 	}

@@ -65,7 +65,9 @@ func Parse(raw Raw) Settings {
 
 	var err error
 	s.Pools, err = parsePools(raw[Pools])
-	note(Pools, err)
+	if note(Pools, err); err == nil && !slices.ContainsFunc(s.Pools, func(p Pool) bool { return p.Base.Addr().Is4() }) {
+		s.Pools = append(defaultPools(), s.Pools...)
+	}
 	s.Exclude, s.IgnoreRoutes, s.AllowOverlap = list(Exclude), list(IgnoreRoutes), list(AllowOverlap)
 	s.LogLevel, err = parseLevel(raw[LogLevel])
 	note(LogLevel, err)
@@ -280,13 +282,6 @@ func defaultPools() []Pool {
 	}
 }
 
-// defaultPoolsAsUsed puts last the pool that the built-in driver has too, as the
-// choice of a block does for as long as the pools are the default ones.
-func defaultPoolsAsUsed() []Pool {
-	pools := defaultPools()
-	return []Pool{pools[0], pools[2], pools[1]}
-}
-
 // HasDefaultPools reports whether the IPv4 pools are the default ones.
 func (s Settings) HasDefaultPools() bool {
 	return slices.Equal(slices.DeleteFunc(slices.Clone(s.Pools), func(p Pool) bool { return p.Base.Addr().Is6() }), defaultPools())
@@ -313,15 +308,6 @@ type poolEntry struct {
 }
 
 func parsePools(value string) ([]Pool, error) {
-	pools, err := givenPools(value)
-	if err == nil && !slices.ContainsFunc(pools, func(p Pool) bool { return p.Base.Addr().Is4() }) {
-		pools = append(defaultPools(), pools...)
-	}
-	return pools, err
-}
-
-// givenPools is parsePools without the defaults.
-func givenPools(value string) ([]Pool, error) {
 	split := splitPools
 	if strings.Contains(value, "{") {
 		split = decodePools

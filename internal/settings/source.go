@@ -201,7 +201,7 @@ func (n Name) entries(value string) (entries []entry, err error) {
 	switch n {
 	case Pools:
 		var pools []Pool
-		pools, err = givenPools(value)
+		pools, err = parsePools(value)
 		entries = poolEntries(pools)
 	case Exclude, IgnoreRoutes, AllowOverlap:
 		var prefixes []netip.Prefix
@@ -255,7 +255,9 @@ func (e Edit) editList(current string, given []entry) ([]entry, error) {
 	// The default pools are in force, so they are what is edited.
 	editsDefaults := e.Name == Pools && !slices.ContainsFunc(list, isIPv4) && slices.ContainsFunc(given, isIPv4)
 	if editsDefaults {
-		list = append(poolEntries(defaultPoolsAsUsed()), list...)
+		defaults := poolEntries(defaultPools())
+		// The pool that the built-in driver has too goes last, as it does in the choice of a block.
+		list = append([]entry{defaults[0], defaults[2], defaults[1]}, list...)
 	}
 
 	unedited := slices.Clone(list)

@@ -4,7 +4,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"os"
 	"slices"
 	"strings"
@@ -39,6 +38,9 @@ type Guard struct {
 	// Stopped says that dockerd is not running.
 	Stopped bool `json:"daemon_stopped,omitempty"`
 	Changed bool `json:"changed"`
+	// WouldRefuse lists, after 'guard on', the networks whose subnets could not be pinned again.
+	WouldRefuse []api.Finding `json:"would_refuse,omitempty"`
+	Skipped     []string      `json:"skipped,omitempty"`
 }
 
 func guardOf(config dockerd.Config, p docker.Probe) Guard {
@@ -242,8 +244,10 @@ func leave(ctx context.Context, d dockerd.Daemon) (reloaded bool, _ error) {
 	case p.State == docker.Unguarded || d.Flagged(): // A reload would drop the plugins of the flag.
 		return false, nil
 	case p.State == docker.Guarded && len(others(d)) > 0:
-		if err := othersLoadable(ctx, d, engine); err != nil {
-			return false, err
+		briefly, cancel := context.WithTimeout(ctx, 5*time.Second) // The way out must not hang on this.
+		defer cancel()
+		if plugins, err := engine.AllPlugins(briefly); err == nil && reloadable(d, plugins) != nil {
+			return false, reloadable(d, plugins)
 		}
 	}
 	_, err := reload(ctx, d, func(p docker.Probe) bool {
@@ -263,23 +267,11 @@ func withoutProcess(ctx context.Context, d dockerd.Daemon) error {
 	return nil
 }
 
-func othersLoadable(ctx context.Context, d dockerd.Daemon, engine *docker.Client) error {
-	ctx, cancel := context.WithTimeout(ctx, 5*time.Second) // The way out must not hang on this.
-	defer cancel()
-	if plugins, err := engine.AllPlugins(ctx); err == nil {
-		return reloadable(d, plugins)
-	}
-	return nil
-}
-
 func unpause(d dockerd.Daemon) error {
 	if !d.Paused() {
 		return nil
 	}
-	if err := os.Remove(d.PauseFile()); !errors.Is(err, fs.ErrNotExist) {
-		return err
-	}
-	return nil
+	return os.RemoveAll(d.PauseFile()) // It may have gone meanwhile.
 }
 
 // The agent cannot be replaced while daemon.json names it. So an upgrade turns the guard off

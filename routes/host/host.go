@@ -277,10 +277,10 @@ type Query struct {
 type Snapshot struct {
 	// Settings are those that it was taken for.
 	Settings settings.Settings
-	// Taken is when the reading began.
+	// Taken is when it was begun.
 	Taken     time.Time
 	Obstacles []Obstacle
-	// Bulk covers the obstacles in the focus's areas that were too many to keep
+	// Bulk covers the obstacles in the query's areas that were too many to keep
 	// one by one. It may cover more than they do, so it never refuses a pin.
 	Bulk []netip.Prefix
 	// Overlays holds the subnets of a Swarm's networks, as far as the agent has told of them.

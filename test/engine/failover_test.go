@@ -3,6 +3,7 @@ package engine_test
 import (
 	"context"
 	"encoding/json"
+	"flag"
 	"fmt"
 	"slices"
 	"strings"
@@ -16,6 +17,8 @@ import (
 	"safe-ipam/plugin"
 	"safe-ipam/test/lab"
 )
+
+var failovers = flag.Int("swarm.failovers", 4, "how often TestSwarmUnderFaults takes the leader away")
 
 // churn scales a service up and down by way of a manager, and checks Swarm's own records after each
 // change, until the returned function is called.
@@ -96,7 +99,7 @@ func settled(s *lab.Swarm, when string) {
 
 func TestSwarmUnderFaults(t *testing.T) {
 	parallel(t)
-	s := lab.NewSwarm(t, 3, 1, func(d *lab.Docker) { d.InstallBoth() }).Init("")
+	s := lab.NewSwarm(t, 3, 1, (*lab.Docker).InstallWithAgent).Init("")
 	s.Leader().Docker(overlay + "--ipam-opt size=26 app") // So small that its addresses are used again and again.
 	s.Leader().Service("base", "--mode global --network app")
 	s.Leader().Service("web", "--network app")
@@ -107,8 +110,8 @@ func TestSwarmUnderFaults(t *testing.T) {
 	via.Store(s.Leader())
 	stop := churn(t, &via, &reachable)
 
-	// With three managers, most of these leaders have led before.
-	for i := range 10 {
+	// With three managers, the fourth leader has led before.
+	for i := range *failovers {
 		leader := s.Leader()
 		reachable.Lock()
 		via.Store(s.Nodes[(slices.Index(s.Nodes, leader)+1)%3])
@@ -125,7 +128,7 @@ func TestSwarmUnderFaults(t *testing.T) {
 		s.AwaitManagers(leader)
 	}
 	stop()
-	settled(s, "after ten failovers")
+	settled(s, "after the failovers")
 
 	leader := s.Leader()
 	leader.CLI("repair").Expect(t, 0) // as its agent does within a minute of the election

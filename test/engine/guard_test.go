@@ -1,14 +1,15 @@
 package engine_test
 
 import (
-	"cmp"
 	"context"
 	"encoding/json"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"net/netip"
 	"path/filepath"
+	"slices"
 	"strings"
 	"syscall"
 	"testing"
@@ -139,10 +140,18 @@ func TestGuardSteersAroundTheHiddenLAN(t *testing.T) {
 	lab.Await(t, "the metric to follow", func() bool { return strings.Contains(d.CLI("metrics").Stdout, "safe_ipam_guard_active 0") })
 }
 
-// The built-in driver has the driver's pools, so that both are asked the same.
-func TestGuardAgreesWithTheDriver(t *testing.T) {
+// The kernel tier puts the cases' pins to the guard. Only an engine can show what it makes of steering.
+func TestGuardSteersToWhatTheDriverAccepts(t *testing.T) {
 	t.Parallel()
-	for name, c := range lab.HostCases(t) {
+	seen, cases := map[string]bool{}, lab.HostCases(t)
+	for _, name := range slices.Sorted(maps.Keys(cases)) {
+		c := cases[name]
+		// The options of an automatic block are the driver's alone, so cases that differ only in those are one.
+		host := fmt.Sprint(c.Sysctl, c.IP, c.Resolvers, c.Peers, c.Settings)
+		if c.Pinned() || seen[host] {
+			continue
+		}
+		seen[host] = true
 		t.Run(name, func(t *testing.T) {
 			parallel(t)
 			h := c.Host(t)
@@ -154,29 +163,12 @@ func TestGuardAgreesWithTheDriver(t *testing.T) {
 			h.Agent()
 			d := h.StartBareDocker(flags...)
 
-			pin, _ := netip.ParsePrefix(c.Subnet)
-			asked := api.Pin{Subnet: c.Subnet, Options: c.Options}
-			request := map[string]json.RawMessage{
-				"Name": encoded(t, "app"), "Driver": encoded(t, cmp.Or(c.Options["network-driver"], "bridge")),
-				"Labels": encoded(t, map[string]string{"safe-ipam.allow-overlap": c.Options["allow-overlap"]}),
-			}
-			if pinned := pin.IsValid() && !pin.Addr().IsUnspecified(); pinned {
-				request["EnableIPv6"], request["IPAM"] = encoded(t, pin.Addr().Is6()), fmt.Appendf(nil, `{"Config": [{"Subnet": %q}]}`, pin)
-			} else {
-				asked = api.Pin{} // The options of an automatic block are the driver's alone.
-			}
-			verdicts, err := p.Check([]api.Pin{asked})
+			verdicts, err := p.Check([]api.Pin{{}})
 			lab.Must(t, err)
-			r := d.Create(string(encoded(t, request)))
-			refusal := lab.JSON[struct{ Message string }](t, r).Message
-			cause, _, _ := strings.Cut(verdicts[0].Refusal, "; ")
-			switch {
-			case strings.HasPrefix(cause, "bad setting"):
+			r := d.Create(`{"Name": "app"}`)
+			switch refusal := lab.JSON[struct{ Message string }](t, r).Message; {
+			case strings.HasPrefix(verdicts[0].Refusal, "bad setting"):
 				r.Expect(t, http.StatusCreated) // That stops the driver's networks alone.
-			case asked.Subnet != "" && (verdicts[0].Accepted || c.Options["network-driver"] != ""):
-				lab.Omits(t, refusal, denied) // The engine may have reasons of its own.
-			case asked.Subnet != "":
-				lab.Contains(t, refusal, denied, "network app: "+cause)
 			case verdicts[0].Accepted && r.Status != http.StatusCreated && isDocker20(d) && strings.Contains(h.Run("ip", "route"), "0.0.0.0/1 dev"):
 				lab.Omits(t, refusal, denied) // That engine takes no block under such a route.
 			case verdicts[0].Accepted:

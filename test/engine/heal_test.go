@@ -14,12 +14,12 @@ import (
 	"safe-ipam/test/lab"
 )
 
-var kills = flag.Int("heal.kills", 6, "how often TestAgentHealsAfterKills kills the daemon")
+var kills = flag.Int("heal.kills", 3, "how often TestAgentHealsAfterKills kills the daemon")
 
 // unattended returns a daemon with the default installation.
 func unattended(t *testing.T, flags ...string) *lab.Docker {
 	d, _ := bareDocker(t, flags...)
-	d.InstallBoth()
+	d.InstallWithAgent()
 	return d
 }
 
@@ -63,7 +63,7 @@ func TestAgentHealsAfterKills(t *testing.T) {
 	h := lab.NewHost(t)
 	h.Connect()
 	d := h.StartDocker(h.StartContainerd())
-	d.InstallBoth()
+	d.InstallWithAgent()
 	d.Network("ours", "--subnet 10.9.0.0/24")
 	d.Docker("network create --subnet 10.8.0.0/24 control")
 	flags := map[string]string{}

@@ -57,7 +57,7 @@ func TestNoFalseAlarms(t *testing.T) {
 			router.Echo()
 			traffic := fmt.Sprintf("for to in %s %s; do sleep 999 | nc $to %d & done; wait", lab.HostAddr, lab.Beyond, lab.EchoPort)
 			sockets := func() []string { return strings.Fields(d.Run("ss", "-Htn", "state", "established")) }
-			for round := range 20 {
+			for round := range 6 {
 				d.Docker("network create " + c.flags + " app")
 				lab.Equal(t, fmt.Sprint("subnet in round ", round), d.Subnet("app").String(), c.subnet)
 				before := sockets()

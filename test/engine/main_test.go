@@ -10,6 +10,8 @@ import (
 	"strings"
 	"testing"
 
+	"golang.org/x/sync/semaphore"
+
 	"safe-ipam/test/lab"
 )
 
@@ -19,18 +21,25 @@ func TestMain(m *testing.M) {
 	os.Exit(lab.Engine.Test(m.Run))
 }
 
-// places bounds how many tests have daemons at once.
-var places = make(chan struct{}, 6)
+// daemons bounds how many run at once. More would only make each test slower.
+var daemons = semaphore.NewWeighted(7)
 
-// parallel runs a test beside a few others. Those that take minutes, mostly in waiting,
-// start at once, or the whole run would wait for the one that came last.
+// parallel runs a test beside a few others. Those that take minutes get their places
+// before all others, or the whole run would wait for the one that came last.
 func parallel(t *testing.T) {
-	t.Parallel()
-	if slices.Contains([]string{"TestSwarmUnderFaults", "TestInstallKilledAtEachStep", "TestRelease"}, strings.Split(t.Name(), "/")[0]) {
-		return
+	weight := int64(1)
+	if slices.Contains([]string{"TestSwarm", "TestSwarmUnderFaults", "TestGuardOnSwarm", "TestSwarmFaultsAreReported"}, t.Name()) {
+		weight = 2
 	}
-	places <- struct{}{}
-	t.Cleanup(func() { <-places })
+	long := slices.Contains([]string{"TestSwarmUnderFaults", "TestInstallKilledAtEachStep", "TestAdviceAfterAKilledInstall", "TestRelease"}, t.Name())
+	if !long {
+		t.Parallel()
+	}
+	lab.Must(t, daemons.Acquire(t.Context(), weight))
+	t.Cleanup(func() { daemons.Release(weight) })
+	if long {
+		t.Parallel()
+	}
 }
 
 // bareDocker returns a daemon without the plugin, and the router of its LAN.
@@ -65,7 +74,7 @@ func reconfigure(d *lab.Docker, settings ...string) {
 func typed(d *lab.Docker, lines ...string) string {
 	d.T.Helper()
 	script := strings.ReplaceAll(strings.Join(lines, "\n"), "sudo ", "")
-	return d.Run("sh", "-ec", "PATH="+filepath.Dir(lab.Binary(d.T))+":$PATH\n"+script)
+	return d.Run("sh", "-ec", "PATH="+filepath.Dir(lab.StaticBinary(d.T))+":$PATH\n"+script)
 }
 
 // given returns the subnets that the plugin holds, with spaces between.

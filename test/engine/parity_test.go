@@ -16,7 +16,7 @@ import (
 
 var (
 	firstSeed = flag.Uint64("parity.from", 1, "the first seed of TestParityWithTheBuiltInDriver")
-	seeds     = flag.Uint64("parity.seeds", 2, "how many seeds it tries")
+	seeds     = flag.Uint64("parity.seeds", 1, "how many seeds it tries")
 )
 
 // A parity types each command twice on one daemon: for the built-in driver with

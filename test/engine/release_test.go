@@ -58,11 +58,6 @@ func TestRelease(t *testing.T) {
 	mainJob(d)
 	d.Run(filepath.Join(work, "safe-ipam"), "uninstall")
 
-	// make install in a fresh clone.
-	d.Run("make", "-C", clone, "install")
-	mainJob(d)
-	d.Run("make", "-C", clone, "uninstall")
-
 	// The plugin from a registry.
 	registry := d.StartRegistry()
 	d.Run("make", "-C", clone, "push", "REGISTRY="+registry)

@@ -40,7 +40,7 @@ func overlayUse(d *lab.Docker) string {
 
 func TestSwarm(t *testing.T) {
 	parallel(t)
-	s := lab.NewSwarm(t, 3, 1, func(d *lab.Docker) { d.InstallBoth() }).Init("")
+	s := lab.NewSwarm(t, 3, 1, (*lab.Docker).InstallWithAgent).Init("")
 	leader, worker := s.Leader(), s.Nodes[3]
 	const database, nameServer = "10.0.1.200", "10.0.0.200" // where Swarm's own driver puts its first overlay, and ingress
 	s.Router.IP("addr add "+database+" dev lo", "addr add "+nameServer+" dev lo")

@@ -57,67 +57,65 @@ func installed(d *lab.Docker, args ...string) setup.Result {
 
 // Each round kills an upgrade at its next call that changes something. The engine
 // finishes that call, and meanwhile the advice is followed or install is run again.
-func TestInstallKilledAtEachStep(t *testing.T) {
-	t.Parallel()
-	for _, advice := range []bool{false, true} {
-		t.Run(fmt.Sprint("advice=", advice), func(t *testing.T) {
-			d, _ := bareDocker(t)
-			d.InstallBoth("--exclude", "10.72.0.0/24", "--metrics", "127.0.0.1:9477")
-			d.CLI("set", "IGNORE_ROUTES=10.0.0.0/8").Expect(t, 0)
-			d.Network("first", "")
-			keyed := d.Network("keyed", "--ipam-opt key=db") // No repair could bring a key back.
-			d.Docker("network rm keyed first")
-			d.Network("app", "--subnet 10.9.0.0/24")
-			d.Container("web", "--network app")
-			settings, things := sources(d), inventory(d)
+func TestInstallKilledAtEachStep(t *testing.T)   { killInstalls(t, false) }
+func TestAdviceAfterAKilledInstall(t *testing.T) { killInstalls(t, true) }
 
-			var left atomic.Int64
-			var victim atomic.Pointer[lab.Process]
-			var finished sync.WaitGroup
-			relayed := d.RelayEngine(func(w http.ResponseWriter, r *http.Request, engine http.Handler) {
-				if r.Method == http.MethodGet || r.Method == http.MethodHead || strings.HasSuffix(r.URL.Path, "/networks/create") || left.Add(-1) != 0 {
-					engine.ServeHTTP(w, r)
-					return
-				}
-				finished.Add(1)
-				defer finished.Done()
-				body, _ := io.ReadAll(r.Body)
-				r.Body = io.NopCloser(strings.NewReader(string(body)))
-				victim.Load().Signal(syscall.SIGKILL)
-				engine.ServeHTTP(httptest.NewRecorder(), r.WithContext(context.Background()))
-			})
+func killInstalls(t *testing.T, advice bool) {
+	d, _ := bareDocker(t)
+	d.InstallBoth("--exclude", "10.72.0.0/24", "--metrics", "127.0.0.1:9477")
+	d.CLI("set", "IGNORE_ROUTES=10.0.0.0/8").Expect(t, 0)
+	d.Network("first", "")
+	keyed := d.Network("keyed", "--ipam-opt key=db") // No repair could bring a key back.
+	d.Docker("network rm keyed first")
+	d.Network("app", "--subnet 10.9.0.0/24")
+	d.Container("web", "--network app")
+	settings, things := sources(d), inventory(d)
 
-			for step, killed := 1, true; killed; step++ {
-				binary := variant(d, step)
-				cmd := d.Installer("--binary", binary)
-				cmd.Env = append(cmd.Env, relayed)
-				left.Store(int64(step))
-				victim.Store(d.Start(cmd))
-				lab.Await(t, "the install to end", victim.Load().Exited)
-				if killed = left.Swap(-1) <= 0; advice {
-					finished.Wait()
-					for _, f := range lab.JSON[audit.Report](t, d.CLI("doctor", "--json")).Findings {
-						d.Run("sh", "-ec", "PATH="+filepath.Dir(lab.StaticBinary(t))+":$PATH\n"+strings.ReplaceAll(strings.Join(f.Fix, "\n"), "sudo ", ""))
-					}
-					d.Container("meanwhile", "--network app")
-					d.Docker("system prune --all --force --volumes")
-				}
-				d.InstallBoth("--binary", binary)
-				if advice {
-					lab.Equal(t, "next address", d.Container("after", "--network app"), "10.9.0.4")
-					d.Docker("rm --force meanwhile after")
-				}
-				what := fmt.Sprintf("after a kill at step %d: ", step)
-				lab.Equal(t, what+"settings", sources(d), settings)
-				lab.Equal(t, what+"on the engine", inventory(d), things)
-				lab.Equal(t, what+"changes by repairs", repairs(d), 0)
-				lab.Equal(t, what+"the key's block", d.Network("keyed", "--ipam-opt key=db"), keyed)
-				d.Docker("network rm keyed")
-				if !killed && step < 15 || t.Failed() {
-					t.Fatalf("stopped at step %d", step)
-				}
+	var left atomic.Int64
+	var victim atomic.Pointer[lab.Process]
+	var finished sync.WaitGroup
+	relayed := d.RelayEngine(func(w http.ResponseWriter, r *http.Request, engine http.Handler) {
+		if r.Method == http.MethodGet || r.Method == http.MethodHead || strings.HasSuffix(r.URL.Path, "/networks/create") || left.Add(-1) != 0 {
+			engine.ServeHTTP(w, r)
+			return
+		}
+		finished.Add(1)
+		defer finished.Done()
+		body, _ := io.ReadAll(r.Body)
+		r.Body = io.NopCloser(strings.NewReader(string(body)))
+		victim.Load().Signal(syscall.SIGKILL)
+		engine.ServeHTTP(httptest.NewRecorder(), r.WithContext(context.Background()))
+	})
+
+	for step, killed := 1, true; killed; step++ {
+		binary := variant(d, step)
+		cmd := d.Installer("--binary", binary)
+		cmd.Env = append(cmd.Env, relayed)
+		left.Store(int64(step))
+		victim.Store(d.Start(cmd))
+		lab.Await(t, "the install to end", victim.Load().Exited)
+		if killed = left.Swap(-1) <= 0; advice {
+			finished.Wait()
+			for _, f := range lab.JSON[audit.Report](t, d.CLI("doctor", "--json")).Findings {
+				d.Run("sh", "-ec", "PATH="+filepath.Dir(lab.StaticBinary(t))+":$PATH\n"+strings.ReplaceAll(strings.Join(f.Fix, "\n"), "sudo ", ""))
 			}
-		})
+			d.Container("meanwhile", "--network app")
+			d.Docker("system prune --all --force --volumes")
+		}
+		d.InstallBoth("--binary", binary)
+		if advice {
+			lab.Equal(t, "next address", d.Container("after", "--network app"), "10.9.0.4")
+			d.Docker("rm --force meanwhile after")
+		}
+		what := fmt.Sprintf("after a kill at step %d: ", step)
+		lab.Equal(t, what+"settings", sources(d), settings)
+		lab.Equal(t, what+"on the engine", inventory(d), things)
+		lab.Equal(t, what+"changes by repairs", repairs(d), 0)
+		lab.Equal(t, what+"the key's block", d.Network("keyed", "--ipam-opt key=db"), keyed)
+		d.Docker("network rm keyed")
+		if !killed && step < 15 || t.Failed() {
+			t.Fatalf("stopped at step %d", step)
+		}
 	}
 }
 

@@ -4,6 +4,7 @@ import (
 	"bytes"
 	"context"
 	"encoding/json"
+	"fmt"
 	"net"
 	"net/http"
 	"strings"
@@ -13,6 +14,7 @@ import (
 
 	"github.com/docker/go-plugins-helpers/authorization"
 
+	"safe-ipam/internal/api"
 	"safe-ipam/test/lab"
 )
 
@@ -79,7 +81,7 @@ func TestGuardAllowsWhatItCannotJudge(t *testing.T) {
 	h := lanHost(t)
 	h.Run("mkdir", "-p", "/run/systemd/resolve")
 	agent, call := guardOn(t, h, "--metrics", "127.0.0.1:9477")
-	h.Run("mkfifo", "/run/systemd/resolve/resolv.conf") // Every reading of the host now hangs.
+	h.Run("mkfifo", "/run/systemd/resolve/resolv.conf") // Every snapshot of the host now hangs.
 	for _, phase := range []string{authorization.AuthZApiRequest, authorization.AuthZApiResponse} {
 		lab.Equal(t, "answer", call(phase, engineCall("POST", "/networks/create", harmfulPin)), authorization.Response{Allow: true})
 	}
@@ -100,4 +102,30 @@ func TestSteeringRoutesGoWithoutTheEnginesWord(t *testing.T) {
 	steer()
 	agent.Stop(syscall.SIGTERM)
 	lab.Equal(t, "routes after a stop", h.Steering(), "")
+}
+
+func TestGuardJudgesPinsAsTheDriverDoes(t *testing.T) {
+	t.Parallel()
+	for name, c := range lab.HostCases(t) {
+		if !c.Pinned() {
+			continue
+		}
+		t.Run(name, func(t *testing.T) {
+			t.Parallel()
+			h := c.Host(t)
+			p := h.Serve(c.Env()...)
+			_, call := guardOn(t, h)
+			verdicts, err := p.Check([]api.Pin{{Subnet: c.Subnet, Options: c.Options}})
+			lab.Must(t, err)
+			body := fmt.Sprintf(`{"Name": "app", "Driver": %q, "Labels": {"safe-ipam.allow-overlap": %q}, "EnableIPv6": true, "Options": {"com.docker.network.enable_ipv4": "%v"}, "IPAM": {"Config": [{"Subnet": %q}]}}`,
+				c.Options["network-driver"], c.Options["allow-overlap"], !strings.Contains(c.Subnet, ":"), c.Subnet)
+			answer := call(authorization.AuthZApiRequest, engineCall(http.MethodPost, "/networks/create", body))
+			// A bad setting or option stops the driver's networks alone.
+			if v := verdicts[0]; v.Code == "" || c.Options["network-driver"] != "" {
+				lab.Equal(t, "the refusal", answer.Msg, "")
+			} else {
+				lab.Contains(t, answer.Msg, fmt.Sprint("network app: subnet ", v.Subnet, " ", v.Cause))
+			}
+		})
+	}
 }

@@ -93,7 +93,7 @@ func TestLaterCollisionIsLoggedOnce(t *testing.T) {
 
 func TestSamplerRecoversFromLostEvents(t *testing.T) {
 	h := lanHost(t)
-	p := h.Serve("LOG_LEVEL=debug")
+	p := h.Serve()
 	p.AwaitHint(t, "192.168.1.0/24")
 
 	p.Signal(syscall.SIGSTOP)
@@ -103,9 +103,9 @@ func TestSamplerRecoversFromLostEvents(t *testing.T) {
 	}
 	h.Batch(&flood)
 	h.IP("route add 10.80.0.0/16 via 192.168.1.1")
+	lab.Equal(t, "the kernel has dropped events", h.Run("awk", "NR > 1 && $9 > 0", "/proc/net/netlink") != "", true)
 	p.Signal(syscall.SIGCONT)
 
-	p.AwaitLog("no buffer space")
 	p.AwaitHint(t, "10.80.0.0/16")
 	h.IP("route add 10.81.0.0/16 via 192.168.1.1")
 	p.AwaitHint(t, "10.81.0.0/16")

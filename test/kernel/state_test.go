@@ -213,7 +213,7 @@ func TestNewerState(t *testing.T) {
 
 func TestStateOfFormat1(t *testing.T) {
 	h := lanHost(t)
-	lab.CopyFile(t, filepath.Join(lab.Root(t), "internal/store/testdata/v1.db"), filepath.Join(h.StateDir(), store.FileName))
+	lab.CopyFile(t, filepath.Join(lab.Root(t), "plugin/store/testdata/v1.db"), filepath.Join(h.StateDir(), store.FileName))
 	p := h.Serve()
 	lab.Equal(t, "address, with its container gone since that boot", address(t, p, "10.72.0.0/24"), "10.72.0.2")
 

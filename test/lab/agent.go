@@ -24,6 +24,15 @@ func (d *Docker) InstallBoth(args ...string) {
 	Omits(d.T, d.Exec(d.Installer(args...)).Expect(d.T, 0).String(), "does not work")
 }
 
+// InstallWithAgent is Install with the managed agent, for tests that are not about the install command.
+func (d *Docker) InstallWithAgent() {
+	d.T.Helper()
+	d.Install()
+	d.addPlugin(AgentName, "internal/setup/agent.json")
+	client := d.Client()
+	Await(d.T, "the agent", func() bool { status, _ := client.Status(); return status.Agent })
+}
+
 // Agent starts the agent as a host process, with these additions to its environment.
 func (h *Host) Agent(env ...string) *Process {
 	h.T.Helper()

@@ -27,6 +27,12 @@ type HostCase struct {
 	Logged, Unlogged string
 }
 
+// Pinned reports whether the request is for a subnet by value.
+func (c HostCase) Pinned() bool {
+	pin, err := netip.ParsePrefix(c.Subnet)
+	return err == nil && !pin.Addr().IsUnspecified()
+}
+
 // HostCases returns those of test/kernel/testdata, by name.
 func HostCases(t T) (cases map[string]HostCase) {
 	files, _ := filepath.Glob(filepath.Join(Root(t), "test", "kernel", "testdata", "*.toml"))

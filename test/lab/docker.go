@@ -152,11 +152,22 @@ func (d *Docker) TryDocker(line string, args ...string) Result {
 // Install creates and enables the managed plugin. Settings are NAME=VALUE.
 func (d *Docker) Install(settings ...string) {
 	d.T.Helper()
-	d.Docker("plugin create", PluginName, PluginDir(d.T))
+	d.addPlugin(PluginName, "config.json", settings...)
+}
+
+// addPlugin puts the program in only once the plugin exists. The engine would spend
+// a second on compressing it, and the tests of installing see to that.
+func (d *Docker) addPlugin(name, config string, settings ...string) {
+	d.T.Helper()
+	dir := TempDir(d.T)
+	CopyFile(d.T, filepath.Join(Root(d.T), config), filepath.Join(dir, "config.json"))
+	WriteFile(d.T, filepath.Join(dir, "rootfs", "unique"), dir)
+	d.Docker("plugin create", name, dir)
+	CopyFile(d.T, StaticBinary(d.T), filepath.Join(d.DataRoot(), "plugins", d.Docker("plugin inspect --format {{.ID}}", name), "rootfs", "safe-ipam"))
 	if len(settings) > 0 {
-		d.Docker("plugin set "+PluginName, settings...)
+		d.Docker("plugin set "+name, settings...)
 	}
-	d.Docker("plugin enable", PluginName)
+	d.Docker("plugin enable", name)
 }
 
 // Network creates a network with safe-ipam, and returns its first subnet.

@@ -18,7 +18,11 @@ const DaemonJSON = "/etc/docker/daemon.json"
 // Guard makes the default installation, and turns the guard on.
 func (d *Docker) Guard(args ...string) {
 	d.T.Helper()
-	d.InstallBoth(args...)
+	if len(args) > 0 {
+		d.InstallBoth(args...)
+	} else {
+		d.InstallWithAgent()
+	}
 	d.CLI("guard", "on").Expect(d.T, 0, "The guard is on")
 }
 

@@ -63,17 +63,13 @@ func (tier Tier) Lacks() error {
 }
 
 // Test runs a package of tests that need the tier, and returns its exit status.
-// Where they cannot run they are skipped, except in CI, where that is a failure.
+// They were asked for, so it is a failure if they cannot run.
 func (tier Tier) Test(run func() int) int {
-	err := tier.Lacks()
-	if err == nil {
-		return run()
-	}
-	fmt.Printf("The tests on %s cannot run, because %v.\n", tier, err)
-	if os.Getenv("CI") != "" {
+	if err := tier.Lacks(); err != nil {
+		fmt.Printf("The tests on %s cannot run, because %v. 'make test' runs the others.\n", tier, err)
 		return 1
 	}
-	return 0
+	return run()
 }
 
 func dockerd() string {
@@ -83,7 +79,7 @@ func dockerd() string {
 // Await polls until done returns true, and fails after two minutes.
 func Await(t T, what string, done func() bool) {
 	t.Helper()
-	for pause, deadline := 5*time.Millisecond, time.Now().Add(2*time.Minute); !done(); pause = min(2*pause, 200*time.Millisecond) {
+	for pause, deadline := 5*time.Millisecond, time.Now().Add(2*time.Minute); !done(); pause = min(2*pause, 400*time.Millisecond) {
 		if time.Now().After(deadline) {
 			t.Fatalf("gave up waiting for %s", what)
 		}

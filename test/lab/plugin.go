@@ -24,10 +24,17 @@ func (h *Host) StateDir() string {
 	return filepath.Join(h.Dir, "state")
 }
 
-// SafeIPAM prepares a safe-ipam command.
+// SafeIPAM prepares a safe-ipam command. Only those that run for long get the race detector,
+// which makes each start many times slower.
 func (h *Host) SafeIPAM(args ...string) *exec.Cmd {
 	h.T.Helper()
-	cmd := h.Command(Binary(h.T), args...)
+	binary := StaticBinary(h.T)
+	if slices.ContainsFunc(args, func(arg string) bool {
+		return slices.Contains([]string{"serve", "agent", "wrap", "move", "--watch"}, arg)
+	}) {
+		binary = Binary(h.T)
+	}
+	cmd := h.Command(binary, args...)
 	cmd.Env = append(cmd.Env, "GORACE=atexit_sleep_ms=0")
 	return cmd
 }

@@ -42,12 +42,7 @@ func (c approval) covers(subnet netip.Prefix) bool {
 // asked returns the network that a call asks for, and whether that may need judging.
 func (c call) asked() (_ docker.Network, concerns bool) {
 	n, ok := docker.ReadCreate(c.RequestBody, c.version)
-	return n, c.withheld() || ok && n.IsForeignBridge()
-}
-
-// withheld reports whether the engine has kept the body to itself, as Docker 20.10 does a chunked one.
-func (c call) withheld() bool {
-	return len(c.RequestBody) == 0
+	return n, c.withheld || ok && n.IsForeignBridge()
 }
 
 func (g *Guard) beforeCreate(c call) string {
@@ -68,7 +63,7 @@ func (g *Guard) beforeCreate(c call) string {
 				g.creates.admit(cr, approved)
 			}
 		}()
-		verdict, approved, err = g.firstLook(ctx, cr, n, c.withheld())
+		verdict, approved, err = g.firstLook(ctx, cr, n, c.withheld)
 		return verdict, err
 	})
 	if err != nil {
@@ -83,17 +78,6 @@ func (g *Guard) networks(ctx context.Context) docker.Networks {
 	defer cancel()
 	existing, _ := g.cfg.Engine.ListNetworks(briefly)
 	return existing
-}
-
-// enginePools returns none if they cannot be known.
-func (g *Guard) enginePools(ctx context.Context) []settings.Pool {
-	if pools := g.pools.Load(); pools != nil {
-		return *pools
-	}
-	if info, err := g.cfg.Engine.Info(ctx); err == nil {
-		return info.Pools()
-	}
-	return nil
 }
 
 func (g *Guard) firstLook(ctx context.Context, cr *create, n docker.Network, withheld bool) (api.Verdict, approval, error) {
@@ -113,7 +97,12 @@ func (g *Guard) firstLook(ctx context.Context, cr *create, n docker.Network, wit
 		}
 	}
 	if req.Automatic != nil {
-		req.Automatic.Pools, req.Automatic.Blocks = g.enginePools(briefly), g.creates.wantBlock(cr, exists)
+		req.Automatic.Blocks = g.creates.wantBlock(cr, exists)
+		if pools := g.pools.Load(); pools != nil {
+			req.Automatic.Pools = *pools
+		} else if info, err := g.cfg.Engine.Info(briefly); err == nil {
+			req.Automatic.Pools = info.Pools()
+		}
 	} else if req.Pins == nil {
 		return api.Verdict{}, approved, nil
 	}
@@ -272,15 +261,7 @@ func (g *Guard) logVerdict(n docker.Network, verdict api.Verdict) string {
 		return ""
 	}
 	g.logFor(n).WithField("code", verdict.Code).Warn("refused: " + verdict.Refusal)
-	return fmt.Sprintf("network %s: %s", text.ShellWord(shortName(n)), verdict.Refusal)
-}
-
-func (g *Guard) logFor(n docker.Network) logrus.FieldLogger {
-	return g.cfg.Log.WithField("network", shortName(n))
-}
-
-func shortName(n docker.Network) string {
-	return fmt.Sprintf("%.128s", n.Name)
+	return fmt.Sprintf("network %s: %s", text.ShellWord(fmt.Sprintf("%.128s", n.Name)), verdict.Refusal)
 }
 
 // Swarm allocates after it has answered, so these calls get one look only, and by this node's
@@ -321,15 +302,15 @@ func overlayPins(n docker.Network, others []netip.Prefix) (pins []api.Pin) {
 // beforeInit judges the whole of each pool, since that cannot be changed later.
 func (g *Guard) beforeInit(c call) string {
 	pools, isNew := docker.ReadInit(c.RequestBody)
-	if !isNew && !c.withheld() {
+	if !isNew && !c.withheld {
 		return ""
 	}
 	verdict, err := inTime(func(ctx context.Context) (api.Verdict, error) {
-		if c.withheld() {
+		if c.withheld {
 			return api.Verdict{}, errors.New("the engine did not show the request")
 		}
 		// Programs act on the engine's own words for a node that is in a Swarm already.
-		if info, err := g.cfg.Engine.Info(ctx); err != nil || info.InSwarm() {
+		if info, err := g.cfg.Engine.Info(ctx); err != nil || info.Swarm.LocalNodeState != "inactive" {
 			return api.Verdict{}, err
 		}
 		return g.cfg.Authorize(ctx, api.ForeignRequest{Pins: poolPins(pools, g.networks(ctx))})
@@ -355,4 +336,8 @@ func poolPins(pools []netip.Prefix, existing docker.Networks) (pins []api.Pin) {
 	}
 	first := netip.PrefixFrom(pools[0].Addr(), max(pools[0].Bits(), 16))
 	return append(pins, api.Pin{Subnet: first.String(), Overlay: true})
+}
+
+func (g *Guard) logFor(n docker.Network) logrus.FieldLogger {
+	return g.cfg.Log.WithField("network", fmt.Sprintf("%.128s", n.Name))
 }

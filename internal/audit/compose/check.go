@@ -6,18 +6,23 @@ import (
 	"maps"
 	"net/netip"
 	"os"
+	"os/exec"
 	"path/filepath"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
+	"sync"
+	"time"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
+	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
 	"safe-ipam/ipam/ranges"
 	"safe-ipam/ipam/state"
+	"safe-ipam/routes"
 )
 
 // A Report is the outcome of a check.
@@ -74,13 +79,22 @@ func Check(project *Project, site Site) (Report, error) {
 
 // review reports what a file's network has wrong by itself, and returns it as the engine would get it.
 func (r *Report) review(n Network, site Site) Network {
+	const unnamed = "it has no pinned IPv4 subnet and does not name safe-ipam, so "
 	r.Findings = append(r.Findings, n.rejections(site.TakesHostBits)...)
-	if n.leavesIPv4ToDocker() && !site.Covered() {
-		r.Findings = append(r.Findings, n.unprotected())
+	switch automatic := !n.Ours() && !n.pinsIPv4(); {
+	case automatic && n.Routes(false) && !site.Covered():
+		r.Findings = append(r.Findings, n.finding(api.Unprotected, api.Warning,
+			unnamed+"Docker may give it a range that is in use; turn the guard on, or add these lines", n.naming(docker.DriverName)...))
+	case automatic && n.IsOverlay() && !site.SwarmCovered():
+		r.Findings = append(r.Findings, n.finding(api.Unprotected, api.Warning,
+			unnamed+"Swarm may give it a range that its containers need; add these lines", n.naming(docker.PluginName)...))
+	case n.IsOverlay() && n.IPAM.Driver == docker.DriverName:
+		r.Findings = append(r.Findings, n.finding(api.PinInvalid, api.Error,
+			"Swarm takes only the plugin's tagged name, so Docker rejects the network; write this", n.naming(docker.PluginName)...))
 	}
-	if n.IsOverlay() {
-		r.Findings = append(r.Findings, n.swarmFindings(site.SwarmCovered)...)
-	} else if bare := n.withoutOptions(); !maps.Equal(n.effectiveOptions(), bare.effectiveOptions()) && site.Dropping() != "" {
+	bare := n
+	bare.IPAM.Options = nil
+	if !n.IsOverlay() && !maps.Equal(n.effectiveOptions(), bare.effectiveOptions()) && site.Dropping() != "" {
 		r.Findings, n = append(r.Findings, n.dropped(site.Dropping())), bare
 	}
 	if n.Ours() && n.Enabled(false) && !slices.ContainsFunc(n.Written, Subnet.isIPv4) {
@@ -187,17 +201,8 @@ func (s Subnet) isIPv4() bool {
 	return !strings.Contains(s.Subnet, ":")
 }
 
-func (n Network) leavesIPv4ToDocker() bool {
-	return !n.Ours() && n.Routes(false) && !n.pinsIPv4()
-}
-
 func (n Network) pinsIPv4() bool {
 	return slices.ContainsFunc(n.Written, func(s Subnet) bool { return s.isIPv4() && s.pinned() })
-}
-
-func (n Network) withoutOptions() Network {
-	n.IPAM.Options = nil
-	return n
 }
 
 // effectiveOptions returns the options to judge by. The plugin knows only what
@@ -212,24 +217,6 @@ func (n Network) effectiveOptions() map[string]string {
 
 func (n Network) finding(code api.Code, severity api.Severity, message string, fix ...string) api.Finding {
 	return api.Finding{Code: code, Severity: severity, File: n.File, Network: n.Key, Message: message, Fix: fix}
-}
-
-func (n Network) unprotected() api.Finding {
-	return n.finding(api.Unprotected, api.Warning,
-		"it has no pinned IPv4 subnet and does not name safe-ipam, so Docker may give it a range that is in use; turn the guard on, or add these lines",
-		n.naming(docker.DriverName)...)
-}
-
-// swarmFindings returns what an overlay has wrong by itself.
-func (n Network) swarmFindings(covered func() bool) []api.Finding {
-	switch {
-	case n.IPAM.Driver == docker.DriverName:
-		return []api.Finding{n.finding(api.PinInvalid, api.Error, "Swarm takes only the plugin's tagged name, so Docker rejects the network; write this", n.naming(docker.PluginName)...)}
-	case !n.Ours() && !n.pinsIPv4() && !covered():
-		return []api.Finding{n.finding(api.Unprotected, api.Warning,
-			"it has no pinned IPv4 subnet and does not name safe-ipam, so Swarm may give it a range that its containers need; add these lines", n.naming(docker.PluginName)...)}
-	}
-	return nil
 }
 
 // naming returns the lines that give the network an IPAM driver.
@@ -343,4 +330,102 @@ func regularFiles(dir, list string) (paths []string, _ bool) {
 		paths = append(paths, path)
 	}
 	return paths, true
+}
+
+// A Site is what is known of where a project would be deployed.
+type Site struct {
+	Advisor api.Advisor
+	// IsPlugin says that the advisor is the one that will decide on the networks that name it.
+	IsPlugin bool
+	// Existing holds the engine's networks. The project's own are not in its way.
+	Existing docker.Networks
+	// TakesHostBits says that the engine is known to be older than Docker 25.
+	TakesHostBits bool
+	// Covered reports whether the guard or safe pools look after Docker's own choice.
+	Covered func() bool
+	// SwarmCovered reports whether the pool of a Swarm's own driver is known to be safe.
+	SwarmCovered func() bool
+	// Dropping returns the version of the installed Compose, if that drops IPAM options.
+	Dropping func() string
+	// Elsewhere says why the engine is not on this host, if it is not.
+	Elsewhere error
+	// Installed says that a driver is installed here, whether or not it answers.
+	Installed bool
+}
+
+// Survey returns the site of an engine, for the caller to add the advisor. It asks the engine
+// only if askEngine is set, and is of use even if that fails.
+func Survey(ctx context.Context, target docker.Target, askEngine bool) (*Site, error) {
+	s := &Site{Elsewhere: target.Elsewhere(), Installed: driverListens(), Dropping: sync.OnceValue(func() string { return installedDropping(ctx) })}
+	var info docker.Info
+	s.SwarmCovered = sync.OnceValue(func() bool { return s.areSafe(info.SwarmPools(), true) })
+	s.Covered = sync.OnceValue(func() bool {
+		if s.Elsewhere != nil || len(s.Existing) == 0 {
+			return false
+		}
+		return docker.ProbeGuard(ctx, target).State == docker.Guarded || len(info.DefaultAddressPools) > 0 && s.areSafe(settings.Bases(info.Pools()), false)
+	})
+	if s.Elsewhere != nil || !askEngine {
+		return s, nil
+	}
+	engine, err := docker.Connect(ctx, target)
+	if err != nil {
+		return s, err
+	}
+	defer engine.Close()
+	if s.Existing, err = engine.Networks(ctx); err != nil {
+		return s, err
+	}
+	info, _ = engine.Info(ctx) // Without it, no pool is known to be safe.
+	if snap, err := routes.NewTracker().Interfaces(); err == nil && !s.Existing.AreHere(snap.Links) {
+		s.Elsewhere = fmt.Errorf("the bridges of the engine at %s are not on this host; run this where they are", engine.Target.Host())
+	}
+	plugins, err := engine.Plugins(ctx)
+	s.TakesHostBits, s.Installed = engine.TakesHostBits(), s.Installed || len(plugins) > 0
+	return s, err
+}
+
+// driverListens reports whether a driver runs here. Only root can look into its socket's
+// directory, but the kernel lists the socket for everyone.
+func driverListens() bool {
+	sockets, _ := os.ReadFile("/proc/net/unix")
+	return regexp.MustCompile(`(?m)/docker/plugins/(\w+/)?safe-ipam\.sock$`).Match(sockets)
+}
+
+// areSafe reports whether there are pools, and they hold nothing but Docker's own networks.
+func (s *Site) areSafe(pools []netip.Prefix, overlay bool) bool {
+	if len(pools) == 0 || s.Elsewhere != nil {
+		return false
+	}
+	var pins []api.Pin
+	for _, pool := range pools {
+		pin := s.Existing.Occupied()
+		pin.Subnet, pin.Overlay = pool.String(), overlay
+		pins = append(pins, pin)
+	}
+	verdicts, err := s.Advisor.Check(pins)
+	return err == nil && !slices.ContainsFunc(verdicts, func(v api.Verdict) bool { return !v.Accepted || v.Hinted })
+}
+
+// installedDropping returns the version of the Compose that this user would run, if it does not pass
+// ipam.options to the engine.
+func installedDropping(ctx context.Context) string {
+	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
+	defer cancel()
+	for _, command := range [][]string{{"docker", "compose"}, {"docker-compose"}} {
+		output, err := exec.CommandContext(ctx, command[0], append(command[1:], "version", "--short")...).Output()
+		if err == nil {
+			return dropping(string(output))
+		}
+	}
+	return ""
+}
+
+func dropping(version string) string {
+	var major, minor, patch int
+	_, err := fmt.Sscanf(strings.TrimPrefix(version, "v"), "%d.%d.%d", &major, &minor, &patch)
+	if err != nil || major < 2 || slices.Compare([]int{major, minor, patch}, []int{5, 5, 0}) > 0 {
+		return ""
+	}
+	return fmt.Sprintf("%d.%d.%d", major, minor, patch)
 }

@@ -196,7 +196,7 @@ func fixedAddresses(services types.Services, network string) (fixed []netip.Addr
 // aliases can stand for a billion values.
 const maxNodes = 100_000
 
-// files vets every file of a project, and notes which declares what.
+// files checks every file of a project, and notes which declares what.
 //
 // compose-go opens included and extended files itself. It first offers each path
 // to its resource loaders, so files poses as one, and claims only what is to be
@@ -254,7 +254,7 @@ func fits(node *yaml.Node, budget *int) bool {
 }
 
 // Accept implements loader.ResourceLoader. It is not told what a path is relative
-// to, so it vets the file in each directory of the project.
+// to, so it checks the file in each directory of the project.
 func (fs *files) Accept(path string) bool {
 	if strings.Contains(path, "://") || strings.HasPrefix(path, "git@") {
 		fs.refusal = fmt.Errorf("%s is remote, and check fetches nothing; check the output of 'docker compose config' instead", path)

@@ -145,9 +145,16 @@ func (f *File) Pools() ([]settings.Pool, error) {
 // Merge returns the file's text with ranges in it. What those leave empty stays, and so do IPv6 pools.
 func (f *File) Merge(r Ranges) ([]byte, error) {
 	if r.Pools != nil {
-		var old []settings.Pool
-		_ = json.Unmarshal(f.values[string(Pools)], &old) // Pools has said what is wrong.
-		f = f.with(string(Pools), marshal(slices.Concat(r.Pools, slices.DeleteFunc(old, func(p settings.Pool) bool { return !p.Base.Addr().Is6() }))))
+		var pools []json.RawMessage
+		_ = json.Unmarshal(f.values[string(Pools)], &pools) // Pools has said what is wrong.
+		pools = slices.DeleteFunc(pools, func(raw json.RawMessage) bool {
+			var pool settings.Pool
+			return json.Unmarshal(raw, &pool) != nil || !pool.Base.Addr().Is6()
+		})
+		for i, pool := range r.Pools {
+			pools = slices.Insert(pools, i, marshal(pool))
+		}
+		f = f.with(string(Pools), marshal(pools))
 	}
 	if r.BIP.IsValid() {
 		f = f.with(string(BIP), marshal(r.BIP))

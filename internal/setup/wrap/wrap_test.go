@@ -1,0 +1,65 @@
+package wrap
+
+import (
+	"cmp"
+	"net/netip"
+	"path/filepath"
+	"strings"
+	"testing"
+
+	"go4.org/netipx"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/setup/dockerd"
+	"safe-ipam/ipam/ranges"
+	"safe-ipam/test/lab"
+)
+
+// A nestedHost has its uplink on one subnet, and picks from 10.72.0.0/13.
+type nestedHost struct{ uplink netip.Prefix }
+
+func (nestedHost) Status() (api.Status, error) { return api.Status{}, nil }
+
+func (h nestedHost) Check(pins []api.Pin) ([]api.Verdict, error) {
+	return []api.Verdict{{Accepted: !h.uplink.Overlaps(netip.MustParsePrefix(pins[0].Subnet)), Cause: "contains the gateway"}}, nil
+}
+
+func (nestedHost) Pick(req api.PickRequest) (api.Verdict, error) {
+	block, ok := ranges.FirstFree(netipx.RangeOfPrefix(netip.MustParsePrefix("10.72.0.0/13")), req.Size, ranges.Of(req.Avoid...))
+	return api.Verdict{Subnet: block, Accepted: ok}, nil
+}
+
+func TestWhichFlagsAreAdded(t *testing.T) {
+	const (
+		guard = "--authorization-plugin=safe-ipam-agent"
+		bip   = " --bip=10.72.0.1/24"
+		pool  = " --default-address-pool=base=10.73.0.0/16,size=24"
+	)
+	for name, c := range map[string]struct{ args, file, uplink, want string }{
+		"nothing is given":         {want: guard + bip + pool},
+		"the guard is in the file": {file: `{"authorization-plugins": ["safe-ipam-agent"]}`, want: bip[1:] + pool},
+		"another plugin as a flag": {args: "--authorization-plugin opa", want: guard + bip + pool},
+		"another in the file":      {file: `{"authorization-plugins": ["opa"]}`, want: "so the guard cannot be added as a flag"},
+		"a safe bip":               {args: "--bip=10.9.0.1/24", want: guard + pool},
+		"a harmful bip":            {file: `{"bip": "172.30.0.1/16"}`, want: "bip 172.30.0.1/16 is harmful: subnet 172.30.0.0/16 contains the gateway; leave it out"},
+		"no bridge":                {args: "-b none", want: guard + pool},
+		"pools":                    {file: `{"default-address-pools": []}`, want: guard + bip},
+		"a setting needs docker0":  {args: "--dns 172.17.0.1", want: guard + " --bip=172.17.0.1/16" + pool},
+		"or means the uplink":      {args: "--dns 172.17.0.1", uplink: "172.17.0.0/16", want: guard + bip + pool},
+		"only TCP, as a flag":      {args: "-H tcp://0.0.0.0:2375", want: guard + " --host=unix:///var/run/docker.sock" + bip + pool},
+		"only TCP, in the file":    {file: `{"hosts": ["tcp://0.0.0.0:2375"]}`, want: "the agent needs a Unix socket"},
+		"a bad file":               {file: `{"bip": }`, want: "is not valid JSON at line 1"},
+	} {
+		config := dockerd.ReadConfig(dockerd.ParseFlags(strings.Fields(c.args)), lab.WriteFile(t, filepath.Join(t.TempDir(), "daemon.json"), c.file))
+		flags, _, err := guardFlags(config)
+		var pools []string
+		if err == nil {
+			pools, err = poolFlags(config, nestedHost{netip.MustParsePrefix(cmp.Or(c.uplink, "172.30.0.0/16"))}, t.Logf)
+		}
+		if err != nil {
+			lab.Contains(t, name+": "+err.Error(), c.want)
+		} else {
+			lab.Equal(t, name, strings.Join(append(flags, pools...), " "), c.want)
+		}
+	}
+}
