@@ -23,6 +23,7 @@ contents:
   - {src: completions/safe-ipam.fish, dst: /usr/share/fish/vendor_completions.d/safe-ipam.fish}
   - {src: completions/safe-ipam.zsh, dst: /usr/share/zsh/vendor-completions/_safe-ipam}
   - {src: README.md, dst: /usr/share/doc/safe-ipam/README.md}
+  - {src: CHANGELOG.md, dst: /usr/share/doc/safe-ipam/CHANGELOG.md}
   - {src: docs/*.md, dst: /usr/share/doc/safe-ipam/docs/}
   - {src: LICENSE, dst: /usr/share/doc/safe-ipam/copyright}
 scripts:

@@ -29,7 +29,7 @@ for arch in "$@"; do
 	mkdir -p "$stage/completions" "$stage/docs"
 	install "dist/plugin-$arch/rootfs/safe-ipam" "$stage"
 	ln -s safe-ipam "$stage/docker-ipam"
-	install -m 644 README.md LICENSE packaging/*.service packaging/alerts.yml "$stage"
+	install -m 644 README.md CHANGELOG.md LICENSE packaging/*.service packaging/alerts.yml "$stage"
 	install -m 644 docs/*.md "$stage/docs"
 	install -m 644 packaging/default "$stage/safe-ipam.default"
 	install -m 644 packaging/agent-default "$stage/safe-ipam-agent.default"
