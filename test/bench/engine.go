@@ -33,20 +33,34 @@ func (b bench) engine() {
 	b.ratio("`network create`"+on+", plugin over built-in", 1.15, 200, create("safe-ipam"), create("default"))
 
 	d.Container("web", "")
+		connectTo := func(name string) time.Duration {
+		took := b.timed(func() error {
+			_, err := api.NetworkConnect(ctx, name, client.NetworkConnectOptions{Container: "web"})
+			return err
+		})
+		_, err := api.NetworkDisconnect(ctx, name, client.NetworkDisconnectOptions{Container: "web"})
+		lab.Must(b, err)
+		return took
+	}
 	connect := func(driver string) trial {
-		name := "by-" + driver
-		d.Docker("network create --ipam-driver", driver, name)
+		d.Docker("network create --ipam-driver", driver, "by-"+driver)
+		return func() time.Duration { return connectTo("by-" + driver) }
+	}
+	b.ratio("`network connect`"+on+", likewise", 1.05, 300, connect("safe-ipam"), connect("default"))
+
+	// This is what docker compose up does, while the create still has the agent busy.
+	connectFirst := func(driver string) trial {
 		return func() time.Duration {
-			took := b.timed(func() error {
-				_, err := api.NetworkConnect(ctx, name, client.NetworkConnectOptions{Container: "web"})
-				return err
-			})
-			_, err := api.NetworkDisconnect(ctx, name, client.NetworkDisconnectOptions{Container: "web"})
+			_, err := api.NetworkCreate(ctx, "net", client.NetworkCreateOptions{IPAM: &network.IPAM{Driver: driver}})
+			lab.Must(b, err)
+			took := connectTo("net")
+			_, err = api.NetworkRemove(ctx, "net", client.NetworkRemoveOptions{})
 			lab.Must(b, err)
 			return took
 		}
 	}
-	b.ratio("`network connect`"+on+", likewise", 1.05, 300, connect("safe-ipam"), connect("default"))
+	b.ratio("The first connect straight after a create"+on+", likewise", 1.05, 200, connectFirst("safe-ipam"), connectFirst("default"))
+
 }
 
 func (b bench) engineAPI(d *lab.Docker) *client.Client {

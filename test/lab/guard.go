@@ -68,18 +68,18 @@ func (d *Docker) Create(body string) Result {
 	return d.Post(context.Background(), "/networks/create", strings.NewReader(body))
 }
 
-// A Managed is the process of a plugin that the install command made.
+// A Managed is the process of a managed plugin.
 type Managed struct {
 	process *os.Process
 }
 
-// Managed finds it by the random id on its command line.
+// Managed finds it by its control group, which the engine names after the plugin's id.
 func (d *Docker) Managed(plugin string) Managed {
 	d.T.Helper()
-	entrypoint := strings.Fields(d.Docker("plugin inspect --format", `{{join .Config.Entrypoint " "}}`, plugin))
-	all, _ := filepath.Glob("/proc/[0-9]*/cmdline")
+	id := d.Docker("plugin inspect --format {{.ID}}", plugin)
+	all, _ := filepath.Glob("/proc/[0-9]*/cgroup")
 	for _, path := range all {
-		if line, _ := os.ReadFile(path); string(line) == strings.Join(entrypoint, "\x00")+"\x00" && strings.Contains(string(line), "--installation=") {
+		if groups, _ := os.ReadFile(path); strings.Contains(string(groups), id) {
 			pid, _ := strconv.Atoi(filepath.Base(filepath.Dir(path)))
 			process, err := os.FindProcess(pid)
 			Must(d.T, err)
