@@ -184,7 +184,7 @@ func checkUsable(addr netip.Addr, subnet netip.Prefix) error {
 }
 
 // A macvlan or ipvlan network shares its subnet with the host and its routers.
-// This file keeps their addresses from containers.
+// What follows keeps their addresses from containers.
 
 // A lanView is what one snapshot shows of a LAN.
 type lanView struct {

@@ -123,7 +123,7 @@ func (a *Allocator) Authorize(pins []Request, automatic *api.BuiltInRequest, sna
 }
 
 // The built-in driver's choice cannot be made for it, or predicted: Docker 20.10 goes
-// round its pools, and 29 takes the lowest block. So this file finds all that it must
+// round its pools, and 29 takes the lowest block. So steer finds all that it must
 // not choose.
 
 // steer returns what to keep the built-in driver away from, or a refusal if that is everything.

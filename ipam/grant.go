@@ -44,10 +44,7 @@ func (a *Allocator) RequestPool(req Request, snap *host.Snapshot) (Grant, error)
 	grant.ID.Tag = newTag(record)
 	record.Holders = append(slices.Clip(record.Holders), state.Holder{Tag: grant.ID.Tag, New: true})
 	record.Since = now
-	var lan lanView
-	if record.LAN {
-		record, lan, _ = a.withNeighbours(record, snap)
-	}
+	record, lan, _ := a.withNeighbours(record, snap)
 
 	var change state.Change
 	subnet := record.ID.Subnet
@@ -63,9 +60,7 @@ func (a *Allocator) RequestPool(req Request, snap *host.Snapshot) (Grant, error)
 	a.commit(change)
 	a.repairs.touchGrant(record.ID, now)
 	e := a.local.grants[record.ID]
-	if record.LAN {
-		e.lan = lan
-	} else {
+	if e.lan = lan; !record.LAN {
 		e.contested, e.unused = grant.mayBeRejected, !pinned
 	}
 	// A lost LAN network leaves no trace on the host.
@@ -146,7 +141,7 @@ func (d decider) judge(n Network, subnet netip.Prefix) []Conflict {
 			view.Grants = append(view.Grants, g.Grant)
 		}
 	}
-	if n.Subnets = []netip.Prefix{subnet}; n.IsOverlay() {
+	if n.Subnet = subnet; n.IsOverlay() {
 		for _, other := range d.others {
 			view.Grants = append(view.Grants, state.Grant{ID: whole(other)})
 		}

@@ -15,10 +15,11 @@ import (
 	"safe-ipam/routes/host"
 )
 
-// A Network is what Judge needs to know of a network, whether it exists or is
-// only asked for.
+// A Network is what Judge needs to know of a network and one of its subnets, whether it
+// exists or is only asked for.
 type Network struct {
-	Subnets []netip.Prefix
+	Subnet netip.Prefix
+
 	// Range is where its addresses come from, if that is known.
 	Range netip.Prefix
 	// Driver is the network driver. Where it is not known, the option
@@ -80,18 +81,11 @@ type Conflict struct {
 	Overlay bool
 }
 
-// Judge returns the conflicts of a network, for each subnet the gravest first.
+// Judge returns the conflicts of a network, the gravest first.
 // It is the only judgement of overlap: the driver, check, doctor and the
 // collision log differ in what they know and in their words, and in nothing else.
 func Judge(n Network, v View) (conflicts []Conflict) {
-	for _, subnet := range n.Subnets {
-		conflicts = append(conflicts, n.judge(subnet, v)...)
-	}
-	return conflicts
-}
-
-func (n Network) judge(subnet netip.Prefix, v View) (conflicts []Conflict) {
-	lan, allowed := n.OnLAN(), n.mayOverlap(subnet, v.Settings)
+	subnet, lan, allowed := n.Subnet, n.OnLAN(), n.mayOverlap(n.Subnet, v.Settings)
 	found := func(code api.Code, with host.Obstacle, lift Lift) {
 		lifted := lift == LiftUnneeded || lift == LiftOverlap && (allowed || slices.Contains(n.Tolerated, with.Prefix))
 		conflicts = append(conflicts, Conflict{Code: code, Subnet: subnet, With: with, Lift: lift, Lifted: lifted, Overlay: n.IsOverlay()})
@@ -123,7 +117,7 @@ func (n Network) judge(subnet netip.Prefix, v View) (conflicts []Conflict) {
 	for _, g := range v.Grants {
 		switch with := (host.Obstacle{Prefix: g.ID.Subnet}); {
 		case !subnet.Overlaps(with.Prefix) || slices.Contains(n.Current, with.Prefix):
-		case !g.LAN && n.splits(subnet, g.ID):
+		case !g.LAN && n.splits(g.ID):
 		case !g.LAN:
 			found(api.SubnetTaken, with, LiftNone)
 		case !lan:
@@ -170,8 +164,8 @@ func (n Network) judge(subnet netip.Prefix, v View) (conflicts []Conflict) {
 // splits reports whether the network has an address range of its own, with which the
 // built-in driver lets it overlap another. No address is given twice, and the engine
 // itself keeps two bridges apart.
-func (n Network) splits(subnet netip.Prefix, granted state.GrantID) bool {
-	return n.Range.IsValid() && n.Range != subnet && granted != state.GrantID{Subnet: subnet, Range: n.Range}
+func (n Network) splits(granted state.GrantID) bool {
+	return n.Range.IsValid() && n.Range != n.Subnet && granted != state.GrantID{Subnet: n.Subnet, Range: n.Range}
 }
 
 func (n Network) bridges(v View) []string {
@@ -237,8 +231,6 @@ func unusable() []host.Obstacle {
 func localSpace(s settings.Settings) []netip.Prefix {
 	return append(host.Private(), settings.Bases(s.Pools)...)
 }
-
-// This file puts conflicts into the driver's words.
 
 // repairCommand ends the messages that lost state or a lost release can cause.
 const repairCommand = "run 'safe-ipam repair'"

@@ -74,9 +74,12 @@ func TestJudge(t *testing.T) {
 		"anothers-containers": {"172.20.0.0/24", Network{}, "gateway-swallowed 172.20.0.50/32 needs a LAN, subnet-taken 172.20.0.0/24 stands, " +
 			"route-shadowed 172.20.0.0/24 needs overlap, resolver-shadowed 172.20.0.2/32 needs overlap"},
 	} {
-		c.network.Subnets = prefixes(c.subnets)
+		var conflicts []Conflict
+		for _, c.network.Subnet = range prefixes(c.subnets) {
+			conflicts = append(conflicts, Judge(c.network, judgedHost())...)
+		}
 		var got []string
-		for _, conflict := range Judge(c.network, judgedHost()) {
+		for _, conflict := range conflicts {
 			lift := map[Lift]string{LiftNone: "stands", LiftLAN: "needs a LAN", LiftOverlap: "needs overlap"}[conflict.Lift]
 			if conflict.Lifted {
 				lift = "lifted"

@@ -173,14 +173,14 @@ func (a *Allocator) Networks(subnets []netip.Prefix, snap *host.Snapshot) (netwo
 	fixed := a.servers(snap)
 	wanted := ranges.Of(subnets...)
 	for _, e := range a.local.sorted() {
-		if subnet := []netip.Prefix{e.ID.Subnet}; e.LAN {
-			networks = append(networks, Network{Subnets: subnet, Driver: "macvlan"})
-		} else if e.Bridged() && wanted.Covers(e.ID.Subnet) {
-			networks = append(networks, Network{Subnets: subnet, Current: subnet, Fixed: fixed, Tolerated: e.Tolerated})
+		if subnet := e.ID.Subnet; e.LAN {
+			networks = append(networks, Network{Subnet: subnet, Driver: "macvlan"})
+		} else if e.Bridged() && wanted.Covers(subnet) {
+			networks = append(networks, Network{Subnet: subnet, Current: []netip.Prefix{subnet}, Fixed: fixed, Tolerated: e.Tolerated})
 		}
 	}
 	for _, subnet := range a.overlaySubnets() {
-		networks = append(networks, Network{Subnets: []netip.Prefix{subnet}, Driver: OverlayDriver})
+		networks = append(networks, Network{Subnet: subnet, Driver: OverlayDriver})
 	}
 	return networks
 }

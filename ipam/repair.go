@@ -342,9 +342,9 @@ func (r *repair) addClaim(s api.EngineSubnet) error {
 	}
 	c := r.claims[id]
 	if c == nil {
-		subnets := []netip.Prefix{id.Subnet}
+
 		c = &claim{
-			lan: s.LAN, network: Network{Subnets: subnets, Options: s.Options, Current: subnets, Bridges: []string{s.Bridge}, Fixed: s.Addresses()},
+			lan: s.LAN, network: Network{Subnet: id.Subnet, Options: s.Options, Current: []netip.Prefix{id.Subnet}, Bridges: []string{s.Bridge}, Fixed: s.Addresses()},
 			inUse: map[netip.Addr]bool{}, fixed: map[netip.Addr]bool{},
 		}
 		if r.claims[id] = c; s.Auxiliary != nil {

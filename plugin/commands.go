@@ -237,7 +237,7 @@ func (d *Driver) awaitActivity(req api.ActivityRequest) (api.Activity, error) {
 		}
 		now, _ = d.activity.read()
 	}
-	now.Version, now.Managed, now.Installation = d.cfg.Version, d.cfg.Managed, d.cfg.Installation
+	now.Version, now.Managed, now.Installation = d.cfg.Version, d.cfg.Alias != "", d.cfg.Installation
 	now.Settings = d.config.Load().stored.InForce()
 	return now, nil
 }

@@ -34,9 +34,16 @@ type Config struct {
 	StateDir string
 	// Inherited is where an upgrade leaves the state of the plugin that it replaced.
 	Inherited string
+	// Socket must be free, or Serve fails.
+	Socket string
+	// Alias is a managed plugin's second socket, and is taken as soon as it is free. The engine knows such
+	// a plugin only by its tagged name, and looks up the bare one in the host's plugin directory.
+	Alias string
+	// Former is where the plugin that this one has replaced listened, and where the engine goes
+	// on trying the calls that it made meanwhile.
+	Former string
 	// The rest is passed on in each api.Activity.
 	Version, Installation string
-	Managed               bool
 }
 
 // A Driver answers the engine, the agent and the command line. It is safe for concurrent use.

@@ -164,38 +164,25 @@ func reply[T any](w http.ResponseWriter, status int, value T) {
 // DefaultSocket is where the engine looks for a driver named safe-ipam.
 const DefaultSocket = "/run/docker/plugins/safe-ipam.sock"
 
-// Sockets says where to listen.
-type Sockets struct {
-	// Main must be free, or Serve fails.
-	Main string
-	// Alias is optional, and is taken as soon as it is free. A managed plugin is
-	// known to the engine only by its tagged name, so it also listens in the
-	// host's plugin directory, where the engine looks up the bare one.
-	Alias string
-	// Former is optional too. It is where the plugin that this one has replaced listened, and
-	// where the engine goes on trying the calls that it made meanwhile.
-	Former string
-}
-
 // Serve answers requests and samples the host until ctx ends. It listens before
 // it loads anything, because the engine dials half a second after the start.
-func (d *Driver) Serve(ctx context.Context, sockets Sockets) error {
-	main, err := socket.Listen(sockets.Main)
+func (d *Driver) Serve(ctx context.Context) error {
+	main, err := socket.Listen(d.cfg.Socket)
 	if err != nil {
 		return err
 	}
-	d.log.WithField("socket", sockets.Main).Info("listening")
+	d.log.WithField("socket", d.cfg.Socket).Info("listening")
 	_, _ = daemon.SdNotify(false, "READY=1") // Under systemd, Docker waits for this.
 
 	ctx, stop := context.WithCancel(ctx)
 	defer stop()
 	var wg sync.WaitGroup
-	named := newHandler(d, sockets.Alias != "")
-	if sockets.Alias != "" {
-		wg.Go(func() { newHandler(d, false).serveAlias(ctx, sockets.Alias) })
+	named := newHandler(d, d.cfg.Alias != "")
+	if d.cfg.Alias != "" {
+		wg.Go(func() { newHandler(d, false).serveAlias(ctx, d.cfg.Alias) })
 	}
-	if sockets.Former != "" {
-		wg.Go(func() { named.serveFormer(ctx, sockets.Former) })
+	if d.cfg.Former != "" {
+		wg.Go(func() { named.serveFormer(ctx, d.cfg.Former) })
 	}
 	sampled := start(func() { d.sampler.run(ctx) })
 	err = named.serve(ctx, main)

@@ -28,11 +28,11 @@ func TestStuckSamplerDoesNotPreventAnOrderlyStop(t *testing.T) {
 	log.SetOutput(io.Discard)
 	log.AddHook(snare{t.Context()})
 	// The sampler begins by logging that this is no directory for the state.
-	svc := New(Config{StateDir: os.DevNull}, log)
+	svc := New(Config{StateDir: os.DevNull, Socket: filepath.Join(t.TempDir(), "s")}, log)
 	ctx, stop := context.WithCancel(t.Context())
 	stop()
 
-	if err := svc.Serve(ctx, Sockets{Main: filepath.Join(t.TempDir(), "s")}); err != nil {
+	if err := svc.Serve(ctx); err != nil {
 		t.Fatal(err)
 	}
 	if _, err := svc.beginRepair(api.None{}); err == nil || !strings.Contains(err.Error(), "is stopping") {

@@ -4,10 +4,13 @@ import (
 	"cmp"
 	"maps"
 	"net/netip"
+	"regexp"
 	"slices"
-	"strings"
 	"sync"
+	"syscall"
 	"time"
+
+	"golang.org/x/sys/unix"
 
 	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes/host"
@@ -95,30 +98,37 @@ func (t *Tracker) Former() []netip.Prefix {
 // notice takes an event, because a network can come and go between two samples.
 // It reports whether the event is worth a new sample, which those of a starting
 // or stopping container are not.
-func (t *Tracker) notice(e event) bool {
+func (t *Tracker) notice(m syscall.NetlinkMessage) bool {
 	t.mu.Lock()
 	defer t.mu.Unlock()
-	switch {
-	case e.Link != nil:
-		// A container's end of a veth pair is renamed as it leaves the host.
-		l, old := *e.Link, t.links[e.Link.Index]
-		routine := isContainerPort(l.Name) || isContainerPort(old.Name) || trackedLink{l, old.served}.isDocker()
-		if e.Removed {
-			delete(t.links, l.Index)
-			return !routine
-		}
-		wasDocker := t.links[l.Master].isDocker()
-		t.noteLink(l, false)
-		return !routine || t.links[l.Master].isDocker() != wasDocker
-	case e.Address != nil:
-		if host.LinkLocal6(e.Address.Addr) {
-			return false
-		}
-		if t.links[e.Address.Link].isDocker() {
-			t.networks[e.Address.Subnet] = time.Now()
-		}
+	switch kind := m.Header.Type; {
+	// Messages of the bridge family are about a port, not about the link.
+	case (kind == unix.RTM_NEWLINK || kind == unix.RTM_DELLINK) && len(m.Data) >= unix.SizeofIfInfomsg && m.Data[0] == unix.AF_UNSPEC:
+		return t.noticeLink(parseLink(m.Data), kind == unix.RTM_DELLINK)
+	case (kind == unix.RTM_NEWADDR || kind == unix.RTM_DELADDR) && len(m.Data) >= unix.SizeofIfAddrmsg:
+		return t.noticeAddress(parseAddress(m.Data))
 	}
-	return true
+	return false
+}
+
+func (t *Tracker) noticeLink(l host.Link, removed bool) bool {
+	// A container's end of a veth pair is renamed as it leaves the host.
+	old := t.links[l.Index]
+	routine := isContainerPort(l.Name) || isContainerPort(old.Name) || trackedLink{l, old.served}.isDocker()
+	if removed {
+		delete(t.links, l.Index)
+		return !routine
+	}
+	wasDocker := t.links[l.Master].isDocker()
+	t.noteLink(l, false)
+	return !routine || t.links[l.Master].isDocker() != wasDocker
+}
+
+func (t *Tracker) noticeAddress(a linkAddress) bool {
+	if t.links[a.Link].isDocker() && !host.LinkLocal6(a.Addr) {
+		t.networks[a.Subnet] = time.Now()
+	}
+	return !host.LinkLocal6(a.Addr)
 }
 
 func (t *Tracker) noteLink(l host.Link, served bool) {
@@ -171,18 +181,10 @@ func (t *Tracker) dockerBridges(b *builder, granted *subnetIndex, recorded []str
 	return bridges
 }
 
-func isContainerPort(name string) bool {
-	return hasHexSuffix(name, "veth", 7)
-}
-
-func hasDockerName(name string) bool {
-	return name == "docker0" || name == host.SwarmBridge || hasHexSuffix(name, "br-", 12)
-}
-
-func hasHexSuffix(name, prefix string, digits int) bool {
-	rest, ok := strings.CutPrefix(name, prefix)
-	return ok && len(rest) == digits && strings.Trim(rest, "0123456789abcdef") == ""
-}
+var (
+	isContainerPort = regexp.MustCompile(`^veth[0-9a-f]{7}$`).MatchString
+	hasDockerName   = regexp.MustCompile(`^(docker0|` + host.SwarmBridge + `|br-[0-9a-f]{12})$`).MatchString
+)
 
 // Sockets, and flows for up to five days, outlive the container network that
 // they belong to, and then look like peers behind the gateway. So a connection
@@ -336,8 +338,8 @@ func (f Flow) Left(uplinkAddrs map[netip.Addr]bool) bool {
 	return f.Replied && f.Dst == f.ReplySrc && uplinkAddrs[f.ReplyDst]
 }
 
-// The kernel cannot be asked where a bridge's traffic would go before that bridge exists, so this
-// file follows the policy rules itself, for a packet that has no mark or the like.
+// The kernel cannot be asked where a bridge's traffic would go before that bridge exists, so the
+// builder follows the policy rules itself, for a packet that has no mark or the like.
 
 // A tableRoute is a route that is no obstacle, in a table that comes before main.
 type tableRoute struct {

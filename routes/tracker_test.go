@@ -131,18 +131,15 @@ func TestANetworkBetweenTwoSamples(t *testing.T) {
 	play(t, func(s *scene) {
 		s.sample("[]")
 		links := bridge("mine", containerPort)
-		for i, step := range []struct {
-			event      event
-			worthALook bool
-		}{
-			{event{Link: &links[0]}, true},
-			{event{Address: new(bridgeAddress())}, true},
-			{event{Link: &links[1]}, true}, // It shows the bridge to be Docker's.
-			{event{Link: &links[1], Removed: true}, false},
-			{event{Address: new(bridgeAddress()), Removed: true}, true},
-			{event{Link: &links[0], Removed: true}, false},
+		for i, step := range []struct{ got, worthALook bool }{
+			{s.noticeLink(links[0], false), true},
+			{s.noticeAddress(bridgeAddress()), true},
+			{s.noticeLink(links[1], false), true}, // It shows the bridge to be Docker's.
+			{s.noticeLink(links[1], true), false},
+			{s.noticeAddress(bridgeAddress()), true},
+			{s.noticeLink(links[0], true), false},
 		} {
-			if s.notice(step.event) != step.worthALook {
+			if step.got != step.worthALook {
 				s.t.Errorf("event %d: want %v", i, step.worthALook)
 			}
 		}

@@ -12,7 +12,6 @@ import (
 	"golang.org/x/sys/unix"
 
 	"safe-ipam/internal/job"
-	"safe-ipam/routes/host"
 )
 
 // A Watcher has the host read again whenever it may have changed. An event only prompts a
@@ -54,14 +53,6 @@ func Diff[T any, K comparable](before, after []T, key func(T) K) (added, removed
 	return without(after, before), without(before, after)
 }
 
-// An event is a change of a link or of an address, as the kernel announces it.
-// At most one of the pointers is set.
-type event struct {
-	Link    *host.Link
-	Address *linkAddress
-	Removed bool
-}
-
 // watchInterfaces follows links and addresses, until ctx ends or the subscription breaks,
 // as it does when the kernel drops events.
 //
@@ -76,22 +67,11 @@ func (w Watcher) watchInterfaces(ctx context.Context) {
 	_ = s.SetReceiveBufferSize(roomForBursts, true) // Less room only means resubscribing sooner.
 	w.Kick()                                        // for what has changed until now
 	receive(ctx, s, func(m syscall.NetlinkMessage) bool {
-		if e, ok := parseEvent(m); ok && w.Tracker.notice(e) {
+		if w.Tracker.notice(m) {
 			w.Kick()
 		}
 		return true
 	})
-}
-
-func parseEvent(m syscall.NetlinkMessage) (_ event, ok bool) {
-	switch kind := m.Header.Type; {
-	// Messages of the bridge family are about a port, not about the link.
-	case (kind == unix.RTM_NEWLINK || kind == unix.RTM_DELLINK) && len(m.Data) >= unix.SizeofIfInfomsg && m.Data[0] == unix.AF_UNSPEC:
-		return event{Link: new(parseLink(m.Data)), Removed: kind == unix.RTM_DELLINK}, true
-	case (kind == unix.RTM_NEWADDR || kind == unix.RTM_DELADDR) && len(m.Data) >= unix.SizeofIfAddrmsg:
-		return event{Address: new(parseAddress(m.Data)), Removed: kind == unix.RTM_DELADDR}, true
-	}
-	return event{}, false
 }
 
 // kickAtNextRoute kicks once: at the next change of a route, a rule or a nexthop object, or

@@ -15,6 +15,7 @@ import (
 	"sync/atomic"
 	"time"
 
+	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/sirupsen/logrus"
 
 	"safe-ipam/internal/agent/guard"
@@ -51,7 +52,7 @@ type agent struct {
 	moving  *autoMover
 
 	healer atomic.Pointer[reconcile.Healer] // nil while the engine cannot be reached
-	report atomic.Pointer[metrics.Audit]
+	report atomic.Pointer[audit.Report]
 	// proven says that the engine uses this driver. Until then, nothing passes between them.
 	proven atomic.Bool
 
@@ -64,10 +65,10 @@ type agent struct {
 func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 	a := &agent{Config: cfg, log: log, driver: plugin.NewClient(cfg.Socket), healing: job.New(time.Second/2, 20)}
 	a.moving = &autoMover{log: log, job: job.New(0, 0), latest: &a.report, resting: map[task]time.Time{}, said: map[string]string{}}
-	a.report.Store(&metrics.Audit{})
+	a.report.Store(&audit.Report{})
 	a.serving.Store(new([]netip.Addr))
 	a.watcher = audit.NewWatcher(a.logEvent, func(err error) { log.Warnf("the findings may be out of date: %v", err) })
-	source := metrics.Source{Version: a.Version, Commit: a.Commit, Driver: a.driver, Latest: func() (metrics.Audit, bool) {
+	source := metrics.Source{Version: a.Version, Commit: a.Commit, Driver: a.driver, Latest: func() (audit.Report, bool) {
 		return *a.report.Load(), a.healer.Load() != nil
 	}}
 
@@ -85,7 +86,7 @@ func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 		log.Warnf("this agent cannot be the guard: %v", err)
 	}
 
-	scrapes := source.Handler()
+	scrapes := promhttp.HandlerFor(source, promhttp.HandlerOpts{MaxRequestsInFlight: 8})
 	a.proxy = newProxy(a, scrapes)
 	defer a.proxy.close()
 	go job.Poll(ctx, 4*time.Second, func() { a.proxy.keepOpen() })
@@ -171,7 +172,7 @@ func (a *agent) followDriver(ctx context.Context, exporter *exporter) {
 
 // audited keeps a report for the metrics, and tells the driver of the other drivers' networks.
 func (a *agent) audited(report audit.Report) {
-	a.report.Store(&metrics.Audit{Time: time.Now(), Report: report})
+	a.report.Store(&report)
 	a.moving.job.Kick()
 	foreign := []api.ForeignSubnet{}
 	all := slices.Clone(*a.serving.Load())

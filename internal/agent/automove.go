@@ -10,7 +10,6 @@ import (
 
 	"github.com/sirupsen/logrus"
 
-	"safe-ipam/internal/agent/metrics"
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
 	"safe-ipam/internal/docker"
@@ -24,7 +23,7 @@ type autoMover struct {
 	log    *logrus.Logger
 	job    *job.Job
 	on     atomic.Bool
-	latest *atomic.Pointer[metrics.Audit] // has the watcher's confirmed findings
+	latest *atomic.Pointer[audit.Report] // has the watcher's confirmed findings
 
 	badValue job.Once           // obey's own
 	resting  map[task]time.Time // until when; the job's own, like said
@@ -51,7 +50,7 @@ func (m *autoMover) obey(value string) {
 func (m *autoMover) run(ctx context.Context, engine *docker.Client, driver api.Advisor, examine func(context.Context) (audit.Report, error)) {
 	m.job.Run(ctx, func(ctx context.Context) error {
 		maps.DeleteFunc(m.resting, func(_ task, until time.Time) bool { return time.Now().After(until) })
-		confirmed := m.due(m.latest.Load().Report)
+		confirmed := m.due(*m.latest.Load())
 		if len(confirmed) == 0 {
 			return nil
 		}

@@ -359,11 +359,6 @@ type Step struct {
 	Lost bool `json:"lost,omitempty"`
 }
 
-// Unmendable reports whether the step is about a fault that no repair can mend.
-func (s Step) Unmendable() bool {
-	return s.Doubled || s.Lost
-}
-
 // Changes reports whether the step alters the state.
 func (s Step) Changes() bool {
 	return s.Action != Keep

@@ -63,8 +63,9 @@ type Report struct {
 	Complete     bool `json:"complete"`
 	Inconclusive bool `json:"inconclusive,omitempty"`
 
-	// Seen holds the networks.
+	// Seen holds the networks, as of Time.
 	Seen docker.Networks `json:"-"`
+	Time time.Time       `json:"-"`
 	// Resolvers holds the host's name servers.
 	Resolvers []netip.Addr `json:"resolvers,omitempty"`
 	// Unsettled says that something may prove to be a leak once it is older.
@@ -135,7 +136,7 @@ func Run(ctx context.Context, opts Options) (Report, error) {
 	if ctx.Err() != nil {
 		return Report{}, errors.New("interrupted")
 	}
-	a.Seen = a.networks
+	a.Seen, a.Time = a.networks, time.Now()
 	return a.finished(), nil
 }
 

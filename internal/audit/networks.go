@@ -56,8 +56,8 @@ func (a *audit) isUnrouted(s networkSubnet) bool {
 // judge returns a subnet's conflicts. A single snapshot takes every connection into
 // a network for a container's, so the only peer that counts is the given one.
 func (a *audit) judge(s networkSubnet, peer evidence) []ipam.Conflict {
-	subnets := []netip.Prefix{s.Subnet}
-	n := ipam.Network{Subnets: subnets, Driver: s.network.Driver, Options: s.network.PinOptions(), Current: subnets, Bridges: []string{s.Bridge}}
+
+	n := ipam.Network{Subnet: s.Subnet, Driver: s.network.Driver, Options: s.network.PinOptions(), Current: []netip.Prefix{s.Subnet}, Bridges: []string{s.Bridge}}
 
 	if a.isUnrouted(s) {
 		n.Driver = "macvlan"
@@ -283,7 +283,7 @@ func (a *audit) morePools(v6 bool) []string {
 			return a.set("POOLS+=" + free.String())
 		}
 	}
-	return []string{"# remove the networks that are not needed, or add a range that your networkSubnet does not use to POOLS"}
+	return []string{"# remove the networks that are not needed, or add a range that your site does not use to POOLS"}
 }
 
 // auditAllocation finds a network that the leader's driver has refused, which Swarm does not say.
@@ -303,7 +303,7 @@ func (a *audit) auditAllocation(n docker.Network) {
 // Its containers take its whole subnet for their own link, so they alone lose whatever else is there.
 func (a *audit) auditOverlay(s networkSubnet, earlier []networkSubnet) {
 	const hides = "subnet %s overlaps %s, so its containers on this node cannot reach what is in both"
-	n := ipam.Network{Subnets: []netip.Prefix{s.Subnet}, Driver: ipam.OverlayDriver, Options: s.network.PinOptions()}
+	n := ipam.Network{Subnet: s.Subnet, Driver: ipam.OverlayDriver, Options: s.network.PinOptions()}
 	conflicts := ipam.Judge(n, ipam.View{Settings: a.snap.Settings, Obstacles: host.Overlapping(a.snap.Obstacles, s.Subnet), Hints: a.status.Hints})
 	conflicts = slices.DeleteFunc(conflicts, func(c ipam.Conflict) bool { return c.Code == api.SubnetPublic })
 	twin := slices.IndexFunc(earlier, func(other networkSubnet) bool { return other.Subnet.Overlaps(s.Subnet) })

@@ -22,6 +22,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
+	"safe-ipam/internal/job"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
 	"safe-ipam/routes"
@@ -154,14 +155,11 @@ func dialFromNamespace(ctx context.Context, bridge string, addr netip.Prefix, to
 	if err != nil {
 		return outcome, fmt.Errorf("bridge %s: %w", bridge, err)
 	}
-	done := make(chan struct{})
-	go func() {
-		defer close(done)
+	visited := <-job.Go(func() (dialResult, error) {
 		runtime.LockOSThread() // For good: the thread must not serve anyone else.
-		outcome, err = visit(ctx, outside, master.Attrs(), addr, to)
-	}()
-	<-done
-	return outcome, err
+		return visit(ctx, outside, master.Attrs(), addr, to)
+	})
+	return visited.Value, visited.Err
 }
 
 // visit moves its thread to a new namespace. Outside stays in the host's.
@@ -197,8 +195,6 @@ func visit(ctx context.Context, outside *netlink.Handle, bridge *netlink.LinkAtt
 		_ = conn.SetLinger(0) // A socket that lingered would outlive its peer.
 		return dialResult{Resolved: true}, conn.Close()
 	}
-	neighbours, err := netlink.NeighList(eth.Attrs().Index, netlink.FAMILY_ALL)
-	return dialResult{Err: failure, Resolved: slices.ContainsFunc(neighbours, func(n netlink.Neigh) bool {
-		return n.IP.Equal(to.Addr().AsSlice()) && n.State&(unix.NUD_INCOMPLETE|unix.NUD_FAILED) == 0
-	})}, err
+	neighbours, err := routes.Neighbours()
+	return dialResult{Err: failure, Resolved: slices.Contains(neighbours, routes.Neighbour{Addr: to.Addr(), Link: eth.Attrs().Index, Answered: true})}, err
 }

@@ -240,8 +240,6 @@ func (c *cli) printSettings(values []settings.Value) {
 	}
 }
 
-// This file says which driver a command asks, and with which settings.
-
 // agentSocket returns the agent's, which stands for the usual driver only.
 func (c *cli) agentSocket() string {
 	if c.socket != plugin.DefaultSocket {

@@ -230,7 +230,7 @@ audit made now. To have them served, set METRICS=HOST:PORT.`,
 			c.noteEach("could not examine ", result.Skipped...)
 			return metrics.Source{
 				Version: c.build.Version, Commit: c.build.Commit, Driver: plugin.NewClient(c.socket),
-				Latest: func() (metrics.Audit, bool) { return metrics.Audit{Time: time.Now(), Report: result}, result.Complete },
+				Latest: func() (audit.Report, bool) { return result, result.Complete },
 			}.Write(c.stdout)
 		}),
 	}

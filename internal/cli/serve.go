@@ -21,7 +21,7 @@ import (
 
 func (c *cli) serveCommand() *cobra.Command {
 	var cfg plugin.Config
-	var alias string
+
 	cmd := &cobra.Command{
 		Use:   "serve",
 		Short: "Run the IPAM driver as a host process",
@@ -39,18 +39,16 @@ is refused with the reason.`,
 			// The engine reads our output, and under live-restore we outlive it.
 			signal.Ignore(syscall.SIGPIPE)
 
-			cfg.Start, cfg.Version, cfg.Managed = settings.ReadStart(settings.Names(), cmd.Flags(), os.Getenv), c.build.Version, alias != ""
-			sockets := plugin.Sockets{Main: c.socket, Alias: alias}
+			cfg.Start, cfg.Version, cfg.Socket = settings.ReadStart(settings.Names(), cmd.Flags(), os.Getenv), c.build.Version, c.socket
 			if cfg.Installation != "" {
-				cfg.Inherited, sockets.Former = setup.InheritedDir, setup.FormerSocket(alias)
+				cfg.Inherited, cfg.Former = setup.InheritedDir, setup.FormerSocket(cfg.Alias)
 			}
-			return plugin.New(cfg, c.logger(cfg.Managed)).Serve(cmd.Context(), sockets)
+			return plugin.New(cfg, c.logger(cfg.Alias != "")).Serve(cmd.Context())
 		}),
 	}
 	addStateDirFlag(cmd, &cfg.StateDir)
-	cmd.Flags().StringVar(&alias, "alias-socket", "", "for the managed plugin: a second socket, in the host's plugin directory")
-	_ = cmd.Flags().MarkHidden("alias-socket")
-	addInstallationFlag(cmd, &cfg.Installation)
+	addManagedFlag(cmd, &cfg.Alias, "alias-socket")
+	addManagedFlag(cmd, &cfg.Installation, setup.IDFlag)
 	return withSettings(cmd, settings.Names())
 }
 
@@ -58,9 +56,9 @@ func addStateDirFlag(cmd *cobra.Command, dir *string) {
 	cmd.Flags().StringVar(dir, "state-dir", "/var/lib/safe-ipam", "where the state is kept")
 }
 
-func addInstallationFlag(cmd *cobra.Command, id *string) {
-	cmd.Flags().StringVar(id, setup.IDFlag, "", "for a managed plugin: the id that the install command gave it")
-	_ = cmd.Flags().MarkHidden(setup.IDFlag)
+func addManagedFlag(cmd *cobra.Command, value *string, name string) {
+	cmd.Flags().StringVar(value, name, "", "for the entrypoint of a managed plugin")
+	_ = cmd.Flags().MarkHidden(name)
 }
 
 func (c *cli) logger(managed bool) *logrus.Logger {
@@ -101,9 +99,8 @@ It waits for the engine and the driver, and outlasts their restarts.`,
 			}, c.logger(pluginSocket != ""))
 		}),
 	}
-	cmd.Flags().StringVar(&pluginSocket, "plugin-socket", "", "for the managed plugin: the socket that the engine waits for")
-	_ = cmd.Flags().MarkHidden("plugin-socket")
-	addInstallationFlag(cmd, new(string))
+	addManagedFlag(cmd, &pluginSocket, "plugin-socket")
+	addManagedFlag(cmd, new(string), setup.IDFlag)
 	return withSettings(cmd, settings.AgentNames())
 }
 

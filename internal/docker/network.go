@@ -48,7 +48,7 @@ type Network struct {
 	}
 	Options, Labels map[string]string
 	// Containers holds the endpoints of a network that has been inspected.
-	Containers map[string]Endpoint `json:",omitempty"`
+	Containers map[string]network.EndpointResource `json:",omitempty"`
 
 	// Subnets holds those of a network that exists, with as much of their use as was asked for.
 	Subnets []api.EngineSubnet `json:"-"`
@@ -56,9 +56,6 @@ type Network struct {
 	granted []IPAMConfig // by a Swarm's leader
 	old     bool         // The engine is older than Docker 28.
 }
-
-// An Endpoint is a container's place on a network, or the network's own.
-type Endpoint = network.EndpointResource
 
 // An IPAMConfig is one entry of a network's IPAM configuration.
 type IPAMConfig network.IPAMConfig
@@ -109,9 +106,9 @@ func (n Network) IPAMDriver() string {
 	return cmp.Or(n.IPAM.Driver, BuiltInDriver)
 }
 
-// Ours reports whether it names safe-ipam.
+// Ours reports whether it names safe-ipam, with or without a registry and a tag.
 func (n Network) Ours() bool {
-	return NamesPlugin(n.IPAM.Driver)
+	return bareName(n.IPAM.Driver) == DriverName
 }
 
 // Bridge returns its interface on the host, if it has one.

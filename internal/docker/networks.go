@@ -23,8 +23,6 @@ import (
 	"safe-ipam/ipam/ranges"
 )
 
-// This file has the calls about networks.
-
 // ListNetworks returns all networks in one call, with nothing of their containers.
 func (c *Client) ListNetworks(ctx context.Context) (Networks, error) {
 	all, err := get[Networks](ctx, c, "/networks")
@@ -61,7 +59,6 @@ func (c *Client) complete(n *Network) {
 			Auxiliary: auxiliary, InUse: slices.Clone(auxiliary), Fixed: slices.Clone(auxiliary),
 		})
 	}
-
 }
 
 // addInUse adds an endpoint's addresses, which may also show a subnet that the engine does not.

@@ -37,13 +37,7 @@ const (
 // BuiltInDriver is the name of Docker's own IPAM driver.
 const BuiltInDriver = "default"
 
-// NamesPlugin reports whether an IPAM driver's name is safe-ipam's, with or
-// without a registry and a tag.
-func NamesPlugin(driver string) bool {
-	return bareName(driver) == DriverName
-}
-
-// NamesAgent is NamesPlugin for the agent.
+// NamesAgent reports whether a plugin's name is the agent's, with or without a registry and a tag.
 func NamesAgent(plugin string) bool {
 	return bareName(plugin) == HostAgentName
 }
@@ -157,13 +151,15 @@ func (c *Client) Disable(ctx context.Context, p Plugin) error {
 	return doing(err, "disabling plugin %s", p.Name)
 }
 
-// Remove deletes a plugin and its state, if it is still there.
-func (c *Client) Remove(ctx context.Context, p Plugin) error {
-	_, err := c.api.PluginRemove(ctx, p.ID, client.PluginRemoveOptions{Force: true})
-	if errdefs.IsNotFound(err) {
+// Remove deletes a plugin and its state, if there is one and it is still there.
+func (c *Client) Remove(ctx context.Context, p *Plugin) error {
+	if p == nil {
 		return nil
 	}
-	return doing(err, "removing plugin %s", p.Name)
+	if _, err := c.api.PluginRemove(ctx, p.ID, client.PluginRemoveOptions{Force: true}); !errdefs.IsNotFound(err) {
+		return doing(err, "removing plugin %s", p.Name)
+	}
+	return nil
 }
 
 // readerName is that of the container by which PluginFiles reads, and of its empty image.

@@ -34,7 +34,7 @@ type Request struct {
 	// Subnets holds at most one of each family, to use in place of a pick.
 	Subnets                 []netip.Prefix
 	Adopt, Renumber, DryRun bool
-	// Cautious declines a move whose side effects a person would have to checkEffects.
+	// Cautious declines a move whose side effects a person would have to weigh.
 	Cautious bool
 	// OnlyFinish begins no move.
 	OnlyFinish bool

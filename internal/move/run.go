@@ -10,6 +10,7 @@ import (
 	"slices"
 	"time"
 
+	"github.com/moby/moby/api/types/network"
 	"github.com/sethvargo/go-retry"
 	"golang.org/x/sync/errgroup"
 
@@ -244,7 +245,7 @@ func (r record) connected(ctx context.Context, engine *docker.Client, n docker.N
 	for _, m := range r.Members {
 		had := len(endpoints)
 		// That of a container which is just starting has only its name.
-		if maps.DeleteFunc(endpoints, func(id string, e docker.Endpoint) bool { return id == m.ID || e.Name == m.Name }); len(endpoints) < had {
+		if maps.DeleteFunc(endpoints, func(id string, e network.EndpointResource) bool { return id == m.ID || e.Name == m.Name }); len(endpoints) < had {
 			members = append(members, m)
 		}
 	}

@@ -304,7 +304,7 @@ func (h *Healer) noteResult(ctx context.Context, steps []api.Step, otherEngine e
 	}
 	mended := slices.ContainsFunc(steps, api.Step.Changes)
 	last, lastErr := h.Unrepaired(ctx)
-	steps = slices.DeleteFunc(steps, func(step api.Step) bool { return !step.Unmendable() })
+	steps = slices.DeleteFunc(steps, func(step api.Step) bool { return !step.Doubled && !step.Lost })
 	h.left.Store(&job.Result[[]api.Step]{Value: steps, Err: otherEngine})
 	if mended || !slices.Equal(last, steps) || (lastErr == nil) != (otherEngine == nil) {
 		h.Changed()

@@ -48,31 +48,23 @@ func Bases(pools []Pool) (bases []netip.Prefix) {
 }
 
 // Parse never fails: see Settings.Err.
-func Parse(raw Raw) Settings {
-	var s Settings
+func Parse(raw Raw) (s Settings) {
 	var problems []string
-	note := func(name Name, err error) {
-		if err != nil {
-			problems = append(problems, fmt.Sprintf("bad setting %s: %v", name, err))
-			s.Bad = append(s.Bad, name)
+	for _, name := range Names() {
+		if err := name.Check(raw[name]); err != nil {
+			problems, s.Bad = append(problems, err.Error()), append(s.Bad, name)
 		}
 	}
-	list := func(name Name) []netip.Prefix {
-		prefixes, err := ParseList(raw[name])
-		note(name, err)
-		return prefixes
-	}
-
-	var err error
-	s.Pools, err = parsePools(raw[Pools])
-	if note(Pools, err); err == nil && !slices.ContainsFunc(s.Pools, func(p Pool) bool { return p.Base.Addr().Is4() }) {
-		s.Pools = append(defaultPools(), s.Pools...)
-	}
-	s.Exclude, s.IgnoreRoutes, s.AllowOverlap = list(Exclude), list(IgnoreRoutes), list(AllowOverlap)
-	s.LogLevel, err = parseLevel(raw[LogLevel])
-	note(LogLevel, err)
 	if problems != nil {
-		s.Err = fmt.Errorf("%s", strings.Join(problems, "; "))
+		s.Err = errors.New(strings.Join(problems, "; "))
+	}
+	s.Exclude, _ = ParseList(raw[Exclude])
+	s.IgnoreRoutes, _ = ParseList(raw[IgnoreRoutes])
+	s.AllowOverlap, _ = ParseList(raw[AllowOverlap])
+	s.LogLevel, _ = parseLevel(raw[LogLevel])
+	pools, err := parsePools(raw[Pools])
+	if s.Pools = pools; err == nil && !slices.ContainsFunc(pools, func(p Pool) bool { return p.Base.Addr().Is4() }) {
+		s.Pools = append(defaultPools(), pools...)
 	}
 	return s
 }

@@ -305,7 +305,7 @@ func (in *installer) mustPause(ctx context.Context, agent spec, renew bool) (boo
 		return false, in.mayRemoveAgent(ctx)
 	}
 	found, err := in.find(ctx, agent.name)
-	if err != nil || found.current == nil || agent.plan(found, renew).action != Replaced || !in.agentIsGuard(ctx) {
+	if err != nil || found.current == nil || agent.plan(found, renew) != Replaced || !in.agentIsGuard(ctx) {
 		return false, err
 	}
 	switch d, found := in.localDaemon(); {

@@ -289,8 +289,8 @@ func (in *installer) uninstall(ctx context.Context, name string) (Outcome, error
 	if err != nil || found == (installation{}) {
 		return Outcome{Name: name, Action: Absent}, err
 	}
-	if err = in.remove(ctx, found.backup); err == nil {
-		err = in.remove(ctx, found.current)
+	if err = in.docker.Remove(ctx, found.backup); err == nil {
+		err = in.docker.Remove(ctx, found.current)
 	}
 	return Outcome{Name: name, Action: Removed}, err
 }

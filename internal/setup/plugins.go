@@ -2,7 +2,6 @@ package setup
 
 import (
 	"bytes"
-	"cmp"
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
@@ -149,24 +148,18 @@ func (in *installer) find(ctx context.Context, name string) (found installation,
 	return found, err
 }
 
-// A plan says what it takes to bring a plugin in line, from wherever an earlier run stopped.
-type plan struct {
-	action Action
-	// source is the plugin whose settings and state a new one gets, if there is any.
-	source *docker.Plugin
-}
-
-// plan has even the right build made anew if renew is set.
-func (s spec) plan(found installation, renew bool) plan {
+// plan says what it takes to bring a plugin in line, from wherever an earlier run stopped.
+// It has even the right build made anew if renew is set.
+func (s spec) plan(found installation, renew bool) Action {
 	switch {
 	case found.current == nil && found.backup == nil:
-		return plan{action: Installed}
+		return Installed
 	case renew || !s.isBuildOf(found.current):
-		return plan{Replaced, cmp.Or(found.current, found.backup)}
+		return Replaced
 	case !found.current.Enabled:
-		return plan{action: Enabled}
+		return Enabled
 	}
-	return plan{action: Unchanged}
+	return Unchanged
 }
 
 var errTooNew = errors.New("the installed driver's state is too new for this version, so nothing was changed; " +
@@ -182,10 +175,10 @@ func (in *installer) converge(ctx context.Context, s spec, renew bool, outcome *
 			time.Sleep(2 * time.Second)
 			found, err = in.find(ctx, s.name)
 		}
-		p := s.plan(found, renew)
-		if err == nil && (p.action == Installed || p.action == Replaced) {
-			if found, err = in.create(ctx, s, p.source, found); err == nil {
-				renew, outcome.Action = false, p.action
+		action := s.plan(found, renew)
+		if err == nil && (action == Installed || action == Replaced) {
+			if found, err = in.create(ctx, s, found); err == nil {
+				renew, outcome.Action = false, action
 			}
 		}
 		if errors.Is(err, errTooNew) {
@@ -197,10 +190,10 @@ func (in *installer) converge(ctx context.Context, s spec, renew bool, outcome *
 			err = in.docker.Enable(ctx, *found.current)
 		}
 		if err == nil && outcome.Action == Unchanged {
-			outcome.Action = p.action
+			outcome.Action = action
 		}
 		renew = errors.Is(err, docker.ErrStuck)
-		if removal := in.remove(ctx, found.backup); removal != nil && err == nil || renew {
+		if removal := in.docker.Remove(ctx, found.backup); removal != nil && err == nil || renew {
 			return retry.RetryableError(errors.Join(err, removal))
 		}
 		return err
@@ -235,12 +228,12 @@ func (in *installer) read(ctx context.Context, s spec, from docker.Plugin, stop 
 func keepRunning() error { return nil }
 
 // create makes the new plugin, disabled, and returns the installation as it then is.
-func (in *installer) create(ctx context.Context, s spec, source *docker.Plugin, found installation) (_ installation, err error) {
+func (in *installer) create(ctx context.Context, s spec, found installation) (_ installation, err error) {
 	c := contents{settings.Raw{}, map[string][]byte{}}
 	if found.current != nil {
 		c, err = in.retire(ctx, s, found)
-	} else if source != nil {
-		c, err = in.read(ctx, s, *source, keepRunning)
+	} else if found.backup != nil {
+		c, err = in.read(ctx, s, *found.backup, keepRunning)
 	}
 	if err != nil {
 		return found, err
@@ -291,21 +284,13 @@ func (in *installer) retire(ctx context.Context, s spec, found installation) (c 
 		disabled = disabled && err != nil
 		return c, errors.Join(err, fmt.Errorf("plugin %s was changed meanwhile", s.name))
 	}
-	if err := in.remove(ctx, found.backup); err != nil {
+	if err := in.docker.Remove(ctx, found.backup); err != nil {
 		return c, err
 	}
 	if err := in.docker.CreatePlugin(ctx, backupName(s.name), s.backupConfig(c.env), c.files); err != nil {
 		return c, err
 	}
-	return c, in.docker.Remove(ctx, old)
-}
-
-// remove removes a plugin, if there is one.
-func (in *installer) remove(ctx context.Context, p *docker.Plugin) error {
-	if p == nil {
-		return nil
-	}
-	return in.docker.Remove(ctx, *p)
+	return c, in.docker.Remove(ctx, &old)
 }
 
 // readBinary returns the program for the plugins, if it can run in one. The engine

@@ -1,7 +1,6 @@
 package setup
 
 import (
-	"cmp"
 	"fmt"
 	"testing"
 
@@ -21,20 +20,19 @@ func TestPlans(t *testing.T) {
 	for name, c := range map[string]struct {
 		found installation
 		renew bool
-		want  string
+		want  Action
 	}{
-		"a new host":                   {want: "installed from "},
-		"a second run":                 {found: installation{same, nil}, want: "unchanged from "},
-		"disabled":                     {found: installation{made(driver, "same", false), nil}, want: "enabled from "},
-		"another build":                {found: installation{old, nil}, want: "replaced from old"},
-		"from a registry":              {found: installation{&docker.Plugin{Name: "pulled", Enabled: true}, nil}, want: "replaced from pulled"},
-		"a setting needs a new one":    {found: installation{same, nil}, renew: true, want: "replaced from same"},
-		"killed before the removal":    {found: installation{old, backup}, want: "replaced from old"},
-		"killed after the removal":     {found: installation{nil, backup}, want: "replaced from backup"},
-		"killed before the last steps": {found: installation{made(driver, "same", false), backup}, want: "enabled from "},
+		"a new host":                   {want: Installed},
+		"a second run":                 {found: installation{same, nil}, want: Unchanged},
+		"disabled":                     {found: installation{made(driver, "same", false), nil}, want: Enabled},
+		"another build":                {found: installation{old, nil}, want: Replaced},
+		"from a registry":              {found: installation{&docker.Plugin{Name: "pulled", Enabled: true}, nil}, want: Replaced},
+		"a setting needs a new one":    {found: installation{same, nil}, renew: true, want: Replaced},
+		"killed before the removal":    {found: installation{old, backup}, want: Replaced},
+		"killed after the removal":     {found: installation{nil, backup}, want: Replaced},
+		"killed before the last steps": {found: installation{made(driver, "same", false), backup}, want: Enabled},
 	} {
-		p := driver.plan(c.found, c.renew)
-		lab.Equal(t, name, fmt.Sprint(p.action, " from ", cmp.Or(p.source, &docker.Plugin{}).Name), c.want)
+		lab.Equal(t, name, driver.plan(c.found, c.renew), c.want)
 	}
 }
 

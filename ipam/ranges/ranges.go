@@ -159,9 +159,6 @@ func (s *Set) Empty() bool {
 // inside span and overlaps none of the sets. Its cost follows the number of
 // ranges stepped over, never the size of span.
 func FirstFree(span netipx.IPRange, bits int, avoid ...*Set) (netip.Prefix, bool) {
-	if !span.IsValid() {
-		return netip.Prefix{}, false
-	}
 	for at := span.From(); at.IsValid(); {
 		block := netip.PrefixFrom(at, bits).Masked()
 		end := netipx.PrefixLastIP(block)

@@ -234,18 +234,6 @@ func NewGrantID(subnet, addrRange netip.Prefix) (GrantID, error) {
 	return GrantID{}, fmt.Errorf("address range %s is outside subnet %s; give a range inside it", addrRange, subnet)
 }
 
-// ParseGrantID reverses GrantID.String, and takes no other spelling.
-func ParseGrantID(s string) (GrantID, error) {
-	first, second, _ := strings.Cut(s, ",")
-	subnet, _ := netip.ParsePrefix(first)
-	addrRange, _ := netip.ParsePrefix(second)
-	id, err := NewGrantID(subnet, addrRange)
-	if err != nil || !subnet.IsValid() || id.String() != s {
-		return GrantID{}, notAnID(s)
-	}
-	return id, nil
-}
-
 // String returns "SUBNET", or "SUBNET,RANGE".
 func (id GrantID) String() string {
 	if id.Range == id.Subnet {
@@ -272,13 +260,16 @@ type PoolID struct {
 
 // ParsePoolID reverses PoolID.String, and takes no other spelling.
 func ParsePoolID(s string) (PoolID, error) {
-	first, second, _ := strings.Cut(s, "#")
-	grant, err := ParseGrantID(first)
-	tag, _ := strconv.ParseUint(second, 16, 32)
-	if id := (PoolID{grant, Tag(tag)}); err == nil && id.String() == s {
+	untagged, hex, _ := strings.Cut(s, "#")
+	first, second, _ := strings.Cut(untagged, ",")
+	subnet, _ := netip.ParsePrefix(first)
+	addrRange, _ := netip.ParsePrefix(second)
+	tag, _ := strconv.ParseUint(hex, 16, 32)
+	grant, err := NewGrantID(subnet, addrRange)
+	if id := (PoolID{grant, Tag(tag)}); err == nil && subnet.IsValid() && id.String() == s {
 		return id, nil
 	}
-	return PoolID{}, notAnID(s)
+	return PoolID{}, fmt.Errorf("%s is not a safe-ipam pool id, which looks like 10.72.0.0/24#5f3a9c01", text.Quote(s))
 }
 
 // String returns the grant's id, and then "#TAG" if there is a tag.
@@ -287,10 +278,6 @@ func (id PoolID) String() string {
 		return id.GrantID.String()
 	}
 	return fmt.Sprintf("%s#%08x", id.GrantID, id.Tag)
-}
-
-func notAnID(s string) error {
-	return fmt.Errorf("%s is not a safe-ipam pool id, which looks like 10.72.0.0/24#5f3a9c01", text.Quote(s))
 }
 
 // A Space says which address space a pool is in. Its text starts the id that the engine keeps.

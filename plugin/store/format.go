@@ -172,12 +172,12 @@ func (r *reader) record(bucket string, key, value []byte) error {
 			return json.Unmarshal(value, &r.Meta)
 		}
 	case grantBucket:
-		id, err := state.ParseGrantID(string(key))
+		id, err := state.ParsePoolID(string(key))
 		if err := errors.Join(err, appendJSON(&r.Grants, value)); err != nil {
 			return err
 		}
 		grant := &r.Grants[len(r.Grants)-1]
-		if r.ids[string(key)], grant.ID = (state.PoolID{GrantID: id}), id; r.format == 1 {
+		if r.ids[string(key)], grant.ID = id, id.GrantID; r.format == 1 {
 			return migrateGrant(grant, value)
 		}
 	case leaseBucket:

@@ -33,7 +33,7 @@ func (b bench) engine() {
 	b.ratio("`network create`"+on+", plugin over built-in", 1.15, 200, create("safe-ipam"), create("default"))
 
 	d.Container("web", "")
-		connectTo := func(name string) time.Duration {
+	connectTo := func(name string) time.Duration {
 		took := b.timed(func() error {
 			_, err := api.NetworkConnect(ctx, name, client.NetworkConnectOptions{Container: "web"})
 			return err

@@ -249,7 +249,7 @@ type creates struct {
 	mu             sync.Mutex // guards all below, and the pending
 	pending        []*create
 	inherited      *create // holds the routes that were found at the start
-	routes         *steering.Table
+	routes         steering.Table
 	turns, steered uint64 // the last turn given out, and the one that the routes are for
 }
 
@@ -262,7 +262,7 @@ func newCreates(log logrus.FieldLogger) *creates {
 		if c.routes, err = steering.Found(); err != nil {
 			log.Warn(err)
 		}
-		if !c.routes.Empty() {
+		if len(c.routes) > 0 {
 			c.turns++
 			c.inherited = c.add(&create{turn: c.turns}, inheritedTimeout)
 		}

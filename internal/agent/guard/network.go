@@ -165,9 +165,6 @@ func left(pools []settings.Pool, avoid []netip.Prefix) *ranges.Set {
 // hasAddress reports whether a bridge that is there already has the very address that the
 // network would give it, so that nothing on the host changes.
 func hasAddress(bridge string, s docker.IPAMConfig) bool {
-	if bridge == "" {
-		return false
-	}
 	link, err := net.InterfaceByName(bridge)
 	if err != nil {
 		return false

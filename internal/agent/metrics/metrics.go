@@ -5,13 +5,11 @@ import (
 	"context"
 	"io"
 	"math/big"
-	"net/http"
 	"slices"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
-	"github.com/prometheus/client_golang/prometheus/promhttp"
 	dto "github.com/prometheus/client_model/go"
 	"github.com/prometheus/common/expfmt"
 
@@ -21,25 +19,14 @@ import (
 	"safe-ipam/plugin"
 )
 
-// An Audit is a report with its time, which is zero if there has been none.
-type Audit struct {
-	Time time.Time
-	audit.Report
-}
-
 // A Source gives the metrics. Gathering them reads no routes, and does not call the engine.
 type Source struct {
 	Version, Commit string
 	Driver          *plugin.Client
 	// Guard is nil where there is none.
 	Guard func() guard.Counts
-	// Latest returns the last audit, and whether the engine answers now.
-	Latest func() (_ Audit, engineUp bool)
-}
-
-// Handler serves the metrics.
-func (s Source) Handler() http.Handler {
-	return promhttp.HandlerFor(s, promhttp.HandlerOpts{MaxRequestsInFlight: 8})
+	// Latest returns the last audit, if there has been one, and whether the engine answers now.
+	Latest func() (_ audit.Report, engineUp bool)
 }
 
 // Write prints the metrics once.

@@ -1,4 +1,4 @@
-// Package steer keeps Docker's built-in IPAM driver away from ranges. That driver skips
+// Package steering keeps Docker's built-in IPAM driver away from ranges. That driver skips
 // the main table's link-scope routes, so the ranges are listed as such routes, of a kind
 // that matches no packet. They are all that safe-ipam ever writes to the host's kernel.
 package steering
@@ -18,16 +18,14 @@ import (
 
 // A Table is the steering routes that this process answers for.
 // It is not safe for concurrent use.
-type Table struct {
-	listed map[netip.Prefix]bool
-}
+type Table map[netip.Prefix]bool
 
 // Found returns a table of the routes that an earlier process has left.
-func Found() (*Table, error) {
+func Found() (Table, error) {
 	left, err := routes.Steering()
-	t := &Table{listed: map[netip.Prefix]bool{}}
+	t := Table{}
 	for _, p := range left {
-		t.listed[p] = true
+		t[p] = true
 	}
 	if err != nil {
 		err = fmt.Errorf("looking for steering routes: %w", err)
@@ -41,15 +39,10 @@ func Sweep() error {
 	return errors.Join(err, t.Set(nil))
 }
 
-// Empty reports whether there is no route.
-func (t *Table) Empty() bool {
-	return len(t.listed) == 0
-}
-
 // Set lists these IPv4 ranges and no others. It adds before it removes, so that a range
 // of both lists is never uncovered. What it fails to remove, the next call tries again.
-func (t *Table) Set(ranges []netip.Prefix) (failure error) {
-	if len(ranges) == 0 && t.Empty() {
+func (t Table) Set(ranges []netip.Prefix) (failure error) {
+	if len(ranges) == 0 && len(t) == 0 {
 		return nil
 	}
 	kernel, err := netlink.NewHandle(unix.NETLINK_ROUTE)
@@ -58,20 +51,20 @@ func (t *Table) Set(ranges []netip.Prefix) (failure error) {
 	}
 	defer kernel.Close()
 
-	stale := maps.Clone(t.listed)
+	stale := maps.Clone(t)
 	for _, p := range ranges {
 		// One that is listed is added too, since someone else may have removed it.
 		if err := kernel.RouteAdd(route(p)); err != nil && !errors.Is(err, unix.EEXIST) {
 			return fmt.Errorf("adding the steering route %s: %w", p, err)
 		}
-		t.listed[p] = true
+		t[p] = true
 		delete(stale, p)
 	}
 	for p := range stale {
 		if err := kernel.RouteDel(route(p)); err != nil && !errors.Is(err, unix.ESRCH) {
 			failure = fmt.Errorf("removing the steering route %s: %w", p, err)
 		} else {
-			delete(t.listed, p)
+			delete(t, p)
 		}
 	}
 	return failure

@@ -137,7 +137,7 @@ func (r *Report) add(n Network, pin api.Pin, verdict api.Verdict) {
 	if !pinned || !verdict.Subnet.IsValid() {
 		return
 	}
-	judged, network := Judged{n.File, n.Key, verdict.Subnet, verdict.Accepted}, ipam.Network{Subnets: []netip.Prefix{verdict.Subnet}, Options: pin.Options}
+	judged, network := Judged{n.File, n.Key, verdict.Subnet, verdict.Accepted}, ipam.Network{Subnet: verdict.Subnet, Options: pin.Options}
 	within, _ := netip.ParsePrefix(pin.Range)
 	id, _ := state.NewGrantID(verdict.Subnet, within)
 	if (ipam.Network{Driver: n.Driver}).OnLAN() { // The engine lets no two bridges split a subnet.

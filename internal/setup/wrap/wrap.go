@@ -109,7 +109,6 @@ func (opts Options) startHelper(s *supervisor, listensAt, engineSocket string, a
 
 // isGuarded waits for the engine, and reports false only if it answers without the guard.
 func isGuarded(ctx context.Context, target docker.Target) bool {
-
 	for ; ctx.Err() == nil; job.Sleep(ctx, 200*time.Millisecond) {
 		if p := docker.ProbeGuard(ctx, target); p.State == docker.Guarded || p.State == docker.Unguarded {
 			return p.State == docker.Guarded
