@@ -15,7 +15,6 @@ import (
 	"sync/atomic"
 	"time"
 
-	"github.com/prometheus/client_golang/prometheus/promhttp"
 	"github.com/sirupsen/logrus"
 
 	"safe-ipam/internal/agent/guard"
@@ -86,7 +85,7 @@ func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 		log.Warnf("this agent cannot be the guard: %v", err)
 	}
 
-	scrapes := promhttp.HandlerFor(source, promhttp.HandlerOpts{MaxRequestsInFlight: 8})
+	scrapes := source.Handler()
 	a.proxy = newProxy(a, scrapes)
 	defer a.proxy.close()
 	go job.Poll(ctx, 4*time.Second, func() { a.proxy.keepOpen() })

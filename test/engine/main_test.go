@@ -22,7 +22,7 @@ func TestMain(m *testing.M) {
 }
 
 // daemons bounds how many run at once. More would only make each test slower.
-var daemons = semaphore.NewWeighted(7)
+var daemons = semaphore.NewWeighted(8)
 
 // parallel runs a test beside a few others. Those that take minutes get their places
 // before all others, or the whole run would wait for the one that came last.
@@ -31,7 +31,10 @@ func parallel(t *testing.T) {
 	if slices.Contains([]string{"TestSwarm", "TestSwarmUnderFaults", "TestGuardOnSwarm", "TestSwarmFaultsAreReported"}, t.Name()) {
 		weight = 2
 	}
-	long := slices.Contains([]string{"TestSwarmUnderFaults", "TestInstallKilledAtEachStep", "TestAdviceAfterAKilledInstall", "TestRelease"}, t.Name())
+	long := slices.Contains([]string{
+		"TestSwarmUnderFaults", "TestInstallKilledAtEachStep",
+		"TestAdviceAfterAKilledInstall", "TestRelease", "TestGuardKilledInAnUpgrade", "TestUpgradeFromFormat1",
+	}, t.Name())
 	if !long {
 		t.Parallel()
 	}

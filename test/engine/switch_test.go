@@ -188,52 +188,55 @@ func TestGuardAsAFlag(t *testing.T) {
 
 // Each round kills a command at its next call that changes the agent or asks after the
 // guard. Another authorization plugin sees those, whether the guard is on or off.
-func TestGuardKilledAtEachStep(t *testing.T) {
-	t.Parallel()
-	for name, command := range map[string]func(*lab.Docker, int) (_ *exec.Cmd, before string){
-		"on":      func(d *lab.Docker, _ int) (*exec.Cmd, string) { return d.SafeIPAM("guard", "on"), "off" },
-		"off":     func(d *lab.Docker, _ int) (*exec.Cmd, string) { return d.SafeIPAM("guard", "off"), "on" },
-		"upgrade": func(d *lab.Docker, n int) (*exec.Cmd, string) { return d.Installer("--binary", variant(d, n)), "on" },
-	} {
-		t.Run(name, func(t *testing.T) {
-			parallel(t)
-			h := lab.NewHost(t)
-			var left atomic.Int64
-			var victim atomic.Pointer[lab.Process]
-			var atAgent atomic.Bool // The driver's steps have a test of their own.
-			h.ServeAuthorizer("other", func(method, uri string) {
-				if _, err := os.Stat(h.Path(lab.DaemonJSON + ".safe-ipam-paused")); err == nil || name != "upgrade" {
-					atAgent.Store(true)
-				}
-				if (uri == api.GuardProbe || method != http.MethodGet && strings.Contains(uri, "/plugins/")) && atAgent.Load() && left.Add(-1) == 0 {
-					victim.Load().Signal(syscall.SIGKILL)
-				}
-			})
-			setDaemonJSON(h, `{"authorization-plugins": ["other"], "bridge": "none", "iptables": false}`)
-			d := h.StartBareDocker()
-			d.InstallBoth()
-			step := 1
-			for killed := true; killed; step++ {
-				cmd, before := command(d, step)
-				d.CLI("guard", before).Expect(t, 0)
-				atAgent.Store(false)
-				left.Store(int64(step))
-				victim.Store(d.Start(cmd))
-				lab.Await(t, "the command to end", victim.Load().Exited)
-				killed = left.Swap(-1) <= 0
-				d.Restart(syscall.SIGTERM)
+func TestGuardKilledWhileTurningOn(t *testing.T) {
+	killAtEachStep(t, "on", func(d *lab.Docker, _ int) (*exec.Cmd, string) { return d.SafeIPAM("guard", "on"), "off" })
+}
 
-				cmd, _ = command(d, step)
-				d.Exec(cmd).Expect(t, 0)
-				lab.Equal(t, "the guard is on", d.CLI("guard", "status").Status == 0, name != "off")
-				lab.Contains(t, daemonJSON(d), `{"authorization-plugins":["other"`, `"bridge":"none"`)
-				if name == "upgrade" {
-					d.Run("cmp", agentBinary(d), variant(d, step))
-				}
-			}
-			lab.Equal(t, "it was killed twice or more", step > 3, true)
-		})
+func TestGuardKilledWhileTurningOff(t *testing.T) {
+	killAtEachStep(t, "off", func(d *lab.Docker, _ int) (*exec.Cmd, string) { return d.SafeIPAM("guard", "off"), "on" })
+}
+
+func TestGuardKilledInAnUpgrade(t *testing.T) {
+	killAtEachStep(t, "upgrade", func(d *lab.Docker, n int) (*exec.Cmd, string) { return d.Installer("--binary", variant(d, n)), "on" })
+}
+
+func killAtEachStep(t *testing.T, name string, command func(*lab.Docker, int) (_ *exec.Cmd, before string)) {
+	parallel(t)
+	h := lab.NewHost(t)
+	var left atomic.Int64
+	var victim atomic.Pointer[lab.Process]
+	var atAgent atomic.Bool // The driver's steps have a test of their own.
+	h.ServeAuthorizer("other", func(method, uri string) {
+		if _, err := os.Stat(h.Path(lab.DaemonJSON + ".safe-ipam-paused")); err == nil || name != "upgrade" {
+			atAgent.Store(true)
+		}
+		if (uri == api.GuardProbe || method != http.MethodGet && strings.Contains(uri, "/plugins/")) && atAgent.Load() && left.Add(-1) == 0 {
+			victim.Load().Signal(syscall.SIGKILL)
+		}
+	})
+	setDaemonJSON(h, `{"authorization-plugins": ["other"], "bridge": "none", "iptables": false}`)
+	d := h.StartBareDocker()
+	d.InstallBoth()
+	step := 1
+	for killed := true; killed; step++ {
+		cmd, before := command(d, step)
+		d.CLI("guard", before).Expect(t, 0)
+		atAgent.Store(false)
+		left.Store(int64(step))
+		victim.Store(d.Start(cmd))
+		lab.Await(t, "the command to end", victim.Load().Exited)
+		killed = left.Swap(-1) <= 0
+		d.Restart(syscall.SIGTERM)
+
+		cmd, _ = command(d, step)
+		d.Exec(cmd).Expect(t, 0)
+		lab.Equal(t, "the guard is on", d.CLI("guard", "status").Status == 0, name != "off")
+		lab.Contains(t, daemonJSON(d), `{"authorization-plugins":["other"`, `"bridge":"none"`)
+		if name == "upgrade" {
+			d.Run("cmp", agentBinary(d), variant(d, step))
+		}
 	}
+	lab.Equal(t, "it was killed twice or more", step > 3, true)
 }
 
 func TestTheRestOfDockerIsUnaffected(t *testing.T) {

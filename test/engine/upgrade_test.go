@@ -209,34 +209,32 @@ func TestRollBackPastAFormatIsRefused(t *testing.T) {
 }
 
 // Each of these releases has a state format of its own.
-func TestUpgradeFromEachRelease(t *testing.T) {
-	t.Parallel()
-	for release, agent := range map[string]string{"bafb6d2": "installed", "efdc2ba": "replaced"} {
-		t.Run(release, func(t *testing.T) {
-			if exec.Command("git", "cat-file", "-e", release).Run() != nil {
-				t.Skip("this checkout has no history")
-			}
-			d, _ := bareDocker(t)
-			src := lab.TempDir(t)
-			shell(t, lab.Root(t), `git archive "$1" | tar -x -C "$2"; cd "$2"; go mod download`, release, src)
-			d.Run("make", "-C", src, "install", "EXCLUDE=10.5.0.0/16")
-			populate(d, lab.PluginName)
+func TestUpgradeFromFormat1(t *testing.T) { upgradeFrom(t, "bafb6d2", "installed") }
+func TestUpgradeFromFormat2(t *testing.T) { upgradeFrom(t, "efdc2ba", "replaced") }
 
-			want := "EXCLUDE=10.5.0.0/16 (environment)"
-			if release != "bafb6d2" {
-				d.Run(src+"/build/safe-ipam", "set", "IGNORE_ROUTES=10.0.0.0/8")
-				want += ", IGNORE_ROUTES=10.0.0.0/8 (set)"
-			}
-			lab.Must(t, os.RemoveAll(src))
-			started := d.Docker("inspect --format {{.State.StartedAt}} fixed1 auto2")
-
-			result := lab.JSON[setup.Result](t, d.CLIAs(d.DockerGroup(), "install", "--json").Expect(t, 0))
-			lab.Equal(t, "outcome", fmt.Sprint(result.Driver.Action, " ", result.Agent.Action, result.Agent.Problem), "replaced "+agent)
-			lab.Equal(t, "undisturbed", d.Docker("inspect --format {{.State.StartedAt}} fixed1 auto2"), started)
-			lab.Equal(t, "settings", sources(d), want)
-			allStart(d)
-			lab.Equal(t, "changes by repairs", repairs(d), 0)
-			lab.Equal(t, "changed by a second run", installed(d).Changed, false)
-		})
+func upgradeFrom(t *testing.T, release, agent string) {
+	if exec.Command("git", "cat-file", "-e", release).Run() != nil {
+		t.Skip("this checkout has no history")
 	}
+	d, _ := bareDocker(t)
+	src := lab.TempDir(t)
+	shell(t, lab.Root(t), `git archive "$1" | tar -x -C "$2"; cd "$2"; go mod download`, release, src)
+	d.Run("make", "-C", src, "install", "EXCLUDE=10.5.0.0/16")
+	populate(d, lab.PluginName)
+
+	want := "EXCLUDE=10.5.0.0/16 (environment)"
+	if release != "bafb6d2" {
+		d.Run(src+"/build/safe-ipam", "set", "IGNORE_ROUTES=10.0.0.0/8")
+		want += ", IGNORE_ROUTES=10.0.0.0/8 (set)"
+	}
+	lab.Must(t, os.RemoveAll(src))
+	started := d.Docker("inspect --format {{.State.StartedAt}} fixed1 auto2")
+
+	result := lab.JSON[setup.Result](t, d.CLIAs(d.DockerGroup(), "install", "--json").Expect(t, 0))
+	lab.Equal(t, "outcome", fmt.Sprint(result.Driver.Action, " ", result.Agent.Action, result.Agent.Problem), "replaced "+agent)
+	lab.Equal(t, "undisturbed", d.Docker("inspect --format {{.State.StartedAt}} fixed1 auto2"), started)
+	lab.Equal(t, "settings", sources(d), want)
+	allStart(d)
+	lab.Equal(t, "changes by repairs", repairs(d), 0)
+	lab.Equal(t, "changed by a second run", installed(d).Changed, false)
 }

@@ -5,11 +5,13 @@ import (
 	"context"
 	"io"
 	"math/big"
+	"net/http"
 	"slices"
 	"time"
 
 	"github.com/prometheus/client_golang/prometheus"
 	"github.com/prometheus/client_golang/prometheus/promauto"
+	"github.com/prometheus/client_golang/prometheus/promhttp"
 	dto "github.com/prometheus/client_model/go"
 	"github.com/prometheus/common/expfmt"
 
@@ -27,6 +29,11 @@ type Source struct {
 	Guard func() guard.Counts
 	// Latest returns the last audit, if there has been one, and whether the engine answers now.
 	Latest func() (_ audit.Report, engineUp bool)
+}
+
+// Handler serves the metrics.
+func (s Source) Handler() http.Handler {
+	return promhttp.HandlerFor(s, promhttp.HandlerOpts{MaxRequestsInFlight: 8})
 }
 
 // Write prints the metrics once.
