@@ -123,7 +123,7 @@ func decode[Request any](w http.ResponseWriter, r *http.Request) (none Request, 
 	}
 	var request *Request
 	if err = json.Unmarshal(body, &request); err != nil || request == nil {
-		return none, fmt.Errorf("the request is not valid JSON for %s (%.200v), so nothing was changed", r.URL.Path, cmp.Or(err, errors.New("it is null")))
+		return none, fmt.Errorf("the request is not valid JSON for %s (%.200s), so nothing was changed", r.URL.Path, cmp.Or(err, errors.New("it is null")).Error())
 	}
 	return *request, nil
 }

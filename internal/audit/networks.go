@@ -27,11 +27,12 @@ func (a *audit) auditNetworks() {
 		a.Networks++
 		a.auditAllocation(n)
 		for _, s := range subnetsOf(n) {
-			if n.Global() {
+			switch {
+			case n.Global():
 				overlays = append(overlays, s)
-			} else if (ipam.Network{Driver: n.Driver}).OnLAN() || a.isUnrouted(s) {
+			case ipam.Network{Driver: n.Driver}.OnLAN() || a.isUnrouted(s):
 				a.auditOverlaps(s, evidence{}) // The machines of the LAN are no hidden peers.
-			} else {
+			default:
 				audited = append(audited, s)
 			}
 		}

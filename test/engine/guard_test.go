@@ -2,7 +2,6 @@ package engine_test
 
 import (
 	"context"
-	"encoding/json"
 	"fmt"
 	"io"
 	"maps"
@@ -184,12 +183,6 @@ func TestGuardSteersToWhatTheDriverAccepts(t *testing.T) {
 			lab.Equal(t, "routes left", h.Steering(), "")
 		})
 	}
-}
-
-func encoded[V any](t *testing.T, v V) json.RawMessage {
-	b, err := json.Marshal(v)
-	lab.Must(t, err)
-	return b
 }
 
 func TestGuardReadsRequestsAsTheEngineDoes(t *testing.T) {
