@@ -15,7 +15,7 @@ import (
 	"safe-ipam/routes/host"
 )
 
-// This file answers the command line and the guard.
+// This file answers safe-ipam's own calls: those of the command line, the guard and the agent.
 
 // onHost runs decide under the lock, on a fresh snapshot.
 func onHost[T any](d *Driver, query queryFunc, decide func(*ipam.Allocator, *host.Snapshot) T) (answer T, _ error) {
@@ -160,8 +160,6 @@ func (d *Driver) repair(req api.RepairRequest) ([]api.Step, error) {
 	}
 	return steps, err
 }
-
-// This file is the driver's side of its exchange with the agent.
 
 // An activity counts what the driver has done, for the agent and the metrics.
 type activity struct {

@@ -2,7 +2,6 @@ package cli
 
 import (
 	"context"
-	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -180,10 +179,7 @@ what it cannot match for certain.`,
 			defer engine.Close()
 
 			result, err := (&reconcile.Reconciler{Plugin: client, Socket: c.socket, Docker: engine}).Repair(cmd.Context(), dryRun)
-			if errors.Is(err, reconcile.ErrOtherEngine) {
-				c.notef("%v", err)
-				return exit(exitFinding)
-			}
+
 			if err != nil {
 				return err
 			}

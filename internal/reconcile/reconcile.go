@@ -161,7 +161,7 @@ func (r *Reconciler) request(ctx context.Context, token api.Token, networks dock
 
 // ErrOtherEngine means that the engine does not use the plugin. By its records,
 // all that the plugin holds would look leaked.
-var ErrOtherEngine = errors.New("this is not the plugin's engine")
+var ErrOtherEngine = api.Refuse(api.Declined, "this is not the plugin's engine")
 
 // A proof holds the outcome of each challenge, for one run of the plugin. Each leaves
 // an error in dockerd's log, so none is repeated idly.

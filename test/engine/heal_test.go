@@ -207,7 +207,8 @@ func TestAgentTellsOfNetworksWithNoAddress(t *testing.T) {
 	d.Docker("network create --subnet 10.72.0.0/23 " + addressless(d) + " hidden")
 	d.Docker("network create --driver macvlan --opt parent=eth1 --subnet 10.73.0.0/16 vlan")
 	lab.Await(t, "the driver to hear", func() bool {
-		return d.CLI("check", "10.72.1.0/24").Status == 1 && d.CLI("pick").String() == "10.72.2.0/24"
+		return d.CLI("check", "10.72.1.0/24").Status == 1 && d.CLI("pick").String() == "10.72.2.0/24" && d.CLI("pick", "--size", "16").String() == "10.74.0.0/16"
+
 	})
 	lab.Equal(t, "a large block", d.Network("large", "--ipam-opt size=16").String(), "10.74.0.0/16")
 	d.TryDocker("network create --ipam-driver safe-ipam --subnet 10.72.0.0/24 pinned").Expect(t, 1, "another Docker network's")

@@ -81,7 +81,8 @@ func Check(project *Project, site Site) (Report, error) {
 func (r *Report) review(n Network, site Site) Network {
 	const unnamed = "it has no pinned IPv4 subnet and does not name safe-ipam, so "
 	r.Findings = append(r.Findings, n.rejections(site.TakesHostBits)...)
-	switch automatic := !n.Ours() && !n.pinsIPv4(); {
+	pinsIPv4 := slices.ContainsFunc(n.Written, func(s Subnet) bool { return s.isIPv4() && s.pinned() })
+	switch automatic := !n.Ours() && !pinsIPv4; {
 	case automatic && n.Routes(false) && !site.Covered():
 		r.Findings = append(r.Findings, n.finding(api.Unprotected, api.Warning,
 			unnamed+"Docker may give it a range that is in use; turn the guard on, or add these lines", n.naming(docker.DriverName)...))
@@ -199,10 +200,6 @@ func (s Subnet) pinned() bool {
 
 func (s Subnet) isIPv4() bool {
 	return !strings.Contains(s.Subnet, ":")
-}
-
-func (n Network) pinsIPv4() bool {
-	return slices.ContainsFunc(n.Written, func(s Subnet) bool { return s.isIPv4() && s.pinned() })
 }
 
 // effectiveOptions returns the options to judge by. The plugin knows only what
