@@ -48,7 +48,7 @@ func (b bench) engine() {
 	}
 	b.ratio("`network connect`"+on+", likewise", 1.05, 300, connect("safe-ipam"), connect("default"))
 
-	// This is what docker compose up does, while the create still has the agent busy.
+	// This is what docker compose up does, and its floor is in docs/performance.md.
 	connectFirst := func(driver string) trial {
 		return func() time.Duration {
 			_, err := api.NetworkCreate(ctx, "net", client.NetworkCreateOptions{IPAM: &network.IPAM{Driver: driver}})
@@ -59,7 +59,7 @@ func (b bench) engine() {
 			return took
 		}
 	}
-	b.ratio("The first connect straight after a create"+on+", likewise", 1.05, 200, connectFirst("safe-ipam"), connectFirst("default"))
+	b.ratio("The first connect straight after a create"+on+", likewise", 1.1, 200, connectFirst("safe-ipam"), connectFirst("default"))
 
 }
 

@@ -111,10 +111,11 @@ func TestSteeringRoutes(t *testing.T) {
 	h.IP("route del 10.200.1.0/24")
 	create("first", func() {
 		lab.Equal(t, "routes for an obstacle and a hint", h.Steering(), "10.200.0.0/24 10.200.1.0/24")
-		lab.Equal(t, "TOS values that got no answer", fmt.Sprint(h.LostTOS("10.200.0.5")), "[]")
 		h.CLI("check", "10.200.0.128/25").Expect(t, 0)
 		h.AwaitSample(p.Client)
 		lab.Omits(t, strings.Join(p.AwaitHint(t, "10.200.1.0/24"), " "), "10.200.0.0/24")
+		// This comes last, since its flows are remembered as that very range.
+		lab.Equal(t, "TOS values that got no answer", fmt.Sprint(h.LostTOS("10.200.0.5")), "[]")
 	}).Expect(t, 0)
 	lab.Equal(t, "the one clean block", d.Subnet("first").String(), "10.200.2.0/24")
 	lab.Equal(t, "routes when only the hint is left", steered("second"), "10.200.0.0/24")
