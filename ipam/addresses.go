@@ -31,8 +31,8 @@ func (a *Allocator) RequestAddress(req AddressRequest) (addr netip.Addr, reason 
 	e := a.local.grants[req.Pool.GrantID]
 	if e == nil || !e.serves(req.Pool.Tag) {
 		cause := "as happens after the plugin is reinstalled"
-		if a.meta.SetAside != "" {
-			cause = "because its state file was damaged and set aside as " + a.meta.SetAside
+		if loss := a.meta.Loss(); loss != "" {
+			cause = "because " + loss
 		}
 		return addr, "", api.Refuse(api.StateLost, "safe-ipam has no record of subnet %s, %s, and cannot tell which addresses are free; %s", req.Pool.Subnet, cause, repairCommand)
 	}

@@ -48,9 +48,6 @@ func New(records state.Records, boot state.Boot, clock func() time.Time) *Alloca
 		local:   &ledger{grants: map[state.GrantID]*entry{}, leases: make(map[netip.Addr]lease, len(records.Leases)), gateways: map[netip.Addr]int{}},
 		cluster: &cluster{overlays: map[state.PoolID]*overlay{}},
 	}
-	if records.Overlays.Boot == boot { // No leader outlives the machine.
-		a.cluster.apply(records.Overlays.Events, clock())
-	}
 	a.EngineStarted()
 	a.apply(state.Change{Put: records})
 	change := a.local.afterBoot(boot)
@@ -59,13 +56,14 @@ func New(records state.Records, boot state.Boot, clock func() time.Time) *Alloca
 		change.Put.Meta = &meta
 	}
 	a.commit(change)
+	a.loadOverlays(records.Overlays)
 	return a
 }
 
 // EngineStarted notes that the engine has greeted the plugin, as it does after its start,
 // after the plugin's, and when it comes to lead a Swarm.
 func (a *Allocator) EngineStarted() {
-	a.cluster.replaying, a.cluster.replayed = true, false
+	a.cluster.replaying, a.cluster.replayed, a.cluster.shown = true, false, map[netip.Prefix]bool{}
 	for _, o := range a.cluster.overlays {
 		o.confirmed = false
 	}

@@ -127,8 +127,9 @@ func (d decider) searchOrder(req Request) []searchRange {
 // The default pools end in space that is not private, or is the built-in driver's, so they have
 // a part set aside.
 func (d decider) overlayOrder(pools []settings.Pool) (order []searchRange) {
+	part := d.overlayPart()
 	for _, p := range slices.Backward(pools) {
-		if part := d.overlayPart(); p.Base.Overlaps(part) {
+		if p.Base.Overlaps(part) {
 			order = slices.Insert(order, 0, searchRange{Pool: settings.Pool{Base: part, Size: p.Size}})
 		}
 		order = append(order, searchRange{Pool: p})
@@ -155,9 +156,9 @@ func (d decider) obstructed(pools []settings.Pool) *ranges.Set {
 	return ranges.Of(used...)
 }
 
-// slicedBy reports whether a pool was put inside a sparse range, to cut it up.
+// slicedBy reports whether a pool was put inside a sparse IPv6 range, to cut it up.
 func slicedBy(pools []settings.Pool, o host.Obstacle) bool {
-	return o.Sparse && slices.ContainsFunc(pools, func(p settings.Pool) bool { return ranges.Covers(o.Prefix, p.Base) && p.Size > o.Prefix.Bits() })
+	return o.Sparse && o.Prefix.Addr().Is6() && slices.ContainsFunc(pools, func(p settings.Pool) bool { return ranges.Covers(o.Prefix, p.Base) && p.Size > o.Prefix.Bits() })
 }
 
 // forbidden returns what is never chosen, whatever the host looks like.
@@ -217,6 +218,7 @@ func (d decider) preferences(req Request) []preference {
 		{avoid: near, what: "the neighbourhood of ranges in use", weak: true},
 		{avoid: suspect, weak: true, own: true},
 		{avoid: ranges.Of(pinned...), weak: true, own: true},
+		{avoid: ranges.Of(d.enginePools()...), weak: true, own: true},
 		{avoid: ranges.Of(builtIn), weak: true, own: true},
 		{avoid: ranges.Of(forOverlays), weak: true, own: true},
 	}

@@ -91,6 +91,10 @@ type decider struct {
 
 func (a *Allocator) decider(snap *host.Snapshot) decider {
 	now := a.clock()
+	if promised := a.promised(snap); promised != nil {
+		snap = new(*snap)
+		snap.Obstacles = slices.Concat(snap.Obstacles, promised)
+	}
 	return decider{Snapshot: snap, Allocator: a, now: now, hints: a.hints.current(now, snap.Settings), servers: a.servers(snap)}
 }
 
@@ -103,12 +107,7 @@ func (d decider) decide(req Request) (Grant, error) {
 		if refused == nil {
 			return grant, nil
 		}
-		instead := Request{v6: req.v6, bits: req.pin.Subnet.Bits()}
-		if req.network.IsOverlay() {
-			instead = instead.AsOverlay()
-		}
-		free, _ := d.choose(instead)
-		refused.free = free.ID.Subnet
+		refused.free = d.instead(req)
 		return Grant{}, refused
 	}
 
@@ -133,6 +132,20 @@ func (d decider) decide(req Request) (Grant, error) {
 	return grant, err
 }
 
+// instead returns a subnet to suggest for a pin. It has the same size, unless that would leave a pool of either driver no block.
+func (d decider) instead(pin Request) netip.Prefix {
+	req := Request{v6: pin.v6, bits: pin.pin.Subnet.Bits()}
+	if pin.network.IsOverlay() {
+		req = req.AsOverlay()
+	}
+	free, _ := d.choose(req)
+	if slices.ContainsFunc(append(d.enginePools(), settings.Bases(d.Settings.Pools)...), func(pool netip.Prefix) bool { return ranges.Covers(free.ID.Subnet, pool) }) {
+		req.bits = 0
+		free, _ = d.choose(req)
+	}
+	return free.ID.Subnet
+}
+
 func (d decider) judge(n Network, subnet netip.Prefix) []Conflict {
 	view := ViewOf(d.Snapshot)
 	view.Hints, view.Servers, view.GrantsLost = d.hints, d.servers, d.meta.SetAside != ""
@@ -154,7 +167,7 @@ func (d decider) pin(n Network, id state.GrantID) (Grant, *refusal) {
 	conflicts := d.judge(n, id.Subnet)
 	if i := slices.IndexFunc(conflicts, func(c Conflict) bool { return !c.Lifted }); i >= 0 {
 		return Grant{}, &refusal{
-			Conflict: conflicts[i], inWay: inWay(conflicts), setAside: d.meta.SetAside,
+			Conflict: conflicts[i], inWay: inWay(conflicts), loss: d.meta.Loss(),
 			mayBeLAN: !n.OnLAN() && !n.IsOverlay() && d.looksLikeLAN(id, conflicts[i]),
 		}
 	}
@@ -300,8 +313,9 @@ func free(change *state.Change, l state.Lease) {
 	}
 }
 
-func (l lease) predates(boot state.Boot) bool {
-	return l.boot != 0 && boot != 0 && l.boot != boot
+// predates reports whether something is known to be from an earlier boot.
+func predates(then, now state.Boot) bool {
+	return then != 0 && now != 0 && then != now
 }
 
 // afterBoot returns the change that frees the addresses of an earlier boot's
@@ -309,7 +323,7 @@ func (l lease) predates(boot state.Boot) bool {
 // in a power cut, and then no release ever comes.
 func (l *ledger) afterBoot(boot state.Boot) (change state.Change) {
 	for addr, lease := range l.leases {
-		if !lease.held || !lease.predates(boot) {
+		if !lease.held || !predates(lease.boot, boot) {
 			continue
 		}
 		switch record := lease.record(addr); lease.use {
@@ -328,7 +342,7 @@ func (l *ledger) afterBoot(boot state.Boot) (change state.Change) {
 func (l lease) occupied(req AddressRequest, boot state.Boot) string {
 	// An engine that names containers would have named this one. Docker 20.10 never
 	// does, and its container must not stay down for a release that was lost.
-	mayBeAuxiliary := l.use == state.UseKept && !l.held || l.use == state.UseUnsure && l.predates(boot)
+	mayBeAuxiliary := l.use == state.UseKept && !l.held || l.use == state.UseUnsure && predates(l.boot, boot)
 	switch {
 	case l.use == state.UseAuxiliary || mayBeAuxiliary && (req.Endpoint || req.Gateway):
 		return fmt.Sprintf("is already in use in %s as an auxiliary address; choose another, or if no network has it, %s", req.Pool.Subnet, repairCommand)

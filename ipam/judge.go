@@ -2,7 +2,6 @@ package ipam
 
 import (
 	"cmp"
-	"fmt"
 	"net/netip"
 	"slices"
 	"strconv"
@@ -28,6 +27,10 @@ type Network struct {
 	// Options are the IPAM options.
 	Options map[string]string
 
+	// Bridge is the interface that it asks for by name, and Gateway the address that it gives it.
+	Bridge  string
+	Gateway netip.Addr
+
 	// The rest describes the network as it exists, or the one that it replaces.
 	// Current holds its subnets, and Bridges its interfaces; without Bridges, they
 	// are Docker's bridges on those subnets.
@@ -44,6 +47,7 @@ type Network struct {
 type View struct {
 	Settings  settings.Settings
 	Obstacles []host.Obstacle
+	Addresses []host.Address
 	Captures  []host.Capture
 	Grants    []state.Grant
 	Hints     []state.Hint
@@ -55,7 +59,7 @@ type View struct {
 
 // ViewOf returns what a snapshot gives of a view.
 func ViewOf(snap *host.Snapshot) View {
-	return View{Settings: snap.Settings, Obstacles: snap.Obstacles, Captures: snap.Captures}
+	return View{Settings: snap.Settings, Obstacles: snap.Obstacles, Addresses: snap.Addresses, Captures: snap.Captures}
 }
 
 // A Lift is what makes a conflict acceptable.
@@ -85,7 +89,7 @@ type Conflict struct {
 // It is the only judgement of overlap: the driver, check, doctor and the
 // collision log differ in what they know and in their words, and in nothing else.
 func Judge(n Network, v View) (conflicts []Conflict) {
-	subnet, lan, allowed := n.Subnet, n.OnLAN(), n.mayOverlap(n.Subnet, v.Settings)
+	subnet, lan, allowed := n.Subnet, n.OnLAN() || n.joinsBridge(v), n.mayOverlap(n.Subnet, v.Settings)
 	found := func(code api.Code, with host.Obstacle, lift Lift) {
 		lifted := lift == LiftUnneeded || lift == LiftOverlap && (allowed || slices.Contains(n.Tolerated, with.Prefix))
 		conflicts = append(conflicts, Conflict{Code: code, Subnet: subnet, With: with, Lift: lift, Lifted: lifted, Overlay: n.IsOverlay()})
@@ -111,7 +115,7 @@ func Judge(n Network, v View) (conflicts []Conflict) {
 	}
 	// A lost bridge network still shows as an interface. A lost LAN network does
 	// not, and a new one on its subnet would give its addresses out again.
-	if lan && v.GrantsLost {
+	if n.OnLAN() && v.GrantsLost {
 		found(api.StateLost, host.Obstacle{Prefix: subnet}, LiftNone)
 	}
 	for _, g := range v.Grants {
@@ -138,7 +142,11 @@ func Judge(n Network, v View) (conflicts []Conflict) {
 
 	codes := map[host.Kind]api.Code{host.KindResolver: api.ResolverShadowed, host.KindPeer: api.PeerShadowed}
 	for _, o := range inWay {
-		found(cmp.Or(codes[o.Kind], api.RouteShadowed), o, LiftOverlap)
+		if o.Kind != host.KindPromised {
+			found(cmp.Or(codes[o.Kind], api.RouteShadowed), o, LiftOverlap)
+		} else if !n.IsOverlay() {
+			found(api.SubnetTaken, o, LiftLAN)
+		}
 	}
 	for _, c := range v.Captures {
 		if c.Ranges.Overlaps(subnet) && !n.owns(c.By, v) && !n.IsOverlay() {
@@ -157,8 +165,28 @@ func Judge(n Network, v View) (conflicts []Conflict) {
 	}
 	if !ranges.Of(localSpace(v.Settings)...).Covers(subnet) && !subnet.Addr().IsLinkLocalUnicast() && !slice {
 		found(api.SubnetPublic, host.Obstacle{Prefix: subnet}, LiftUnneeded)
+	} else if subnet.Overlaps(cloudMetadata()) {
+		found(api.SubnetPublic, host.Obstacle{Prefix: cloudMetadata()}, LiftUnneeded)
 	}
 	return conflicts
+}
+
+// cloudMetadata returns the address at which the common clouds tell a machine its credentials.
+func cloudMetadata() netip.Prefix {
+	return netip.MustParsePrefix("169.254.169.254/32")
+}
+
+// joinsBridge reports whether the network takes a bridge of the host's own with the address that it has, and so adds no route.
+func (n Network) joinsBridge(v View) bool {
+	return n.Bridge != "" && slices.Contains(v.Addresses, host.Address{Addr: n.Gateway, Subnet: n.Subnet, Link: n.Bridge})
+}
+
+// isLeasedBy reports whether an obstacle is flannel's own mark of this node's subnet: it gives
+// its interface the subnet's first address, and routes the whole cluster's range there.
+func (n Network) isLeasedBy(o host.Obstacle, v View) bool {
+	first := n.Subnet.Addr()
+	return strings.HasPrefix(o.Link, "flannel") && (o.Prefix == ranges.Single(first) || o.Prefix.Bits() < n.Subnet.Bits()) &&
+		slices.ContainsFunc(v.Addresses, func(own host.Address) bool { return own.Link == o.Link && own.Addr == first })
 }
 
 // splits reports whether the network has an address range of its own, with which the
@@ -187,7 +215,7 @@ func (n Network) owns(o host.Obstacle, v View) bool {
 	case host.LinkLocal6(o.Prefix.Addr()):
 		return true // Every link has that space to itself.
 	case o.Link != "":
-		return slices.Contains(n.Bridges, o.Link)
+		return slices.Contains(n.Bridges, o.Link) || n.isLeasedBy(o, v)
 	case o.Kind != host.KindResolver, n.IsOverlay(): // The host cannot reach an overlay's containers.
 		return false
 	case slices.Contains(v.Servers, o.Prefix.Addr()):
@@ -230,132 +258,4 @@ func unusable() []host.Obstacle {
 // localSpace returns private space and the pools. Nothing else is remembered.
 func localSpace(s settings.Settings) []netip.Prefix {
 	return append(host.Private(), settings.Bases(s.Pools)...)
-}
-
-// repairCommand ends the messages that lost state or a lost release can cause.
-const repairCommand = "run 'safe-ipam repair'"
-
-// A refusal is a pin with a conflict that is not lifted.
-type refusal struct {
-	Conflict                 // the gravest such conflict
-	inWay    []host.Obstacle // all that allow-overlap would lift
-	setAside string          // see state.Meta
-	free     netip.Prefix    // a subnet to use instead, if there is one
-	mayBeLAN bool            // see looksLikeLAN
-	foreign  bool            // The network is another IPAM driver's.
-	made     bool            // That driver has made it already, and may have chosen the subnet.
-}
-
-func (r *refusal) Unwrap() error { return api.Refusal{Code: r.Code, Message: r.Error()} }
-
-// Error is one line that says what to do.
-func (r *refusal) Error() string {
-	cause, advice := r.explain()
-	line := fmt.Sprintf("subnet %s %s; omit the subnet", r.Subnet, cause)
-	if r.made {
-		line = fmt.Sprintf("subnet %s %s, so the network is removed again; try again with no subnet", r.Subnet, cause)
-	}
-	if r.free.IsValid() {
-		line += fmt.Sprintf(", or use %s, which is free", r.free)
-	} else {
-		line += ", or pin one that 'safe-ipam pick' prints"
-	}
-	if advice != "" {
-		line += "; " + advice
-	}
-	if r.mayBeLAN && !r.foreign {
-		line += "; a macvlan or ipvlan network on this subnet needs the IPAM option network-driver=macvlan or ipvlan, " +
-			"or else no IPAM driver, as with Compose 2.0 to 5.5.0, which drops options"
-	}
-	return line
-}
-
-// explain returns the words that follow "subnet X", and any advice beyond
-// choosing another.
-func (r *refusal) explain() (cause, advice string) {
-	switch r.Code {
-	case api.GatewaySwallowed:
-		if !r.Overlay {
-			return fmt.Sprintf("contains %s and would cut its connectivity", r.With), ""
-		}
-	case api.StateLost:
-		return "may hold addresses that are in use, because the state file was damaged and set aside as " + r.setAside, "to use this subnet, first " + repairCommand
-	case api.SubnetTaken:
-		return fmt.Sprintf("overlaps %s, a subnet given out to another network", r.With.Prefix), "if that network is gone, " + repairCommand
-	case api.ExcludeShadowed:
-		return fmt.Sprintf("overlaps %s, which EXCLUDE marks as in use", r.With.Prefix), ""
-	case api.SubnetUnusable:
-		return fmt.Sprintf("overlaps %s, where no network can work", r.With), ""
-	}
-	verb := "overlaps"
-	if r.With.Prefix.IsSingleIP() {
-		verb = "contains"
-	}
-	if r.With.Container && r.With.Kind == host.KindInterface {
-		return fmt.Sprintf("%s %s, which is another Docker network's", verb, r.With), ""
-	}
-	lift := "IPAM option " + OverlapOption
-	if r.foreign {
-		lift = "label " + OverlapLabel
-	}
-	if advice = "if the overlap is meant, set the " + lift + "=true or add the subnet to ALLOW_OVERLAP"; r.Overlay {
-		return fmt.Sprintf("%s %s and would hide it from the overlay's containers", verb, r.With), advice
-	}
-	return fmt.Sprintf("%s %s and would hide it from this host", verb, r.With), withBypass(advice, r.Subnet, r.inWay...)
-}
-
-// warnings words the conflicts of an accepted subnet, one of each sort.
-func warnings(conflicts []Conflict) (lines []string) {
-	for i, c := range conflicts {
-		victim := "this host"
-		if c.Overlay {
-			victim = "its containers"
-		}
-		switch {
-		case c.Lift == LiftOverlap && i == 0:
-			lines = append(lines, withBypass(fmt.Sprintf("subnet %s overlaps %s, as allowed", c.Subnet, c.With), c.Subnet, inWay(conflicts)...))
-		case i > 0 && conflicts[i-1].Code == c.Code:
-		case c.Code == api.PolicyCapture:
-			lines = append(lines, fmt.Sprintf("subnet %s lies under %s", c.Subnet, c.Capture()))
-		case c.Code == api.HintShadowed:
-			lines = append(lines, fmt.Sprintf("subnet %s overlaps %s, which %s cannot reach while the network exists", c.Subnet, c.With, victim))
-		case c.Code == api.SubnetPublic:
-			lines = append(lines, fmt.Sprintf("subnet %s is public address space, so %s will not reach whoever has those addresses", c.Subnet, victim))
-		}
-	}
-	return lines
-}
-
-// Capture names what captures a network's traffic, and gives the cure.
-func (c Conflict) Capture() string {
-	what := c.With.String()
-	if c.With.Copy {
-		what += ", a copy of its own"
-	}
-	cure := "see 'safe-ipam doctor'"
-	if commands := c.With.Bypass(c.Subnet); commands != nil {
-		cure = fmt.Sprintf("run '%s'", strings.Join(commands, " && "))
-	}
-	return what + ", which captures its traffic; " + cure
-}
-
-// inWay returns the obstacles that allow-overlap lifts.
-func inWay(conflicts []Conflict) (obstacles []host.Obstacle) {
-	for _, c := range conflicts {
-		if c.Lift == LiftOverlap {
-			obstacles = append(obstacles, c.With)
-		}
-	}
-	return obstacles
-}
-
-// withBypass adds the policy rule that subnet needs, if one of the obstacles
-// would capture its traffic whatever safe-ipam is told to allow.
-func withBypass(message string, subnet netip.Prefix, obstacles ...host.Obstacle) string {
-	for _, o := range obstacles {
-		if commands := o.Bypass(subnet); commands != nil {
-			return fmt.Sprintf("%s, and run '%s', or that rule or table will capture the network's traffic", message, strings.Join(commands, " && "))
-		}
-	}
-	return message
 }

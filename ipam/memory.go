@@ -31,7 +31,7 @@ func (hs hints) current(now time.Time, s settings.Settings) []state.Hint {
 func lowestFirst(h, k state.Hint) int { return h.Prefix.Compare(k.Prefix) }
 
 func outdated(hint state.Hint, now time.Time, s settings.Settings) bool {
-	return now.Sub(hint.Seen) > hintLife || hint.Kind.Ignorable() && slices.Contains(s.IgnoreRoutes, hint.Prefix)
+	return now.Sub(hint.Seen) > hintLife || hint.Kind.Ignorable() && s.Ignores(hint.Prefix)
 }
 
 // SampleQuery says what a snapshot must hold for Observe, Networks and Status.

@@ -25,6 +25,9 @@ type cluster struct {
 	// replaying says that every call since the greeting could be part of a replay of subnets,
 	// and replayed that some have looked like it.
 	replaying, replayed bool
+	// shown holds the subnets that a repair has found this leader to have, since the greeting. If one is
+	// asked for after that, the driver was off at the election, and Swarm mixes the replay with new requests.
+	shown map[netip.Prefix]bool
 	// room is how many events the log may take before it is written afresh.
 	room int
 }
@@ -38,6 +41,8 @@ type overlay struct {
 	cursor  netip.Addr // where serial allocation goes on
 	// retired hides it and lets its block be used last. It is dropped if that happens again.
 	retired bool
+	// suspended says that Swarm may have addresses in it that it has not asked for, so none is chosen.
+	suspended bool
 
 	// These are lost at a restart.
 	confirmed   bool      // since the last greeting
@@ -46,8 +51,9 @@ type overlay struct {
 }
 
 type overlayLease struct {
-	chosen time.Time // as in its event
-	listed bool      // by OpList
+	chosen   time.Time // as in its event
+	listed   bool      // by OpList or OpReserve
+	reserved bool      // by OpReserve, until Swarm asks for it
 
 	// These are for repairs, and are lost at a restart.
 	since   time.Time
@@ -68,13 +74,15 @@ func (c *cluster) apply(events []state.Event, now time.Time) {
 		switch e.Op {
 		case state.OpHold, state.OpRetire:
 			o.retired = e.Op == state.OpRetire
+		case state.OpSuspend, state.OpResume:
+			o.suspended = e.Op == state.OpSuspend
 		case state.OpDrop:
 			delete(c.overlays, e.ID)
 		case state.OpGateway:
 			o.gateway = e.Addr
 			o.taken.Add(ranges.Single(e.Addr))
-		case state.OpGive:
-			o.leases[e.Addr] = overlayLease{chosen: e.Chosen, since: now}
+		case state.OpGive, state.OpReserve:
+			o.leases[e.Addr] = overlayLease{chosen: e.Chosen, since: now, listed: e.Op == state.OpReserve, reserved: e.Op == state.OpReserve}
 			o.taken.Add(ranges.Single(e.Addr))
 			o.cursor = slices.MaxFunc([]netip.Addr{o.cursor, e.Addr.Next()}, netip.Addr.Compare)
 		case state.OpList:
@@ -102,10 +110,16 @@ func (c *cluster) events() (events []state.Event) {
 			events = append(events, o.event(state.OpGateway, o.gateway))
 		}
 		for _, addr := range slices.SortedFunc(maps.Keys(o.leases), netip.Addr.Compare) {
-			events = append(events, state.Event{Op: state.OpGive, ID: o.id, Addr: addr, Chosen: o.leases[addr].chosen})
-			if o.leases[addr].listed {
+			l := o.leases[addr]
+			events = append(events, state.Event{Op: state.OpGive, ID: o.id, Addr: addr, Chosen: l.chosen})
+			if l.reserved {
+				events[len(events)-1].Op = state.OpReserve
+			} else if l.listed {
 				events = append(events, o.event(state.OpList, addr))
 			}
+		}
+		if o.suspended {
+			events = append(events, o.event(state.OpSuspend, netip.Addr{}))
 		}
 		if o.retired {
 			events = append(events, o.event(state.OpRetire, netip.Addr{}))
@@ -116,6 +130,11 @@ func (c *cluster) events() (events []state.Event) {
 
 func (o *overlay) event(op state.Op, addr netip.Addr) state.Event {
 	return state.Event{Op: op, ID: o.id, Addr: addr}
+}
+
+// lost reports whether it only keeps the block of an overlay whose record is gone. No call names it, for it has no tag.
+func (o *overlay) lost() bool {
+	return o.id.Tag == 0
 }
 
 // revival returns what takes back a retirement, if there was one.
@@ -170,6 +189,45 @@ func (a *Allocator) record(events ...state.Event) {
 	c.room = room
 	c.apply(events, a.clock())
 	a.unstored = append(a.unstored, state.Change{Overlays: log})
+	if slices.ContainsFunc(events, func(e state.Event) bool { return e.Op == state.OpHold || e.Op == state.OpDrop }) {
+		a.noteLed()
+	}
+}
+
+// noteLed brings the durable list of overlays in line with the log.
+func (a *Allocator) noteLed() {
+	var led []state.GrantID
+	for id := range a.cluster.overlays {
+		led = append(led, id.GrantID)
+	}
+	slices.SortFunc(led, state.GrantID.Compare)
+	if meta, led := a.meta, slices.Compact(led); !slices.Equal(led, meta.Led) || led != nil && meta.LedBoot != a.boot {
+		meta.Led, meta.LedBoot = led, a.boot
+		a.commit(state.Change{Put: state.Records{Meta: &meta}})
+	}
+}
+
+// loadOverlays goes on from a log. What that lacks is still Swarm's, and keeps its block. No leader
+// outlives the machine, so after a reboot the same is retired until Swarm replays it.
+func (a *Allocator) loadOverlays(log state.Log) {
+	if !predates(log.Boot, a.boot) {
+		a.cluster.apply(log.Events, a.clock())
+	}
+	logged := map[state.GrantID]bool{}
+	for id := range a.cluster.overlays {
+		logged[id.GrantID] = true
+	}
+	var events []state.Event
+	for _, id := range a.meta.Led {
+		if logged[id] {
+			continue
+		}
+		if events = append(events, state.Event{Op: state.OpHold, ID: state.PoolID{GrantID: id}}); predates(a.meta.LedBoot, a.boot) {
+			events = append(events, state.Event{Op: state.OpRetire, ID: state.PoolID{GrantID: id}})
+		}
+	}
+	a.record(events...)
+	a.noteLed()
 }
 
 // What follows answers a Swarm's leader. Nobody sees its refusals, and a replay looks like a new
@@ -190,7 +248,11 @@ func (a *Allocator) PinOverlay(req Request) (state.PoolID, error) {
 	if rival := a.cluster.rival(state.PoolID{GrantID: req.pin}); rival != nil && !a.cluster.replaying {
 		return state.PoolID{}, overlayTaken(req.pin.Subnet, rival.id.Subnet)
 	}
-	return a.holdOverlay(req.pin), nil
+	id := a.holdOverlay(req.pin)
+	if a.cluster.shown[id.Subnet] {
+		a.record(state.Event{Op: state.OpSuspend, ID: id})
+	}
+	return id, nil
 }
 
 func overlayTaken(subnet, rival netip.Prefix) error {
@@ -211,9 +273,10 @@ func (a *Allocator) holdOverlay(grant state.GrantID) state.PoolID {
 // overlay returns the record that a call names, which shows it to be held.
 func (a *Allocator) overlay(id state.PoolID) *overlay {
 	o := a.cluster.overlays[id]
-	if o != nil {
-		o.confirmed, o.used = true, a.clock()
+	if o == nil || o.lost() {
+		return nil
 	}
+	o.confirmed, o.used = true, a.clock()
 	return o
 }
 
@@ -225,7 +288,7 @@ func (a *Allocator) RequestOverlayAddress(req AddressRequest) (addr netip.Addr, 
 	c, o, subnet := a.cluster, a.overlay(req.Pool), req.Pool.Subnet
 	c.replaying = c.replaying && req.Gateway && req.Addr.IsValid()
 	if o == nil {
-		return addr, api.Refuse(api.StateLost, "safe-ipam has no record of overlay subnet %s, as happens after the plugin is reinstalled, and cannot tell which addresses are free; %s", subnet, replayAdvice)
+		return addr, api.Refuse(api.StateLost, "safe-ipam has no record of overlay subnet %s, as after a reinstall or damage to its files, and cannot tell which addresses are free; %s", subnet, replayAdvice)
 	}
 	if req.Gateway && !req.Addr.IsValid() { // A replay names its gateway, so this network is new.
 		if rival := c.rival(o.id); rival != nil {
@@ -260,12 +323,14 @@ func (a *Allocator) RequestOverlayAddress(req AddressRequest) (addr netip.Addr, 
 func (o *overlay) address(req AddressRequest) (netip.Addr, error) {
 	addr, subnet := req.Addr, o.id.Subnet
 	switch {
+	case !addr.IsValid() && o.suspended && !req.Gateway:
+		return addr, api.Refuse(api.StateLost, "this leader's driver has missed some of Swarm's replay of overlay subnet %s, and cannot tell which addresses are free; without the agent, %s", subnet, repairCommand)
 	case !addr.IsValid():
 		if free, _, ok := firstFreeAddress(o.id.GrantID, o.cursor, req.Serial, &o.taken); ok {
 			return free, nil
 		}
 		return addr, noAddress(o.id.Range, "run fewer tasks on this overlay, or create it again with the IPAM option size=22 or less")
-	case o.taken.Contains(addr):
+	case o.taken.Contains(addr) && !o.leases[addr].reserved:
 		return addr, api.Refuse(api.AddressTaken, "address %s is already in use in overlay subnet %s; choose another", addr, subnet)
 	}
 	return addr, checkUsable(addr, subnet)
@@ -275,7 +340,7 @@ func (o *overlay) address(req AddressRequest) (netip.Addr, error) {
 // gateway goes with its subnet.
 func (a *Allocator) ReleaseOverlayAddress(id state.PoolID, addr netip.Addr) (known bool) {
 	o := a.overlay(id)
-	if o == nil {
+	if a.repairs.touchOverlayAddress(addr, a.clock()); o == nil {
 		return false
 	}
 	if _, held := o.leases[addr]; !held {
@@ -291,13 +356,14 @@ func (a *Allocator) ReleaseOverlay(id state.PoolID) (known bool) {
 	if a.repairs.touchGrant(id.GrantID, a.clock()); o == nil {
 		return false
 	}
+	delete(a.cluster.shown, id.Subnet)
 	a.record(o.event(state.OpDrop, netip.Addr{}))
 	return true
 }
 
 // Leads reports whether a request names a subnet that this driver has given out as a leader.
 func (a *Allocator) Leads(req Request) bool {
-	return slices.Contains(a.cluster.subnets(false), req.pin.Subnet)
+	return slices.ContainsFunc(a.meta.Led, func(id state.GrantID) bool { return id.Subnet == req.pin.Subnet })
 }
 
 // overlaySubnets returns those that this driver knows of, as a leader or as a node.
@@ -316,136 +382,4 @@ func (a *Allocator) overlaySubnets() []netip.Prefix {
 func (a *Allocator) IsLocal(id state.PoolID) bool {
 	e := a.local.grants[id.GrantID]
 	return e != nil && !e.Overlay && e.serves(id.Tag)
-}
-
-// repairCluster brings the global address space in line with Swarm's records, and returns the
-// overlays that those show to be held. It restores nothing: the Engine API does not show the address
-// that each node has in an overlay, so only a replay can.
-func (r *repair) repairCluster(swarm api.SwarmRecords) (held []*overlay) {
-	listed := map[state.GrantID][]api.Overlay{}
-	for _, n := range swarm.Overlays {
-		id, _ := state.NewGrantID(n.Subnet, n.Range)
-		listed[id] = append(listed[id], n)
-	}
-	// Of several overlays for one network, the present leader's is in use, or else is the latest.
-	overlays := r.cluster.sorted()
-	slices.SortStableFunc(overlays, func(o, p *overlay) int { return compareBools(o.confirmed, p.confirmed) })
-	twins := maps.Clone(listed)
-	for _, o := range slices.Backward(overlays) {
-		id := o.id.GrantID
-		switch {
-		case len(listed[id]) > 0:
-			listed[id], held = listed[id][1:], append(held, o)
-			r.events = append(r.events, o.revival()...)
-			if len(twins[id]) == 1 {
-				r.freeOverlayLeases(o, twins[id][0])
-			}
-		case r.recent(o.used) && !o.retired:
-			r.keepYoung(id.Subnet, netip.Addr{}, youngGrant)
-		case r.recent(o.used):
-		case o.retired:
-			r.events = append(r.events, o.retirement())
-		default:
-			r.events = append(r.events, o.retirement())
-			r.step(api.Free, id.Subnet, netip.Addr{}, map[bool]string{true: "no overlay has it", false: "this node no longer leads the Swarm"}[swarm.Leader])
-		}
-	}
-	for _, id := range slices.SortedFunc(maps.Keys(listed), state.GrantID.Compare) {
-		for _, n := range listed[id] {
-			r.noteLost(id, n)
-		}
-	}
-	return held
-}
-
-// noteLost reports an overlay that has no record, unless it is about to get one or has just gone.
-func (r *repair) noteLost(id state.GrantID, n api.Overlay) {
-	switch {
-	case r.journal.grants[id] || n.Unsure:
-	case r.recent(r.started):
-		r.keepYoung(id.Subnet, netip.Addr{}, youngGrant)
-	default:
-		r.step(api.Keep, id.Subnet, netip.Addr{}, "the driver has no record of "+networkNames([]string{n.Network})+", so it gets no addresses; "+replayAdvice)
-		r.steps[len(r.steps)-1].Lost = true
-	}
-}
-
-// freeOverlayLeases frees what no task or service has, and can be no node's own address. Swarm
-// itself leaks the address of a task that is removed while it waits for the driver.
-//
-// An address has to be missing from two repairs, well apart. Swarm records it only after it has
-// been given, and releases it only after its task has ended, which would hit the next owner.
-func (r *repair) freeOverlayLeases(o *overlay, n api.Overlay) {
-	const absence = 2 * api.Grace
-	if n.Partial || n.Unsure {
-		return
-	}
-	inUse := ranges.Of(n.InUse...)
-	mayFree := o.freeable(n, inUse)
-	for _, addr := range slices.SortedFunc(maps.Keys(o.leases), netip.Addr.Compare) {
-		l := o.leases[addr]
-		switch {
-		case !l.since.Before(r.journal.began): // The records may be about its last owner.
-		case inUse.Contains(addr):
-			l.missing = time.Time{}
-			if !l.listed {
-				r.events = append(r.events, o.event(state.OpList, addr))
-			}
-		case !mayFree(l):
-			l.missing = time.Time{}
-		case l.missing.IsZero() || r.journal.began.Sub(l.missing) < absence:
-			l.missing = cmp.Or(l.missing, r.now)
-			r.keepYoung(o.id.Subnet, addr, "it was first found without a task or service under 20 s ago")
-		default:
-			r.events = append(r.events, o.event(state.OpFree, addr))
-			r.step(api.Free, o.id.Subnet, addr, "no task or service has it")
-		}
-		o.leases[addr] = l
-	}
-}
-
-// freeable returns a test for a lease that cannot be a node's own: one that Swarm has shown
-// as a task's or a service's, or that was chosen when every node already had its address.
-func (o *overlay) freeable(n api.Overlay, inUse *ranges.Set) func(overlayLease) bool {
-	tooLate := func(l overlayLease) bool { return n.Nodes == 0 || !n.Joined.IsZero() && l.chosen.After(n.Joined) }
-	candidates := 0
-	for addr, l := range o.leases {
-		if !inUse.Contains(addr) && !l.listed && !tooLate(l) {
-			candidates++
-		}
-	}
-	// If that leaves the nodes too few, a clock has been set.
-	return func(l overlayLease) bool { return l.listed || tooLate(l) && candidates >= n.Nodes }
-}
-
-// addPart takes a node's part of an overlay. It keeps what is on record from being freed, and
-// restores nothing, since a node is given what it asks for with or without a record.
-func (r *repair) addPart(s api.EngineSubnet) {
-	id, _ := state.NewGrantID(s.Subnet, s.Range)
-	c := cmp.Or(r.parts[id], &claim{inUse: map[netip.Addr]bool{}})
-	for _, addr := range s.InUse {
-		c.inUse[addr] = true
-	}
-	c.names, c.unlisted = append(c.names, s.Network), c.unlisted+s.Unlisted
-	r.parts[id] = c
-}
-
-func (r *repair) isPart(e *entry) bool {
-	return e.Overlay && r.parts[e.ID] != nil && r.claims[e.ID] == nil
-}
-
-// freeFormerHolders frees the holds on a node's part that a killed engine left. Its successor
-// has asked again, so the latest are the live ones.
-func (r *repair) freeFormerHolders(e *entry, c *claim) {
-	switch surplus := len(e.Holders) - len(c.names); {
-	case surplus <= 0 || !r.isPart(e):
-	case r.journal.grants[e.ID] || r.recent(e.Since):
-		r.keepYoung(e.ID.Subnet, netip.Addr{}, youngGrant)
-	default:
-		record := e.Grant
-		record.Holders = slices.Clone(record.Holders[surplus:])
-		assignGateways(record.Holders, e.Gateways())
-		r.change.Put.Grants = append(r.change.Put.Grants, record)
-		r.step(api.Free, e.ID.Subnet, netip.Addr{}, overcounted(e.Grant, c))
-	}
 }

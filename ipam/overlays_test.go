@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"maps"
 	"net/netip"
+	"runtime"
 	"slices"
 	"strings"
 	"testing"
@@ -293,5 +294,24 @@ func TestRepairOfAPart(t *testing.T) {
 	}
 	if f.release(live); len(f.local.grants) > 0 {
 		t.Errorf("the part outlasts its release")
+	}
+}
+
+func TestAnOverlayRequestIsLinearInThePools(t *testing.T) {
+	allocated := func(pools int) uint64 {
+		var list []string
+		for i := range pools {
+			list = append(list, fmt.Sprintf("10.%d.%d.0/24", i>>8, i&255))
+		}
+		f := newFixture(t, settings.Raw{settings.Pools: strings.Join(list, ",")})
+		var before, after runtime.MemStats
+		runtime.ReadMemStats(&before)
+		_, _, err := f.lead("", netip.Addr{})
+		runtime.ReadMemStats(&after)
+		f.must(err)
+		return after.TotalAlloc - before.TotalAlloc
+	}
+	if few, many := allocated(300), allocated(3000); many > 25*few {
+		t.Errorf("ten times the pools take %d times the memory", many/few)
 	}
 }

@@ -88,6 +88,9 @@ func (a *Allocator) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.St
 	for _, o := range held {
 		o.confirmed = true
 	}
+	for _, n := range cmp.Or(req.Swarm, &api.SwarmRecords{}).Overlays {
+		a.cluster.shown[n.Subnet] = !r.journal.grants[state.GrantID{Subnet: n.Subnet, Range: cmp.Or(n.Range, n.Subnet)}] // It may have just gone.
+	}
 
 	mended := !r.change.Empty()
 	if meta := a.meta; meta.SetAside != "" || !meta.Reconciled {
@@ -381,9 +384,10 @@ func (r *repair) addClaim(s api.EngineSubnet) error {
 // engine's records are read while containers start and stop, so for these they
 // may already be out of date.
 type journal struct {
-	began  time.Time
-	grants map[state.GrantID]bool
-	addrs  map[netip.Addr]bool
+	began    time.Time
+	grants   map[state.GrantID]bool
+	addrs    map[netip.Addr]bool
+	released map[netip.Addr]bool // in the global address space
 }
 
 // journals holds one for each repair that has begun.
@@ -409,10 +413,16 @@ func (js journals) touchAddress(id state.GrantID, addr netip.Addr, gateway bool,
 	}
 }
 
+func (js journals) touchOverlayAddress(addr netip.Addr, now time.Time) {
+	for _, j := range js.open(now) {
+		j.released[addr] = true
+	}
+}
+
 // BeginRepair starts a journal. Call it before reading the engine's records.
 func (a *Allocator) BeginRepair() api.Token {
 	token, now := api.Token(rand.Text()), a.clock()
-	a.repairs.open(now)[token] = &journal{began: now, grants: map[state.GrantID]bool{}, addrs: map[netip.Addr]bool{}}
+	a.repairs.open(now)[token] = &journal{began: now, grants: map[state.GrantID]bool{}, addrs: map[netip.Addr]bool{}, released: map[netip.Addr]bool{}}
 	return token
 }
 

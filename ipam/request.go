@@ -27,13 +27,12 @@ type Request struct {
 	// part says that it may be a node's request for a subnet that its Swarm has given out.
 	part bool
 
-	bits        int // zero for each pool's own size
-	prefer      netip.Prefix
-	key         string
-	avoid       []netip.Prefix // only pick has these
-	nameServers []netip.Addr   // only check has these
-	others      []netip.Prefix // and only it and the guard these: the subnets of other overlays
-	network     Network        // all but its subnets
+	bits    int // zero for each pool's own size
+	prefer  netip.Prefix
+	key     string
+	avoid   []netip.Prefix // only pick has these
+	others  []netip.Prefix // only check and the guard have these: the subnets of other overlays
+	network Network        // all but its subnets
 }
 
 // The options that bear on the judgement.
@@ -85,7 +84,7 @@ func ParseRequest(subnet, addrRange string, v6 bool, options map[string]string) 
 func ParsePin(pin api.Pin) (Request, error) {
 	req, err := ParseRequest(pin.Subnet, pin.Range, false, pin.Options)
 	req.network.Current, req.network.Bridges, req.network.Fixed = pin.Replaces, pin.Bridges, pin.Fixed
-	req.nameServers, req.others = pin.NameServers, pin.Others
+	req.network.Bridge, req.network.Gateway, req.others = pin.Bridge, pin.Gateway, pin.Others
 	if pin.Overlay {
 		req = req.AsOverlay()
 	}
@@ -201,7 +200,7 @@ func (a *Allocator) Query(s settings.Settings, requests ...Request) host.Query {
 		if !subnet.IsValid() {
 			continue
 		}
-		query.Subnets, query.NameServers = append(query.Subnets, subnet), append(query.NameServers, req.nameServers...)
+		query.Subnets = append(query.Subnets, subnet)
 		// One obstacle is enough to refuse a pin, but an accepted one records them all.
 		if req.network.OnLAN() || req.network.mayOverlap(subnet, s) {
 			query.Areas = append(query.Areas, subnet)

@@ -18,18 +18,21 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/job"
-	"safe-ipam/ipam/ranges"
+	"safe-ipam/internal/settings"
+	"safe-ipam/ipam/state"
 	"safe-ipam/routes"
 )
 
 // A Client calls a running driver, or the agent, over its socket. A refusal is an api.Refusal.
 type Client struct {
 	http *http.Client
+	// Lists add to the driver's settings in each question.
+	Lists settings.Raw
 }
 
 // NewClient returns a client for the socket, which need not exist yet.
 func NewClient(socket string) *Client {
-	return &Client{&http.Client{
+	return &Client{http: &http.Client{
 		Timeout: time.Minute,
 		Transport: &http.Transport{DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
 			return new(net.Dialer).DialContext(ctx, "unix", socket)
@@ -39,7 +42,7 @@ func NewClient(socket string) *Client {
 
 // Within returns a client that shares c's connections, and gives up after d.
 func (c *Client) Within(d time.Duration) *Client {
-	return &Client{&http.Client{Timeout: d, Transport: c.http.Transport}}
+	return &Client{http: &http.Client{Timeout: d, Transport: c.http.Transport}}
 }
 
 // Dial returns a client if the plugin answers, and otherwise says why not. The
@@ -104,32 +107,36 @@ func (c *Client) Proxy(failed func(http.ResponseWriter, *http.Request, error)) h
 	return &httputil.ReverseProxy{Rewrite: rewrite, Transport: c.http.Transport, ErrorHandler: failed}
 }
 
-// Pick implements api.Advisor. It and Check add the name servers that this process can read,
-// since a managed plugin cannot see those behind systemd-resolved.
-func (c *Client) Pick(req api.PickRequest) (api.Verdict, error) {
+// Asker returns what this process brings to a question.
+func (c *Client) Asker() api.Asker {
 	servers, _ := routes.NameServers()
-	for _, addr := range servers {
-		req.Avoid = append(slices.Clip(req.Avoid), ranges.Single(addr))
-	}
+	return api.Asker{Lists: c.Lists, NameServers: servers}
+}
+
+// Pick implements api.Advisor.
+func (c *Client) Pick(req api.PickRequest) (api.Verdict, error) {
+	req.Asker = c.Asker()
 	return Call(context.Background(), c, api.PickMethod, req)
 }
 
 // Check implements api.Advisor.
 func (c *Client) Check(pins []api.Pin) ([]api.Verdict, error) {
-	servers, _ := routes.NameServers()
-	pins = append([]api.Pin{}, pins...)
+	req := api.CheckRequest{Asker: c.Asker(), Pins: pins}
 	for _, pin := range pins {
-		servers = slices.DeleteFunc(servers, func(addr netip.Addr) bool { return slices.Contains(pin.Planned, addr) })
+		req.NameServers = slices.DeleteFunc(req.NameServers, func(addr netip.Addr) bool { return slices.Contains(pin.Planned, addr) })
 	}
-	for i := range pins {
-		pins[i].NameServers = servers
-	}
-	return Call(context.Background(), c, api.CheckMethod, pins)
+	return Call(context.Background(), c, api.CheckMethod, req)
 }
 
 // Status implements api.Advisor.
 func (c *Client) Status() (api.Status, error) {
-	return Call(context.Background(), c, api.StatusMethod, api.None{})
+	return Call(context.Background(), c, api.StatusMethod, api.Asker{Lists: c.Lists})
+}
+
+// NoteEngine implements api.Advisor.
+func (c *Client) NoteEngine(engine state.EngineRanges) error {
+	_, err := Call(context.Background(), c, api.EngineMethod, engine)
+	return err
 }
 
 // NextActivity is Activity for those who follow the plugin, and call it in a loop. It pauses

@@ -48,22 +48,24 @@ type Config struct {
 
 // A Driver answers the engine, the agent and the command line. It is safe for concurrent use.
 type Driver struct {
-	cfg      Config
-	log      *logrus.Logger
-	tracker  *routes.Tracker
-	sampler  *sampler
-	activity *activity
-	agent    agentNews
-	config   atomic.Pointer[configuration] // replaced only under mu
+	cfg       Config
+	log       *logrus.Logger
+	tracker   *routes.Tracker
+	sampler   *sampler
+	activity  *activity
+	agent     agentNews
+	confirmed atomic.Pointer[confirmation]
+	config    atomic.Pointer[configuration] // replaced only under mu
 	// answering is held for reading from a request's decision until its reply is
 	// sent, so that stopping never loses the reply to something stored.
 	answering sync.RWMutex
 
-	mu     sync.Mutex      // guards all below, and is never held while the host is read
-	store  *store.Store    // nil until first needed, and after a failed write
-	alloc  *ipam.Allocator // nil when it must be loaded again
-	meta   state.Meta      // as it is stored
-	closed bool
+	mu        sync.Mutex      // guards all below, and is never held while the host is read
+	store     *store.Store    // nil until first needed, and after a failed write
+	alloc     *ipam.Allocator // nil when it must be loaded again
+	meta      state.Meta      // as it is stored
+	unwritten error           // the refusal of the last failed write, until the disk is seen to have room
+	closed    bool
 }
 
 // New returns a driver. It touches nothing yet, so that the caller can listen first.
@@ -74,7 +76,7 @@ func New(cfg Config, log *logrus.Logger) *Driver {
 		stopping: make(chan struct{}), changed: make(chan struct{}), freed: map[netip.Addr]bool{},
 		now: api.Activity{Cursor: api.Cursor{Instance: rand.Text()}, Refusals: map[api.Code]uint64{}},
 	}
-	d.configure(settings.Stored{}.StartedWith(cfg.Start.Values), nil)
+	d.configure(settings.Stored{}.StartedWith(cfg.Start.Values), false)
 	return d
 }
 
@@ -96,8 +98,18 @@ func queryFor(requests ...ipam.Request) queryFunc {
 	return func(a *ipam.Allocator, s settings.Settings) host.Query { return a.Query(s, requests...) }
 }
 
+// by adds to a query what its asker brings.
+func (f queryFunc) by(asker api.Asker) queryFunc {
+	return func(a *ipam.Allocator, s settings.Settings) host.Query {
+		query := f(a, s.Plus(asker.Lists))
+		query.NameServers = asker.NameServers
+		return query
+	}
+}
+
 func (d *Driver) query(f queryFunc) (query host.Query, err error) {
 	err = d.do(func(a *ipam.Allocator) { query = f(a, d.config.Load().Settings) })
+	query.NameServers = slices.Concat(query.NameServers, d.agent.latest().NameServers)
 	return query, err
 }
 
@@ -172,8 +184,13 @@ func (d *Driver) commit(change state.Change) error {
 	if d.store == nil || change.Empty() {
 		return nil
 	}
-	if err := d.store.Commit(change); err != nil {
-		return api.Refuse(api.BadState, "safe-ipam cannot write its state, so nothing was changed: %v%s", err, diskAdvice(err))
+	err := d.restoreFiles()
+	if err == nil {
+		err = d.store.Commit(change)
+	}
+	if err != nil {
+		d.unwritten = api.Refuse(api.BadState, "safe-ipam cannot write its state, so nothing was changed: %v%s", err, diskAdvice(err))
+		return d.unwritten
 	}
 	if len(change.Put.Hints)+len(change.Delete.Hints) > 0 || meta.SetAside != d.meta.SetAside {
 		d.activity.revise()
@@ -192,17 +209,14 @@ func (d *Driver) load() (err error) {
 			return api.Refuse(api.BadState, "safe-ipam cannot open its state: %v%s", err, diskAdvice(err))
 		}
 		if d.store.Damage != nil {
-			d.log.Errorf("%v; it is set aside as %s, and existing networks get no addresses until you run 'safe-ipam repair'", d.store.Damage, records.Meta.SetAside)
+			d.log.WithError(d.store.Damage).Errorf("%s, so existing networks get no addresses until you run 'safe-ipam repair'", records.Meta.Loss())
 		}
-		if d.store.OverlayDamage != nil {
-			d.log.Warnf("%v, which matters only if this node leads a Swarm and has not just booted; 'safe-ipam doctor' says so", d.store.OverlayDamage)
+		if d.store.JournalDamage != nil {
+			d.log.WithError(d.store.JournalDamage).Warn("the record of overlays is lost, which matters only if this node leads a Swarm and has not just booted; 'safe-ipam status' says so")
 		}
 		d.meta = *cmp.Or(records.Meta, &state.Meta{})
 		d.tracker.Existed(d.meta.Former...)
-		stored, unreadable := store.ReadSettings(d.cfg.StateDir)
-		if d.startWith(d.cfg.Start.Values, stored, unreadable); d.config.Load().Err != nil {
-			d.log.Errorf("%v; new networks are refused until that is mended", d.config.Load().Err)
-		}
+		d.startWith(d.cfg.Start.Values, *cmp.Or(records.Settings, &settings.Stored{}))
 	}
 	d.alloc = ipam.New(records, currentBoot(), time.Now)
 	if len(records.Leases)+len(records.Overlays.Events) > 1000 {
@@ -211,9 +225,31 @@ func (d *Driver) load() (err error) {
 	return nil
 }
 
+// restoreFiles writes the state again if someone has deleted it. The caller holds the lock.
+func (d *Driver) restoreFiles() error {
+	if d.store == nil {
+		return nil
+	}
+	restored, err := d.store.Restore()
+	if restored && err == nil {
+		d.log.Warn("a file of the state was deleted or replaced while the driver ran, and is written again")
+	}
+	return err
+}
+
+// writeProblem returns why the state could not be written, for as long as that lasts.
+func (d *Driver) writeProblem() error {
+	d.mu.Lock()
+	defer d.mu.Unlock()
+	if d.unwritten != nil && d.store != nil && d.store.CheckRoom() == nil {
+		d.unwritten = nil
+	}
+	return d.unwritten
+}
+
 func (d *Driver) unload() {
 	if d.store != nil {
-		if err := d.store.Close(); err != nil {
+		if err := errors.Join(d.restoreFiles(), d.store.Close()); err != nil {
 			d.log.WithError(err).Warn("cannot close the state file")
 		}
 	}
@@ -245,89 +281,4 @@ func currentBoot() state.Boot {
 	h := fnv.New64a()
 	_, _ = h.Write(id)
 	return state.Boot(h.Sum64())
-}
-
-// A configuration is the settings at one moment. It is replaced, never changed.
-type configuration struct {
-	settings.Settings
-	stored settings.Stored
-	// unreadable says why the values of the set command are missing, if they are.
-	unreadable error
-}
-
-func (d *Driver) configure(stored settings.Stored, unreadable error) {
-	c := &configuration{settings.Parse(stored.InForce()), stored, unreadable}
-	if unreadable != nil && c.Err == nil {
-		c.Err = fmt.Errorf("bad setting: %w; give its values again with 'safe-ipam set'", unreadable)
-	}
-	d.config.Store(c)
-	d.log.SetLevel(c.LogLevel)
-	d.activity.revise()
-	d.sampler.Kick() // A new EXCLUDE may lie over a network.
-}
-
-// startWith takes the values that the driver or the agent is started with. If they
-// cannot be stored, the next start comes to the same result.
-func (d *Driver) startWith(values settings.Raw, old settings.Stored, unreadable error) {
-	stored := old.StartedWith(values)
-	if d.configure(stored, unreadable); unreadable != nil || stored.Equal(old) {
-		return
-	}
-	for name := range old.Set {
-		if _, still := stored.Set[name]; !still {
-			d.log.WithField("value", stored.Started[name]).Infof("%s is started with a new value, which replaces the one from 'safe-ipam set'", name)
-		}
-	}
-	if err := store.WriteSettings(d.cfg.StateDir, stored); err != nil {
-		d.log.WithError(err).Warn("cannot store the settings")
-	}
-}
-
-// agentStartedWith takes the agent's own settings, for the agent keeps no state.
-func (d *Driver) agentStartedWith(start settings.Start) {
-	values := settings.Raw{}
-	for _, name := range settings.AgentNames() {
-		values[name] = start.Values[name]
-	}
-	if c := d.config.Load(); c.stored.StartedWith(values).Equal(c.stored) {
-		return
-	}
-	_ = d.do(func(*ipam.Allocator) {
-		c := d.config.Load()
-		d.startWith(values, c.stored, c.unreadable)
-	})
-}
-
-// set changes settings, all or none. A request under way keeps those it began with.
-func (d *Driver) set(edits []settings.Edit) (api.SetResult, error) {
-	if len(edits) == 0 {
-		return api.SetResult{}, errors.New("no setting is named, so nothing was changed")
-	}
-	return transact(d, func(*ipam.Allocator) (result api.SetResult, _ error) {
-		old := d.config.Load()
-		stored, err := old.stored.Edited(edits)
-		if err != nil {
-			return result, err
-		}
-		if result.Changed = !stored.Equal(old.stored) || old.unreadable != nil; result.Changed {
-			if err := store.WriteSettings(d.cfg.StateDir, stored); err != nil {
-				return result, fmt.Errorf("safe-ipam cannot store its settings, so nothing was changed: %w%s", err, diskAdvice(err))
-			}
-			d.configure(stored, nil)
-		}
-		for _, v := range d.values() {
-			if slices.ContainsFunc(edits, func(e settings.Edit) bool { return e.Name == v.Name }) {
-				result.Settings = append(result.Settings, v)
-			}
-			if v.Value != old.stored.InForce()[v.Name] {
-				d.log.WithField("value", v.Value).Infof("%s is changed", v.Name)
-			}
-		}
-		return result, nil
-	})
-}
-
-func (d *Driver) values() []settings.Value {
-	agent := cmp.Or(d.agent.start.Load(), &settings.Start{})
-	return d.config.Load().stored.Values(slices.Concat(d.cfg.Start.Flagged, agent.Flagged))
 }

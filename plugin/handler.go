@@ -27,6 +27,7 @@ import (
 	"safe-ipam/internal/socket"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
+	"safe-ipam/ipam/state"
 )
 
 const (
@@ -64,15 +65,17 @@ func newHandler(d *Driver, tagged bool) handler {
 	handle(h, "/IpamDriver.ReleaseAddress", d.releaseAddress)
 
 	handle(h, api.PickMethod, d.Pick)
-	handle(h, api.CheckMethod, d.Check)
+	handle(h, api.CheckMethod, d.check)
 	handle(h, api.AuthorizeMethod, d.Authorize)
-	handle(h, api.StatusMethod, func(api.None) (api.Status, error) { return d.Status() })
+	handle(h, api.StatusMethod, d.status)
 	handle(h, api.SampledMethod, d.sampled)
 	handle(h, api.BeginRepairMethod, d.beginRepair)
 	handle(h, api.RepairMethod, d.repair)
 	handle(h, api.SetMethod, d.set)
 	handle(h, api.ActivityMethod, d.awaitActivity)
+	handle(h, api.AgentMethod, d.hearAgent)
 	handle(h, api.ForeignMethod, d.setForeign)
+	handle(h, api.EngineMethod, func(engine state.EngineRanges) (api.None, error) { return api.None{}, d.NoteEngine(engine) })
 	return h
 }
 

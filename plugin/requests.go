@@ -5,7 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
 	"strings"
 
 	protocol "github.com/docker/go-plugins-helpers/ipam"
@@ -15,7 +14,6 @@ import (
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
 	"safe-ipam/ipam/state"
-	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
 
@@ -55,7 +53,7 @@ func (d *Driver) requestPool(r protocol.RequestPoolRequest, tagged bool) (none s
 		if err != nil {
 			req = bare
 		}
-		return d.grantOnNode(req), nil
+		return d.grantOnNode(req)
 	case err != nil:
 		return none, err
 	case global:
@@ -99,31 +97,13 @@ func (d *Driver) pinOverlay(req ipam.Request) (state.Handle, error) {
 	return d.granted(state.Cluster, ipam.Grant{ID: id, Reason: "an overlay's, asked for by value"}), nil
 }
 
-// mayBeOverlay reports whether a pin in Swarm's words can be a node's request for an overlay.
-func (d *Driver) mayBeOverlay(req ipam.Request, tagged bool) (leads bool) {
-	_ = d.do(func(a *ipam.Allocator) { leads = a.Leads(req) })
-	return leads || tagged && routes.InSwarm()
-}
-
-// grantOnNode answers such a pin. Each node that runs a task asks for the overlay's subnet and
-// addresses again, by value, and none of that may be refused. So it is served as a local pin where
-// that works, and else is confirmed with no record, until it shows itself to be local: by asking
-// for an address of the driver's choice, or by having a bridge.
-func (d *Driver) grantOnNode(req ipam.Request) state.Handle {
-	pool, err := d.grant(state.Node, req.AsPart(), (*ipam.Allocator).RequestPool)
-	if err != nil {
-		pool = state.Handle{Space: state.Node, PoolID: state.PoolID{GrantID: req.Pin()}}
-		d.log.WithField("pool", pool.GrantID).Infof("subnet taken for a Swarm overlay's, and so confirmed although: %v", err)
-	}
-	return pool
-}
-
 // releasePool takes a subnet back. One that is unknown is no error.
 func (d *Driver) releasePool(r protocol.ReleasePoolRequest) (none api.None, _ error) {
 	pool, err := releasedPool(r.PoolID)
 	if err != nil {
 		return none, err
 	}
+	d.noteReturned(pool)
 	var unused bool
 	onHost := &host.Snapshot{} // Without the real one, a good block is passed over for a while.
 	if _ = d.do(func(a *ipam.Allocator) { unused = a.Unused(pool.PoolID) }); unused {
@@ -179,15 +159,17 @@ func (d *Driver) requestAddress(r protocol.RequestAddressRequest) (none protocol
 		req.Endpoint, log = true, log.WithField("endpoint", endpoint)
 	}
 	var addr netip.Addr
+	bits := pool.Subnet.Bits()
 	switch pool.Space {
 	case state.Cluster:
 		addr, err = d.overlayAddress(req, log)
 	case state.Node:
 		addr, err = d.nodeAddress(pool, req, log)
+		bits = d.prefixLength(pool, req)
 	default:
 		addr, err = d.localAddress(req, log)
 	}
-	return protocol.RequestAddressResponse{Address: netip.PrefixFrom(addr, pool.Subnet.Bits()).String()}, err
+	return protocol.RequestAddressResponse{Address: netip.PrefixFrom(addr, bits).String()}, err
 }
 
 func (d *Driver) localAddress(req ipam.AddressRequest, log *logrus.Entry) (netip.Addr, error) {
@@ -215,42 +197,6 @@ func (d *Driver) overlayAddress(req ipam.AddressRequest, log *logrus.Entry) (net
 		log.WithField("address", addr).Log(level, "overlay address given out")
 	}
 	return addr, err
-}
-
-// nodeAddress answers for a subnet from grantOnNode.
-func (d *Driver) nodeAddress(pool state.Handle, req ipam.AddressRequest, log *logrus.Entry) (netip.Addr, error) {
-	byValue := pool.Subnet.Contains(req.Addr)
-	switch {
-	case pool.Unrecorded() && byValue:
-		return req.Addr, nil
-	case pool.Unrecorded():
-		return netip.Addr{}, d.belatedRefusal(req)
-	}
-	addr, err := d.localAddress(req, log)
-	if err == nil || !byValue || d.isLocal(req.Pool) {
-		return addr, err
-	}
-	log.WithField("address", req.Addr).Infof("address taken for one that Swarm has given out, and so confirmed although: %v", err)
-	return req.Addr, nil
-}
-
-func (d *Driver) isLocal(id state.PoolID) (local bool) {
-	_ = d.do(func(a *ipam.Allocator) { local = a.IsLocal(id) })
-	interfaces, err := d.tracker.Interfaces()
-	return local || err == nil && slices.Contains(interfaces.Networks(), id.Subnet)
-}
-
-// belatedRefusal is what grantOnNode kept from a network that is no overlay after all.
-func (d *Driver) belatedRefusal(req ipam.AddressRequest) error {
-	if !req.Gateway {
-		return fmt.Errorf("subnet %s was let through only because it looked like a Swarm overlay's, and so has no automatic addresses; "+
-			"create the network again with the IPAM driver safe-ipam, without its tag, which says what is wrong with it", req.Pool.Subnet)
-	}
-	verdicts, err := d.Check([]api.Pin{{Subnet: req.Pool.Subnet.String(), Range: req.Pool.Range.String()}})
-	if err != nil {
-		return err
-	}
-	return api.Refusal{Code: verdicts[0].Code, Message: cmp.Or(verdicts[0].Refusal, "the subnet could not be given out a moment ago; try again")}
 }
 
 // releaseAddress takes an address back. One that is unknown is no error.

@@ -44,6 +44,9 @@ func (s *sampler) run(ctx context.Context) {
 	// A range is best known before the next network is made, and a UDP flow lasts only 30 s.
 	count := routes.FlowCount()
 	job.Poll(ctx, 2*time.Second, func() {
+		s.driver.mu.Lock()
+		_ = s.driver.restoreFiles() // The next commit reports a failure.
+		s.driver.mu.Unlock()
 		if now := routes.FlowCount(); now != count {
 			count = now
 			s.flows.Kick()

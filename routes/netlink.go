@@ -240,10 +240,11 @@ func Neighbours() (found []Neighbour, _ error) {
 	return found, err
 }
 
-// A Socket is an established TCP socket of the host.
+// A Socket is a TCP socket of the host.
 type Socket struct {
-	Cookie        uint64
-	Local, Remote netip.Addr
+	Cookie                uint64
+	Local, Remote         netip.Addr
+	LocalPort, RemotePort uint16
 }
 
 // A Flow is a tracked connection. Under NAT the reply's addresses differ from
@@ -264,6 +265,7 @@ type TCPState uint32
 const (
 	Established TCPState = 1 << 1
 	HalfOpen    TCPState = 1 << 3
+	Listening   TCPState = 1 << 10
 )
 
 // Sockets lists the host's TCP sockets. UDP is left out, because connecting
@@ -281,9 +283,11 @@ func Sockets(state TCPState) ([]Socket, error) {
 	err := dump(unix.NETLINK_SOCK_DIAG, getSockets, request, replyLen, func(msg []byte) {
 		size := unspecified(msg[0]).BitLen() / 8
 		sockets = append(sockets, Socket{
-			Local:  addrOf(msg[8:][:size]).Unmap(),
-			Remote: addrOf(msg[24:][:size]).Unmap(),
-			Cookie: binary.NativeEndian.Uint64(msg[44:]),
+			Local:      addrOf(msg[8:][:size]).Unmap(),
+			Remote:     addrOf(msg[24:][:size]).Unmap(),
+			LocalPort:  binary.BigEndian.Uint16(msg[4:]),
+			RemotePort: binary.BigEndian.Uint16(msg[6:]),
+			Cookie:     binary.NativeEndian.Uint64(msg[44:]),
 		})
 	})
 	if err != nil {

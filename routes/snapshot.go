@@ -8,17 +8,11 @@ package routes
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
-	"io/fs"
 	"maps"
 	"math"
-	"net"
 	"net/netip"
-	"os"
-	"regexp"
 	"slices"
-	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -87,49 +81,6 @@ func readInterfaces(b *builder) error {
 	}
 	b.Interfaces(links, addrs)
 	return nil
-}
-
-// NameServers reads the host's. The second file holds those behind systemd-resolved's
-// stub, and a managed plugin cannot see it.
-func NameServers() (servers []netip.Addr, failures error) {
-	for _, path := range []string{"/etc/resolv.conf", "/run/systemd/resolve/resolv.conf"} {
-		conf, err := os.ReadFile(path)
-		if servers = append(servers, nameServers(string(conf))...); !errors.Is(err, fs.ErrNotExist) {
-			failures = errors.Join(failures, err)
-		}
-	}
-	return servers, failures
-}
-
-func nameServers(conf string) (servers []netip.Addr) {
-	for line := range strings.Lines(strings.TrimPrefix(conf, "\ufeff")) {
-		if comment := strings.IndexAny(line, "#;"); comment >= 0 {
-			line = line[:comment]
-		}
-		if fields := strings.Fields(line); len(fields) >= 2 && fields[0] == "nameserver" {
-			if addr, err := netip.ParseAddr(fields[1]); err == nil {
-				servers = append(servers, addr.WithZone("").Unmap())
-			}
-		}
-	}
-	return servers
-}
-
-// gossip matches a socket on port 7946, which a Swarm's nodes cannot change.
-var gossip = regexp.MustCompile(`(?m)^ *\d+: [0-9A-F]+:1F0A `)
-
-// InSwarm reports whether this host may be a node of a Swarm. A new node gossips before it has
-// the bridge, and one that restarts has the bridge before it gossips.
-func InSwarm() bool {
-	if _, err := net.InterfaceByName(host.SwarmBridge); err == nil {
-		return true
-	}
-	for _, table := range []string{"/proc/net/udp", "/proc/net/udp6"} {
-		if sockets, _ := os.ReadFile(table); gossip.Match(sockets) {
-			return true
-		}
-	}
-	return false
 }
 
 // A builder takes what the kernel reports, and keeps the obstacles that a query asks for.
@@ -202,7 +153,7 @@ func (b *builder) Interfaces(links []host.Link, addrs []linkAddress) {
 		found := []host.Obstacle{{Prefix: a.Subnet, Kind: host.KindInterface, Link: name}}
 		if !a.Subnet.Contains(a.Addr) {
 			found = append(found, host.Obstacle{Prefix: ranges.Single(a.Addr), Kind: host.KindInterface, Link: name})
-		} else if name != "" && a.Addr.Is6() && !a.Subnet.IsSingleIP() && (a.Subnet.Bits() >= 64 || !a.Addr.IsPrivate()) {
+		} else if host.AllLinkLocal4(a.Subnet) || name != "" && a.Addr.Is6() && !a.Subnet.IsSingleIP() && (a.Subnet.Bits() >= 64 || !a.Addr.IsPrivate()) {
 			// A wider private subnet is a VPN's, whose other sites lie in it.
 			found[0].Sparse = true
 			found = append(found, host.Obstacle{Prefix: ranges.Single(a.Addr), Kind: host.KindAddress, Link: name})
@@ -286,7 +237,8 @@ func (b *builder) Route(route *Route) {
 	if route.Table != host.TableMain {
 		o.Ahead = b.ahead[familyTable{route.Dst.Addr().Is6(), route.Table}]
 	} else {
-		o.Sparse, o.Outranked = route.Dst.Addr().Is6() && b.isSparse(route, o.Link), b.routed[route.Dst]
+		o.Sparse = o.OnLink && host.AllLinkLocal4(route.Dst) || route.Dst.Addr().Is6() && b.isSparse(route, o.Link)
+		o.Outranked = b.routed[route.Dst]
 		b.noteOwnRoute(route, link)
 	}
 	b.destination(o)
@@ -331,7 +283,7 @@ func (b *builder) destination(o host.Obstacle) {
 	switch {
 	case o.Prefix.Bits() == 0:
 	case isDefault(o.Prefix) && !o.OnLink:
-	case isDefault(o.Prefix) || slices.Contains(b.snap.Settings.IgnoreRoutes, o.Prefix):
+	case isDefault(o.Prefix) || b.snap.Settings.Ignores(o.Prefix):
 		b.snap.Waived = append(b.snap.Waived, o)
 	default:
 		b.kept.offer(o)

@@ -181,6 +181,13 @@ func (t *Tracker) dockerBridges(b *builder, granted *subnetIndex, recorded []str
 	return bridges
 }
 
+// JoinsLAN reports whether a bridge is the host's own way to a network, with a default route and a port that is no container's.
+func JoinsLAN(snap *host.Snapshot, bridge string) bool {
+	i := slices.IndexFunc(snap.Links, func(l host.Link) bool { return l.Name == bridge })
+	return i >= 0 && slices.ContainsFunc(snap.Links, func(l host.Link) bool { return l.Master == snap.Links[i].Index && !isContainerPort(l.Name) }) &&
+		slices.ContainsFunc(snap.Obstacles, func(o host.Obstacle) bool { return o.Kind == host.KindGateway && o.Link == bridge })
+}
+
 var (
 	isContainerPort = regexp.MustCompile(`^veth[0-9a-f]{7}$`).MatchString
 	hasDockerName   = regexp.MustCompile(`^(docker0|` + host.SwarmBridge + `|br-[0-9a-f]{12})$`).MatchString

@@ -68,7 +68,7 @@ func play(t *testing.T, script func(*scene)) {
 // connect opens a connection from the host to 172.20.0.2, which both a socket and a flow show.
 func (s *scene) connect() {
 	id, here, there := len(s.sockets), addr("192.168.1.20"), addr("172.20.0.2")
-	s.sockets = append(s.sockets, Socket{uint64(id), here, there})
+	s.sockets = append(s.sockets, Socket{Cookie: uint64(id), Local: here, Remote: there})
 	s.flows = append(s.flows, Flow{ID: uint32(id), Src: here, Dst: there, ReplySrc: there, ReplyDst: here, Replied: true})
 }
 

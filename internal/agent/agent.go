@@ -1,7 +1,7 @@
 // Package agent looks after a driver from beside it, with the Engine API that the
 // driver never gets. It heals leaks, reports findings, serves metrics, lets in the
 // engine's users, moves networks if asked to, and hosts the guard. It keeps no state
-// that matters, and until the guard is turned on nothing waits for it.
+// but a copy of the settings, and until the guard is turned on nothing waits for it.
 package agent
 
 import (
@@ -25,6 +25,7 @@ import (
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/reconcile"
 	"safe-ipam/internal/settings"
+	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/internal/socket"
 	"safe-ipam/plugin"
 )
@@ -35,6 +36,9 @@ type Config struct {
 	Socket string
 	Engine docker.Target
 	Start  settings.Start
+	// StateDir is where it keeps its copy of the driver's settings.
+	StateDir string
+
 	// PluginSocket is where the engine expects a managed plugin to listen, if this is one.
 	PluginSocket    string
 	Version, Commit string
@@ -53,10 +57,11 @@ type agent struct {
 	healer atomic.Pointer[reconcile.Healer] // nil while the engine cannot be reached
 	report atomic.Pointer[audit.Report]
 	// proven says that the engine uses this driver. Until then, nothing passes between them.
-	proven atomic.Bool
+	proven      atomic.Bool
+	enginePools atomic.Pointer[[]netip.Prefix] // those that are configured
 
 	// These are for judging without the driver.
-	settings atomic.Pointer[settings.Raw] // nil until it has answered
+	settings *settingsCopy
 	serving  atomic.Pointer[[]netip.Addr] // the containers that have been seen as name servers
 }
 
@@ -66,6 +71,8 @@ func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 	a.moving = &autoMover{log: log, job: job.New(0, 0), latest: &a.report, resting: map[task]time.Time{}, said: map[string]string{}}
 	a.report.Store(&audit.Report{})
 	a.serving.Store(new([]netip.Addr))
+	a.enginePools.Store(new([]netip.Prefix))
+	a.settings = readSettingsCopy(cfg.StateDir, log)
 	a.watcher = audit.NewWatcher(a.logEvent, func(err error) { log.Warnf("the findings may be out of date: %v", err) })
 	source := metrics.Source{Version: a.Version, Commit: a.Commit, Driver: a.driver, Latest: func() (audit.Report, bool) {
 		return *a.report.Load(), a.healer.Load() != nil
@@ -93,6 +100,7 @@ func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 	follower := docker.Follower{Session: a.session, Changed: a.watcher.Kick, Lost: func(err error) { log.Infof("waiting for Docker: %v", err) }}
 	go follower.Follow(ctx, cfg.Engine) // It may be in a call to the driver, and the engine's stop waits for ours.
 	a.followDriver(ctx, &exporter{log: log, metrics: scrapes})
+	a.moving.finish(8 * time.Second) // The engine kills us after ten.
 	return nil
 }
 
@@ -100,36 +108,58 @@ func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 func (a *agent) session(ctx context.Context, engine *docker.Client) {
 	healer := &reconcile.Healer{
 		Reconciler: &reconcile.Reconciler{Plugin: a.driver, Socket: a.Socket, Docker: engine, Unattended: true, OnProof: a.noteProof},
-		Job:        a.healing, Log: a.log, Changed: a.watcher.Kick,
+		Job:        a.healing, Log: a.log, Changed: a.watcher.Kick, Stopped: a.stopped,
 	}
 	a.healer.Store(healer)
 	defer a.healer.Store(nil)
 	a.proxy.keepOpen() // The engine's socket may be new.
+	if info, err := engine.Info(ctx); err == nil {
+		if a.enginePools.Store(new(info.ConfiguredPools())); a.guard != nil {
+			defer a.guard.CachePools(info.Pools())()
+		}
+	}
 
 	// Leaks are healed, and so are not reported.
 	examine := func(ctx context.Context) (audit.Report, error) {
-		return audit.Run(ctx, audit.Options{Socket: a.Socket, Docker: engine, Sampled: true, Leaks: healer.Unrepaired})
+		return audit.Run(ctx, audit.Options{
+			Caller: audit.Caller{Guarded: a.guard != nil && a.guard.Counts().Active},
+			Socket: a.Socket, Docker: engine, Sampled: true, Leaks: healer.Unrepaired, LastKnown: a.settings.ofDriver,
+		})
 	}
 	var wg sync.WaitGroup
 	wg.Go(func() { healer.Run(ctx) })
 	wg.Go(func() { a.moving.run(ctx, engine, a.driver, examine) })
-	if a.guard != nil {
-		wg.Go(func() { a.guard.CachePools(ctx) })
-	}
+
 	a.watcher.Run(ctx, func(ctx context.Context) (report audit.Report, err error) {
 		if a.guard == nil {
 			return examine(ctx)
 		}
 		a.guard.Observe(func() error { report, err = examine(ctx); return err })
+		if err == nil {
+			a.guard.SteerSwarm(ctx, report.InSwarm, report.Seen)
+		}
 		return report, err
 	}, a.audited)
 	wg.Wait()
 }
 
+func (a *agent) stopped(id, name string) (stopped, watched bool) {
+	if a.guard == nil {
+		return false, false
+	}
+	return a.guard.Stopped(id, name)
+}
+
+// tell gives the driver the agent's news, and reports whether it has heard.
+func (a *agent) tell() bool {
+	news := api.AgentNews{Start: a.Start, NameServers: a.driver.Asker().NameServers, EnginePools: *a.enginePools.Load()}
+	_, err := plugin.Call(context.Background(), a.driver.Within(5*time.Second), api.AgentMethod, news)
+	return err == nil
+}
+
 func (a *agent) noteProof(proven bool) {
 	if proven && !a.proven.Load() {
-		// At once, or a set that comes first would count as the earlier change.
-		_, _ = plugin.Call(context.Background(), a.driver, api.ActivityMethod, api.ActivityRequest{Agent: &a.Start}) // Each later call says it again.
+		a.tell() // At once, or a set that comes first would count as the earlier change.
 	}
 	if a.proven.Swap(proven) != proven {
 		a.watcher.Kick()
@@ -143,16 +173,17 @@ func (a *agent) noteProof(proven bool) {
 func (a *agent) followDriver(ctx context.Context, exporter *exporter) {
 	defer exporter.listen("")
 	var obeyed api.Cursor // of the last answer, if its settings were taken
-	address := a.Start.Values[settings.Metrics]
+	address := a.settings.inForce(a.Start.Values)[settings.Metrics]
 	exporter.listen(address)
 	for last := (api.Activity{}); ctx.Err() == nil; {
 		var req api.ActivityRequest
-		if a.proven.Load() {
-			req = api.ActivityRequest{Agent: &a.Start, After: obeyed}
+		heard := a.proven.Load() && a.tell()
+		if heard {
+			req.After = obeyed
 		}
 		now, err := a.driver.NextActivity(ctx, req)
-		if err == nil {
-			a.settings.Store(&now.Settings)
+		if err == nil && now.Stored != nil {
+			a.settings.update(now)
 		}
 		if reconcile.MayHaveFailed(last, now) {
 			a.healing.Kick()
@@ -160,10 +191,11 @@ func (a *agent) followDriver(ctx context.Context, exporter *exporter) {
 		if now.Instance != last.Instance || now.Revision != last.Revision {
 			a.watcher.Kick()
 		}
-		if last, obeyed = now, (api.Cursor{}); err == nil && req.Agent != nil {
-			address, obeyed = now.Settings[settings.Metrics], now.Cursor
-			a.moving.obey(now.Settings[settings.AutoMove])
-			a.log.SetLevel(settings.Parse(settings.Raw{settings.LogLevel: now.Settings[settings.LogLevel]}).LogLevel)
+		if last, obeyed = now, (api.Cursor{}); heard && now.Stored != nil {
+			values := now.Stored.InForce()
+			address, obeyed = values[settings.Metrics], now.Cursor
+			a.moving.obey(values[settings.AutoMove])
+			a.log.SetLevel(settings.Parse(settings.Raw{settings.LogLevel: values[settings.LogLevel]}).LogLevel)
 		}
 		exporter.listen(address)
 	}
@@ -190,6 +222,9 @@ func (a *agent) audited(report audit.Report) {
 	if !a.proven.Load() {
 		return
 	}
+	if a.tell(); a.PluginSocket == "" { // A managed agent cannot read daemon.json.
+		_, _ = dockerd.Tell(a.driver, a.Engine)
+	}
 	if _, err := plugin.Call(context.Background(), a.driver, api.ForeignMethod, foreign); err != nil {
 		a.log.WithError(err).Debug("the driver was not told of the engine's networks") // Its return prompts an audit.
 	}
@@ -210,49 +245,4 @@ func (a *agent) logEvent(e audit.Event) {
 	level := map[api.Severity]logrus.Level{api.Error: logrus.ErrorLevel, api.Warning: logrus.WarnLevel, api.Note: logrus.InfoLevel}[e.Severity]
 	// A fix may take several lines, and one with a comment could not be pasted as one.
 	log.Log(level, strings.TrimSuffix(e.Message, ".")+"; 'safe-ipam doctor' prints the fix")
-}
-
-// authorize puts the guard's question to the driver. If that is off or slow, a stand-in may answer first.
-func (a *agent) authorize(ctx context.Context, req api.ForeignRequest) (api.Verdict, error) {
-	const headStart = time.Second
-	driver := job.Go(func() (api.Verdict, error) { return plugin.Call(ctx, a.driver, api.AuthorizeMethod, req) })
-	var standIn <-chan job.Result[api.Verdict]
-	for start := time.NewTimer(headStart); ; {
-		select {
-		case answer := <-driver:
-			if answer.Err == nil {
-				return answer.Value, nil
-			}
-			if standIn == nil {
-				start.Reset(0)
-			}
-		case <-start.C:
-			standIn = job.Go(func() (api.Verdict, error) { return a.authorizeAlone(ctx, req) })
-		case answer := <-standIn:
-			return answer.Value, answer.Err
-		case <-ctx.Done():
-			return api.Verdict{}, ctx.Err()
-		}
-	}
-}
-
-// authorizeAlone makes the driver's decision without the driver's state.
-func (a *agent) authorizeAlone(ctx context.Context, req api.ForeignRequest) (api.Verdict, error) {
-	var start settings.Start
-	if known, healer := a.settings.Load(), a.healer.Load(); known != nil {
-		start.Values = *known
-	} else if healer != nil {
-		if installed, _ := healer.Docker.Plugins(ctx); len(installed) > 0 {
-			start.Values = installed[0].Settings
-		}
-	}
-	// A project that comes back must not be refused for its own containers' traces.
-	req.Pins = slices.Clone(req.Pins)
-	for i, pin := range req.Pins {
-		req.Pins[i].Fixed = append(slices.Clip(pin.Fixed), *a.serving.Load()...)
-	}
-	former := slices.DeleteFunc(a.watcher.Tracker.Former(), func(p netip.Prefix) bool {
-		return !slices.ContainsFunc(req.Pins, func(pin api.Pin) bool { return pin.Subnet == p.String() })
-	})
-	return plugin.StandIn(start, former...).Authorize(req)
 }

@@ -5,6 +5,7 @@ import (
 	"context"
 	"maps"
 	"slices"
+	"sync"
 	"sync/atomic"
 	"time"
 
@@ -18,13 +19,15 @@ import (
 	"safe-ipam/internal/settings"
 )
 
-// An autoMover carries out AUTO_MOVE. It works beside the watcher, which never waits for it.
+// An autoMover carries out AUTO_MOVE, and with or without it finishes a move that was killed.
+// It works beside the watcher, which never waits for it.
 type autoMover struct {
 	log    *logrus.Logger
 	job    *job.Job
 	on     atomic.Bool
 	latest *atomic.Pointer[audit.Report] // has the watcher's confirmed findings
 
+	moving   sync.Mutex         // held for the length of a move
 	badValue job.Once           // obey's own
 	resting  map[task]time.Time // until when; the job's own, like said
 	said     map[string]string  // the last problem, by network
@@ -59,12 +62,23 @@ func (m *autoMover) run(ctx context.Context, engine *docker.Client, driver api.A
 		mover := &move.Mover{Docker: engine, Advisor: driver, Waiting: func() {}}
 		due := m.due(report)
 		for _, t := range slices.SortedFunc(maps.Keys(due), func(a, b task) int { return cmp.Compare(a.network, b.network) }) {
-			if _, ok := confirmed[t]; ok && m.on.Load() {
-				m.conclude(t, mover.Move(ctx, due[t]))
+			if _, ok := confirmed[t]; ok && (t.finish || m.on.Load()) {
+				m.moving.Lock()
+				result := mover.Move(ctx, due[t])
+				m.moving.Unlock()
+				m.conclude(t, result)
 			}
 		}
 		return err
 	}, func(err error) { m.log.Warnf("no network is moved for now: %v", err) })
+}
+
+// finish waits for a move that is under way. One that takes longer is left to the next agent.
+func (m *autoMover) finish(patience time.Duration) {
+	select {
+	case <-job.Go(func() (locked bool, _ error) { m.moving.Lock(); return true, nil }):
+	case <-time.After(patience):
+	}
 }
 
 // due returns the moves that a report calls for, and that may be made now.
@@ -76,7 +90,7 @@ func (m *autoMover) due(report audit.Report) map[task]move.Request {
 		// Only what the host's own routes show counts, since no packet can forge that.
 		grave := (f.Code == api.GatewaySwallowed || f.Code == api.RouteShadowed) && f.Severity != api.Note && !f.Futile
 		movable := slices.ContainsFunc(report.Seen.Named(f.Network), func(n docker.Network) bool { return move.Movable(n) == nil })
-		if resting || !m.on.Load() || !t.finish && (!grave || !movable) {
+		if resting || !t.finish && (!m.on.Load() || !grave || !movable) {
 			continue
 		}
 		req, known := requests[t]
@@ -92,10 +106,13 @@ func (m *autoMover) due(report audit.Report) map[task]move.Request {
 
 // conclude logs a result, and lets the network rest: for an hour if its containers have felt it.
 func (m *autoMover) conclude(t task, result move.Result) {
-	log := m.log.WithField("network", result.Network)
+	log, doer := m.log.WithField("network", result.Network), "AUTO_MOVE"
+	if t.finish {
+		doer = "finishing an interrupted move"
+	}
 	switch {
 	case result.Outcome == move.Moved:
-		log.Warnf("AUTO_MOVE: %s", result)
+		log.Warnf("%s: %s", doer, result)
 		for _, note := range result.Notes {
 			log.Warn(note)
 		}
@@ -103,7 +120,7 @@ func (m *autoMover) conclude(t task, result move.Result) {
 			log.Info("if its Compose file pins the old subnet, remove the pin, or the next 'down' and 'up' brings that back")
 		}
 	case result.Problem != m.said[t.network] && result.Problem != "":
-		log.Errorf("AUTO_MOVE did not move it: %s", result.Problem)
+		log.Errorf("%s did not move it: %s", doer, result.Problem)
 	}
 	m.said[t.network], m.resting[t] = result.Problem, time.Now().Add(time.Minute)
 	if result.Outcome == move.Moved || result.Offline > 0 {

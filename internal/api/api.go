@@ -4,7 +4,7 @@
 package api
 
 import (
-	"cmp"
+	"fmt"
 	"math/big"
 	"net/netip"
 	"slices"
@@ -12,6 +12,7 @@ import (
 	"time"
 
 	"safe-ipam/internal/settings"
+	"safe-ipam/internal/text"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -25,15 +26,19 @@ type None struct{}
 // The calls of the command line and the agent, beside Docker's on the driver's socket.
 const (
 	PickMethod      Method[PickRequest, Verdict]    = "/SafeIPAM.Pick"
-	CheckMethod     Method[[]Pin, []Verdict]        = "/SafeIPAM.Check"
+	CheckMethod     Method[CheckRequest, []Verdict] = "/SafeIPAM.Check"
 	AuthorizeMethod Method[ForeignRequest, Verdict] = "/SafeIPAM.Authorize"
-	StatusMethod    Method[None, Status]            = "/SafeIPAM.Status"
+	StatusMethod    Method[Asker, Status]           = "/SafeIPAM.Status"
 	// SampledMethod gives the status as of the driver's last sample of the host.
 	SampledMethod     Method[None, Status]               = "/SafeIPAM.Sampled"
 	BeginRepairMethod Method[None, Token]                = "/SafeIPAM.BeginRepair"
 	RepairMethod      Method[RepairRequest, []Step]      = "/SafeIPAM.Repair"
 	SetMethod         Method[[]settings.Edit, SetResult] = "/SafeIPAM.Set"
 	ActivityMethod    Method[ActivityRequest, Activity]  = "/SafeIPAM.Activity"
+	// AgentMethod is called again and again by an agent whose engine is proven to use this driver.
+	AgentMethod Method[AgentNews, None] = "/SafeIPAM.Agent"
+	// EngineMethod tells the driver what dockerd's settings say, which no managed plugin can read.
+	EngineMethod Method[state.EngineRanges, None] = "/SafeIPAM.Engine"
 	// ForeignMethod tells the driver of the networks of other IPAM drivers.
 	ForeignMethod Method[[]ForeignSubnet, None] = "/SafeIPAM.Foreign"
 
@@ -47,10 +52,27 @@ type Advisor interface {
 	Pick(PickRequest) (Verdict, error)
 	Check([]Pin) ([]Verdict, error)
 	Status() (Status, error)
+	// NoteEngine has all later answers, to anyone, count what dockerd takes at its next start.
+	NoteEngine(state.EngineRanges) error
+}
+
+// An Asker is what counts for one question, as well as all that the driver knows.
+type Asker struct {
+	// Lists holds the settings that a command was given.
+	Lists settings.Raw `json:"lists,omitempty"`
+	// NameServers holds those that it can read, and a managed driver may not.
+	NameServers []netip.Addr `json:"name_servers,omitempty"`
+}
+
+// A CheckRequest asks for a verdict on each pin.
+type CheckRequest struct {
+	Asker
+	Pins []Pin `json:"pins"`
 }
 
 // A PickRequest asks for a free subnet.
 type PickRequest struct {
+	Asker
 	Size  int            `json:"size,omitempty"`
 	IPv6  bool           `json:"ipv6,omitempty"`
 	Avoid []netip.Prefix `json:"avoid,omitempty"`
@@ -71,10 +93,11 @@ type Pin struct {
 	Replaces []netip.Prefix `json:"replaces,omitempty"`
 	Bridges  []string       `json:"bridges,omitempty"`
 	Fixed    []netip.Addr   `json:"fixed,omitzero"`
-	// NameServers holds those that the asker can read, and the plugin may not. Planned holds the
-	// addresses that the network's containers will ask for, which are none of those.
-	NameServers []netip.Addr `json:"name_servers,omitempty"`
-	Planned     []netip.Addr `json:"-"`
+	// Bridge is the interface that a new network asks for by name, and Gateway the address that it gives it.
+	Bridge  string     `json:"bridge,omitempty"`
+	Gateway netip.Addr `json:"gateway,omitzero"`
+	// Planned holds the addresses that the network's containers will ask for, which are none of the asker's name servers.
+	Planned []netip.Addr `json:"-"`
 }
 
 // A Verdict is a decision on a subnet.
@@ -84,13 +107,15 @@ type Verdict struct {
 	Refusal  string       `json:"refusal,omitempty"`
 	// Code is that of the conflict behind the refusal, if there is one.
 	Code Code `json:"code,omitempty"`
-	// Cause says what the subnet does that is refused, captured or hinted, with no advice.
+	// Cause says what the subnet does that is refused, captured, hinted or public, with no advice.
 	Cause    string   `json:"cause,omitempty"`
 	Warnings []string `json:"warnings,omitempty"`
 	// Hinted says that the subnet overlaps something remembered.
 	Hinted bool `json:"hinted,omitempty"`
 	// Captured says that its traffic would not reach its bridge.
 	Captured bool `json:"captured,omitempty"`
+	// Public says that it hides addresses which are not the site's to use.
+	Public bool `json:"public,omitempty"`
 	// Skipped lists the sources that could not be read.
 	Skipped []string `json:"skipped,omitempty"`
 	// Avoid holds, for the guard, the ranges to steer the built-in driver around.
@@ -99,6 +124,7 @@ type Verdict struct {
 
 // A ForeignRequest is the guard's question about one network of another IPAM driver.
 type ForeignRequest struct {
+	Asker
 	// Pins are judged as the driver's own are. One that replaces itself has been made already.
 	Pins []Pin `json:"pins,omitempty"`
 	// Automatic is there if the built-in driver is to choose an IPv4 subnet.
@@ -115,6 +141,8 @@ type BuiltInRequest struct {
 	Blocks int `json:"blocks"`
 	// Taken holds the subnets that it has given out.
 	Taken []netip.Prefix `json:"taken,omitempty"`
+	// Standing says that no create is known to be under way. There is then nothing to refuse: with no safe block, all are avoided.
+	Standing bool `json:"standing,omitempty"`
 }
 
 // Status is the plugin's view of the host and of itself.
@@ -128,6 +156,8 @@ type Status struct {
 	// BadSetting and BadState say why requests are being refused, if they are.
 	BadSetting string `json:"bad_setting,omitempty"`
 	BadState   string `json:"bad_state,omitempty"`
+	// LostOverlays holds those that get no addresses, since their records were in a file that was damaged.
+	LostOverlays []netip.Prefix `json:"lost_overlays,omitempty"`
 	// BadNames lists the settings that BadSetting is about.
 	BadNames  []settings.Name `json:"bad_setting_names,omitempty"`
 	Pools     []PoolUse       `json:"pools"`
@@ -137,6 +167,16 @@ type Status struct {
 	Omitted int          `json:"obstacles_omitted"`
 	Hints   []state.Hint `json:"hints"`
 	Skipped []string     `json:"skipped"`
+}
+
+// Problems says why requests are being refused, if they are.
+func (s Status) Problems() []string {
+	problems := []string{s.BadSetting, s.BadState}
+	if len(s.LostOverlays) > 0 {
+		problems = append(problems, fmt.Sprintf("the driver has lost its record of %s, such as %s, and gives them no addresses; "+
+			"if this node still leads the Swarm, restart Docker here, and else run 'safe-ipam repair'", text.Count(len(s.LostOverlays), "overlay"), s.LostOverlays[0]))
+	}
+	return slices.DeleteFunc(problems, func(problem string) bool { return problem == "" })
 }
 
 // NameNetworks fills in the names of the networks from the engine's subnets.
@@ -197,6 +237,8 @@ type SetResult struct {
 	Changed bool `json:"changed"`
 	// Settings holds those that were named, as they now are.
 	Settings []settings.Value `json:"settings"`
+	// Former holds those that have changed, as they were.
+	Former []settings.Value `json:"former,omitempty"`
 }
 
 // AgentSocket returns the socket at which the agent lets in the users of an engine's
@@ -208,10 +250,17 @@ func AgentSocket(engineSocket string) string {
 	return strings.TrimSuffix(engineSocket, ".sock") + "-ipam.sock"
 }
 
+// AgentNews is what the agent knows, and the driver cannot.
+type AgentNews struct {
+	Start       settings.Start `json:"start"`
+	NameServers []netip.Addr   `json:"name_servers,omitempty"`
+	// EnginePools holds those of the built-in driver, if they are configured.
+	EnginePools []netip.Prefix `json:"engine_pools,omitempty"`
+}
+
 // An ActivityRequest asks what is new. It reads neither the host nor the disk.
 type ActivityRequest struct {
-	// Agent is set by an agent whose engine is proven to use this driver.
-	Agent *settings.Start `json:"agent,omitempty"`
+
 	// After holds the answer back while it would have this cursor, for ActivityWait at most.
 	After Cursor `json:"after,omitzero"`
 }
@@ -240,8 +289,9 @@ type Activity struct {
 	// Repairs counts the changes that repairs have made.
 	Repairs uint64 `json:"repairs"`
 	// Freed holds the addresses that they freed, and that nothing has had since.
-	Freed    []netip.Addr `json:"freed,omitempty"`
-	Settings settings.Raw `json:"settings"`
+	Freed []netip.Addr `json:"freed,omitempty"`
+	// Stored holds the settings, unless the driver has yet to read them.
+	Stored *settings.Stored `json:"stored,omitempty"`
 }
 
 // A ForeignSubnet belongs to a network of another IPAM driver, or of a Swarm.
@@ -252,146 +302,4 @@ type ForeignSubnet struct {
 	Overlay bool `json:"overlay,omitempty"`
 	// Serving holds those of its containers that are name servers of the host.
 	Serving []netip.Addr `json:"serving,omitempty"`
-}
-
-// ChallengeOption carries a repair's token to the plugin by way of the engine,
-// in a request for a network that is always refused. Only the plugin that
-// issued the token refuses it with OwnChallenge, which proves that this
-// driver name on this engine leads to this plugin.
-const ChallengeOption = "com.docker.safe-ipam.challenge"
-
-// Grace is how old something must be for a repair to free it.
-const Grace = 10 * time.Second
-
-// A Token names a repair that has begun. From then on the plugin notes what the
-// engine asks of it, and the repair leaves all of that alone.
-type Token string
-
-// A RepairRequest holds the engine's records, read after the token was issued.
-type RepairRequest struct {
-	Token   Token          `json:"token"`
-	DryRun  bool           `json:"dry_run"`
-	Subnets []EngineSubnet `json:"subnets"`
-	// Unsure holds the subnets of networks whose driver may or may not be this
-	// plugin.
-	Unsure []netip.Prefix `json:"unsure,omitempty"`
-	// Swarm is nil if it is not known what a Swarm holds. All of that is then left alone.
-	Swarm *SwarmRecords `json:"swarm,omitempty"`
-	// Unattended says that no person has judged the engine to be at rest.
-	Unattended bool `json:"unattended,omitempty"`
-}
-
-// An EngineSubnet is one subnet of one of the plugin's networks.
-type EngineSubnet struct {
-	Network string `json:"network"`
-	Bridge  string `json:"bridge,omitempty"`
-	LAN     bool   `json:"lan,omitempty"`
-	// Overlay marks a Swarm's. On a node that has a part of it, Unlisted endpoints may be missing from InUse.
-	Overlay  bool `json:"overlay,omitempty"`
-	Unlisted int  `json:"unlisted,omitempty"`
-	// Options are the network's IPAM options.
-	Options map[string]string `json:"options,omitempty"`
-	// Docker 20.10 shows Subnet and Gateway as they were asked for, so the one
-	// may be 0.0.0.0/26 and the other absent.
-	Subnet  netip.Prefix `json:"subnet"`
-	Range   netip.Prefix `json:"range,omitzero"`
-	Gateway netip.Addr   `json:"gateway,omitzero"`
-	// NoGateway says that the engine asks for none here, unless it is given one.
-	NoGateway bool `json:"no_gateway,omitempty"`
-	// Auxiliary is nil if it is not known which of InUse those are.
-	Auxiliary []netip.Addr `json:"auxiliary,omitzero"`
-	// InUse holds the addresses of endpoints, and the auxiliary ones.
-	InUse []netip.Addr `json:"in_use,omitempty"`
-	// Fixed holds those that are asked for by value, by stopped containers too.
-	Fixed []netip.Addr `json:"fixed,omitempty"`
-}
-
-// Addresses returns the network's own: its gateway's and its containers'.
-func (s EngineSubnet) Addresses() []netip.Addr {
-	return slices.DeleteFunc(slices.Concat([]netip.Addr{s.Gateway}, s.InUse, s.Fixed), func(a netip.Addr) bool { return !a.IsValid() })
-}
-
-// Completed fills in, from the network's bridge, what the engine does not show.
-func (s EngineSubnet) Completed(addresses []host.Address) EngineSubnet {
-	for _, own := range addresses {
-		if own.Link != s.Bridge || own.Addr.IsLinkLocalUnicast() {
-			continue
-		}
-		if s.Subnet.Addr().IsUnspecified() && CouldBe(s.Subnet, own.Subnet) {
-			s.Subnet = own.Subnet
-		}
-		if !s.Gateway.IsValid() && own.Subnet == s.Subnet.Masked() {
-			s.Gateway = own.Addr
-		}
-	}
-	return s
-}
-
-// CouldBe reports whether what the engine shows of a subnet fits the real one.
-func CouldBe(shown, subnet netip.Prefix) bool {
-	if !shown.Addr().IsUnspecified() {
-		return shown.Overlaps(subnet)
-	}
-	return shown.Addr().BitLen() == subnet.Addr().BitLen() && cmp.Or(shown.Bits(), subnet.Bits()) == subnet.Bits()
-}
-
-// An Action is what a repair does about one difference.
-type Action string
-
-// The actions. Keep changes nothing.
-const (
-	Free    Action = "free"
-	Restore Action = "restore"
-	Keep    Action = "keep"
-)
-
-// A Step is one difference between the plugin and the engine.
-type Step struct {
-	Action  Action       `json:"action"`
-	Subnet  netip.Prefix `json:"subnet"`
-	Address netip.Addr   `json:"address,omitzero"`
-	Reason  string       `json:"reason"`
-	// Young marks what is kept only for being under Grace old.
-	Young bool `json:"young,omitempty"`
-	// Doubled marks an address that is kept because it is in use twice.
-	Doubled bool `json:"doubled,omitempty"`
-	// Lost marks an overlay whose record only Swarm can restore.
-	Lost bool `json:"lost,omitempty"`
-}
-
-// Changes reports whether the step alters the state.
-func (s Step) Changes() bool {
-	return s.Action != Keep
-}
-
-// String describes the step in one line.
-func (s Step) String() string {
-	if s.Address.IsValid() {
-		return string(s.Action) + " address " + s.Address.String() + " in " + s.Subnet.String() + ": " + s.Reason
-	}
-	return string(s.Action) + " pool " + s.Subnet.String() + ": " + s.Reason
-}
-
-// SwarmRecords say what a Swarm holds of this driver's global address space.
-type SwarmRecords struct {
-	// Leader says that this engine leads one. Otherwise it holds nothing.
-	Leader   bool      `json:"leader"`
-	Overlays []Overlay `json:"overlays,omitempty"`
-}
-
-// An Overlay is one subnet of one of a Swarm's networks.
-type Overlay struct {
-	Network string       `json:"network"`
-	Subnet  netip.Prefix `json:"subnet"`
-	Range   netip.Prefix `json:"range,omitzero"`
-	// InUse covers the addresses of its services, and of its tasks that have not ended.
-	InUse []netip.Prefix `json:"in_use,omitempty"`
-	// Partial says that they were too many to send.
-	Partial bool `json:"partial,omitempty"`
-	// Unsure says that its IPAM driver may be another.
-	Unsure bool `json:"unsure,omitempty"`
-	// Nodes is how many have an address of their own in it, which the Engine API does not show.
-	Nodes int `json:"nodes,omitempty"`
-	// Joined is a time by which each of those had it, if one is known.
-	Joined time.Time `json:"joined,omitzero"`
 }

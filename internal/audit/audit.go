@@ -14,7 +14,6 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
-	"safe-ipam/internal/job"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/plugin"
@@ -28,6 +27,10 @@ type Caller struct {
 	Settings settings.Raw `json:"settings"`
 	// ConfigFile is the daemon.json to name in a fix, if it is not the usual one.
 	ConfigFile string `json:"config_file"`
+	// Guarded says that the built-in driver is kept off all that is in use.
+	Guarded bool `json:"guarded,omitempty"`
+	// EnginePools holds those of daemon.json, for an engine that no longer shows its own.
+	EnginePools []settings.Pool `json:"engine_pools,omitempty"`
 }
 
 // Method is the call by which the agent audits for the command line.
@@ -47,6 +50,8 @@ type Options struct {
 	Docker *docker.Client
 	// Sampled spares the plugin a look at the routes.
 	Sampled bool
+	// LastKnown returns the settings of a driver that does not answer. By default they are its plugin's environment.
+	LastKnown func(installed []docker.Plugin) settings.Raw
 	// Leaks returns the steps that a repair would take. By default a dry run is made.
 	Leaks func(context.Context) ([]api.Step, error)
 }
@@ -68,7 +73,9 @@ type Report struct {
 	Time time.Time       `json:"-"`
 	// Resolvers holds the host's name servers.
 	Resolvers []netip.Addr `json:"resolvers,omitempty"`
-	// Unsettled says that something may prove to be a leak once it is older.
+	// InSwarm says that the engine is a node of one.
+	InSwarm bool `json:"-"`
+	// Unsettled says that something may prove to be a leak or an unfinished move, once it is older.
 	Unsettled bool `json:"-"`
 }
 
@@ -78,9 +85,12 @@ type audit struct {
 	configFile string
 	settings   settings.Settings
 
-	docker    *docker.Client // nil if it cannot be reached
-	networks  docker.Networks
-	installed []docker.Plugin
+	docker      *docker.Client // nil if it cannot be reached
+	networks    docker.Networks
+	installed   []docker.Plugin
+	info        docker.Info
+	infoErr     error
+	enginePools []settings.Pool
 
 	plugin      *plugin.Client // nil if it cannot be reached
 	unreachable error
@@ -91,7 +101,7 @@ type audit struct {
 
 // Run examines the host. It does what it can without root, Docker or the plugin.
 func Run(ctx context.Context, opts Options) (Report, error) {
-	a := &audit{Report: Report{Findings: []api.Finding{}, Skipped: []string{}}, settings: settings.Parse(opts.Settings)}
+	a := &audit{Report: Report{Findings: []api.Finding{}, Skipped: []string{}}}
 	a.configFile = cmp.Or(opts.ConfigFile, dockerd.DefaultConfigFile)
 	interfaces, err := routes.NewTracker().Interfaces()
 	if err != nil {
@@ -113,6 +123,12 @@ func Run(ctx context.Context, opts Options) (Report, error) {
 	switch {
 	case err == nil:
 		a.docker = engine
+		if a.info, a.infoErr = engine.Info(ctx); a.infoErr == nil {
+			a.enginePools, a.InSwarm = a.info.Pools(), a.info.InSwarm()
+		}
+		if a.infoErr == nil && len(a.enginePools) == 0 {
+			a.enginePools = opts.EnginePools
+		}
 	case opts.Docker != nil:
 		return Report{}, err
 	default:
@@ -152,11 +168,12 @@ func (a *audit) finished() Report {
 // askPlugin takes the plugin's settings from the plugin, or else from the engine.
 func (a *audit) askPlugin(ctx context.Context, opts Options) {
 	if a.plugin, a.unreachable = plugin.Dial(opts.Socket); a.unreachable == nil {
-		method := api.StatusMethod
 		if opts.Sampled {
-			method = api.SampledMethod
+			a.status, a.unreachable = plugin.Call(ctx, a.plugin, api.SampledMethod, api.None{})
+		} else {
+			a.status, a.unreachable = plugin.Call(ctx, a.plugin, api.StatusMethod, api.Asker{})
 		}
-		if a.status, a.unreachable = plugin.Call(ctx, a.plugin, method, api.None{}); a.unreachable != nil {
+		if a.unreachable != nil {
 			a.plugin.Close()
 		}
 	}
@@ -166,24 +183,20 @@ func (a *audit) askPlugin(ctx context.Context, opts Options) {
 		if len(a.installed) > 0 || errors.Is(a.unreachable, fs.ErrPermission) {
 			a.Skipped = append(a.Skipped, fmt.Sprintf("the plugin's state, pools and memory: %v", a.unreachable))
 		}
-		if len(a.installed) > 0 {
-			if theirs = settings.Parse(a.installed[0].Settings); theirs.Err != nil {
-				a.status.BadSetting, a.status.BadNames = theirs.Err.Error(), theirs.Bad
-			}
+		if opts.LastKnown == nil {
+			opts.LastKnown = docker.Environment
+		}
+		if theirs = settings.Parse(opts.LastKnown(a.installed)); theirs.Err != nil {
+			a.status.BadSetting, a.status.BadNames = theirs.Err.Error(), theirs.Bad
 		}
 	}
-	if theirs.Pools != nil {
-		a.settings.Pools = theirs.Pools
-	}
-	a.settings.Exclude = slices.Concat(a.settings.Exclude, theirs.Exclude)
-	a.settings.IgnoreRoutes = slices.Concat(a.settings.IgnoreRoutes, theirs.IgnoreRoutes)
-	a.settings.AllowOverlap = slices.Concat(a.settings.AllowOverlap, theirs.AllowOverlap)
+	a.settings = theirs.Plus(opts.Settings)
 }
 
 // readHost takes a snapshot around the networks' subnets. Where the engine does
 // not show one, its bridge's address does.
 func (a *audit) readHost(addresses []host.Address) (err error) {
-	query := host.Query{Settings: a.settings}
+	query := host.Query{Settings: a.settings, Areas: settings.Bases(a.enginePools)}
 	for _, n := range a.networks {
 		if n.Bridge() != "" {
 			query.Bridges = append(query.Bridges, n.Bridge())
@@ -211,143 +224,4 @@ func (a *audit) found(code api.Code, severity api.Severity, message string, fix 
 
 func (a *audit) errorAt(s networkSubnet, code api.Code, message string, fix ...string) {
 	a.Findings = append(a.Findings, api.Finding{Code: code, Severity: api.Error, Network: s.Network, Subnet: s.Subnet, Message: message, Fix: fix})
-}
-
-// A Watcher audits whenever something has changed, and tells of each finding once
-// when it arises and once when it clears.
-type Watcher struct {
-	routes.Watcher
-	changed func(Event)
-	failed  func(error)
-	open    []api.Finding
-}
-
-// NewWatcher returns a watcher that knows of no finding. Failed hears of each new
-// reason for an audit to fail.
-func NewWatcher(changed func(Event), failed func(error)) *Watcher {
-	w := &Watcher{Watcher: routes.Watcher{Job: job.New(time.Second, 20), Tracker: routes.NewTracker()}, changed: changed, failed: failed}
-	w.Idle = 5000 // Nearly all that an audit could find is announced.
-	return w
-}
-
-// Run watches the host until ctx ends, and passes each sound report to audited. What
-// is open stays so until a later Run.
-func (w *Watcher) Run(ctx context.Context, audit func(context.Context) (Report, error), audited func(Report)) {
-	w.Watcher.Run(ctx, func(ctx context.Context) error {
-		report, err := w.confirmed(ctx, audit)
-		if err != nil {
-			return err
-		}
-		if report.Unsettled {
-			w.KickAfter(api.Grace)
-		}
-		audited(report)
-		for _, event := range changes(w.open, report.Findings, time.Now()) {
-			w.changed(event)
-		}
-		w.open = report.Findings
-		return nil
-	}, w.failed)
-}
-
-// confirmed believes a new finding only if two audits in a row have it. The engine and
-// the host are not read at one moment, so a network that comes or goes can fake one.
-func (w *Watcher) confirmed(ctx context.Context, audit func(context.Context) (Report, error)) (Report, error) {
-	first, err := audit(ctx)
-	if raised, _ := routes.Diff(w.open, first.Findings, identify); err != nil || len(raised) == 0 {
-		return first, err
-	}
-	second, err := audit(ctx)
-	unconfirmed, _ := routes.Diff(slices.Concat(w.open, first.stillApplying(second)), second.Findings, identify)
-	second.Findings, _ = routes.Diff(unconfirmed, second.Findings, identify)
-	if len(unconfirmed) > 0 {
-		w.Kick()
-	}
-	return second, err
-}
-
-// stillApplying returns the findings but for those about a network that a later audit
-// has not seen. One that is made again under the same name is another network.
-func (r Report) stillApplying(later Report) []api.Finding {
-	exists, gone := map[string]bool{}, map[string]bool{}
-	for _, n := range later.Seen {
-		exists[n.ID] = true
-	}
-	for _, n := range r.Seen {
-		gone[n.Name] = !exists[n.ID]
-	}
-	return slices.DeleteFunc(slices.Clone(r.Findings), func(f api.Finding) bool { return gone[f.Network] })
-}
-
-// A Change is what has happened to a finding.
-type Change string
-
-// The changes.
-const (
-	Raised  Change = "raised"
-	Cleared Change = "cleared"
-)
-
-// An Event is a finding that has arisen or cleared.
-type Event struct {
-	Time   time.Time `json:"time"`
-	Change Change    `json:"event"`
-	api.Finding
-	// Remains holds the notes that have taken the place of a cleared finding.
-	Remains []api.Finding `json:"remains,omitempty"`
-}
-
-// A subject is what a finding is about. For the installation it is the zero value.
-type subject struct {
-	network string
-	subnet  netip.Prefix
-}
-
-// An identity leaves out the message, in which counts and dates change.
-type identity struct {
-	subject
-	code     api.Code
-	severity api.Severity
-}
-
-func identify(f api.Finding) identity {
-	return identity{subject{f.Network, f.Subnet}, f.Code, f.Severity}
-}
-
-// changes returns the events from one audit to the next.
-//
-// A VPN's route over a network is a warning while it is up, and a note while it is
-// remembered. Each switch is one piece of news, so the note gets no event of its own.
-func changes(before, after []api.Finding, now time.Time) (events []Event) {
-	raised, cleared := routes.Diff(before, after, identify)
-	graveRaised, graveCleared := graveSubjects(raised), graveSubjects(cleared)
-	remains := map[subject][]api.Finding{}
-	raised = slices.DeleteFunc(raised, func(f api.Finding) bool {
-		at := identify(f).subject
-		if f.Severity == api.Note && graveCleared[at] {
-			remains[at] = append(remains[at], f)
-			return true
-		}
-		return false
-	})
-	for _, f := range cleared {
-		if at := identify(f).subject; f.Severity != api.Note || !graveRaised[at] {
-			events = append(events, Event{now, Cleared, f, remains[at]})
-		}
-	}
-	for _, f := range raised {
-		events = append(events, Event{now, Raised, f, nil})
-	}
-	return events
-}
-
-// graveSubjects returns the subnets that have a finding worse than a note.
-func graveSubjects(findings []api.Finding) map[subject]bool {
-	grave := map[subject]bool{}
-	for _, f := range findings {
-		if f.Severity != api.Note && f.Network != "" {
-			grave[identify(f).subject] = true
-		}
-	}
-	return grave
 }

@@ -9,14 +9,14 @@ import (
 	"math/big"
 	"slices"
 	"strings"
-	"time"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/reconcile"
-	"safe-ipam/internal/setup/dockerd"
+	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
+	"safe-ipam/routes/host"
 )
 
 const repairCommand = "sudo safe-ipam repair"
@@ -34,7 +34,8 @@ func (a *audit) auditInstallation(ctx context.Context, opts Options) {
 		return
 	}
 	a.auditPlugin()
-	a.auditView(ctx)
+	a.auditView()
+	a.auditEnginePools(opts.Guarded)
 	a.auditMoves(ctx)
 	if a.plugin != nil {
 		a.auditState(ctx, opts)
@@ -92,8 +93,8 @@ func (a *audit) auditPlugin() {
 	}
 }
 
-func (a *audit) auditView(ctx context.Context) {
-	info, err := a.docker.Info(ctx)
+func (a *audit) auditView() {
+	info, err := a.info, a.infoErr
 	if problem := info.SwarmProblem(); problem != "" {
 		a.Skipped = append(a.Skipped, "the Swarm's networks: "+problem)
 	}
@@ -117,8 +118,8 @@ func (a *audit) auditView(ctx context.Context) {
 }
 
 func (a *audit) auditMoves(ctx context.Context) {
-	names, err := move.Unfinished(ctx, a.docker)
-	if err != nil {
+	names, underWay, err := move.Unfinished(ctx, a.docker)
+	if a.Unsettled = a.Unsettled || underWay; err != nil {
 		a.Skipped = append(a.Skipped, fmt.Sprintf("unfinished moves: %v", err))
 	}
 	for _, name := range names {
@@ -166,7 +167,10 @@ func NoLeaks(context.Context) ([]api.Step, error) { return nil, nil }
 func (a *audit) foundDoubled(step api.Step) {
 	for _, n := range a.networks {
 		for _, s := range subnetsOf(n) {
-			if s.Subnet == step.Subnet && slices.Contains(s.InUse, step.Address) {
+			if s.Subnet == step.Subnet && n.Global() {
+				a.errorAt(s, api.AddressDoubled, fmt.Sprintf("address %s: %s", step.Address, step.Reason),
+					"docker network inspect --verbose -- "+text.ShellWord(n.Name)+"  # shows the services that have it")
+			} else if s.Subnet == step.Subnet && slices.Contains(s.InUse, step.Address) {
 				a.errorAt(s, api.AddressDoubled, fmt.Sprintf("address %s: %s", step.Address, step.Reason),
 					"docker network inspect "+text.ShellWord(n.Name)+"  # shows the container to restart")
 			}
@@ -193,99 +197,20 @@ func (a *audit) auditPools() {
 	}
 }
 
-const (
-	guardOn  = "sudo safe-ipam guard on"
-	guardOff = "sudo safe-ipam guard off"
-)
-
-// AddDaemon adds what dockerd's process and its daemon.json show: whether the guard is in force,
-// and whether the next start would work. It is no part of Run, because a plugin can see neither.
-func (r *Report) AddDaemon(ctx context.Context, d dockerd.Daemon) {
-	a := &audit{Report: *r}
-	if errors.Is(d.FileErr, fs.ErrPermission) {
-		a.Skipped = append(a.Skipped, fmt.Sprintf("the guard, and dockerd's next start: %v", d.FileErr))
-	} else if a.auditGuard(ctx, d) {
-		a.auditNextStart(ctx, d)
-	}
-	*r = a.finished()
-}
-
-// auditGuard reports whether there is any point in asking the engine more.
-func (a *audit) auditGuard(ctx context.Context, d dockerd.Daemon) bool {
-	if d.Guard() == "" {
-		if d.Paused() {
-			a.found(api.GuardInactive, api.Warning, "an upgrade has turned the guard off and not yet on again, so networks that name no driver are not protected", "sudo safe-ipam install")
-		}
-		return true
-	}
-	switch p := docker.ProbeGuard(ctx, d.Engine); {
-	case p.State == docker.Blocked:
-		a.found(api.GuardInactive, api.Error, fmt.Sprintf("the guard is on and Docker's API is blocked: %v", p.Err), guardOff)
-		return false
-	case p.State == docker.Unknown && d.PID == 0:
-		a.found(api.BadDaemonConfig, api.Warning,
-			fmt.Sprintf("dockerd is not running, and %s names the guard, so it does not start if the agent is disabled or gone", d.Path), guardOff, "sudo systemctl restart docker")
-	case p.State == docker.Unguarded && d.Flagged():
-		a.found(api.GuardInactive, api.Warning, "dockerd has the guard as a flag, but a reload has dropped it, so networks that name no driver are not protected",
-			"sudo systemctl restart docker  # or its container")
-	case p.State == docker.Unguarded:
-		a.found(api.GuardInactive, api.Warning, fmt.Sprintf("%s names the guard, but calls do not pass through it, so networks that name no driver are not protected", d.Path), guardOn)
-	}
-	return true
-}
-
-func (a *audit) auditNextStart(ctx context.Context, d dockerd.Daemon) {
-	stops := func(cause string, fix ...string) {
-		a.found(api.BadDaemonConfig, api.Error, "dockerd would not start again: "+cause, fix...)
-	}
-	edit := "sudoedit " + text.ShellWord(d.Path)
-	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
-	defer cancel()
-	switch {
-	case d.FileErr != nil:
-		stops(d.FileErr.Error(), edit)
-	case d.Flagged() && d.File.Has(string(dockerd.Authorizers)):
-		stops(fmt.Sprintf("%s sets %s, which it has as a flag too; keep only one", d.Path, dockerd.Authorizers), edit)
-	default:
-		if objection := d.Objection(ctx); objection != "" {
-			stops(objection, edit)
+// auditEnginePools finds that the built-in driver has no block left. It skips other networks,
+// the host's links and name servers, and under the guard all else that is in use.
+func (a *audit) auditEnginePools(guarded bool) {
+	taken := a.networks.BuiltIn().Prefixes()
+	for _, o := range slices.Concat(a.snap.Obstacles, a.snap.Waived) {
+		if o.OnLink && !o.Prefix.Addr().IsUnspecified() || o.Kind == host.KindInterface || o.Kind == host.KindResolver {
+			taken = append(taken, o.Prefix)
 		}
 	}
-	if d.PID == 0 || len(d.Values(dockerd.Authorizers)) == 0 {
-		return
+	if guarded {
+		taken = slices.Concat(taken, host.Prefixes(a.snap.Obstacles), a.settings.Exclude)
 	}
-	engine, err := docker.Connect(ctx, d.Engine)
-	if err != nil {
-		return // The audit has said so.
+	if len(a.enginePools) > 0 && a.networks.AreHere(a.snap.Links) && !settings.HaveRoom(a.enginePools, taken) {
+		a.found(api.EnginePoolsExhausted, api.Warning, "Docker's own address pools have no block left, so no network can be made that has neither a subnet nor the IPAM driver safe-ipam",
+			a.daemonConfig(), restartDocker)
 	}
-	defer engine.Close()
-	plugins, err := engine.AllPlugins(ctx)
-	for _, name := range d.Unloadable(plugins) {
-		cause := fmt.Sprintf("it has the authorization plugin %s, which is missing or disabled", text.Quote(name))
-		switch {
-		case err != nil:
-		case name == docker.AgentName:
-			stops(cause, "safe-ipam install  # or, to do without the guard: "+guardOff)
-		case docker.NamesAgent(name):
-			stops(cause, guardOff)
-		default:
-			stops(cause, edit+"  # or enable that plugin")
-		}
-	}
-}
-
-// WouldRefuse returns the findings for which the guard would refuse a network's subnet, if it
-// were pinned again.
-func (r Report) WouldRefuse() (refused []api.Finding) {
-	for _, n := range r.Seen.Where(func(n docker.Network) bool { return n.Name != "bridge" }) { // dockerd makes that one itself.
-		for _, pin := range n.ForeignPins() {
-			if i := slices.IndexFunc(r.Findings, func(f api.Finding) bool {
-				return f.Network == n.Name && f.Subnet == pin.Subnet && f.Severity != api.Note && !f.Unproven && slices.Contains(api.RefusalCodes(), f.Code)
-			}); i >= 0 {
-				refused = append(refused, r.Findings[i])
-				refused[len(refused)-1].Fix = nil
-			}
-		}
-	}
-	return refused
 }

@@ -47,9 +47,12 @@ func (a *audit) auditNetworks() {
 	}
 }
 
-// isUnrouted reports whether the host has the subnet's bridge, but no address on it. It then has
-// no route to it either, as to a network on a LAN.
+// isUnrouted reports whether the network adds no route to the host, like one on a LAN: the host has no
+// address on its bridge, or that bridge is its own way to a LAN, and has not been given the router's address.
 func (a *audit) isUnrouted(s networkSubnet) bool {
+	if routes.JoinsLAN(a.snap, s.Bridge) {
+		return !slices.ContainsFunc(a.snap.Obstacles, func(o host.Obstacle) bool { return o.Kind == host.KindGateway && o.Prefix.Addr() == s.Gateway })
+	}
 	return slices.ContainsFunc(a.snap.Links, func(l host.Link) bool { return l.Name == s.Bridge }) &&
 		!slices.ContainsFunc(a.snap.Addresses, func(own host.Address) bool { return own.Link == s.Bridge && s.Subnet.Contains(own.Addr) })
 }
@@ -62,6 +65,8 @@ func (a *audit) judge(s networkSubnet, peer evidence) []ipam.Conflict {
 
 	if a.isUnrouted(s) {
 		n.Driver = "macvlan"
+	} else if routes.JoinsLAN(a.snap, s.Bridge) {
+		n.Bridges = []string{""} // Nothing on it is the network's own.
 	}
 	if a.docker != nil {
 		n.Fixed = s.Addresses()
@@ -70,7 +75,7 @@ func (a *audit) judge(s networkSubnet, peer evidence) []ipam.Conflict {
 	if peer.addr.IsValid() {
 		obstacles = append(obstacles, host.Obstacle{Prefix: ranges.Single(peer.addr), Kind: host.KindPeer})
 	}
-	return ipam.Judge(n, ipam.View{Settings: a.snap.Settings, Obstacles: obstacles, Hints: a.status.Hints})
+	return ipam.Judge(n, ipam.View{Settings: a.snap.Settings, Obstacles: obstacles, Addresses: a.snap.Addresses, Hints: a.status.Hints})
 }
 
 // auditOverlaps words the gravest conflict of each code.
@@ -255,8 +260,14 @@ func moveCommand(flags, network string) string {
 	return "safe-ipam move " + flags + text.ShellWord(network)
 }
 
+const restartDocker = "sudo systemctl restart docker  # stops every container for a moment, unless live-restore is on"
+
+func (a *audit) daemonConfig() string {
+	return "sudo safe-ipam daemon-config --merge " + text.ShellWord(a.configFile) + " --write"
+}
+
 func (a *audit) cureDocker0(c ipam.Conflict) (fix []string) {
-	write := "sudo safe-ipam daemon-config --merge " + text.ShellWord(a.configFile) + " --write"
+	write := a.daemonConfig()
 	// daemon-config keeps what looks safe, and sees neither a hidden peer nor this command's flags.
 	avoid := c.With.Prefix
 	if c.Code == api.PeerShadowed {
@@ -269,7 +280,12 @@ func (a *audit) cureDocker0(c ipam.Conflict) (fix []string) {
 	case !slices.Contains(a.status.Settings.Exclude, avoid):
 		fix = a.set("EXCLUDE+=" + avoid.String())
 	}
-	return append(fix, write, "sudo systemctl restart docker  # stops every container for a moment")
+	if !a.info.LiveRestoreEnabled {
+		return append(fix, write, restartDocker)
+	}
+	return append(fix, write,
+		`running=$(docker ps --quiet); [ -z "$running" ] || docker stop $running  # under live-restore, docker0 keeps its address while any container runs`,
+		"sudo systemctl restart docker", `[ -z "$running" ] || docker start $running`)
 }
 
 // morePools returns the commands that add a range which nothing is known to use.

@@ -9,10 +9,12 @@ import (
 	"fmt"
 	"io"
 	"io/fs"
+	"net/netip"
 	"os"
 	"os/signal"
 	"path/filepath"
 	"runtime"
+	"slices"
 	"strings"
 	"syscall"
 
@@ -22,6 +24,7 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
+	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/internal/text"
 	"safe-ipam/plugin"
 )
@@ -44,7 +47,9 @@ type cli struct {
 	json           bool
 	target         docker.Target
 	build          build
-	started        bool // An error before a command starts is one of usage.
+	untold         []netip.Prefix // what docker0 is to have, if the plugin would not hear of it
+
+	started bool // An error before a command starts is one of usage.
 }
 
 // Run runs a command line, which starts with the program's name, and returns its exit status.
@@ -260,22 +265,43 @@ func (c *cli) dial() (*plugin.Client, error) {
 	return client, err
 }
 
-// advisor returns the plugin if it can be reached, and else a stand-in that
-// runs the same decisions on this process's view of the host.
+// advisor returns the plugin if it can be reached, and else a stand-in that runs the same decisions
+// on this process's view of the host. The command's lists add to the plugin's settings.
 func (c *cli) advisor(cmd *cobra.Command) (_ api.Advisor, reached bool, _ error) {
-	start, bad := ownSettings(cmd)
+	start, err := c.ownSettings(cmd)
+	if err != nil {
+		return nil, false, err
+	}
 	client, unreachable := c.dial()
 	if unreachable == nil {
-		for _, name := range start.Flagged {
-			c.notef("--%s is not used, because the plugin answers with its own settings; add --socket '' to leave it out", name.Flag())
-		}
+		client.Lists = start.Values
 		return client, true, nil
 	}
-	if bad != nil {
-		return nil, false, bad
+	c.notef("the plugin cannot be reached (%v), so its values from 'safe-ipam set', its memory and its networks without a bridge are not seen", unreachable)
+	if c.socket != "" && c.target.Elsewhere() == nil && dockerd.AnyRunning() { // A call would have systemd start it.
+		if engine, err := docker.Connect(cmd.Context(), c.target); err == nil {
+			defer engine.Close()
+			installed, _ := engine.Plugins(cmd.Context())
+			start.Add(docker.Environment(installed))
+		}
 	}
-	c.notef("the plugin cannot be reached (%v), so its settings, its memory and its networks without a bridge are not seen", unreachable)
 	return plugin.StandIn(start), false, nil
+}
+
+// chooser is advisor for a command that chooses or judges a subnet, and so must count what dockerd takes at its next start.
+func (c *cli) chooser(cmd *cobra.Command) (_ api.Advisor, reached bool, _ error) {
+	advisor, reached, err := c.advisor(cmd)
+	if err == nil {
+		c.tellEngineRanges(advisor)
+	}
+	return advisor, reached, err
+}
+
+func (c *cli) tellEngineRanges(advisor api.Advisor) {
+	if next, err := dockerd.Tell(advisor, c.target); err != nil && next.Docker0 != nil {
+		c.untold = next.Docker0
+		c.notef("the plugin was not told that docker0 is to have %v: %v", next.Docker0, err)
+	}
 }
 
 // networks returns those of the engine.
@@ -290,14 +316,31 @@ func (c *cli) networks(ctx context.Context) (docker.Networks, error) {
 
 func withSettings(cmd *cobra.Command, names []settings.Name) *cobra.Command {
 	for _, name := range names {
-		cmd.Flags().String(name.Flag(), "", name.Description()+" [$"+string(name)+"]")
+		addSetting(cmd, name, " [$"+string(name)+"]")
 	}
 	return cmd
 }
 
-// ownSettings returns the settings for a command that reads the host itself.
-func ownSettings(cmd *cobra.Command) (settings.Start, error) {
-	start := settings.ReadStart(settings.Names(), cmd.Flags(), os.Getenv)
-	delete(start.Values, settings.LogLevel) // Nothing is logged, and other programs use this name.
-	return start, settings.Parse(start.Values).Err
+func addSetting(cmd *cobra.Command, name settings.Name, usageEnd string) {
+	usage := name.Description()
+	if name.IsList() {
+		usage += "; may be repeated"
+	}
+	cmd.Flags().Var(&settings.Flag{}, name.Flag(), usage+usageEnd)
+}
+
+// ownSettings returns the lists of a command that is no daemon.
+func (c *cli) ownSettings(cmd *cobra.Command) (settings.Start, error) {
+	start := c.sharedStart(cmd, slices.DeleteFunc(settings.Names(), func(name settings.Name) bool { return !name.IsList() }))
+	return start, start.Values.Check()
+}
+
+// sharedStart reads settings where the environment may have been made for another program.
+func (c *cli) sharedStart(cmd *cobra.Command, names []settings.Name) settings.Start {
+	for _, name := range names {
+		if value := settings.OwnEnv(name); value != settings.SharedEnv(name) {
+			c.notef("%s=%s is taken for another program's variable, and not used; safe-ipam's own is %s", name, text.Quote(value), name.Variable())
+		}
+	}
+	return settings.ReadStart(names, cmd.Flags(), settings.SharedEnv)
 }

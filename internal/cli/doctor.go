@@ -38,7 +38,7 @@ routing or the firewall stops it. It needs root, but no image.`,
   sudo safe-ipam doctor --probe myapp_default`,
 		Args: cobra.NoArgs,
 		RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
-			start, err := ownSettings(cmd)
+			start, err := c.ownSettings(cmd)
 			if err != nil {
 				return err
 			}
@@ -58,7 +58,8 @@ routing or the firewall stops it. It needs root, but no image.`,
 
 func (c *cli) doctor(ctx context.Context, opts audit.Options) error {
 	daemon, elsewhere := dockerd.Find(dockerd.Search{Engine: c.target})
-	opts.ConfigFile = daemon.Path
+	opts.ConfigFile, opts.Guarded = daemon.Path, daemon.Guard() != ""
+	opts.EnginePools, _ = daemon.Pools()
 	result, err := c.audit(ctx, opts)
 	if err != nil {
 		return err

@@ -2,21 +2,18 @@ package cli
 
 import (
 	"cmp"
-	"context"
-	"errors"
 	"fmt"
 	"os"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/spf13/cobra"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/audit"
-	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup"
-	"safe-ipam/internal/setup/dockerd"
+	"safe-ipam/internal/text"
 	"safe-ipam/plugin"
 )
 
@@ -48,13 +45,16 @@ The agent is granted the Engine API, which is as good as root. The driver is not
 		RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
 			opts := c.installOptions()
 			opts.Binary, opts.NoAgent = cmp.Or(binary, "/proc/self/exe"), noAgent
-			start := settings.ReadStart(settings.AllNames(), cmd.Flags(), os.Getenv)
-			for _, name := range start.Flagged { // The environment is not meant for the plugins.
-				opts.Settings[name] = start.Values[name]
+			start := settings.ReadStart(settings.AllNames(), cmd.Flags(), func(settings.Name) string { return "" }) // The environment is not meant for the plugins.
+			for name, value := range start.Values {
+				if cmd.Flags().Changed(name.Flag()) {
+					opts.Settings[name] = value
+				}
 			}
 			if err := c.addMakeVariables(opts.Settings, fromMake); err != nil {
 				return err
 			}
+			c.keepBlankLists(opts.Settings)
 			for _, name := range settings.AgentNames() {
 				if noAgent && opts.Settings[name] != "" {
 					return fmt.Errorf("it is the agent that serves %s, so leave out either that or --no-agent", name)
@@ -72,9 +72,23 @@ The agent is granted the Engine API, which is as good as root. The driver is not
 	cmd.Flags().StringArrayVar(&fromMake, "from-make", nil, "for the Makefile: a variable on its command line, whose value is in the environment")
 	_ = cmd.Flags().MarkHidden("from-make")
 	for _, name := range settings.AllNames() {
-		cmd.Flags().String(name.Flag(), "", name.Description())
+		addSetting(cmd, name, "")
 	}
 	return c.withJSON(cmd)
+}
+
+// keepBlankLists keeps an unset shell variable from clearing a list. That takes the word for it.
+func (c *cli) keepBlankLists(given settings.Raw) {
+	for _, name := range settings.Names() {
+		switch value, has := given[name]; {
+		case !has || !name.IsList() || !name.Same(value, ""):
+		case value == settings.None:
+			given[name] = ""
+		default:
+			delete(given, name)
+			c.notef("%s is given as empty, and so stays as it is; to clear it, give --%s %s", name, name.Flag(), settings.None)
+		}
+	}
 }
 
 // addMakeVariables takes the settings among make's variables. The others may be meant
@@ -169,117 +183,13 @@ next changed.`,
 			if err != nil {
 				return err
 			}
+			for _, was := range result.Former {
+				if was.Name.IsList() && slices.ContainsFunc(result.Settings, func(now settings.Value) bool { return now.Name == was.Name && now.Value == "" }) {
+					c.notef("%s is cleared; to put it back, run: safe-ipam set %s", was.Name, text.ShellWord(string(was.Name)+"="+was.Value))
+				}
+			}
 			return report(c, result, true, func() { c.printSettings(result.Settings) })
 		},
 	}
 	return c.withJSON(cmd)
-}
-
-func (c *cli) guardCommand() *cobra.Command {
-	var search dockerd.Search
-	guard := &cobra.Command{
-		Use:   "guard",
-		Short: "Protect the networks that name no driver",
-		Long: `The guard makes the agent an authorization plugin of dockerd. It refuses harmful
-pins, and steers Docker's own choice of a subnet, whoever makes the network.
-
-Every API call then waits for the agent. If that hangs or is gone, Docker's API
-stops and dockerd does not start. 'sudo safe-ipam guard off' brings both back.`,
-		Example: "  sudo safe-ipam guard on",
-		Args:    cobra.NoArgs,
-		RunE: func(*cobra.Command, []string) error {
-			return errors.New("say 'guard on', 'guard off' or 'guard status'")
-		},
-	}
-	guard.PersistentFlags().StringVar(&search.ConfigFile, "config-file", "", "dockerd's daemon.json `FILE` (default the running daemon's)")
-	guard.PersistentFlags().StringVar(&search.PIDFile, "pidfile", "", "dockerd's pid `FILE` (default the running daemon's)")
-	add := func(name, short string, run func(context.Context, dockerd.Search) error) {
-		cmd := &cobra.Command{Use: name, Short: short, Example: "  sudo safe-ipam guard " + name, Args: cobra.NoArgs, RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
-			search.Engine = c.target
-			return run(cmd.Context(), search)
-		})}
-		guard.AddCommand(c.withJSON(cmd))
-	}
-	add("on", "Add the agent to daemon.json's authorization plugins, and reload dockerd", c.guardOn)
-	add("off", "Take it out again, even if it is hung or gone", c.guardOff)
-	add("status", "Say whether calls really pass through the guard", c.guardStatus)
-	return guard
-}
-
-func daemonToChange(search dockerd.Search) (dockerd.Daemon, error) {
-	if os.Geteuid() != 0 {
-		return dockerd.Daemon{}, errors.New("this edits daemon.json and signals dockerd, so run it with sudo")
-	}
-	search.Sole = true
-	return dockerd.Find(search)
-}
-
-func (c *cli) guardOn(ctx context.Context, search dockerd.Search) error {
-	d, err := daemonToChange(search)
-	if err != nil {
-		return err
-	}
-	r, err := setup.GuardOn(ctx, d, c.installOptions().Waiting)
-	if err != nil {
-		return err
-	}
-	existing, err := audit.Run(ctx, audit.Options{Socket: c.socket, Engine: d.Engine, Leaks: audit.NoLeaks})
-	if r.WouldRefuse, r.Skipped = existing.WouldRefuse(), existing.Skipped; err != nil {
-		r.Skipped = append(r.Skipped, fmt.Sprintf("the existing networks: %v; run 'safe-ipam doctor'", err))
-	}
-	c.noteEach("could not examine ", r.Skipped...)
-	return report(c, r, true, func() {
-		c.printGuard(r)
-		c.printf("If Docker's API ever stops, or dockerd does not start: sudo safe-ipam guard off")
-		if r.Plugin == docker.HostAgentName {
-			c.printf("From now on the agent must run whenever dockerd starts. For the .deb's service: sudo systemctl enable safe-ipam-agent")
-		}
-		if len(r.WouldRefuse) > 0 {
-			c.printf("These networks stay as they are, but the guard would refuse to make them again with the same subnet pinned:")
-			c.printFindings(r.WouldRefuse)
-		}
-	})
-}
-
-func (c *cli) guardOff(ctx context.Context, search dockerd.Search) error {
-	d, err := daemonToChange(search)
-	if err != nil {
-		return err
-	}
-	g, err := setup.GuardOff(ctx, d)
-	if err != nil {
-		return err
-	}
-	return report(c, g, true, func() {
-		if c.printGuard(g); g.Stopped {
-			c.printf("dockerd is not running, and %s no longer keeps it from starting: sudo systemctl reset-failed docker; sudo systemctl start docker", g.ConfigFile)
-		}
-	})
-}
-
-func (c *cli) guardStatus(ctx context.Context, search dockerd.Search) error {
-	g, err := setup.GuardStatus(ctx, search)
-	if err != nil {
-		return err
-	}
-	return report(c, g, g.Active, func() { c.printGuard(g) })
-}
-
-func (c *cli) printGuard(g setup.Guard) {
-	switch {
-	case g.Blocked != "":
-		c.printf("Docker's API is blocked: %s; if that is the guard, run 'sudo safe-ipam guard off'", g.Blocked)
-	case g.Active:
-		c.printf("The guard is on: Docker's calls pass through %s.", g.Plugin)
-	case g.Configured:
-		c.printf("The guard is configured, but calls do not pass through it; run 'sudo safe-ipam guard on'")
-	default:
-		c.printf("The guard is off.")
-	}
-	if g.Active && !g.Configured && g.ConfigFile != "" {
-		c.printf("%s is not seen to name it, so it may be off after a restart; run 'sudo safe-ipam guard on'", g.ConfigFile)
-	}
-	if g.PoolsUnknown {
-		c.printf("Docker does not show its address pools until its next restart. Until then the guard steers around ranges in use, but not remembered ones.")
-	}
 }

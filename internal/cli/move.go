@@ -92,7 +92,7 @@ func (c *cli) move(cmd *cobra.Command, req move.Request, networks []string) ([]m
 	if err := c.target.Elsewhere(); err != nil {
 		return nil, err
 	}
-	start, err := ownSettings(cmd)
+	start, err := c.ownSettings(cmd)
 	if err != nil {
 		return nil, err
 	}
@@ -101,7 +101,7 @@ func (c *cli) move(cmd *cobra.Command, req move.Request, networks []string) ([]m
 		return nil, err
 	}
 	defer engine.Close()
-	advisor, _, err := c.advisor(cmd)
+	advisor, _, err := c.chooser(cmd)
 	if err != nil {
 		return nil, err
 	}
@@ -115,7 +115,7 @@ func (c *cli) move(cmd *cobra.Command, req move.Request, networks []string) ([]m
 		networks = slices.Sorted(maps.Keys(colliding))
 	}
 
-	mover := &move.Mover{Docker: engine, Advisor: advisor, Waiting: func() { c.notef("waiting for another move to end") }}
+	mover := &move.Mover{Docker: engine, Advisor: advisor, Taken: c.untold, Waiting: func() { c.notef("waiting for another move to end") }}
 	results, leave := []move.Result{}, move.Suspected(found.Findings)
 	maps.Copy(leave, colliding)
 	for _, name := range networks {

@@ -4,7 +4,6 @@ import (
 	"errors"
 	"fmt"
 	"io"
-	"os"
 	"os/signal"
 	"syscall"
 
@@ -39,7 +38,7 @@ is refused with the reason.`,
 			// The engine reads our output, and under live-restore we outlive it.
 			signal.Ignore(syscall.SIGPIPE)
 
-			cfg.Start, cfg.Version, cfg.Socket = settings.ReadStart(settings.Names(), cmd.Flags(), os.Getenv), c.build.Version, c.socket
+			cfg.Start, cfg.Version, cfg.Socket = settings.ReadStart(settings.Names(), cmd.Flags(), settings.OwnEnv), c.build.Version, c.socket
 			if cfg.Installation != "" {
 				cfg.Inherited, cfg.Former = setup.InheritedDir, setup.FormerSocket(cfg.Alias)
 			}
@@ -76,7 +75,7 @@ func (c *cli) logger(managed bool) *logrus.Logger {
 }
 
 func (c *cli) agentCommand() *cobra.Command {
-	var pluginSocket string
+	var pluginSocket, stateDir string
 	cmd := &cobra.Command{
 		Use:   "agent",
 		Short: "Run the agent as a host process",
@@ -94,11 +93,12 @@ It waits for the engine and the driver, and outlasts their restarts.`,
 			signal.Ignore(syscall.SIGPIPE) // As in serve.
 
 			return agent.Run(cmd.Context(), agent.Config{
-				Socket: c.socket, Engine: c.target, Start: settings.ReadStart(settings.AgentNames(), cmd.Flags(), os.Getenv),
-				PluginSocket: pluginSocket, Version: c.build.Version, Commit: c.build.Commit,
+				Socket: c.socket, Engine: c.target, Start: settings.ReadStart(settings.AgentNames(), cmd.Flags(), settings.OwnEnv),
+				StateDir: stateDir, PluginSocket: pluginSocket, Version: c.build.Version, Commit: c.build.Commit,
 			}, c.logger(pluginSocket != ""))
 		}),
 	}
+	cmd.Flags().StringVar(&stateDir, "state-dir", "/run/safe-ipam-agent", "where a copy of the driver's settings is kept")
 	addManagedFlag(cmd, &pluginSocket, "plugin-socket")
 	addManagedFlag(cmd, new(string), setup.IDFlag)
 	return withSettings(cmd, settings.AgentNames())
@@ -124,7 +124,7 @@ before dockerd starts.`,
 			return nil
 		},
 		RunE: func(cmd *cobra.Command, args []string) error {
-			opts.Command, opts.Socket, opts.Settings = args, c.socket, settings.ReadStart(settings.AllNames(), cmd.Flags(), os.Getenv).Values
+			opts.Command, opts.Socket, opts.Settings = args, c.socket, c.sharedStart(cmd, settings.AllNames()).Values
 			status, err := wrap.Run(opts)
 			if err != nil {
 				return fmt.Errorf("cannot protect dockerd: %w", err)

@@ -51,7 +51,7 @@ whoever may use Docker.`,
 				nameNetworks(status, networks)
 			}
 			result := statusResult{reached, status}
-			return report(c, result, status.BadSetting+status.BadState == "", func() { c.printStatus(result) })
+			return report(c, result, len(status.Problems()) == 0, func() { c.printStatus(result) })
 		},
 	}
 	return withSettings(c.withJSON(cmd), settings.Names())
@@ -78,11 +78,9 @@ const (
 )
 
 func (c *cli) printStatus(s statusResult) {
-	for _, problem := range []string{s.BadSetting, s.BadState} {
-		if problem != "" {
-			c.wrap("PROBLEM: ", problem)
-			c.printf("")
-		}
+	for _, problem := range s.Problems() {
+		c.wrap("PROBLEM: ", problem)
+		c.printf("")
 	}
 	c.printf("Pools    %c given out   %c routed   %c excluded   %c remembered   %c free",
 		api.MarkGiven, api.MarkRouted, api.MarkExcluded, api.MarkRemembered, api.MarkFree)

@@ -3,7 +3,6 @@
 package docker
 
 import (
-	"bytes"
 	"context"
 	"encoding/json"
 	"errors"
@@ -11,25 +10,16 @@ import (
 	"io"
 	"net"
 	"net/http"
-	"net/netip"
-	"os"
-	"path/filepath"
 	"regexp"
-	"slices"
-	"strings"
 	"sync/atomic"
 	"time"
 
 	"github.com/containerd/errdefs"
 	"github.com/containerd/errdefs/pkg/errhttp"
-	"github.com/moby/moby/api/types/swarm"
 	"github.com/moby/moby/client"
 	"github.com/moby/moby/client/pkg/versions"
-	"golang.org/x/sync/errgroup"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/job"
-	"safe-ipam/internal/settings"
 )
 
 // The API versions of the engines that changed something of note.
@@ -38,6 +28,8 @@ const (
 	// From 28 a bridge can be isolated, or do without IPv4, and no gateway is asked for that
 	// a network would not use.
 	docker28 = "1.48"
+	// From 25 until 29.3, connecting a container ignores the MAC address that is asked for.
+	docker293 = "1.54"
 )
 
 // A Client calls one engine. It is safe for concurrent use.
@@ -186,197 +178,4 @@ func ProbeGuard(ctx context.Context, target Target) Probe {
 		return Probe{State: Blocked, Err: fmt.Errorf("an authorization plugin has not answered in %v", timeout)}
 	}
 	return Probe{State: Unknown, Err: err}
-}
-
-// Info is what an engine says of itself.
-type Info struct {
-	ID, DockerRootDir, OperatingSystem string
-	SecurityOptions                    []string
-	DefaultAddressPools                []struct {
-		Base string
-		Size int
-	}
-	Swarm swarm.Info
-}
-
-// Info asks the engine.
-func (c *Client) Info(ctx context.Context) (Info, error) {
-	return get[Info](ctx, c, "/info")
-}
-
-// Arch returns the engine's architecture, as Go names it.
-func (c *Client) Arch(ctx context.Context) (string, error) {
-	version, err := c.api.ServerVersion(ctx, client.ServerVersionOptions{})
-	return version.Arch, err
-}
-
-// Desktop is the confinement of Docker Desktop.
-const Desktop = "Docker Desktop"
-
-// Confinement names what keeps the engine's networks in a namespace or a machine of their own, if anything does.
-func (i Info) Confinement() string {
-	switch {
-	case strings.Contains(i.OperatingSystem, Desktop):
-		return Desktop
-	case slices.Contains(i.SecurityOptions, "name=rootless"):
-		return "rootless Docker"
-	}
-	return ""
-}
-
-// Pools returns the built-in driver's IPv4 pools, or none if the engine does not say. After
-// a reload, Docker 27 to 29 show no base for a configured pool, until their next start.
-func (i Info) Pools() (pools []settings.Pool) {
-	if len(i.DefaultAddressPools) == 0 {
-		for _, base := range []string{"172.17.0.0/16", "172.18.0.0/16", "172.19.0.0/16", "172.20.0.0/14", "172.24.0.0/14", "172.28.0.0/14"} {
-			pools = append(pools, settings.Pool{Base: netip.MustParsePrefix(base), Size: 16})
-		}
-		return append(pools, settings.Pool{Base: netip.MustParsePrefix("192.168.0.0/16"), Size: 20})
-	}
-	for _, p := range i.DefaultAddressPools {
-		if base := parseCIDR(p.Base); base.Addr().Is4() {
-			pools = append(pools, settings.Pool{Base: base.Masked(), Size: max(p.Size, base.Bits())})
-		}
-	}
-	return pools
-}
-
-// SwarmProblem says why the records of the engine's Swarm cannot be read just now, if they cannot.
-func (i Info) SwarmProblem() string {
-	switch state := i.Swarm.LocalNodeState; {
-	case i.Swarm.Error != "":
-		return i.Swarm.Error
-	case state != "" && state != swarm.LocalNodeStateInactive && state != swarm.LocalNodeStateActive:
-		return "this node is " + string(state)
-	case i.Swarm.ControlAvailable && i.Swarm.Cluster == nil:
-		return "the leader does not answer"
-	}
-	return ""
-}
-
-// SwarmPools returns the pools of Swarm's own IPAM driver. Only a manager knows them.
-func (i Info) SwarmPools() []netip.Prefix {
-	if i.Swarm.Cluster == nil {
-		return nil
-	}
-	return swarmPools(i.Swarm.Cluster.DefaultAddrPool)
-}
-
-func swarmPools(given []netip.Prefix) []netip.Prefix {
-	if len(given) == 0 {
-		return []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8")}
-	}
-	return given
-}
-
-// ReadInit reads the request of docker swarm init, and returns the pools that Swarm's own
-// driver would get. It is not new if it is unreadable, or recovers a Swarm that exists.
-func ReadInit(body []byte) (pools []netip.Prefix, isNew bool) {
-	var request struct {
-		DefaultAddrPool []string
-		ForceNewCluster bool
-	}
-	err := json.NewDecoder(bytes.NewReader(body)).Decode(&request)
-	for _, pool := range request.DefaultAddrPool {
-		pools = append(pools, parseCIDR(strings.TrimSpace(pool)).Masked())
-	}
-	return swarmPools(pools), err == nil && !request.ForceNewCluster && !slices.Contains(pools, netip.Prefix{})
-}
-
-// A Follower follows an engine through its restarts.
-type Follower struct {
-	// Session is called for each connection. It must return when ctx ends, with that.
-	Session func(ctx context.Context, c *Client)
-	// Changed is called when a network or a plugin has come or gone, or the engine has reloaded.
-	Changed func()
-	// Lost is called once for each time that there is no connection.
-	Lost func(error)
-}
-
-// Follow connects to the engine again and again, until ctx ends.
-func (f Follower) Follow(ctx context.Context, target Target) {
-	var left daemonFiles
-	for said := false; ctx.Err() == nil; job.Sleep(ctx, time.Second) {
-		if left.wouldWake() {
-			continue
-		}
-		c, err := Connect(ctx, target)
-		if err == nil {
-			left = filesOf(target.Socket())
-			err, said = f.session(ctx, c), false
-			left.lost = time.Now()
-		}
-		if !said && ctx.Err() == nil {
-			said = true
-			f.Lost(err)
-		}
-	}
-}
-
-func (f Follower) session(ctx context.Context, c *Client) error {
-	defer c.Close()
-	group, ctx := errgroup.WithContext(ctx)
-	filters := client.Filters{}.Add("type", "network", "plugin", "daemon").Add("event", "create", "update", "destroy", "enable", "disable", "remove", "reload")
-	events := c.api.Events(ctx, client.EventsListOptions{Filters: filters})
-	group.Go(func() error {
-		for {
-			select {
-			case <-events.Messages:
-				f.Changed()
-			case err := <-events.Err:
-				return err
-			}
-		}
-	})
-	group.Go(func() error { return c.awaitShutdown(ctx) })
-	f.Session(ctx, c)
-	return group.Wait()
-}
-
-// awaitShutdown holds an idle connection, which a daemon closes as soon as it begins
-// to stop. Docker 29 would go on to wait 5 s for the stream of events to end.
-func (c *Client) awaitShutdown(ctx context.Context) error {
-	conn, err := c.Target.dial(ctx)
-	if err != nil {
-		return err
-	}
-	defer func() { _ = conn.Close() }()
-	defer context.AfterFunc(ctx, func() { _ = conn.Close() })()
-	holdOpen(conn)
-	return errors.New("it has stopped")
-}
-
-// holdOpen returns when conn is closed. It pings, because Docker 20.10 would otherwise
-// close it after five minutes.
-func holdOpen(conn net.Conn) {
-	for err := os.ErrDeadlineExceeded; errors.Is(err, os.ErrDeadlineExceeded); {
-		_ = conn.SetDeadline(time.Now().Add(2 * time.Minute))
-		_, _ = io.WriteString(conn, "GET /_ping HTTP/1.1\r\nHost: docker\r\n\r\n")
-		_, err = io.Copy(io.Discard, conn)
-	}
-}
-
-// daemonFiles holds when a daemon's socket and pid file were written, while it ran.
-type daemonFiles struct {
-	socket                    string
-	socketTime, pidTime, lost time.Time
-}
-
-func filesOf(socket string) daemonFiles {
-	modified := func(path string) (at time.Time) {
-		if info, err := os.Stat(path); err == nil {
-			at = info.ModTime()
-		}
-		return at
-	}
-	return daemonFiles{socket: socket, socketTime: modified(socket), pidTime: modified(filepath.Join(filepath.Dir(socket), "docker.pid"))}
-}
-
-// wouldWake reports whether the daemon is stopping or has stopped, while its socket
-// lives on. Then systemd holds that, and a connection would undo 'systemctl stop docker'.
-func (was daemonFiles) wouldWake() bool {
-	const longestStop = 20 * time.Second
-	now := filesOf(was.socket)
-	return !was.socketTime.IsZero() && !was.pidTime.IsZero() && now.socketTime.Equal(was.socketTime) &&
-		(now.pidTime.IsZero() || now.pidTime.Equal(was.pidTime) && time.Since(was.lost) < longestStop)
 }

@@ -57,6 +57,8 @@ type FailedStart struct {
 	ID, Name string
 	Created  time.Time
 	HasRun   bool
+	// UnlessStopped says that by its restart policy, a stop is for good.
+	UnlessStopped bool
 	// Error is the engine's record of the failure.
 	Error string
 }
@@ -74,7 +76,7 @@ func (c *Client) FailedStarts(ctx context.Context, networks []string) (found []F
 		}
 		created, _ := time.Parse(time.RFC3339, ctr.Created)
 		started, _ := time.Parse(time.RFC3339, ctr.State.StartedAt)
-		found = append(found, FailedStart{ctr.ID, strings.TrimPrefix(ctr.Name, "/"), created, !started.IsZero(), ctr.State.Error})
+		found = append(found, FailedStart{ctr.ID, strings.TrimPrefix(ctr.Name, "/"), created, !started.IsZero(), ctr.HostConfig.RestartPolicy.IsUnlessStopped(), ctr.State.Error})
 	})
 	return found, err
 }
@@ -107,6 +109,8 @@ type Member struct {
 type Needs struct {
 	// ID says that it can only start while the network has the id that it has now.
 	ID bool
+	// MAC says that it has a chosen MAC address, which this engine would not give back.
+	MAC bool
 	// Bindings are the host addresses on which it publishes ports.
 	Bindings []netip.Addr
 	// Hosts are the addresses in its --dns and --add-host.
@@ -137,7 +141,7 @@ func (c *Client) Members(ctx context.Context, n Network, all Networks) (members 
 		if !isGoing(ctr) && keyIn(ctr.NetworkSettings.Networks) != "" {
 			m := Member{ID: ctr.ID, Name: strings.TrimPrefix(ctr.Name, "/"), Running: ctr.State.Running, Key: keyIn(ctr.NetworkSettings.Networks), Needs: needsOf(ctr)}
 			m.Endpoint, m.Needs.ID = *ctr.NetworkSettings.Networks[m.Key], c.since(docker25) && isID(string(ctr.HostConfig.NetworkMode))
-			m.ChoseMAC = c.mayHaveChosenMAC(ctx, ctr, m)
+			c.findChosenMAC(ctx, ctr, &m)
 			members = append(members, m)
 		}
 	})
@@ -145,13 +149,37 @@ func (c *Client) Members(ctx context.Context, n Network, all Networks) (members 
 	return members, err
 }
 
-// mayHaveChosenMAC asks the older API, which alone says so, and only of a container's first network.
-func (c *Client) mayHaveChosenMAC(ctx context.Context, ctr container.InspectResponse, m Member) bool {
-	if string(ctr.HostConfig.NetworkMode) != m.Key || !c.since(docker25) {
-		return true
+// findChosenMAC asks the older API, which alone says so, even of a stopped container, but only of its
+// first network. On any other, only an address that the engine would never make is sure to be chosen.
+func (c *Client) findChosenMAC(ctx context.Context, ctr container.InspectResponse, m *Member) {
+	if m.ChoseMAC = true; !c.since(docker25) {
+		return
 	}
-	older, err := get[struct{ Config struct{ MacAddress string } }](ctx, c, "/v"+docker25+"/containers/"+ctr.ID+"/json")
-	return err != nil || older.Config.MacAddress != ""
+	const locallyAdministered = 0x02
+	mac := m.Endpoint.MacAddress
+	sure := len(mac) > 0 && (!isUp(ctr.State.Status) || mac[0]&locallyAdministered == 0 || !m.derivesMAC() && (!c.since(docker28) || bytes.HasPrefix(mac, derivedMAC())))
+	if string(ctr.HostConfig.NetworkMode) == m.Key {
+		older, err := get[struct {
+			Config struct{ MacAddress network.HardwareAddr }
+		}](ctx, c, "/v"+docker25+"/containers/"+ctr.ID+"/json")
+		if err == nil {
+			sure = len(older.Config.MacAddress) > 0
+			m.ChoseMAC = sure
+		}
+		if err == nil && sure && len(mac) == 0 {
+			m.Endpoint.MacAddress = older.Config.MacAddress
+		}
+	}
+	m.Needs.MAC = sure && !c.since(docker293)
+}
+
+// derivedMAC returns the start of a MAC address that is made of the IPv4 one, as before Docker 28.
+func derivedMAC() []byte {
+	return []byte{0x02, 0x42}
+}
+
+func (m Member) derivesMAC() bool {
+	return bytes.Equal(m.Endpoint.MacAddress, append(derivedMAC(), m.Endpoint.IPAddress.AsSlice()...))
 }
 
 // isGoing reports whether a container is past being connected to anything.
@@ -228,10 +256,11 @@ func (c *Client) Attach(ctx context.Context, n Network, m Member) error {
 }
 
 // isOn reports whether the container has its place. One that was started while it had
-// none has joined without its aliases.
+// none has joined without its aliases, links and options.
 func (m Member) isOn(n Network, ctr container.InspectResponse) bool {
 	now := ctr.NetworkSettings.Networks[n.Name]
-	if now == nil || !slices.Equal(fixedIn(now), m.Fixed()) || slices.ContainsFunc(m.Endpoint.Aliases, func(alias string) bool { return !slices.Contains(now.Aliases, alias) }) {
+	if now == nil || !slices.Equal(fixedIn(now), m.Fixed()) || !slices.Equal(now.Links, m.Endpoint.Links) || !maps.Equal(now.DriverOpts, m.Endpoint.DriverOpts) ||
+		slices.ContainsFunc(m.Endpoint.Aliases, func(alias string) bool { return !slices.Contains(now.Aliases, alias) }) {
 		return false
 	}
 	if isUp(ctr.State.Status) {
@@ -250,7 +279,7 @@ func (m Member) request(n Network) *network.EndpointSettings {
 	}
 	// Back on the same bridge, a new MAC address would be unreachable until its neighbours forget the
 	// old one. Before 28 one is made of the IPv4 address, and must not stay without that.
-	if (m.ChoseMAC || was.NetworkID == n.ID) && !bytes.Equal(was.MacAddress, append([]byte{0x02, 0x42}, was.IPAddress.AsSlice()...)) {
+	if (m.ChoseMAC || was.NetworkID == n.ID) && !m.derivesMAC() {
 		request.MacAddress = was.MacAddress
 	}
 	return request

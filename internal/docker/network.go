@@ -74,6 +74,15 @@ func (c *IPAMConfig) UnmarshalJSON(b []byte) error {
 	return err
 }
 
+// HostAddress returns the address that a bridge gets: the gateway, or else the first that is given out.
+func (c IPAMConfig) HostAddress() netip.Addr {
+	first := cmp.Or(c.IPRange, c.Subnet).Masked().Addr()
+	if first == c.Subnet.Masked().Addr() {
+		first = first.Next()
+	}
+	return cmp.Or(c.Gateway, first)
+}
+
 // parseCIDR takes all that any engine does: host bits, a padded length, IPv4 written as IPv6.
 func parseCIDR(s string) netip.Prefix {
 	ip, subnet, err := net.ParseCIDR(s)
@@ -170,6 +179,16 @@ func (n Network) PinOptions() map[string]string {
 	return options
 }
 
+// Pin returns the question about one subnet of a network that is yet to be made. It leaves out the
+// address range, with which no two bridges can share a subnet. Safe-ipam's own driver is told of no bridge.
+func (n Network) Pin(c IPAMConfig) api.Pin {
+	pin := api.Pin{Subnet: c.Subnet.String(), Options: n.PinOptions()}
+	if !n.Ours() {
+		pin.Bridge, pin.Gateway = n.NamedBridge(), c.HostAddress()
+	}
+	return pin
+}
+
 // Enabled reports whether it has addresses of a family.
 func (n Network) Enabled(v6 bool) bool {
 	switch {
@@ -218,10 +237,10 @@ func (n Network) IsBridge() bool {
 	return cmp.Or(n.Driver, "bridge") == "bridge" && !n.ConfigOnly
 }
 
-// IsForeignBridge reports whether it is one whose subnets safe-ipam's driver may not judge: it
-// names another, or on a Swarm's node the driver would be asked in the very words of Swarm.
+// IsForeignBridge reports whether it is one whose subnets safe-ipam's driver may not judge in words of its own:
+// it names another, Swarm drops the one that it names, or on a Swarm's node it is asked for in Swarm's very words.
 func (n Network) IsForeignBridge() bool {
-	return n.IsBridge() && (!n.Ours() ||
+	return n.IsBridge() && (!n.Ours() || n.Scope == "swarm" ||
 		n.IPAM.Driver != DriverName && n.IPAM.Options == nil && slices.ContainsFunc(n.IPAM.Config, func(c IPAMConfig) bool { return c.Gateway.IsValid() }))
 }
 
@@ -335,6 +354,11 @@ func (ns Networks) Overlays() (subnets []netip.Prefix) {
 		subnets = append(subnets, prefixes(n.granted)...)
 	}
 	return subnets
+}
+
+// BuiltIn returns those whose subnets come from the built-in driver's pools on this host.
+func (ns Networks) BuiltIn() Networks {
+	return ns.Where(func(n Network) bool { return n.IPAMDriver() == BuiltInDriver && !n.ConfigOnly && !n.IsOverlay() })
 }
 
 // PluginSubnets returns the subnets of those that are not the built-in driver's.

@@ -34,6 +34,9 @@ const (
 	HostAgentName = "safe-ipam-agent"
 )
 
+// AuthorizerCapability is what an authorization plugin says that it implements.
+const AuthorizerCapability = "authz"
+
 // BuiltInDriver is the name of Docker's own IPAM driver.
 const BuiltInDriver = "default"
 
@@ -84,7 +87,7 @@ func (c *Client) AllPlugins(ctx context.Context) (plugins []Plugin, _ error) {
 			name, value, _ := strings.Cut(entry, "=")
 			env[settings.Name(name)] = value
 		}
-		authorizes := slices.ContainsFunc(p.Config.Interface.Types, func(t plugin.CapabilityID) bool { return t.Capability == "authz" })
+		authorizes := slices.ContainsFunc(p.Config.Interface.Types, func(t plugin.CapabilityID) bool { return t.Capability == AuthorizerCapability })
 		plugins = append(plugins, Plugin{p.ID, p.Name, p.PluginReference, p.Enabled, env, p.Config.Entrypoint, authorizes, p.Config.Interface.Socket})
 	}
 	return plugins, nil
@@ -94,6 +97,14 @@ func (c *Client) AllPlugins(ctx context.Context) (plugins []Plugin, _ error) {
 func (c *Client) Plugins(ctx context.Context) ([]Plugin, error) {
 	plugins, err := c.AllPlugins(ctx)
 	return slices.DeleteFunc(plugins, func(p Plugin) bool { return p.socket != DriverName+".sock" }), err
+}
+
+// Environment returns the settings of the first of the driver's installations, if there is one.
+func Environment(installed []Plugin) settings.Raw {
+	if len(installed) == 0 {
+		return nil
+	}
+	return installed[0].Settings
 }
 
 // PluginName returns the name of the plugin that a name or the start of an id stands for,

@@ -1,4 +1,4 @@
-// Package file reads users' files within a limit, and replaces files durably.
+// Package file reads users' files within a limit, replaces files durably, and locks them.
 package file
 
 import (
@@ -38,12 +38,7 @@ func Read(path string) ([]byte, error) {
 // Replace puts content at path in one step, which a power cut does not undo. A file that
 // is there keeps its mode and its owner, and a new one gets perm.
 func Replace(path string, content []byte, perm fs.FileMode) error {
-	dir, err := os.Open(filepath.Dir(path))
-	if err != nil {
-		return err
-	}
-	defer func() { _ = dir.Close() }()
-	draft, err := renameio.NewPendingFile(path, renameio.WithTempDir(dir.Name()), renameio.WithStaticPermissions(perm), renameio.WithExistingPermissions())
+	draft, err := renameio.NewPendingFile(path, renameio.WithTempDir(filepath.Dir(path)), renameio.WithStaticPermissions(perm), renameio.WithExistingPermissions())
 	if err != nil {
 		return err
 	}
@@ -57,7 +52,23 @@ func Replace(path string, content []byte, perm fs.FileMode) error {
 	if err := draft.CloseAtomicallyReplace(); err != nil {
 		return err
 	}
-	return dir.Sync()
+	return syncName(path)
+}
+
+// Rename is os.Rename within a directory, but a power cut does not undo it.
+func Rename(from, to string) error {
+	if err := os.Rename(from, to); err != nil {
+		return err
+	}
+	return syncName(to)
+}
+
+func syncName(path string) error {
+	dir, err := os.Open(filepath.Dir(path))
+	if err != nil {
+		return err
+	}
+	return errors.Join(dir.Sync(), dir.Close())
 }
 
 // WithTemp calls use with the path of a temporary file that holds content.
@@ -72,4 +83,33 @@ func WithTemp(content []byte, use func(path string)) error {
 		use(f.Name())
 	}
 	return err
+}
+
+// Lock takes a lock that goes with its process. It is a file that only its owner can open, since
+// whoever can open a file or a directory can hold its lock for ever. How is as for flock(2).
+func Lock(path string, how int) (unlock func(), _ error) {
+	for {
+		f, err := os.OpenFile(path, os.O_CREATE|os.O_RDONLY|unix.O_NOFOLLOW, 0o600)
+		if err != nil {
+			return nil, err
+		}
+		if err := unix.Flock(int(f.Fd()), how); err != nil {
+			return nil, errors.Join(err, f.Close())
+		}
+		if opened, _ := f.Stat(); IsAt(path, opened) { // Otherwise its last holder has removed it.
+			return func() {
+				if IsAt(path, opened) {
+					_ = os.Remove(path)
+				}
+				_ = f.Close()
+			}, nil
+		}
+		_ = f.Close()
+	}
+}
+
+// IsAt reports whether a path still leads to a file.
+func IsAt(path string, info fs.FileInfo) bool {
+	now, err := os.Stat(path)
+	return err == nil && os.SameFile(info, now)
 }

@@ -3,26 +3,17 @@
 package move
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"maps"
-	"math/bits"
 	"net/netip"
 	"slices"
 	"strings"
 
-	"go4.org/netipx"
-
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
-	"safe-ipam/internal/settings"
-	"safe-ipam/internal/socket"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam/ranges"
-	"safe-ipam/routes"
-	"safe-ipam/routes/host"
 )
 
 // A Request says how to move one network.
@@ -107,7 +98,8 @@ type Mover struct {
 	// Waiting is called if another process is making one.
 	Waiting func()
 
-	used []netip.Prefix // by its earlier moves, before or after
+	// Taken holds what no network may be moved to. Each move adds its subnets, old and new.
+	Taken []netip.Prefix
 }
 
 // Move makes a move, or finishes the one that has begun. Ending ctx does not stop it halfway.
@@ -124,7 +116,7 @@ func (m *Mover) Move(ctx context.Context, req Request) Result {
 }
 
 func (m *Mover) move(ctx context.Context, req Request, result *Result) error {
-	unlock, err := socket.Lock(ctx, lockName, m.Waiting)
+	unlock, err := lock(m.Docker).Take(ctx, m.Waiting)
 	if err != nil {
 		return err
 	}
@@ -147,7 +139,7 @@ func (m *Mover) move(ctx context.Context, req Request, result *Result) error {
 		result.Labels = append(result.Labels, member.Needs.Labels)
 	}
 	for _, shift := range p.Shifts {
-		m.used = append(m.used, shift.From, shift.To)
+		m.Taken = append(m.Taken, shift.From, shift.To)
 	}
 	switch {
 	case p.changesNothing():
@@ -210,292 +202,4 @@ func Suspected(findings []api.Finding) map[string][]netip.Prefix {
 		}
 	}
 	return subnets
-}
-
-// A plan is a move that nothing is known to stand in the way of.
-type plan struct {
-	record
-	req     Request
-	advisor api.Advisor
-	taken   []netip.Prefix
-	// Both are told to the user. A cautious move takes no risk.
-	notes, risks []string
-	routers      []netip.Addr // of the host's routes through the bridge
-}
-
-// plan gathers what the engine and the host say of a network, and decides on that.
-func (m *Mover) plan(ctx context.Context, req Request, n docker.Network, all docker.Networks) (*plan, error) {
-	if err := Movable(n); err != nil {
-		return nil, err
-	}
-	members, err := m.Docker.Members(ctx, n, all)
-	if err != nil {
-		return nil, err
-	}
-	current := record{Network: n, Members: members, IPAMDriver: n.IPAM.Driver}
-	if _, err := current.connected(ctx, m.Docker, n); err != nil {
-		return nil, err
-	}
-	snap, err := routes.NewTracker().Snapshot(host.Query{Settings: settings.Parse(nil), Subnets: n.Prefixes(), Bridges: []string{n.Bridge()}})
-	if err != nil {
-		return nil, err
-	}
-	others := all.Where(func(other docker.Network) bool { return other.ID != n.ID && !other.ConfigOnly }).Prefixes()
-	others = slices.DeleteFunc(others, func(p netip.Prefix) bool { return p.Addr().IsUnspecified() })
-	return newPlan(req, current, snap, m.Advisor, append(others, m.used...))
-}
-
-// newPlan decides where a network goes, clear of the taken subnets, and whether it may.
-func newPlan(req Request, current record, snap *host.Snapshot, advisor api.Advisor, taken []netip.Prefix) (*plan, error) {
-	p := &plan{record: current, req: req, advisor: advisor, taken: taken}
-	if req.Adopt && !p.Network.Ours() {
-		p.IPAMDriver = docker.DriverName
-	}
-	if err := p.readHost(snap); err != nil {
-		return nil, err
-	}
-	if err := p.choose(); err != nil {
-		return nil, err
-	}
-	return p, p.checkEffects()
-}
-
-// Movable says why a network cannot be moved, if it cannot.
-func Movable(n docker.Network) error {
-	switch {
-	case n.Name == "bridge":
-		return api.Refuse(api.Declined, "only dockerd's settings move docker0; run 'sudo safe-ipam daemon-config --merge /etc/docker/daemon.json --write', and restart Docker")
-	case n.Driver != "bridge" || n.ConfigOnly:
-		return api.Refuse(api.Declined, "only a bridge network can be moved; create this one again, on a subnet that 'safe-ipam check' accepts")
-	case n.Scope == "swarm" || n.ConfigFrom.Network != "" || n.Name == host.SwarmBridge:
-		return api.Refuse(api.Declined, "it belongs to a Swarm or a configuration network; create it again there, on a subnet that 'safe-ipam pick' prints")
-	}
-	return nil
-}
-
-// readHost finds the routers on the network, and the real subnet where Docker 20.10 shows the
-// 0.0.0.0/26 that was asked for.
-func (p *plan) readHost(snap *host.Snapshot) error {
-	for _, o := range snap.Obstacles {
-		if o.Kind.IsHop() && o.Link == p.Network.Bridge() {
-			p.routers = append(p.routers, o.Prefix.Addr())
-		}
-	}
-	for _, shown := range p.Network.Prefixes() {
-		if !shown.Addr().IsUnspecified() {
-			continue
-		}
-		actual := api.EngineSubnet{Subnet: shown, Bridge: p.Network.Bridge()}.Completed(snap.Addresses).Subnet
-		if actual == shown {
-			return api.Refuse(api.Declined, "neither Docker nor the host shows which subnet it has; remove it, and create it again")
-		}
-		p.Network = p.Network.Shifted(ranges.Shift{From: shown, To: actual})
-	}
-	return nil
-}
-
-// checkEffects finds what the move would break. Some of that stops it, and the rest is noted.
-func (p *plan) checkEffects() error {
-	if p.changesNothing() {
-		return nil
-	}
-	for _, m := range p.Members {
-		if m.Needs.ID {
-			return api.Refuse(api.Declined, "container %s names the network by its id, and could never start again; create it again with --network %s", m.Name, text.ShellWord(p.Network.Name))
-		}
-		if m.Needs.RandomPorts && m.Running {
-			p.risks = append(p.risks, fmt.Sprintf("container %s leaves the choice of a port to Docker, which chooses anew as at a restart; see 'docker port %[1]s'", m.Name))
-		}
-		if i := slices.IndexFunc(p.req.Resolvers, m.Has); i >= 0 {
-			p.risks = append(p.risks, fmt.Sprintf("container %s is this host's name server at %s; see that the host follows its address", m.Name, p.req.Resolvers[i]))
-		}
-	}
-	if p.req.Cautious && len(p.risks) > 0 {
-		return api.Refuse(api.Declined, "it takes a person to run 'safe-ipam move %s', since %s", text.ShellWord(p.Network.Name), p.risks[0])
-	}
-	for _, shift := range p.Shifts {
-		if err := p.keepsBindings(shift); err != nil {
-			return err
-		}
-		for _, f := range p.fixedAddresses(shift.From) {
-			if !p.req.Renumber {
-				return api.Refuse(api.Declined, "%s %s; add --renumber to make that %s, and change it wherever it is written", f.what, f.addr, shift.Addr(f.addr))
-			}
-			p.notes = append(p.notes, fmt.Sprintf("%s %s, which becomes %s; change it wherever it is written", f.what, f.addr, shift.Addr(f.addr)))
-		}
-	}
-	return nil
-}
-
-// gateway returns the host's address in a subnet. Docker 20.10 does not show it for a pin.
-func (p *plan) gateway(subnet netip.Prefix) netip.Addr {
-	for _, config := range p.Network.IPAM.Config {
-		if config.Subnet.Masked() == subnet {
-			first := cmp.Or(config.IPRange.Masked(), subnet).Addr()
-			if first == subnet.Addr() {
-				first = first.Next()
-			}
-			return cmp.Or(config.Gateway, first)
-		}
-	}
-	return netip.Addr{}
-}
-
-func (p *plan) keepsBindings(shift ranges.Shift) error {
-	gateway := p.gateway(shift.From)
-	for _, m := range p.Members {
-		if slices.Contains(m.Needs.Bindings, gateway) || len(m.Needs.Bindings) > 0 && p.Network.Binding() == gateway {
-			return api.Refuse(api.Declined, "container %s publishes a port on %s, which the host would no longer have; create it again with another address", m.Name, gateway)
-		}
-	}
-	return nil
-}
-
-// A fixedAddress is an address of the network that someone has written down.
-type fixedAddress struct {
-	what string
-	addr netip.Addr
-}
-
-func (p *plan) fixedAddresses(subnet netip.Prefix) (found []fixedAddress) {
-	own := []netip.Addr{p.gateway(subnet)}
-	for _, m := range p.Members {
-		own = append(own, m.Endpoint.IPAddress, m.Endpoint.GlobalIPv6Address)
-		for _, addr := range m.Fixed() {
-			found = append(found, fixedAddress{"container " + m.Name + " has the fixed address", addr})
-		}
-	}
-	for _, addr := range p.routers {
-		if slices.ContainsFunc(p.Members, func(m docker.Member) bool { return m.Has(addr) }) {
-			found = append(found, fixedAddress{"this host has a route, which goes with the bridge, by way of", addr})
-		}
-	}
-	for _, config := range p.Network.IPAM.Config {
-		for _, name := range slices.Sorted(maps.Keys(config.AuxAddress)) {
-			found = append(found, fixedAddress{"the auxiliary address " + name + " is", config.AuxAddress[name]})
-		}
-	}
-	for _, m := range p.Members {
-		for _, addr := range m.Needs.Hosts {
-			if slices.Contains(own, addr) {
-				found = append(found, fixedAddress{"container " + m.Name + " has, in --dns or --add-host, the address", addr})
-			}
-		}
-	}
-	return slices.DeleteFunc(found, func(f fixedAddress) bool { return !subnet.Contains(f.addr) })
-}
-
-// choose shifts the families that were asked for or collide, and IPv4 if there are none.
-// What stays is asked for anew, so it must be acceptable too.
-func (p *plan) choose() error {
-	current := p.Network.Prefixes()
-	for _, given := range p.req.Subnets {
-		if !slices.ContainsFunc(current, sameFamily(given)) {
-			return api.Refuse(api.Declined, "it has no subnet of the same family as %s; leave that one out", given)
-		}
-	}
-	leaving := slices.Clone(p.req.Leave)
-	for _, subnet := range current {
-		verdict, err := p.check(subnet)
-		if err != nil {
-			return err
-		}
-		if !verdict.Accepted {
-			leaving = append(leaving, subnet)
-		}
-	}
-	if len(p.req.Subnets) == 0 && !slices.ContainsFunc(current, func(subnet netip.Prefix) bool { return slices.Contains(leaving, subnet) }) {
-		if len(current) == 0 || len(p.req.Leave) > 0 {
-			return nil // It has changed since it was found to collide.
-		}
-		leaving = []netip.Prefix{slices.MinFunc(current, netipx.ComparePrefix)}
-	}
-
-	for _, from := range current {
-		var verdict api.Verdict
-		var err error
-		if i := slices.IndexFunc(p.req.Subnets, sameFamily(from)); i >= 0 {
-			verdict, err = p.judgeGiven(from, p.req.Subnets[i])
-		} else if slices.Contains(leaving, from) {
-			verdict, err = p.pick(from)
-		} else {
-			continue
-		}
-		switch {
-		case err != nil:
-			return err
-		case !verdict.Accepted:
-			return api.Refuse(api.Declined, "%s", verdict.Refusal)
-		case verdict.Subnet != from:
-			p.Shifts = append(p.Shifts, ranges.Shift{From: from, To: verdict.Subnet})
-			if verdict.Captured {
-				p.risks = append(p.risks, verdict.Warnings...)
-			} else {
-				p.notes = append(p.notes, verdict.Warnings...)
-			}
-		}
-	}
-	return nil
-}
-
-func sameFamily(p netip.Prefix) func(netip.Prefix) bool {
-	return func(other netip.Prefix) bool { return other.Addr().Is4() == p.Addr().Is4() }
-}
-
-// check judges a subnet as the network's next one.
-func (p *plan) check(subnet netip.Prefix) (api.Verdict, error) {
-	n := p.Network
-	n.IPAM.Driver = p.IPAMDriver
-	verdicts, err := p.advisor.Check([]api.Pin{{Subnet: subnet.String(), Options: n.PinOptions(), Replaces: n.Prefixes(), Bridges: []string{n.Bridge()}}})
-	if err != nil {
-		return api.Verdict{}, err
-	}
-	return verdicts[0], nil
-}
-
-// judgeGiven judges the user's choice.
-func (p *plan) judgeGiven(from, to netip.Prefix) (api.Verdict, error) {
-	if room := p.room(from, 1); to.Bits() > room {
-		return api.Verdict{}, api.Refuse(api.Declined, "%s is too small for its containers, or for the offsets of its gateway, range and fixed addresses; give a /%d or larger", to, room)
-	}
-	if i := slices.IndexFunc(p.taken, to.Overlaps); i >= 0 {
-		return api.Verdict{}, api.Refuse(api.Declined, "%s overlaps %s, which another network has; give another, or leave out --subnet", to, p.taken[i])
-	}
-	return p.check(to)
-}
-
-// pick takes a block as a new network would get it, or a smaller one if the network is smaller,
-// or a larger one if it needs that to grow fourfold. A dozen /16s would use up the default pools.
-func (p *plan) pick(from netip.Prefix) (api.Verdict, error) {
-	req := api.PickRequest{IPv6: from.Addr().Is6(), Avoid: slices.Concat(p.taken, p.Network.Prefixes())}
-	verdict, err := p.advisor.Pick(req)
-	block := verdict.Subnet.Bits() // -1 if there is none
-	if req.Size = min(max(block, from.Bits()), p.room(from, 4)); err != nil || req.Size == block {
-		return verdict, err
-	}
-	return p.advisor.Pick(req)
-}
-
-// room returns the longest prefix that holds the containers, so many times over, and keeps every
-// offset. It never asks for more than the network has.
-func (p *plan) room(from netip.Prefix, times int) int {
-	const overhead = 3 // The first address, the gateway and the last.
-	longest := from.Addr().BitLen() - bits.Len(uint(len(p.Members)*times+overhead-1))
-	var needed []netip.Addr
-	for _, m := range p.Members {
-		needed = append(needed, m.Fixed()...)
-	}
-	for _, config := range p.Network.IPAM.Config {
-		needed = slices.AppendSeq(append(needed, config.Gateway), maps.Values(config.AuxAddress))
-		if config.IPRange.IsValid() && config.IPRange.Masked() != from {
-			needed = append(needed, netipx.PrefixLastIP(config.IPRange).Prev())
-		}
-	}
-	for _, addr := range needed {
-		// The next one must fit too, since a subnet's last address is for broadcasts.
-		for from.Contains(addr) && longest > from.Bits() && !netip.PrefixFrom(from.Addr(), longest).Contains(addr.Next()) {
-			longest--
-		}
-	}
-	return max(longest, from.Bits())
 }

@@ -24,8 +24,10 @@ import (
 // recordLabel holds a record. A later format gets another label.
 const recordLabel = "safe-ipam.move.v1"
 
-// lockName makes moves take turns.
-const lockName = "safe-ipam-move"
+// lock makes moves take turns.
+func lock(engine *docker.Client) socket.Lock {
+	return socket.Lock{Name: "safe-ipam-move", Engine: engine.Target.Socket()}
+}
 
 // A record is all that it takes to finish a move or to undo it. It is kept in the engine, and
 // not in a file, so that it outlasts a reboot and is found by every user and by the agent.
@@ -76,20 +78,20 @@ func (r record) trialName() string {
 	return r.name() + "-trial"
 }
 
-// Unfinished returns the networks whose move has begun, and is not under way.
-func Unfinished(ctx context.Context, engine *docker.Client) ([]string, error) {
+// Unfinished returns the networks whose move has begun, or else reports that a move is under way.
+func Unfinished(ctx context.Context, engine *docker.Client) (names []string, underWay bool, _ error) {
 	if _, begun, err := records(ctx, engine); len(begun) == 0 {
-		return nil, err
+		return nil, false, err
 	}
-	unlock, err := socket.TryLock(lockName)
+	unlock, err := lock(engine).Try()
 	if errors.Is(err, socket.ErrLocked) {
-		return nil, nil
+		return nil, true, nil
 	} else if err != nil {
-		return nil, err
+		return nil, false, err
 	}
 	defer unlock()
 	_, begun, err := records(ctx, engine) // One may have ended in between.
-	return slices.Sorted(maps.Keys(begun)), err
+	return slices.Sorted(maps.Keys(begun)), false, err
 }
 
 // records returns all networks, and the records of the moves that have begun, by the name of the network.

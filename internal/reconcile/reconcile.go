@@ -4,26 +4,20 @@
 package reconcile
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"maps"
-	"net/netip"
 	"path/filepath"
-	"regexp"
 	"slices"
 	"strings"
 	"sync"
-	"sync/atomic"
 	"time"
 
 	"github.com/sethvargo/go-retry"
-	"github.com/sirupsen/logrus"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
-	"safe-ipam/internal/job"
 	"safe-ipam/plugin"
 )
 
@@ -54,8 +48,22 @@ type Result struct {
 func (r *Reconciler) Repair(ctx context.Context, dryRun bool) (Result, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
+	result, err := r.persist(ctx, dryRun, false)
+	if err != nil || dryRun || !slices.ContainsFunc(result.Steps, func(s api.Step) bool { return s.Suspended }) {
+		return result, err
+	}
+	earlier := slices.DeleteFunc(result.Steps, func(s api.Step) bool { return !s.Changes() || s.Suspended })
+	if result, err = r.persist(ctx, false, true); err == nil {
+		err = r.Docker.RetryAllocations(ctx) // for the tasks that have waited
+	}
+	result.Steps = append(earlier, result.Steps...)
+	return result, err
+}
+
+// persist begins again if the driver has restarted, or another repair has come between.
+func (r *Reconciler) persist(ctx context.Context, dryRun, replayNodes bool) (Result, error) {
 	return retry.DoValue(context.WithoutCancel(ctx), retry.WithMaxRetries(2, retry.NewConstant(time.Millisecond)), func(context.Context) (Result, error) {
-		result, err := r.repair(ctx, dryRun)
+		result, err := r.repair(ctx, dryRun, replayNodes)
 		if api.CodeOf(err) == api.RepairOvertaken {
 			err = retry.RetryableError(err)
 		}
@@ -69,8 +77,11 @@ func (r *Reconciler) DryRun(ctx context.Context) ([]api.Step, error) {
 	return result.Steps, err
 }
 
-func (r *Reconciler) repair(ctx context.Context, dryRun bool) (result Result, _ error) {
+func (r *Reconciler) repair(ctx context.Context, dryRun, replayNodes bool) (result Result, _ error) {
 	token, err := plugin.Call(ctx, r.Plugin, api.BeginRepairMethod, api.None{})
+	if err == nil && replayNodes {
+		err = r.Docker.ReplayNodes(ctx)
+	}
 	if err != nil {
 		return result, err
 	}
@@ -99,7 +110,7 @@ func (r *Reconciler) repair(ctx context.Context, dryRun bool) (result Result, _ 
 	}
 	result.ours = networks.Where(func(n docker.Network) bool { return slices.Contains(ours, n.IPAMDriver()) })
 	if req.Swarm != nil && req.Swarm.Leader {
-		result.led = networks.Where(docker.Network.Global)
+		result.led, req.Swarm.NodesReplayed = networks.Where(docker.Network.Global), replayNodes
 	}
 	req.DryRun, result.DryRun = dryRun, dryRun
 	result.Steps, err = plugin.Call(context.WithoutCancel(ctx), r.Plugin, api.RepairMethod, req)
@@ -230,154 +241,4 @@ func (r *Reconciler) challenge(ctx context.Context, names []string, networks doc
 		r.proof.failed[name] = time.Now()
 	}
 	return nil
-}
-
-// A Healer is what the agent adds to a repair: it has Swarm allocate again, and starts
-// the containers that are down only because of the driver.
-type Healer struct {
-	*Reconciler
-	// Job paces the work. Kicking it asks for a repair.
-	Job *job.Job
-	Log logrus.FieldLogger
-	// Changed is called when a repair may have changed what an audit finds.
-	Changed func()
-
-	left atomic.Pointer[job.Result[[]api.Step]]
-
-	// The rest is the job's own. Each holds what the driver had done at the time.
-	checked, retried api.Activity
-	tried            map[string]attempt // by container
-}
-
-// An attempt is a reason to try a start. Each container gets one try for each, since
-// a failed start would otherwise prompt the next.
-type attempt struct {
-	instance string
-	repairs  uint64
-}
-
-// Run heals until ctx ends.
-func (h *Healer) Run(ctx context.Context) {
-	h.tried = map[string]attempt{}
-	h.Job.Run(ctx, h.heal, func(err error) { h.Log.Warnf("nothing is healed for now: %v", err) })
-}
-
-// Unrepaired returns what the last repair could not mend, or ErrOtherEngine.
-func (h *Healer) Unrepaired(context.Context) ([]api.Step, error) {
-	left := cmp.Or(h.left.Load(), &job.Result[[]api.Step]{})
-	return left.Value, left.Err
-}
-
-func (h *Healer) heal(ctx context.Context) error {
-	checked := h.checked
-	h.checked = api.Activity{} // After any failure, a container may have failed to start too.
-	result, err := h.Repair(ctx, false)
-	if err != nil && !errors.Is(err, ErrOtherEngine) {
-		return err
-	}
-	if h.noteResult(ctx, result.Steps, err); err != nil {
-		return nil
-	}
-	now, err := plugin.Call(ctx, h.Plugin, api.ActivityMethod, api.ActivityRequest{})
-	if err != nil {
-		return err
-	}
-	if MayHaveFailed(checked, now) {
-		err = h.startFailed(ctx, result.ours, now)
-	}
-	if err == nil {
-		h.checked = now
-	}
-	return errors.Join(err, h.retryAllocations(ctx, result.led, now))
-}
-
-// MayHaveFailed reports whether a container may have failed to start, or may start now, between two
-// reports of the driver's activity. Any refusal may come of a leak, or cause one: after a refused
-// --ip6, the engine keeps the IPv4 address.
-func MayHaveFailed(before, after api.Activity) bool {
-	return after.Instance != before.Instance || after.Repairs != before.Repairs || !maps.Equal(after.Refusals, before.Refusals)
-}
-
-func (h *Healer) noteResult(ctx context.Context, steps []api.Step, otherEngine error) {
-	if slices.ContainsFunc(steps, func(step api.Step) bool { return step.Young }) {
-		h.Job.KickAfter(api.Grace / 2)
-	}
-	mended := slices.ContainsFunc(steps, api.Step.Changes)
-	last, lastErr := h.Unrepaired(ctx)
-	steps = slices.DeleteFunc(steps, func(step api.Step) bool { return !step.Doubled && !step.Lost })
-	h.left.Store(&job.Result[[]api.Step]{Value: steps, Err: otherEngine})
-	if mended || !slices.Equal(last, steps) || (lastErr == nil) != (otherEngine == nil) {
-		h.Changed()
-	}
-}
-
-// retryAllocations has a leader try again, once for each reason to think that it would now succeed:
-// the driver has come back, or its settings have changed while an overlay has no subnet.
-func (h *Healer) retryAllocations(ctx context.Context, overlays docker.Networks, now api.Activity) error {
-	empty := slices.ContainsFunc(overlays, docker.Network.Unallocated)
-	affected := empty || slices.ContainsFunc(overlays, func(n docker.Network) bool { return n.IPAMDriver() != docker.BuiltInDriver })
-	if !affected || now.Instance == h.retried.Instance && (!empty || now.Revision == h.retried.Revision) {
-		return nil
-	}
-	err := h.Docker.RetryAllocations(ctx)
-	if err == nil {
-		h.retried = now
-		h.Job.KickAfter(api.Grace) // By then the calls that waited for the driver have been made, and some for nothing.
-	}
-	return err
-}
-
-// startFailed goes by the engine's records and the driver's, so it does not matter who made the repair.
-func (h *Healer) startFailed(ctx context.Context, networks docker.Networks, activity api.Activity) error {
-	failed, err := h.Docker.FailedStarts(ctx, networks.Names())
-	now := attempt{activity.Instance, activity.Repairs}
-	for _, c := range failed {
-		if h.tried[c.ID] == now || !cured(c, activity.Freed, time.Now()) {
-			continue
-		}
-		failure := h.start(ctx, c)
-		if err = errors.Join(err, failure); failure == nil {
-			h.tried[c.ID] = now
-		}
-	}
-	return err
-}
-
-// start starts a container, and those that could not start for want of its network.
-// A refusal by the driver is no failure, for another try would change nothing.
-func (h *Healer) start(ctx context.Context, c docker.FailedStart) error {
-	log := h.Log.WithField("container", c.Name)
-	if err := h.Docker.Start(ctx, c.ID); err != nil {
-		if !strings.Contains(err.Error(), "IpamDriver.") {
-			return err
-		}
-		log.Warnf("a container that was down for want of an address still cannot start: %v", err)
-		return nil
-	}
-	log.WithField("was", c.Error).Info("started a container that was down for want of an address")
-	sharing, err := h.Docker.FailedStarts(ctx, []string{"container:" + c.ID, "container:" + c.Name})
-	for _, other := range sharing {
-		err = errors.Join(err, h.Docker.Start(ctx, other.ID))
-	}
-	return err
-}
-
-// unreachable matches the engine's words for a driver that it could not call.
-var unreachable = regexp.MustCompile(`/IpamDriver\.|safe-ipam\.sock|(plugin|ipam driver:) "?\S*safe-ipam`)
-
-// cured reports whether what kept a container from starting is over.
-//
-// That its address is free does not suffice. The container that had it may be about to
-// come back, so it takes a repair to have freed it.
-func cured(c docker.FailedStart, freed []netip.Addr, now time.Time) bool {
-	if !c.HasRun && now.Sub(c.Created) > time.Hour {
-		return false // Whoever ran it saw the error, and has moved on.
-	}
-	switch refusal := api.ParseTag(c.Error); refusal.Code {
-	case api.AddressTaken, api.NoAddress:
-		return slices.ContainsFunc(freed, refusal.Wanted.Contains)
-	case api.StateLost, api.BadState, api.Unavailable:
-		return true
-	}
-	return unreachable.MatchString(c.Error)
 }

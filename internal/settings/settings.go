@@ -3,7 +3,6 @@ package settings
 
 import (
 	"cmp"
-	"encoding/json"
 	"errors"
 	"fmt"
 	"net"
@@ -18,7 +17,6 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"safe-ipam/internal/text"
-	"safe-ipam/ipam/ranges"
 )
 
 // Raw holds settings as they were typed. Empty means the default.
@@ -30,7 +28,7 @@ type Settings struct {
 	// for each installation, so it is part of the state.
 	Pools        []Pool         `json:"pools"`
 	Exclude      []netip.Prefix `json:"exclude"`
-	IgnoreRoutes []netip.Prefix `json:"ignore_routes"`
+	IgnoreRoutes []netip.Prefix `json:"ignore_routes"` // sorted
 	AllowOverlap []netip.Prefix `json:"allow_overlap"`
 	LogLevel     logrus.Level   `json:"log_level"`
 	// Err names every bad setting and its likely fix. The rest still holds,
@@ -39,34 +37,55 @@ type Settings struct {
 	Bad []Name `json:"-"`
 }
 
-// Bases returns the ranges of pools.
-func Bases(pools []Pool) (bases []netip.Prefix) {
-	for _, p := range pools {
-		bases = append(bases, p.Base)
-	}
-	return bases
-}
-
 // Parse never fails: see Settings.Err.
 func Parse(raw Raw) (s Settings) {
 	var problems []string
-	for _, name := range Names() {
-		if err := name.Check(raw[name]); err != nil {
+	parse := func(name Name) []entry {
+		entries, err := name.entries(raw[name])
+		if err != nil {
 			problems, s.Bad = append(problems, err.Error()), append(s.Bad, name)
 		}
+		return entries
 	}
+	for _, e := range parse(Pools) {
+		s.Pools = append(s.Pools, e.Pool)
+	}
+	if s.Bad == nil && !slices.ContainsFunc(s.Pools, func(p Pool) bool { return p.Base.Addr().Is4() }) {
+		s.Pools = append(defaultPools(), s.Pools...)
+	}
+	s.Exclude, s.IgnoreRoutes, s.AllowOverlap = spans(parse(Exclude)), sorted(spans(parse(IgnoreRoutes))), spans(parse(AllowOverlap))
+	parse(LogLevel)
+	s.LogLevel, _ = parseLevel(raw[LogLevel])
 	if problems != nil {
 		s.Err = errors.New(strings.Join(problems, "; "))
 	}
-	s.Exclude, _ = ParseList(raw[Exclude])
-	s.IgnoreRoutes, _ = ParseList(raw[IgnoreRoutes])
-	s.AllowOverlap, _ = ParseList(raw[AllowOverlap])
-	s.LogLevel, _ = parseLevel(raw[LogLevel])
-	pools, err := parsePools(raw[Pools])
-	if s.Pools = pools; err == nil && !slices.ContainsFunc(pools, func(p Pool) bool { return p.Base.Addr().Is4() }) {
-		s.Pools = append(defaultPools(), pools...)
-	}
 	return s
+}
+
+// Plus returns the settings with the lists of a command added. Its pools come first.
+func (s Settings) Plus(lists Raw) Settings {
+	if len(lists) == 0 {
+		return s
+	}
+	more := Parse(lists)
+	given, _ := Pools.entries(lists[Pools])
+	if pools := more.Pools[len(more.Pools)-len(given):]; !slices.Equal(pools, s.Pools) {
+		s.Pools = slices.Concat(pools, s.Pools)
+	}
+	s.Exclude, s.AllowOverlap = slices.Concat(s.Exclude, more.Exclude), slices.Concat(s.AllowOverlap, more.AllowOverlap)
+	s.IgnoreRoutes, s.Err = sorted(slices.Concat(s.IgnoreRoutes, more.IgnoreRoutes)), cmp.Or(s.Err, more.Err)
+	return s
+}
+
+func sorted(prefixes []netip.Prefix) []netip.Prefix {
+	slices.SortFunc(prefixes, netip.Prefix.Compare)
+	return prefixes
+}
+
+// Ignores reports whether IGNORE_ROUTES has a destination.
+func (s Settings) Ignores(p netip.Prefix) bool {
+	_, found := slices.BinarySearchFunc(s.IgnoreRoutes, p, netip.Prefix.Compare)
+	return found
 }
 
 func parseLevel(value string) (logrus.Level, error) {
@@ -114,17 +133,15 @@ func fields(list string) []string {
 	})
 }
 
-// ParseList parses a list of ranges.
-func ParseList(list string) ([]netip.Prefix, error) {
-	prefixes := []netip.Prefix{}
+// ParseList parses a list of ranges. With the error for its first bad one, it returns the good ones.
+func ParseList(list string) (prefixes []netip.Prefix, failure error) {
 	for _, field := range fields(list) {
 		p, err := ParseRange(field)
-		if err != nil {
-			return []netip.Prefix{}, err
+		if failure = cmp.Or(failure, err); err == nil {
+			prefixes = append(prefixes, p)
 		}
-		prefixes = append(prefixes, p)
 	}
-	return prefixes, nil
+	return prefixes, failure
 }
 
 // ParseRange parses a CIDR, or a bare address as that one address.
@@ -199,6 +216,11 @@ func AllNames() []Name {
 	return slices.Concat(Names(), AgentNames())
 }
 
+// IsList reports whether the setting's value is a list.
+func (n Name) IsList() bool {
+	return n == Pools || n == Exclude || n == IgnoreRoutes || n == AllowOverlap
+}
+
 // Flag returns the name of the setting's command-line flag.
 func (n Name) Flag() string {
 	return strings.ReplaceAll(strings.ToLower(string(n)), "_", "-")
@@ -242,145 +264,4 @@ func (raw Raw) Check() error {
 		}
 	}
 	return nil
-}
-
-// A Pool is a range that is cut into blocks. Its JSON is that of an entry of
-// Docker's default-address-pools.
-type Pool struct {
-	Base netip.Prefix `json:"base"`
-	Size int          `json:"size"`
-}
-
-// NewPool returns a pool with blocks of the default size.
-func NewPool(base netip.Prefix) Pool {
-	if base.Addr().Is4() {
-		return Pool{base, max(24, base.Bits())}
-	}
-	return Pool{base, max(64, base.Bits())}
-}
-
-// String returns the pool as POOLS and dockerd's flag take it.
-func (p Pool) String() string {
-	return fmt.Sprintf("base=%s,size=%d", p.Base, p.Size)
-}
-
-// defaultPools starts clear of the common clouds, clusters and VPNs. The others
-// are left when a VPN routes all of 10/8, or all private space.
-func defaultPools() []Pool {
-	return []Pool{
-		NewPool(netip.MustParsePrefix("10.72.0.0/13")),
-		NewPool(netip.MustParsePrefix("172.22.0.0/15")),
-		NewPool(netip.MustParsePrefix("198.18.0.0/15")),
-	}
-}
-
-// HasDefaultPools reports whether the IPv4 pools are the default ones.
-func (s Settings) HasDefaultPools() bool {
-	return slices.Equal(slices.DeleteFunc(slices.Clone(s.Pools), func(p Pool) bool { return p.Base.Addr().Is6() }), defaultPools())
-}
-
-// IsBlock reports whether p is one of the blocks that a pool is cut into.
-func (s Settings) IsBlock(p netip.Prefix) bool {
-	return slices.ContainsFunc(s.Pools, func(pool Pool) bool { return p.Bits() == pool.Size && pool.Base.Contains(p.Addr()) })
-}
-
-// Neighbourhoods returns the space in which an obstacle bears on the choice of a block.
-func (s Settings) Neighbourhoods() *ranges.Set {
-	var around ranges.Set
-	for _, pool := range s.Pools {
-		around.Add(ranges.Neighbourhood(pool.Base))
-	}
-	return &around
-}
-
-// A poolEntry is a pool as it was typed.
-type poolEntry struct {
-	Base string      `json:"base"`
-	Size json.Number `json:"size"`
-}
-
-func parsePools(value string) ([]Pool, error) {
-	split := splitPools
-	if strings.Contains(value, "{") {
-		split = decodePools
-	}
-	entries, err := split(value)
-	if err != nil {
-		return nil, err
-	}
-	var pools []Pool
-	for _, entry := range entries {
-		pool, err := entry.parse()
-		if err != nil {
-			return nil, err
-		}
-		pools = append(pools, pool)
-	}
-	return pools, nil
-}
-
-func (e poolEntry) parse() (Pool, error) {
-	if e.Base == "" {
-		return Pool{}, errors.New("an entry has no base: write base=10.20.0.0/16,size=24")
-	}
-	base, err := ParseRange(e.Base)
-	if err != nil {
-		return Pool{}, err
-	}
-	if e.Size == "" {
-		return NewPool(base), nil
-	}
-	size, err := strconv.Atoi(strings.TrimPrefix(string(e.Size), "/"))
-	if err != nil || size < base.Bits() || size > base.Addr().BitLen() {
-		return Pool{}, fmt.Errorf("size %s does not fit %s: use a prefix length from %d to %d",
-			text.Quote(string(e.Size)), base, base.Bits(), base.Addr().BitLen())
-	}
-	return Pool{base, size}, nil
-}
-
-// splitPools reads the list form. Commas part both entries and their halves, so
-// a size belongs to the base before it, unless that has one already.
-func splitPools(value string) ([]poolEntry, error) {
-	var entries []poolEntry
-	for _, field := range fields(value) {
-		key, val, keyed := strings.Cut(field, "=")
-		if !keyed {
-			key, val = "base", field
-		}
-		last := len(entries) - 1
-		switch key = strings.ToLower(key); {
-		case key != "base" && key != "size" || val == "":
-			return nil, fmt.Errorf("%s is not understood: write CIDR, or base=CIDR,size=N", text.Quote(field))
-		case key == "base" && last >= 0 && entries[last].Base == "":
-			entries[last].Base = val
-		case key == "base":
-			entries = append(entries, poolEntry{Base: val})
-		case last >= 0 && entries[last].Size == "":
-			entries[last].Size = json.Number(val)
-		default:
-			entries = append(entries, poolEntry{Size: json.Number(val)})
-		}
-	}
-	return entries, nil
-}
-
-// decodePools reads a default-address-pools array, with or without its key.
-func decodePools(value string) ([]poolEntry, error) {
-	array := strings.TrimFunc(value, func(r rune) bool { return unicode.IsSpace(r) || strings.ContainsRune(quotes, r) })
-	keyed := regexp.MustCompile(`(?s)^\{?\s*"?default-address-pools"\s*:\s*(\[.*\])\s*,?\s*\}?$`)
-	if array = keyed.ReplaceAllString(array, "$1"); !strings.HasPrefix(array, "[") {
-		array = "[" + array + "]"
-	}
-	var entries []poolEntry
-	decoder := json.NewDecoder(strings.NewReader(array))
-	decoder.DisallowUnknownFields()
-	err := decoder.Decode(&entries)
-	if err == nil && decoder.InputOffset() != int64(len(array)) {
-		err = errors.New("text after the array")
-	}
-	if err != nil {
-		return nil, fmt.Errorf(`%s is not a JSON array of pools (%s): write [{"base":"10.20.0.0/16","size":24}], in single quotes in a shell`,
-			text.Quote(value), text.Plain(err.Error()))
-	}
-	return entries, nil
 }

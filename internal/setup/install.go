@@ -18,8 +18,10 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
+	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/internal/socket"
 	"safe-ipam/plugin"
+	"safe-ipam/plugin/store"
 )
 
 // Options say what to install.
@@ -89,7 +91,8 @@ func begin(ctx context.Context, opts Options) (_ *installer, end func(), _ error
 	var unlock func()
 	if err == nil {
 		// Runs from different machines do not see the lock. They go by plugins' ids, and try again.
-		unlock, err = socket.Lock(ctx, fmt.Sprintf("safe-ipam-install-%.8x", sha256.Sum256([]byte(info.ID))), opts.Waiting)
+		lock := socket.Lock{Name: fmt.Sprintf("safe-ipam-install-%.8x", sha256.Sum256([]byte(info.ID))), Engine: opts.Engine.Socket()}
+		unlock, err = lock.Take(ctx, opts.Waiting)
 	}
 	if err != nil {
 		engine.Close()
@@ -212,10 +215,14 @@ func (in *installer) applySettings(ctx context.Context, driver spec, r *Result) 
 	if err != nil {
 		return nil, err
 	}
-	stored, _ := c.stored()
+	var stored settings.Stored
+	if _, err := store.EditSettings(c.state, func(s settings.Stored) settings.Stored { stored = s; return s }); err != nil {
+		return nil, err
+	}
+
 	inForce := stored.StartedWith(c.env).StartedWith(cmp.Or(found.current, &docker.Plugin{}).Settings).InForce()
 	for name, value := range in.Settings {
-		if !name.Same(value, inForce[name]) {
+		if !name.Same(value, inForce[name]) || stored.Lost && name == settings.Exclude {
 			stale = append(stale, name)
 		}
 	}
@@ -249,8 +256,9 @@ func (in *installer) setLive(ctx context.Context, client *plugin.Client, r *Resu
 			r.Set = result.Settings
 		}
 	}
+	_, _ = dockerd.Tell(client, in.Engine) // Each command that chooses a block does so again.
 	status, err := plugin.Call(ctx, client, api.SampledMethod, api.None{})
-	r.Driver.Problem = cmp.Or(status.BadState, status.BadSetting)
+	r.Driver.Problem = cmp.Or(status.Problems()...)
 	return err
 }
 

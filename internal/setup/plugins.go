@@ -203,25 +203,43 @@ func (in *installer) converge(ctx context.Context, s spec, renew bool, outcome *
 // The contents of a plugin are what a new one takes over from it.
 type contents struct {
 	env   settings.Raw
-	files map[string][]byte // by their path in the root file system
+	state map[string][]byte // the files of its state directory
 }
 
-// stored returns the settings in the state. The driver reports a file that is damaged.
-func (c contents) stored() (stored settings.Stored, ok bool) {
-	ok = json.Unmarshal(c.files[path.Join(InheritedDir, store.SettingsName)], &stored) == nil
-	return stored, ok
+// rootfs returns the files by their path in a new plugin.
+func (c contents) rootfs() map[string][]byte {
+	files := map[string][]byte{}
+	for name, content := range c.state {
+		files[path.Join(InheritedDir, name)] = content
+	}
+	return files
+}
+
+// overrule gives the contents the settings of this run, in place of any from the set command.
+func (c *contents) overrule(given settings.Raw) (err error) {
+	if maps.Copy(c.env, given); len(c.state) == 0 {
+		return nil
+	}
+	c.state, err = store.EditSettings(c.state, func(stored settings.Stored) settings.Stored {
+		if next := stored.Overruled(given); len(next.Set) < len(stored.Set) || next.Lost != stored.Lost {
+			return next
+		}
+		return stored // The new environment does the rest.
+	})
+	if errors.Is(err, store.ErrTooNew) {
+		return errTooNew
+	}
+	return err
 }
 
 // read reads a plugin's contents. It calls stop as late as it can.
 func (in *installer) read(ctx context.Context, s spec, from docker.Plugin, stop func() error) (contents, error) {
-	c := contents{maps.Clone(from.Settings), map[string][]byte{}}
+	c := contents{env: maps.Clone(from.Settings)}
 	if !s.hasState() {
 		return c, stop()
 	}
 	state, err := in.docker.PluginFiles(ctx, from, stop, "rootfs"+InheritedDir, "propagated-mount")
-	for name, content := range state {
-		c.files[path.Join(InheritedDir, name)] = content
-	}
+	c.state = state
 	return c, err
 }
 
@@ -229,26 +247,25 @@ func keepRunning() error { return nil }
 
 // create makes the new plugin, disabled, and returns the installation as it then is.
 func (in *installer) create(ctx context.Context, s spec, found installation) (_ installation, err error) {
-	c := contents{settings.Raw{}, map[string][]byte{}}
+	c := contents{env: settings.Raw{}}
 	if found.current != nil {
 		c, err = in.retire(ctx, s, found)
 	} else if found.backup != nil {
 		c, err = in.read(ctx, s, *found.backup, keepRunning)
 	}
+	if err == nil && found.current == nil {
+		err = c.overrule(in.Settings)
+	}
 	if err != nil {
 		return found, err
 	}
-	// The given settings take the place of any from the set command.
-	maps.Copy(c.env, in.Settings)
-	if stored, ok := c.stored(); ok {
-		c.files[path.Join(InheritedDir, store.SettingsName)], _ = json.Marshal(stored.Overruled(in.Settings)) // Text cannot fail.
-	}
-	if c.files["/safe-ipam"] = s.binary; found.current != nil && s.hasState() {
-		c.files[predecessorFile] = []byte(found.current.ID)
+	files := c.rootfs()
+	if files["/safe-ipam"] = s.binary; found.current != nil && s.hasState() {
+		files[predecessorFile] = []byte(found.current.ID)
 	}
 	config, err := s.configWith(c.env)
 	if err == nil {
-		err = in.docker.CreatePlugin(ctx, s.name, config, c.files)
+		err = in.docker.CreatePlugin(ctx, s.name, config, files)
 	}
 	if err == nil {
 		found, err = in.find(ctx, s.name)
@@ -277,8 +294,9 @@ func (in *installer) retire(ctx context.Context, s spec, found installation) (c 
 	if err != nil {
 		return c, err
 	}
-	if tooNew, _ := store.TooNew(c.files[path.Join(InheritedDir, store.FileName)]); tooNew {
-		return c, errTooNew
+	kept := contents{maps.Clone(c.env), c.state} // A run that finishes this one may have other settings.
+	if err := c.overrule(in.Settings); err != nil {
+		return c, err
 	}
 	if now, err := in.find(ctx, s.name); err != nil || now.current == nil || now.current.ID != old.ID || now.current.Enabled {
 		disabled = disabled && err != nil
@@ -287,7 +305,7 @@ func (in *installer) retire(ctx context.Context, s spec, found installation) (c 
 	if err := in.docker.Remove(ctx, found.backup); err != nil {
 		return c, err
 	}
-	if err := in.docker.CreatePlugin(ctx, backupName(s.name), s.backupConfig(c.env), c.files); err != nil {
+	if err := in.docker.CreatePlugin(ctx, backupName(s.name), s.backupConfig(kept.env), kept.rootfs()); err != nil {
 		return c, err
 	}
 	return c, in.docker.Remove(ctx, &old)

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"time"
 
+	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes/host"
@@ -142,7 +143,7 @@ type HistoryEntry struct {
 type Meta struct {
 	// ULA is the default IPv6 pool.
 	ULA netip.Prefix `json:"ula,omitzero"`
-	// SetAside names a damaged state file, until a repair makes up for it.
+	// SetAside names a damaged state file, or is Deleted, until a repair makes up for it.
 	SetAside string `json:"set_aside,omitempty"`
 	// Reconciled says that a repair has shown the engine to have no network that
 	// this state lacks. Until then, a first install looks like a reinstall.
@@ -150,16 +151,43 @@ type Meta struct {
 	// Former holds the container subnets whose connections may linger. It is the
 	// tracker's, which the driver adds to every commit; the allocator ignores it. Its key is fixed by format 2.
 	Former []netip.Prefix `json:"haunted,omitempty"`
+	// Led holds the overlays that the Log of LedBoot has, so that their blocks outlast its loss.
+	Led     []GrantID    `json:"led,omitempty"`
+	LedBoot Boot         `json:"led_boot,omitempty"`
+	Engine  EngineRanges `json:"engine,omitzero"`
+}
+
+// Deleted stands in Meta.SetAside for a state file that was gone.
+const Deleted = "-"
+
+// Loss says what became of the last state file, unless a repair has made up for it.
+func (m Meta) Loss() string {
+	switch m.SetAside {
+	case "":
+		return ""
+	case Deleted:
+		return "the state file was deleted"
+	}
+	return "the state file was damaged and set aside as " + m.SetAside
+}
+
+// EngineRanges are those that dockerd's settings give it at its next start.
+type EngineRanges struct {
+	// Docker0 holds that bridge's subnets. dockerd does not start if a network overlaps one.
+	Docker0 []netip.Prefix `json:"docker0,omitempty"`
+	// Pools holds the bases of the built-in driver's pools, if they are configured.
+	Pools []netip.Prefix `json:"pools,omitempty"`
 }
 
 // Records is the whole state, or any part of it.
 type Records struct {
-	Meta    *Meta
-	Grants  []Grant
-	Leases  []Lease
-	Keys    []Key
-	Hints   []Hint
-	History []HistoryEntry
+	Meta     *Meta
+	Settings *settings.Stored
+	Grants   []Grant
+	Leases   []Lease
+	Keys     []Key
+	Hints    []Hint
+	History  []HistoryEntry
 	// Overlays is the global address space, as it was loaded.
 	Overlays Log
 }
@@ -176,7 +204,7 @@ func (c Change) Empty() bool {
 }
 
 func (r Records) empty() bool {
-	return r.Meta == nil && len(r.Grants)+len(r.Leases)+len(r.Keys)+len(r.Hints)+len(r.History) == 0
+	return r.Meta == nil && r.Settings == nil && len(r.Grants)+len(r.Leases)+len(r.Keys)+len(r.Hints)+len(r.History) == 0
 }
 
 // An Op is what happened to an overlay in the global address space.
@@ -187,7 +215,10 @@ const (
 	OpHold    Op = "hold"    // It was given out, or has shown that it is still held.
 	OpGateway Op = "gateway" // It was given Addr as its gateway.
 	OpGive    Op = "give"
-	OpList    Op = "list" // Swarm has shown Addr as a task's or a service's.
+	OpList    Op = "list"    // Swarm has shown Addr as a task's or a service's.
+	OpReserve Op = "reserve" // It has done so, and has not asked this leader's driver for it.
+	OpSuspend Op = "suspend" // Swarm may have other such addresses, so none is chosen.
+	OpResume  Op = "resume"
 	OpFree    Op = "free"
 	OpRetire  Op = "retire" // Swarm seems to have it no more.
 	OpDrop    Op = "drop"
@@ -218,7 +249,8 @@ func (l Log) Empty() bool {
 // A GrantID names a grant: a network's subnet, and the range within it that
 // automatic addresses come from. It can be rebuilt from the engine's records.
 type GrantID struct {
-	Subnet, Range netip.Prefix
+	Subnet netip.Prefix `json:"subnet"`
+	Range  netip.Prefix `json:"range"`
 }
 
 // NewGrantID returns the id for a subnet and an optional address range. As in

@@ -7,6 +7,8 @@ import (
 	"testing"
 
 	bolt "go.etcd.io/bbolt"
+
+	"safe-ipam/internal/settings"
 )
 
 func TestInheritReplacesNothingAndLeavesNothing(t *testing.T) {
@@ -14,12 +16,12 @@ func TestInheritReplacesNothingAndLeavesNothing(t *testing.T) {
 	write := func(dir, name, content string) error {
 		return os.WriteFile(filepath.Join(dir, name), []byte(content), 0o600)
 	}
-	err := errors.Join(write(from, FileName, "old"), write(from, SettingsName, "set"), write(dir, FileName, "new"))
+	err := errors.Join(write(from, FileName, "old"), write(from, JournalName, "set"), write(dir, FileName, "new"))
 	if err := errors.Join(err, Inherit(dir, from), Inherit(dir, filepath.Join(from, "none"))); err != nil {
 		t.Fatal(err)
 	}
 	state, _ := os.ReadFile(filepath.Join(dir, FileName))
-	stored, _ := os.ReadFile(filepath.Join(dir, SettingsName))
+	stored, _ := os.ReadFile(filepath.Join(dir, JournalName))
 	if left, _ := os.ReadDir(from); string(state) != "new" || string(stored) != "set" || len(left) > 0 {
 		t.Errorf("got %q and %q, with %v left", state, stored, left)
 	}
@@ -32,14 +34,15 @@ func TestOnlyALaterFormatIsTooNew(t *testing.T) {
 		t.Fatal(err)
 	}
 	current, _ := os.ReadFile(filepath.Join(dir, FileName))
-	err = s.db.Update(func(tx *bolt.Tx) error { return tx.Bucket([]byte(metaBucket)).Put([]byte(versionKey), []byte("99")) })
+	err = s.state.db.Update(func(tx *bolt.Tx) error { return tx.Bucket([]byte(metaBucket)).Put([]byte(versionKey), []byte("99")) })
 	if err := errors.Join(err, s.Close()); err != nil {
 		t.Fatal(err)
 	}
 	later, _ := os.ReadFile(filepath.Join(dir, FileName))
 	for name, content := range map[string][]byte{"current": current, "later": later, "damaged": current[:5000], "none": nil} {
-		if got, err := TooNew(content); got != (name == "later") || err != nil {
-			t.Errorf("%s: got %v, %v", name, got, err)
+		_, err := EditSettings(map[string][]byte{FileName: content}, func(s settings.Stored) settings.Stored { return s })
+		if errors.Is(err, ErrTooNew) != (name == "later") || isFailure(err) != (name == "later") {
+			t.Errorf("%s: got %v", name, err)
 		}
 	}
 }

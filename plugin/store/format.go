@@ -6,24 +6,22 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"hash/crc32"
 	"hash/fnv"
 	"net/netip"
-	"os"
 	"strconv"
 	"strings"
 	"time"
 
 	bolt "go.etcd.io/bbolt"
 
-	"safe-ipam/internal/file"
 	"safe-ipam/ipam/state"
 )
 
 // version is the format that this release writes. docs/state.md describes it.
-const version = 2
+const version = 3
 
-var errTooNew = errors.New("it is left untouched")
+// ErrTooNew marks a file of a later format.
+var ErrTooNew = errors.New("it is left untouched")
 
 // Buckets, and the keys of the meta bucket.
 const (
@@ -33,14 +31,17 @@ const (
 	keyBucket     = "keys"
 	memoryBucket  = "memory"
 	historyBucket = "history"
+	overlayBucket = "overlays"
 
-	versionKey = "version"
-	digestKey  = "digest"
-	hostKey    = "host"
+	versionKey  = "version"
+	digestKey   = "digest"
+	hostKey     = "host"
+	settingsKey = "settings"
+	bootKey     = "boot"
 )
 
 func buckets() []string {
-	return []string{metaBucket, grantBucket, leaseBucket, keyBucket, memoryBucket, historyBucket}
+	return []string{metaBucket, grantBucket, leaseBucket, keyBucket, memoryBucket, historyBucket, overlayBucket}
 }
 
 // checksum hashes one record. bbolt checksums only its meta pages, so a flipped
@@ -95,6 +96,7 @@ func initialise(tx *bolt.Tx, records state.Records) error {
 	}
 	w.set(metaBucket, []byte(versionKey), []byte(strconv.Itoa(version)))
 	w.records(records, true)
+	w.overlays(records.Overlays)
 	return w.finish()
 }
 
@@ -102,6 +104,7 @@ func apply(tx *bolt.Tx, change state.Change) error {
 	w := writer{tx: tx, digest: binary.BigEndian.Uint64(tx.Bucket([]byte(metaBucket)).Get([]byte(digestKey)))}
 	w.records(change.Delete, false)
 	w.records(change.Put, true)
+	w.overlays(change.Overlays)
 	return w.finish()
 }
 
@@ -115,6 +118,10 @@ func (w *writer) records(r state.Records, keep bool) {
 	if r.Meta != nil {
 		value, err := json.Marshal(r.Meta)
 		set(metaBucket, hostKey, value, err)
+	}
+	if r.Settings != nil {
+		value, err := json.Marshal(r.Settings)
+		set(metaBucket, settingsKey, value, err)
 	}
 	for _, grant := range r.Grants {
 		value, err := json.Marshal(grant)
@@ -137,7 +144,36 @@ func (w *writer) records(r state.Records, keep bool) {
 	}
 }
 
-// Leases are many and are read at every start, so they alone are not JSON.
+// overlays appends to the log.
+func (w *writer) overlays(log state.Log) {
+	if log.Whole {
+		w.set(metaBucket, []byte(bootKey), fmt.Append(nil, log.Boot))
+	}
+	for _, e := range log.Events {
+		n, _ := w.tx.Bucket([]byte(overlayBucket)).NextSequence() // It fails only where set does.
+		w.set(overlayBucket, binary.BigEndian.AppendUint64(nil, n), encodeEvent(e))
+	}
+}
+
+func encodeEvent(e state.Event) []byte {
+	addr, _ := e.Addr.MarshalText() // It never fails.
+	line := fmt.Appendf(nil, "%s %s %s", e.Op, e.ID, addr)
+	if !e.Chosen.IsZero() {
+		line = e.Chosen.UTC().AppendFormat(append(line, ' '), time.RFC3339Nano)
+	}
+	return bytes.TrimSpace(line)
+}
+
+func decodeEvent(line string) (e state.Event, err error) {
+	fields := append(strings.Fields(line), "", "", "", "")
+	e.Op = state.Op(fields[0])
+	e.ID, err = state.ParsePoolID(fields[1])
+	e.Addr, _ = netip.ParseAddr(fields[2])
+	e.Chosen, _ = time.Parse(time.RFC3339Nano, fields[3])
+	return e, err
+}
+
+// Leases are many and are read at every start, so they are not JSON.
 const (
 	leaseHeld = 1 << iota
 	leaseFixed
@@ -168,9 +204,19 @@ type reader struct {
 func (r *reader) record(bucket string, key, value []byte) error {
 	switch bucket {
 	case metaBucket:
-		if string(key) == hostKey {
+		switch string(key) {
+		case hostKey:
 			return json.Unmarshal(value, &r.Meta)
+		case settingsKey:
+			return json.Unmarshal(value, &r.Settings)
+		case bootKey:
+			r.Overlays.Whole = true
+			return json.Unmarshal(value, &r.Overlays.Boot)
 		}
+	case overlayBucket:
+		e, err := decodeEvent(string(value))
+		r.Overlays.Events = append(r.Overlays.Events, e)
+		return err
 	case grantBucket:
 		id, err := state.ParsePoolID(string(key))
 		if err := errors.Join(err, appendJSON(&r.Grants, value)); err != nil {
@@ -241,13 +287,13 @@ func read(tx *bolt.Tx) (_ state.Records, format int, _ error) {
 	// The version comes first, for a later format may compute its digest otherwise.
 	if format, _ = strconv.Atoi(string(meta.Get([]byte(versionKey)))); format > version {
 		return state.Records{}, 0, fmt.Errorf("%s has format %d and this safe-ipam reads format %d, so %w; "+
-			"upgrade safe-ipam again, or move the file away and run 'safe-ipam repair'", tx.DB().Path(), format, version, errTooNew)
+			"upgrade safe-ipam again, or move the file away and run 'safe-ipam repair'", tx.DB().Path(), format, version, ErrTooNew)
 	}
 	r := reader{format: format, ids: map[string]state.PoolID{}}
 	var sum uint64
 	for _, name := range buckets() {
 		b := tx.Bucket([]byte(name))
-		if b == nil && format == 1 && name == historyBucket {
+		if b == nil && (format < 2 && name == historyBucket || format < 3 && name == overlayBucket) {
 			continue
 		}
 		if b == nil {
@@ -269,92 +315,4 @@ func read(tx *bolt.Tx) (_ state.Records, format int, _ error) {
 		return state.Records{}, 0, damaged(errors.New("its records do not match their digest"))
 	}
 	return r.Records, format, nil
-}
-
-// migrateGrant gives a grant the holders that format 1 only counted. The ids of
-// their networks have no tag.
-func migrateGrant(grant *state.Grant, value []byte) error {
-	const absurd = 1 << 16 // The digest has not been checked yet.
-	var old struct {
-		Networks int
-		Gateways []netip.Addr
-	}
-	if err := json.Unmarshal(value, &old); err != nil {
-		return err
-	}
-	if old.Networks > absurd {
-		return fmt.Errorf("%s is held by %d networks", grant.ID, old.Networks)
-	}
-	grant.Holders = make([]state.Holder, max(old.Networks, len(old.Gateways)))
-	for i, gateway := range old.Gateways {
-		grant.Holders[i].Gateway = gateway
-	}
-	return nil
-}
-
-// The global address space has to outlive the driver, but not the machine: after a reboot
-// Swarm replays all of it. So it is a log that is never synced, apart from the state file, which
-// a power cut must not damage. docs/state.md gives its format.
-
-// OverlaysName is that log's name inside the directory.
-const OverlaysName = "overlays.log"
-
-const overlaysHeader = "overlays 1 "
-
-func appendLine(b []byte, line string) []byte {
-	return fmt.Appendf(b, "%08x %s\n", crc32.ChecksumIEEE([]byte(line)), line)
-}
-
-func encodeLog(log state.Log) (b []byte) {
-	if log.Whole {
-		b = appendLine(b, overlaysHeader+strconv.FormatUint(uint64(log.Boot), 16))
-	}
-	for _, e := range log.Events {
-		addr, _ := e.Addr.MarshalText() // It never fails.
-		line := fmt.Sprintf("%s %s %s", e.Op, e.ID, addr)
-		if !e.Chosen.IsZero() {
-			line += " " + e.Chosen.UTC().Format(time.RFC3339Nano)
-		}
-		b = appendLine(b, strings.TrimSpace(line))
-	}
-	return b
-}
-
-// decodeLog leaves out a last line that has no end. Its call was never answered.
-func decodeLog(content string) (log state.Log, err error) {
-	for whole := range strings.Lines(content[:strings.LastIndexByte(content, '\n')+1]) {
-		_, line, _ := strings.Cut(strings.TrimSuffix(whole, "\n"), " ")
-		boot, isHeader := strings.CutPrefix(line, overlaysHeader)
-		if string(appendLine(nil, line)) != whole || isHeader == log.Whole {
-			return state.Log{}, fmt.Errorf("%s is damaged, or of a newer format", OverlaysName)
-		}
-		if isHeader {
-			n, _ := strconv.ParseUint(boot, 16, 64)
-			log = state.Log{Whole: true, Boot: state.Boot(n)}
-			continue
-		}
-		fields := append(strings.Fields(line), "", "", "", "")
-		e := state.Event{Op: state.Op(fields[0])}
-		if e.ID, err = state.ParsePoolID(fields[1]); err != nil {
-			return state.Log{}, fmt.Errorf("%s is damaged: %w", OverlaysName, err)
-		}
-		e.Addr, _ = netip.ParseAddr(fields[2])
-		e.Chosen, _ = time.Parse(time.RFC3339Nano, fields[3])
-		log.Events = append(log.Events, e)
-	}
-	return log, nil
-}
-
-// writeOverlays appends to the log. The first that it is given must be whole.
-func (s *Store) writeOverlays(log state.Log) (err error) {
-	if !log.Whole {
-		_, err = s.overlays.Write(encodeLog(log))
-		return err
-	}
-	if err := file.Replace(s.path(OverlaysName), encodeLog(log), 0o600); err != nil {
-		return err
-	}
-	_ = s.overlays.Close() // There may be none.
-	s.overlays, err = os.OpenFile(s.path(OverlaysName), os.O_WRONLY|os.O_APPEND, 0)
-	return err
 }

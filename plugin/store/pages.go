@@ -1,19 +1,22 @@
 package store
 
 import (
+	"cmp"
 	"encoding/binary"
 	"errors"
 	"fmt"
 	"hash/fnv"
 	"os"
+	"slices"
 )
 
-// The layout of a bbolt file, as far as checkPages needs it.
+// The layout of a bbolt file, as far as checkPages and mirrorMeta need it.
 const (
 	pageHeader   = 16 // id, flags, count, overflow
 	elementSize  = 16
 	bucketHeader = 16 // root page, sequence
 	metaSummed   = 56 // the bytes of a meta record before its checksum
+	metaSize     = metaSummed + 8
 
 	branchPage   = 0x01
 	leafPage     = 0x02
@@ -21,16 +24,16 @@ const (
 	bucketEntry  = 0x01
 )
 
-// checkPages makes sure that bbolt can walk the file without harm.
+// checkPages makes sure that bbolt can walk the file without harm, and reports whether both
+// of its meta pages are sound.
 //
 // bbolt trusts every offset that it reads. A wrong one faults in a goroutine
 // where nothing can recover, and a cycle exhausts the stack; either would keep
-// the plugin from ever starting. And with one meta page damaged, bbolt silently
-// goes back one commit, which forgets an address that is in use.
-func checkPages(path string) (err error) {
+// the plugin from ever starting.
+func checkPages(path string) (bothMetas bool, err error) {
 	file, err := os.ReadFile(path)
 	if err != nil {
-		return err
+		return false, err
 	}
 	// Here, unlike in bbolt, an offset that leads astray fails a bounds check.
 	defer func() {
@@ -39,10 +42,11 @@ func checkPages(path string) (err error) {
 		}
 	}()
 	w := pageWalk{file: file[:len(file):len(file)], seen: map[uint64]bool{}}
-	if err := w.run(); err != nil {
-		return damaged(err)
+	metas := w.metas()
+	if err := w.run(metas); err != nil {
+		return false, damaged(err)
 	}
-	return nil
+	return len(metas) == 2, nil
 }
 
 type pageWalk struct {
@@ -60,20 +64,24 @@ func span(b []byte, from, size uint64) []byte {
 	return b[from : from+size : from+size]
 }
 
-func (w *pageWalk) run() error {
-	w.pageSize = u32(w.file[pageHeader+8:])
-	var newest []byte
+// metas returns the sound meta records, and takes the size of a page from them.
+func (w *pageWalk) metas() (sound [][]byte) {
+	w.pageSize = uint64(os.Getpagesize())
 	for id := range uint64(2) {
-		meta := span(w.file, id*w.pageSize+pageHeader, metaSummed+8)
+		meta := span(w.file, id*w.pageSize+pageHeader, metaSize)
 		h := fnv.New64a()
-		_, _ = h.Write(meta[:metaSummed])
-		if h.Sum64() != u64(meta[metaSummed:]) {
-			return fmt.Errorf("meta page %d fails its checksum", id)
-		}
-		if newest == nil || u64(meta[48:]) > u64(newest[48:]) {
-			newest = meta
+		if _, _ = h.Write(meta[:metaSummed]); h.Sum64() == u64(meta[metaSummed:]) {
+			sound, w.pageSize = append(sound, meta), u32(meta[8:])
 		}
 	}
+	return sound
+}
+
+func (w *pageWalk) run(metas [][]byte) error {
+	if len(metas) == 0 {
+		return errors.New("both of its meta pages fail their checksums")
+	}
+	newest := slices.MaxFunc(metas, func(a, b []byte) int { return cmp.Compare(u64(a[48:]), u64(b[48:])) })
 	root, freelist, pages := u64(newest[16:]), u64(newest[32:]), u64(newest[40:])
 	w.file = span(w.file, 0, pages*w.pageSize)
 	return errors.Join(w.tree(root), w.freelist(freelist, pages))
@@ -146,4 +154,16 @@ func (w *pageWalk) freelist(id, pages uint64) error {
 		return errors.New("the list of free pages is garbled")
 	}
 	return nil
+}
+
+// mirrorMeta copies the meta record of a commit over the other one. The two take turns, and if
+// the newer is damaged bbolt silently goes back a commit, which would forget an address in use.
+// The copy needs no sync, since all that it refers to is on disk.
+func mirrorMeta(f *os.File, pageSize, txid int) error {
+	meta := make([]byte, metaSize)
+	if _, err := f.ReadAt(meta, int64(txid%2*pageSize+pageHeader)); err != nil {
+		return err
+	}
+	_, err := f.WriteAt(meta, int64((txid+1)%2*pageSize+pageHeader))
+	return err
 }

@@ -14,11 +14,12 @@ import (
 	"testing"
 	"time"
 
+	"safe-ipam/internal/settings"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
 
-// format1 is what testdata/v1.db holds. The files there are never made again: every
+// format1 is what testdata/v1 holds. The files there are never made again: every
 // later release must open them as they are.
 func format1() state.Records {
 	prefix, addr := netip.MustParsePrefix, netip.MustParseAddr
@@ -48,7 +49,7 @@ func format1() state.Records {
 	}
 }
 
-// format2 is what testdata/v2.db holds.
+// format2 is what the state file in testdata/v2 holds.
 func format2() state.Records {
 	r := format1()
 	r.Meta.Reconciled = true
@@ -59,6 +60,28 @@ func format2() state.Records {
 	for _, kind := range []state.HistoryKind{state.WasFixed, state.WasPinned, state.WasReturned, state.WasServing, state.WasSuspect} {
 		r.History = append(r.History, state.HistoryEntry{Kind: kind, Prefix: netip.MustParsePrefix("10.72.1.0/24"), Time: lan.Since})
 	}
+	return r
+}
+
+// withOthers returns format2, with what the files beside it hold in testdata/v2.
+func withOthers() state.Records {
+	r := format2()
+	r.Settings = &settings.Stored{Started: settings.Raw{settings.Pools: "10.200.0.0/16"}, Set: settings.Raw{settings.Exclude: "10.20.0.0/16"}}
+	subnet := netip.MustParsePrefix("10.79.255.0/24")
+	id, task := state.PoolID{GrantID: state.GrantID{Subnet: subnet, Range: subnet}, Tag: 0x5f3a9c01}, netip.MustParseAddr("10.79.255.2")
+	r.Overlays = state.Log{Whole: true, Boot: 7, Events: []state.Event{
+		{Op: state.OpHold, ID: id}, {Op: state.OpGateway, ID: id, Addr: task.Prev()}, {Op: state.OpGive, ID: id, Addr: task, Chosen: r.Grants[0].Since}, {Op: state.OpList, ID: id, Addr: task},
+	}}
+	return r
+}
+
+// format3 is what testdata/v3 holds.
+func format3() state.Records {
+	r := withOthers()
+	id := r.Overlays.Events[0].ID
+	r.Meta.Led, r.Meta.LedBoot = []state.GrantID{id.GrantID}, 7
+	r.Meta.Engine = state.EngineRanges{Docker0: []netip.Prefix{netip.MustParsePrefix("10.73.0.0/24")}, Pools: []netip.Prefix{netip.MustParsePrefix("10.74.0.0/16")}}
+	r.Overlays.Events = append(r.Overlays.Events, state.Event{Op: state.OpReserve, ID: id, Addr: netip.MustParseAddr("10.79.255.9")}, state.Event{Op: state.OpSuspend, ID: id})
 	return r
 }
 
@@ -85,25 +108,47 @@ func reopen(t *testing.T, dir string, changes ...state.Change) state.Records {
 	return records
 }
 
+func fixture(t *testing.T, name string) string {
+	dir := t.TempDir()
+	must(t, os.CopyFS(dir, os.DirFS(filepath.Join("testdata", name))))
+	return dir
+}
+
 func TestOpensEveryFormat(t *testing.T) {
-	for file, want := range map[string]state.Records{"v1.db": format1(), "v2.db": format2()} {
-		dir := t.TempDir()
-		path := filepath.Join(dir, FileName)
-		fixture, err := os.ReadFile(filepath.Join("testdata", file))
-		must(t, errors.Join(err, os.WriteFile(path, fixture, 0o600)))
+	for name, want := range map[string]state.Records{"v1": format1(), "v2": withOthers(), "v3": format3()} {
+		dir := fixture(t, name)
 		for _, when := range []string{"first", "again"} {
 			if got := reopen(t, dir); !reflect.DeepEqual(got, want) {
-				t.Errorf("%s, opened %s: got %+v\nwant %+v", file, when, got, want)
+				t.Errorf("%s, opened %s: got %+v\nwant %+v", name, when, got, want)
 			}
 		}
-		if _, format, err := load(path); format != version {
-			t.Errorf("%s now has format %d (%v)", file, format, err)
+		if _, format, err := load(filepath.Join(dir, FileName)); format != version {
+			t.Errorf("%s now has format %d (%v)", name, format, err)
 		}
-		if got := reopen(t, dir, state.Change{Delete: want}); !(state.Change{Put: got}).Empty() {
-			t.Errorf("%s: left after deleting everything: %+v", file, got)
+		if left, _ := os.ReadDir(dir); len(left) != 2 {
+			t.Errorf("%s: the files are now %v", name, left)
 		}
-		if got := reopen(t, dir, state.Change{Put: format2()}); !reflect.DeepEqual(got, format2()) {
-			t.Errorf("%s, written again: got %+v", file, got)
+		if got := reopen(t, dir, state.Change{Delete: want}, state.Change{Overlays: state.Log{Whole: true}}); !(state.Change{Put: got}).Empty() {
+			t.Errorf("%s: left after deleting everything: %+v", name, got)
+		}
+		if got := reopen(t, dir, state.Change{Put: format3()}, state.Change{Overlays: format3().Overlays}); !reflect.DeepEqual(got, format3()) {
+			t.Errorf("%s, written again: got %+v", name, got)
+		}
+	}
+}
+
+func TestTheOverlayLogOfFormat2(t *testing.T) {
+	for cut, whole := range map[int]bool{1: true, 2: false, 30: false} {
+		dir := fixture(t, "v2")
+		info, err := os.Stat(filepath.Join(dir, overlaysFile))
+		must(t, err)
+		must(t, os.Truncate(filepath.Join(dir, overlaysFile), info.Size()-int64(cut)))
+		got, want := reopen(t, dir).Overlays, withOthers().Overlays
+		if !whole {
+			want.Events = slices.Repeat([]state.Event{{Op: state.OpHold, ID: state.PoolID{GrantID: want.Events[0].ID.GrantID}}}, 3)
+		}
+		if !reflect.DeepEqual(got, want) {
+			t.Errorf("%d bytes short: got %+v", cut, got)
 		}
 	}
 }

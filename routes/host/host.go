@@ -18,7 +18,7 @@ import (
 // A Kind says why a range is in use.
 type Kind string
 
-// The kinds of obstacle. A flow is only ever remembered, and the last three
+// The kinds of obstacle. A flow is only ever remembered, and the last four
 // are not seen on the host but known beforehand.
 const (
 	KindGateway   Kind = "gateway"
@@ -31,6 +31,7 @@ const (
 	KindIPsec     Kind = "ipsec"
 	KindPeer      Kind = "peer"
 	KindFlow      Kind = "flow"
+	KindPromised  Kind = "promised" // to docker0, by dockerd's settings
 	KindExclude   Kind = "exclude"
 	KindLoopback  Kind = "loopback"
 	KindMulticast Kind = "multicast"
@@ -70,8 +71,8 @@ type Obstacle struct {
 	// OnLink marks an IPv4 link-scope route of the main table. The engine
 	// rejects an automatic block that overlaps one.
 	OnLink bool `json:"-"`
-	// Sparse marks an IPv6 range that stands for the few addresses known in it: a
-	// link's subnet, or a delegated prefix that is rejected until it is assigned.
+	// Sparse marks a range that stands for the few addresses known in it: a link's IPv6 subnet, a
+	// delegated prefix that is rejected until it is assigned, or all of IPv4's link-local space.
 	Sparse bool `json:"-"`
 	// Copy marks a VPN client's copy of a container network's route. Original is
 	// that network's bridge, while it has one.
@@ -97,6 +98,7 @@ func (o Obstacle) String() string {
 		KindRule:      "the policy rule to %[1]s",
 		KindIPsec:     "the IPsec policy for %[1]s",
 		KindPeer:      "the live peer %[2]s",
+		KindPromised:  "%[1]s, which dockerd takes at its next start",
 		KindExclude:   "%[1]s in EXCLUDE",
 		KindLoopback:  "the loopback space %[1]s",
 		KindMulticast: "the multicast space %[1]s",
@@ -189,6 +191,11 @@ func LinkLocal6(addr netip.Addr) bool {
 	return addr.Is6() && addr.IsLinkLocalUnicast()
 }
 
+// AllLinkLocal4 reports whether p is all of IPv4's link-local space. Many desktops route that to their link, just in case.
+func AllLinkLocal4(p netip.Prefix) bool {
+	return p.Bits() == 16 && p.Addr().Is4() && p.Addr().IsLinkLocalUnicast()
+}
+
 // Bypass returns the commands that keep subnet's traffic on its bridge, if the
 // obstacle would otherwise capture it and any are known.
 func (o Obstacle) Bypass(subnet netip.Prefix) []string {
@@ -220,8 +227,12 @@ func PeerRange(addr netip.Addr) netip.Prefix {
 	return ranges.Widen(ranges.Single(addr), 64)
 }
 
-// SwarmBridge is the way out for the containers on a Swarm's overlays.
-const SwarmBridge = "docker_gwbridge"
+// The bridges that dockerd makes by itself.
+const (
+	DefaultBridge = "docker0"
+	// SwarmBridge is the way out for the containers on a Swarm's overlays.
+	SwarmBridge = "docker_gwbridge"
+)
 
 // An Address is an address of one of the host's interfaces.
 type Address struct {
@@ -285,6 +296,8 @@ type Snapshot struct {
 	Bulk []netip.Prefix
 	// Overlays holds the subnets of a Swarm's networks, as far as the agent has told of them.
 	Overlays []netip.Prefix
+	// EnginePools holds those of the built-in driver, if the agent has found them configured.
+	EnginePools []netip.Prefix
 	// Omitted counts the obstacles that are not in Obstacles.
 	Omitted int
 	// Waived holds what is no obstacle but still matters: whatever

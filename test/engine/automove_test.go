@@ -87,10 +87,10 @@ func TestAutoMoveDoesNotChaseAMirror(t *testing.T) {
 	lab.Equal(t, "subnets", fmt.Sprint(append(subnets, d.Subnet("app"))), "[172.18.0.0/16 10.72.0.0/24 10.72.0.0/24 10.72.0.0/24]")
 }
 
-func TestAutoMoveFinishesAMoveThatWasKilled(t *testing.T) {
+func TestAgentFinishesAMoveThatWasKilled(t *testing.T) {
 	s := newSaboteur(t, "default")
 	s.killAt("/connect")
 	lab.Equal(t, "published port", echoes(s.router, 8080), false)
-	s.Agent("AUTO_MOVE=true").AwaitLog("AUTO_MOVE: moved from 10.8.0.0/24")
+	s.Agent().AwaitLog("moved from 10.8.0.0/24")
 	s.whole("after the agent")
 }

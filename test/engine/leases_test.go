@@ -2,14 +2,11 @@ package engine_test
 
 import (
 	"fmt"
-	"os"
-	"path/filepath"
 	"strings"
 	"sync/atomic"
 	"syscall"
 	"testing"
 
-	"safe-ipam/plugin/store"
 	"safe-ipam/test/lab"
 )
 
@@ -42,9 +39,14 @@ func (tr *trap) during(d *lab.Docker, call, command string, event func()) {
 	tr.opened <- struct{}{}
 }
 
+// emptyStateDir does what a reinstall would.
+func emptyStateDir(d *lab.Docker) {
+	d.Run("find", stateDir(d), "-type", "f", "-delete")
+}
+
 func loseState(d *lab.Docker) {
 	d.Docker("plugin disable --force", lab.PluginName)
-	lab.Must(d.T, os.Remove(filepath.Join(stateDir(d), store.FileName)))
+	emptyStateDir(d)
 	d.Docker("plugin enable", lab.PluginName)
 }
 

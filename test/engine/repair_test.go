@@ -2,8 +2,6 @@ package engine_test
 
 import (
 	"fmt"
-	"os"
-	"path/filepath"
 	"strings"
 	"sync"
 	"sync/atomic"
@@ -54,7 +52,7 @@ func TestRepairRebuildsEveryKindOfNetwork(t *testing.T) {
 		return strings.Join(lines, "")
 	}
 	before := records()
-	lab.Must(t, os.Remove(filepath.Join(stateDir(d), store.FileName)))
+	emptyStateDir(d)
 	d.Docker("plugin enable", lab.PluginName)
 	d.CLI("repair", "--dry-run").Expect(t, 0, "would restore pool")
 	lab.Equal(t, "held after a dry run", given(d), "")

@@ -51,7 +51,7 @@ func TestPick(t *testing.T) {
 		r := h.CLI("pick", "--json").Expect(t, 0)
 		lab.Equal(t, "from the plugin", lab.JSON[api.Verdict](t, r).Subnet.String()+r.Stderr, "10.200.1.0/24")
 	}
-	h.CLI("pick", "--pools", "10.9.0.0/16").Expect(t, 0, "--pools is not used", "10.200.1.0/24")
+	h.CLI("pick", "--pools", "10.9.0.0/16").Expect(t, 0, "10.9.0.0/24")
 }
 
 func TestCheckSubnets(t *testing.T) {

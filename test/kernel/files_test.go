@@ -69,6 +69,15 @@ func TestCheckOddComposeFiles(t *testing.T) {
 	lab.WriteFile(t, h.Dir+"/bomb.yaml", bomb)
 	lab.WriteFile(t, h.Dir+"/huge.yaml", strings.Repeat("# padding\n", 110_000))
 	lab.WriteFile(t, h.Dir+"/base.yaml", "services: {base: {image: x, network_mode: host}}")
+	repeats, aliases := "V0=0123456789\n", "x-long: &long "+strings.Repeat("x", 100_000)+"\nx-all: ["+strings.Repeat("*long, ", 500)+"]"
+	for i := range 7 {
+		repeats += fmt.Sprintf("V%d=%s\n", i+1, strings.Repeat(fmt.Sprintf("${V%d}", i), 10))
+	}
+	lab.WriteFile(t, h.Dir+"/repeats/.env", repeats)
+	lab.WriteFile(t, h.Dir+"/repeats/compose.yaml", "services: {base: {image: x}}")
+	lab.WriteFile(t, h.Dir+"/uses.yaml", "x-all: ["+strings.Repeat("$LONG, ", 500)+"]")
+	lab.WriteFile(t, h.Dir+"/long.env", "LONG="+strings.Repeat("x", 100_000))
+	h.CLI("check", "-f", "repeats/compose.yaml").Expect(t, 2, "repeats/.env: its variables expand to more than the limit")
 	const pinned = "networks: {a: {ipam: {config: [{subnet: %s}]}}}"
 	for _, c := range []struct {
 		content string
@@ -91,6 +100,13 @@ func TestCheckOddComposeFiles(t *testing.T) {
 		{"include: [odd.yaml]", 2, "cycle"},
 		{"include: [/dev/zero]", 2, "not a regular file"},
 		{"include: ['oci://example.invalid/app']", 2, "fetches nothing"},
+		{aliases, 2, "odd.yaml holds more than the limit"},
+		{"include: [repeats/compose.yaml]", 2, ".env: its variables expand"},
+		{"include: [{path: base.yaml, project_directory: repeats}]", 2, ".env: its variables expand"},
+		{"include: [{path: base.yaml, env_file: huge.yaml}]", 2, "huge.yaml is larger than the limit"},
+		{"include: [{path: base.yaml, env_file: [long.env, '${UNSET:-huge.yaml}']}]", 2, "huge.yaml is larger than the limit"},
+		{"include: [{path: uses.yaml, env_file: long.env}]", 2, "its variables expand"},
+		{"include: [{path: base.yaml, env_file: [long.env, /dev/null]}]", 0, "ok: no subnet is pinned"},
 		{bomb, 2, "odd.yaml holds more than the limit of 100000 values"},
 		{"include: [bomb.yaml]", 2, "bomb.yaml holds more than the limit"},
 		{"services: {web: {extends: {file: huge.yaml, service: x}}}", 2, "huge.yaml is larger than the limit of 1 MiB"},

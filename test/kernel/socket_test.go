@@ -171,3 +171,13 @@ func TestPluginChangesNothingInTheKernel(t *testing.T) {
 	p.Shut()
 	lab.Equal(t, "addresses, routes, rules, firewall and packet counters", kernel(), before)
 }
+
+// Whoever can open a directory can lock it.
+func TestAUsersLockStallsNobody(t *testing.T) {
+	h := lanHost(t)
+	h.Run("mkdir", "-p", filepath.Dir(plugin.DefaultSocket), h.StateDir())
+	for _, dir := range []string{filepath.Dir(plugin.DefaultSocket), h.StateDir()} {
+		h.StartAsNobody("flock", dir, "sh", "-c", "echo locked; exec sleep 86400").AwaitLog("locked")
+	}
+	pin(t, h.Serve(), "")
+}

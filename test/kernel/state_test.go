@@ -131,8 +131,9 @@ func TestFullDisk(t *testing.T) {
 	refused(t, err, "no space left on device", "nothing was changed", "has room")
 	_, err = p.RequestAddress(id, "")
 	refused(t, err, "no space left on device")
-
+	h.CLI("status").Expect(t, 1, "PROBLEM: safe-ipam cannot write its state")
 	h.Run("rm", h.StateDir()+"/filler")
+	h.CLI("status").Expect(t, 0)
 	lab.Equal(t, "the address that had failed", address(t, p, id), fmt.Sprintf("10.1.%d.%d", given>>8, given&255))
 	p.Stop(syscall.SIGKILL)
 	given++
@@ -213,7 +214,7 @@ func TestNewerState(t *testing.T) {
 
 func TestStateOfFormat1(t *testing.T) {
 	h := lanHost(t)
-	lab.CopyFile(t, filepath.Join(lab.Root(t), "plugin/store/testdata/v1.db"), filepath.Join(h.StateDir(), store.FileName))
+	lab.CopyFile(t, filepath.Join(lab.Root(t), "plugin/store/testdata/v1/state.db"), filepath.Join(h.StateDir(), store.FileName))
 	p := h.Serve()
 	lab.Equal(t, "address, with its container gone since that boot", address(t, p, "10.72.0.0/24"), "10.72.0.2")
 

@@ -1,39 +1,24 @@
 package kernel_test
 
 import (
-	"os"
 	"path/filepath"
-	"strings"
 	"syscall"
 	"testing"
 
-	"safe-ipam/plugin/store"
 	"safe-ipam/test/lab"
 )
 
 func TestOverlaysOutliveTheDriver(t *testing.T) {
 	h := lanHost(t)
-	p, log := h.Serve(), filepath.Join(h.StateDir(), store.OverlaysName)
+	p := h.Serve()
 	id, subnet, err := p.Overlay("", "")
 	lab.Must(t, err)
-	lab.Equal(t, "first", address(t, p, id), "10.79.255.2")
-	restart := func(edit func(string) string) {
+	for _, want := range []string{"10.79.255.2", "10.79.255.3", "10.79.255.4"} {
+		lab.Equal(t, "address", address(t, p, id), want)
 		p.Stop(syscall.SIGKILL)
-		content, err := os.ReadFile(log)
-		lab.Must(t, err)
-		lab.WriteFile(t, log, edit(string(content)))
 		p = h.Serve()
 		lab.Must(t, p.Greet())
 	}
-	restart(func(s string) string { return s + "0123abcd give 10.7" })
-	lab.Equal(t, "after a kill during a write", address(t, p, id), "10.79.255.3")
-	restart(strings.Clone)
-	lab.Equal(t, "after another", address(t, p, id), "10.79.255.4")
-
-	restart(func(s string) string { return strings.Replace(s, "10.79.255.3", "10.79.255.7", 1) })
-	_, err = p.RequestAddress(id, "")
-	refused(t, err, "no record of overlay subnet", "restart Docker")
-	p.AwaitLog("overlays.log is damaged")
 
 	// Nothing stops a replay, or this node's own request for the same.
 	p.Shut()

@@ -55,3 +55,11 @@ func (d *Docker) DockerGroup() []uint32 {
 	d.Run("chgrp", "4242", "/run/docker.sock")
 	return []uint32{4242}
 }
+
+// StartAsNobody starts a program as a user who is in no group.
+func (h *Host) StartAsNobody(name string, args ...string) *Process {
+	h.T.Helper()
+	cmd := h.Command(name, args...)
+	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
+	return h.Start(cmd)
+}

@@ -7,17 +7,13 @@ package guard
 
 import (
 	"context"
-	"crypto/sha256"
 	"encoding/json"
 	"fmt"
 	"net"
 	"net/http"
-	"net/netip"
 	"net/url"
 	"regexp"
-	"slices"
 	"strings"
-	"sync"
 	"sync/atomic"
 	"time"
 
@@ -25,7 +21,6 @@ import (
 	"github.com/docker/go-plugins-helpers/sdk"
 	"github.com/sirupsen/logrus"
 
-	"safe-ipam/internal/agent/steering"
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
@@ -53,6 +48,7 @@ type Config struct {
 type Guard struct {
 	cfg     Config
 	creates *creates
+	stops   stops
 	pools   atomic.Pointer[[]settings.Pool] // the engine's; nil unless it has been asked since its start
 
 	calls, callsWhenIdle atomic.Uint64
@@ -70,14 +66,11 @@ func (g *Guard) Close() {
 	g.creates.shut()
 }
 
-// CachePools keeps the engine's pools until ctx ends with that run of the engine. They are read
-// now, since asking is slow, and since the reload that turns the guard on hides them.
-func (g *Guard) CachePools(ctx context.Context) {
-	if info, err := g.cfg.Engine.Info(ctx); err == nil {
-		g.pools.Store(new(info.Pools()))
-	}
-	<-ctx.Done()
-	g.pools.Store(nil)
+// CachePools keeps the pools of one run of the engine, until forget is called. Asking for them
+// is slow, and the reload that turns the guard on hides them.
+func (g *Guard) CachePools(pools []settings.Pool) (forget func()) {
+	g.pools.Store(&pools)
+	return func() { g.pools.Store(nil) }
 }
 
 // Observe runs calls, which must reach the engine or fail, and learns from them whether the
@@ -147,6 +140,7 @@ func (g *Guard) before(req *authorization.Request) string {
 	if c.createsNetwork() {
 		return g.beforeCreate(c)
 	}
+	g.stops.note(c)
 	if c.RequestMethod == http.MethodPost && c.path == "/swarm/init" {
 		return g.beforeInit(c)
 	}
@@ -215,145 +209,5 @@ func inTime[T any](f func(context.Context) (T, error)) (none T, _ error) {
 		return r.Value, r.Err
 	case <-ctx.Done():
 		return none, fmt.Errorf("there was no verdict within %v", verdictTimeout)
-	}
-}
-
-const (
-	// createTimeout ends a create whose end the engine does not report, as when another
-	// authorization plugin has refused it. One that is only slow is judged when it is made.
-	createTimeout = 30 * time.Second
-	// inheritedTimeout is how long the routes of a crashed guard stay, from the last sign of a
-	// create that it had let through. The engine may have many queued.
-	inheritedTimeout = 3 * time.Second
-)
-
-// A create is one that is under way, from the engine's question until its report. The two
-// carry no id, so they are matched by the body's digest; creates that share one are alike.
-type create struct {
-	digest   [sha256.Size]byte
-	name     string
-	admitted bool
-	approved approval
-	// turn is its place among the creates that want a block, or zero if it wants none.
-	turn  uint64
-	timer *time.Timer
-}
-
-// creates holds those that are under way, and the steering routes that they share.
-//
-// The routes are those of the latest create, whose verdict has left room for all the others.
-// The union of all verdicts might leave none. They go when no create needs them.
-type creates struct {
-	log logrus.FieldLogger
-
-	mu             sync.Mutex // guards all below, and the pending
-	pending        []*create
-	inherited      *create // holds the routes that were found at the start
-	routes         steering.Table
-	turns, steered uint64 // the last turn given out, and the one that the routes are for
-}
-
-func newCreates(log logrus.FieldLogger) *creates {
-	c := &creates{log: log}
-	c.mu.Lock()
-	go func() { // The engine's start waits for ours, and the table may be huge.
-		defer c.mu.Unlock()
-		var err error
-		if c.routes, err = steering.Found(); err != nil {
-			log.Warn(err)
-		}
-		if len(c.routes) > 0 {
-			c.turns++
-			c.inherited = c.add(&create{turn: c.turns}, inheritedTimeout)
-		}
-	}()
-	return c
-}
-
-func (c *creates) add(cr *create, life time.Duration) *create {
-	cr.timer = time.AfterFunc(life, func() { c.close(cr) })
-	c.pending = append(c.pending, cr)
-	return cr
-}
-
-func (c *creates) open(body []byte, name string) *create {
-	cr := &create{digest: sha256.Sum256(body), name: name}
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	return c.add(cr, createTimeout)
-}
-
-// wantBlock notes that a create wants a block, and counts all that do and have none yet.
-func (c *creates) wantBlock(cr *create, exists func(name string) bool) (blocks int) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.turns++
-	cr.turn = c.turns
-	for _, other := range c.pending {
-		if other.turn != 0 && other != c.inherited && !exists(other.name) {
-			blocks++
-		}
-	}
-	return blocks
-}
-
-// steer lists the ranges for a create, unless it is over or a later one has done so.
-func (c *creates) steer(cr *create, avoid []netip.Prefix) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if cr.turn < c.steered || !slices.Contains(c.pending, cr) {
-		return nil
-	}
-	c.steered = cr.turn
-	return c.routes.Set(avoid)
-}
-
-func (c *creates) admit(cr *create, approved approval) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	cr.admitted, cr.approved = true, approved
-}
-
-// finish ends the create with this body, and returns what was approved for it.
-func (c *creates) finish(body []byte) approval {
-	digest := sha256.Sum256(body)
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for _, cr := range c.pending {
-		if cr.admitted && cr.digest == digest {
-			c.drop(cr)
-			return cr.approved
-		}
-	}
-	if slices.Contains(c.pending, c.inherited) {
-		c.inherited.timer.Reset(inheritedTimeout)
-	}
-	return approval{}
-}
-
-func (c *creates) close(cr *create) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.drop(cr)
-}
-
-// shut ends every create.
-func (c *creates) shut() {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	for len(c.pending) > 0 {
-		c.drop(c.pending[0])
-	}
-	c.steered = ^uint64(0) // No turn is later.
-}
-
-func (c *creates) drop(cr *create) {
-	cr.timer.Stop()
-	c.pending = slices.DeleteFunc(c.pending, func(other *create) bool { return other == cr })
-	if slices.ContainsFunc(c.pending, func(other *create) bool { return other.turn != 0 }) {
-		return
-	}
-	if err := c.routes.Set(nil); err != nil {
-		c.log.Warnf("%v; it matches no packet, and goes with the next create", err)
 	}
 }

@@ -5,7 +5,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"net"
 	"net/http"
 	"net/netip"
 	"slices"
@@ -18,7 +17,6 @@ import (
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
-	"safe-ipam/ipam"
 	"safe-ipam/ipam/ranges"
 )
 
@@ -92,17 +90,11 @@ func (g *Guard) firstLook(ctx context.Context, cr *create, n docker.Network, wit
 	}
 	req := api.ForeignRequest{Automatic: automatic(n, existing)}
 	for _, c := range n.ForeignPins() {
-		if approved.pins = append(approved.pins, c.Subnet); !hasAddress(n.NamedBridge(), c) {
-			req.Pins = append(req.Pins, pinOf(n, c))
-		}
+		approved.pins, req.Pins = append(approved.pins, c.Subnet), append(req.Pins, n.Pin(c))
 	}
 	if req.Automatic != nil {
 		req.Automatic.Blocks = g.creates.wantBlock(cr, exists)
-		if pools := g.pools.Load(); pools != nil {
-			req.Automatic.Pools = *pools
-		} else if info, err := g.cfg.Engine.Info(briefly); err == nil {
-			req.Automatic.Pools = info.Pools()
-		}
+		req.Automatic.Pools = g.enginePools(briefly)
 	} else if req.Pins == nil {
 		return api.Verdict{}, approved, nil
 	}
@@ -124,15 +116,12 @@ func (g *Guard) firstLook(ctx context.Context, cr *create, n docker.Network, wit
 }
 
 // automatic returns the start of a request, if the built-in driver is to choose an IPv4 subnet that
-// the host will route. Swarm makes a bridge later, on each node that runs a task, and not through the API.
+// the host will route. A Swarm's bridge is made later: see SteerSwarm.
 func automatic(n docker.Network, existing docker.Networks) *api.BuiltInRequest {
-	builtIn := func(n docker.Network) bool {
-		return n.IPAMDriver() == docker.BuiltInDriver && !n.ConfigOnly && !n.IsOverlay()
-	}
-	if !builtIn(n) || !n.Routes(false) || n.Scope == "swarm" {
+	if n.IPAMDriver() != docker.BuiltInDriver || !n.Routes(false) || n.Scope == "swarm" {
 		return nil
 	}
-	req := &api.BuiltInRequest{Taken: slices.DeleteFunc(existing.Where(builtIn).Prefixes(), func(p netip.Prefix) bool { return p.Addr().Is6() })}
+	req := &api.BuiltInRequest{Taken: taken(existing)}
 	for _, p := range n.Prefixes() {
 		if p.Addr() == netip.IPv4Unspecified() {
 			req.Size = p.Bits()
@@ -141,6 +130,21 @@ func automatic(n docker.Network, existing docker.Networks) *api.BuiltInRequest {
 		}
 	}
 	return req
+}
+
+func taken(existing docker.Networks) []netip.Prefix {
+	return slices.DeleteFunc(existing.BuiltIn().Prefixes(), func(p netip.Prefix) bool { return p.Addr().Is6() })
+}
+
+func (g *Guard) enginePools(ctx context.Context) []settings.Pool {
+	if pools := g.pools.Load(); pools != nil {
+		return *pools
+	}
+	info, err := g.cfg.Engine.Info(ctx)
+	if err != nil {
+		return nil
+	}
+	return info.Pools()
 }
 
 // leavesToEngine reports whether a refusal is better not made: the request may have a pin that the
@@ -160,26 +164,6 @@ func left(pools []settings.Pool, avoid []netip.Prefix) *ranges.Set {
 		set.Remove(p)
 	}
 	return set
-}
-
-// hasAddress reports whether a bridge that is there already has the very address that the
-// network would give it, so that nothing on the host changes.
-func hasAddress(bridge string, s docker.IPAMConfig) bool {
-	link, err := net.InterfaceByName(bridge)
-	if err != nil {
-		return false
-	}
-	gateway := s.Gateway
-	if !gateway.IsValid() && !s.IPRange.IsValid() {
-		gateway = s.Subnet.Addr().Next()
-	}
-	addrs, _ := link.Addrs()
-	return slices.ContainsFunc(addrs, func(a net.Addr) bool { return a.String() == netip.PrefixFrom(gateway, s.Subnet.Bits()).String() })
-}
-
-// pinOf leaves out the address range, with which no two bridges can share a subnet.
-func pinOf(n docker.Network, s docker.IPAMConfig) api.Pin {
-	return api.Pin{Subnet: s.Subnet.String(), Options: n.PinOptions()}
 }
 
 // afterCreate returns why a call that has been made must be reported as failed, if it must.
@@ -229,7 +213,8 @@ func (g *Guard) secondLook(ctx context.Context, id string, approved approval) (d
 	}
 	var req api.ForeignRequest
 	for _, s := range n.ForeignPins() {
-		if pin := pinOf(n, s); !approved.covers(s.Subnet) {
+		if pin := n.Pin(s); !approved.covers(s.Subnet) {
+			pin.Bridge = "" // It has the address now, in any case.
 			pin.Replaces, pin.Bridges, pin.Fixed = []netip.Prefix{s.Subnet}, []string{n.Bridge()}, []netip.Addr{}
 			req.Pins = append(req.Pins, pin)
 		}
@@ -259,80 +244,6 @@ func (g *Guard) logVerdict(n docker.Network, verdict api.Verdict) string {
 	}
 	g.logFor(n).WithField("code", verdict.Code).Warn("refused: " + verdict.Refusal)
 	return fmt.Sprintf("network %s: %s", text.ShellWord(fmt.Sprintf("%.128s", n.Name)), verdict.Refusal)
-}
-
-// Swarm allocates after it has answered, so these calls get one look only, and by this node's
-// view. What that misses is doctor's to find.
-
-func (g *Guard) beforeOverlay(n docker.Network) string {
-	verdict, err := inTime(func(ctx context.Context) (api.Verdict, error) {
-		existing := g.networks(ctx)
-		pins := overlayPins(n, existing.Overlays())
-		if pins == nil || len(existing.Named(n.Name)) > 0 {
-			return api.Verdict{}, nil
-		}
-		if _, err := ipam.ParsePin(pins[0]); err != nil {
-			return api.Verdict{Refusal: err.Error(), Code: api.BadRequest}, nil
-		}
-		return g.cfg.Authorize(ctx, api.ForeignRequest{Pins: pins})
-	})
-	if err != nil {
-		g.noteUnjudged(g.logFor(n), "an overlay", err)
-	}
-	return g.logVerdict(n, verdict)
-}
-
-// overlayPins returns its subnets, and for one that safe-ipam is to choose, that request.
-func overlayPins(n docker.Network, others []netip.Prefix) (pins []api.Pin) {
-	pin := api.Pin{Options: n.PinOptions(), Overlay: true, Others: others}
-	if n.Ours() && len(n.IPAM.Config) == 0 {
-		return []api.Pin{pin}
-	}
-	for _, c := range n.IPAM.Config {
-		if pin.Subnet = c.Subnet.Masked().String(); c.Subnet.IsValid() && (n.Ours() || !c.Subnet.Addr().IsUnspecified()) {
-			pins = append(pins, pin)
-		}
-	}
-	return pins
-}
-
-// beforeInit judges the whole of each pool, since that cannot be changed later.
-func (g *Guard) beforeInit(c call) string {
-	pools, isNew := docker.ReadInit(c.RequestBody)
-	if !isNew && !c.withheld {
-		return ""
-	}
-	verdict, err := inTime(func(ctx context.Context) (api.Verdict, error) {
-		if c.withheld {
-			return api.Verdict{}, errors.New("the engine did not show the request")
-		}
-		// Programs act on the engine's own words for a node that is in a Swarm already.
-		if info, err := g.cfg.Engine.Info(ctx); err != nil || info.Swarm.LocalNodeState != "inactive" {
-			return api.Verdict{}, err
-		}
-		return g.cfg.Authorize(ctx, api.ForeignRequest{Pins: poolPins(pools, g.networks(ctx))})
-	})
-	if err != nil {
-		g.noteUnjudged(g.cfg.Log, "a Swarm", err)
-	}
-	if verdict.Refusal == "" {
-		return ""
-	}
-	refusal := fmt.Sprintf("%s, in the Swarm's address pool, %s; add the flags that 'safe-ipam daemon-config --swarm' prints", verdict.Subnet, verdict.Cause)
-	g.cfg.Log.WithField("code", verdict.Code).Warn("refused: " + refusal)
-	return refusal
-}
-
-// poolPins lets this node's own networks lie in a pool, as safe-ipam's do in Swarm's default
-// one, but not where its first overlays will go.
-func poolPins(pools []netip.Prefix, existing docker.Networks) (pins []api.Pin) {
-	for _, pool := range pools {
-		whole := existing.Where(docker.Network.IsBridge).Occupied()
-		whole.Subnet, whole.Overlay = pool.String(), true
-		pins = append(pins, whole)
-	}
-	first := netip.PrefixFrom(pools[0].Addr(), max(pools[0].Bits(), 16))
-	return append(pins, api.Pin{Subnet: first.String(), Overlay: true})
 }
 
 func (g *Guard) logFor(n docker.Network) logrus.FieldLogger {

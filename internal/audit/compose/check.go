@@ -1,28 +1,19 @@
 package compose
 
 import (
-	"context"
 	"fmt"
 	"maps"
 	"net/netip"
-	"os"
-	"os/exec"
-	"path/filepath"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
-	"sync"
-	"time"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
-	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/ipam/state"
-	"safe-ipam/routes"
 )
 
 // A Report is the outcome of a check.
@@ -169,7 +160,12 @@ func (r *Report) takenBy(n ipam.Network) (Judged, bool) {
 // pin describes one of n's subnets, with the existing networks that deploying n
 // would keep or replace.
 func (p *Project) pin(n Network, s Subnet, existing docker.Networks) api.Pin {
-	pin := api.Pin{Subnet: s.Subnet, Range: s.Range, Options: n.effectiveOptions(), Overlay: n.IsOverlay()}
+	var config docker.IPAMConfig
+	config.Subnet, _ = netip.ParsePrefix(s.Subnet)
+	config.IPRange, _ = netip.ParsePrefix(s.Range)
+	config.Gateway, _ = netip.ParseAddr(s.Within[gateway])
+	pin := n.Pin(config)
+	pin.Subnet, pin.Range, pin.Options, pin.Overlay = s.Subnet, s.Range, n.effectiveOptions(), n.IsOverlay()
 	if !n.Ours() && n.IsBridge() && !n.Routes(!s.isIPv4()) {
 		pin.Options[ipam.DriverOption] = "macvlan" // Like such a network, it gives the host no route.
 	}
@@ -277,152 +273,4 @@ func (n Network) dropped(version string) api.Finding {
 		}
 	}
 	return n.finding(api.OptionsDropped, api.Warning, message)
-}
-
-// StalePins says which pins would bring a moved network's old subnets back. It takes the labels of
-// the network and then those of its containers, which alone name the project's files.
-func StalePins(ctx context.Context, labels []map[string]string, shifts []ranges.Shift) (notes []string) {
-	const prefix = docker.ComposeLabel
-	name, key := labels[0][prefix+"project"], labels[0][prefix+"network"]
-	if name == "" || len(shifts) == 0 {
-		return nil
-	}
-	unknown := []string{fmt.Sprintf("the files of Compose project %s cannot be read; if one pins %s, remove the pin, or the next 'down' and 'up' brings it back", name, shifts[0].From)}
-	i := slices.IndexFunc(labels, func(l map[string]string) bool {
-		return l[prefix+"project"] == name && l[prefix+"project.config_files"] != ""
-	})
-	if i < 0 {
-		return unknown
-	}
-	dir := labels[i][prefix+"project.working_dir"]
-	files, ok := regularFiles(dir, labels[i][prefix+"project.config_files"])
-	envFiles, envOK := regularFiles(dir, labels[i][prefix+"project.environment_file"])
-	if !ok || !envOK {
-		return unknown
-	}
-	project, err := Load(ctx, Options{Files: files, EnvFiles: envFiles, ProjectName: name, Dir: dir})
-	if err != nil {
-		return unknown
-	}
-	for _, n := range project.Networks {
-		for _, s := range n.Written {
-			pin, _ := netip.ParsePrefix(s.Subnet)
-			if i := slices.IndexFunc(shifts, func(shift ranges.Shift) bool { return shift.From == pin.Masked() }); i >= 0 && n.Key == key {
-				notes = append(notes, fmt.Sprintf("%s pins %s, so the next 'down' and 'up' brings it back; remove the pin, or make it %s", n.File, pin, shifts[i].To))
-			}
-		}
-	}
-	return notes
-}
-
-// regularFiles resolves a label's list. It may name standard input or a pipe, which must not be waited for.
-func regularFiles(dir, list string) (paths []string, _ bool) {
-	for _, path := range strings.FieldsFunc(list, func(r rune) bool { return r == ',' }) {
-		if !filepath.IsAbs(path) {
-			path = filepath.Join(dir, path)
-		}
-		if info, err := os.Stat(path); err != nil || !info.Mode().IsRegular() {
-			return nil, false
-		}
-		paths = append(paths, path)
-	}
-	return paths, true
-}
-
-// A Site is what is known of where a project would be deployed.
-type Site struct {
-	Advisor api.Advisor
-	// IsPlugin says that the advisor is the one that will decide on the networks that name it.
-	IsPlugin bool
-	// Existing holds the engine's networks. The project's own are not in its way.
-	Existing docker.Networks
-	// TakesHostBits says that the engine is known to be older than Docker 25.
-	TakesHostBits bool
-	// Covered reports whether the guard or safe pools look after Docker's own choice.
-	Covered func() bool
-	// SwarmCovered reports whether the pool of a Swarm's own driver is known to be safe.
-	SwarmCovered func() bool
-	// Dropping returns the version of the installed Compose, if that drops IPAM options.
-	Dropping func() string
-	// Elsewhere says why the engine is not on this host, if it is not.
-	Elsewhere error
-	// Installed says that a driver is installed here, whether or not it answers.
-	Installed bool
-}
-
-// Survey returns the site of an engine, for the caller to add the advisor. It asks the engine
-// only if askEngine is set, and is of use even if that fails.
-func Survey(ctx context.Context, target docker.Target, askEngine bool) (*Site, error) {
-	s := &Site{Elsewhere: target.Elsewhere(), Installed: driverListens(), Dropping: sync.OnceValue(func() string { return installedDropping(ctx) })}
-	var info docker.Info
-	s.SwarmCovered = sync.OnceValue(func() bool { return s.areSafe(info.SwarmPools(), true) })
-	s.Covered = sync.OnceValue(func() bool {
-		if s.Elsewhere != nil || len(s.Existing) == 0 {
-			return false
-		}
-		return docker.ProbeGuard(ctx, target).State == docker.Guarded || len(info.DefaultAddressPools) > 0 && s.areSafe(settings.Bases(info.Pools()), false)
-	})
-	if s.Elsewhere != nil || !askEngine {
-		return s, nil
-	}
-	engine, err := docker.Connect(ctx, target)
-	if err != nil {
-		return s, err
-	}
-	defer engine.Close()
-	if s.Existing, err = engine.Networks(ctx); err != nil {
-		return s, err
-	}
-	info, _ = engine.Info(ctx) // Without it, no pool is known to be safe.
-	if snap, err := routes.NewTracker().Interfaces(); err == nil && !s.Existing.AreHere(snap.Links) {
-		s.Elsewhere = fmt.Errorf("the bridges of the engine at %s are not on this host; run this where they are", engine.Target.Host())
-	}
-	plugins, err := engine.Plugins(ctx)
-	s.TakesHostBits, s.Installed = engine.TakesHostBits(), s.Installed || len(plugins) > 0
-	return s, err
-}
-
-// driverListens reports whether a driver runs here. Only root can look into its socket's
-// directory, but the kernel lists the socket for everyone.
-func driverListens() bool {
-	sockets, _ := os.ReadFile("/proc/net/unix")
-	return regexp.MustCompile(`(?m)/docker/plugins/(\w+/)?safe-ipam\.sock$`).Match(sockets)
-}
-
-// areSafe reports whether there are pools, and they hold nothing but Docker's own networks.
-func (s *Site) areSafe(pools []netip.Prefix, overlay bool) bool {
-	if len(pools) == 0 || s.Elsewhere != nil {
-		return false
-	}
-	var pins []api.Pin
-	for _, pool := range pools {
-		pin := s.Existing.Occupied()
-		pin.Subnet, pin.Overlay = pool.String(), overlay
-		pins = append(pins, pin)
-	}
-	verdicts, err := s.Advisor.Check(pins)
-	return err == nil && !slices.ContainsFunc(verdicts, func(v api.Verdict) bool { return !v.Accepted || v.Hinted })
-}
-
-// installedDropping returns the version of the Compose that this user would run, if it does not pass
-// ipam.options to the engine.
-func installedDropping(ctx context.Context) string {
-	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
-	defer cancel()
-	for _, command := range [][]string{{"docker", "compose"}, {"docker-compose"}} {
-		output, err := exec.CommandContext(ctx, command[0], append(command[1:], "version", "--short")...).Output()
-		if err == nil {
-			return dropping(string(output))
-		}
-	}
-	return ""
-}
-
-func dropping(version string) string {
-	var major, minor, patch int
-	_, err := fmt.Sscanf(strings.TrimPrefix(version, "v"), "%d.%d.%d", &major, &minor, &patch)
-	if err != nil || major < 2 || slices.Compare([]int{major, minor, patch}, []int{5, 5, 0}) > 0 {
-		return ""
-	}
-	return fmt.Sprintf("%d.%d.%d", major, minor, patch)
 }

@@ -2,12 +2,10 @@
 package compose
 
 import (
-	"bytes"
 	"cmp"
 	"context"
 	"errors"
 	"fmt"
-	"io"
 	"maps"
 	"net/netip"
 	"os"
@@ -17,13 +15,10 @@ import (
 
 	"github.com/compose-spec/compose-go/v2/cli"
 	"github.com/compose-spec/compose-go/v2/consts"
-	"github.com/compose-spec/compose-go/v2/dotenv"
 	"github.com/compose-spec/compose-go/v2/loader"
 	"github.com/compose-spec/compose-go/v2/types"
-	"go.yaml.in/yaml/v4"
 
 	"safe-ipam/internal/docker"
-	"safe-ipam/internal/file"
 )
 
 // Options are those of the docker compose command that shape a project.
@@ -59,9 +54,13 @@ type Subnet struct {
 	Within map[string]string
 }
 
+// gateway is its key in Subnet.Within.
+const gateway = "the gateway"
+
 // Load reads a project as Compose would.
 func Load(ctx context.Context, opts Options) (_ *Project, err error) {
-	found, err := locate(opts)
+	seen := &files{}
+	found, err := locate(opts, seen)
 	if err != nil {
 		return nil, err
 	}
@@ -72,7 +71,8 @@ func Load(ctx context.Context, opts Options) (_ *Project, err error) {
 	// The files are read here and not by compose-go, which has no limit on their size.
 	opts.Files = found.ConfigPaths
 	env := found.Environment
-	details, seen := types.ConfigDetails{WorkingDir: dir, Environment: env}, &files{dirs: []string{dir}}
+	details := types.ConfigDetails{WorkingDir: dir, Environment: env}
+	seen.dirs, seen.env = []string{dir}, env.Clone()
 	for _, path := range opts.Files {
 		content, err := seen.read(path)
 		if err != nil {
@@ -99,6 +99,7 @@ func Load(ctx context.Context, opts Options) (_ *Project, err error) {
 		o.Profiles = strings.Split(strings.ReplaceAll(cmp.Or(env[consts.ComposeProfiles], "*"), " ", ""), ",")
 		o.MaxNodeVisits = maxNodes
 		o.ResourceLoaders = []loader.ResourceLoader{seen}
+		seen.bound(o.Interpolate)
 	})
 	if err != nil {
 		return nil, seen.blame(err)
@@ -110,35 +111,17 @@ func Load(ctx context.Context, opts Options) (_ *Project, err error) {
 
 // locate finds the files and the variables, by the steps of Compose's own command line. A .env in
 // the current directory can name the files, and another beside them then adds to it.
-func locate(opts Options) (*cli.ProjectOptions, error) {
+func locate(opts Options, seen *files) (*cli.ProjectOptions, error) {
 	if len(opts.EnvFiles) == 0 {
 		opts.EnvFiles = strings.FieldsFunc(os.Getenv("COMPOSE_ENV_FILES"), func(r rune) bool { return r == ',' })
 	}
 	envFiles := cli.WithEnvFiles(opts.EnvFiles...)
 	found, err := cli.NewProjectOptions(opts.Files, cli.WithWorkingDirectory(opts.Dir), cli.WithOsEnv,
-		envFiles, readEnvFiles, cli.WithConfigFileEnv, cli.WithDefaultConfigPath, envFiles, readEnvFiles)
+		envFiles, seen.readEnvFiles, cli.WithConfigFileEnv, cli.WithDefaultConfigPath, envFiles, seen.readEnvFiles)
 	if err == nil && len(found.ConfigPaths) == 0 {
 		err = errors.New("no compose.yaml is in this directory or above it; give either subnets or -f FILE")
 	}
 	return found, err
-}
-
-// readEnvFiles is cli.WithDotEnv, with a limit on size.
-func readEnvFiles(o *cli.ProjectOptions) error {
-	fromFiles := types.Mapping{}
-	for _, path := range o.EnvFiles {
-		content, err := file.Read(path)
-		if err != nil {
-			return err
-		}
-		values, err := dotenv.ParseWithLookup(bytes.NewReader(content), o.Environment.Clone().Merge(fromFiles).Resolve)
-		if err != nil {
-			return fmt.Errorf("%s is not a valid env file in UTF-8: %w", path, err)
-		}
-		maps.Copy(fromFiles, values)
-	}
-	o.Environment.Merge(fromFiles)
-	return nil
 }
 
 func convert(loaded *types.Project, seen *files) *Project {
@@ -167,7 +150,7 @@ func convertNetwork(config types.NetworkConfig) Network {
 		if pool == nil || pool.Subnet == "" && pool.IPRange == "" {
 			continue
 		}
-		s := Subnet{pool.Subnet, pool.IPRange, map[string]string{"the gateway": pool.Gateway}}
+		s := Subnet{pool.Subnet, pool.IPRange, map[string]string{gateway: pool.Gateway}}
 		for name, addr := range pool.AuxiliaryAddresses {
 			s.Within["the auxiliary address "+name] = addr
 		}
@@ -190,124 +173,4 @@ func fixedAddresses(services types.Services, network string) (fixed []netip.Addr
 	}
 	slices.SortFunc(fixed, netip.Addr.Compare)
 	return fixed
-}
-
-// maxNodes bounds a file once its aliases are expanded. Nine lines of nested
-// aliases can stand for a billion values.
-const maxNodes = 100_000
-
-// files checks every file of a project, and notes which declares what.
-//
-// compose-go opens included and extended files itself. It first offers each path
-// to its resource loaders, so files poses as one, and claims only what is to be
-// refused.
-type files struct {
-	list    []projectFile
-	given   int      // how many of list were named on the command line
-	dirs    []string // where a relative path may lead
-	refusal error
-}
-
-type projectFile struct {
-	path string
-	// networks says of each declared network whether it has an ipam section here.
-	networks map[string]bool
-}
-
-func (fs *files) read(path string) ([]byte, error) {
-	content, err := file.Read(path)
-	if err != nil {
-		return nil, err
-	}
-	f := projectFile{path: path, networks: map[string]bool{}}
-	for decoder := yaml.NewDecoder(bytes.NewReader(content)); ; {
-		var document yaml.Node
-		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
-			break
-		} else if err != nil {
-			return nil, fmt.Errorf("%s is not valid YAML in UTF-8: %w", path, err)
-		}
-		if budget := maxNodes; !fits(&document, &budget) {
-			return nil, fmt.Errorf("%s holds more than the limit of %d values once its aliases are expanded; nest fewer of them, or split it", path, maxNodes)
-		}
-		var declared struct {
-			Networks map[string]struct{ IPAM yaml.Node }
-		}
-		_ = document.Decode(&declared) // compose-go says what is wrong with its shape.
-		for key, network := range declared.Networks {
-			f.networks[key] = f.networks[key] || !network.IPAM.IsZero()
-		}
-	}
-	fs.list = append(fs.list, f)
-	if dir, err := filepath.Abs(filepath.Dir(path)); err == nil && !slices.Contains(fs.dirs, dir) {
-		fs.dirs = append(fs.dirs, dir)
-	}
-	return content, nil
-}
-
-// fits walks a document, through its aliases, until the budget is spent.
-func fits(node *yaml.Node, budget *int) bool {
-	if *budget--; *budget < 0 || node.Alias != nil && !fits(node.Alias, budget) {
-		return false
-	}
-	return !slices.ContainsFunc(node.Content, func(child *yaml.Node) bool { return !fits(child, budget) })
-}
-
-// Accept implements loader.ResourceLoader. It is not told what a path is relative
-// to, so it checks the file in each directory of the project.
-func (fs *files) Accept(path string) bool {
-	if strings.Contains(path, "://") || strings.HasPrefix(path, "git@") {
-		fs.refusal = fmt.Errorf("%s is remote, and check fetches nothing; check the output of 'docker compose config' instead", path)
-		return true
-	}
-	for _, dir := range fs.dirs {
-		candidate := path
-		if !filepath.IsAbs(path) {
-			candidate = filepath.Join(dir, path)
-		}
-		info, err := os.Stat(candidate)
-		if err != nil || info.IsDir() || slices.ContainsFunc(fs.list, func(f projectFile) bool { return f.path == candidate }) {
-			continue
-		}
-		if !info.Mode().IsRegular() {
-			fs.refusal = fmt.Errorf("%s is not a regular file", candidate)
-			return true
-		}
-		if _, fs.refusal = fs.read(candidate); fs.refusal != nil {
-			return true
-		}
-	}
-	return false
-}
-
-// Load implements loader.ResourceLoader.
-func (fs *files) Load(context.Context, string) (string, error) { return "", fs.refusal }
-
-// Dir implements loader.ResourceLoader.
-func (*files) Dir(path string) string { return filepath.Dir(path) }
-
-// declaring returns the file to edit for a network: the last to give it an ipam
-// section, or else to name it. Included files yield to those that were given.
-func (fs *files) declaring(key string) string {
-	for _, needIPAM := range []bool{true, false} {
-		for _, f := range slices.Backward(slices.Concat(fs.list[fs.given:], fs.list[:fs.given])) {
-			if hasIPAM, declared := f.networks[key]; declared && (hasIPAM || !needIPAM) {
-				return f.path
-			}
-		}
-	}
-	return fs.list[0].path
-}
-
-// blame makes sure that one of compose-go's errors names a file, on one line.
-func (fs *files) blame(err error) error {
-	message := strings.Join(strings.Fields(err.Error()), " ")
-	var paths []string
-	for _, f := range fs.list {
-		if strings.Contains(message, f.path) {
-			return errors.New(message)
-		}
-		paths = append(paths, f.path)
-	}
-	return fmt.Errorf("%s: %s", strings.Join(paths, " or "), message)
 }

@@ -1,6 +1,3 @@
-// Package dockerd knows the daemon as a process on this machine: which one it is, what its
-// flags and its daemon.json say, and how it is made to read that again. None of it needs
-// the Engine API, which is what a broken guard takes away.
 package dockerd
 
 import (
@@ -8,9 +5,6 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io"
-	"io/fs"
-	"net/netip"
 	"os"
 	"os/exec"
 	"path/filepath"
@@ -21,197 +15,10 @@ import (
 	"time"
 
 	"github.com/prometheus/procfs"
-	"github.com/spf13/pflag"
 
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/file"
 )
-
-// DefaultConfigFile is the file that dockerd reads unless it is told otherwise.
-const DefaultConfigFile = "/etc/docker/daemon.json"
-
-// A Config is what dockerd would start with now.
-type Config struct {
-	Flags Flags
-	Path  string
-	// File is empty if it does not exist, or if FileErr says why it cannot be read.
-	File    *File
-	FileErr error
-}
-
-// ReadConfig reads the file at path, or else the one that the flags name.
-func ReadConfig(flags Flags, path string) Config {
-	c := Config{Flags: flags}
-	c.Path, _ = filepath.Abs(cmp.Or(path, last(flags.Values(configFile)), DefaultConfigFile))
-	if c.File, c.FileErr = Read(c.Path); errors.Is(c.FileErr, fs.ErrNotExist) {
-		c.FileErr = nil
-	}
-	if c.FileErr == nil {
-		_, c.FileErr = c.File.List(string(Authorizers))
-	}
-	if c.FileErr != nil {
-		c.File = &File{}
-	}
-	return c
-}
-
-// InFile returns the values that the file gives a setting that is text, or a list of text.
-func (c Config) InFile(s Setting) []string {
-	if value := c.File.Text(string(s)); value != "" {
-		return []string{value}
-	}
-	values, _ := c.File.List(string(s))
-	return values
-}
-
-// Values is InFile with those of the flags too.
-func (c Config) Values(s Setting) []string {
-	return slices.Concat(c.InFile(s), c.Flags.Values(s))
-}
-
-// Has reports whether a setting is given at all. dockerd refuses one that is given in both places.
-func (c Config) Has(s Setting) bool {
-	return c.File.Has(string(s)) || len(c.Flags.Values(s)) > 0
-}
-
-// Guard returns the name under which it has the agent as an authorization plugin, if it does.
-func (c Config) Guard() string {
-	names := c.Values(Authorizers)
-	if i := slices.IndexFunc(names, docker.NamesAgent); i >= 0 {
-		return names[i]
-	}
-	return ""
-}
-
-// Flagged reports whether the authorization plugins are given as flags.
-func (c Config) Flagged() bool {
-	return len(c.Flags.Values(Authorizers)) > 0
-}
-
-// Sockets returns the Unix sockets that it listens on, taking systemd's for the usual one.
-func (c Config) Sockets() (sockets []string) {
-	hosts := c.Values(Hosts)
-	if len(hosts) == 0 {
-		return []string{docker.DefaultSocket}
-	}
-	for _, host := range hosts {
-		if path, ok := strings.CutPrefix(host, "unix://"); ok {
-			sockets = append(sockets, cmp.Or(path, docker.DefaultSocket))
-		} else if strings.HasPrefix(host, "fd://") {
-			sockets = append(sockets, docker.DefaultSocket)
-		}
-	}
-	return sockets
-}
-
-// Unloadable returns the authorization plugins that dockerd would not find, given its managed
-// plugins. With any such, it does not start, and a reload ends it.
-func (c Config) Unloadable(managed []docker.Plugin) []string {
-	return slices.DeleteFunc(c.Values(Authorizers), func(name string) bool {
-		if i := slices.IndexFunc(managed, func(p docker.Plugin) bool { return p.AnswersTo(name) }); i >= 0 {
-			return managed[i].Enabled && managed[i].Authorizes
-		}
-		return !strings.Contains(name, ":") && isRegistered(name)
-	})
-}
-
-// isRegistered reports whether a plugin that is a host process has a file where dockerd looks.
-func isRegistered(name string) bool {
-	for dir, kinds := range map[string][]string{
-		"/run/docker/plugins/": {".sock"}, "/etc/docker/plugins/": {".spec", ".json"}, "/usr/lib/docker/plugins/": {".spec", ".json"},
-	} {
-		for _, kind := range kinds {
-			for _, path := range []string{dir + name + kind, dir + name + "/" + name + kind} {
-				if _, err := os.Stat(path); !errors.Is(err, fs.ErrNotExist) { // Only root sees them all.
-					return true
-				}
-			}
-		}
-	}
-	return false
-}
-
-// PauseFile returns the file that exists while an upgrade has the guard off.
-func (c Config) PauseFile() string {
-	return c.Path + ".safe-ipam-paused"
-}
-
-// Paused reports whether that exists.
-func (c Config) Paused() bool {
-	_, err := os.Stat(c.PauseFile())
-	return err == nil
-}
-
-// Flags is what a dockerd command line says on the settings that matter here.
-type Flags struct {
-	set  *pflag.FlagSet
-	args []string
-}
-
-// A Setting is one of dockerd's, by its key in daemon.json.
-type Setting string
-
-// The settings that safe-ipam reads.
-const (
-	Authorizers    Setting = "authorization-plugins"
-	BIP            Setting = "bip"
-	Bridge         Setting = "bridge"
-	DefaultGateway Setting = "default-gateway"
-	FixedCIDR      Setting = "fixed-cidr"
-	Hosts          Setting = "hosts"
-	Pools          Setting = "default-address-pools"
-
-	configFile Setting = "config-file"
-	pidFile    Setting = "pidfile"
-)
-
-// Flag returns the name of the setting's flag.
-func (s Setting) Flag() string {
-	if s == Authorizers || s == Hosts || s == Pools {
-		return string(s[:len(s)-1])
-	}
-	return string(s)
-}
-
-// ParseFlags reads arguments as dockerd does, and passes over those that it does not know.
-func ParseFlags(args []string) Flags {
-	set := pflag.NewFlagSet("dockerd", pflag.ContinueOnError)
-	set.ParseErrorsAllowlist.UnknownFlags = true
-	set.SetOutput(io.Discard)
-	for setting, short := range map[Setting]string{
-		Authorizers: "", BIP: "", Bridge: "b", DefaultGateway: "", FixedCIDR: "", Hosts: "H", Pools: "", configFile: "", pidFile: "p",
-		"group": "G", "log-level": "l", "storage-driver": "s", // A value that follows these letters is no run of other flags.
-	} {
-		set.StringArrayP(setting.Flag(), short, nil, "")
-	}
-	_ = set.Parse(args) // dockerd will say what is wrong.
-	return Flags{set, args}
-}
-
-// Values returns all that were given for a setting.
-func (f Flags) Values(s Setting) []string {
-	if f.set == nil {
-		return nil
-	}
-	return f.set.Lookup(s.Flag()).Value.(pflag.SliceValue).GetSlice()
-}
-
-// Mentioning returns an argument that holds an address, if any does.
-func (f Flags) Mentioning(addr netip.Addr) string {
-	for _, arg := range f.args {
-		if addressPattern(addr).MatchString(arg) {
-			return arg
-		}
-	}
-	return ""
-}
-
-func last(values []string) string {
-	if len(values) == 0 {
-		return ""
-	}
-	return values[len(values)-1]
-}
 
 // A Search says which daemon is meant.
 type Search struct {

@@ -73,12 +73,14 @@ func (f *File) IsBareJSON() bool {
 
 // Has reports whether the file has a key.
 func (f *File) Has(name string) bool {
-	return f.values[name] != nil
+	return f != nil && f.values[name] != nil
 }
 
 // Text returns a key's value, if that is a string.
 func (f *File) Text(name string) (s string) {
-	_ = json.Unmarshal(f.values[name], &s)
+	if f.Has(name) {
+		_ = json.Unmarshal(f.values[name], &s)
+	}
 	return s
 }
 

@@ -8,11 +8,13 @@ import (
 	"regexp"
 	"slices"
 	"strconv"
+	"strings"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
 
@@ -70,7 +72,7 @@ func choosePool(advisor api.Advisor, req api.PickRequest) (_ settings.Pool, best
 
 // flaws ranks verdicts, with zero for the best.
 func flaws(v api.Verdict) (rank int) {
-	for _, flawed := range []bool{!v.Accepted, v.Captured, v.Hinted} {
+	for _, flawed := range []bool{!v.Accepted, v.Captured, v.Public, v.Hinted} {
 		if rank *= 2; flawed {
 			rank++
 		}
@@ -104,7 +106,7 @@ type Host struct {
 // docker0 returns that bridge's address, if it has one, and those of its containers.
 func (h Host) docker0() (own netip.Prefix, containers []netip.Addr) {
 	for _, a := range h.Addresses {
-		if a.Link == "docker0" && a.Addr.Is4() {
+		if a.Link == host.DefaultBridge && a.Addr.Is4() {
 			own = netip.PrefixFrom(a.Addr, a.Subnet.Bits())
 		}
 	}
@@ -123,6 +125,8 @@ type Update struct {
 	Changes, Notes []string
 	// Refusal says why no range is free, if none is.
 	Refusal string
+	// PendingBIP is what the result gives docker0, if that has another address now.
+	PendingBIP netip.Prefix
 }
 
 type updater struct {
@@ -144,7 +148,7 @@ func (d Daemon) SafeRanges(h Host) (Update, error) {
 			return Update{}, fmt.Errorf("bip %s is not an IPv4 address with a prefix length; write it like 10.80.0.1/24, or remove it", text.Quote(bip))
 		}
 	}
-	pools, err := d.pools()
+	pools, err := d.Pools()
 	if err != nil {
 		return Update{}, err
 	}
@@ -159,6 +163,9 @@ func (d Daemon) SafeRanges(h Host) (Update, error) {
 		m.config.BIP = m.current
 		m.changed("bip is set to %s, which docker0 has now and is safe", m.current)
 	}
+	if now, _ := h.docker0(); now.IsValid() && now != cmp.Or(m.config.BIP, m.current) {
+		m.PendingBIP = cmp.Or(m.config.BIP, m.current)
+	}
 	m.Content, err = m.File.Merge(m.config)
 	return m.Update, err
 }
@@ -172,11 +179,40 @@ func (m *updater) changed(format string, args ...any) {
 	m.Changes = append(m.Changes, fmt.Sprintf(format, args...))
 }
 
-func (c Config) pools() ([]settings.Pool, error) {
+// NextRanges returns what dockerd would take if it started now.
+func (c Config) NextRanges() (next state.EngineRanges) {
+	given := []Setting{BIP, FixedCIDR}
+	if c.File.Has("ipv6") && string(c.File.values["ipv6"]) == "true" || slices.Contains(c.Flags.args, "--ipv6") {
+		given = append(given, BIP6, FixedCIDR6)
+	}
+	for _, s := range given {
+		if p, err := netip.ParsePrefix(c.given(s)); err == nil && cmp.Or(c.given(Bridge), host.DefaultBridge) == host.DefaultBridge {
+			next.Docker0 = append(next.Docker0, p.Masked())
+		}
+	}
+	pools, _ := c.Pools() // With bad ones it would not start at all.
+	for _, pool := range pools {
+		next.Pools = append(next.Pools, pool.Base.Masked())
+	}
+	return next
+}
+
+// Tell passes on to an advisor the next ranges of an engine's daemon, if its settings can be read.
+func Tell(advisor api.Advisor, engine docker.Target) (state.EngineRanges, error) {
+	d, err := Find(Search{Engine: engine})
+	if err != nil || d.FileErr != nil || engine.Elsewhere() != nil {
+		return state.EngineRanges{}, nil
+	}
+	return d.NextRanges(), advisor.NoteEngine(d.NextRanges())
+}
+
+// Pools returns the IPv4 pools of the file and the flags.
+func (c Config) Pools() ([]settings.Pool, error) {
 	pools, err := c.File.Pools()
 	for _, flag := range c.Flags.Values(Pools) {
 		if base, err := netip.ParsePrefix(regexp.MustCompile(`[\d.]+/\d+`).FindString(flag)); err == nil {
-			pools = append(pools, settings.NewPool(base))
+			size, _ := strconv.Atoi(strings.TrimPrefix(regexp.MustCompile(`size=\d+`).FindString(flag), "size="))
+			pools = append(pools, settings.Pool{Base: base, Size: size})
 		}
 	}
 	return pools, err
@@ -224,7 +260,7 @@ func (m *updater) updateBIP(pools []settings.Pool) error {
 	judged, cause, err := api.Verdict{}, "docker0 has no range of its own", error(nil)
 	if m.current.IsValid() {
 		_, containers := m.docker0()
-		own := api.Pin{Bridges: []string{"docker0"}, Fixed: append(containers, m.current.Addr())}
+		own := api.Pin{Bridges: []string{host.DefaultBridge}, Fixed: append(containers, m.current.Addr())}
 		if judged, cause, err = m.judge(m.current, own); err != nil || flaws(judged) == 0 {
 			return err
 		}
@@ -278,9 +314,10 @@ func (m *updater) updatePools(pools []settings.Pool) error {
 		m.changed("%s becomes %s, in place of Docker's own ranges", Pools, next.Base)
 	}
 	var mended []settings.Pool
-	replaced := false
+	replaced, occupied := false, slices.Concat(m.Networks, docker.Bridges(m.Addresses)).Occupied()
+	occupied.Bridges = append(occupied.Bridges, host.DefaultBridge)
 	for _, pool := range pools {
-		judged, cause, err := m.judge(pool.Base, slices.Concat(m.Networks, docker.Bridges(m.Addresses)).Occupied())
+		judged, cause, err := m.judge(pool.Base, occupied)
 		switch {
 		case err != nil:
 			return err
@@ -299,6 +336,12 @@ func (m *updater) updatePools(pools []settings.Pool) error {
 	}
 	if replaced {
 		m.config.Pools = mended
+	} else if len(pools) > 0 && !settings.HaveRoom(pools, occupied.Replaces) && m.better(pick, api.Verdict{}) {
+		if len(m.Flags.Values(Pools)) > 0 {
+			return fmt.Errorf("networks fill all of dockerd's pools, which it has as flags; add the flag --%s=%s", Pools.Flag(), next)
+		}
+		m.config.Pools = append(mended, next)
+		m.changed("pool %s is added, because networks fill the others", next.Base)
 	}
 	return nil
 }

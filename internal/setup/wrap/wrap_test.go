@@ -12,11 +12,14 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/ipam/ranges"
+	"safe-ipam/ipam/state"
 	"safe-ipam/test/lab"
 )
 
 // A nestedHost has its uplink on one subnet, and picks from 10.72.0.0/13.
 type nestedHost struct{ uplink netip.Prefix }
+
+func (nestedHost) NoteEngine(state.EngineRanges) error { return nil }
 
 func (nestedHost) Status() (api.Status, error) { return api.Status{}, nil }
 

@@ -1,25 +1,33 @@
 package agent
 
 import (
+	"cmp"
+	"context"
 	"encoding/json"
 	"errors"
+	"fmt"
 	"io/fs"
 	"net"
 	"net/http"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
 	"sync"
 	"time"
 
-	"github.com/sirupsen/logrus"
-
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
+	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
-	"safe-ipam/internal/settings"
+	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/internal/socket"
+	"safe-ipam/internal/text"
+	"safe-ipam/plugin"
 )
 
 // A proxy is the socket at which the engine's users reach the driver, whose own is
-// root's alone. They can already do all that root can, so it gives them nothing new.
+// root's alone. They can already do all that root can, unless the site restricts them: see changing.
 type proxy struct {
 	*agent
 	routes *http.ServeMux
@@ -39,9 +47,12 @@ func newProxy(a *agent, metrics http.Handler) *proxy {
 	// Docker's own calls are not among these.
 	for _, path := range []string{
 		"/Plugin.Activate", string(api.PickMethod), string(api.CheckMethod), string(api.StatusMethod), string(api.SampledMethod),
-		string(api.ActivityMethod), string(api.SetMethod), string(api.BeginRepairMethod), string(api.RepairMethod),
+		string(api.ActivityMethod),
 	} {
 		p.routes.Handle(path, driver)
+	}
+	for _, path := range []string{string(api.SetMethod), string(api.BeginRepairMethod), string(api.RepairMethod), string(api.EngineMethod)} {
+		p.routes.Handle(path, p.changing(driver))
 	}
 	p.routes.HandleFunc(string(audit.Method), p.doctor)
 	p.routes.Handle(api.MetricsPath, metrics)
@@ -95,6 +106,65 @@ func (p *proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 }
 
+// changing passes on a call that changes something. A site's own authorization plugin would not
+// get to see it, so where there is one, only root may make it.
+func (p *proxy) changing(driver http.Handler) http.HandlerFunc {
+	return func(w http.ResponseWriter, r *http.Request) {
+		conn, _ := r.Context().Value(connKey{}).(*net.UnixConn)
+		if peer, err := socket.PeerOf(conn); err != nil || peer.UID != 0 {
+			if name, err := p.siteAuthorizer(r.Context()); err != nil {
+				refuse(w, fmt.Sprintf("the agent cannot tell whether Docker restricts its users (%v), so nothing was changed; run this as root", err))
+				return
+			} else if name != "" {
+				refuse(w, fmt.Sprintf("Docker has the authorization plugin %s, which this would bypass, so nothing was changed; run it as root", text.Quote(name)))
+				return
+			}
+		}
+		driver.ServeHTTP(w, r)
+	}
+}
+
+// siteAuthorizer returns an authorization plugin other than the guard, if there is one. The engine
+// names only those that it started with, so any counts that a reload could have added.
+func (p *proxy) siteAuthorizer(ctx context.Context) (string, error) {
+	healer := p.healer.Load()
+	if healer == nil {
+		return "", errors.New("the engine does not answer")
+	}
+	info, infoErr := healer.Docker.Info(ctx)
+	managed, err := healer.Docker.AllPlugins(ctx)
+	names := info.Plugins.Authorization
+	for _, m := range managed {
+		if m.Enabled && m.Authorizes {
+			names = append(names, m.Name)
+		}
+	}
+	if p.PluginSocket == "" {
+		daemon, _ := dockerd.Find(dockerd.Search{Engine: p.Engine})
+		names = append(names, daemon.Config.Values(dockerd.Authorizers)...)
+	}
+	names = append(names, authorizersIn(ctx, filepath.Dir(p.Socket))...)
+	return cmp.Or(slices.DeleteFunc(names, docker.NamesAgent)...), errors.Join(infoErr, err)
+}
+
+// authorizersIn asks the plugins that are host processes what they are, as the engine would.
+func authorizersIn(ctx context.Context, dir string) (names []string) {
+	const activate api.Method[api.None, struct{ Implements []string }] = "/Plugin.Activate"
+	entries, _ := os.ReadDir(dir)
+	for _, entry := range entries {
+		name, path := strings.TrimSuffix(entry.Name(), ".sock"), filepath.Join(dir, entry.Name())
+		if entry.IsDir() {
+			path = filepath.Join(path, name+".sock")
+		}
+		client := plugin.NewClient(path).Within(2 * time.Second)
+		if answer, _ := plugin.Call(ctx, client, activate, api.None{}); slices.Contains(answer.Implements, docker.AuthorizerCapability) {
+			names = append(names, name)
+		}
+		client.Close()
+	}
+	return names
+}
+
 // doctor audits for the caller, who cannot read tracked flows or IPsec policies.
 func (p *proxy) doctor(w http.ResponseWriter, r *http.Request) {
 	var opts audit.Options
@@ -103,7 +173,7 @@ func (p *proxy) doctor(w http.ResponseWriter, r *http.Request) {
 		refuse(w, "the agent cannot audit now")
 		return
 	}
-	opts.Socket, opts.Docker, opts.Leaks = p.Socket, healer.Docker, healer.DryRun
+	opts.Socket, opts.Docker, opts.Leaks, opts.LastKnown = p.Socket, healer.Docker, healer.DryRun, p.settings.ofDriver
 	report, err := audit.Run(r.Context(), opts)
 	if err != nil {
 		refuse(w, err.Error())
@@ -115,42 +185,4 @@ func (p *proxy) doctor(w http.ResponseWriter, r *http.Request) {
 func refuse(w http.ResponseWriter, why string) {
 	w.WriteHeader(http.StatusServiceUnavailable)
 	_ = json.NewEncoder(w).Encode(api.Refusal{Message: why})
-}
-
-// An exporter serves the metrics over TCP, and nothing else.
-type exporter struct {
-	log     logrus.FieldLogger
-	metrics http.Handler
-
-	address string
-	server  *http.Server // nil unless it listens at address
-	said    job.Once
-}
-
-// listen follows the value of METRICS. If the address is taken, the next call tries again.
-func (e *exporter) listen(value string) {
-	address, err := settings.ParseListenAddress(value)
-	if e.server != nil && address != e.address {
-		_ = e.server.Close()
-		e.server = nil
-	}
-	if e.address = address; e.server == nil && address != "" {
-		var l net.Listener
-		if l, err = net.Listen("tcp", address); err == nil {
-			mux := http.NewServeMux()
-			mux.Handle("GET /metrics", e.metrics)
-			e.server = serve(l, mux)
-			e.log.WithField("address", address).Info("serving metrics")
-		}
-	}
-	if e.said.IsNews(err) {
-		e.log.Errorf("no metrics are served: %v; give another address with 'safe-ipam set METRICS=HOST:PORT'", err)
-	}
-}
-
-// serve answers on l until the server is closed.
-func serve(l net.Listener, handler http.Handler) *http.Server {
-	server := &http.Server{Handler: handler, ReadTimeout: 30 * time.Second, WriteTimeout: 5 * time.Minute, IdleTimeout: 5 * time.Minute}
-	go func() { _ = server.Serve(l) }()
-	return server
 }

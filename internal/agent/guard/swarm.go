@@ -1,0 +1,103 @@
+package guard
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/docker"
+	"safe-ipam/ipam"
+)
+
+// Swarm allocates after it has answered, so these calls get one look only, and by this node's
+// view. What that misses is doctor's to find.
+
+func (g *Guard) beforeOverlay(n docker.Network) string {
+	verdict, err := inTime(func(ctx context.Context) (api.Verdict, error) {
+		existing := g.networks(ctx)
+		pins := overlayPins(n, existing.Overlays())
+		if pins == nil || len(existing.Named(n.Name)) > 0 {
+			return api.Verdict{}, nil
+		}
+		if _, err := ipam.ParsePin(pins[0]); err != nil {
+			return api.Verdict{Refusal: err.Error(), Code: api.BadRequest}, nil
+		}
+		return g.cfg.Authorize(ctx, api.ForeignRequest{Pins: pins})
+	})
+	if err != nil {
+		g.noteUnjudged(g.logFor(n), "an overlay", err)
+	}
+	return g.logVerdict(n, verdict)
+}
+
+// overlayPins returns its subnets, and for one that safe-ipam is to choose, that request.
+func overlayPins(n docker.Network, others []netip.Prefix) (pins []api.Pin) {
+	pin := api.Pin{Options: n.PinOptions(), Overlay: true, Others: others}
+	if n.Ours() && len(n.IPAM.Config) == 0 {
+		return []api.Pin{pin}
+	}
+	for _, c := range n.IPAM.Config {
+		if pin.Subnet = c.Subnet.Masked().String(); c.Subnet.IsValid() && (n.Ours() || !c.Subnet.Addr().IsUnspecified()) {
+			pins = append(pins, pin)
+		}
+	}
+	return pins
+}
+
+// beforeInit judges the whole of each pool, since that cannot be changed later.
+func (g *Guard) beforeInit(c call) string {
+	pools, isNew := docker.ReadInit(c.RequestBody)
+	if !isNew && !c.withheld {
+		return ""
+	}
+	verdict, err := inTime(func(ctx context.Context) (api.Verdict, error) {
+		if c.withheld {
+			return api.Verdict{}, errors.New("the engine did not show the request")
+		}
+		// Programs act on the engine's own words for a node that is in a Swarm already.
+		if info, err := g.cfg.Engine.Info(ctx); err != nil || info.InSwarm() {
+			return api.Verdict{}, err
+		}
+		return g.cfg.Authorize(ctx, api.ForeignRequest{Pins: poolPins(pools, g.networks(ctx))})
+	})
+	if err != nil {
+		g.noteUnjudged(g.cfg.Log, "a Swarm", err)
+	}
+	if verdict.Refusal == "" {
+		return ""
+	}
+	refusal := fmt.Sprintf("%s, in the Swarm's address pool, %s; add the flags that 'safe-ipam daemon-config --swarm' prints", verdict.Subnet, verdict.Cause)
+	g.cfg.Log.WithField("code", verdict.Code).Warn("refused: " + refusal)
+	return refusal
+}
+
+// poolPins lets this node's own networks lie in a pool, as safe-ipam's do in Swarm's default
+// one, but not where its first overlays will go.
+func poolPins(pools []netip.Prefix, existing docker.Networks) (pins []api.Pin) {
+	for _, pool := range pools {
+		whole := existing.Where(docker.Network.IsBridge).Occupied()
+		whole.Subnet, whole.Overlay = pool.String(), true
+		pins = append(pins, whole)
+	}
+	first := netip.PrefixFrom(pools[0].Addr(), max(pools[0].Bits(), 16))
+	return append(pins, api.Pin{Subnet: first.String(), Overlay: true})
+}
+
+// SteerSwarm keeps steering routes for as long as this is a guarded node of a Swarm. There dockerd makes a
+// network of --scope swarm --driver bridge when a task first needs it, with no call for the guard to see,
+// and Swarm drops its pin and its IPAM driver. So any moment is that of a create.
+func (g *Guard) SteerSwarm(ctx context.Context, inSwarm bool, existing docker.Networks) {
+	var verdict api.Verdict
+	var err error
+	if inSwarm && g.Counts().Active {
+		verdict, err = g.cfg.Authorize(ctx, api.ForeignRequest{Automatic: &api.BuiltInRequest{Pools: g.enginePools(ctx), Taken: taken(existing), Standing: true}})
+	}
+	if err == nil {
+		err = g.creates.keep(verdict.Avoid)
+	}
+	if err != nil && ctx.Err() == nil {
+		g.cfg.Log.Warnf("the bridges that Swarm makes may not be steered: %v", err)
+	}
+}

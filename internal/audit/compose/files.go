@@ -1,0 +1,151 @@
+package compose
+
+import (
+	"bytes"
+	"context"
+	"errors"
+	"fmt"
+	"io"
+	"os"
+	"path/filepath"
+	"slices"
+	"strings"
+
+	"github.com/compose-spec/compose-go/v2/types"
+	"go.yaml.in/yaml/v4"
+
+	"safe-ipam/internal/file"
+)
+
+// maxNodes bounds a file once its aliases are expanded. Nine lines of nested
+// aliases can stand for a billion values.
+const maxNodes = 100_000
+
+// files checks every file of a project, and notes which declares what.
+//
+// compose-go opens included and extended files itself. It first offers each path
+// to its resource loaders, so files poses as one, and claims only what is to be
+// refused.
+type files struct {
+	list    []projectFile
+	given   int      // how many of list were named on the command line
+	dirs    []string // where a relative path may lead
+	refusal error
+
+	env  types.Mapping // all variables that an included file may have
+	text int           // the bytes that variables and aliases have expanded to so far
+
+}
+
+type projectFile struct {
+	path string
+	// networks says of each declared network whether it has an ipam section here.
+	networks map[string]bool
+}
+
+func (fs *files) read(path string) ([]byte, error) {
+	content, err := file.Read(path)
+	if err != nil {
+		return nil, err
+	}
+	f := projectFile{path: path, networks: map[string]bool{}}
+	for decoder := yaml.NewDecoder(bytes.NewReader(content)); ; {
+		var document yaml.Node
+		if err := decoder.Decode(&document); errors.Is(err, io.EOF) {
+			break
+		} else if err != nil {
+			return nil, fmt.Errorf("%s is not valid YAML in UTF-8: %w", path, err)
+		}
+		if nodes := 0; !fs.fits(&document, &nodes) {
+			return nil, fmt.Errorf("%s holds more than the limit of %d values or %d MiB once its aliases are expanded; use fewer of them, or split it", path, maxNodes, maxText>>20)
+		}
+		var declared struct {
+			Networks map[string]struct{ IPAM yaml.Node }
+		}
+		_ = document.Decode(&declared) // compose-go says what is wrong with its shape.
+		for key, network := range declared.Networks {
+			f.networks[key] = f.networks[key] || !network.IPAM.IsZero()
+		}
+	}
+	fs.list = append(fs.list, f)
+	if dir, err := filepath.Abs(filepath.Dir(path)); err == nil && !slices.Contains(fs.dirs, dir) {
+		fs.dirs = append(fs.dirs, dir)
+	}
+	return content, nil
+}
+
+// fits walks a document, through its aliases, until it is past a limit.
+func (fs *files) fits(node *yaml.Node, nodes *int) bool {
+	if *nodes++; *nodes > maxNodes || !fs.spend(node.Value) || node.Alias != nil && !fs.fits(node.Alias, nodes) {
+		return false
+	}
+	return !slices.ContainsFunc(node.Content, func(child *yaml.Node) bool { return !fs.fits(child, nodes) })
+}
+
+// candidates returns where a path may lead, since compose-go does not say what it is relative to.
+func (fs *files) candidates(path string) (paths []string) {
+	if filepath.IsAbs(path) {
+		return []string{path}
+	}
+	for _, dir := range fs.dirs {
+		paths = append(paths, filepath.Join(dir, path))
+	}
+	return paths
+}
+
+// Accept implements loader.ResourceLoader.
+func (fs *files) Accept(path string) bool {
+	if strings.Contains(path, "://") || strings.HasPrefix(path, "git@") {
+		fs.refusal = fmt.Errorf("%s is remote, and check fetches nothing; check the output of 'docker compose config' instead", path)
+		return true
+	}
+	for _, candidate := range fs.candidates(path) {
+		info, err := os.Stat(candidate)
+		if err != nil || info.IsDir() || slices.ContainsFunc(fs.list, func(f projectFile) bool { return f.path == candidate }) {
+			continue
+		}
+		if !info.Mode().IsRegular() {
+			fs.refusal = fmt.Errorf("%s is not a regular file", candidate)
+			return true
+		}
+		if _, fs.refusal = fs.read(candidate); fs.refusal == nil {
+			fs.refusal = fs.checkEnvFile(filepath.Join(filepath.Dir(candidate), ".env"))
+		}
+		if fs.refusal != nil {
+			return true
+		}
+	}
+	return false
+}
+
+// Load implements loader.ResourceLoader.
+func (fs *files) Load(context.Context, string) (string, error) { return "", fs.refusal }
+
+// Dir implements loader.ResourceLoader.
+func (*files) Dir(path string) string { return filepath.Dir(path) }
+
+// declaring returns the file to edit for a network: the last to give it an ipam
+// section, or else to name it. Included files yield to those that were given.
+func (fs *files) declaring(key string) string {
+	for _, needIPAM := range []bool{true, false} {
+		for _, f := range slices.Backward(slices.Concat(fs.list[fs.given:], fs.list[:fs.given])) {
+			if hasIPAM, declared := f.networks[key]; declared && (hasIPAM || !needIPAM) {
+				return f.path
+			}
+		}
+	}
+	return fs.list[0].path
+}
+
+// blame makes sure that one of compose-go's errors names a file, on one line.
+func (fs *files) blame(err error) error {
+	message := strings.Join(strings.Fields(err.Error()), " ")
+	var paths []string
+	for _, f := range fs.list {
+		if strings.Contains(message, f.path) {
+			return errors.New(message)
+		}
+		paths = append(paths, f.path)
+	}
+	return fmt.Errorf("%s: %s", strings.Join(paths, " or "), message)
+}

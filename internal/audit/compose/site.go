@@ -1,0 +1,117 @@
+package compose
+
+import (
+	"context"
+	"fmt"
+	"net/netip"
+	"os"
+	"os/exec"
+	"regexp"
+	"slices"
+	"strings"
+	"sync"
+	"time"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/docker"
+	"safe-ipam/internal/settings"
+	"safe-ipam/routes"
+)
+
+// A Site is what is known of where a project would be deployed.
+type Site struct {
+	Advisor api.Advisor
+	// IsPlugin says that the advisor is the one that will decide on the networks that name it.
+	IsPlugin bool
+	// Existing holds the engine's networks. The project's own are not in its way.
+	Existing docker.Networks
+	// TakesHostBits says that the engine is known to be older than Docker 25.
+	TakesHostBits bool
+	// Covered reports whether the guard or safe pools look after Docker's own choice.
+	Covered func() bool
+	// SwarmCovered reports whether the pool of a Swarm's own driver is known to be safe.
+	SwarmCovered func() bool
+	// Dropping returns the version of the installed Compose, if that drops IPAM options.
+	Dropping func() string
+	// Elsewhere says why the engine is not on this host, if it is not.
+	Elsewhere error
+	// Installed says that a driver is installed here, whether or not it answers.
+	Installed bool
+}
+
+// Survey returns the site of an engine, for the caller to add the advisor. It asks the engine
+// only if askEngine is set, and is of use even if that fails.
+func Survey(ctx context.Context, target docker.Target, askEngine bool) (*Site, error) {
+	s := &Site{Elsewhere: target.Elsewhere(), Installed: driverListens(), Dropping: sync.OnceValue(func() string { return installedDropping(ctx) })}
+	var info docker.Info
+	s.SwarmCovered = sync.OnceValue(func() bool { return s.areSafe(info.SwarmPools(), true) })
+	s.Covered = sync.OnceValue(func() bool {
+		if s.Elsewhere != nil || len(s.Existing) == 0 {
+			return false
+		}
+		return docker.ProbeGuard(ctx, target).State == docker.Guarded || len(info.DefaultAddressPools) > 0 && s.areSafe(settings.Bases(info.Pools()), false)
+	})
+	if s.Elsewhere != nil || !askEngine {
+		return s, nil
+	}
+	engine, err := docker.Connect(ctx, target)
+	if err != nil {
+		return s, err
+	}
+	defer engine.Close()
+	if s.Existing, err = engine.Networks(ctx); err != nil {
+		return s, err
+	}
+	info, _ = engine.Info(ctx) // Without it, no pool is known to be safe.
+	if snap, err := routes.NewTracker().Interfaces(); err == nil && !s.Existing.AreHere(snap.Links) {
+		s.Elsewhere = fmt.Errorf("the bridges of the engine at %s are not on this host; run this where they are", engine.Target.Host())
+	}
+	plugins, err := engine.Plugins(ctx)
+	s.TakesHostBits, s.Installed = engine.TakesHostBits(), s.Installed || len(plugins) > 0
+	return s, err
+}
+
+// driverListens reports whether a driver runs here. Only root can look into its socket's
+// directory, but the kernel lists the socket for everyone.
+func driverListens() bool {
+	sockets, _ := os.ReadFile("/proc/net/unix")
+	return regexp.MustCompile(`(?m)/docker/plugins/(\w+/)?safe-ipam\.sock$`).Match(sockets)
+}
+
+// areSafe reports whether there are pools, and they hold nothing but Docker's own networks.
+func (s *Site) areSafe(pools []netip.Prefix, overlay bool) bool {
+	if len(pools) == 0 || s.Elsewhere != nil {
+		return false
+	}
+	var pins []api.Pin
+	for _, pool := range pools {
+		pin := s.Existing.Occupied()
+		pin.Subnet, pin.Overlay = pool.String(), overlay
+		pins = append(pins, pin)
+	}
+	verdicts, err := s.Advisor.Check(pins)
+	return err == nil && !slices.ContainsFunc(verdicts, func(v api.Verdict) bool { return !v.Accepted || v.Hinted || v.Public })
+}
+
+// installedDropping returns the version of the Compose that this user would run, if it does not pass
+// ipam.options to the engine.
+func installedDropping(ctx context.Context) string {
+	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
+	defer cancel()
+	for _, command := range [][]string{{"docker", "compose"}, {"docker-compose"}} {
+		output, err := exec.CommandContext(ctx, command[0], append(command[1:], "version", "--short")...).Output()
+		if err == nil {
+			return dropping(string(output))
+		}
+	}
+	return ""
+}
+
+func dropping(version string) string {
+	var major, minor, patch int
+	_, err := fmt.Sscanf(strings.TrimPrefix(version, "v"), "%d.%d.%d", &major, &minor, &patch)
+	if err != nil || major < 2 || slices.Compare([]int{major, minor, patch}, []int{5, 5, 0}) > 0 {
+		return ""
+	}
+	return fmt.Sprintf("%d.%d.%d", major, minor, patch)
+}

@@ -1,0 +1,125 @@
+package audit
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"io/fs"
+	"slices"
+	"time"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/docker"
+	"safe-ipam/internal/setup/dockerd"
+	"safe-ipam/internal/text"
+	"safe-ipam/ipam"
+)
+
+const (
+	guardOn  = "sudo safe-ipam guard on"
+	guardOff = "sudo safe-ipam guard off"
+)
+
+// AddDaemon adds what dockerd's process and its daemon.json show: whether the guard is in force,
+// and whether the next start would work. It is no part of Run, because a plugin can see neither.
+func (r *Report) AddDaemon(ctx context.Context, d dockerd.Daemon) {
+	a := &audit{Report: *r}
+	if errors.Is(d.FileErr, fs.ErrPermission) {
+		a.Skipped = append(a.Skipped, fmt.Sprintf("the guard, and dockerd's next start: %v", d.FileErr))
+	} else if a.auditGuard(ctx, d) {
+		a.auditNextStart(ctx, d)
+	}
+	*r = a.finished()
+}
+
+// auditGuard reports whether there is any point in asking the engine more.
+func (a *audit) auditGuard(ctx context.Context, d dockerd.Daemon) bool {
+	if d.Guard() == "" {
+		if d.Paused() {
+			a.found(api.GuardInactive, api.Warning, "an upgrade has turned the guard off and not yet on again, so networks that name no driver are not protected", "sudo safe-ipam install")
+		}
+		return true
+	}
+	switch p := docker.ProbeGuard(ctx, d.Engine); {
+	case p.State == docker.Blocked:
+		a.found(api.GuardInactive, api.Error, fmt.Sprintf("the guard is on and Docker's API is blocked: %v", p.Err), guardOff)
+		return false
+	case p.State == docker.Unknown && d.PID == 0:
+		a.found(api.BadDaemonConfig, api.Warning,
+			fmt.Sprintf("dockerd is not running, and %s names the guard, so it does not start if the agent is disabled or gone", d.Path), guardOff, "sudo systemctl restart docker")
+	case p.State == docker.Unguarded && d.Flagged():
+		a.found(api.GuardInactive, api.Warning, "dockerd has the guard as a flag, but a reload has dropped it, so networks that name no driver are not protected",
+			"sudo systemctl restart docker  # or its container")
+	case p.State == docker.Unguarded:
+		a.found(api.GuardInactive, api.Warning, fmt.Sprintf("%s names the guard, but calls do not pass through it, so networks that name no driver are not protected", d.Path), guardOn)
+	}
+	return true
+}
+
+func (a *audit) auditNextStart(ctx context.Context, d dockerd.Daemon) {
+	stops := func(cause string, fix ...string) {
+		a.found(api.BadDaemonConfig, api.Error, "dockerd would not start again: "+cause, fix...)
+	}
+	edit := "sudoedit " + text.ShellWord(d.Path)
+	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
+	defer cancel()
+	switch {
+	case d.FileErr != nil:
+		stops(d.FileErr.Error(), edit)
+	case d.Flagged() && d.File.Has(string(dockerd.Authorizers)):
+		stops(fmt.Sprintf("%s sets %s, which it has as a flag too; keep only one", d.Path, dockerd.Authorizers), edit)
+	default:
+		if objection := d.Objection(ctx); objection != "" {
+			stops(objection, edit)
+		}
+	}
+	a.auditNextDocker0(d)
+	if d.PID == 0 || len(d.Values(dockerd.Authorizers)) == 0 {
+		return
+	}
+	engine, err := docker.Connect(ctx, d.Engine)
+	if err != nil {
+		return // The audit has said so.
+	}
+	defer engine.Close()
+	plugins, err := engine.AllPlugins(ctx)
+	for _, name := range d.Unloadable(plugins) {
+		cause := fmt.Sprintf("it has the authorization plugin %s, which is missing or disabled", text.Quote(name))
+		switch {
+		case err != nil:
+		case name == docker.AgentName:
+			stops(cause, "safe-ipam install  # or, to do without the guard: "+guardOff)
+		case docker.NamesAgent(name):
+			stops(cause, guardOff)
+		default:
+			stops(cause, edit+"  # or enable that plugin")
+		}
+	}
+}
+
+func (a *audit) auditNextDocker0(d dockerd.Daemon) {
+	for _, n := range a.Seen.Where(func(n docker.Network) bool { return n.IsBridge() && n.Name != "bridge" }) {
+		for _, s := range subnetsOf(n) {
+			if i := slices.IndexFunc(d.NextRanges().Docker0, s.Subnet.Overlaps); i >= 0 {
+				a.errorAt(s, api.BadDaemonConfig, fmt.Sprintf("dockerd would not start again: subnet %s overlaps %s, which %s gives to docker0", s.Subnet, d.NextRanges().Docker0[i], d.Path),
+					a.cure(s, ipam.Conflict{})...)
+			}
+		}
+	}
+}
+
+// WouldRefuse returns the findings for which the guard would refuse a network's subnet, if it
+// were pinned again.
+func (r Report) WouldRefuse() (refused []api.Finding) {
+	for _, n := range r.Seen.Where(func(n docker.Network) bool { return n.Name != "bridge" }) { // dockerd makes that one itself.
+		for _, pin := range n.ForeignPins() {
+			if i := slices.IndexFunc(r.Findings, func(f api.Finding) bool {
+				return f.Network == n.Name && f.Subnet == pin.Subnet && f.Severity != api.Note && !f.Unproven && slices.Contains(api.RefusalCodes(), f.Code)
+			}); i >= 0 {
+				refused = append(refused, r.Findings[i])
+				refused[len(refused)-1].Fix = nil
+			}
+		}
+	}
+	return refused
+}

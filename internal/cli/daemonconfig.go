@@ -1,0 +1,161 @@
+package cli
+
+import (
+	"encoding/json"
+	"errors"
+	"fmt"
+	"io/fs"
+	"slices"
+	"strings"
+
+	"github.com/spf13/cobra"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/setup/dockerd"
+	"safe-ipam/routes"
+	"safe-ipam/routes/host"
+)
+
+func (c *cli) daemonConfigCommand() *cobra.Command {
+	var (
+		merge               string
+		flags, swarm, write bool
+	)
+	cmd := &cobra.Command{
+		Use:   "daemon-config",
+		Short: "Print safe dockerd settings for networks that name no driver",
+		Long: `Print a bip and default-address-pools that this host does not use. They serve
+docker0, and every network that does not name safe-ipam. Unlike the plugin's
+choices they are made once, so run this while your VPNs are up.
+
+With --merge it keeps the file's ranges where they are safe, and says what it changes.
+
+With --swarm it prints an address pool for a new Swarm, which serves ingress and every
+overlay that does not name safe-ipam. Only this host is looked at.`,
+		Example: `  safe-ipam daemon-config --merge /etc/docker/daemon.json
+  dockerd $(safe-ipam daemon-config --flags)
+  docker swarm init $(safe-ipam daemon-config --swarm)`,
+		Args: func(cmd *cobra.Command, args []string) error {
+			if write && (merge == "" || merge == "-") {
+				return errors.New("--write needs --merge FILE")
+			}
+			return cobra.NoArgs(cmd, args)
+		},
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			if merge != "" {
+				return c.mergeDaemonFile(cmd, merge, write)
+			}
+			return c.printDaemonConfig(cmd, flags, swarm)
+		},
+	}
+	cmd.Flags().BoolVar(&flags, "flags", false, "print dockerd flags, for a Docker-in-Docker entrypoint")
+	cmd.Flags().StringVar(&merge, "merge", "", "print this daemon.json `FILE` with the settings in it")
+	cmd.Flags().BoolVar(&write, "write", false, "also replace that file, and keep the old one as FILE.bak")
+	cmd.Flags().BoolVar(&swarm, "swarm", false, "print flags for docker swarm init")
+	cmd.MarkFlagsMutuallyExclusive("flags", "merge")
+	cmd.MarkFlagsMutuallyExclusive("swarm", "merge")
+	return withSettings(c.withJSON(cmd), settings.Names())
+}
+
+func (c *cli) printDaemonConfig(cmd *cobra.Command, asFlags, swarm bool) error {
+	h, err := c.daemonHost(cmd)
+	if err != nil {
+		return err
+	}
+	var (
+		config  dockerd.Ranges
+		flags   []string
+		verdict api.Verdict
+	)
+	if swarm {
+		flags, verdict, err = dockerd.SwarmFlags(h.Advisor)
+	} else {
+		config, verdict, err = dockerd.Choose(h.Advisor)
+		flags = config.Flags()
+	}
+	if err != nil {
+		return err
+	}
+	if c.noteVerdict(verdict); !verdict.Accepted {
+		return exit(exitFinding)
+	}
+	if asFlags || swarm {
+		return report(c, flags, true, func() { c.printf("%s", strings.Join(flags, " ")) })
+	}
+	content, err := new(dockerd.File).Merge(config)
+	if err == nil {
+		_, err = c.stdout.Write(content)
+	}
+	return err
+}
+
+// daemonHost warns if the host is not yet as it will be, as early in a boot.
+func (c *cli) daemonHost(cmd *cobra.Command) (dockerd.Host, error) {
+	advisor, _, err := c.chooser(cmd)
+	if err != nil {
+		return dockerd.Host{}, err
+	}
+	snap, err := routes.NewTracker().Snapshot(host.Query{Settings: settings.Parse(nil)})
+	if err != nil {
+		return dockerd.Host{}, err
+	}
+	if len(snap.Uplinks) == 0 {
+		c.notef("this host has no uplink yet, so its LAN cannot be avoided; run this again once it has a default route")
+	}
+	return dockerd.Host{Advisor: advisor, Addresses: snap.Addresses}, nil
+}
+
+// A writeResult is the JSON of daemon-config --write.
+type writeResult struct {
+	Changed bool            `json:"changed"`
+	File    string          `json:"file"`
+	Backup  string          `json:"backup,omitempty"`
+	Changes []string        `json:"changes"`
+	Config  json.RawMessage `json:"config"`
+}
+
+func (c *cli) mergeDaemonFile(cmd *cobra.Command, path string, write bool) error {
+	given, err := dockerd.Read(path)
+	if errors.Is(err, fs.ErrNotExist) {
+		c.notef("%s does not exist, so there is nothing to merge with", path)
+	} else if err != nil {
+		return err
+	}
+	h, err := c.daemonHost(cmd)
+	if err != nil {
+		return err
+	}
+	h.Networks, _ = c.networks(cmd.Context()) // Their bridges show them too.
+	daemon := dockerd.ForFile(path, given, c.target)
+	update, err := daemon.SafeRanges(h)
+	if err != nil {
+		return err
+	}
+	if c.noteVerdict(api.Verdict{Accepted: update.Refusal == "", Refusal: update.Refusal, Warnings: slices.Compact(update.Notes)}); update.Refusal != "" {
+		return exit(exitFinding)
+	}
+	c.noteEach("", update.Changes...)
+	result := writeResult{File: path, Changes: append([]string{}, update.Changes...), Config: update.Content}
+	if len(update.Changes) == 0 {
+		c.notef("dockerd's ranges need no change, so %s stays as it is", path)
+	} else if write {
+		backup, err := daemon.Install(cmd.Context(), update.Content)
+		if err != nil {
+			return fmt.Errorf("%s is unchanged: %w", path, err)
+		}
+		c.tellEngineRanges(h.Advisor)
+		if result.Changed, result.Backup = true, backup; backup != "" {
+			c.notef("the old file is kept as %s", backup)
+		}
+		c.notef("wrote %s; restart Docker to apply it, and run 'safe-ipam move --colliding' for the networks that exist", path)
+	}
+	if pending := update.PendingBIP; pending.IsValid() && (write || len(update.Changes) == 0) {
+		c.notef("docker0 gets %s when Docker next starts with no container running; under live-restore, stop them all for that restart", pending)
+	}
+	if write && c.json {
+		return report(c, result, true, func() {})
+	}
+	_, err = c.stdout.Write(update.Content)
+	return err
+}

@@ -1,0 +1,125 @@
+package docker
+
+import (
+	"bytes"
+	"context"
+	"encoding/json"
+	"net/netip"
+	"slices"
+	"strings"
+
+	"github.com/moby/moby/api/types/swarm"
+	"github.com/moby/moby/client"
+
+	"safe-ipam/internal/settings"
+)
+
+// Info is what an engine says of itself.
+type Info struct {
+	ID, DockerRootDir, OperatingSystem string
+	SecurityOptions                    []string
+	LiveRestoreEnabled                 bool
+	Plugins                            struct{ Authorization []string } // as of the engine's start
+	DefaultAddressPools                []struct {
+		Base string
+		Size int
+	}
+	Swarm swarm.Info
+}
+
+// Info asks the engine.
+func (c *Client) Info(ctx context.Context) (Info, error) {
+	return get[Info](ctx, c, "/info")
+}
+
+// Arch returns the engine's architecture, as Go names it.
+func (c *Client) Arch(ctx context.Context) (string, error) {
+	version, err := c.api.ServerVersion(ctx, client.ServerVersionOptions{})
+	return version.Arch, err
+}
+
+// Desktop is the confinement of Docker Desktop.
+const Desktop = "Docker Desktop"
+
+// Confinement names what keeps the engine's networks in a namespace or a machine of their own, if anything does.
+func (i Info) Confinement() string {
+	switch {
+	case strings.Contains(i.OperatingSystem, Desktop):
+		return Desktop
+	case slices.Contains(i.SecurityOptions, "name=rootless"):
+		return "rootless Docker"
+	}
+	return ""
+}
+
+// Pools returns the built-in driver's IPv4 pools, or none if the engine does not say. After
+// a reload, Docker 27 to 29 show no base for a configured pool, until their next start.
+func (i Info) Pools() (pools []settings.Pool) {
+	if len(i.DefaultAddressPools) == 0 {
+		for _, base := range []string{"172.17.0.0/16", "172.18.0.0/16", "172.19.0.0/16", "172.20.0.0/14", "172.24.0.0/14", "172.28.0.0/14"} {
+			pools = append(pools, settings.Pool{Base: netip.MustParsePrefix(base), Size: 16})
+		}
+		return append(pools, settings.Pool{Base: netip.MustParsePrefix("192.168.0.0/16"), Size: 20})
+	}
+	for _, p := range i.DefaultAddressPools {
+		if base := parseCIDR(p.Base); base.Addr().Is4() {
+			pools = append(pools, settings.Pool{Base: base.Masked(), Size: max(p.Size, base.Bits())})
+		}
+	}
+	return pools
+}
+
+// ConfiguredPools returns the bases of those pools, unless they are the engine's defaults.
+func (i Info) ConfiguredPools() []netip.Prefix {
+	if len(i.DefaultAddressPools) == 0 {
+		return nil
+	}
+	return settings.Bases(i.Pools())
+}
+
+// InSwarm reports whether the engine is a node of one, or is about to be.
+func (i Info) InSwarm() bool {
+	return i.Swarm.LocalNodeState != "" && i.Swarm.LocalNodeState != swarm.LocalNodeStateInactive
+}
+
+// SwarmProblem says why the records of the engine's Swarm cannot be read just now, if they cannot.
+func (i Info) SwarmProblem() string {
+	switch state := i.Swarm.LocalNodeState; {
+	case i.Swarm.Error != "":
+		return i.Swarm.Error
+	case i.InSwarm() && state != swarm.LocalNodeStateActive:
+		return "this node is " + string(state)
+	case i.Swarm.ControlAvailable && i.Swarm.Cluster == nil:
+		return "the leader does not answer"
+	}
+	return ""
+}
+
+// SwarmPools returns the pools of Swarm's own IPAM driver. Only a manager knows them.
+func (i Info) SwarmPools() []netip.Prefix {
+	if i.Swarm.Cluster == nil {
+		return nil
+	}
+	return swarmPools(i.Swarm.Cluster.DefaultAddrPool)
+}
+
+func swarmPools(given []netip.Prefix) []netip.Prefix {
+	if len(given) == 0 {
+		return []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8")}
+	}
+	return given
+}
+
+// ReadInit reads the request of docker swarm init, and returns the pools that Swarm's own
+// driver would get. It is not new if it is unreadable, or recovers a Swarm that exists.
+func ReadInit(body []byte) (pools []netip.Prefix, isNew bool) {
+	var request struct {
+		DefaultAddrPool []string
+		ForceNewCluster bool
+	}
+	err := json.NewDecoder(bytes.NewReader(body)).Decode(&request)
+	for _, pool := range request.DefaultAddrPool {
+		pools = append(pools, parseCIDR(strings.TrimSpace(pool)).Masked())
+	}
+	return swarmPools(pools), err == nil && !request.ForceNewCluster && !slices.Contains(pools, netip.Prefix{})
+}

@@ -1,0 +1,35 @@
+package ipam
+
+import (
+	"net/netip"
+	"slices"
+
+	"safe-ipam/ipam/ranges"
+	"safe-ipam/ipam/state"
+	"safe-ipam/routes/host"
+)
+
+// NoteEngine keeps what dockerd's settings give it at its next start, and reports whether that is news.
+func (a *Allocator) NoteEngine(engine state.EngineRanges) (news bool) {
+	meta := a.meta
+	if news = !slices.Equal(engine.Docker0, meta.Engine.Docker0) || !slices.Equal(engine.Pools, meta.Engine.Pools); news {
+		meta.Engine = engine
+		a.commit(state.Change{Put: state.Records{Meta: &meta}})
+	}
+	return news
+}
+
+// promised returns the subnets that docker0 is to have, and has not yet.
+func (a *Allocator) promised(snap *host.Snapshot) (obstacles []host.Obstacle) {
+	for _, p := range a.meta.Engine.Docker0 {
+		if !slices.ContainsFunc(snap.Addresses, func(own host.Address) bool { return own.Link == host.DefaultBridge && ranges.Covers(own.Subnet, p) }) {
+			obstacles = append(obstacles, host.Obstacle{Prefix: p, Kind: host.KindPromised, Link: host.DefaultBridge, Container: true})
+		}
+	}
+	return obstacles
+}
+
+// enginePools returns those that the built-in driver is configured with, now or from its next start.
+func (d decider) enginePools() []netip.Prefix {
+	return slices.Concat(d.EnginePools, d.meta.Engine.Pools)
+}

@@ -1,0 +1,88 @@
+package plugin
+
+import (
+	"maps"
+	"net/netip"
+	"slices"
+	"sync"
+	"time"
+
+	"safe-ipam/internal/api"
+)
+
+// An activity counts what the driver has done, for the agent and the metrics.
+type activity struct {
+	stopping chan struct{}
+
+	mu      sync.Mutex // guards all below, and is never held while waiting
+	now     api.Activity
+	freed   map[netip.Addr]bool
+	changed chan struct{} // closed and replaced when the cursor moves
+}
+
+// note makes a change under the lock, and wakes those who wait for one.
+func (a *activity) note(change func()) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	change()
+	a.now.Changes++
+	close(a.changed)
+	a.changed = make(chan struct{})
+}
+
+func (a *activity) revise() {
+	a.note(func() { a.now.Revision++ })
+}
+
+func (a *activity) refused(code api.Code) {
+	if !slices.Contains(api.RefusalCodes(), code) {
+		code = api.BadRequest
+	}
+	a.note(func() { a.now.Refusals[code]++ })
+}
+
+func (a *activity) repaired(step api.Step) {
+	const maxFreed = 4096
+	a.note(func() {
+		if a.now.Repairs++; step.Action == api.Free && step.Address.IsValid() {
+			if len(a.freed) == maxFreed {
+				clear(a.freed)
+			}
+			a.freed[step.Address] = true
+		}
+	})
+}
+
+func (a *activity) given(addr netip.Addr) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	delete(a.freed, addr)
+}
+
+// read returns a copy of the counts, and a channel that is closed when they change.
+func (a *activity) read() (api.Activity, <-chan struct{}) {
+	a.mu.Lock()
+	defer a.mu.Unlock()
+	now := a.now
+	now.Refusals, now.Freed = maps.Clone(now.Refusals), slices.Collect(maps.Keys(a.freed))
+	return now, a.changed
+}
+
+// awaitActivity says what the driver has done since it started, once that is news to the caller.
+func (d *Driver) awaitActivity(req api.ActivityRequest) (api.Activity, error) {
+
+	now, changed := d.activity.read()
+	if now.Cursor == req.After {
+		select {
+		case <-changed:
+		case <-d.activity.stopping:
+		case <-time.After(api.ActivityWait):
+		}
+		now, _ = d.activity.read()
+	}
+	now.Version, now.Managed, now.Installation = d.cfg.Version, d.cfg.Alias != "", d.cfg.Installation
+	if c := d.config.Load(); c.loaded {
+		now.Stored = &c.stored
+	}
+	return now, nil
+}

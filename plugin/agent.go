@@ -1,0 +1,85 @@
+package plugin
+
+import (
+	"cmp"
+	"errors"
+	"net/netip"
+	"slices"
+	"sync/atomic"
+	"time"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/ipam"
+	"safe-ipam/routes/host"
+)
+
+// agentNews holds what the agent has said. Each is nil until it has.
+type agentNews struct {
+	heard   atomic.Pointer[time.Time]
+	news    atomic.Pointer[api.AgentNews]
+	foreign atomic.Pointer[[]api.ForeignSubnet]
+}
+
+func (n *agentNews) latest() api.AgentNews {
+	return *cmp.Or(n.news.Load(), &api.AgentNews{})
+}
+
+func (d *Driver) hearAgent(news api.AgentNews) (none api.None, _ error) {
+	if before := d.agent.news.Swap(&news); before == nil || !slices.Equal(before.NameServers, news.NameServers) {
+		d.sampler.Kick()
+	}
+	d.agentStartedWith(news.Start)
+	d.agent.heard.Store(new(time.Now()))
+	return none, nil
+}
+
+// alive reports whether there is an agent to keep the news true.
+func (n *agentNews) alive() bool {
+	heard := n.heard.Load()
+	return heard != nil && time.Since(*heard) < 30*time.Second
+}
+
+// setForeign replaces the list of the subnets of other IPAM drivers' networks.
+func (d *Driver) setForeign(subnets []api.ForeignSubnet) (none api.None, _ error) {
+	var serving []netip.Addr
+	for _, f := range subnets {
+		if !f.Subnet.IsValid() {
+			return none, errors.New("a network has no subnet in this request, so nothing was changed")
+		}
+		serving = append(serving, slices.DeleteFunc(f.Serving, func(addr netip.Addr) bool { return !f.Subnet.Contains(addr) })...)
+	}
+	d.agent.foreign.Store(&subnets)
+	return none, d.do(func(a *ipam.Allocator) { a.NoteServing(serving) })
+}
+
+// addForeign adds to a snapshot the networks that no address of the host shows.
+//
+// The list is a moment old, and a network that has just been removed must refuse no
+// pin. So one with a bridge counts only while the bridge is there, and one without
+// only keeps automatic blocks away.
+func (n *agentNews) addForeign(snap *host.Snapshot) *host.Snapshot {
+	snap.EnginePools = n.latest().EnginePools
+	foreign := n.foreign.Load()
+	if foreign == nil || !n.alive() {
+		return snap
+	}
+
+	exists, shown := map[string]bool{}, map[host.Address]bool{}
+	for _, l := range snap.Links {
+		exists[l.Name] = true
+	}
+	for _, own := range snap.Addresses {
+		shown[host.Address{Subnet: own.Subnet, Link: own.Link}] = true
+	}
+	for _, f := range *foreign {
+		switch {
+		case f.Overlay:
+			snap.Overlays = append(snap.Overlays, f.Subnet)
+		case f.Bridge == "":
+			snap.Bulk = append(snap.Bulk, f.Subnet)
+		case exists[f.Bridge] && !shown[host.Address{Subnet: f.Subnet, Link: f.Bridge}]:
+			snap.Obstacles = append(snap.Obstacles, host.Obstacle{Prefix: f.Subnet, Kind: host.KindInterface, Link: f.Bridge, Container: true})
+		}
+	}
+	return snap
+}
