@@ -13,6 +13,7 @@ import (
 	"safe-ipam/ipam/ranges"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes"
+	"safe-ipam/routes/host"
 )
 
 // Each node that runs a task asks for the overlay's subnet and addresses again, by value, and none of
@@ -20,17 +21,13 @@ import (
 // driver knows what Swarm has granted. This file answers such a pin so that either gets its due.
 
 // mayBeOverlay reports whether a pin in Swarm's words can be a node's request for an overlay.
-func (d *Driver) mayBeOverlay(req ipam.Request, tagged bool) bool {
-	return d.leads(req) || tagged && routes.FollowsLeader()
-}
-
-func (d *Driver) leads(req ipam.Request) (leads bool) {
+func (d *Driver) mayBeOverlay(req ipam.Request, tagged bool) (leads bool) {
 	_ = d.do(func(a *ipam.Allocator) { leads = a.Leads(req) })
-	return leads
+	return leads || tagged && routes.FollowsLeader()
 }
 
 // grantOnNode serves it as a local pin where that works. Otherwise it is confirmed with no
-// record, on terms that no bridge can meet: see prefixLength.
+// record, on terms that do a host no harm: see standInGateway.
 func (d *Driver) grantOnNode(req ipam.Request) (state.Handle, error) {
 	pool, err := d.grant(state.Node, req.AsPart(), (*ipam.Allocator).RequestPool)
 	if err == nil {
@@ -39,17 +36,9 @@ func (d *Driver) grantOnNode(req ipam.Request) (state.Handle, error) {
 	if last := d.confirmed.Swap(nil); last != nil && last.returned && last.id == req.Pin() {
 		return pool, err // It is the same bridge again, and this time it is told why.
 	}
-	if api.CodeOf(err).IsCollision() && !d.hasBridge(req.Pin().Subnet) && !d.leads(req) {
-		return pool, err
-	}
+
 	d.log.WithField("pool", req.Pin()).Infof("subnet confirmed for a Swarm overlay, and for nothing else, since: %v", err)
 	return state.Handle{Space: state.Node, PoolID: state.PoolID{GrantID: req.Pin()}}, nil
-}
-
-// hasBridge reports whether the engine has a bridge network of a subnet's family, as docker0 is.
-func (d *Driver) hasBridge(subnet netip.Prefix) bool {
-	interfaces, err := d.tracker.Interfaces()
-	return err == nil && slices.ContainsFunc(interfaces.Networks(), ranges.Widen(subnet, 0).Overlaps)
 }
 
 // A confirmation is a subnet that has got its gateway with no record, and no other address yet.
@@ -59,18 +48,23 @@ type confirmation struct {
 	returned bool
 }
 
-// prefixLength returns that for an address. The gateway of a subnet with no record gets zero. An overlay
-// keeps its gateway in a namespace of its own, and has no use for its length. But a bridge would overlap
-// every other bridge by it, so the engine refuses that network before it touches the host.
-func (d *Driver) prefixLength(pool state.Handle, req ipam.AddressRequest) int {
-	switch {
-	case pool.Unrecorded() && req.Gateway:
-		d.confirmed.Store(&confirmation{id: pool.GrantID})
-		return 0
-	case pool.Unrecorded():
-		d.confirmed.Store(nil)
+// standInGateway answers for the gateway of a subnet with no record. A bridge takes its address and its route from
+// that answer, while an overlay only keeps it in a namespace of its own. So it is docker_gwbridge's address, for which
+// the engine refuses a second bridge; or with no such bridge, one that the RFCs give to no machine.
+//
+// It must never overlap docker0. Docker 20.10 takes that for a stale default network, and deletes it.
+func (d *Driver) standInGateway(id state.GrantID) netip.Prefix {
+	d.confirmed.Store(&confirmation{id: id})
+	if id.Subnet.Addr().Is6() {
+		return netip.MustParsePrefix("100::1/128")
 	}
-	return pool.Subnet.Bits()
+	interfaces, _ := d.tracker.Interfaces()
+	for _, own := range cmp.Or(interfaces, &host.Snapshot{}).Addresses {
+		if own.Link == host.SwarmBridge && own.Addr.Is4() {
+			return ranges.Single(own.Addr)
+		}
+	}
+	return netip.MustParsePrefix("192.0.0.8/32")
 }
 
 func (d *Driver) noteReturned(pool state.Handle) {
@@ -85,6 +79,7 @@ func (d *Driver) nodeAddress(pool state.Handle, req ipam.AddressRequest, log *lo
 	byValue := pool.Subnet.Contains(req.Addr)
 	switch {
 	case pool.Unrecorded() && byValue:
+		d.confirmed.Store(nil)
 		return req.Addr, nil
 	case pool.Unrecorded():
 		return netip.Addr{}, d.belatedRefusal(req)
@@ -106,7 +101,7 @@ func (d *Driver) isLocal(id state.PoolID) (local bool) {
 // belatedRefusal is what grantOnNode kept from a network that is no overlay after all.
 func (d *Driver) belatedRefusal(req ipam.AddressRequest) error {
 	if !req.Gateway {
-		return fmt.Errorf("subnet %s was let through only because it looked like a Swarm overlay's, and so has no automatic addresses; "+
+		return fmt.Errorf("subnet %s was confirmed only in case it was a Swarm overlay's, and so has no gateway and no automatic addresses; "+
 			"create the network again with the IPAM driver safe-ipam, without its tag, which says what is wrong with it", req.Pool.Subnet)
 	}
 	verdicts, err := d.Check([]api.Pin{{Subnet: req.Pool.Subnet.String(), Range: req.Pool.Range.String()}})

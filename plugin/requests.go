@@ -158,18 +158,20 @@ func (d *Driver) requestAddress(r protocol.RequestAddressRequest) (none protocol
 	if endpoint, named := r.Options[endpointOption]; named { // A name can change, so it serves only the log.
 		req.Endpoint, log = true, log.WithField("endpoint", endpoint)
 	}
+	if pool.Unrecorded() && req.Gateway && req.Addr.IsValid() {
+		return protocol.RequestAddressResponse{Address: d.standInGateway(pool.GrantID).String()}, nil
+	}
 	var addr netip.Addr
-	bits := pool.Subnet.Bits()
 	switch pool.Space {
 	case state.Cluster:
 		addr, err = d.overlayAddress(req, log)
 	case state.Node:
 		addr, err = d.nodeAddress(pool, req, log)
-		bits = d.prefixLength(pool, req)
+
 	default:
 		addr, err = d.localAddress(req, log)
 	}
-	return protocol.RequestAddressResponse{Address: netip.PrefixFrom(addr, bits).String()}, err
+	return protocol.RequestAddressResponse{Address: netip.PrefixFrom(addr, pool.Subnet.Bits()).String()}, err
 }
 
 func (d *Driver) localAddress(req ipam.AddressRequest, log *logrus.Entry) (netip.Addr, error) {

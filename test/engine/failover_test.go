@@ -160,3 +160,53 @@ func TestSwarmUnderFaults(t *testing.T) {
 		lab.Await(t, "all to be released", func() bool { return given(d) == "" })
 	}
 }
+
+// electedWithoutDriver returns a Swarm whose leader came to lead while its driver was off, as it still is.
+// Tasks that no node can run have addresses too, and cost nothing.
+func electedWithoutDriver(t *testing.T) (s *lab.Swarm, leader, worker *lab.Docker) {
+	parallel(t)
+	s = lab.NewSwarm(t, 1, 1, (*lab.Docker).InstallWithAgent).Init("")
+	leader, worker = s.Nodes[0], s.Nodes[1]
+	leader.Docker(overlay + "app")
+	leader.Service("web", "--network app --constraint node.role==worker")
+	s.AwaitTasks("web", 1)
+	leader.Service("idle", "--network app --replicas 12 --constraint node.labels.none==1")
+	awaitPending(leader, 12)
+	leader.Docker("plugin disable --force", lab.PluginName)
+	leader.Restart(syscall.SIGTERM)
+	s.Leader().Docker("service scale --detach idle=24")
+	return s, leader, worker
+}
+
+func awaitPending(leader *lab.Docker, n int) {
+	leader.T.Helper()
+	lab.Await(leader.T, "the tasks' addresses", func() bool {
+		return strings.Count(leader.Docker("service ps --format {{.CurrentState}} idle"), "Pending") == n
+	})
+}
+
+func TestALeaderWhoseDriverWasOff(t *testing.T) {
+	_, leader, worker := electedWithoutDriver(t)
+	held := strings.Fields(worker.Docker("network inspect app --format", "{{range .Containers}}{{.IPv4Address}} {{end}}")) // A task's, and the node's own.
+	leader.Docker("plugin enable", lab.PluginName)
+	awaitPending(leader, 24)
+	lab.Equal(t, "an address that two tasks have", doubledTask(leader), "")
+	others := leader.Docker("inspect --format {{.NetworksAttachments}}", strings.Fields(leader.Docker("service ps --quiet idle"))...) +
+		leader.Docker("service inspect --format {{.Endpoint.VirtualIPs}} web idle")
+	lab.Equal(t, "addresses on the worker", len(held), 2)
+	lab.Omits(t, others, held...)
+	lab.Await(t, "doctor to be content", func() bool { return leader.CLI("doctor").Status == 0 })
+}
+
+// With no repair before it, the driver cannot tell this replay from a sound one.
+func TestAnAddressThatSwarmHasTwiceIsFound(t *testing.T) {
+	_, leader, _ := electedWithoutDriver(t)
+	leader.Docker("plugin disable", lab.AgentName)
+	leader.Docker("plugin enable", lab.PluginName)
+	leader.Docker("network create --driver bridge --scope swarm retry")
+	lab.Await(t, "that network", func() bool { return leader.Docker("network inspect --format {{.Driver}} retry") != "" })
+	leader.Docker("network rm retry")
+	awaitPending(leader, 24)
+	leader.Docker("plugin enable", lab.AgentName)
+	leader.Daemon.AwaitLog("code=address-doubled network=app")
+}

@@ -5,12 +5,14 @@ import (
 	"fmt"
 	"maps"
 	"math/rand/v2"
+	"path/filepath"
 	"slices"
 	"strings"
 	"syscall"
 	"testing"
 	"time"
 
+	"safe-ipam/plugin/store"
 	"safe-ipam/test/lab"
 )
 
@@ -218,4 +220,31 @@ func TestAgentTellsOfNetworksWithNoAddress(t *testing.T) {
 	d.Docker("network rm hidden vlan")
 	d.Network("pinned", "--subnet 10.72.0.0/23")
 	d.Network("other", "--subnet 10.73.0.0/16")
+}
+
+// The engine keeps no trace of a stop for a container that is down.
+func TestAgentStartsNothingThatWasStopped(t *testing.T) {
+	d := unattended(t)
+	d.Network("app", "")
+	for _, policy := range []string{"unless-stopped", "always"} {
+		names := []string{policy, "witness-" + policy}
+		d.Container(names[1], "--network app --restart always")
+		d.Container(names[0], "--network app --restart "+policy)
+		d.Docker("stop", names...)
+		// A state that cannot be opened fails a start at once, where a driver that is off takes 15 s.
+		d.Docker("plugin disable --force", lab.PluginName)
+		file := filepath.Join(stateDir(d), store.FileName)
+		d.Run("sh", "-ec", `mv "$0" kept; mkdir "$0"`, file)
+		d.Docker("plugin enable", lab.PluginName)
+		d.TryDocker("start", names...).Expect(t, 1, "cannot open its state")
+		d.Docker("stop", names[0])
+		d.Docker("plugin disable --force", lab.PluginName)
+		d.Run("sh", "-ec", `rmdir "$0"; mv kept "$0"`, file)
+		d.Docker("plugin enable", lab.PluginName)
+
+		awaitBack(d, names[1]) // The agent takes the newest first.
+		lab.Equal(t, "the stopped one runs, with the policy "+policy, isRunning(d, names[0]), false)
+		d.Docker("rm --force", names...)
+		d.CLI("guard", "on").Expect(t, 0) // For the other policies it takes the guard to know.
+	}
 }

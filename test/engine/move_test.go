@@ -270,3 +270,26 @@ func TestMoveTakesAlongAContainerThatKeepsRestarting(t *testing.T) {
 	lab.Equal(t, "by its alias", d.Reaches("web", "again"), true)
 	lab.Equal(t, "on the new subnet", d.Subnet("app").Contains(netip.MustParseAddr(d.Addresses("crash"))), true)
 }
+
+func TestMoveKeepsAChosenMACOrRefuses(t *testing.T) {
+	d, _ := bareDocker(t)
+	d.Docker("network create app")
+	macs := map[string]string{"up": "02:11:11:11:11:01", "stopped": "02:11:11:11:11:02", "new": "02:11:11:11:11:03"}
+	for name, mac := range macs {
+		d.Post(t.Context(), "/containers/create?name="+name, strings.NewReader(fmt.Sprintf(`{"Image": %q, "Cmd": ["sleep", "999"], "StopSignal": "KILL", "MacAddress": %q,
+			"HostConfig": {"NetworkMode": "app"}, "NetworkingConfig": {"EndpointsConfig": {"app": {"MacAddress": %[2]q, "Links": ["up:peer"]}}}}`, lab.Image, mac))).Expect(t, 201)
+	}
+	d.Docker("start up stopped")
+	d.Docker("stop stopped")
+	version := d.Docker("version --format {{.Server.APIVersion}}")
+	if r := d.CLI("move", "app"); version >= "1.44" && version < "1.54" {
+		r.Expect(t, 1, "chosen MAC address")
+	} else {
+		r.Expect(t, 0, "moved")
+	}
+	for name, mac := range macs {
+		d.Docker("start", name)
+		lab.Contains(t, d.Docker("exec "+name+" ip link"), mac)
+		lab.Equal(t, "the links of "+name, d.Docker("inspect --format {{.NetworkSettings.Networks.app.Links}}", name), "[up:peer]")
+	}
+}

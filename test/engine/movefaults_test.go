@@ -225,3 +225,33 @@ func TestMoveOutlastsItsTerminal(t *testing.T) {
 	})), "ok: network app: moved")
 	s.whole("after a hang-up")
 }
+
+// A container that starts while it has no place joins its network bare.
+func TestMoveGivesBackLinksThatWereLostInTheGap(t *testing.T) {
+	s := newSaboteur(t, "default")
+	s.Container("linked", "--network app --link db:database")
+	s.killAt("/connect")
+	s.Docker.Docker("restart linked")
+	s.Docker.Docker("stop linked")
+	s.CLI("move", "app").Expect(t, 0)
+	lab.Equal(t, "links", s.Docker.Docker("inspect --format {{.NetworkSettings.Networks.app.Links}} linked"), "[db:database]")
+}
+
+func TestOnlyTheEnginesUsersHoldUpAMove(t *testing.T) {
+	d, _ := bareDocker(t)
+	d.Docker("network create app")
+	group := d.DockerGroup()
+	d.StartAsNobody("flock", "/run", "sh", "-c", "echo locked; exec sleep 86400").AwaitLog("locked")
+	d.InstallWithAgent()
+	lab.Await(t, "the agent's socket", func() bool { return d.CLIAs(group, "set", "LOG_LEVEL=info").Status == 0 })
+
+	d.ListenAs(nil, "@safe-ipam-move")
+	d.ListenAs(nil, "@safe-ipam-move/stranger")
+	lab.Omits(t, d.Exec(d.Command("timeout", "60", lab.StaticBinary(t), "move", "app")).Expect(t, 0, "moved").Stderr, "waiting")
+
+	member := d.ListenAs(group, "@safe-ipam-move/member")
+	move := d.Start(d.SafeIPAM("move", "app"))
+	move.AwaitLog("waiting for another move")
+	lab.Must(t, member.Close())
+	move.AwaitLog("moved from")
+}

@@ -93,3 +93,29 @@ func TestDockerGroupGetsRootsAnswers(t *testing.T) {
 	d.Run("setfacl", "-m", "user:65534:rw", "/run/docker.sock")
 	lab.Await(t, "a user with an ACL to be let in", func() bool { return admitted(nil) })
 }
+
+func TestInstallTakesListsAsTheyAreMeant(t *testing.T) {
+	d, _ := bareDocker(t)
+	installed(d, "--exclude", "10.1.0.0/16", "--exclude", "10.2.0.0/16")
+	for _, same := range []string{"--exclude=10.2.0.0/16,10.1.0.0/16", "--exclude=", "--log-level=info", "--auto-move=false"} {
+		lab.Equal(t, "changed by "+same, installed(d, same).Changed, false)
+	}
+	lab.Equal(t, "settings", sources(d), "EXCLUDE=10.1.0.0/16,10.2.0.0/16 (environment)")
+	lab.Equal(t, "changed by none", installed(d, "--exclude", "none").Changed, true)
+	d.Network("app", "--subnet 10.1.0.0/24")
+}
+
+func TestOnlyRootGetsPastASitesAuthorizer(t *testing.T) {
+	d := unattended(t)
+	group := d.DockerGroup()
+	lab.Await(t, "the group's way in", func() bool { return d.CLIAs(group, "set", "EXCLUDE=10.1.0.0/16").Status == 0 })
+
+	d.ServeAuthorizer("site", func(string, string) {})
+	lab.WriteFile(t, d.Path(lab.DaemonJSON), `{"authorization-plugins": ["site"]}`)
+	d.Daemon.Signal(syscall.SIGHUP)
+	d.CLIAs(group, "set", "EXCLUDE=").Expect(t, 2, `authorization plugin "site"`, "as root")
+	d.CLIAs(group, "repair").Expect(t, 2, "as root")
+	d.CLIAs(group, "status").Expect(t, 0, "10.1.0.0/16")
+	d.CLIAs(group, "doctor").Expect(t, 0)
+	d.CLI("set", "--socket", "/run/docker-ipam.sock", "EXCLUDE+=10.2.0.0/16").Expect(t, 0)
+}

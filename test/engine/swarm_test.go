@@ -137,6 +137,11 @@ func lateRoute(s *lab.Swarm) {
 	lab.Equal(t, "the worker's tasks", len(worker.Tasks("late")), 1)
 	lab.Omits(t, successor.Docker("service ps --no-trunc late"), "Rejected", "Failed")
 	for _, network := range []string{"app", "pinned"} {
+		lab.Await(t, "a task to reach another node's on "+network, func() bool {
+			return worker.Reaches(worker.Tasks("late")[0], addressOn(successor, successor.Tasks("late")[0], network))
+		})
+	}
+	for _, network := range []string{"app", "pinned"} {
 		worker.Daemon.AwaitLog("code=overlay-shadowed network=" + network)
 	}
 	worker.CLI("doctor").Expect(t, 1, "warning [overlay-shadowed]: network app: subnet 10.79.255.0/24 overlaps the route 10.79.0.0/16 (tun0)")
@@ -147,6 +152,14 @@ func lateRoute(s *lab.Swarm) {
 	}
 	lab.Contains(t, worker.Create(asCompose("harmful", "safe-ipam:v1", "10.79.7.0/24", "")).Stdout, "overlaps the route 10.79.0.0/16")
 	lab.Contains(t, worker.Create(asCompose("harmful", "safe-ipam", "10.79.7.0/24", "10.79.7.1")).Stdout, "overlaps the route 10.79.0.0/16")
+	// A worker cannot tell this from an overlay, and has the engine do so.
+	for _, subnet := range []string{"192.168.1", "10.79.7", "172.17.5"} {
+		for _, says := range []string{"overlapping", "omit the subnet"} {
+			lab.Contains(t, worker.Create(asCompose("harmful", "safe-ipam:v1", subnet+".0/24", subnet+".1")).Stdout, says)
+			lab.Omits(t, worker.Run("ip", "-brief", "addr"), subnet+".1/")
+		}
+	}
+	worker.Container("plain", "") // docker0 is still there.
 	lab.Equal(t, "a harmless one", worker.Create(asCompose("harmless", "safe-ipam:v1", "10.61.0.0/24", "10.61.0.1")).Status, 201)
 	worker.Container("first", "--network harmless --ip 10.61.0.2")
 	worker.TryDocker("run --rm --network harmless --ip 10.61.0.2 "+lab.Image+" true").Expect(t, 125, "already in use")
@@ -219,4 +232,36 @@ func TestSwarmFaultsAreReported(t *testing.T) {
 	lab.Await(t, "the loss to be found", func() bool { return strings.Contains(d.CLI("doctor").Stdout, "[state-lost]") })
 	d.Restart(syscall.SIGTERM)
 	lab.Await(t, "the replay", func() bool { return d.CLI("doctor").Status == 0 && len(d.Tasks("web")) == 1 })
+}
+
+func TestAHarmfulPinWhereASwarmSeemsToBe(t *testing.T) {
+	d, _ := docker(t)
+	refused := func(when string) {
+		t.Log(when)
+		lab.Contains(t, d.Create(asCompose("lan", "safe-ipam:v1", "192.168.1.0/24", "192.168.1.1")).Stdout, "default gateway 192.168.1.1")
+	}
+	d.Docker("swarm init --advertise-addr", lab.HostAddr)
+	lab.Await(t, "docker_gwbridge", func() bool { return d.TryDocker("network inspect docker_gwbridge").Status == 0 })
+	refused("on the only manager")
+	d.Docker("swarm leave --force")
+	refused("after leaving")
+	d.Start(d.Command("busybox", "nc", "-u", "-l", "-p", "7946"))
+	refused("beside another program that gossips")
+}
+
+// Swarm drops their pins and IPAM drivers, and makes their bridges with no call of the API.
+func TestGuardSteersSwarmScopedBridges(t *testing.T) {
+	d, _ := bareDocker(t)
+	d.Guard("--exclude", "172.19.0.0/16,172.20.128.0/17", "--pools", "172.20.0.0/16")
+	d.Docker("swarm init --default-addr-pool 10.100.0.0/16 --advertise-addr", lab.HostAddr)
+	lab.Await(t, "the standing routes", func() bool { return strings.Contains(d.Steering(), "172.19.0.0/16") })
+	for _, name := range []string{"one", "two"} {
+		d.Docker("network create --driver bridge --scope swarm", name)
+		d.Service(name, "--network "+name)
+		lab.Await(t, "the task", func() bool { return len(d.Tasks(name)) == 1 })
+	}
+	lab.Omits(t, d.Run("ip", "addr"), "inet 172.19.", "inet 172.20.")
+	lab.Equal(t, "the driver's own block beside them", d.Network("own", "").String(), "172.20.0.0/24")
+	d.CLI("guard", "off").Expect(t, 0)
+	lab.Await(t, "the routes to go", func() bool { return d.Steering() == "" })
 }

@@ -120,3 +120,12 @@ func TestWrap(t *testing.T) {
 	lab.Must(t, syscall.Kill(inner, syscall.SIGTERM))
 	ended(t, wrap).Expect(t, 128+int(syscall.SIGTERM))
 }
+
+func TestWrapAmongAnotherProgramsVariables(t *testing.T) {
+	t.Parallel()
+	h := lab.NewHost(t)
+	h.Connect()
+	h.Env = []string{"METRICS=true", "LOG_LEVEL=notice", "EXCLUDE=10.72.0.0/16", "SAFE_IPAM_POOLS=10.72.0.0/15,10.90.0.0/16"}
+	r := h.CLI("wrap", "--state-dir", h.StateDir(), "--", "echo").Expect(t, 0, "--bip=10.73.0.1/24 --default-address-pool=base=10.90.0.0/16")
+	lab.Omits(t, r.Stderr, "level=error")
+}

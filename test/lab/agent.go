@@ -1,9 +1,15 @@
 package lab
 
 import (
+	"cmp"
+	"net"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"syscall"
+	"unsafe"
+
+	"golang.org/x/sys/unix"
 )
 
 // AgentName is the name of the installed agent.
@@ -62,4 +68,23 @@ func (h *Host) StartAsNobody(name string, args ...string) *Process {
 	cmd := h.Command(name, args...)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
 	return h.Start(cmd)
+}
+
+// ListenAs binds a Unix socket as a user who is not root, and is in these groups.
+func (h *Host) ListenAs(groups []uint32, name string) (l net.Listener) {
+	h.T.Helper()
+	Must(h.T, h.Do(func() (err error) {
+		// The raw calls change this thread alone, which ends with the function.
+		list := append(slices.Clip(groups), 0)
+		_, _, groupsErr := syscall.RawSyscall(unix.SYS_SETGROUPS, uintptr(len(groups)), uintptr(unsafe.Pointer(&list[0])), 0)
+		_, _, gidErr := syscall.RawSyscall(unix.SYS_SETRESGID, 65534, 65534, 65534)
+		_, _, uidErr := syscall.RawSyscall(unix.SYS_SETRESUID, 65534, 65534, 65534)
+		if errno := cmp.Or(groupsErr, gidErr, uidErr); errno != 0 {
+			return errno
+		}
+		l, err = net.Listen("unix", name)
+		return err
+	}))
+	h.T.Cleanup(func() { _ = l.Close() })
+	return l
 }
