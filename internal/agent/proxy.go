@@ -141,7 +141,7 @@ func (p *proxy) siteAuthorizer(ctx context.Context) (string, error) {
 	}
 	if p.PluginSocket == "" {
 		daemon, _ := dockerd.Find(dockerd.Search{Engine: p.Engine})
-		names = append(names, daemon.Config.Values(dockerd.Authorizers)...)
+		names = append(names, daemon.Values(dockerd.Authorizers)...)
 	}
 	names = append(names, authorizersIn(ctx, filepath.Dir(p.Socket))...)
 	return cmp.Or(slices.DeleteFunc(names, docker.NamesAgent)...), errors.Join(infoErr, err)

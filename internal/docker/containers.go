@@ -256,11 +256,10 @@ func (c *Client) Attach(ctx context.Context, n Network, m Member) error {
 }
 
 // isOn reports whether the container has its place. One that was started while it had
-// none has joined without its aliases, links and options.
+// none has joined without its aliases.
 func (m Member) isOn(n Network, ctr container.InspectResponse) bool {
 	now := ctr.NetworkSettings.Networks[n.Name]
-	if now == nil || !slices.Equal(fixedIn(now), m.Fixed()) || !slices.Equal(now.Links, m.Endpoint.Links) || !maps.Equal(now.DriverOpts, m.Endpoint.DriverOpts) ||
-		slices.ContainsFunc(m.Endpoint.Aliases, func(alias string) bool { return !slices.Contains(now.Aliases, alias) }) {
+	if now == nil || !slices.Equal(fixedIn(now), m.Fixed()) || slices.ContainsFunc(m.Endpoint.Aliases, func(alias string) bool { return !slices.Contains(now.Aliases, alias) }) {
 		return false
 	}
 	if isUp(ctr.State.Status) {

@@ -161,11 +161,11 @@ func TestSwarmUnderFaults(t *testing.T) {
 	}
 }
 
-// electedWithoutDriver returns a Swarm whose leader came to lead while its driver was off, as it still is.
+// electedWithoutDriver returns the nodes of a Swarm whose leader came to lead while its driver was off, as it still is.
 // Tasks that no node can run have addresses too, and cost nothing.
-func electedWithoutDriver(t *testing.T) (s *lab.Swarm, leader, worker *lab.Docker) {
+func electedWithoutDriver(t *testing.T) (leader, worker *lab.Docker) {
 	parallel(t)
-	s = lab.NewSwarm(t, 1, 1, (*lab.Docker).InstallWithAgent).Init("")
+	s := lab.NewSwarm(t, 1, 1, (*lab.Docker).InstallWithAgent).Init("")
 	leader, worker = s.Nodes[0], s.Nodes[1]
 	leader.Docker(overlay + "app")
 	leader.Service("web", "--network app --constraint node.role==worker")
@@ -175,7 +175,7 @@ func electedWithoutDriver(t *testing.T) (s *lab.Swarm, leader, worker *lab.Docke
 	leader.Docker("plugin disable --force", lab.PluginName)
 	leader.Restart(syscall.SIGTERM)
 	s.Leader().Docker("service scale --detach idle=24")
-	return s, leader, worker
+	return leader, worker
 }
 
 func awaitPending(leader *lab.Docker, n int) {
@@ -186,7 +186,7 @@ func awaitPending(leader *lab.Docker, n int) {
 }
 
 func TestALeaderWhoseDriverWasOff(t *testing.T) {
-	_, leader, worker := electedWithoutDriver(t)
+	leader, worker := electedWithoutDriver(t)
 	held := strings.Fields(worker.Docker("network inspect app --format", "{{range .Containers}}{{.IPv4Address}} {{end}}")) // A task's, and the node's own.
 	leader.Docker("plugin enable", lab.PluginName)
 	awaitPending(leader, 24)
@@ -200,7 +200,7 @@ func TestALeaderWhoseDriverWasOff(t *testing.T) {
 
 // With no repair before it, the driver cannot tell this replay from a sound one.
 func TestAnAddressThatSwarmHasTwiceIsFound(t *testing.T) {
-	_, leader, _ := electedWithoutDriver(t)
+	leader, _ := electedWithoutDriver(t)
 	leader.Docker("plugin disable", lab.AgentName)
 	leader.Docker("plugin enable", lab.PluginName)
 	leader.Docker("network create --driver bridge --scope swarm retry")

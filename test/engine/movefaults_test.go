@@ -226,17 +226,6 @@ func TestMoveOutlastsItsTerminal(t *testing.T) {
 	s.whole("after a hang-up")
 }
 
-// A container that starts while it has no place joins its network bare.
-func TestMoveGivesBackLinksThatWereLostInTheGap(t *testing.T) {
-	s := newSaboteur(t, "default")
-	s.Container("linked", "--network app --link db:database")
-	s.killAt("/connect")
-	s.Docker.Docker("restart linked")
-	s.Docker.Docker("stop linked")
-	s.CLI("move", "app").Expect(t, 0)
-	lab.Equal(t, "links", s.Docker.Docker("inspect --format {{.NetworkSettings.Networks.app.Links}} linked"), "[db:database]")
-}
-
 func TestOnlyTheEnginesUsersHoldUpAMove(t *testing.T) {
 	d, _ := bareDocker(t)
 	d.Docker("network create app")

@@ -60,6 +60,13 @@ func TestCheckComposeFiles(t *testing.T) {
 	h.CLI("check", "--strict", "-f", "clean/проект/compose.yaml").Expect(t, 1)
 }
 
+func numbered(format string, count int) (lines string) {
+	for i := range count {
+		lines += fmt.Sprintf(format, i)
+	}
+	return lines
+}
+
 func TestCheckOddComposeFiles(t *testing.T) {
 	h := lanHost(t)
 	bomb := "x-0: &a0 [x, x, x, x, x, x, x, x, x]\n"
@@ -100,6 +107,9 @@ func TestCheckOddComposeFiles(t *testing.T) {
 		{"include: [odd.yaml]", 2, "cycle"},
 		{"include: [/dev/zero]", 2, "not a regular file"},
 		{"include: ['oci://example.invalid/app']", 2, "fetches nothing"},
+		{"x-line: '" + strings.Repeat("${A:-x}", 3000) + "'", 2, "its variables expand"},
+		{"services:\n  base: {image: x, dns: [" + strings.Repeat("a, ", 1000) + "]}\n" + numbered("  s%d: {extends: base}\n", 600), 2, "extend others to more than the limit"},
+		{"networks:\n" + numbered("  n%d: {}\n", 2001), 2, "limit of 2000 networks"},
 		{aliases, 2, "odd.yaml holds more than the limit"},
 		{"include: [repeats/compose.yaml]", 2, ".env: its variables expand"},
 		{"include: [{path: base.yaml, project_directory: repeats}]", 2, ".env: its variables expand"},

@@ -2,6 +2,7 @@ package compose
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -17,9 +18,15 @@ import (
 	"safe-ipam/internal/file"
 )
 
-// maxNodes bounds a file once its aliases are expanded. Nine lines of nested
-// aliases can stand for a billion values.
-const maxNodes = 100_000
+const (
+	// maxNodes bounds a file once its aliases are expanded. Nine lines of nested
+	// aliases can stand for a billion values.
+	maxNodes = 100_000
+	// maxExtended bounds what services copy from those that they extend.
+	maxExtended = 5 * maxNodes
+	// maxNetworks is more than a host can have bridges for, and each is compared with all the others.
+	maxNetworks = 2000
+)
 
 // files checks every file of a project, and notes which declares what.
 //
@@ -32,8 +39,9 @@ type files struct {
 	dirs    []string // where a relative path may lead
 	refusal error
 
-	env  types.Mapping // all variables that an included file may have
-	text int           // the bytes that variables and aliases have expanded to so far
+	services map[string]service // of all files, by name
+	env      types.Mapping      // all variables that an included file may have
+	text     int                // the bytes that variables and aliases have expanded to so far
 
 }
 
@@ -61,8 +69,15 @@ func (fs *files) read(path string) ([]byte, error) {
 		}
 		var declared struct {
 			Networks map[string]struct{ IPAM yaml.Node }
+			Services map[string]yaml.Node
 		}
 		_ = document.Decode(&declared) // compose-go says what is wrong with its shape.
+		if !fs.fitsExtended(declared.Services) {
+			return nil, fmt.Errorf("%s has services that extend others to more than the limit of %d values; extend fewer or smaller ones", path, maxExtended)
+		}
+		if len(declared.Networks) > maxNetworks {
+			return nil, fmt.Errorf("%s has more than the limit of %d networks; split the project", path, maxNetworks)
+		}
 		for key, network := range declared.Networks {
 			f.networks[key] = f.networks[key] || !network.IPAM.IsZero()
 		}
@@ -80,6 +95,35 @@ func (fs *files) fits(node *yaml.Node, nodes *int) bool {
 		return false
 	}
 	return !slices.ContainsFunc(node.Content, func(child *yaml.Node) bool { return !fs.fits(child, nodes) })
+}
+
+// A service is as much of one as tells its size.
+type service struct {
+	nodes   int
+	extends string
+}
+
+// fitsExtended adds a file's services, and reports whether all that are known stay within the limit.
+func (fs *files) fitsExtended(declared map[string]yaml.Node) bool {
+	for name, node := range declared {
+		var written struct{ Extends yaml.Node }
+		var long struct{ Service string }
+		_ = errors.Join(node.Decode(&written), written.Extends.Decode(&long)) // compose-go says what is wrong with its shape.
+		s := fs.services[name]
+		if base := cmp.Or(long.Service, written.Extends.Value); base != "" && base != name {
+			s.extends = base
+		}
+		new(files).fits(&node, &s.nodes)
+		fs.services[name] = s
+	}
+	copied := 0
+	for _, s := range fs.services {
+		for steps := 0; s.extends != "" && steps < len(fs.services) && copied <= maxExtended; steps++ { // The bound on steps ends a cycle.
+			s = fs.services[s.extends]
+			copied += s.nodes
+		}
+	}
+	return copied <= maxExtended
 }
 
 // candidates returns where a path may lead, since compose-go does not say what it is relative to.

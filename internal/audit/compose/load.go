@@ -59,7 +59,7 @@ const gateway = "the gateway"
 
 // Load reads a project as Compose would.
 func Load(ctx context.Context, opts Options) (_ *Project, err error) {
-	seen := &files{}
+	seen := &files{services: map[string]service{}}
 	found, err := locate(opts, seen)
 	if err != nil {
 		return nil, err

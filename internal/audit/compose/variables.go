@@ -7,6 +7,8 @@ import (
 	"maps"
 	"os"
 	"path/filepath"
+	"regexp"
+	"strings"
 
 	"github.com/compose-spec/compose-go/v2/cli"
 	"github.com/compose-spec/compose-go/v2/dotenv"
@@ -22,11 +24,22 @@ import (
 // that each repeat the last ten times stand for a hundred megabytes.
 const maxText = 16 << 20
 
-var errTooMuchText = fmt.Errorf("its variables expand to more than the limit of %d MiB; have them repeat each other less", maxText>>20)
+var errTooMuchText = fmt.Errorf("its variables expand to more than the limit of %d MiB; have them repeat each other less, and use fewer on one line", maxText>>20)
 
 // spend counts text against that limit, and reports whether it is within it.
 func (fs *files) spend(text string) bool {
 	fs.text += len(text)
+	return fs.text <= maxText
+}
+
+// withDefault matches the start of a reference such as ${NAME:-default}.
+var withDefault = regexp.MustCompile(`\$\{\w+:?[-+?]`)
+
+// spendOnDefaults counts a line once for each such reference, since compose-go reads the rest of it again each time.
+func (fs *files) spendOnDefaults(text string) bool {
+	for line := range strings.Lines(text) {
+		fs.text += len(line) * len(withDefault.FindAllStringIndex(line, -1))
+	}
 	return fs.text <= maxText
 }
 
@@ -43,6 +56,9 @@ func (fs *files) counted(lookup func(string) (string, bool)) func(string) (strin
 
 // parseEnv adds the variables of an env file to vars. Those of outer take precedence in its values.
 func (fs *files) parseEnv(path string, content []byte, outer, vars types.Mapping) error {
+	if !fs.spendOnDefaults(string(content)) {
+		return fmt.Errorf("%s: %w", path, errTooMuchText)
+	}
 	lookup := fs.counted(func(name string) (string, bool) {
 		if value, found := outer[name]; found {
 			return value, true
@@ -102,6 +118,9 @@ func (fs *files) checkEnvFile(path string) error {
 func (fs *files) bound(options *interpolation.Options) {
 	substitute := options.Substitute
 	options.Substitute = func(text string, lookup template.Mapping) (string, error) {
+		if !fs.spendOnDefaults(text) {
+			return "", errTooMuchText
+		}
 		result, err := substitute(text, fs.counted(lookup))
 		if fs.text > maxText {
 			return "", errTooMuchText

@@ -340,7 +340,7 @@ func (m *updater) updatePools(pools []settings.Pool) error {
 		if len(m.Flags.Values(Pools)) > 0 {
 			return fmt.Errorf("networks fill all of dockerd's pools, which it has as flags; add the flag --%s=%s", Pools.Flag(), next)
 		}
-		m.config.Pools = append(mended, next)
+		m.config.Pools = slices.Concat(mended, []settings.Pool{next})
 		m.changed("pool %s is added, because networks fill the others", next.Base)
 	}
 	return nil
