@@ -187,7 +187,7 @@ func (a *audit) askPlugin(ctx context.Context, opts Options) {
 			opts.LastKnown = docker.Environment
 		}
 		if theirs = settings.Parse(opts.LastKnown(a.installed)); theirs.Err != nil {
-			a.status.BadSetting, a.status.BadNames = theirs.Err.Error(), theirs.Bad
+			a.status.BadSetting, a.status.BadNames, a.status.Settings = theirs.Err.Error(), theirs.Bad, theirs
 		}
 	}
 	a.settings = theirs.Plus(opts.Settings)

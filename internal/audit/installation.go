@@ -24,7 +24,8 @@ const repairCommand = "sudo safe-ipam repair"
 func (a *audit) auditInstallation(ctx context.Context, opts Options) {
 	if a.status.BadSetting != "" {
 		name := cmp.Or(a.status.BadNames...)
-		a.found(api.BadSetting, api.Error, a.status.BadSetting+"; every new network is refused", append(a.set(string(name)+"="), "# that restores the default; to keep your own value, write it mended after the =")...)
+		a.found(api.BadSetting, api.Error, a.status.BadSetting+"; every new network is refused",
+			append(a.set(string(name)+"="+a.status.Settings.GoodPart(name)), "# that leaves out what is bad; to keep it, add it mended at the end")...)
 	}
 	if a.status.BadState != "" {
 		a.found(api.BadState, api.Error, a.status.BadState, repairCommand)

@@ -69,17 +69,32 @@ func (s Settings) Plus(lists Raw) Settings {
 	}
 	more := Parse(lists)
 	given, _ := Pools.entries(lists[Pools])
-	if pools := more.Pools[len(more.Pools)-len(given):]; !slices.Equal(pools, s.Pools) {
-		s.Pools = slices.Concat(pools, s.Pools)
-	}
-	s.Exclude, s.AllowOverlap = slices.Concat(s.Exclude, more.Exclude), slices.Concat(s.AllowOverlap, more.AllowOverlap)
-	s.IgnoreRoutes, s.Err = sorted(slices.Concat(s.IgnoreRoutes, more.IgnoreRoutes)), cmp.Or(s.Err, more.Err)
+	s.Pools = union(more.Pools[len(more.Pools)-len(given):], s.Pools) // The defaults are not given.
+	s.Exclude, s.AllowOverlap = union(s.Exclude, more.Exclude), union(s.AllowOverlap, more.AllowOverlap)
+	s.IgnoreRoutes, s.Err = sorted(union(s.IgnoreRoutes, more.IgnoreRoutes)), cmp.Or(s.Err, more.Err)
 	return s
+}
+
+func union[T comparable](first, second []T) []T {
+	seen := map[T]bool{}
+	return slices.DeleteFunc(append(append([]T{}, first...), second...), func(item T) (repeated bool) {
+		repeated, seen[item] = seen[item], true
+		return repeated
+	})
 }
 
 func sorted(prefixes []netip.Prefix) []netip.Prefix {
 	slices.SortFunc(prefixes, netip.Prefix.Compare)
 	return prefixes
+}
+
+// GoodPart returns what holds of a setting, whatever else is wrong with it.
+func (s Settings) GoodPart(n Name) string {
+	var good []string
+	for _, p := range map[Name][]netip.Prefix{Exclude: s.Exclude, IgnoreRoutes: s.IgnoreRoutes, AllowOverlap: s.AllowOverlap}[n] {
+		good = append(good, p.String())
+	}
+	return strings.Join(good, ",")
 }
 
 // Ignores reports whether IGNORE_ROUTES has a destination.

@@ -47,6 +47,9 @@ func TestGuardKeepsExclude(t *testing.T) {
 	d.Docker("plugin set "+lab.PluginName, "EXCLUDE=10.30.0.0/16,10.40.0.0/61")
 	d.Docker("plugin enable", lab.PluginName)
 	refuses("10.30.1.0/24")
+	paste(d, diagnose(d, "bad-setting")[0])
+	diagnose(d, "")
+	refuses("10.30.1.0/24")
 }
 
 func TestDoctorSaysWhenDockerHasNoBlockLeft(t *testing.T) {

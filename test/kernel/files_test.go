@@ -83,6 +83,7 @@ func TestCheckOddComposeFiles(t *testing.T) {
 	lab.WriteFile(t, h.Dir+"/repeats/.env", repeats)
 	lab.WriteFile(t, h.Dir+"/repeats/compose.yaml", "services: {base: {image: x}}")
 	lab.WriteFile(t, h.Dir+"/uses.yaml", "x-all: ["+strings.Repeat("$LONG, ", 500)+"]")
+	lab.WriteFile(t, h.Dir+"/many.yaml", "services:\n"+numbered("  s%d: {image: x}\n", 1500))
 	lab.WriteFile(t, h.Dir+"/long.env", "LONG="+strings.Repeat("x", 100_000))
 	h.CLI("check", "-f", "repeats/compose.yaml").Expect(t, 2, "repeats/.env: its variables expand to more than the limit")
 	const pinned = "networks: {a: {ipam: {config: [{subnet: %s}]}}}"
@@ -110,6 +111,7 @@ func TestCheckOddComposeFiles(t *testing.T) {
 		{"x-line: '" + strings.Repeat("${A:-x}", 3000) + "'", 2, "its variables expand"},
 		{"services:\n  base: {image: x, dns: [" + strings.Repeat("a, ", 1000) + "]}\n" + numbered("  s%d: {extends: base}\n", 600), 2, "extend others to more than the limit"},
 		{"networks:\n" + numbered("  n%d: {}\n", 2001), 2, "limit of 2000 networks"},
+		{"services:\n" + numbered("  s%d: {extends: {file: many.yaml, service: s0}}\n", 1500), 2, "extend others to more than the limit"},
 		{aliases, 2, "odd.yaml holds more than the limit"},
 		{"include: [repeats/compose.yaml]", 2, ".env: its variables expand"},
 		{"include: [{path: base.yaml, project_directory: repeats}]", 2, ".env: its variables expand"},

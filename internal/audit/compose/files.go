@@ -39,9 +39,10 @@ type files struct {
 	dirs    []string // where a relative path may lead
 	refusal error
 
-	services map[string]service // of all files, by name
-	env      types.Mapping      // all variables that an included file may have
-	text     int                // the bytes that variables and aliases have expanded to so far
+	services       map[string]service // of all files, by name
+	extendingFiles int                // how many of those extend one in another file
+	env            types.Mapping      // all variables that an included file may have
+	text           int                // the bytes that variables and aliases have expanded to so far
 
 }
 
@@ -64,7 +65,8 @@ func (fs *files) read(path string) ([]byte, error) {
 		} else if err != nil {
 			return nil, fmt.Errorf("%s is not valid YAML in UTF-8: %w", path, err)
 		}
-		if nodes := 0; !fs.fits(&document, &nodes) {
+		nodes := 0
+		if !fs.fits(&document, &nodes) {
 			return nil, fmt.Errorf("%s holds more than the limit of %d values or %d MiB once its aliases are expanded; use fewer of them, or split it", path, maxNodes, maxText>>20)
 		}
 		var declared struct {
@@ -72,7 +74,8 @@ func (fs *files) read(path string) ([]byte, error) {
 			Services map[string]yaml.Node
 		}
 		_ = document.Decode(&declared) // compose-go says what is wrong with its shape.
-		if !fs.fitsExtended(declared.Services) {
+		// Each service that names a file copies all of it.
+		if fs.given > 0 && fs.extendingFiles*nodes > 10*maxExtended || !fs.fitsExtended(declared.Services) {
 			return nil, fmt.Errorf("%s has services that extend others to more than the limit of %d values; extend fewer or smaller ones", path, maxExtended)
 		}
 		if len(declared.Networks) > maxNetworks {
@@ -107,8 +110,11 @@ type service struct {
 func (fs *files) fitsExtended(declared map[string]yaml.Node) bool {
 	for name, node := range declared {
 		var written struct{ Extends yaml.Node }
-		var long struct{ Service string }
+		var long struct{ File, Service string }
 		_ = errors.Join(node.Decode(&written), written.Extends.Decode(&long)) // compose-go says what is wrong with its shape.
+		if long.File != "" {
+			fs.extendingFiles++
+		}
 		s := fs.services[name]
 		if base := cmp.Or(long.Service, written.Extends.Value); base != "" && base != name {
 			s.extends = base

@@ -68,7 +68,11 @@ func Read(path string) (*File, error) {
 
 // IsBareJSON reports whether the file is absent, or JSON with no byte-order mark.
 func (f *File) IsBareJSON() bool {
-	return f.original == nil || json.Valid(f.original)
+	return f.isAbsent() || json.Valid(f.original)
+}
+
+func (f *File) isAbsent() bool {
+	return f == nil || f.original == nil
 }
 
 // Has reports whether the file has a key.
@@ -183,7 +187,7 @@ func addressPattern(addr netip.Addr) *regexp.Regexp {
 
 // Restore puts back the file as it was read.
 func (f *File) Restore() error {
-	if f.original == nil {
+	if f.isAbsent() {
 		path, err := filepath.EvalSymlinks(f.path)
 		if err != nil {
 			return err

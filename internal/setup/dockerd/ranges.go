@@ -200,7 +200,7 @@ func (c Config) NextRanges() (next state.EngineRanges) {
 // Tell passes on to an advisor the next ranges of an engine's daemon, if its settings can be read.
 func Tell(advisor api.Advisor, engine docker.Target) (state.EngineRanges, error) {
 	d, err := Find(Search{Engine: engine})
-	if err != nil || d.FileErr != nil || engine.Elsewhere() != nil {
+	if unseen := d.PID == 0 && d.File.isAbsent(); err != nil || d.FileErr != nil || unseen || engine.Elsewhere() != nil { // as from inside a container
 		return state.EngineRanges{}, nil
 	}
 	return d.NextRanges(), advisor.NoteEngine(d.NextRanges())
