@@ -92,6 +92,9 @@ func (s *Store) open() (state.Records, error) {
 	}
 	if errors.Is(err, errDamaged) || err != nil && !errors.Is(journalErr, fs.ErrNotExist) {
 		s.Damage, records.Meta = err, &state.Meta{SetAside: s.state.setAside()}
+		if errors.Is(journalErr, fs.ErrNotExist) && journal.Settings == nil {
+			journal.Settings = &settings.Stored{Lost: true}
+		}
 	}
 
 	// The state comes first, for a journal without one means a loss.

@@ -153,6 +153,19 @@ func TestTheOverlayLogOfFormat2(t *testing.T) {
 	}
 }
 
+func TestSettingsThatNeitherFileHasAreLost(t *testing.T) {
+	for name, lose := range map[string]func(string) error{"deleted": os.Remove, "damaged": func(path string) error { return os.Truncate(path, 100) }} {
+		dir := fixture(t, "v3")
+		must(t, errors.Join(os.Truncate(filepath.Join(dir, FileName), 100), lose(filepath.Join(dir, JournalName))))
+		s, got, err := Open(dir)
+		must(t, err)
+		must(t, s.Close())
+		if got.Settings == nil || !got.Settings.Lost {
+			t.Errorf("with the journal %s, the settings are %+v", name, got.Settings)
+		}
+	}
+}
+
 func TestSharedDirectoryKeepsItsMode(t *testing.T) {
 	dir := t.TempDir()
 	must(t, errors.Join(os.Chmod(dir, 0o755), os.Mkdir(filepath.Join(dir, "theirs"), 0o755)))
