@@ -39,15 +39,20 @@ func (a *agent) authorize(ctx context.Context, req api.ForeignRequest) (api.Verd
 	}
 }
 
-// authorizeAlone makes the driver's decision without the driver's state.
-func (a *agent) authorizeAlone(ctx context.Context, req api.ForeignRequest) (api.Verdict, error) {
+// driverSettings returns those that the driver would have, without asking it.
+func (a *agent) driverSettings(ctx context.Context) settings.Raw {
 	var installed []docker.Plugin
 	if healer := a.healer.Load(); healer != nil {
 		briefly, cancel := context.WithTimeout(ctx, time.Second/2)
 		defer cancel()
 		installed, _ = healer.Docker.Plugins(briefly)
 	}
-	start := settings.Start{Values: a.settings.ofDriver(installed)}
+	return a.settings.ofDriver(installed)
+}
+
+// authorizeAlone makes the driver's decision without the driver's state.
+func (a *agent) authorizeAlone(ctx context.Context, req api.ForeignRequest) (api.Verdict, error) {
+	start := settings.Start{Values: a.driverSettings(ctx)}
 	// A project that comes back must not be refused for its own containers' traces.
 	req.Pins = slices.Clone(req.Pins)
 	for i, pin := range req.Pins {

@@ -99,6 +99,8 @@ func (p *proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	switch {
 	case !p.keepOpen():
 		refuse(w, "the engine's socket has changed; try again")
+	case r.URL.Path == string(api.LastSettingsMethod): // It is for when the driver is off, and so cannot be proven.
+		_ = json.NewEncoder(w).Encode(p.driverSettings(r.Context()))
 	case !p.proven.Load():
 		refuse(w, "the agent has not seen this engine use its driver")
 	default:

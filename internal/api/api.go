@@ -39,6 +39,8 @@ const (
 	AgentMethod Method[AgentNews, None] = "/SafeIPAM.Agent"
 	// EngineMethod tells the driver what dockerd's settings say, which no managed plugin can read.
 	EngineMethod Method[state.EngineRanges, None] = "/SafeIPAM.Engine"
+	// LastSettingsMethod is answered by the agent, from its copy.
+	LastSettingsMethod Method[None, settings.Raw] = "/SafeIPAM.LastSettings"
 	// ForeignMethod tells the driver of the networks of other IPAM drivers.
 	ForeignMethod Method[[]ForeignSubnet, None] = "/SafeIPAM.Foreign"
 

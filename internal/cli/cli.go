@@ -3,18 +3,15 @@ package cli
 
 import (
 	"cmp"
-	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
 	"io"
-	"io/fs"
 	"net/netip"
 	"os"
 	"os/signal"
 	"path/filepath"
 	"runtime"
-	"slices"
 	"strings"
 	"syscall"
 
@@ -24,7 +21,6 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/internal/text"
 	"safe-ipam/plugin"
 )
@@ -243,104 +239,4 @@ func (c *cli) printSettings(values []settings.Value) {
 	for _, v := range values {
 		c.printf("%s is %s", v.Name, cmp.Or(v.Value, "at its default"))
 	}
-}
-
-// agentSocket returns the agent's, which stands for the usual driver only.
-func (c *cli) agentSocket() string {
-	if c.socket != plugin.DefaultSocket {
-		return ""
-	}
-	return api.AgentSocket(c.target.Socket())
-}
-
-// dial reaches the plugin: directly, or by way of the agent for someone who may use
-// the engine's socket but not the plugin's.
-func (c *cli) dial() (*plugin.Client, error) {
-	client, err := plugin.Dial(c.socket)
-	if errors.Is(err, fs.ErrPermission) {
-		if client, err := plugin.Dial(c.agentSocket()); err == nil {
-			return client, nil
-		}
-	}
-	return client, err
-}
-
-// advisor returns the plugin if it can be reached, and else a stand-in that runs the same decisions
-// on this process's view of the host. The command's lists add to the plugin's settings.
-func (c *cli) advisor(cmd *cobra.Command) (_ api.Advisor, reached bool, _ error) {
-	start, err := c.ownSettings(cmd)
-	if err != nil {
-		return nil, false, err
-	}
-	client, unreachable := c.dial()
-	if unreachable == nil {
-		client.Lists = start.Values
-		return client, true, nil
-	}
-	c.notef("the plugin cannot be reached (%v), so its values from 'safe-ipam set', its memory and its networks without a bridge are not seen", unreachable)
-	if c.socket != "" && c.target.Elsewhere() == nil && dockerd.AnyRunning() { // A call would have systemd start it.
-		if engine, err := docker.Connect(cmd.Context(), c.target); err == nil {
-			defer engine.Close()
-			installed, _ := engine.Plugins(cmd.Context())
-			start.Add(docker.Environment(installed))
-		}
-	}
-	return plugin.StandIn(start), false, nil
-}
-
-// chooser is advisor for a command that chooses or judges a subnet, and so must count what dockerd takes at its next start.
-func (c *cli) chooser(cmd *cobra.Command) (_ api.Advisor, reached bool, _ error) {
-	advisor, reached, err := c.advisor(cmd)
-	if err == nil {
-		c.tellEngineRanges(advisor)
-	}
-	return advisor, reached, err
-}
-
-func (c *cli) tellEngineRanges(advisor api.Advisor) {
-	if next, err := dockerd.Tell(advisor, c.target); err != nil && next.Docker0 != nil {
-		c.untold = next.Docker0
-		c.notef("the plugin was not told that docker0 is to have %v: %v", next.Docker0, err)
-	}
-}
-
-// networks returns those of the engine.
-func (c *cli) networks(ctx context.Context) (docker.Networks, error) {
-	engine, err := docker.Connect(ctx, c.target)
-	if err != nil {
-		return nil, err
-	}
-	defer engine.Close()
-	return engine.Networks(ctx)
-}
-
-func withSettings(cmd *cobra.Command, names []settings.Name) *cobra.Command {
-	for _, name := range names {
-		addSetting(cmd, name, " [$"+string(name)+"]")
-	}
-	return cmd
-}
-
-func addSetting(cmd *cobra.Command, name settings.Name, usageEnd string) {
-	usage := name.Description()
-	if name.IsList() {
-		usage += "; may be repeated"
-	}
-	cmd.Flags().Var(&settings.Flag{}, name.Flag(), usage+usageEnd)
-}
-
-// ownSettings returns the lists of a command that is no daemon.
-func (c *cli) ownSettings(cmd *cobra.Command) (settings.Start, error) {
-	start := c.sharedStart(cmd, slices.DeleteFunc(settings.Names(), func(name settings.Name) bool { return !name.IsList() }))
-	return start, start.Values.Check()
-}
-
-// sharedStart reads settings where the environment may have been made for another program.
-func (c *cli) sharedStart(cmd *cobra.Command, names []settings.Name) settings.Start {
-	for _, name := range names {
-		if value := settings.OwnEnv(name); value != settings.SharedEnv(name) {
-			c.notef("%s=%s is taken for another program's variable, and not used; safe-ipam's own is %s", name, text.Quote(value), name.Variable())
-		}
-	}
-	return settings.ReadStart(names, cmd.Flags(), settings.SharedEnv)
 }

@@ -43,6 +43,7 @@ func TestGuardKeepsExclude(t *testing.T) {
 	d.Docker("plugin disable --force", lab.PluginName)
 	d.Restart(syscall.SIGTERM)
 	refuses("10.20.1.0/24")
+	d.CLI("check", "10.20.1.0/24").Expect(t, 1, "EXCLUDE marks as in use")
 
 	d.Docker("plugin set "+lab.PluginName, "EXCLUDE=10.30.0.0/16,10.40.0.0/61")
 	d.Docker("plugin enable", lab.PluginName)

@@ -43,7 +43,6 @@ type files struct {
 	extendingFiles int                // how many of those extend one in another file
 	env            types.Mapping      // all variables that an included file may have
 	text           int                // the bytes that variables and aliases have expanded to so far
-
 }
 
 type projectFile struct {
