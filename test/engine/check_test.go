@@ -156,8 +156,10 @@ func TestStrictCheckDoesNotPassBlindly(t *testing.T) {
 	d.Run("mkdir", "-p", "-m", "700", "/run/docker/plugins")
 	d.CLIAs(group, check...).Expect(t, 0)
 
-	d.Install("EXCLUDE=10.1.0.0/16")
+	d.Install("EXCLUDE=10.2.0.0/16")
+	d.CLI("set", "EXCLUDE+=10.1.0.0/16").Expect(t, 0)
 	d.CLI(check...).Expect(t, 1, "EXCLUDE")
+	d.CLIAs(group, "check", "10.2.0.0/24").Expect(t, 1, "EXCLUDE") // Docker shows them the environment.
 	d.CLIAs(group, check...).Expect(t, 2, "could not read the installed plugin's settings")
 	d.CLIAsNobody(check...).Expect(t, 2, "could not read the installed plugin's settings")
 	d.CLIAs(group, "check", "10.1.0.0/24").Expect(t, 0)

@@ -2,12 +2,14 @@ package engine_test
 
 import (
 	"fmt"
+	"path/filepath"
 	"strings"
 	"sync"
 	"sync/atomic"
 	"syscall"
 	"testing"
 
+	"safe-ipam/plugin/store"
 	"safe-ipam/test/lab"
 )
 
@@ -47,15 +49,21 @@ func TestTheLastChangeOfASettingWins(t *testing.T) {
 	d.CLI("set", "EXCLUDE+=10.30.0.0/16", "POOLS=10.200.0.0/16", "METRICS=127.0.0.1:9002").Expect(t, 0, "EXCLUDE is 10.20.0.0/16,10.30.0.0/16")
 	d.CLI("set", "POOLS=10.201.0.0/16", "EXCLUDE=10/8").Expect(t, 2, "did you mean 10.0.0.0/8?")
 	const set = "POOLS=base=10.200.0.0/16,size=24 (set), EXCLUDE=10.20.0.0/16,10.30.0.0/16 (set), METRICS=127.0.0.1:9002 (set)"
-	for _, event := range []func(){func() {}, func() { d.Restart(syscall.SIGKILL) }, func() { d.InstallBoth("--binary", variant(d, 1)) }, func() { loseState(d) }} {
+	loseRecords := func() {
+		typed(d, "docker plugin disable --force "+lab.PluginName, "rm "+filepath.Join(stateDir(d), store.FileName), "docker plugin enable "+lab.PluginName)
+	}
+	for _, event := range []func(){func() {}, func() { d.Restart(syscall.SIGKILL) }, func() { d.InstallBoth("--binary", variant(d, 1)) }, loseRecords} {
 		event()
 		awaitMetrics(d, "127.0.0.1:9002")
 		lab.Equal(t, "settings", sources(d), set)
 	}
 	lab.Equal(t, "the old address answers", fetch(d, "127.0.0.1:9001/metrics") != "", false)
 	lab.Equal(t, "block", d.Network("app", "").String(), "10.200.0.0/24")
+	lab.Await(t, "the agent and its repair", func() bool {
+		status := d.CLI("status")
+		return status.Status == 0 && strings.Contains(status.Stdout, "connected")
+	})
 	d.CLI("status").Expect(t, 0, "POOLS set base=10.200.0.0/16", "LOG_LEVEL default info", "driver devel")
-	lab.Await(t, "status to show the agent", func() bool { return strings.Contains(d.CLI("status").Stdout, "connected") })
 
 	reconfigure(d, "EXCLUDE=10.40.0.0/16")
 	reconfigure(d, "EXCLUDE=10.20.0.0/16")

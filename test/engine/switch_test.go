@@ -79,7 +79,8 @@ func TestGuardOnAndOff(t *testing.T) {
 	d.CLI("uninstall").Expect(t, 1, "safe-ipam guard off")
 	d.Exec(d.Installer("--no-agent")).Expect(t, 1, "safe-ipam guard off")
 	d.CLIAs(d.DockerGroup(), "install", "--binary", variant(d, 1)).Expect(t, 1, "run this as root")
-	d.CLIAs(d.DockerGroup(), "install", "--exclude", "10.20.0.0/16").Expect(t, 0, "agent:v1 is unchanged")
+	d.CLIAs(d.DockerGroup(), "install", "--exclude", "10.20.0.0/16").Expect(t, 2, `authorization plugin "other"`)
+	d.CLI("install", "--exclude", "10.20.0.0/16").Expect(t, 0, "agent:v1 is unchanged")
 
 	agent.Signal(syscall.SIGSTOP)
 	d.CLI("guard", "status").Expect(t, 1, "blocked")

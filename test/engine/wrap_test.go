@@ -96,7 +96,7 @@ func TestWrap(t *testing.T) {
 	}
 	for _, c := range []struct{ file, env, args, want string }{
 		{env: "EXCLUDE=10.20/16", want: "did you mean 10.20.0.0/16"},
-		{env: "METRICS=9477", want: "is not HOST:PORT"},
+		{env: "SAFE_IPAM_METRICS=9477", want: "is not HOST:PORT"},
 		{env: "EXCLUDE=0.0.0.0/0", want: "no free IPv4 block"},
 		{args: "--bip=192.168.1.1/24", want: "contains this host's default gateway"},
 		{file: `{"authorization-plugins": ["other"]}`, want: `add "safe-ipam-agent" to that list`},
