@@ -19,12 +19,12 @@ type order struct {
 	stop   bool
 }
 
-var containerOrder = regexp.MustCompile(`^/containers/([^/]{1,255})/(stop|kill|start|restart)$`)
+var containerOrder = regexp.MustCompile(`^/containers/([^/]+)/(stop|kill|start|restart)$`)
 
 func (s *stops) note(c call) {
-	const kept = 4096
+	const kept, longest = 4096, 255
 	match := containerOrder.FindStringSubmatch(c.path)
-	if match == nil {
+	if match == nil || len(match[1]) > longest {
 		return
 	}
 	s.mu.Lock()
