@@ -81,11 +81,12 @@ func (d *Driver) set(edits []settings.Edit) (api.SetResult, error) {
 		}
 		d.configure(stored, true)
 		result.Changed = stored.Lost != old.Lost
+		former := old.InForce()
 		for _, v := range d.values() {
 			if slices.ContainsFunc(edits, func(e settings.Edit) bool { return e.Name == v.Name }) {
 				result.Settings = append(result.Settings, v)
 			}
-			if was := old.InForce()[v.Name]; was != v.Value && !v.Name.Same(was, v.Value) {
+			if was := former[v.Name]; was != v.Value && !v.Name.Same(was, v.Value) {
 				result.Changed, result.Former = true, append(result.Former, settings.Value{Name: v.Name, Value: was})
 				d.log.WithFields(logrus.Fields{"value": v.Value, "was": was}).Infof("%s is changed", v.Name)
 			}

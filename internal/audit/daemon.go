@@ -98,10 +98,11 @@ func (a *audit) auditNextStart(ctx context.Context, d dockerd.Daemon) {
 }
 
 func (a *audit) auditNextDocker0(d dockerd.Daemon) {
+	docker0 := d.NextRanges().Docker0
 	for _, n := range a.Seen.Where(func(n docker.Network) bool { return n.IsBridge() && n.Name != "bridge" }) {
 		for _, s := range subnetsOf(n) {
-			if i := slices.IndexFunc(d.NextRanges().Docker0, s.Subnet.Overlaps); i >= 0 {
-				a.errorAt(s, api.BadDaemonConfig, fmt.Sprintf("dockerd would not start again: subnet %s overlaps %s, which %s gives to docker0", s.Subnet, d.NextRanges().Docker0[i], d.Path),
+			if i := slices.IndexFunc(docker0, s.Subnet.Overlaps); i >= 0 {
+				a.errorAt(s, api.BadDaemonConfig, fmt.Sprintf("dockerd would not start again: subnet %s overlaps %s, which %s gives to docker0", s.Subnet, docker0[i], d.Path),
 					a.cure(s, ipam.Conflict{})...)
 			}
 		}

@@ -165,9 +165,9 @@ func (c *Client) findChosenMAC(ctx context.Context, ctr container.InspectRespons
 		if err == nil {
 			sure = len(older.Config.MacAddress) > 0
 			m.ChoseMAC = sure
-		}
-		if err == nil && sure && len(mac) == 0 {
-			m.Endpoint.MacAddress = older.Config.MacAddress
+			if sure && len(mac) == 0 {
+				m.Endpoint.MacAddress = older.Config.MacAddress
+			}
 		}
 	}
 	m.Needs.MAC = sure && !c.since(docker293)

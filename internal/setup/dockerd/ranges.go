@@ -203,7 +203,8 @@ func Tell(advisor api.Advisor, engine docker.Target) (state.EngineRanges, error)
 	if unseen := d.PID == 0 && d.File.isAbsent(); err != nil || d.FileErr != nil || unseen || engine.Elsewhere() != nil { // as from inside a container
 		return state.EngineRanges{}, nil
 	}
-	return d.NextRanges(), advisor.NoteEngine(d.NextRanges())
+	next := d.NextRanges()
+	return next, advisor.NoteEngine(next)
 }
 
 // Pools returns the IPv4 pools of the file and the flags.
