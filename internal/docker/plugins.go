@@ -208,7 +208,7 @@ func (c *Client) createReader(ctx context.Context, p Plugin) (id string, _ error
 		return "", err
 	}
 	emptyArchive := bytes.NewReader(make([]byte, 1024))
-	progress, err := c.api.ImageImport(ctx, client.ImageImportSource{Source: emptyArchive, SourceName: "-"}, readerName, client.ImageImportOptions{})
+	progress, err := c.api.ImageImport(ctx, client.ImageImportSource{Source: emptyArchive, SourceName: "-"}, readerName, client.ImageImportOptions{Changes: []string{"LABEL " + readerLabel + "=true"}})
 	if err != nil {
 		return "", err
 	}
@@ -227,10 +227,18 @@ func (c *Client) createReader(ctx context.Context, p Plugin) (id string, _ error
 	return created.ID, err
 }
 
+// readerLabel marks the reader's image. The engine may finish a killed run's import during the next run,
+// and one of the two images then loses its name.
+const readerLabel = "safe-ipam.reader"
+
 // RemoveReader removes what an interrupted PluginFiles has left.
 func (c *Client) RemoveReader(ctx context.Context) {
 	_, _ = c.api.ContainerRemove(ctx, readerName, client.ContainerRemoveOptions{Force: true})
 	_, _ = c.api.ImageRemove(ctx, readerName, client.ImageRemoveOptions{})
+	unnamed, _ := c.api.ImageList(ctx, client.ImageListOptions{Filters: client.Filters{}.Add("label", readerLabel)})
+	for _, image := range unnamed.Items {
+		_, _ = c.api.ImageRemove(ctx, image.ID, client.ImageRemoveOptions{})
+	}
 }
 
 func extract(archive *tar.Reader, dirs []string) (map[string][]byte, error) {

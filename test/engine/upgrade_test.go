@@ -60,6 +60,25 @@ func installed(d *lab.Docker, args ...string) setup.Result {
 func TestInstallKilledAtEachStep(t *testing.T)   { killInstalls(t, false) }
 func TestAdviceAfterAKilledInstall(t *testing.T) { killInstalls(t, true) }
 
+// The engine finishes the import of an install that was killed, and may do so just before that of the next.
+func TestInstallLeavesNoImageOfALateImport(t *testing.T) {
+	d, _ := bareDocker(t)
+	d.InstallBoth()
+	things := inventory(d)
+	cmd := d.Installer("--binary", variant(d, 1))
+	cmd.Env = append(cmd.Env, d.RelayEngine(func(w http.ResponseWriter, r *http.Request, engine http.Handler) {
+		if strings.HasSuffix(r.URL.Path, "/images/create") {
+			body, _ := io.ReadAll(r.Body)
+			late := r.Clone(r.Context())
+			late.Body, r.Body = io.NopCloser(strings.NewReader(string(body))), io.NopCloser(strings.NewReader(string(body)))
+			engine.ServeHTTP(httptest.NewRecorder(), late)
+		}
+		engine.ServeHTTP(w, r)
+	}))
+	d.Exec(cmd).Expect(t, 0)
+	lab.Equal(t, "on the engine", inventory(d), things)
+}
+
 func killInstalls(t *testing.T, advice bool) {
 	d, _ := bareDocker(t)
 	d.InstallBoth("--exclude", "10.72.0.0/24", "--metrics", "127.0.0.1:9477")
