@@ -4,6 +4,7 @@ BUILD    ?= build
 ARCHES   ?= amd64 arm64
 TAG      ?= v1
 AGENT    ?= yes
+SUITES   ?= bookworm trixie
 
 COMMIT  := $(shell git rev-parse HEAD 2>/dev/null)
 VERSION ?= $(shell scripts/version.sh)
@@ -19,11 +20,11 @@ compile = scripts/build-in-docker.sh '$(GO_IMAGE)' '$(VERSION)' '$(COMMIT)' $(1)
 native  = install $(BUILD)/plugin/rootfs/safe-ipam $(BUILD)/
 endif
 
-OWN_VARIABLES = GO GO_IMAGE BUILD ARCHES TAG AGENT COMMIT VERSION REGISTRY MAKE% SHELL
+OWN_VARIABLES = GO GO_IMAGE BUILD ARCHES TAG AGENT SUITES COMMIT VERSION REGISTRY MAKE% SHELL
 
 export GO
 
-.PHONY: build plugin install uninstall demo test test-all bench lint plugins dist push clean
+.PHONY: build plugin install uninstall demo test test-all test-vm bench lint plugins dist push clean
 
 # The command line, which is also the plugin.
 build:
@@ -58,6 +59,15 @@ test:
 # Adds the tests on a real kernel and a real daemon, and takes root.
 test-all:
 	@scripts/test.sh all
+
+# Boots Debian under qemu, and takes root. ONLY is a pattern for the tests' names.
+test-vm:
+	@scripts/packages.sh vm
+	@for suite in $(SUITES); do \
+		image=$${XDG_CACHE_HOME:-$$HOME/.cache}/safe-ipam-vm/$$suite; \
+		{ [ -d "$$image" ] || scripts/vm-image.sh $$suite "$$image"; } && \
+		$(GO) test -count=1 -v -parallel 2 -timeout 4h -run '$(ONLY)' ./test/vm -vm.image "$$image" || exit; \
+	done
 
 bench:
 	@scripts/packages.sh demo

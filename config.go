@@ -1,4 +1,4 @@
-// Package safeipam holds the driver's config.json, for the install command.
+// Package safeipam holds the files that are shipped on their own, and that the install command needs too.
 package safeipam
 
 import _ "embed"
@@ -7,3 +7,8 @@ import _ "embed"
 //
 //go:embed config.json
 var DriverConfig []byte
+
+// AgentUnit is the systemd unit of the agent.
+//
+//go:embed packaging/safe-ipam-agent.service
+var AgentUnit []byte

@@ -59,6 +59,7 @@ type Driver struct {
 	// answering is held for reading from a request's decision until its reply is
 	// sent, so that stopping never loses the reply to something stored.
 	answering sync.RWMutex
+	draining  atomic.Bool // It is about to stop.
 
 	mu        sync.Mutex      // guards all below, and is never held while the host is read
 	store     *store.Store    // nil until first needed, and after a failed write

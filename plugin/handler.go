@@ -18,7 +18,6 @@ import (
 	"sync"
 	"time"
 
-	"github.com/coreos/go-systemd/daemon"
 	protocol "github.com/docker/go-plugins-helpers/ipam"
 	"github.com/docker/go-plugins-helpers/sdk"
 
@@ -26,6 +25,7 @@ import (
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/socket"
 	"safe-ipam/internal/text"
+	"safe-ipam/internal/watchdog"
 	"safe-ipam/ipam"
 	"safe-ipam/ipam/state"
 )
@@ -34,6 +34,7 @@ const (
 	maxBody = 1 << 20
 	// ioTimeout is how long a client may take to send a body or to read a reply.
 	ioTimeout = 30 * time.Second
+	drainTime = 300 * time.Millisecond
 
 	requestAddressPath = "/IpamDriver.RequestAddress"
 )
@@ -87,6 +88,9 @@ func handle[Request, Response any](h handler, method api.Method[Request, Respons
 		var response Response
 		if err == nil {
 			err = job.Safely(func() (err error) { response, err = call(request); return err })
+		}
+		if h.driver.draining.Load() {
+			w.Header().Set("Connection", "close")
 		}
 		if err != nil {
 			reply(w, http.StatusInternalServerError, h.refusal(string(method), err))
@@ -167,18 +171,24 @@ func reply[T any](w http.ResponseWriter, status int, value T) {
 // DefaultSocket is where the engine looks for a driver named safe-ipam.
 const DefaultSocket = "/run/docker/plugins/safe-ipam.sock"
 
-// Serve answers requests and samples the host until ctx ends. It listens before
+// Serve answers requests and samples the host until it is told to stop. It listens before
 // it loads anything, because the engine dials half a second after the start.
-func (d *Driver) Serve(ctx context.Context) error {
-	main, err := socket.Listen(d.cfg.Socket)
+func (d *Driver) Serve(running context.Context) error {
+	main, err := takeSocket(d.cfg.Socket)
 	if err != nil {
 		return err
 	}
 	d.log.WithField("socket", d.cfg.Socket).Info("listening")
-	_, _ = daemon.SdNotify(false, "READY=1") // Under systemd, Docker waits for this.
+	go watchdog.Notify(running, func() bool { return watchdog.Reaches(d.cfg.Socket) }) // Under systemd, Docker waits for this.
 
-	ctx, stop := context.WithCancel(ctx)
+	// A call that meets a closing connection is sent again without its body, and so fails. So for a
+	// moment each reply has the engine close its own, and the sockets still take new ones.
+	ctx, stop := context.WithCancel(context.Background())
 	defer stop()
+	defer context.AfterFunc(running, func() {
+		d.draining.Store(true)
+		time.AfterFunc(drainTime, stop)
+	})()
 	var wg sync.WaitGroup
 	named := newHandler(d, d.cfg.Alias != "")
 	if d.cfg.Alias != "" {
@@ -224,7 +234,7 @@ func (h handler) serve(ctx context.Context, l *socket.Listener) error {
 func (h handler) serveFormer(ctx context.Context, path string) {
 	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
 	defer cancel()
-	l, err := socket.Listen(path)
+	l, err := takeSocket(path)
 	if err == nil {
 		h.driver.log.Info("answering the calls that were made during the upgrade")
 		err = errors.Join(h.serve(ctx, l), os.Remove(filepath.Dir(path)))
@@ -236,7 +246,7 @@ func (h handler) serveFormer(ctx context.Context, path string) {
 
 func (h handler) serveAlias(ctx context.Context, path string) {
 	for said := (job.Once{}); ctx.Err() == nil; job.Sleep(ctx, time.Second) {
-		l, err := socket.Listen(path)
+		l, err := takeSocket(path)
 		if err == nil {
 			err = h.serve(ctx, l)
 		}

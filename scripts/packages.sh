@@ -1,6 +1,6 @@
 #!/bin/sh
 # Installs the Debian or Ubuntu packages that the lab lacks, if run as root.
-# Usage: packages.sh demo|test
+# Usage: packages.sh demo|test|vm
 set -eu
 PATH=$PATH:/usr/sbin:/sbin
 missing=
@@ -8,10 +8,21 @@ need() { command -v "$1" >/dev/null || missing="$missing $2"; }
 
 need ip iproute2
 need iptables iptables
-need "${DOCKERD:-dockerd}" docker.io
-# The lab's only image is this one file, so it must be static.
-if ! command -v busybox >/dev/null || ldd "$(command -v busybox)" >/dev/null 2>&1; then
-	missing="$missing busybox-static"
+if [ "$1" = vm ]; then
+	need qemu-system-x86_64 qemu-system-x86
+	need qemu-img qemu-utils
+	need mmdebstrap 'mmdebstrap debian-archive-keyring'
+	need mkfs.ext4 e2fsprogs
+	need ssh openssh-client
+	need systemctl systemd
+	need git git
+else
+	need "${DOCKERD:-dockerd}" docker.io
+	need docker docker-cli
+	# The lab's only image is this one file, so it must be static.
+	if ! command -v busybox >/dev/null || ldd "$(command -v busybox)" >/dev/null 2>&1; then
+		missing="$missing busybox-static"
+	fi
 fi
 if [ "$1" = test ]; then
 	need docker-registry docker-registry
@@ -25,7 +36,6 @@ if [ "$1" = test ]; then
 	need gcc 'gcc libc6-dev' # for the race detector
 	docker compose version >/dev/null 2>&1 || need docker-compose docker-compose
 fi
-need docker docker-cli
 [ -n "$missing" ] || exit 0
 
 if [ "$(id -u)" != 0 ] || ! command -v apt-get >/dev/null; then

@@ -11,5 +11,5 @@ if [ -z "${CI:-}" ] && [ "$($go env CGO_ENABLED)" != 1 ]; then
 fi
 
 # shellcheck disable=SC2046 # one argument for each package
-$go test $race $($go list ./... | grep -v -e /test/kernel -e /test/engine)
+$go test $race $($go list ./... | grep -v -e /test/kernel -e /test/engine -e /test/vm)
 [ "${1:-}" != all ] || $go test $race -count=1 -p 1 -parallel 4 -timeout 60m ./test/kernel ./test/engine

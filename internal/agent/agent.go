@@ -26,7 +26,9 @@ import (
 	"safe-ipam/internal/reconcile"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup/dockerd"
+	"safe-ipam/internal/setup/fallback"
 	"safe-ipam/internal/socket"
+	"safe-ipam/internal/watchdog"
 	"safe-ipam/plugin"
 )
 
@@ -39,6 +41,11 @@ type Config struct {
 	// StateDir is where it keeps its copy of the driver's settings.
 	StateDir string
 
+	// KeepDriver has it put back a managed driver that is gone, and end one that hangs.
+	KeepDriver bool
+
+	// SupervisedSocket is where to listen as a guard that fails open, if this is one.
+	SupervisedSocket string
 	// PluginSocket is where the engine expects a managed plugin to listen, if this is one.
 	PluginSocket    string
 	Version, Commit string
@@ -49,6 +56,7 @@ type agent struct {
 	log     *logrus.Logger
 	driver  *plugin.Client
 	healing *job.Job
+	keeping *job.Job
 	watcher *audit.Watcher
 	proxy   *proxy
 	guard   *guard.Guard // nil if another process has its socket
@@ -69,6 +77,7 @@ type agent struct {
 func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 	a := &agent{Config: cfg, log: log, driver: plugin.NewClient(cfg.Socket), healing: job.New(time.Second/2, 20)}
 	a.moving = &autoMover{log: log, job: job.New(0, 0), latest: &a.report, resting: map[task]time.Time{}, said: map[string]string{}}
+	a.keeping = job.New(3*time.Second, 20) // Whoever has removed the driver may be about to install another.
 	a.report.Store(&audit.Report{})
 	a.serving.Store(new([]netip.Addr))
 	a.enginePools.Store(new([]netip.Prefix))
@@ -79,17 +88,25 @@ func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 	}}
 
 	// This comes before any work, because the engine's start waits for it.
-	switch l, err := socket.Listen(cmp.Or(cfg.PluginSocket, docker.SocketOf(docker.HostAgentName))); {
+	guardSocket := cmp.Or(cfg.PluginSocket, cfg.SupervisedSocket, fallback.Path())
+	switch l, err := socket.Listen(guardSocket); {
 	case err == nil:
 		a.guard = guard.New(guard.Config{Engine: docker.NewClient(cfg.Engine), Authorize: a.authorize, Managed: cfg.PluginSocket != "", Log: log})
 		source.Guard = a.guard.Counts
 		defer a.guard.Close()
 		defer l.Release()
 		go func() { _ = a.guard.Serve(l) }()
-	case cfg.PluginSocket != "":
+	case guardSocket != fallback.Path():
 		return err
 	default:
 		log.Warnf("this agent cannot be the guard: %v", err)
+	}
+	if !isLinked(cfg.SupervisedSocket) {
+		_ = fallback.Link(fallback.Socket) // Whoever supervises it then has that lead here.
+	}
+	go watchdog.Notify(ctx, func() bool { return a.guard == nil || watchdog.Reaches(guardSocket) && isLinked(cfg.SupervisedSocket) })
+	if cfg.KeepDriver {
+		go a.watchDriver(ctx)
 	}
 
 	scrapes := source.Handler()
@@ -97,11 +114,17 @@ func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 	defer a.proxy.close()
 	go job.Poll(ctx, 4*time.Second, func() { a.proxy.keepOpen() })
 
-	follower := docker.Follower{Session: a.session, Changed: a.watcher.Kick, Lost: func(err error) { log.Infof("waiting for Docker: %v", err) }}
+	follower := docker.Follower{Session: a.session, Lost: func(err error) { log.Infof("waiting for Docker: %v", err) }}
+	follower.Changed = func() { a.watcher.Kick(); a.keeping.Kick() }
 	go follower.Follow(ctx, cfg.Engine) // It may be in a call to the driver, and the engine's stop waits for ours.
 	a.followDriver(ctx, &exporter{log: log, metrics: scrapes})
 	a.moving.finish(8 * time.Second) // The engine kills us after ten.
 	return nil
+}
+
+// isLinked reports whether the engine has a way to a supervised guard. If someone has deleted that, a restart makes it anew.
+func isLinked(supervisedSocket string) bool {
+	return supervisedSocket == "" || socket.IsLink(fallback.Path())
 }
 
 // session heals, audits and moves for as long as one connection to the engine lasts.
@@ -128,6 +151,9 @@ func (a *agent) session(ctx context.Context, engine *docker.Client) {
 	}
 	var wg sync.WaitGroup
 	wg.Go(func() { healer.Run(ctx) })
+	if a.KeepDriver {
+		wg.Go(func() { a.keepDriver(ctx, engine) })
+	}
 	wg.Go(func() { a.moving.run(ctx, engine, a.driver, examine) })
 
 	a.watcher.Run(ctx, func(ctx context.Context) (report audit.Report, err error) {
@@ -183,7 +209,9 @@ func (a *agent) followDriver(ctx context.Context, exporter *exporter) {
 		}
 		now, err := a.driver.NextActivity(ctx, req)
 		if err == nil && now.Stored != nil {
-			a.settings.update(now)
+			if missing := a.settings.update(now, a.Start.Values); missing != nil && heard {
+				a.restoreSettings(ctx, missing)
+			}
 		}
 		if reconcile.MayHaveFailed(last, now) {
 			a.healing.Kick()

@@ -28,9 +28,16 @@ type settingsCopy struct {
 
 type knownSettings struct {
 	Stored settings.Stored `json:"stored"`
-	// HostProcess says that the driver is one, and so does not have a managed plugin's environment.
-	HostProcess bool `json:"host_process,omitempty"`
+	// Driver is empty until one has been seen.
+	Driver driverKind `json:"driver,omitempty"`
 }
+
+type driverKind string
+
+const (
+	managedPlugin driverKind = "managed"
+	hostProcess   driverKind = "host-process"
+)
 
 func readSettingsCopy(dir string, log logrus.FieldLogger) *settingsCopy {
 	c := &settingsCopy{path: filepath.Join(dir, "driver-settings.json"), log: log}
@@ -44,17 +51,35 @@ func readSettingsCopy(dir string, log logrus.FieldLogger) *settingsCopy {
 	return c
 }
 
-func (c *settingsCopy) update(driver api.Activity) {
+// update takes the settings of a driver, as they are once the agent has told it its own. If the driver's
+// state is new, it returns instead what that is missing.
+func (c *settingsCopy) update(driver api.Activity, agents settings.Raw) (missing []settings.Edit) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.lost = driver.Stored.Lost; c.lost || c.known.Stored.Equal(*driver.Stored) && c.known.HostProcess != driver.Managed {
-		return
+	kind := hostProcess
+	if driver.Managed {
+		kind = managedPlugin
 	}
-	c.known = knownSettings{*driver.Stored, !driver.Managed}
+	missing = driver.Stored.StartedWith(agents).Missing(c.known.Stored)
+	if c.lost = driver.Stored.Lost; c.lost || missing != nil || c.known.Stored.Equal(*driver.Stored) && c.known.Driver == kind {
+		return missing
+	}
+	c.known = knownSettings{*driver.Stored, kind}
 	content, _ := json.Marshal(c.known) // Text cannot fail.
 	if err := errors.Join(os.MkdirAll(filepath.Dir(c.path), 0o700), file.Replace(c.path, content, 0o600)); err != nil {
 		c.log.Warnf("the settings will be forgotten if the agent restarts while the driver is off: %v", err)
 	}
+	return nil
+}
+
+// ofManagedDriver returns the settings, or nil unless the driver was a managed plugin.
+func (c *settingsCopy) ofManagedDriver() settings.Raw {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.known.Driver != managedPlugin {
+		return nil
+	}
+	return c.known.Stored.InForce()
 }
 
 // inForce returns the settings, if the agent were started with these values.
@@ -68,7 +93,7 @@ func (c *settingsCopy) inForce(started settings.Raw) settings.Raw {
 func (c *settingsCopy) ofDriver(installed []docker.Plugin) settings.Raw {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.known.HostProcess {
+	if c.known.Driver == hostProcess {
 		return c.known.Stored.InForce()
 	}
 	return c.known.Stored.StartedWith(docker.Environment(installed)).InForce()

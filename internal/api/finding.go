@@ -53,8 +53,10 @@ const (
 	HostHidden           Code = "host-hidden"
 	MoveUnfinished       Code = "move-unfinished"
 
-	GuardInactive   Code = "guard-inactive"
-	BadDaemonConfig Code = "bad-daemon-config"
+	GuardInactive     Code = "guard-inactive"
+	GuardLapsed       Code = "guard-lapsed"
+	GuardUnsupervised Code = "guard-unsupervised"
+	BadDaemonConfig   Code = "bad-daemon-config"
 
 	ProbeRouting  Code = "probe-routing"
 	ProbeLink     Code = "probe-link"

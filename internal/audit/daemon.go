@@ -5,12 +5,15 @@ import (
 	"errors"
 	"fmt"
 	"io/fs"
+	"os"
 	"slices"
 	"time"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/setup/dockerd"
+	"safe-ipam/internal/setup/fallback"
+	"safe-ipam/internal/setup/systemd"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
 )
@@ -44,9 +47,17 @@ func (a *audit) auditGuard(ctx context.Context, d dockerd.Daemon) bool {
 	case p.State == docker.Blocked:
 		a.found(api.GuardInactive, api.Error, fmt.Sprintf("the guard is on and Docker's API is blocked: %v", p.Err), guardOff)
 		return false
-	case p.State == docker.Unknown && d.PID == 0:
+	case p.State == docker.Unknown && d.PID == 0 && !fallback.Ready():
 		a.found(api.BadDaemonConfig, api.Warning,
 			fmt.Sprintf("dockerd is not running, and %s names the guard, so it does not start if the agent is disabled or gone", d.Path), guardOff, "sudo systemctl restart docker")
+	case p.State == docker.Unguarded && fallback.Lapsing() && !d.Flags.Wrapped():
+		a.found(api.GuardInactive, api.Warning, "the guard's agent is away, so Docker's calls pass unjudged; 'systemctl status safe-ipam-agent' says why", guardOn)
+	case p.State == docker.Unguarded && fallback.Lapsing():
+		a.found(api.GuardInactive, api.Warning, "the guard's agent is away, so Docker's calls pass unjudged until wrap has started it again; wrap's log says why")
+	case p.State == docker.Unguarded && !d.Flagged() && os.Geteuid() == 0 && d.ReloadDamage(ctx) != "":
+		a.found(api.GuardInactive, api.Warning, fmt.Sprintf("%s names the guard, but that waits for a restart, since %v", d.Path, d.ReloadDamage(ctx)), restartDocker)
+	case p.State == docker.Guarded && (d.Guard() != docker.HostAgentName || !fallback.Ready()) && systemd.RunsDocker(ctx, d.PID):
+		a.found(api.GuardUnsupervised, api.Warning, "the guard does not fail open, so Docker would stop if its agent hung or was gone", guardOn)
 	case p.State == docker.Unguarded && d.Flagged():
 		a.found(api.GuardInactive, api.Warning, "dockerd has the guard as a flag, but a reload has dropped it, so networks that name no driver are not protected",
 			"sudo systemctl restart docker  # or its container")
@@ -54,6 +65,14 @@ func (a *audit) auditGuard(ctx context.Context, d dockerd.Daemon) bool {
 		a.found(api.GuardInactive, api.Warning, fmt.Sprintf("%s names the guard, but calls do not pass through it, so networks that name no driver are not protected", d.Path), guardOn)
 	}
 	return true
+}
+
+// auditLapse notes for a day that the guard has failed open.
+func (a *audit) auditLapse() {
+	if last := fallback.LastLapse(); time.Since(last) < 24*time.Hour {
+		a.found(api.GuardLapsed, api.Note, fmt.Sprintf("the guard was away, and Docker's calls passed unjudged, the last at %s; "+
+			"a network that does harm would be a finding of its own", last.UTC().Format(time.DateTime+" MST")))
+	}
 }
 
 func (a *audit) auditNextStart(ctx context.Context, d dockerd.Daemon) {

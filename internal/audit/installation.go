@@ -31,6 +31,7 @@ func (a *audit) auditInstallation(ctx context.Context, opts Options) {
 		a.found(api.BadState, api.Error, a.status.BadState, repairCommand)
 	}
 	a.auditPools()
+	a.auditLapse()
 	if a.docker == nil {
 		return
 	}

@@ -22,8 +22,9 @@ func (c *cli) guardCommand() *cobra.Command {
 		Long: `The guard makes the agent an authorization plugin of dockerd. It refuses harmful
 pins, and steers Docker's own choice of a subnet, whoever makes the network.
 
-Every API call then waits for the agent. If that hangs or is gone, Docker's API
-stops and dockerd does not start. 'sudo safe-ipam guard off' brings both back.`,
+Every API call then passes through the agent. Under systemd or wrap the guard fails
+open: if the agent hangs or is gone, Docker goes on without it within 10 seconds.
+Elsewhere Docker would stop, so 'guard on' refuses unless given --unsupervised.`,
 		Example: "  sudo safe-ipam guard on",
 		Args:    cobra.NoArgs,
 		RunE: func(*cobra.Command, []string) error {
@@ -32,14 +33,19 @@ stops and dockerd does not start. 'sudo safe-ipam guard off' brings both back.`,
 	}
 	guard.PersistentFlags().StringVar(&search.ConfigFile, "config-file", "", "dockerd's daemon.json `FILE` (default the running daemon's)")
 	guard.PersistentFlags().StringVar(&search.PIDFile, "pidfile", "", "dockerd's pid `FILE` (default the running daemon's)")
-	add := func(name, short string, run func(context.Context, dockerd.Search) error) {
+	add := func(name, short string, run func(context.Context, dockerd.Search) error) *cobra.Command {
 		cmd := &cobra.Command{Use: name, Short: short, Example: "  sudo safe-ipam guard " + name, Args: cobra.NoArgs, RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
 			search.Engine = c.target
 			return run(cmd.Context(), search)
 		})}
 		guard.AddCommand(c.withJSON(cmd))
+		return cmd
 	}
-	add("on", "Add the agent to daemon.json's authorization plugins, and reload dockerd", c.guardOn)
+	var unsupervised bool
+	on := add("on", "Add the agent to daemon.json's authorization plugins, and reload dockerd", func(ctx context.Context, search dockerd.Search) error {
+		return c.guardOn(ctx, search, unsupervised)
+	})
+	on.Flags().BoolVar(&unsupervised, "unsupervised", false, "do so even where nothing can make the guard fail open")
 	add("off", "Take it out again, even if it is hung or gone", c.guardOff)
 	add("status", "Say whether calls really pass through the guard", c.guardStatus)
 	return guard
@@ -50,15 +56,19 @@ func daemonToChange(search dockerd.Search) (dockerd.Daemon, error) {
 		return dockerd.Daemon{}, errors.New("this edits daemon.json and signals dockerd, so run it with sudo")
 	}
 	search.Sole = true
-	return dockerd.Find(search)
+	d, err := dockerd.Find(search)
+	if err != nil {
+		return d, err
+	}
+	return d, d.CheckFile()
 }
 
-func (c *cli) guardOn(ctx context.Context, search dockerd.Search) error {
+func (c *cli) guardOn(ctx context.Context, search dockerd.Search, unsupervised bool) error {
 	d, err := daemonToChange(search)
 	if err != nil {
 		return err
 	}
-	r, err := setup.GuardOn(ctx, d, c.installOptions().Waiting)
+	r, err := setup.GuardOn(ctx, d, unsupervised, c.installOptions().Waiting)
 	if err != nil {
 		return err
 	}
@@ -67,11 +77,12 @@ func (c *cli) guardOn(ctx context.Context, search dockerd.Search) error {
 		r.Skipped = append(r.Skipped, fmt.Sprintf("the existing networks: %v; run 'safe-ipam doctor'", err))
 	}
 	c.noteEach("could not examine ", r.Skipped...)
-	return report(c, r, true, func() {
-		c.printGuard(r)
-		c.printf("If Docker's API ever stops, or dockerd does not start: sudo safe-ipam guard off")
-		if r.Plugin == docker.HostAgentName {
-			c.printf("From now on the agent must run whenever dockerd starts. For the .deb's service: sudo systemctl enable safe-ipam-agent")
+	return report(c, r, r.Active && r.Pending == "", func() {
+		if c.printGuard(r); !r.Supervised {
+			c.printf("If Docker's API ever stops, or dockerd does not start: sudo safe-ipam guard off")
+		}
+		if !r.Supervised && r.Plugin == docker.HostAgentName {
+			c.printf("From now on the agent must run whenever dockerd starts.")
 		}
 		if len(r.WouldRefuse) > 0 {
 			c.printf("These networks stay as they are, but the guard would refuse to make them again with the same subnet pinned:")
@@ -85,12 +96,14 @@ func (c *cli) guardOff(ctx context.Context, search dockerd.Search) error {
 	if err != nil {
 		return err
 	}
-	g, err := setup.GuardOff(ctx, d)
+	g, err := setup.GuardOff(ctx, d, search.ConfigFile != "")
 	if err != nil {
 		return err
 	}
-	return report(c, g, true, func() {
-		if c.printGuard(g); g.Stopped {
+	return report(c, g, g.Pending == "", func() {
+		if c.printGuard(g); g.Pending != "" && g.Blocked != "" {
+			c.printf("To have the API back at once, and at that cost: sudo kill -HUP %d", d.PID)
+		} else if g.Stopped {
 			c.printf("dockerd is not running, and %s no longer keeps it from starting: sudo systemctl reset-failed docker; sudo systemctl start docker", g.ConfigFile)
 		}
 	})
@@ -106,8 +119,13 @@ func (c *cli) guardStatus(ctx context.Context, search dockerd.Search) error {
 
 func (c *cli) printGuard(g setup.Guard) {
 	switch {
+	case g.Pending != "":
+		c.printf("%s is ready, and the change waits for a restart of Docker, since %s: sudo systemctl restart docker", g.ConfigFile, g.Pending)
+		return
 	case g.Blocked != "":
 		c.printf("Docker's API is blocked: %s; if that is the guard, run 'sudo safe-ipam guard off'", g.Blocked)
+	case g.Active && g.Supervised:
+		c.printf("The guard is on, and fails open: Docker's calls pass through %s.", g.Plugin)
 	case g.Active:
 		c.printf("The guard is on: Docker's calls pass through %s.", g.Plugin)
 	case g.Configured:

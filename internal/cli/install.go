@@ -23,20 +23,21 @@ func (c *cli) installOptions() setup.Options {
 
 func (c *cli) installCommand() *cobra.Command {
 	var (
-		binary   string
-		noAgent  bool
-		fromMake []string
+		binary               string
+		noAgent, fromPackage bool
+		fromMake             []string
 	)
 	cmd := &cobra.Command{
 		Use:   "install",
-		Short: "Install or upgrade the driver and the agent, as managed plugins",
-		Long: `Install the driver and the agent as managed plugins, from this very binary. It
-needs Docker, but no checkout, registry or root.
+		Short: "Install or upgrade the driver and the agent",
+		Long: `Install the driver and the agent from this very binary. It needs Docker, but no
+checkout or registry. The driver is a managed plugin. The agent is a service if
+this runs as root under systemd, and otherwise a managed plugin too.
 
 Run again, it upgrades or applies what differs, and otherwise changes nothing.
 Settings that are not given stay as they are. Running containers are not
-disturbed. If it is interrupted, run it again. While the guard is on, an upgrade
-takes root.
+disturbed, and a failed upgrade leaves the old driver running. If it is interrupted,
+run it again. With the service, or while the guard is on, an upgrade takes root.
 
 The agent is granted the Engine API, which is as good as root. The driver is not.`,
 		Example: `  safe-ipam install
@@ -44,7 +45,7 @@ The agent is granted the Engine API, which is as good as root. The driver is not
 		Args: cobra.NoArgs,
 		RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
 			opts := c.installOptions()
-			opts.Binary, opts.NoAgent = cmp.Or(binary, "/proc/self/exe"), noAgent
+			opts.Binary, opts.NoAgent, opts.OnlyUpgrade = binary, noAgent, fromPackage
 			start := settings.ReadStart(settings.AllNames(), cmd.Flags(), func(settings.Name) string { return "" }) // The environment is not meant for the plugins.
 			for name, value := range start.Values {
 				if cmd.Flags().Changed(name.Flag()) {
@@ -64,13 +65,17 @@ The agent is granted the Engine API, which is as good as root. The driver is not
 			if err != nil {
 				return err
 			}
+			if fromPackage && !result.Changed && result.Guard == nil {
+				return nil
+			}
 			return report(c, result, result.Driver.Problem == "" && (result.Guard == nil || result.Guard.Problem == ""), func() { c.printInstall(result) })
 		}),
 	}
 	cmd.Flags().BoolVar(&noAgent, "no-agent", false, "leave out the agent, or remove it")
 	cmd.Flags().StringVar(&binary, "binary", "", "install this `FILE` and not this binary, as for an engine of another architecture")
 	cmd.Flags().StringArrayVar(&fromMake, "from-make", nil, "for the Makefile: a variable on its command line, whose value is in the environment")
-	_ = cmd.Flags().MarkHidden("from-make")
+	cmd.Flags().BoolVar(&fromPackage, "from-package", false, "for the .deb: upgrade the service and its driver, and install nothing new")
+	_, _ = cmd.Flags().MarkHidden("from-make"), cmd.Flags().MarkHidden("from-package")
 	for _, name := range settings.AllNames() {
 		addSetting(cmd, name, "")
 	}
@@ -119,9 +124,9 @@ func (c *cli) printInstall(r setup.Result) {
 		c.printf("The agent does not work, so nothing is healed or reported: %s", r.Agent.Problem)
 	}
 	if r.Guard != nil && r.Guard.Problem != "" {
-		c.printf("The guard was turned off for an upgrade, and is still off: %s", r.Guard.Problem)
+		c.printf("The guard is not yet on with the new agent: %s", r.Guard.Problem)
 	} else if r.Guard != nil {
-		c.printf("The guard was off for the upgrade, and is on again.")
+		c.printf("The guard is on, with the new agent.")
 	}
 	if r.Agent.Grants != nil {
 		c.printf("The agent is granted %s. --no-agent leaves it out.", strings.Join(r.Agent.Grants, "; "))

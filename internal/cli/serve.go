@@ -4,6 +4,7 @@ import (
 	"errors"
 	"fmt"
 	"io"
+	"os"
 	"os/signal"
 	"syscall"
 
@@ -14,6 +15,7 @@ import (
 	"safe-ipam/internal/agent"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup"
+	"safe-ipam/internal/setup/fallback"
 	"safe-ipam/internal/setup/wrap"
 	"safe-ipam/plugin"
 )
@@ -39,10 +41,12 @@ is refused with the reason.`,
 			signal.Ignore(syscall.SIGPIPE)
 
 			cfg.Start, cfg.Version, cfg.Socket = settings.ReadStart(settings.Names(), cmd.Flags(), settings.OwnEnv), c.build.Version, c.socket
-			if cfg.Installation != "" {
+			if cfg.Installation != "" && cfg.Alias != "" {
 				cfg.Inherited, cfg.Former = setup.InheritedDir, setup.FormerSocket(cfg.Alias)
 			}
-			return plugin.New(cfg, c.logger(cfg.Alias != "")).Serve(cmd.Context())
+			log := c.logger(cfg.Alias != "")
+			defer setup.HoldCalls(cmd.Context(), log)()
+			return plugin.New(cfg, log).Serve(cmd.Context())
 		}),
 	}
 	addStateDirFlag(cmd, &cfg.StateDir)
@@ -76,6 +80,7 @@ func (c *cli) logger(managed bool) *logrus.Logger {
 
 func (c *cli) agentCommand() *cobra.Command {
 	var pluginSocket, stateDir string
+	var keepDriver bool
 	cmd := &cobra.Command{
 		Use:   "agent",
 		Short: "Run the agent as a host process",
@@ -94,11 +99,13 @@ It waits for the engine and the driver, and outlasts their restarts.`,
 
 			return agent.Run(cmd.Context(), agent.Config{
 				Socket: c.socket, Engine: c.target, Start: settings.ReadStart(settings.AgentNames(), cmd.Flags(), settings.OwnEnv),
-				StateDir: stateDir, PluginSocket: pluginSocket, Version: c.build.Version, Commit: c.build.Commit,
+				StateDir: stateDir, KeepDriver: keepDriver, SupervisedSocket: os.Getenv(fallback.Variable), PluginSocket: pluginSocket,
+				Version: c.build.Version, Commit: c.build.Commit,
 			}, c.logger(pluginSocket != ""))
 		}),
 	}
 	cmd.Flags().StringVar(&stateDir, "state-dir", "/run/safe-ipam-agent", "where a copy of the driver's settings is kept")
+	cmd.Flags().BoolVar(&keepDriver, "keep-driver", false, "put the managed driver back if it is removed, and end it if it hangs")
 	addManagedFlag(cmd, &pluginSocket, "plugin-socket")
 	addManagedFlag(cmd, new(string), setup.IDFlag)
 	return withSettings(cmd, settings.AgentNames())
@@ -109,7 +116,7 @@ func (c *cli) wrapCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "wrap [flags] -- COMMAND [ARG...]",
 		Short: "Run dockerd with the driver, the agent and the guard, for Docker-in-Docker",
-		Long: `Start the driver and the agent, and then run the command with the guard's flag and
+		Long: `Start the driver and the agent, and then run the command with flags for the guard and
 safe pools added. It is dockerd, or an entrypoint that passes its arguments on to
 dockerd. What the arguments or daemon.json set already is left out.
 

@@ -59,20 +59,23 @@ func SocketOf(plugin string) string {
 type Plugin struct {
 	ID, Name string
 	// Reference is where it was pulled from, if it was.
-	Reference  string
-	Enabled    bool
-	Settings   settings.Raw
-	Entrypoint []string
+	Reference string
+	Enabled   bool
+	Settings  settings.Raw
+	Config    plugin.Config
 	// Authorizes says that it can be an authorization plugin.
 	Authorizes bool
-
-	socket string
 }
 
 // AnswersTo reports whether the engine would take a reference to mean this plugin.
 func (p Plugin) AnswersTo(reference string) bool {
 	name := strings.TrimPrefix(strings.TrimPrefix(reference, "docker.io/"), "library/")
 	return p.Name == name || p.Name == name+":latest" || reference != "" && strings.HasPrefix(p.ID, reference)
+}
+
+// IsDriver reports whether it is safe-ipam's driver, under whatever name.
+func (p Plugin) IsDriver() bool {
+	return p.Config.Interface.Socket == DriverName+".sock"
 }
 
 // AllPlugins returns every managed plugin, as of one moment.
@@ -88,15 +91,15 @@ func (c *Client) AllPlugins(ctx context.Context) (plugins []Plugin, _ error) {
 			env[settings.Name(name)] = value
 		}
 		authorizes := slices.ContainsFunc(p.Config.Interface.Types, func(t plugin.CapabilityID) bool { return t.Capability == AuthorizerCapability })
-		plugins = append(plugins, Plugin{p.ID, p.Name, p.PluginReference, p.Enabled, env, p.Config.Entrypoint, authorizes, p.Config.Interface.Socket})
+		plugins = append(plugins, Plugin{p.ID, p.Name, p.PluginReference, p.Enabled, env, p.Config, authorizes})
 	}
 	return plugins, nil
 }
 
-// Plugins returns the installations of the driver, under whatever name.
+// Plugins returns the installations of the driver.
 func (c *Client) Plugins(ctx context.Context) ([]Plugin, error) {
 	plugins, err := c.AllPlugins(ctx)
-	return slices.DeleteFunc(plugins, func(p Plugin) bool { return p.socket != DriverName+".sock" }), err
+	return slices.DeleteFunc(plugins, func(p Plugin) bool { return !p.IsDriver() }), err
 }
 
 // Environment returns the settings of the first of the driver's installations, if there is one.
@@ -176,12 +179,12 @@ func (c *Client) Remove(ctx context.Context, p *Plugin) error {
 // readerName is that of the container by which PluginFiles reads, and of its empty image.
 const readerName = "safe-ipam-upgrade"
 
-// PluginFiles returns the files that lie in the given directories of a plugin, by name. Where
-// several have one, the last counts. Ready is called just before they are read.
+// PluginFiles returns the files in a plugin's directory on the engine, by their paths
+// there. Ready is called just before they are read.
 //
 // It copies them out of a container that is never started, as docker cp would. That is the
 // only way that takes neither root nor the engine's own machine.
-func (c *Client) PluginFiles(ctx context.Context, p Plugin, ready func() error, dirs ...string) (map[string][]byte, error) {
+func (c *Client) PluginFiles(ctx context.Context, p Plugin, ready func() error) (map[string][]byte, error) {
 	defer c.RemoveReader(ctx)
 	id, err := c.createReader(ctx, p)
 	if err != nil {
@@ -197,7 +200,7 @@ func (c *Client) PluginFiles(ctx context.Context, p Plugin, ready func() error, 
 		return nil, doing(err, "reading the state of %s", p.Name)
 	}
 	defer func() { _ = copied.Content.Close() }()
-	files, err := extract(tar.NewReader(copied.Content), dirs)
+	files, err := extract(tar.NewReader(copied.Content))
 	return files, doing(err, "reading the state of %s", p.Name)
 }
 
@@ -241,25 +244,19 @@ func (c *Client) RemoveReader(ctx context.Context) {
 	}
 }
 
-func extract(archive *tar.Reader, dirs []string) (map[string][]byte, error) {
-	files, rank, isPlugin := map[string][]byte{}, map[string]int{}, false
-	for {
+func extract(archive *tar.Reader) (map[string][]byte, error) {
+	for files := (map[string][]byte{}); ; {
 		header, err := archive.Next()
+		if err == nil && header.Typeflag == tar.TypeReg {
+			files[strings.TrimPrefix(header.Name, "plugin/")], err = io.ReadAll(archive)
+		}
 		switch {
-		case errors.Is(err, io.EOF) && isPlugin:
+		case errors.Is(err, io.EOF) && files["config.json"] != nil:
 			return files, nil
 		case errors.Is(err, io.EOF):
 			return nil, errors.New("the engine's copy of its directory is empty")
 		case err != nil:
 			return nil, err
-		}
-		isPlugin = isPlugin || header.Name == "plugin/config.json"
-		dir, name := path.Split(strings.TrimPrefix(header.Name, "plugin/"))
-		if i := slices.Index(dirs, path.Clean(dir)); header.Typeflag == tar.TypeReg && i >= rank[name] {
-			if files[name], err = io.ReadAll(archive); err != nil {
-				return nil, err
-			}
-			rank[name] = i
 		}
 	}
 }

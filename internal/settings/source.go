@@ -106,10 +106,29 @@ type Stored struct {
 	Set Raw `json:"set,omitempty"`
 	// Lost says that those were lost, and that EXCLUDE has not been given again since.
 	Lost bool `json:"lost,omitempty"`
+	// HadSet says that there have been some. It tells values that were taken back from a state that is new.
+	HadSet bool `json:"had_set,omitempty"`
+}
+
+func (s Stored) knowsSet() bool {
+	return s.HadSet || len(s.Set) > 0
+}
+
+// Missing returns the edits that give a new state what the set command had made of an earlier one.
+func (s Stored) Missing(earlier Stored) (edits []Edit) {
+	if s.knowsSet() || s.Lost {
+		return nil
+	}
+	for name, value := range earlier.Set {
+		if earlier.Started[name] == s.Started[name] && !name.Same(value, s.Started[name]) {
+			edits = append(edits, Edit{name, Assign, value})
+		}
+	}
+	return edits
 }
 
 func (s Stored) clone() Stored {
-	c := Stored{Raw{}, Raw{}, s.Lost}
+	c := Stored{Raw{}, Raw{}, s.Lost, s.knowsSet()}
 	maps.Copy(c.Started, s.Started)
 	maps.Copy(c.Set, s.Set)
 	return c
@@ -117,7 +136,7 @@ func (s Stored) clone() Stored {
 
 // Equal reports whether the two hold the same.
 func (s Stored) Equal(other Stored) bool {
-	return maps.Equal(s.Started, other.Started) && maps.Equal(s.Set, other.Set) && s.Lost == other.Lost
+	return maps.Equal(s.Started, other.Started) && maps.Equal(s.Set, other.Set) && s.Lost == other.Lost && s.knowsSet() == other.knowsSet()
 }
 
 // StartedWith notes the values that a process was started with. One that has

@@ -4,23 +4,23 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"os"
 	"slices"
 	"strings"
 	"time"
 
 	"github.com/sethvargo/go-retry"
 
-	"safe-ipam/internal/agent/steering"
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/setup/dockerd"
+	"safe-ipam/internal/setup/fallback"
+	"safe-ipam/internal/setup/systemd"
 	"safe-ipam/plugin"
 )
 
-// dockerd does not start while daemon.json names a plugin that is missing or disabled. So the
-// file names the agent only while that is enabled, and changes in one step. Whatever is then
+// dockerd does not start while daemon.json names a plugin that does not answer. So the file names
+// the agent only while that or its fallback does, and changes in one step. Whatever is then
 // killed, the next start works, and running the command again does the rest.
 
 // A Guard is the state of the guard.
@@ -28,6 +28,10 @@ type Guard struct {
 	// Active says that calls pass through it, and Configured that they will after a restart.
 	Active     bool `json:"active"`
 	Configured bool `json:"configured"`
+	// Supervised says that it fails open.
+	Supervised bool `json:"supervised"`
+	// Pending says why a change waits for dockerd's next start, if one does.
+	Pending string `json:"pending,omitempty"`
 	// Plugin is the agent's name as an authorization plugin.
 	Plugin     string `json:"plugin,omitempty"`
 	ConfigFile string `json:"config_file,omitempty"`
@@ -48,6 +52,7 @@ func guardOf(config dockerd.Config, p docker.Probe) Guard {
 	if config.File != nil && config.Guard() != "" {
 		g.Configured, g.Plugin = true, config.Guard()
 	}
+	g.Supervised = g.Plugin == docker.HostAgentName && fallback.Ready()
 	if p.State == docker.Blocked {
 		g.Blocked = p.Err.Error()
 	}
@@ -68,8 +73,9 @@ func GuardStatus(ctx context.Context, s dockerd.Search) (Guard, error) {
 	return guardOf(d.Config, p), nil
 }
 
-// GuardOn has dockerd send every call through the agent, or else leaves all as it was.
-func GuardOn(ctx context.Context, d dockerd.Daemon, waiting func()) (Guard, error) {
+// GuardOn has dockerd send every call through the agent, or else leaves it as it was.
+// Unsupervised allows that where the guard could not fail open.
+func GuardOn(ctx context.Context, d dockerd.Daemon, unsupervised bool, waiting func()) (Guard, error) {
 	if d.PID == 0 {
 		return Guard{}, errors.New("no running dockerd is found; start Docker, or name its pid file with --pidfile")
 	}
@@ -81,56 +87,98 @@ func GuardOn(ctx context.Context, d dockerd.Daemon, waiting func()) (Guard, erro
 		return Guard{}, err
 	}
 	defer end()
-	return in.guardOn(context.WithoutCancel(ctx), d)
+	return in.guardOn(context.WithoutCancel(ctx), d, unsupervised)
 }
 
-func (in *installer) guardOn(ctx context.Context, d dockerd.Daemon) (Guard, error) {
+func (in *installer) guardOn(ctx context.Context, d dockerd.Daemon, unsupervised bool) (Guard, error) {
 	if d.Config = dockerd.ReadConfig(d.Flags, d.Path); d.FileErr != nil { // It may have changed during the wait.
 		return Guard{}, d.FileErr
 	}
-	plugins, err := in.docker.AllPlugins(ctx)
+	if d.Flags.Wrapped() {
+		return guardOf(d.Config, docker.ProbeGuard(ctx, d.Engine)), nil
+	}
+	supervised := canSupervise(ctx, d)
+	name, err := in.mayGuard(ctx, d, supervised, unsupervised)
+	changed := false
+	if err == nil && supervised {
+		changed, err = in.supervise(ctx)
+	}
 	if err != nil {
 		return Guard{}, err
 	}
-	name, err := guardName(plugins)
-	if err != nil {
-		return Guard{}, err
-	}
-	if p := docker.ProbeGuard(ctx, d.Engine); p.Plugin == name && d.Guard() == name {
-		return guardOf(d.Config, p), unpause(d)
-	}
-	if d.Flagged() {
-		return Guard{}, api.Refuse(api.Declined, "dockerd has --authorization-plugin as a flag, and would not start with that setting in %s too; "+
-			"start it with --authorization-plugin=%s as well, or move the setting into that file, and restart Docker", d.Path, name)
-	}
-	if err := reloadable(d, plugins); err != nil {
-		return Guard{}, err
-	}
-
-	// It goes last, so that it steers no create that another plugin then refuses.
-	if err := writeAuthorizers(d, append(others(d), name)); err != nil {
-		return Guard{}, err
-	}
-	p, err := reload(ctx, d, func(p docker.Probe) bool { return p.Plugin == name || p.State == docker.Blocked })
-	if err == nil && p.State == docker.Guarded {
-		g := guardOf(dockerd.ReadConfig(d.Flags, d.Path), p)
-		g.Changed = true
-		return g, unpause(d)
+	g, err := enter(ctx, d, name)
+	if g.Changed = g.Changed || changed; err == nil && supervised && g.Pending == "" {
+		_, err = in.uninstall(ctx, docker.AgentName)
 	}
 	if err == nil {
-		err = fmt.Errorf("the guard does not answer, and its agent may need a restart: %w", p.Err)
+		err = unpause(d)
+	}
+	return g, err
+}
+
+// mayGuard returns the name that the guard is to have, or why it cannot be turned on.
+func (in *installer) mayGuard(ctx context.Context, d dockerd.Daemon, supervised, unsupervised bool) (string, error) {
+	plugins, err := in.docker.AllPlugins(ctx)
+	if err != nil {
+		return "", err
+	}
+	name, err := guardName(plugins)
+	if supervised && (err == nil || systemd.HasAgent(ctx)) {
+		name, err = docker.HostAgentName, nil
+	}
+	switch {
+	case err != nil:
+		return "", err
+	case name == docker.HostAgentName && hidesHostAgent(plugins):
+		return "", api.Refuse(api.Declined, "the plugin %s:latest has the name of the agent's service; run 'sudo safe-ipam guard off', remove that plugin, and run 'sudo safe-ipam install' and this again", name)
+	case !supervised && !unsupervised && d.Guard() == "":
+		return "", api.Refuse(api.Declined, "nothing here can supervise the guard, so Docker would stop if the agent hung or was gone; "+
+			"run dockerd as systemd's docker.service or under 'safe-ipam wrap', or take that risk with --unsupervised")
+	case d.Flagged() && d.Guard() != name:
+		return "", api.Refuse(api.Declined, "dockerd has --authorization-plugin as a flag, and would not start with that setting in %s too; "+
+			"move the setting into that file, restart Docker, and run this again", d.Path)
+	}
+	return name, reloadable(d, plugins)
+}
+
+// enter puts an agent that answers among dockerd's authorization plugins.
+func enter(ctx context.Context, d dockerd.Daemon, name string) (Guard, error) {
+	p := docker.ProbeGuard(ctx, d.Engine)
+	if p.Plugin == name && d.Guard() == name {
+		return guardOf(d.Config, p), nil
+	}
+	// It goes last, so that it steers no create that another plugin then refuses.
+	if d.Guard() != name {
+		if err := writeAuthorizers(d, append(d.OtherAuthorizers(), name)); err != nil {
+			return Guard{}, err
+		}
+	}
+	after, err := reload(ctx, d, func(p docker.Probe) bool { return p.Plugin == name || p.State == docker.Blocked })
+	written := dockerd.ReadConfig(d.Flags, d.Path)
+	switch {
+	case errors.As(err, new(dockerd.Damage)):
+		g := guardOf(written, p)
+		g.Changed, g.Pending = d.Guard() != name, err.Error()
+		return g, nil
+	case err == nil && after.State == docker.Guarded:
+		g := guardOf(written, after)
+		g.Changed = true
+		return g, nil
+	case err == nil:
+		err = fmt.Errorf("the guard does not answer, and its agent may need a restart: %w", after.Err)
 	}
 	return Guard{}, putBack(ctx, d, err)
 }
 
 func putBack(ctx context.Context, d dockerd.Daemon, cause error) error {
-	restore, done := d.File.Restore, "everything is put back"
-	if d.Guard() != "" { // It was named but not in force, and no reload can bring that about.
-		restore, done = func() error { return writeAuthorizers(d, others(d)) }, "the guard is off"
-	}
-	err := restore()
+	// With no file at all, a reload would reset more of dockerd's settings. So that comes last.
+	err := writeAuthorizers(d, d.OtherAuthorizers())
 	if err == nil {
 		_, err = reload(ctx, d, func(p docker.Probe) bool { return p.State != docker.Blocked })
+	}
+	done := "the guard is off"
+	if err == nil && d.Guard() == "" {
+		err, done = d.File.Restore(), "everything is put back"
 	}
 	if err != nil {
 		return fmt.Errorf("%w; undoing that failed too: %w; run 'sudo safe-ipam guard off'", cause, err)
@@ -143,16 +191,15 @@ func guardName(plugins []docker.Plugin) (string, error) {
 	if i := slices.IndexFunc(plugins, func(p docker.Plugin) bool { return docker.NamesAgent(p.Name) && p.Enabled && p.Authorizes }); i >= 0 {
 		return plugins[i].Name, nil
 	}
-	hidden := slices.ContainsFunc(plugins, func(p docker.Plugin) bool { return p.AnswersTo(docker.HostAgentName) })
-	if agent, err := plugin.Dial(docker.SocketOf(docker.HostAgentName)); err == nil && !hidden {
+	if agent, err := plugin.Dial(docker.SocketOf(docker.HostAgentName)); err == nil && !hidesHostAgent(plugins) {
 		agent.Close()
 		return docker.HostAgentName, nil
 	}
-	return "", api.Refuse(api.Declined, "the guard runs in the agent, which is missing or disabled; run 'safe-ipam install' first, or for the .deb's service 'sudo systemctl enable --now safe-ipam-agent'")
+	return "", api.Refuse(api.Declined, "the guard runs in the agent, which is missing or disabled; run 'sudo safe-ipam install' first")
 }
 
-func others(d dockerd.Daemon) []string {
-	return slices.DeleteFunc(d.InFile(dockerd.Authorizers), docker.NamesAgent)
+func hidesHostAgent(plugins []docker.Plugin) bool {
+	return slices.ContainsFunc(plugins, func(p docker.Plugin) bool { return p.AnswersTo(docker.HostAgentName) })
 }
 
 func reloadable(d dockerd.Daemon, plugins []docker.Plugin) error {
@@ -176,7 +223,7 @@ func writeAuthorizers(d dockerd.Daemon, names []string) error {
 
 // reload signals dockerd, which gives no answer, and watches its API until done.
 func reload(ctx context.Context, d dockerd.Daemon, done func(docker.Probe) bool) (docker.Probe, error) {
-	if err := d.Reload(); err != nil {
+	if err := d.Reload(ctx); err != nil {
 		return docker.Probe{}, err
 	}
 	const pause = 100 * time.Millisecond
@@ -191,155 +238,4 @@ func reload(ctx context.Context, d dockerd.Daemon, done func(docker.Probe) bool)
 		}
 		return p, retry.RetryableError(fmt.Errorf("dockerd has not taken up %s; its log has the reason, unless it reads another file", d.Path))
 	})
-}
-
-// GuardOff takes the agent out of the way of Docker's calls. It needs nothing of the agent,
-// the driver or the Engine API.
-func GuardOff(ctx context.Context, d dockerd.Daemon) (Guard, error) {
-	if err := unpause(d); err != nil {
-		return Guard{}, err
-	}
-	return guardOff(ctx, d)
-}
-
-func guardOff(ctx context.Context, d dockerd.Daemon) (g Guard, err error) {
-	if d.FileErr != nil {
-		return g, fmt.Errorf("%w; mend that, and run this again", d.FileErr)
-	}
-	g = Guard{ConfigFile: d.Path, Changed: slices.ContainsFunc(d.InFile(dockerd.Authorizers), docker.NamesAgent)}
-	if g.Changed {
-		if err := writeAuthorizers(d, others(d)); err != nil {
-			return g, err
-		}
-	}
-	if slices.ContainsFunc(d.Flags.Values(dockerd.Authorizers), docker.NamesAgent) {
-		return g, api.Refuse(api.Declined, "dockerd has the guard as the flag --authorization-plugin; take that out of its command line, and restart Docker; "+
-			"until then, 'sudo kill -HUP %d' drops every plugin that a flag names", d.PID)
-	}
-	reloaded, err := leave(ctx, d)
-	if g.Changed, g.Stopped = g.Changed || reloaded, !d.Running(); err == nil {
-		err = steering.Sweep() // A dead agent cannot.
-	}
-	return g, err
-}
-
-// leave has a running dockerd follow a file that no longer names the guard.
-func leave(ctx context.Context, d dockerd.Daemon) (reloaded bool, _ error) {
-	engine := docker.NewClient(d.Engine)
-	defer engine.Close()
-	if d.PID == 0 {
-		return false, withoutProcess(ctx, d)
-	}
-	starting, cancel := context.WithTimeout(ctx, time.Minute)
-	defer cancel()
-	for !engine.Serving(starting) {
-		if job.Sleep(starting, 200*time.Millisecond); !d.Running() {
-			return false, nil
-		}
-		if starting.Err() != nil {
-			return false, fmt.Errorf("the guard is out of %s, but dockerd is still starting or cannot be reached; once it has started, run 'sudo kill -HUP %d'", d.Path, d.PID)
-		}
-	}
-	switch p := docker.ProbeGuard(ctx, d.Engine); {
-	case p.State == docker.Unguarded || d.Flagged(): // A reload would drop the plugins of the flag.
-		return false, nil
-	case p.State == docker.Guarded && len(others(d)) > 0:
-		briefly, cancel := context.WithTimeout(ctx, 5*time.Second) // The way out must not hang on this.
-		defer cancel()
-		if plugins, err := engine.AllPlugins(briefly); err == nil && reloadable(d, plugins) != nil {
-			return false, reloadable(d, plugins)
-		}
-	}
-	_, err := reload(ctx, d, func(p docker.Probe) bool {
-		return p.State == docker.Unguarded || p.State == docker.Unknown && d.Running()
-	})
-	return true, err
-}
-
-// withoutProcess checks that a daemon that was not found is not running either.
-func withoutProcess(ctx context.Context, d dockerd.Daemon) error {
-	if d.Engine.IsDefault() && !dockerd.AnyRunning() {
-		return nil // A call would have systemd start it.
-	}
-	if p := docker.ProbeGuard(ctx, d.Engine); p.State == docker.Guarded || p.State == docker.Blocked {
-		return errors.New("the engine still has the guard, and its dockerd is not found; run this on the engine's host, name its pid file with --pidfile, or send it SIGHUP yourself")
-	}
-	return nil
-}
-
-func unpause(d dockerd.Daemon) error {
-	if !d.Paused() {
-		return nil
-	}
-	return os.RemoveAll(d.PauseFile()) // It may have gone meanwhile.
-}
-
-// The agent cannot be replaced while daemon.json names it. So an upgrade turns the guard off
-// and on again, and a file beside daemon.json says meanwhile that it is meant to be on.
-
-// localDaemon returns the engine's dockerd, if that is seen to run on this machine.
-func (in *installer) localDaemon() (_ dockerd.Daemon, found bool) {
-	d, err := dockerd.Find(dockerd.Search{Engine: in.Engine})
-	return d, err == nil && d.PID != 0
-}
-
-// agentIsGuard reports whether dockerd needs the managed agent, now or at its next start.
-func (in *installer) agentIsGuard(ctx context.Context) bool {
-	managed := func(name string) bool { return name != "" && name != docker.HostAgentName }
-	d, found := in.localDaemon()
-	return found && managed(d.Guard()) || managed(docker.ProbeGuard(ctx, in.Engine).Plugin)
-}
-
-// mayRemoveAgent refuses while the guard is on.
-func (in *installer) mayRemoveAgent(ctx context.Context) error {
-	if d, found := in.localDaemon(); found && d.Paused() || in.agentIsGuard(ctx) {
-		return api.Refuse(api.Declined, "the guard is on, and dockerd would not start without the agent; run 'sudo safe-ipam guard off' first")
-	}
-	return nil
-}
-
-// mustPause reports whether making the agent so takes turning the guard off, and refuses if
-// this process cannot do that.
-func (in *installer) mustPause(ctx context.Context, agent spec, renew bool) (bool, error) {
-	if in.NoAgent {
-		return false, in.mayRemoveAgent(ctx)
-	}
-	found, err := in.find(ctx, agent.name)
-	if err != nil || found.current == nil || agent.plan(found, renew) != Replaced || !in.agentIsGuard(ctx) {
-		return false, err
-	}
-	switch d, found := in.localDaemon(); {
-	case !found || os.Geteuid() != 0:
-		return false, api.Refuse(api.Declined, "the guard is on, and has to be off while the agent is replaced; run this as root on the engine's host, which sees to that")
-	case d.Flagged():
-		return false, api.Refuse(api.Declined, "dockerd has the guard as the flag --authorization-plugin, so the agent cannot be replaced; "+
-			"take that out of its command line, restart Docker, run this again, and then 'sudo safe-ipam guard on'")
-	}
-	return true, nil
-}
-
-func (in *installer) pause(ctx context.Context) error {
-	d, _ := in.localDaemon()
-	err := os.WriteFile(d.PauseFile(), []byte("An upgrade has turned safe-ipam's guard off. 'sudo safe-ipam install' turns it on again.\n"), 0o644)
-	if err == nil {
-		_, err = guardOff(ctx, d)
-	}
-	if err != nil {
-		return fmt.Errorf("the guard has to be off while the agent is replaced: %w", err)
-	}
-	return nil
-}
-
-// resume turns the guard on if an upgrade has turned it off, this one or one that was killed.
-func (in *installer) resume(ctx context.Context, r *Result) {
-	d, found := in.localDaemon()
-	if !found || !d.Paused() {
-		return
-	}
-	r.Guard = &Outcome{Name: "the guard", Action: Enabled}
-	if os.Geteuid() != 0 {
-		r.Guard.Action, r.Guard.Problem = Unchanged, "that takes root; run 'sudo safe-ipam guard on'"
-	} else if _, err := in.guardOn(ctx, d); err != nil {
-		r.Guard.Action, r.Guard.Problem = Unchanged, err.Error()
-	}
 }

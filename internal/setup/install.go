@@ -1,5 +1,6 @@
-// Package setup makes the driver and the agent managed plugins, through the Engine API alone,
-// and turns the guard on and off. It may be killed at any step, and is finished by running it again.
+// Package setup installs the driver and the agent, and turns the guard on and off. The driver is a managed
+// plugin, and so is the agent unless it can be a service of the host. Plugins take only the Engine API.
+// It may be killed at any step, and is finished by running it again.
 package setup
 
 import (
@@ -27,13 +28,15 @@ import (
 // Options say what to install.
 type Options struct {
 	Engine docker.Target
-	// Binary is the path of the program that the plugins run.
+	// Binary is the path of the program to install, if that is not this one.
 	Binary string
 	// Socket is the driver's bare one, for changing settings with no restart.
 	Socket string
 	// Settings holds those that were given. The others stay as they are.
 	Settings settings.Raw
 	NoAgent  bool
+	// OnlyUpgrade installs nothing that is not in use already, as suits a package's upgrade.
+	OnlyUpgrade bool
 	// Waiting is called if another run has to end first.
 	Waiting func()
 }
@@ -68,7 +71,7 @@ type Result struct {
 	Changed bool    `json:"changed"`
 	Driver  Outcome `json:"driver"`
 	Agent   Outcome `json:"agent"`
-	// Guard is there if an upgrade has turned it off. Its problem is why it is still so.
+	// Guard is there if an upgrade has moved it, or turned it off. Its problem is why that is not finished.
 	Guard *Outcome `json:"guard,omitempty"`
 	// Set holds the given settings, if they were changed with no restart.
 	Set []settings.Value `json:"set,omitempty"`
@@ -113,23 +116,23 @@ func Install(ctx context.Context, opts Options) (r Result, err error) {
 		return r, err
 	}
 	defer end()
-	arch, err := in.docker.Arch(ctx)
+	binary, err := in.readBinary(ctx)
 	if err != nil {
 		return r, err
-	}
-	binary, err := readBinary(opts.Binary, arch)
-	if err != nil {
-		return r, err
-	}
-	engineSocket := in.Engine.Socket()
-	if engineSocket == "" || in.info.Confinement() == docker.Desktop {
-		engineSocket = "/run/docker.sock"
 	}
 	// From here Ctrl-C would leave the driver off, and the rest takes seconds.
 	ctx = context.WithoutCancel(ctx)
-	driver, agent := driverSpec(binary), agentSpec(binary, engineSocket)
+	driver, agent := driverSpec(binary), agentSpec(binary, in.engineSocket())
 	r.Driver, r.Agent = Outcome{Name: driver.name, Action: Unchanged}, Outcome{Name: agent.name, Action: Unchanged}
-	if err := in.putInPlace(ctx, driver, agent, nil, &r); err != nil {
+	if in.OnlyUpgrade {
+		err = in.upgradeService(ctx, driver, agent, &r)
+	} else {
+		err = in.putInPlace(ctx, driver, agent, nil, &r)
+	}
+	defer func() {
+		r.Changed = r.Driver.changed() || r.Agent.changed() || r.Set != nil || r.Guard != nil && r.Guard.changed()
+	}()
+	if err != nil || in.OnlyUpgrade {
 		return r, err
 	}
 	// Settings that the driver cannot be told take new plugins.
@@ -137,37 +140,41 @@ func Install(ctx context.Context, opts Options) (r Result, err error) {
 	if stale != nil {
 		err = in.putInPlace(ctx, driver, agent, stale, &r)
 	}
-	r.Changed = r.Driver.changed() || r.Agent.changed() || r.Set != nil || r.Guard != nil && r.Guard.changed()
 	return r, err
 }
 
-// putInPlace makes both plugins as they should be, and anew if they have a stale setting.
-func (in *installer) putInPlace(ctx context.Context, driver, agent spec, stale []settings.Name, r *Result) error {
+func (in *installer) engineSocket() string {
+	if socket := in.Engine.Socket(); socket != "" && in.info.Confinement() != docker.Desktop {
+		return socket
+	}
+	return "/run/docker.sock"
+}
+
+// putInPlace makes the driver and the agent as they should be, and a plugin anew if it has a stale setting.
+func (in *installer) putInPlace(ctx context.Context, driver, agent spec, stale []settings.Name, r *Result) (err error) {
 	renewAgent := slices.ContainsFunc(stale, func(name settings.Name) bool { return slices.Contains(agent.settings, name) })
-	pause, err := in.mustPause(ctx, agent, renewAgent)
-	if err != nil {
+	asService, pause := in.wantsService(ctx), false
+	switch {
+	case in.NoAgent:
+		err = in.mayRemoveAgent(ctx)
+	case asService:
+		err = mayRunService(agent.binary)
+	default:
+		pause, err = in.mustPause(ctx, agent, renewAgent)
+	}
+	if err == nil {
+		err = in.converge(ctx, driver, len(stale) > 0, &r.Driver)
+	}
+	switch {
+	case err != nil:
 		return err
-	}
-	if err := in.converge(ctx, driver, len(stale) > 0, &r.Driver); errors.Is(err, errTooNew) {
+	case in.NoAgent:
+		r.Agent, err = in.removeAgent(ctx)
 		return err
-	} else if err != nil {
-		return fmt.Errorf("%w; the settings and the state are safe on the engine, and 'safe-ipam install' goes on from here", err)
-	}
-	if in.NoAgent {
-		r.Agent, err = in.uninstall(ctx, agent.name)
-		return err
-	}
-	if pause {
-		if err := in.pause(ctx); err != nil {
-			return err
-		}
-	}
-	err = in.converge(ctx, agent, renewAgent, &r.Agent)
-	in.resume(ctx, r)
-	r.Agent.Grants = []string{
-		"the Engine API, which is as good as root, through the directory " + path.Dir(agent.engineSocket),
-		"the driver's socket",
-		"the host's network and CAP_NET_ADMIN, to read routes and connections, and for the guard to steer",
+	case asService:
+		err = in.runService(ctx, agent, r)
+	default:
+		err = in.runManagedAgent(ctx, agent, pause, renewAgent, r)
 	}
 	if err == nil && agent.engineSocket == in.Engine.Socket() { // That can be seen only from the engine's own machine.
 		err = awaitAgent(ctx, agent.engineSocket)
@@ -176,6 +183,24 @@ func (in *installer) putInPlace(ctx context.Context, driver, agent spec, stale [
 		r.Agent.Problem = err.Error()
 	}
 	return nil
+}
+
+func (in *installer) runManagedAgent(ctx context.Context, agent spec, pause, renew bool, r *Result) (err error) {
+	r.Agent.Grants = []string{
+		"the Engine API, which is as good as root, through the directory " + path.Dir(agent.engineSocket),
+		"the driver's socket",
+		"the host's network and CAP_NET_ADMIN, to read routes and connections, and for the guard to steer",
+	}
+	if pause {
+		err = in.pause(ctx)
+	}
+	if err == nil {
+		err = in.converge(ctx, agent, renew, &r.Agent)
+	}
+	if d, found := in.localDaemon(); found && d.Paused() {
+		r.Guard = in.resume(ctx, d)
+	}
+	return err
 }
 
 // awaitAgent waits until the agent has reached both the engine and the driver.
@@ -187,10 +212,10 @@ func awaitAgent(ctx context.Context, engineSocket string) error {
 		case err == nil && status.Agent:
 			return nil
 		case err == nil || errors.As(err, new(api.Refusal)):
-			return retry.RetryableError(fmt.Errorf("it runs, but %w; Docker's log has its reason", cmp.Or(err, errors.New("the driver has not heard from it"))))
+			return retry.RetryableError(fmt.Errorf("it runs, but %w; its log has the reason", cmp.Or(err, errors.New("the driver has not heard from it"))))
 		}
 		return retry.RetryableError(fmt.Errorf("it runs, but does not answer beside %s, so it may not see that socket: that takes a directory that holds the socket itself, "+
-			"and not a mount of it; Docker's log has its reason", engineSocket))
+			"and not a mount of it; its log has the reason", engineSocket))
 	})
 }
 
@@ -262,7 +287,7 @@ func (in *installer) setLive(ctx context.Context, client *plugin.Client, r *Resu
 	return err
 }
 
-// Uninstall removes both plugins and the state, unless a network or dockerd still needs them.
+// Uninstall removes the driver, its state and the agent, unless a network or dockerd still needs them.
 // Docker's own check misses the bare name, and every name after a daemon restart.
 func Uninstall(ctx context.Context, opts Options) (r Result, err error) {
 	in, end, err := begin(ctx, opts)
@@ -284,7 +309,7 @@ func Uninstall(ctx context.Context, opts Options) (r Result, err error) {
 		return r, api.Refuse(api.Declined, "these networks use safe-ipam, and their containers could not start without it: %s"+
 			". Remove them first, with 'docker network rm' or 'docker compose down'", strings.Join(users, ", "))
 	}
-	if r.Agent, err = in.uninstall(ctx, docker.AgentName); err == nil {
+	if r.Agent, err = in.removeAgent(ctx); err == nil { // The service goes first, or it would put the driver back.
 		r.Driver, err = in.uninstall(ctx, docker.PluginName)
 	}
 	r.Changed = r.Driver.changed() || r.Agent.changed()
@@ -297,7 +322,7 @@ func (in *installer) uninstall(ctx context.Context, name string) (Outcome, error
 	if err != nil || found == (installation{}) {
 		return Outcome{Name: name, Action: Absent}, err
 	}
-	if err = in.docker.Remove(ctx, found.backup); err == nil {
+	if err = in.removeLeftovers(ctx, found); err == nil {
 		err = in.docker.Remove(ctx, found.current)
 	}
 	return Outcome{Name: name, Action: Removed}, err

@@ -2,6 +2,7 @@ package setup
 
 import (
 	"bytes"
+	"cmp"
 	"context"
 	"crypto/rand"
 	"crypto/sha256"
@@ -10,30 +11,27 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"maps"
 	"os"
 	"path"
 	"slices"
 	"strings"
-	"time"
 
 	managed "github.com/moby/moby/api/types/plugin"
-	"github.com/sethvargo/go-retry"
 
 	safeipam "safe-ipam"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
-	"safe-ipam/plugin/store"
 )
 
 // Upgrading a plugin in place takes a registry, and removing one deletes its state. So while
 // a plugin is replaced, its settings and its state live in one place, its backup. That is a
 // plugin too, since no prune removes one. The engine makes each step whole or not at all:
 //
-//  1. The old plugin is disabled, and the backup is made of it.
-//  2. The old plugin is removed.
-//  3. The new one is created with the backup's contents, and enabled.
-//  4. The backup is removed.
+//  1. A new driver is tried out under another name: see trial.go.
+//  2. The old plugin is disabled, and the backup is made of it.
+//  3. The old plugin is removed.
+//  4. The new one is created with the backup's contents, and enabled. If that fails, the old one is.
+//  5. The backup and the trial are removed.
 //
 // So a plugin under the real name is always fit to be enabled, and the backup counts
 // only while there is none.
@@ -48,10 +46,17 @@ const (
 	InheritedDir = "/inherited"
 	// predecessorFile holds the id of the plugin that a new one replaces.
 	predecessorFile = "/predecessor"
+
+	programFile = "/safe-ipam"
+	// launcherFile is a plugin's entrypoint, and runs its program. dockerd panics at each start if it cannot
+	// make an IPAM plugin's container, as when the entrypoint is gone. If only the program is, the plugin is
+	// just disabled. The kernel adds the launcher's path to its line, and a later flag overrules that.
+	launcherFile = "/run-safe-ipam"
+	launcher     = "#!" + programFile + " --" + IDFlag + "\n"
 )
 
-// FormerSocket returns, to a new driver and only once, where the one that it replaces listened.
-// Alias is its own socket in the host's plugin directory.
+// FormerSocket returns, to a new driver or its trial and only once, where the one that it replaces listened.
+// Alias is the bare name's socket in the host's plugin directory.
 func FormerSocket(alias string) string {
 	id, err := os.ReadFile(predecessorFile)
 	if err != nil || os.Remove(predecessorFile) != nil {
@@ -62,7 +67,7 @@ func FormerSocket(alias string) string {
 
 // idOf returns the id of a plugin that this package made.
 func idOf(p docker.Plugin) string {
-	for _, arg := range p.Entrypoint {
+	for _, arg := range p.Config.Entrypoint {
 		if id, ok := strings.CutPrefix(arg, "--"+IDFlag+"="); ok {
 			return id
 		}
@@ -103,9 +108,10 @@ func (s spec) isBuildOf(p *docker.Plugin) bool {
 // configWith returns the config.json of a new plugin that has these settings.
 func (s spec) configWith(env settings.Raw) (config managed.Config, _ error) {
 	err := json.Unmarshal(s.config, &config)
-	config.Entrypoint = append(config.Entrypoint, "--"+IDFlag+"="+s.digest()+"."+rand.Text()[:8])
+	config.Entrypoint = slices.Concat([]string{launcherFile}, config.Entrypoint[1:], []string{"--" + IDFlag + "=" + s.digest() + "." + rand.Text()[:8]})
+	config = withEnv(config, env)
 	for i, variable := range config.Env {
-		if config.Env[i].Value = new(env[settings.Name(variable.Name)]); variable.Name == "DOCKER_HOST" {
+		if variable.Name == "DOCKER_HOST" {
 			config.Env[i].Value = new("unix:///run/engine/" + path.Base(s.engineSocket))
 		}
 	}
@@ -117,6 +123,19 @@ func (s spec) configWith(env settings.Raw) (config managed.Config, _ error) {
 	return config, err
 }
 
+func withEnv(config managed.Config, env settings.Raw) managed.Config {
+	config.Env = slices.Clone(config.Env)
+	for i, variable := range config.Env {
+		config.Env[i].Value = new(env[settings.Name(variable.Name)])
+	}
+	return config
+}
+
+// program returns the files that make a plugin run.
+func (s spec) program() map[string][]byte {
+	return map[string][]byte{programFile: s.binary, launcherFile: []byte(launcher)}
+}
+
 // backupConfig returns that of a plugin which has the settings and no program, and so cannot be enabled.
 func (s spec) backupConfig(env settings.Raw) managed.Config {
 	config := managed.Config{Description: "Run 'safe-ipam install' to finish an upgrade"}
@@ -126,13 +145,16 @@ func (s spec) backupConfig(env settings.Raw) managed.Config {
 	return config
 }
 
-func backupName(plugin string) string {
-	return strings.Replace(plugin, ":", "-upgrade:", 1)
+// helperName returns that of a plugin's backup or its trial.
+func helperName(plugin, suffix string) string {
+	return strings.Replace(plugin, ":", suffix+":", 1)
 }
 
-// An installation is a plugin and its backup. Each is nil if it does not exist.
+const backupSuffix, trialSuffix = "-upgrade", "-trial"
+
+// An installation is a plugin, and those that exist only during its upgrade. Each is nil if it does not exist.
 type installation struct {
-	current, backup *docker.Plugin
+	current, backup, trial *docker.Plugin
 }
 
 func (in *installer) find(ctx context.Context, name string) (found installation, _ error) {
@@ -141,11 +163,17 @@ func (in *installer) find(ctx context.Context, name string) (found installation,
 		switch p.Name {
 		case name:
 			found.current = &p
-		case backupName(name):
+		case helperName(name, backupSuffix):
 			found.backup = &p
+		case helperName(name, trialSuffix):
+			found.trial = &p
 		}
 	}
 	return found, err
+}
+
+func (in *installer) removeLeftovers(ctx context.Context, found installation) error {
+	return errors.Join(in.docker.Remove(ctx, found.backup), in.docker.Remove(ctx, found.trial))
 }
 
 // plan says what it takes to bring a plugin in line, from wherever an earlier run stopped.
@@ -162,158 +190,14 @@ func (s spec) plan(found installation, renew bool) Action {
 	return Unchanged
 }
 
-var errTooNew = errors.New("the installed driver's state is too new for this version, so nothing was changed; " +
-	"to go back all the same, see 'Roll back' in the operations manual")
-
-// converge brings one plugin in line, and notes in the outcome what that took. It tries again
-// after a failure, which may be a step of a killed run that was still under way.
-func (in *installer) converge(ctx context.Context, s spec, renew bool, outcome *Outcome) error {
-	return retry.Do(ctx, retry.WithMaxRetries(2, retry.NewConstant(time.Second)), func(ctx context.Context) error {
-		found, err := in.find(ctx, s.name)
-		if err == nil && (found.backup != nil || found.current != nil && !found.current.Enabled) {
-			// The engine may still be enabling it for a run that was killed, and would botch a second call.
-			time.Sleep(2 * time.Second)
-			found, err = in.find(ctx, s.name)
-		}
-		action := s.plan(found, renew)
-		if err == nil && (action == Installed || action == Replaced) {
-			if found, err = in.create(ctx, s, found); err == nil {
-				renew, outcome.Action = false, action
-			}
-		}
-		if errors.Is(err, errTooNew) {
-			return err
-		} else if err != nil {
-			return retry.RetryableError(err)
-		}
-		if !found.current.Enabled {
-			err = in.docker.Enable(ctx, *found.current)
-		}
-		if err == nil && outcome.Action == Unchanged {
-			outcome.Action = action
-		}
-		renew = errors.Is(err, docker.ErrStuck)
-		if removal := in.docker.Remove(ctx, found.backup); removal != nil && err == nil || renew {
-			return retry.RetryableError(errors.Join(err, removal))
-		}
-		return err
-	})
-}
-
-// The contents of a plugin are what a new one takes over from it.
-type contents struct {
-	env   settings.Raw
-	state map[string][]byte // the files of its state directory
-}
-
-// rootfs returns the files by their path in a new plugin.
-func (c contents) rootfs() map[string][]byte {
-	files := map[string][]byte{}
-	for name, content := range c.state {
-		files[path.Join(InheritedDir, name)] = content
-	}
-	return files
-}
-
-// overrule gives the contents the settings of this run, in place of any from the set command.
-func (c *contents) overrule(given settings.Raw) (err error) {
-	if maps.Copy(c.env, given); len(c.state) == 0 {
-		return nil
-	}
-	c.state, err = store.EditSettings(c.state, func(stored settings.Stored) settings.Stored {
-		if next := stored.Overruled(given); len(next.Set) < len(stored.Set) || next.Lost != stored.Lost {
-			return next
-		}
-		return stored // The new environment does the rest.
-	})
-	if errors.Is(err, store.ErrTooNew) {
-		return errTooNew
-	}
-	return err
-}
-
-// read reads a plugin's contents. It calls stop as late as it can.
-func (in *installer) read(ctx context.Context, s spec, from docker.Plugin, stop func() error) (contents, error) {
-	c := contents{env: maps.Clone(from.Settings)}
-	if !s.hasState() {
-		return c, stop()
-	}
-	state, err := in.docker.PluginFiles(ctx, from, stop, "rootfs"+InheritedDir, "propagated-mount")
-	c.state = state
-	return c, err
-}
-
-func keepRunning() error { return nil }
-
-// create makes the new plugin, disabled, and returns the installation as it then is.
-func (in *installer) create(ctx context.Context, s spec, found installation) (_ installation, err error) {
-	c := contents{env: settings.Raw{}}
-	if found.current != nil {
-		c, err = in.retire(ctx, s, found)
-	} else if found.backup != nil {
-		c, err = in.read(ctx, s, *found.backup, keepRunning)
-	}
-	if err == nil && found.current == nil {
-		err = c.overrule(in.Settings)
-	}
-	if err != nil {
-		return found, err
-	}
-	files := c.rootfs()
-	if files["/safe-ipam"] = s.binary; found.current != nil && s.hasState() {
-		files[predecessorFile] = []byte(found.current.ID)
-	}
-	config, err := s.configWith(c.env)
-	if err == nil {
-		err = in.docker.CreatePlugin(ctx, s.name, config, files)
-	}
-	if err == nil {
-		found, err = in.find(ctx, s.name)
-	}
-	if err == nil && found.current == nil {
-		err = fmt.Errorf("plugin %s is gone again", s.name)
-	}
-	return found, err
-}
-
-// retire removes a plugin once it has a backup, or else leaves it as it was.
-func (in *installer) retire(ctx context.Context, s spec, found installation) (c contents, err error) {
-	old, disabled := *found.current, false
-	defer func() {
-		if err != nil && disabled {
-			err = errors.Join(err, in.docker.Enable(ctx, old))
-		}
-	}()
-	c, err = in.read(ctx, s, old, func() (err error) {
-		if old.Enabled {
-			err = in.docker.Disable(ctx, old)
-			disabled = err == nil
-		}
-		return err
-	})
-	if err != nil {
-		return c, err
-	}
-	kept := contents{maps.Clone(c.env), c.state} // A run that finishes this one may have other settings.
-	if err := c.overrule(in.Settings); err != nil {
-		return c, err
-	}
-	if now, err := in.find(ctx, s.name); err != nil || now.current == nil || now.current.ID != old.ID || now.current.Enabled {
-		disabled = disabled && err != nil
-		return c, errors.Join(err, fmt.Errorf("plugin %s was changed meanwhile", s.name))
-	}
-	if err := in.docker.Remove(ctx, found.backup); err != nil {
-		return c, err
-	}
-	if err := in.docker.CreatePlugin(ctx, backupName(s.name), s.backupConfig(kept.env), kept.rootfs()); err != nil {
-		return c, err
-	}
-	return c, in.docker.Remove(ctx, &old)
-}
-
 // readBinary returns the program for the plugins, if it can run in one. The engine
-// checks nothing, and would find out only with the old plugin gone.
-func readBinary(path, arch string) ([]byte, error) {
+// checks nothing, and would take ten seconds to find out.
+func (in *installer) readBinary(ctx context.Context) ([]byte, error) {
+	arch, err := in.docker.Arch(ctx)
+	if err != nil {
+		return nil, err
+	}
+	path := cmp.Or(in.Binary, "/proc/self/exe")
 	content, err := os.ReadFile(path)
 	if err != nil {
 		return nil, err

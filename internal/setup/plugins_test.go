@@ -14,7 +14,7 @@ func TestPlans(t *testing.T) {
 	made := func(s spec, name string, enabled bool) *docker.Plugin {
 		config, err := s.configWith(nil)
 		lab.Must(t, err)
-		return &docker.Plugin{Name: name, Enabled: enabled, Entrypoint: config.Entrypoint}
+		return &docker.Plugin{Name: name, Enabled: enabled, Config: config}
 	}
 	same, old, backup := made(driver, "same", true), made(driverSpec([]byte("old")), "old", true), &docker.Plugin{Name: "backup"}
 	for name, c := range map[string]struct {
@@ -23,14 +23,14 @@ func TestPlans(t *testing.T) {
 		want  Action
 	}{
 		"a new host":                   {want: Installed},
-		"a second run":                 {found: installation{same, nil}, want: Unchanged},
-		"disabled":                     {found: installation{made(driver, "same", false), nil}, want: Enabled},
-		"another build":                {found: installation{old, nil}, want: Replaced},
-		"from a registry":              {found: installation{&docker.Plugin{Name: "pulled", Enabled: true}, nil}, want: Replaced},
-		"a setting needs a new one":    {found: installation{same, nil}, renew: true, want: Replaced},
-		"killed before the removal":    {found: installation{old, backup}, want: Replaced},
-		"killed after the removal":     {found: installation{nil, backup}, want: Replaced},
-		"killed before the last steps": {found: installation{made(driver, "same", false), backup}, want: Enabled},
+		"a second run":                 {found: installation{current: same}, want: Unchanged},
+		"disabled":                     {found: installation{current: made(driver, "same", false)}, want: Enabled},
+		"another build":                {found: installation{current: old}, want: Replaced},
+		"from a registry":              {found: installation{current: &docker.Plugin{Name: "pulled", Enabled: true}}, want: Replaced},
+		"a setting needs a new one":    {found: installation{current: same}, renew: true, want: Replaced},
+		"killed before the removal":    {found: installation{current: old, backup: backup}, want: Replaced},
+		"killed after the removal":     {found: installation{backup: backup}, want: Replaced},
+		"killed before the last steps": {found: installation{current: made(driver, "same", false), backup: backup}, want: Enabled},
 	} {
 		lab.Equal(t, name, driver.plan(c.found, c.renew), c.want)
 	}
@@ -46,5 +46,5 @@ func TestTheAgentIsGivenTheEnginesSocket(t *testing.T) {
 	}
 	lab.Equal(t, "environment", fmt.Sprint(env), "[DOCKER_HOST=unix:///run/engine/engine.sock METRICS=:9477 AUTO_MOVE=]")
 	lab.Equal(t, "mounts", *config.Mounts[0].Source+" "+*config.Mounts[1].Source, "/run/user /run/docker/plugins")
-	lab.Equal(t, "it is the build for another socket", agentSpec(nil, "/run/docker.sock").isBuildOf(&docker.Plugin{Entrypoint: config.Entrypoint}), false)
+	lab.Equal(t, "it is the build for another socket", agentSpec(nil, "/run/docker.sock").isBuildOf(&docker.Plugin{Config: config}), false)
 }

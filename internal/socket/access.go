@@ -68,6 +68,7 @@ func (a Access) admits(p Peer) bool {
 
 // A Peer is the process at the other end of a connection, as the kernel saw it.
 type Peer struct {
+	PID    int
 	UID    uint32
 	groups []uint32
 }
@@ -83,7 +84,7 @@ func PeerOf(conn *net.UnixConn) (p Peer, failure error) {
 		if credentials, failure = unix.GetsockoptUcred(int(fd), unix.SOL_SOCKET, unix.SO_PEERCRED); failure != nil {
 			return
 		}
-		p = Peer{credentials.Uid, []uint32{credentials.Gid}}
+		p = Peer{int(credentials.Pid), credentials.Uid, []uint32{credentials.Gid}}
 		groups := make([]uint32, 4096)
 		size := uint32(4 * len(groups))
 		_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, fd, unix.SOL_SOCKET, unix.SO_PEERGROUPS, uintptr(unsafe.Pointer(&groups[0])), uintptr(unsafe.Pointer(&size)), 0)

@@ -81,3 +81,9 @@ func removeIfDead(path string) error {
 	}
 	return fmt.Errorf("another instance is already listening on %s; stop it first, or choose another --socket", path)
 }
+
+// IsLink reports whether a path is a symbolic link, and so leads to a stand-in for the usual listener.
+func IsLink(path string) bool {
+	_, err := os.Readlink(path)
+	return err == nil
+}

@@ -15,7 +15,7 @@ import (
 // DaemonJSON is the lab host's own, on a file system that no other host shares.
 const DaemonJSON = "/etc/docker/daemon.json"
 
-// Guard makes the default installation, and turns the guard on.
+// Guard makes the default installation, and turns the guard on. No lab host has systemd.
 func (d *Docker) Guard(args ...string) {
 	d.T.Helper()
 	if len(args) > 0 {
@@ -23,7 +23,7 @@ func (d *Docker) Guard(args ...string) {
 	} else {
 		d.InstallWithAgent()
 	}
-	d.CLI("guard", "on").Expect(d.T, 0, "The guard is on")
+	d.CLI("guard", "on", "--unsupervised").Expect(d.T, 0, "The guard is on")
 }
 
 // Steering returns the destinations of the steering routes, with spaces between.

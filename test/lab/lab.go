@@ -36,8 +36,9 @@ type Tier string
 
 // The tiers.
 const (
-	Kernel Tier = "a real kernel"
-	Engine Tier = "a real Docker daemon"
+	Kernel  Tier = "a real kernel"
+	Engine  Tier = "a real Docker daemon"
+	Machine Tier = "a virtual machine"
 )
 
 // Lacks says why the tier cannot run here, if it cannot.
@@ -46,8 +47,11 @@ func (tier Tier) Lacks() error {
 		return errors.New("it takes root")
 	}
 	programs := []string{"ip", "iptables"}
-	if tier == Engine {
+	switch tier {
+	case Engine:
 		programs = append(programs, dockerd(), "docker", "busybox")
+	case Machine:
+		programs = append(programs, "qemu-system-x86_64", "qemu-img", "ssh")
 	}
 	for _, program := range programs {
 		if _, err := exec.LookPath(program); err != nil {

@@ -11,6 +11,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strings"
 
@@ -34,7 +35,7 @@ type Config struct {
 // ReadConfig reads the file at path, or else the one that the flags name.
 func ReadConfig(flags Flags, path string) Config {
 	c := Config{Flags: flags}
-	c.Path, _ = filepath.Abs(cmp.Or(path, last(flags.Values(configFile)), DefaultConfigFile))
+	c.Path, _ = filepath.Abs(cmp.Or(path, flags.ConfigFile(), DefaultConfigFile))
 	if c.File, c.FileErr = Read(c.Path); errors.Is(c.FileErr, fs.ErrNotExist) {
 		c.FileErr = nil
 	}
@@ -45,6 +46,23 @@ func ReadConfig(flags Flags, path string) Config {
 		c.File = &File{}
 	}
 	return c
+}
+
+// NextConfigs returns what the daemons that are installed here would start with: that of docker.service,
+// which has this command, and the snap's.
+func NextConfigs(command string) (all []Config) {
+	const snap = "/var/snap/docker/current/config/daemon.json"
+	var args []string
+	for _, flag := range regexp.MustCompile(`(--config-file|--authorization-plugin)[= ]+["']?([^\s"';]+)`).FindAllStringSubmatch(command, -1) {
+		args = append(args, flag[1:]...)
+	}
+	if command != "" {
+		all = append(all, ReadConfig(ParseFlags(args), ""))
+	}
+	if _, err := os.Stat(snap); err == nil {
+		all = append(all, ReadConfig(Flags{}, snap))
+	}
+	return all
 }
 
 // InFile returns the values that the file gives a setting that is text, or a list of text.
@@ -68,11 +86,19 @@ func (c Config) Has(s Setting) bool {
 
 // Guard returns the name under which it has the agent as an authorization plugin, if it does.
 func (c Config) Guard() string {
+	if c.Flags.Wrapped() {
+		return docker.HostAgentName
+	}
 	names := c.Values(Authorizers)
 	if i := slices.IndexFunc(names, docker.NamesAgent); i >= 0 {
 		return names[i]
 	}
 	return ""
+}
+
+// OtherAuthorizers returns the file's authorization plugins, less the guard.
+func (c Config) OtherAuthorizers() []string {
+	return slices.DeleteFunc(c.InFile(Authorizers), docker.NamesAgent)
 }
 
 // Flagged reports whether the authorization plugins are given as flags.
@@ -188,6 +214,19 @@ func (f Flags) Values(s Setting) []string {
 		return nil
 	}
 	return f.set.Lookup(s.Flag()).Value.(pflag.SliceValue).GetSlice()
+}
+
+// WrapConfigFile is where wrap gives dockerd its usual file with the guard added. It is a pipe, and for dockerd alone.
+const WrapConfigFile = "/run/docker-guard/daemon.json"
+
+// Wrapped reports whether dockerd reads that.
+func (f Flags) Wrapped() bool {
+	return last(f.Values(configFile)) == WrapConfigFile
+}
+
+// ConfigFile returns the administrator's file, if they name one.
+func (f Flags) ConfigFile() string {
+	return last(slices.DeleteFunc(f.Values(configFile), func(path string) bool { return path == WrapConfigFile }))
 }
 
 // Mentioning returns an argument that holds an address, if any does.

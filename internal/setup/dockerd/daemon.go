@@ -5,13 +5,13 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"io/fs"
 	"os"
 	"os/exec"
 	"path/filepath"
 	"slices"
 	"strconv"
 	"strings"
-	"syscall"
 	"time"
 
 	"github.com/prometheus/procfs"
@@ -123,7 +123,7 @@ func (s Search) describe(p procfs.Proc) (_ Daemon, pidfile string) {
 		return filepath.Join(dir, path)
 	}
 	flags := ParseFlags(args[1:])
-	d := Daemon{Config: ReadConfig(flags, cmp.Or(s.ConfigFile, absolute(last(flags.Values(configFile))))), PID: p.PID, process: p, Engine: s.Engine}
+	d := Daemon{Config: ReadConfig(flags, cmp.Or(s.ConfigFile, absolute(flags.ConfigFile()))), PID: p.PID, process: p, Engine: s.Engine}
 	if sockets := d.Sockets(); len(sockets) > 0 && !d.listensAt(s.Engine.Socket()) && d.listensAt(sockets[0]) {
 		d.Engine = s.Engine.At(sockets[0])
 	}
@@ -147,19 +147,6 @@ func (d Daemon) listensAt(socket string) bool {
 // Running reports whether the process is still there.
 func (d Daemon) Running() bool {
 	return commandLine(d.process) != nil
-}
-
-// Reload has it read its file again. The signal would end a daemon that is still starting.
-func (d Daemon) Reload() error {
-	process, err := os.FindProcess(d.PID) // This holds on to the process, whatever becomes of its id.
-	if err != nil || !d.Running() {
-		return errors.Join(err, errors.New("dockerd has stopped"))
-	}
-	defer func() { _ = process.Release() }()
-	if err := process.Signal(syscall.SIGHUP); err != nil {
-		return fmt.Errorf("reloading dockerd: %w", err)
-	}
-	return nil
 }
 
 // Objection returns what the running dockerd's own program has against its flags and its file
@@ -190,7 +177,16 @@ func (d Daemon) Install(ctx context.Context, content []byte) (backup string, _ e
 	if objection != "" {
 		return "", fmt.Errorf("dockerd would not start with the result; mend what it says, and run this again: %s", objection)
 	}
-	return d.File.Replace(content)
+	// Put back after the guard is off, a backup that named it would keep dockerd from starting.
+	var kept []byte
+	if len(d.OtherAuthorizers()) < len(d.InFile(Authorizers)) {
+		kept, _ = d.File.WithList(string(Authorizers), d.OtherAuthorizers()) // It has been parsed.
+	}
+	backup, err := d.File.BackUp(kept)
+	if err != nil {
+		return "", err
+	}
+	return backup, d.File.Write(content)
 }
 
 // validate also reports whether the program is new enough to be asked.
@@ -222,4 +218,28 @@ func ForFile(path string, given *File, target docker.Target) Daemon {
 		}
 	}
 	return Daemon{Config: Config{Path: path, File: given}, Engine: target}
+}
+
+// Wrapped returns the settings of the dockerd that wrap has started, by way of whatever entrypoint, if that runs.
+func Wrapped() (_ Config, found bool) {
+	for _, p := range (Search{}).candidates() {
+		if d, _ := (Search{}).describe(p); d.Flags.Wrapped() {
+			return d.Config, true
+		}
+	}
+	return Config{}, false
+}
+
+// CheckFile returns an error unless Path is the very file that the running daemon reads.
+func (d Daemon) CheckFile() error {
+	own, _ := Search{}.describe(d.process)
+	ours, _ := os.Stat(d.Path)
+	theirs, err := os.Stat(fmt.Sprintf("/proc/%d/root%s", d.PID, own.Path))
+	switch {
+	case d.PID == 0 || os.SameFile(ours, theirs) || own.Path == d.Path && (ours == nil && theirs == nil || errors.Is(err, fs.ErrPermission)):
+		return nil
+	case own.Path == d.Path:
+		return fmt.Errorf("dockerd has a file system of its own, where %s is another file; run this there, with 'sudo nsenter --mount --target %d'", d.Path, d.PID)
+	}
+	return fmt.Errorf("the running dockerd reads %s, and not %s; leave out --config-file, or for another daemon add its --pidfile", own.Path, d.Path)
 }

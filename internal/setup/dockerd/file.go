@@ -223,19 +223,24 @@ func (f *File) Write(content []byte) error {
 	return file.Replace(path, content, 0o644)
 }
 
-// Replace is Write, but it keeps the old file under a new name, which it returns.
-func (f *File) Replace(content []byte) (backup string, _ error) {
-	if path, err := filepath.EvalSymlinks(f.path); err == nil {
-		backup = path + ".bak"
-		for n := 1; ; n++ {
-			if err = os.Link(path, backup); !errors.Is(err, fs.ErrExist) {
-				break
-			}
-			backup = fmt.Sprintf("%s.bak.%d", path, n)
+// BackUp keeps the file under a new name, which it returns, with other content if that is given.
+// It does nothing if there is no file.
+func (f *File) BackUp(content []byte) (backup string, _ error) {
+	path, err := filepath.EvalSymlinks(f.path)
+	if err != nil {
+		return "", nil
+	}
+	backup = path + ".bak"
+	for n := 1; ; n++ {
+		if err = os.Link(path, backup); !errors.Is(err, fs.ErrExist) {
+			break
 		}
-		if err != nil {
-			return "", err
+		backup = fmt.Sprintf("%s.bak.%d", path, n)
+	}
+	if err == nil && content != nil {
+		if err = file.Replace(backup, content, 0o644); err != nil {
+			err = errors.Join(err, os.Remove(backup))
 		}
 	}
-	return backup, f.Write(content)
+	return backup, err
 }

@@ -58,7 +58,8 @@ func TestReplaceKeepsLinkModeAndOldText(t *testing.T) {
 	lab.Equal(t, "absent", errors.Is(err, fs.ErrNotExist), true)
 	lab.Must(t, errors.Join(os.WriteFile(target, []byte("old"), 0o600), os.Chmod(target, 0o640), os.Symlink(target, link)))
 
-	backup, err := given.Replace([]byte("new"))
+	backup, err := given.BackUp(nil)
+	lab.Must(t, given.Write([]byte("new")))
 	lab.Must(t, err)
 	for path, want := range map[string]string{link: "new", target: "new", backup: "old"} {
 		content, _ := os.ReadFile(path)

@@ -95,7 +95,7 @@ func (s *supervisor) startHelper(args, env []string, ready func() bool) error {
 
 // run runs the command to its end, and returns its exit status as a shell would. Meanwhile it
 // passes on signals, and keeps the helpers running. Watch runs beside it.
-func (s *supervisor) run(argv []string, watch func(*os.Process), passed func(os.Signal)) (int, error) {
+func (s *supervisor) run(argv []string, watch func(*os.Process), passes func(os.Signal) bool) (int, error) {
 	cmd := exec.Command(argv[0], argv[1:]...)
 	cmd.Stdin = os.Stdin
 	command, err := start(cmd, false)
@@ -106,8 +106,9 @@ func (s *supervisor) run(argv []string, watch func(*os.Process), passed func(os.
 	for again := (<-chan time.Time)(nil); ; again = s.restart() {
 		select {
 		case sig := <-s.signals:
-			_ = command.Signal(sig)
-			passed(sig)
+			if passes(sig) {
+				_ = command.Signal(sig)
+			}
 		case <-again:
 		case <-s.exited:
 			if status, ended := s.reap()[command.Pid]; ended && status.Signaled() {

@@ -21,6 +21,8 @@ import (
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup/dockerd"
+	"safe-ipam/internal/setup/fallback"
+	"safe-ipam/internal/watchdog"
 	"safe-ipam/plugin"
 	"safe-ipam/routes/host"
 )
@@ -59,29 +61,46 @@ func Run(opts Options) (status int, _ error) {
 	defer driver.Close()
 	pools, err := poolFlags(config, driver, opts.Notef)
 	if err == nil {
-		err = opts.startHelper(children, docker.SocketOf(docker.HostAgentName), socket, "agent")
+		err = opts.startHelper(children, fallback.AgentSocket, socket, "agent")
 	}
 	if err != nil {
 		return 0, err
 	}
+	ctx, stop := context.WithCancel(context.Background())
+	defer stop()
+	go watchdog.Watch(ctx, opts.Socket, 4*time.Second, 5*time.Second, func(health watchdog.Health) {
+		if health == watchdog.Killed {
+			opts.Notef("'safe-ipam serve' has hung, and is killed")
+		}
+	})
+	unsupervise, err := superviseGuard(opts.Notef)
+	if err != nil {
+		return 0, err
+	}
+	defer unsupervise()
+	removeConfig, err := serveConfig(config.Flags, opts.Notef)
+	if err != nil {
+		return 0, err
+	}
+	defer removeConfig()
 
 	flags = append(flags, pools...)
 	opts.Notef("running %s with %s", opts.Command[0], strings.Join(append(slices.Clip(flags), "added"), " "))
-	ctx, stop := context.WithCancel(context.Background())
-	defer stop()
 	var unguarded atomic.Bool
 	status, err = children.run(slices.Concat(opts.Command, flags), func(command *os.Process) {
 		if !isGuarded(ctx, opts.Engine.At(socket)) {
 			unguarded.Store(true)
 			_ = command.Signal(syscall.SIGTERM)
 		}
-	}, func(sig os.Signal) {
-		if sig == syscall.SIGHUP && len(config.InFile(dockerd.Authorizers)) == 0 {
-			opts.Notef("a reload makes dockerd drop the guard, which it has as a flag; restart it, or name %s under %s in %s", docker.HostAgentName, dockerd.Authorizers, config.Path)
+	}, func(sig os.Signal) bool {
+		if sig == syscall.SIGHUP && config.Flagged() {
+			opts.Notef("SIGHUP is not passed on, since a reload would drop the guard and the other plugins of --%s; name those in %s instead", dockerd.Authorizers.Flag(), config.Path)
+			return false
 		}
+		return true
 	})
 	if unguarded.Load() {
-		return 0, fmt.Errorf("%s started dockerd without the added flags, so it was stopped; have it pass its arguments on, as with \"$@\"", opts.Command[0])
+		return 0, fmt.Errorf("%s started dockerd without the added flags, so it was stopped; have it pass its arguments on after its own, as with \"$@\"", opts.Command[0])
 	}
 	return status, err
 }
@@ -103,14 +122,14 @@ func (opts Options) startHelper(s *supervisor, listensAt, engineSocket string, a
 	for name, value := range opts.Settings {
 		env = append(env, name.Variable()+"="+value, string(name)+"=") // The bare name may be another program's.
 	}
-	return s.startHelper(append(args, "--socket", opts.Socket), append(env, "DOCKER_HOST=unix://"+engineSocket), listening)
+	return s.startHelper(append(args, "--socket", opts.Socket), append(env, "DOCKER_HOST=unix://"+engineSocket, fallback.Variable+"="+fallback.AgentSocket), listening)
 }
 
 // isGuarded waits for the engine, and reports false only if it answers without the guard.
 func isGuarded(ctx context.Context, target docker.Target) bool {
 	for ; ctx.Err() == nil; job.Sleep(ctx, 200*time.Millisecond) {
 		if p := docker.ProbeGuard(ctx, target); p.State == docker.Guarded || p.State == docker.Unguarded {
-			return p.State == docker.Guarded
+			return p.State == docker.Guarded || fallback.Lapsing() || !fallback.LastLapse().IsZero()
 		}
 	}
 	return true
@@ -125,10 +144,9 @@ func guardFlags(c dockerd.Config) (flags []string, socket string, _ error) {
 	switch {
 	case c.FileErr != nil:
 		return nil, "", c.FileErr
-	case c.Guard() != "":
-	case c.File.Has(string(dockerd.Authorizers)):
-		return nil, "", fmt.Errorf("%s sets %s, so the guard cannot be added as a flag; add %q to that list", c.Path, dockerd.Authorizers, docker.HostAgentName)
-	default:
+	case !c.Flagged():
+		flags = append(flags, "--config-file="+dockerd.WrapConfigFile)
+	case c.Guard() == "":
 		flags = append(flags, "--"+dockerd.Authorizers.Flag()+"="+docker.HostAgentName)
 	}
 	if sockets := c.Sockets(); len(sockets) > 0 {

@@ -1,0 +1,46 @@
+package agent
+
+import (
+	"context"
+	"runtime/debug"
+	"time"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/docker"
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/setup"
+	"safe-ipam/internal/watchdog"
+	"safe-ipam/plugin"
+)
+
+// keepDriver puts a managed driver back whenever it is gone, for as long as one connection to the engine lasts.
+func (a *agent) keepDriver(ctx context.Context, engine *docker.Client) {
+	started := true
+	a.keeping.Run(ctx, func(ctx context.Context) error {
+		keeper := setup.Keeper{Engine: a.Engine, Settings: a.settings.ofManagedDriver(), Started: started}
+		action, err := keeper.Keep(ctx, engine)
+		if started = started && err != nil; action != setup.Unchanged {
+			a.log.Warnf("the driver was gone or disabled, and is %s with the same settings; to be rid of it, run 'sudo safe-ipam uninstall'", action)
+			debug.FreeOSMemory() // It has held the whole program.
+		}
+		return err
+	}, func(err error) { a.log.Errorf("the driver is not put back: %v; run 'sudo safe-ipam install'", err) })
+}
+
+// watchDriver ends a driver that hangs, and so has it started again. dockerd's own start would wait for it for ever.
+func (a *agent) watchDriver(ctx context.Context) {
+	watchdog.Watch(ctx, a.Socket, 4*time.Second, 5*time.Second, func(health watchdog.Health) {
+		if health == watchdog.Killed {
+			a.log.Error("the driver has hung, and is killed so that it is started again")
+		}
+	})
+}
+
+// restoreSettings gives a driver with a new state the values from the set command that its last one had.
+func (a *agent) restoreSettings(ctx context.Context, edits []settings.Edit) {
+	if _, err := plugin.Call(ctx, a.driver, api.SetMethod, edits); err != nil {
+		a.log.WithError(err).Debug("the driver has not taken its settings back yet")
+		return
+	}
+	a.log.Warn("the driver has started with a new state, and is given its values from 'safe-ipam set' again")
+}

@@ -1,0 +1,82 @@
+package setup
+
+import (
+	"context"
+	"errors"
+	"os"
+	"path"
+	"sync"
+	"time"
+
+	managed "github.com/moby/moby/api/types/plugin"
+	"github.com/sethvargo/go-retry"
+	"github.com/sirupsen/logrus"
+
+	"safe-ipam/internal/docker"
+	"safe-ipam/plugin"
+)
+
+// A trial is the new driver, run with no state under a name that no network can use. It shows that
+// the build starts on this engine before the old one is touched. It then holds the engine's calls
+// for as long as there is no driver, since the engine itself would give up after 15 s.
+
+// trialFile tells the driver that it is one. An earlier release passes over that, and holds nothing.
+const trialFile = "/trial"
+
+// HoldCalls does the holding until ctx ends, if this process is a trial at its first start. Wait returns when that is over.
+func HoldCalls(ctx context.Context, log logrus.FieldLogger) (wait func()) {
+	var wg sync.WaitGroup
+	alias, err := os.ReadFile(trialFile)
+	if err != nil {
+		return wg.Wait
+	}
+	former := FormerSocket(string(alias))
+	if former == "" {
+		return wg.Wait
+	}
+	// The engine would take a socket that lay in its directory itself for a plugin.
+	dir := path.Join(path.Dir(string(alias)), "safe-ipam-held")
+	for name, socket := range map[string]string{"bare": string(alias), "tagged": former} {
+		wg.Go(func() {
+			if err := plugin.Hold(ctx, socket, path.Join(dir, name)); err != nil {
+				log.WithError(err).Warn("calls that were made during the upgrade may have failed; 'docker ps --all' shows any container that did not start")
+			}
+		})
+	}
+	return func() {
+		wg.Wait()
+		_, _ = os.Remove(dir), os.Remove(path.Dir(former)) // Either may be in use.
+	}
+}
+
+// try leaves a trial running, or none if it fails.
+func (in *installer) try(ctx context.Context, s spec, old docker.Plugin) error {
+	config, err := s.configWith(nil)
+	if err != nil {
+		return err
+	}
+	config.Description = "A trial of a new safe-ipam driver; 'safe-ipam install' removes it"
+	config.Interface = managed.Interface{Socket: "trial.sock", Types: []managed.CapabilityID{{Prefix: docker.DriverName, Capability: "trial", Version: "1.0"}}}
+	config.Entrypoint, config.PropagatedMount = []string{launcherFile, "serve", "--socket=" + docker.SocketOf("trial")}, ""
+	files := s.program()
+	files[predecessorFile], files[trialFile] = []byte(old.ID), []byte(config.Mounts[0].Destination+"/"+docker.DriverName+".sock")
+
+	// The engine may still be creating or enabling the trial of a run that was killed.
+	found, err := retry.DoValue(ctx, retry.WithMaxRetries(2, retry.NewConstant(2*time.Second)), func(ctx context.Context) (installation, error) {
+		found, err := in.find(ctx, s.name)
+		if err == nil {
+			err = in.docker.Remove(ctx, found.trial)
+		}
+		if err == nil {
+			found, err = in.createDurably(ctx, s.name, trialSuffix, config, files)
+		}
+		return found, retry.RetryableError(err)
+	})
+	if err != nil {
+		return err
+	}
+	if err = in.docker.Enable(ctx, *found.trial); err != nil {
+		return errors.Join(err, in.docker.Remove(ctx, found.trial))
+	}
+	return nil
+}

@@ -1,0 +1,87 @@
+// Package watchdog has a plugin ended when it hangs, for the engine would wait for it for ever.
+package watchdog
+
+import (
+	"context"
+	"errors"
+	"io"
+	"net"
+	"os"
+	"time"
+
+	"github.com/coreos/go-systemd/daemon"
+
+	"safe-ipam/internal/job"
+	"safe-ipam/internal/socket"
+)
+
+// ping makes the engine's first call to a plugin. It returns the process that listens, if any does.
+func ping(path string, patience time.Duration) (pid int, _ error) {
+	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: path})
+	if err != nil {
+		return 0, err
+	}
+	defer func() { _ = conn.Close() }()
+	peer, _ := socket.PeerOf(conn)
+	_ = conn.SetDeadline(time.Now().Add(patience))
+	if _, err = io.WriteString(conn, "POST /Plugin.Activate HTTP/1.0\r\n\r\n"); err == nil {
+		_, err = conn.Read(make([]byte, 512))
+	}
+	return peer.PID, err
+}
+
+// Reaches reports whether the plugin at path answers.
+func Reaches(path string) bool {
+	_, err := ping(path, 5*time.Second)
+	return err == nil
+}
+
+// Notify tells systemd that this process is ready. If its unit has a watchdog, it then
+// keeps that quiet for as long as the process is healthy.
+func Notify(ctx context.Context, healthy func() bool) {
+	_, _ = daemon.SdNotify(false, daemon.SdNotifyReady)
+	if limit, _ := daemon.SdWatchdogEnabled(false); limit > 0 {
+		job.Poll(ctx, limit*2/5, func() {
+			if healthy() {
+				_, _ = daemon.SdNotify(false, daemon.SdNotifyWatchdog)
+			}
+		})
+	}
+}
+
+// A Health is what has become of a plugin.
+type Health int
+
+// The states of a plugin.
+const (
+	Answers Health = iota
+	Absent
+	Killed
+)
+
+// Watch calls the plugin at path once in each period, and reports on it. It kills one that has twice
+// left a call unanswered: once may mean only that the whole machine was paused.
+func Watch(ctx context.Context, path string, period, patience time.Duration, report func(Health)) {
+	job.Poll(ctx, period, func() {
+		pid, err := ping(path, patience)
+		if err == nil {
+			report(Answers)
+			return
+		}
+		process, lost := os.FindProcess(pid) // This holds on to the process, whatever becomes of its id.
+		if lost == nil {
+			defer func() { _ = process.Release() }()
+		}
+		if !errors.Is(err, os.ErrDeadlineExceeded) {
+			job.Sleep(ctx, period) // It may be starting again.
+		}
+		switch again, err := ping(path, patience); {
+		case err == nil:
+			report(Answers)
+		case errors.Is(err, os.ErrDeadlineExceeded) && pid > 0 && again == pid && !socket.IsLink(path) && process.Kill() == nil:
+			report(Killed)
+		default:
+			report(Absent)
+		}
+	})
+}
