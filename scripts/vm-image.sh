@@ -10,7 +10,7 @@ trap 'rm -rf --one-file-system "$root"' EXIT
 chmod 755 "$root"
 
 packages="linux-image-cloud-amd64 systemd-sysv systemd-resolved udev dbus-user-session libpam-systemd apparmor openssh-server
-	docker.io iptables iproute2 procps e2fsprogs curl busybox-static wireguard-tools rootlesskit slirp4netns uidmap"
+	docker.io iptables iproute2 procps curl busybox-static wireguard-tools rootlesskit slirp4netns uidmap"
 [ "$suite" = bookworm ] || packages="$packages docker-cli"
 mmdebstrap --quiet --variant=apt --include="$packages" "$suite" "$root"
 
@@ -37,6 +37,6 @@ chroot "$root" useradd --create-home --shell /bin/sh dev
 cp "$root"/boot/vmlinuz-* "$dir.new/kernel"
 cp "$root"/boot/initrd.img-* "$dir.new/initrd"
 rm -f "$dir.new/disk"
-mkfs.ext4 -q -d "$root" "$dir.new/disk" 4G
+mkfs.ext4 -q -m 0 -d "$root" "$dir.new/disk" 4G
 rm -rf --one-file-system "$root" "$dir"
 mv "$dir.new" "$dir"

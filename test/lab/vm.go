@@ -10,7 +10,7 @@ import (
 	"time"
 )
 
-// A VM is a Debian machine under qemu, with systemd and Debian's own Docker. It is
+// A VM is a Debian machine under qemu's software emulation, with systemd and Debian's own Docker. It is
 // at HostAddr, and its only link is to a lab host that is its router.
 type VM struct {
 	T      T
@@ -42,7 +42,7 @@ func NewVM(t T, image string) *VM {
 
 func (vm *VM) powerOn() {
 	vm.T.Helper()
-	vm.qemu = vm.Router.Start(vm.Router.Command("qemu-system-x86_64", "-accel", "kvm", "-accel", "tcg", "-smp", "2", "-m", "3G",
+	vm.qemu = vm.Router.Start(vm.Router.Command("qemu-system-x86_64", "-accel", "tcg", "-smp", "2", "-m", "3G",
 		"-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot",
 		"-kernel", filepath.Join(vm.image, "kernel"), "-initrd", filepath.Join(vm.image, "initrd"),
 		"-append", "root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 mitigations=off",

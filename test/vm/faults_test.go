@@ -39,7 +39,7 @@ func faults() []fault {
 		{name: "driver's files deleted", do: "rm " + pluginDir + "/rootfs/*safe-ipam;" + driver + "KILL"},
 		{name: "driver removed", do: "docker plugin rm --force safe-ipam:v1"},
 		{name: "upgrade failed", do: "safe-ipam install --binary /bin/busybox 2>&1 | grep 'the old one goes on'"},
-		{"disk full", "tune2fs -m 0 /dev/vda; fallocate -l 8G /full || true; cat /dev/zero >>/full || true;" + agent + "KILL;" + driver + "KILL", "rm /full"},
+		{"disk full", "fallocate -l 8G /full || true; cat /dev/zero >>/full || true;" + agent + "KILL;" + driver + "KILL", "rm /full"},
 		{"package purged", "dpkg --purge safe-ipam", reinstall + ";" + protect},
 		{name: wiped, do: "systemctl stop docker.service docker.socket"},
 	}

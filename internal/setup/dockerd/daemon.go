@@ -111,23 +111,32 @@ func commandLine(p procfs.Proc) []string {
 }
 
 func (s Search) describe(p procfs.Proc) (_ Daemon, pidfile string) {
-	args := commandLine(p)
-	if args == nil {
-		return Daemon{Config: ReadConfig(Flags{}, s.ConfigFile), Engine: s.Engine}, ""
+	d := Daemon{Config: configOf(p, s.ConfigFile), Engine: s.Engine}
+	if commandLine(p) == nil {
+		return d, ""
 	}
-	absolute := func(path string) string {
-		if path == "" || filepath.IsAbs(path) {
-			return path
-		}
-		dir, _ := p.Cwd()
-		return filepath.Join(dir, path)
-	}
-	flags := ParseFlags(args[1:])
-	d := Daemon{Config: ReadConfig(flags, cmp.Or(s.ConfigFile, absolute(flags.ConfigFile()))), PID: p.PID, process: p, Engine: s.Engine}
+	d.PID, d.process = p.PID, p
 	if sockets := d.Sockets(); len(sockets) > 0 && !d.listensAt(s.Engine.Socket()) && d.listensAt(sockets[0]) {
 		d.Engine = s.Engine.At(sockets[0])
 	}
-	return d, absolute(cmp.Or(last(d.Values(pidFile)), "/var/run/docker.pid"))
+	return d, absolute(p, cmp.Or(last(d.Values(pidFile)), "/var/run/docker.pid"))
+}
+
+// configOf returns the settings of a process, if it is a dockerd, with another file if that is given.
+func configOf(p procfs.Proc, given string) Config {
+	var flags Flags
+	if args := commandLine(p); args != nil {
+		flags = ParseFlags(args[1:])
+	}
+	return ReadConfig(flags, cmp.Or(given, absolute(p, flags.ConfigFile())))
+}
+
+func absolute(p procfs.Proc, path string) string {
+	if path == "" || filepath.IsAbs(path) {
+		return path
+	}
+	dir, _ := p.Cwd()
+	return filepath.Join(dir, path)
 }
 
 func pidIn(path string) int {
@@ -223,8 +232,8 @@ func ForFile(path string, given *File, target docker.Target) Daemon {
 // Wrapped returns the settings of the dockerd that wrap has started, by way of whatever entrypoint, if that runs.
 func Wrapped() (_ Config, found bool) {
 	for _, p := range (Search{}).candidates() {
-		if d, _ := (Search{}).describe(p); d.Flags.Wrapped() {
-			return d.Config, true
+		if c := configOf(p, ""); c.Flags.Wrapped() {
+			return c, true
 		}
 	}
 	return Config{}, false
@@ -232,7 +241,7 @@ func Wrapped() (_ Config, found bool) {
 
 // CheckFile returns an error unless Path is the very file that the running daemon reads.
 func (d Daemon) CheckFile() error {
-	own, _ := Search{}.describe(d.process)
+	own := configOf(d.process, "")
 	ours, _ := os.Stat(d.Path)
 	theirs, err := os.Stat(fmt.Sprintf("/proc/%d/root%s", d.PID, own.Path))
 	switch {

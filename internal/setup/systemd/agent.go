@@ -75,7 +75,7 @@ func (a Agent) Install(ctx context.Context) (changed bool, _ error) {
 	former, _ := os.ReadFile(running())
 	changed, err := a.write()
 	if _, missing := os.Lstat(enabledLink); err == nil && (changed || missing != nil) {
-		changed, err = true, do(ctx, "enable", AgentUnit) // That reloads the units too.
+		changed, err = true, do(ctx, "enable", "--no-reload", AgentUnit)
 	}
 	if err != nil {
 		return changed, err
