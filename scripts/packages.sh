@@ -30,6 +30,7 @@ if [ "$1" = test ]; then
 	need conntrack conntrack
 	need git git
 	need setfacl acl
+	need pkill procps
 	need systemd-analyze systemd
 	need prometheus prometheus
 	need promtool promtool

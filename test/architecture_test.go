@@ -44,7 +44,7 @@ func TestImportBoundaries(t *testing.T) {
 		"github.com/vishvananda/netlink":       "internal/agent/steering internal/audit routes",
 		"go.etcd.io/bbolt":                     "plugin/store",
 		"github.com/docker/go-plugins-helpers": "internal/agent/guard plugin test/bench/idle test/lab",
-		"github.com/moby/moby/client":          "internal/docker test/bench",
+		"github.com/moby/moby/client":          "internal/docker internal/setup/dockerd test/bench",
 		"github.com/prometheus/client_golang":  "internal/agent/metrics",
 		"github.com/compose-spec":              "internal/audit/compose",
 		"github.com/spf13/cobra":               "internal/cli",

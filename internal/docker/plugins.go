@@ -151,8 +151,8 @@ var stuckWords = regexp.MustCompile(`id already in use|task \w+: already exists|
 // Enable starts a plugin. This and the next two go by its id, so that they cannot hit
 // another that has taken its name.
 func (c *Client) Enable(ctx context.Context, p Plugin) error {
-	const asTheDockerCommand = 30 // seconds for each of the engine's calls to the plugin
-	_, err := c.api.PluginEnable(ctx, p.ID, client.PluginEnableOptions{Timeout: asTheDockerCommand})
+	const patience = 120 // seconds for each of the engine's calls to the plugin, which may wait out an upgrade
+	_, err := c.api.PluginEnable(ctx, p.ID, client.PluginEnableOptions{Timeout: patience})
 	if err != nil && stuckWords.MatchString(err.Error()) {
 		err = ErrStuck
 	}

@@ -25,7 +25,7 @@ func (b bench) guard() {
 		return d
 	}
 	guarded, control := start(), start()
-	guarded.CLI("guard", "on").Expect(b, 0)
+	guarded.SwitchGuard("on")
 	b.authorizeIdly(control)
 	ctx, on := context.Background(), " on Docker "+guarded.Docker("version --format {{.Server.Version}}")
 

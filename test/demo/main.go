@@ -70,7 +70,7 @@ func nestedPin(t lab.T) {
 	s.typed("docker network rm app", true)
 
 	fmt.Println("\n3. The same pin, with the guard on.")
-	s.typed("safe-ipam guard on", true)
+	s.typed("safe-ipam guard on --unsupervised", true)
 	s.typed("docker network create --subnet 172.30.0.0/16 app", false)
 	egress(true)
 }
@@ -99,7 +99,7 @@ func hiddenLAN(t lab.T) {
 	lab.Await(t, "the connection to recover", func() bool { return lab.Echoes(conn) })
 
 	fmt.Println("\n6. The same network, with the guard on. dockerd is not restarted.")
-	s.typed("safe-ipam guard on", true)
+	s.typed("safe-ipam guard on --unsupervised", true)
 	s.typed(create, true)
 	connection(true)
 }

@@ -29,9 +29,12 @@ func snippet(t lab.T, page, heading, language string) string {
 func TestReadme(t *testing.T) {
 	d, _ := bareDocker(t)
 	there := "cd " + checkout(t)
-	lab.Contains(t, typed(d, there, snippet(t, "README.md", "Install and use", "sh")), "The guard is on", "ok: no problem")
+	needsReloads(t, d)
+	// The lab has no systemd. test/vm shows the same commands with it.
+	lines := strings.Replace(snippet(t, "README.md", "Install and use", "sh"), "guard on", "guard on --unsupervised", 1)
+	lab.Contains(t, typed(d, there, lines), "The guard is on", "ok: no problem")
 	command, answer, _ := strings.Cut(strings.TrimPrefix(snippet(t, "README.md", "Install and use", "console"), "$ "), "\n")
-	d.Try("sh", "-c", command).Expect(t, 1, strings.TrimSpace(answer))
+	d.Try("sh", "-c", command).Expect(t, 1, strings.Replace(strings.TrimSpace(answer), "safe-ipam-agent", lab.AgentName, 1))
 
 	typed(d, there, "make install EXCLUDE=10.20.0.0/16")
 	d.TryDocker("network create --subnet 10.20.1.0/24 lab").Expect(t, 1, "EXCLUDE")

@@ -78,7 +78,7 @@ func TestGuardRefusesTheNestedPin(t *testing.T) {
 		lab.Equal(t, "egress after "+name, egress(), true)
 	}
 
-	d.CLI("guard", "off").Expect(t, 0, "The guard is off")
+	d.SwitchGuard("off")
 	for name, c := range all {
 		mustBringUp(t, c, "172.30.0.0/16")
 		lab.Await(t, "the outage by "+name+" without the guard", func() bool { return !egress() })
@@ -104,7 +104,7 @@ func TestGuardSteersAroundTheHiddenLAN(t *testing.T) {
 	d, router := bareDocker(t)
 	router.IP("addr add " + lanPeer + " dev lo")
 	router.Echo()
-	conn, daemon := d.Dial(lanPeer), d.Daemon
+	conn, daemon, reloads := d.Dial(lanPeer), d.Daemon, takesAReload(d)
 	fill172(d)
 	fill(d, "192.168.48.0/20", "192.168.64.0/18", "192.168.128.0/17")
 	d.Guard()
@@ -121,7 +121,7 @@ func TestGuardSteersAroundTheHiddenLAN(t *testing.T) {
 			c.down()
 		}
 	}
-	lab.Equal(t, "dockerd has stopped", daemon.Exited(), false)
+	lab.Equal(t, "dockerd has stopped", daemon.Exited(), !reloads)
 
 	d.Docker("network create last")
 	d.TryDocker("network create more").Expect(t, 1, denied, "network more: Docker's address pools hold no safe block", "safe-ipam daemon-config")
@@ -129,7 +129,7 @@ func TestGuardSteersAroundTheHiddenLAN(t *testing.T) {
 	d.CLI("metrics").Expect(t, 0, "safe_ipam_guard_active 1", `safe_ipam_refusals_total{code="no-block"} 1`, "safe_ipam_guard_unjudged_total 0",
 		fmt.Sprint("safe_ipam_guard_steered_total ", 2*len(all)+1))
 
-	d.CLI("guard", "off").Expect(t, 0)
+	d.SwitchGuard("off")
 	for name, c := range all {
 		mustBringUp(t, c, "")
 		lab.Equal(t, "the LAN after "+name+" without the guard", lab.Echoes(conn), false)

@@ -245,6 +245,6 @@ func TestAgentStartsNothingThatWasStopped(t *testing.T) {
 		awaitBack(d, names[1]) // The agent takes the newest first.
 		lab.Equal(t, "the stopped one runs, with the policy "+policy, isRunning(d, names[0]), false)
 		d.Docker("rm --force", names...)
-		d.CLI("guard", "on").Expect(t, 0) // For the other policies it takes the guard to know.
+		d.SwitchGuard("on") // For the other policies it takes the guard to know.
 	}
 }

@@ -10,6 +10,7 @@ import (
 	"strings"
 	"testing"
 
+	"github.com/moby/moby/client/pkg/versions"
 	"golang.org/x/sync/semaphore"
 
 	"safe-ipam/test/lab"
@@ -33,7 +34,7 @@ func parallel(t *testing.T) {
 	}
 	long := slices.Contains([]string{
 		"TestSwarmUnderFaults", "TestInstallKilledAtEachStep",
-		"TestAdviceAfterAKilledInstall", "TestRelease", "TestGuardKilledInAnUpgrade", "TestUpgradeFromFormat1",
+		"TestAdviceAfterAKilledInstall", "TestRelease", "TestGuardKilledInAnUpgrade", "TestUpgradeFromFormat1", "TestAFailedUpgradeLeavesTheOldDriver",
 	}, t.Name())
 	if !long {
 		t.Parallel()
@@ -60,9 +61,26 @@ func docker(t *testing.T, settings ...string) (*lab.Docker, *lab.Host) {
 	return d, router
 }
 
-// isDocker20 tells the older of the two engines that the tests are run on.
+// isBefore reports whether the engine is older than a release.
+func isBefore(d *lab.Docker, release string) bool {
+	return versions.LessThan(d.Docker("version --format {{.Server.Version}}"), release)
+}
+
+// isDocker20 tells the oldest of the engines that the tests are run on.
 func isDocker20(d *lab.Docker) bool {
-	return strings.HasPrefix(d.Docker("version --format {{.Server.Version}}"), "20.")
+	return isBefore(d, "23")
+}
+
+// takesAReload reports whether one does no damage to the engine, if that has no pools or flags of its own.
+func takesAReload(d *lab.Docker) bool {
+	return isBefore(d, "28") || !isBefore(d, "29.3")
+}
+
+// needsReloads leaves a test to the engines that are ever reloaded. TestReloadsDoNoDamage is for the others.
+func needsReloads(t *testing.T, d *lab.Docker) {
+	if !takesAReload(d) {
+		t.Skip("this engine is never reloaded")
+	}
 }
 
 // reconfigure changes settings with Docker's own commands.

@@ -91,7 +91,11 @@ func TestRelease(t *testing.T) {
 	d.Run("dpkg", "--install", filepath.Join(clone, "dist", "safe-ipam_1.2.3_"+arch+".deb"))
 	lab.Contains(t, d.Run("cat", "/run/calls"), "daemon-reload\ntry-restart safe-ipam.service safe-ipam-agent.service")
 	lab.Equal(t, "enabled units", d.Run("find", "/etc/systemd/system", "-name", "safe-ipam*"), "/etc/systemd/system/docker.service.wants/safe-ipam-agent.service")
-	d.CLI("guard", "on").Expect(t, 0, "systemctl enable safe-ipam-agent")
+	d.SwitchGuard("on")
+	if !takesAReload(d) { // Nothing would answer for the guard until a restart.
+		d.Try("dpkg", "--purge", "safe-ipam").Expect(t, 1, "waits for a restart")
+		d.Restart(syscall.SIGTERM)
+	}
 	d.Run("dpkg", "--purge", "safe-ipam")
 	lab.Equal(t, "daemon.json without the package", daemonJSON(d), "{}")
 	lab.Contains(t, d.Run("cat", "/run/calls"), "stop safe-ipam-agent.service safe-ipam.service")

@@ -139,6 +139,9 @@ func TestSteeringRoutes(t *testing.T) {
 // Docker 29 hides its pools after a reload, and loses its place in a route with another inside.
 func TestSteeringWithUnknownPools(t *testing.T) {
 	d, _ := bareDocker(t, "--bridge=none", "--default-address-pool=base=10.200.0.0/16,size=24")
+	if !isBefore(d, "27") && isBefore(d, "29.3") {
+		t.Skip("with pools of its own, this engine is never reloaded")
+	}
 	d.IP("route add 10.200.0.0/17 via "+lab.RouterAddr, "addr add 10.200.1.1/24 dev eth1")
 	d.Docker("network create --driver macvlan --opt parent=eth0 --subnet 10.200.70.0/24 lan")
 	d.Guard()

@@ -262,6 +262,6 @@ func TestGuardSteersSwarmScopedBridges(t *testing.T) {
 	}
 	lab.Omits(t, d.Run("ip", "addr"), "inet 172.19.", "inet 172.20.")
 	lab.Equal(t, "the driver's own block beside them", d.Network("own", "").String(), "172.20.0.0/24")
-	d.CLI("guard", "off").Expect(t, 0)
+	d.SwitchGuard("off")
 	lab.Await(t, "the routes to go", func() bool { return d.Steering() == "" })
 }

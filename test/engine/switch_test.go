@@ -44,30 +44,32 @@ func pasteFix(d *lab.Docker, code api.Code, says string) {
 
 func TestGuardOnAndOff(t *testing.T) {
 	d, _ := bareDocker(t)
+	needsReloads(t, d)
 	d.CLI("guard", "on").Expect(t, 1, "safe-ipam install")
 	d.InstallBoth()
+	d.CLI("guard", "on").Expect(t, 1, "nothing here can supervise the guard", "--unsupervised")
 	d.IP("route add 10.50.0.0/16 via " + lab.RouterAddr)
 	d.Docker("network create --subnet 10.50.1.0/24 legacy")
 	d.Docker("network create --subnet 10.50.2.0/24 --opt com.docker.network.bridge.inhibit_ipv4=true bare")
 	d.CLI("guard", "status").Expect(t, 1, "The guard is off")
-	d.CLIAs(d.DockerGroup(), "guard", "on").Expect(t, 2, "sudo")
+	d.CLIAs(d.DockerGroup(), "guard", "on", "--unsupervised").Expect(t, 2, "sudo")
 
 	const original = "{\r\n\t\"labels\": [\"a=b\"],\r\n\t\"authorization-plugins\": [\"other\"], \"mtu\": 1400\r\n}"
 	setDaemonJSON(d.Host, original)
 	d.CLI("doctor").Expect(t, 1, "[bad-daemon-config]", `plugin "other", which is missing`)
-	d.CLI("guard", "on").Expect(t, 1, "a reload would end dockerd")
+	d.CLI("guard", "on", "--unsupervised").Expect(t, 1, "a reload would end dockerd")
 	d.ServeAuthorizer("other", func(string, string) {})
 
 	agent := d.Managed(lab.AgentName)
 	agent.Signal(syscall.SIGSTOP)
-	d.CLI("guard", "on").Expect(t, 2, "does not answer", "everything is put back")
+	d.CLI("guard", "on", "--unsupervised").Expect(t, 2, "does not answer", "everything is put back")
 	lab.Equal(t, "the file", d.Run("cat", lab.DaemonJSON), original)
 	d.Docker("ps")
 	agent.Signal(syscall.SIGCONT)
 
-	lab.Omits(t, d.CLI("guard", "on").Expect(t, 0, "would refuse", "network legacy: subnet 10.50.1.0/24 overlaps the route").String(), "network bare")
+	lab.Omits(t, d.CLI("guard", "on", "--unsupervised").Expect(t, 0, "would refuse", "network legacy: subnet 10.50.1.0/24 overlaps the route").String(), "network bare")
 	lab.Equal(t, "the file", daemonJSON(d), `{"labels":["a=b"],"authorization-plugins":["other","safe-ipam-agent:v1"],"mtu":1400}`)
-	lab.Equal(t, "a second on changes", lab.JSON[setup.Guard](t, d.CLI("guard", "on", "--json")).Changed, false)
+	lab.Equal(t, "a second on changes", lab.JSON[setup.Guard](t, d.CLI("guard", "on", "--unsupervised", "--json")).Changed, false)
 	d.CLIAs(d.DockerGroup(), "guard", "status").Expect(t, 0, "The guard is on")
 	d.Docker("network rm legacy bare")
 	d.CLI("doctor").Expect(t, 0)
@@ -115,13 +117,14 @@ func TestGuardOffWithTheAgentGone(t *testing.T) {
 	h.Connect()
 	config := lab.WriteFile(t, filepath.Join(h.Dir, "other.json"), "{}")
 	d := h.StartDocker("--config-file", config)
+	needsReloads(t, d)
 	d.InstallBoth()
-	d.CLI("guard", "on", "--config-file", lab.DaemonJSON).Expect(t, 2, "reads another file", "put back")
+	d.CLI("guard", "on", "--unsupervised", "--config-file", lab.DaemonJSON).Expect(t, 2, "the running dockerd reads "+config)
 	lab.Equal(t, "the other file is left", d.Try("test", "-e", lab.DaemonJSON).Status == 0, false)
 	lab.WriteFile(t, config, `{"authorization-plugins": ["safe-ipam-agent:v1"]}`)
 	d.Docker("plugin disable", lab.AgentName)
 	pasteFix(d, api.BadDaemonConfig, "missing or disabled")
-	d.CLI("guard", "on").Expect(t, 0)
+	d.CLI("guard", "on", "--unsupervised").Expect(t, 0)
 
 	// Deleted under a running daemon, it cannot be started again.
 	agent := d.Managed(lab.AgentName)
@@ -160,8 +163,43 @@ func TestAUsersProcessIsNotTakenForDockerd(t *testing.T) {
 	cmd := h.Command(lab.CopyFile(t, "/bin/sh", filepath.Join(h.Dir, "dockerd")), "-c", `echo $$ >pid; echo ready; sleep 600; :`, "--pidfile="+pidfile, "--config-file="+file)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
 	h.Start(cmd).AwaitLog("ready")
-	h.CLI("guard", "off").Expect(t, 0, "dockerd is not running")
+	h.CLI("guard", "off").Expect(t, 2, "no running dockerd")
 	lab.Equal(t, "the file that it names", h.Run("cat", file), content)
+}
+
+func TestGuardOffClearsOnlyWhatDockerReads(t *testing.T) {
+	parallel(t)
+	h := lab.NewHost(t)
+	const guarded = `{"authorization-plugins": ["safe-ipam-agent:v1"]}`
+	config := lab.WriteFile(t, filepath.Join(h.Dir, "other.json"), "{}")
+	d := h.StartBareDocker("--config-file", config, "--bridge=none")
+	lab.WriteFile(t, config, guarded)
+	d.CLI("guard", "off", "--config-file", lab.DaemonJSON).Expect(t, 2, "the running dockerd reads "+config)
+	hidden := lab.WriteFile(t, filepath.Join(h.Dir, "hidden.json"), "{}")
+	d.Try("unshare", "--mount", "sh", "-ec", `mount --bind "$0" "$1"; "$2" guard off`, hidden, config, lab.StaticBinary(t)).Expect(t, 2, "a file system of its own", "nsenter")
+
+	d.Daemon.Stop(syscall.SIGTERM)
+	d.CLI("guard", "off").Expect(t, 2, "--config-file")
+	lab.Equal(t, "the file", d.Run("cat", config), guarded)
+
+	const snap = "/var/snap/docker/current/config/daemon.json"
+	d.Run("mount", "-t", "tmpfs", "tmpfs", "/var")
+	lab.WriteFile(t, d.Path(snap), guarded)
+	d.CLI("guard", "off", "--config-file", lab.DaemonJSON).Expect(t, 1, "Docker reads "+snap)
+	d.CLI("guard", "off").Expect(t, 0, snap+" no longer keeps it from starting")
+	lab.Equal(t, "the snap's file", d.Run("cat", snap), "{}")
+}
+
+func TestNoBackupNamesTheGuard(t *testing.T) {
+	d, _ := bareDocker(t)
+	setDaemonJSON(d.Host, `{"mtu": 1400}`)
+	d.Guard()
+	d.CLI("daemon-config", "--merge", lab.DaemonJSON, "--write").Expect(t, 0, "daemon.json.bak")
+	lab.Contains(t, daemonJSON(d), lab.AgentName)
+	d.Daemon.Stop(syscall.SIGTERM)
+	d.Run("sh", "-ec", `mv "$0.bak" "$0"; rm -r "$1"/plugins`, lab.DaemonJSON, d.DataRoot())
+	lab.Equal(t, "the backup", daemonJSON(d), `{"mtu":1400}`)
+	d.StartDaemon()
 }
 
 func TestGuardAsAFlag(t *testing.T) {
@@ -170,7 +208,7 @@ func TestGuardAsAFlag(t *testing.T) {
 	h.ServeAuthorizer("other", func(string, string) {})
 	d := h.StartDocker("--authorization-plugin", "other")
 	d.InstallBoth()
-	d.CLI("guard", "on").Expect(t, 1, "--authorization-plugin=safe-ipam-agent:v1 as well")
+	d.CLI("guard", "on", "--unsupervised").Expect(t, 1, "move the setting into that file")
 	d.CLI("guard", "off").Expect(t, 0)
 	lab.Equal(t, "a file is written", d.Try("test", "-e", lab.DaemonJSON).Status == 0, false)
 	setDaemonJSON(h, `{"authorization-plugins": []}`)
@@ -179,8 +217,8 @@ func TestGuardAsAFlag(t *testing.T) {
 
 	d.Daemon.Stop(syscall.SIGTERM)
 	d = h.StartBareDocker("--authorization-plugin=" + lab.AgentName)
-	d.CLI("guard", "on").Expect(t, 0, "The guard is on")
-	d.CLI("guard", "off").Expect(t, 1, "take that out of its command line", "kill -HUP")
+	d.CLI("guard", "on", "--unsupervised").Expect(t, 0, "The guard is on")
+	d.CLI("guard", "off").Expect(t, 1, "take that out of its command line")
 	d.Exec(d.Installer("--binary", variant(d, 1))).Expect(t, 1, "cannot be replaced")
 	d.Daemon.Signal(syscall.SIGHUP)
 	lab.Await(t, "the reload to drop it", func() bool { return d.CLI("guard", "status").Status == 1 })
@@ -190,7 +228,9 @@ func TestGuardAsAFlag(t *testing.T) {
 // Each round kills a command at its next call that changes the agent or asks after the
 // guard. Another authorization plugin sees those, whether the guard is on or off.
 func TestGuardKilledWhileTurningOn(t *testing.T) {
-	killAtEachStep(t, "on", func(d *lab.Docker, _ int) (*exec.Cmd, string) { return d.SafeIPAM("guard", "on"), "off" })
+	killAtEachStep(t, "on", func(d *lab.Docker, _ int) (*exec.Cmd, string) {
+		return d.SafeIPAM("guard", "on", "--unsupervised"), "off"
+	})
 }
 
 func TestGuardKilledWhileTurningOff(t *testing.T) {
@@ -217,11 +257,12 @@ func killAtEachStep(t *testing.T, name string, command func(*lab.Docker, int) (_
 	})
 	setDaemonJSON(h, `{"authorization-plugins": ["other"], "bridge": "none", "iptables": false}`)
 	d := h.StartBareDocker()
+	needsReloads(t, d)
 	d.InstallBoth()
 	step := 1
 	for killed := true; killed; step++ {
 		cmd, before := command(d, step)
-		d.CLI("guard", before).Expect(t, 0)
+		d.SwitchGuard(before)
 		atAgent.Store(false)
 		left.Store(int64(step))
 		victim.Store(d.Start(cmd))

@@ -56,8 +56,39 @@ func TestDockerInDockerRecipe(t *testing.T) {
 	}
 	wrap.AwaitLog("'safe-ipam agent' had ended")
 	wrap.AwaitLog("'safe-ipam serve' had ended")
-	d.TryDocker("network create --subnet 172.30.0.0/16 bad").Expect(t, 1, denied)
+	awaitGuard := func() {
+		lab.Await(t, "the guard to be back", func() bool { return d.CLI("guard", "status").Status == 0 })
+		d.TryDocker("network create --subnet 172.30.0.0/16 bad").Expect(t, 1, denied)
+	}
+	awaitGuard()
 	d.Network("after", "")
+
+	// A reload takes up the file, and keeps the guard even if that is broken.
+	setDaemonJSON(h, `{"labels": ["reloaded=yes"]}`)
+	d.Run("sh", "-c", "kill -HUP $(cat /run/docker.pid)")
+	lab.Await(t, "the reload", func() bool { return strings.Contains(d.Docker("info"), "reloaded=yes") })
+	d.CLI("guard", "status").Expect(t, 0, "fails open")
+	setDaemonJSON(h, `{"labels": [}`)
+	wrap.Signal(syscall.SIGHUP)
+	wrap.AwaitLog("not valid JSON")
+	d.CLI("guard", "status").Expect(t, 0)
+	setDaemonJSON(h, `{}`)
+	d.CLI("guard", "off").Expect(t, 1, "under wrap")
+
+	d.Run("pkill", "-STOP", "-f", "^safe-ipam (agent|serve)")
+	d.Docker("ps")
+	wrap.AwaitLog("'safe-ipam agent' has hung")
+	d.Network("later", "")
+	awaitGuard()
+
+	// This agent cannot start again while its socket's place is taken.
+	d.Run("sh", "-ec", `pkill -STOP -f '^safe-ipam agent'; rm /run/docker-guard/agent.sock; touch /run/docker-guard/agent.sock; pkill -KILL -f '^safe-ipam agent'`)
+	d.Docker("network create unjudged")
+	wrap.AwaitLog("the guard is away")
+	d.CLI("doctor").Expect(t, 1, "[guard-inactive]")
+	d.Run("rm", "/run/docker-guard/agent.sock")
+	awaitGuard()
+	d.CLI("doctor").Expect(t, 0, "note [guard-lapsed]")
 
 	lab.Equal(t, "exit status", wrap.Stop(syscall.SIGTERM), 0)
 	lab.Contains(t, wrap.Log(), "Daemon shutdown complete")
@@ -81,7 +112,7 @@ func TestWrap(t *testing.T) {
 	h := lab.NewHost(t)
 	h.Connect()
 	scratchVarLib(h)
-	const guard, bip, pool = "--authorization-plugin=safe-ipam-agent", "--bip=10.72.0.1/24", "--default-address-pool=base=10.73.0.0/16,size=24"
+	const guard, bip, pool = "--config-file=/run/docker-guard/daemon.json", "--bip=10.72.0.1/24", "--default-address-pool=base=10.73.0.0/16,size=24"
 	script := lab.WriteFile(t, filepath.Join(h.Dir, "entrypoint"), `echo "started with: $*."; exit 42`)
 	for _, c := range []struct{ file, wrap, args, want string }{
 		{want: guard + " " + bip + " " + pool},
@@ -89,7 +120,7 @@ func TestWrap(t *testing.T) {
 		{args: "--bip 10.9.0.1/24 --debug", want: "--bip 10.9.0.1/24 --debug " + guard + " " + pool},
 		{file: `{"dns": ["172.17.0.1"]}`, want: guard + " --bip=172.17.0.1/16 " + pool},
 		{args: "-bnone -H tcp://127.0.0.1:2375", want: "-bnone -H tcp://127.0.0.1:2375 " + guard + " --host=unix:///var/run/docker.sock " + pool},
-		{file: `{"default-address-pools": [], "authorization-plugins": ["safe-ipam-agent"]}`, want: bip},
+		{file: `{"default-address-pools": [], "authorization-plugins": ["safe-ipam-agent"]}`, want: guard + " " + bip},
 	} {
 		setDaemonJSON(h, c.file)
 		ended(t, entrypoint(h, "safe-ipam wrap "+c.wrap+" -- sh "+script+" "+c.args)).Expect(t, 42, "started with: "+c.want+".")
@@ -99,7 +130,6 @@ func TestWrap(t *testing.T) {
 		{env: "SAFE_IPAM_METRICS=9477", want: "is not HOST:PORT"},
 		{env: "EXCLUDE=0.0.0.0/0", want: "no free IPv4 block"},
 		{args: "--bip=192.168.1.1/24", want: "contains this host's default gateway"},
-		{file: `{"authorization-plugins": ["other"]}`, want: `add "safe-ipam-agent" to that list`},
 		{file: `{"hosts": ["tcp://127.0.0.1:2375"]}`, want: "needs a Unix socket"},
 		{file: `{"debug": true,}`, want: "not valid JSON"},
 	} {
@@ -109,6 +139,21 @@ func TestWrap(t *testing.T) {
 	setDaemonJSON(h, "{}")
 	ended(t, entrypoint(h, "safe-ipam wrap --state-dir /proc/none -- sh "+script)).Expect(t, 2, "cannot open its state")
 	ended(t, entrypoint(h, `safe-ipam wrap -- sh -c 'exec dockerd'`)).Expect(t, 2, "without the added flags")
+
+	// An entrypoint may write dockerd's file, and name it.
+	h.ServeAuthorizer("other", func(string, string) {})
+	late := entrypoint(h, `safe-ipam wrap -- sh -c 'echo "$0" >own.json; exec dockerd --config-file own.json "$@"' '{"labels": ["late=yes"], "authorization-plugins": ["other"]}'`)
+	late.AwaitLog("API listen on")
+	lab.Contains(t, h.Run("docker", "info", "--format", "{{.Labels}} {{.Plugins.Authorization}}"), "[late=yes] [other safe-ipam-agent]")
+	lab.Equal(t, "exit status", late.Stop(syscall.SIGTERM), 0)
+
+	// Beside such a flag the guard is one too, and a reload would drop both.
+	flagged := entrypoint(h, "safe-ipam wrap -- dockerd --authorization-plugin other")
+	flagged.AwaitLog("API listen on")
+	flagged.Signal(syscall.SIGHUP)
+	flagged.AwaitLog("SIGHUP is not passed on")
+	h.CLI("guard", "status").Expect(t, 0)
+	lab.Equal(t, "exit status", flagged.Stop(syscall.SIGTERM), 0)
 
 	// As a container's first process, it inherits the orphan.
 	wrap := entrypoint(h, `unshare --pid --fork --mount-proc safe-ipam wrap -- sh -c 'trap "echo got USR1" USR1; (sleep 0.1 & echo $! >orphan);

@@ -35,6 +35,12 @@ func (d *Docker) InstallWithAgent() {
 	d.T.Helper()
 	d.Install()
 	d.addPlugin(AgentName, "internal/setup/agent.json")
+	d.AwaitAgent()
+}
+
+// AwaitAgent waits until the driver has heard from one.
+func (d *Docker) AwaitAgent() {
+	d.T.Helper()
 	client := d.Client()
 	Await(d.T, "the agent", func() bool { status, _ := client.Status(); return status.Agent })
 }

@@ -23,7 +23,20 @@ func (d *Docker) Guard(args ...string) {
 	} else {
 		d.InstallWithAgent()
 	}
-	d.CLI("guard", "on", "--unsupervised").Expect(d.T, 0, "The guard is on")
+	d.SwitchGuard("on")
+}
+
+// SwitchGuard turns it on or off, and restarts a dockerd that a reload would damage.
+func (d *Docker) SwitchGuard(to string) {
+	d.T.Helper()
+	args := map[string][]string{"on": {"guard", "on", "--unsupervised"}, "off": {"guard", "off"}}[to]
+	r := d.CLI(args...)
+	if strings.Contains(r.Stdout, "waits for a restart") {
+		d.Restart(syscall.SIGTERM)
+		d.AwaitAgent()
+		r = d.CLI(args...)
+	}
+	r.Expect(d.T, 0, "The guard is "+to)
 }
 
 // Steering returns the destinations of the steering routes, with spaces between.

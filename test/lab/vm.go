@@ -29,7 +29,7 @@ func (vm VM) For(t T) *VM {
 func NewVM(t T, image string) *VM {
 	t.Helper()
 	vm := &VM{T: t, Router: NewHost(t), image: image}
-	vm.Router.IP("tuntap add dev tap0 mode tap", "addr add "+RouterAddr+"/24 dev tap0", "link set tap0 up", "addr add "+Beyond+" dev lo")
+	vm.Router.IP("tuntap add name tap0 mode tap", "addr add "+RouterAddr+"/24 dev tap0", "link set tap0 up", "addr add "+Beyond+" dev lo")
 	vm.Router.Run("qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b", filepath.Join(image, "disk"), "disk")
 	t.Cleanup(func() {
 		if t.Failed() {

@@ -34,15 +34,15 @@ func (nestedHost) Pick(req api.PickRequest) (api.Verdict, error) {
 
 func TestWhichFlagsAreAdded(t *testing.T) {
 	const (
-		guard = "--authorization-plugin=safe-ipam-agent"
+		guard = "--config-file=" + dockerd.WrapConfigFile
 		bip   = " --bip=10.72.0.1/24"
 		pool  = " --default-address-pool=base=10.73.0.0/16,size=24"
 	)
 	for name, c := range map[string]struct{ args, file, uplink, want string }{
 		"nothing is given":         {want: guard + bip + pool},
-		"the guard is in the file": {file: `{"authorization-plugins": ["safe-ipam-agent"]}`, want: bip[1:] + pool},
-		"another plugin as a flag": {args: "--authorization-plugin opa", want: guard + bip + pool},
-		"another in the file":      {file: `{"authorization-plugins": ["opa"]}`, want: "so the guard cannot be added as a flag"},
+		"the guard is in the file": {file: `{"authorization-plugins": ["safe-ipam-agent"]}`, want: guard + bip + pool},
+		"another plugin as a flag": {args: "--authorization-plugin opa", want: "--authorization-plugin=safe-ipam-agent" + bip + pool},
+		"another in the file":      {file: `{"authorization-plugins": ["opa"]}`, want: guard + bip + pool},
 		"a safe bip":               {args: "--bip=10.9.0.1/24", want: guard + pool},
 		"a harmful bip":            {file: `{"bip": "172.30.0.1/16"}`, want: "bip 172.30.0.1/16 is harmful: subnet 172.30.0.0/16 contains the gateway; leave it out"},
 		"no bridge":                {args: "-b none", want: guard + pool},
