@@ -47,6 +47,7 @@ func TestSettingsOutliveDockersData(t *testing.T) {
 	lab.Await(t, "the repair", func() bool { return d.TryDocker("run --rm --network app", lab.Image, "true").Status == 0 })
 	d.TryDocker("run --rm --network app --ip "+first, lab.Image, "true").Expect(t, 125)
 	d.Docker("rm --force web")
+	d.Docker("network rm app")
 
 	// A disabled driver is left so, until a start.
 	d.Docker("plugin disable --force", lab.PluginName)

@@ -23,7 +23,7 @@ func servingDocker(t *testing.T) *lab.Docker {
 	d, _ := bareDocker(t)
 	d.InstallBoth("--exclude", "10.72.0.0/24")
 	d.CLI("set", "IGNORE_ROUTES=10.0.0.0/8").Expect(t, 0)
-	d.Network("bare", "")
+	d.Network("bare", "--subnet 10.72.1.0/24")
 	d.Docker("network create --ipam-driver safe-ipam:v1 tagged")
 	return d
 }

@@ -78,6 +78,7 @@ func TestDockerInDockerRecipe(t *testing.T) {
 	d.Run("pkill", "-STOP", "-f", "^safe-ipam (agent|serve)")
 	d.Docker("ps")
 	wrap.AwaitLog("'safe-ipam agent' has hung")
+	wrap.AwaitLog("'safe-ipam serve' has hung")
 	d.Network("later", "")
 	awaitGuard()
 
