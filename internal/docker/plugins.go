@@ -183,9 +183,8 @@ const readerName = "safe-ipam-upgrade"
 // there. Ready is called just before they are read.
 //
 // It copies them out of a container that is never started, as docker cp would. That is the
-// only way that takes neither root nor the engine's own machine.
+// only way that takes neither root nor the engine's own machine. RemoveReader must follow.
 func (c *Client) PluginFiles(ctx context.Context, p Plugin, ready func() error) (map[string][]byte, error) {
-	defer c.RemoveReader(ctx)
 	id, err := c.createReader(ctx, p)
 	if err != nil {
 		return nil, doing(err, "making a container to read the state of %s", p.Name)
@@ -205,7 +204,7 @@ func (c *Client) PluginFiles(ctx context.Context, p Plugin, ready func() error) 
 }
 
 func (c *Client) createReader(ctx context.Context, p Plugin) (id string, _ error) {
-	c.RemoveReader(ctx)
+	_, _ = c.api.ContainerRemove(ctx, readerName, client.ContainerRemoveOptions{Force: true})
 	info, err := c.Info(ctx)
 	if err != nil {
 		return "", err
@@ -230,11 +229,10 @@ func (c *Client) createReader(ctx context.Context, p Plugin) (id string, _ error
 	return created.ID, err
 }
 
-// readerLabel marks the reader's image. The engine may finish a killed run's import during the next run,
-// and one of the two images then loses its name.
+// readerLabel marks the reader's image. Each import takes the name from the one before.
 const readerLabel = "safe-ipam.reader"
 
-// RemoveReader removes what an interrupted PluginFiles has left.
+// RemoveReader removes what any PluginFiles has left. That waits for each container that is starting, and so for the driver.
 func (c *Client) RemoveReader(ctx context.Context) {
 	_, _ = c.api.ContainerRemove(ctx, readerName, client.ContainerRemoveOptions{Force: true})
 	_, _ = c.api.ImageRemove(ctx, readerName, client.ImageRemoveOptions{})

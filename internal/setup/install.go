@@ -101,8 +101,7 @@ func begin(ctx context.Context, opts Options) (_ *installer, end func(), _ error
 		engine.Close()
 		return nil, nil, err
 	}
-	engine.RemoveReader(ctx)
-	return &installer{opts, engine, info}, func() { unlock(); engine.Close() }, nil
+	return &installer{opts, engine, info}, func() { engine.RemoveReader(context.WithoutCancel(ctx)); unlock(); engine.Close() }, nil
 }
 
 // Install makes the plugins match this binary and the given settings, and changes
