@@ -51,6 +51,9 @@ func Dial(socket string) (*Client, error) {
 	if socket == "" {
 		return nil, errors.New("--socket is empty")
 	}
+	if isHeld(socket) {
+		return nil, fmt.Errorf("%s has no driver just now", socket)
+	}
 	c := NewClient(socket)
 	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
 	defer cancel()

@@ -36,6 +36,8 @@ const (
 	ioTimeout = 30 * time.Second
 	drainTime = 300 * time.Millisecond
 
+	capabilitiesPath   = "/IpamDriver.GetCapabilities"
+	addressSpacesPath  = "/IpamDriver.GetDefaultAddressSpaces"
 	requestAddressPath = "/IpamDriver.RequestAddress"
 )
 
@@ -49,14 +51,12 @@ type handler struct {
 // newHandler returns the handler for a managed plugin's tagged name, or for the bare one.
 func newHandler(d *Driver, tagged bool) handler {
 	h := handler{sdk.NewHandler(`{"Implements": ["IpamDriver"]}`), d}
-	handle(h, "/IpamDriver.GetCapabilities", func(api.None) (protocol.CapabilitiesResponse, error) {
+	handle(h, capabilitiesPath, func(api.None) (protocol.CapabilitiesResponse, error) {
 		_ = d.do((*ipam.Allocator).EngineStarted) // The engine must get its answer, whatever the state.
 		// It asks for no replay, which looks like a new pin and would be refused for overlapping its own bridge.
 		return protocol.CapabilitiesResponse{}, nil
 	})
-	handle(h, "/IpamDriver.GetDefaultAddressSpaces", func(api.None) (protocol.AddressSpacesResponse, error) {
-		return protocol.AddressSpacesResponse{LocalDefaultAddressSpace: localSpace, GlobalDefaultAddressSpace: globalSpace}, nil
-	})
+	handle(h, addressSpacesPath, func(api.None) (protocol.AddressSpacesResponse, error) { return addressSpaces(), nil })
 	handle(h, "/IpamDriver.RequestPool", func(r protocol.RequestPoolRequest) (protocol.RequestPoolResponse, error) {
 		pool, err := d.requestPool(r, tagged)
 		return protocol.RequestPoolResponse{PoolID: pool.String(), Pool: pool.Subnet.String()}, err
@@ -78,6 +78,10 @@ func newHandler(d *Driver, tagged bool) handler {
 	handle(h, api.ForeignMethod, d.setForeign)
 	handle(h, api.EngineMethod, func(engine state.EngineRanges) (api.None, error) { return api.None{}, d.NoteEngine(engine) })
 	return h
+}
+
+func addressSpaces() protocol.AddressSpacesResponse {
+	return protocol.AddressSpacesResponse{LocalDefaultAddressSpace: localSpace, GlobalDefaultAddressSpace: globalSpace}
 }
 
 func handle[Request, Response any](h handler, method api.Method[Request, Response], call func(Request) (Response, error)) {

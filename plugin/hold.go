@@ -9,76 +9,123 @@ import (
 	"net/http"
 	"os"
 	"path/filepath"
+	"slices"
 	"strings"
 	"time"
+
+	protocol "github.com/docker/go-plugins-helpers/ipam"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/socket"
 )
 
+// The engine tries for 15 s to reach a driver that is not there. That is too short for a slow upgrade, and
+// at its start, where it does so for one container after another, far too long. So at those times another process
+// holds the driver's socket: it puts a link there to one of its own, which a driver replaces as it starts.
+
 const (
-	// longestHold ends the wait for an upgrade that was killed.
-	longestHold = 2 * time.Minute
-	holdPoll    = 100 * time.Millisecond
+	// heldDir has those sockets. The engine would take one that lay in its plugin directory itself for a plugin.
+	heldDir  = "safe-ipam-held"
+	holdPoll = 100 * time.Millisecond
 )
 
-// takeSocket takes one of the driver's sockets, from Hold too.
-func takeSocket(path string) (*socket.Listener, error) {
-	if socket.IsLink(path) {
-		_ = os.Remove(path) // Listen says what fails.
+func isHeld(path string) bool {
+	target, _ := os.Readlink(path)
+	return filepath.Base(filepath.Dir(target)) == heldDir
+}
+
+func release(path string) {
+	if isHeld(path) {
+		_ = os.Remove(path) // Whoever wants the path says what fails.
 	}
+}
+
+// takeSocket listens at one of the driver's own paths.
+func takeSocket(path string) (*socket.Listener, error) {
+	release(path)
 	return socket.Listen(path)
 }
 
-// Hold keeps the engine's calls waiting while a driver is replaced. Whenever nothing is at path, it puts a link there to
-// a socket of its own, and it passes each call on once a driver has taken the path back.
-func Hold(ctx context.Context, path, own string) error {
+// HoldForUpgrade keeps the calls to the bare name's socket, and to that of the plugin that is replaced,
+// waiting until a driver has them again. It gives up after two minutes, for the upgrade may have been killed.
+func HoldForUpgrade(ctx context.Context, alias, former string) error {
+	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
+	defer cancel()
+	dir := filepath.Dir(alias)
+	defer func() { _ = os.Remove(filepath.Dir(former)) }() // The new driver may be using it.
+	tagged := job.Go(func() (api.None, error) { return api.None{}, hold(ctx, former, dir, "tagged", passOn(former)) })
+	return errors.Join(hold(ctx, alias, dir, "bare", passOn(alias)), (<-tagged).Err)
+}
+
+// HoldForStart refuses the calls to the bare name's socket at once, while dockerd starts and has no managed driver running.
+func HoldForStart(ctx context.Context, alias string) error {
+	ctx, stop := context.WithCancel(ctx)
+	defer stop()
+	dir, driver := filepath.Dir(alias), passOn(alias)
+	return hold(ctx, alias, dir, "start", func(w http.ResponseWriter, r *http.Request) {
+		managed, _ := filepath.Glob(filepath.Join(dir, "*", filepath.Base(alias)))
+		switch {
+		case slices.ContainsFunc(managed, socket.IsLive):
+			stop() // An earlier release waits for the path to be free.
+			driver(w, r)
+		case r.URL.Path == "/Plugin.Activate":
+			reply(w, http.StatusOK, struct{ Implements []string }{[]string{"IpamDriver"}})
+		case r.URL.Path == capabilitiesPath:
+			reply(w, http.StatusOK, protocol.CapabilitiesResponse{})
+		case r.URL.Path == addressSpacesPath:
+			reply(w, http.StatusOK, addressSpaces())
+		default:
+			refuseAsAway(w, r, nil)
+		}
+	})
+}
+
+// hold answers at path whenever nothing else does, until ctx ends.
+func hold(ctx context.Context, path, pluginDir, name string, handler http.HandlerFunc) error {
+	own := filepath.Join(pluginDir, heldDir, name)
 	l, err := socket.Listen(own)
 	if err != nil {
 		return err
 	}
-	server := &http.Server{Handler: holding(path)}
+	defer func() { l.Release(); _ = os.Remove(filepath.Dir(own)) }()
+	server := &http.Server{Handler: handler}
 	server.SetKeepAlivesEnabled(false)
 	go func() { _ = server.Serve(l) }()
 
-	ctx, cancel := context.WithTimeout(ctx, longestHold)
-	defer cancel()
-	link, _ := filepath.Rel(filepath.Dir(path), own) // The engine knows this directory by another name.
-	wasFree := false                                 // It may be free for a moment as a driver takes it.
+	link, _ := filepath.Rel(filepath.Dir(path), own) // The engine may know the directory by another name.
+	free := 0
 	job.Poll(ctx, holdPoll, func() {
-		_, err := os.Lstat(path)
-		free := errors.Is(err, fs.ErrNotExist)
-		if free && wasFree && os.MkdirAll(filepath.Dir(path), 0o755) == nil {
+		if _, err := os.Lstat(path); !errors.Is(err, fs.ErrNotExist) {
+			free = 0
+		} else if free++; free > 1 && os.MkdirAll(filepath.Dir(path), 0o700) == nil { // It is free for a moment as a driver takes it.
 			_ = os.Symlink(link, path)
 		}
-		wasFree = free
 	})
 
-	if socket.IsLink(path) {
-		_ = os.Remove(path)
+	if now, _ := os.Readlink(path); now == link {
+		release(path)
 	}
 	last, cancel := context.WithTimeout(context.Background(), 5*time.Second)
 	defer cancel()
-	defer l.Release()
 	return errors.Join(server.Shutdown(last), server.Close())
 }
 
-func holding(path string) http.HandlerFunc {
-	unavailable := func(w http.ResponseWriter, _ *http.Request, _ error) {
-		reply(w, http.StatusInternalServerError, api.Refusal{Message: api.Refuse(api.Unavailable, "the driver is being replaced; if that lasts, run 'safe-ipam install'").Tagged()})
-	}
-	driver := NewClient(path).Proxy(unavailable)
+func refuseAsAway(w http.ResponseWriter, _ *http.Request, _ error) {
+	refusal := api.Refuse(api.Unavailable, "the driver is away, and is being put back; try again, and if that fails run 'sudo safe-ipam install'")
+	reply(w, http.StatusInternalServerError, api.Refusal{Code: refusal.Code, Message: refusal.Tagged()})
+}
+
+// passOn gives each of the engine's calls to the next driver that listens at path.
+func passOn(path string) http.HandlerFunc {
+	driver := NewClient(path).Proxy(refuseAsAway)
 	return func(w http.ResponseWriter, r *http.Request) {
 		body, err := readBody(w, r) // Only after that is it noticed if the engine gives up.
 		if err != nil || r.URL.Path != "/Plugin.Activate" && !strings.HasPrefix(r.URL.Path, "/IpamDriver.") {
-			unavailable(w, r, err)
+			refuseAsAway(w, r, err)
 			return
 		}
-		for r.Context().Err() == nil {
-			if info, err := os.Lstat(path); err == nil && info.Mode().Type() == fs.ModeSocket {
-				break
-			}
+		for r.Context().Err() == nil && (isHeld(path) || !socket.IsLive(path)) {
 			job.Sleep(r.Context(), holdPoll)
 		}
 		r.Body = io.NopCloser(bytes.NewReader(body))

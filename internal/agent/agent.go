@@ -1,7 +1,7 @@
 // Package agent looks after a driver from beside it, with the Engine API that the
 // driver never gets. It heals leaks, reports findings, serves metrics, lets in the
 // engine's users, moves networks if asked to, and hosts the guard. It keeps no state
-// but a copy of the settings, and until the guard is turned on nothing waits for it.
+// but a copy of the settings, and until the guard is turned on no call waits for it.
 package agent
 
 import (
@@ -53,14 +53,15 @@ type Config struct {
 
 type agent struct {
 	Config
-	log     *logrus.Logger
-	driver  *plugin.Client
-	healing *job.Job
-	keeping *job.Job
-	watcher *audit.Watcher
-	proxy   *proxy
-	guard   *guard.Guard // nil if another process has its socket
-	moving  *autoMover
+	log      *logrus.Logger
+	driver   *plugin.Client
+	healing  *job.Job
+	keeping  *job.Job
+	sessions chan (<-chan struct{}) // Each sends what is closed at its end, if the driver is kept.
+	watcher  *audit.Watcher
+	proxy    *proxy
+	guard    *guard.Guard // nil if another process has its socket
+	moving   *autoMover
 
 	healer atomic.Pointer[reconcile.Healer] // nil while the engine cannot be reached
 	report atomic.Pointer[audit.Report]
@@ -78,6 +79,7 @@ func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 	a := &agent{Config: cfg, log: log, driver: plugin.NewClient(cfg.Socket), healing: job.New(time.Second/2, 20)}
 	a.moving = &autoMover{log: log, job: job.New(0, 0), latest: &a.report, resting: map[task]time.Time{}, said: map[string]string{}}
 	a.keeping = job.New(3*time.Second, 20) // Whoever has removed the driver may be about to install another.
+	a.sessions = make(chan (<-chan struct{}))
 	a.report.Store(&audit.Report{})
 	a.serving.Store(new([]netip.Addr))
 	a.enginePools.Store(new([]netip.Prefix))
@@ -106,6 +108,9 @@ func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 	}
 	go watchdog.Notify(ctx, func() bool { return a.guard == nil || watchdog.Reaches(guardSocket) && isLinked(cfg.SupervisedSocket) })
 	if cfg.KeepDriver {
+		var wg sync.WaitGroup
+		defer wg.Wait()
+		wg.Go(func() { a.holdForStarts(ctx) })
 		go a.watchDriver(ctx)
 	}
 
@@ -114,8 +119,11 @@ func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 	defer a.proxy.close()
 	go job.Poll(ctx, 4*time.Second, func() { a.proxy.keepOpen() })
 
-	follower := docker.Follower{Session: a.session, Lost: func(err error) { log.Infof("waiting for Docker: %v", err) }}
-	follower.Changed = func() { a.watcher.Kick(); a.keeping.Kick() }
+	follower := docker.Follower{
+		Session: a.session,
+		Changed: func() { a.watcher.Kick(); a.keeping.Kick() },
+		Lost:    func(err error) { log.Infof("waiting for Docker: %v", err) },
+	}
 	go follower.Follow(ctx, cfg.Engine) // It may be in a call to the driver, and the engine's stop waits for ours.
 	a.followDriver(ctx, &exporter{log: log, metrics: scrapes})
 	a.moving.finish(8 * time.Second) // The engine kills us after ten.

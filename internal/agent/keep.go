@@ -3,6 +3,7 @@ package agent
 import (
 	"context"
 	"runtime/debug"
+	"sync"
 	"time"
 
 	"safe-ipam/internal/api"
@@ -15,6 +16,10 @@ import (
 
 // keepDriver puts a managed driver back whenever it is gone, for as long as one connection to the engine lasts.
 func (a *agent) keepDriver(ctx context.Context, engine *docker.Client) {
+	select {
+	case a.sessions <- ctx.Done():
+	case <-ctx.Done():
+	}
 	started := true
 	a.keeping.Run(ctx, func(ctx context.Context) error {
 		keeper := setup.Keeper{Engine: a.Engine, Settings: a.settings.ofManagedDriver(), Started: started}
@@ -25,6 +30,26 @@ func (a *agent) keepDriver(ctx context.Context, engine *docker.Client) {
 		}
 		return err
 	}, func(err error) { a.log.Errorf("the driver is not put back: %v; run 'sudo safe-ipam install'", err) })
+}
+
+// holdForStarts keeps dockerd's start from waiting for a managed driver that is disabled or gone, and so
+// works between one session and the next. The containers that it refuses are started once the driver is back.
+func (a *agent) holdForStarts(ctx context.Context) {
+	for ctx.Err() == nil {
+		between, stop := context.WithCancel(ctx)
+		var wg sync.WaitGroup
+		if a.settings.ofManagedDriver() != nil {
+			wg.Go(func() { _ = plugin.HoldForStart(between, a.Socket) }) // Without it, that start is only slow.
+		}
+		ended := ctx.Done()
+		select {
+		case ended = <-a.sessions:
+		case <-ended:
+		}
+		stop()
+		wg.Wait()
+		<-ended
+	}
 }
 
 // watchDriver ends a driver that hangs, and so has it started again. dockerd's own start would wait for it for ever.

@@ -11,6 +11,7 @@ import (
 	"github.com/sirupsen/logrus"
 	"github.com/sirupsen/logrus/hooks/writer"
 	"github.com/spf13/cobra"
+	"golang.org/x/sync/errgroup"
 
 	"safe-ipam/internal/agent"
 	"safe-ipam/internal/settings"
@@ -44,9 +45,10 @@ is refused with the reason.`,
 			if cfg.Installation != "" && cfg.Alias != "" {
 				cfg.Inherited, cfg.Former = setup.InheritedDir, setup.FormerSocket(cfg.Alias)
 			}
-			log := c.logger(cfg.Alias != "")
-			defer setup.HoldCalls(cmd.Context(), log)()
-			return plugin.New(cfg, log).Serve(cmd.Context())
+			group, ctx := errgroup.WithContext(cmd.Context())
+			group.Go(func() error { return setup.HoldCalls(ctx) })
+			group.Go(func() error { return plugin.New(cfg, c.logger(cfg.Alias != "")).Serve(ctx) })
+			return group.Wait()
 		}),
 	}
 	addStateDirFlag(cmd, &cfg.StateDir)

@@ -3,14 +3,12 @@ package setup
 import (
 	"context"
 	"errors"
+	"fmt"
 	"os"
-	"path"
-	"sync"
 	"time"
 
 	managed "github.com/moby/moby/api/types/plugin"
 	"github.com/sethvargo/go-retry"
-	"github.com/sirupsen/logrus"
 
 	"safe-ipam/internal/docker"
 	"safe-ipam/plugin"
@@ -23,30 +21,20 @@ import (
 // trialFile tells the driver that it is one. An earlier release passes over that, and holds nothing.
 const trialFile = "/trial"
 
-// HoldCalls does the holding until ctx ends, if this process is a trial at its first start. Wait returns when that is over.
-func HoldCalls(ctx context.Context, log logrus.FieldLogger) (wait func()) {
-	var wg sync.WaitGroup
+// HoldCalls does the holding until ctx ends, if this process is a trial at its first start.
+func HoldCalls(ctx context.Context) error {
 	alias, err := os.ReadFile(trialFile)
 	if err != nil {
-		return wg.Wait
+		return nil
 	}
 	former := FormerSocket(string(alias))
 	if former == "" {
-		return wg.Wait
+		return nil
 	}
-	// The engine would take a socket that lay in its directory itself for a plugin.
-	dir := path.Join(path.Dir(string(alias)), "safe-ipam-held")
-	for name, socket := range map[string]string{"bare": string(alias), "tagged": former} {
-		wg.Go(func() {
-			if err := plugin.Hold(ctx, socket, path.Join(dir, name)); err != nil {
-				log.WithError(err).Warn("calls that were made during the upgrade may have failed; 'docker ps --all' shows any container that did not start")
-			}
-		})
+	if err := plugin.HoldForUpgrade(ctx, string(alias), former); err != nil {
+		return fmt.Errorf("calls that were made during the upgrade may have failed: %w; 'docker ps --all' shows any container that did not start", err)
 	}
-	return func() {
-		wg.Wait()
-		_, _ = os.Remove(dir), os.Remove(path.Dir(former)) // Either may be in use.
-	}
+	return nil
 }
 
 // try leaves a trial running, or none if it fails.

@@ -87,3 +87,9 @@ func IsLink(path string) bool {
 	_, err := os.Readlink(path)
 	return err == nil
 }
+
+// IsLive reports whether a process listens at a path.
+func IsLive(path string) bool {
+	conn, err := net.Dial("unix", path)
+	return err == nil && conn.Close() == nil
+}

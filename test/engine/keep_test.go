@@ -94,3 +94,25 @@ func TestDockerdStartsBesideAHungDriver(t *testing.T) {
 	lab.Await(t, "the driver", func() bool { return d.CLI("doctor").Status == 0 })
 	mainJob(d)
 }
+
+// dockerd would look for the driver for 15 s at each container, before it answers any call.
+func TestDockerdDoesNotWaitForADriverThatIsAway(t *testing.T) {
+	d, _ := docker(t)
+	startService(d)
+	d.Network("app", "--subnet 10.9.0.0/24")
+	d.Container("fixed", "--network app --restart always --ip 10.9.0.9")
+	d.Container("any", "--network app --restart unless-stopped")
+	for _, away := range []string{"disable", "rm"} {
+		d.Daemon.Stop(syscall.SIGTERM)
+		configs, _ := filepath.Glob(filepath.Join(d.DataRoot(), "plugins", "*", "config.json"))
+		if away == "rm" {
+			d.Run("rm", "-r", filepath.Dir(configs[0]))
+		} else {
+			d.Run("sed", "-i", `s/"Enabled":true/"Enabled":false/`, configs[0])
+		}
+		d.StartDaemon()
+		lab.Omits(t, d.Daemon.Log(), "Unable to locate plugin", "Unable to connect to plugin")
+		lab.Await(t, "the containers after "+away, func() bool { return len(d.RunningAddresses()) == 2 })
+		lab.Equal(t, "the fixed address", d.Addresses("fixed"), "10.9.0.9")
+	}
+}
