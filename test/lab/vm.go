@@ -33,7 +33,7 @@ func NewVM(t T, image string) *VM {
 	vm.Router.Run("qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b", filepath.Join(image, "disk"), "disk")
 	t.Cleanup(func() {
 		if t.Failed() {
-			t.Logf("the end of the journal:\n%s", vm.Try("journalctl --no-pager --no-hostname -o short-precise -n 150 _TRANSPORT=stdout + _PID=1 | cut -c 1-400"))
+			t.Logf("the end of the journal:\n%s", vm.Try("journalctl --no-pager --no-hostname -o short-precise _TRANSPORT=stdout + _PID=1 | grep -v -e grpc -e 'containerd\\[' -e '\\.mount' | tail -n 60 | cut -c 1-300"))
 		}
 	})
 	vm.powerOn()
@@ -42,7 +42,7 @@ func NewVM(t T, image string) *VM {
 
 func (vm *VM) powerOn() {
 	vm.T.Helper()
-	vm.qemu = vm.Router.Start(vm.Router.Command("qemu-system-x86_64", "-accel", "tcg", "-smp", "2", "-m", "3G",
+	vm.qemu = vm.Router.Start(vm.Router.Command("qemu-system-x86_64", "-accel", "tcg", "-m", "2G",
 		"-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot",
 		"-kernel", filepath.Join(vm.image, "kernel"), "-initrd", filepath.Join(vm.image, "initrd"),
 		"-append", "root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 mitigations=off",
@@ -93,7 +93,7 @@ func (vm *VM) Run(script string) string {
 // Await runs a script until it succeeds, for as long as an emulated machine may need.
 func (vm *VM) Await(what, script string) {
 	vm.T.Helper()
-	for deadline := time.Now().Add(5 * time.Minute); ; time.Sleep(time.Second) {
+	for deadline := time.Now().Add(5 * time.Minute); ; time.Sleep(2 * time.Second) {
 		if r := vm.Try(script); r.Status == 0 {
 			return
 		} else if time.Now().After(deadline) {

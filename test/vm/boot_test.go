@@ -17,7 +17,7 @@ func TestPowerCuts(t *testing.T) { tryBoots(t, (*lab.VM).PowerCut) }
 // those with a fixed one, or alone on their network, can be held to theirs.
 func tryBoots(t *testing.T, boot func(*lab.VM)) {
 	vm := machineWithContainers(t)
-	const addresses = `[ "$(docker ps -q | wc -l)" = 20 ]
+	const addresses = `[ "$(pgrep -c -x sleep)" = 20 ]
 docker inspect --format '{{.Name}} {{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}' $(docker ps -q) | sort`
 	before := vm.Run(addresses)
 	for round := range *boots {
