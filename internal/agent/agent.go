@@ -217,7 +217,7 @@ func (a *agent) followDriver(ctx context.Context, exporter *exporter) {
 		}
 		now, err := a.driver.NextActivity(ctx, req)
 		if err == nil && now.Stored != nil {
-			if missing := a.settings.update(now, a.Start.Values); missing != nil && heard {
+			if missing := a.settings.update(now, a.Start.Values, heard); missing != nil && heard {
 				a.restoreSettings(ctx, missing)
 			}
 		}

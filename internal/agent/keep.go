@@ -22,7 +22,8 @@ func (a *agent) keepDriver(ctx context.Context, engine *docker.Client) {
 	}
 	started := true
 	a.keeping.Run(ctx, func(ctx context.Context) error {
-		keeper := setup.Keeper{Engine: a.Engine, Settings: a.settings.ofManagedDriver(), Started: started}
+		values, instance := a.settings.ofManagedDriver()
+		keeper := setup.Keeper{Engine: a.Engine, Settings: values, Started: started, Gone: func() { a.endOrphan(ctx, instance) }}
 		action, err := keeper.Keep(ctx, engine)
 		if started = started && err != nil; action != setup.Unchanged {
 			a.log.Warnf("the driver was gone or disabled, and is %s with the same settings; to be rid of it, run 'sudo safe-ipam uninstall'", action)
@@ -32,13 +33,22 @@ func (a *agent) keepDriver(ctx context.Context, engine *docker.Client) {
 	}, func(err error) { a.log.Errorf("the driver is not put back: %v; run 'sudo safe-ipam install'", err) })
 }
 
+// endOrphan ends a run of the driver whose plugin is gone. Under live-restore it outlasts Docker's data, and would keep the bare name.
+func (a *agent) endOrphan(ctx context.Context, instance string) {
+	if now, err := plugin.Call(ctx, a.driver.Within(5*time.Second), api.ActivityMethod, api.ActivityRequest{}); err == nil && now.Instance == instance {
+		if err := watchdog.Kill(a.Socket); err != nil {
+			a.log.Errorf("the driver of a plugin that is gone still has the name safe-ipam: %v; reboot to end it", err)
+		}
+	}
+}
+
 // holdForStarts keeps dockerd's start from waiting for a managed driver that is disabled or gone, and so
 // works between one session and the next. The containers that it refuses are started once the driver is back.
 func (a *agent) holdForStarts(ctx context.Context) {
 	for ctx.Err() == nil {
 		between, stop := context.WithCancel(ctx)
 		var wg sync.WaitGroup
-		if a.settings.ofManagedDriver() != nil {
+		if values, _ := a.settings.ofManagedDriver(); values != nil {
 			wg.Go(func() { _ = plugin.HoldForStart(between, a.Socket) }) // Without it, that start is only slow.
 		}
 		ended := ctx.Done()

@@ -30,6 +30,8 @@ type knownSettings struct {
 	Stored settings.Stored `json:"stored"`
 	// Driver is empty until one has been seen.
 	Driver driverKind `json:"driver,omitempty"`
+	// Proven is the last run of a driver that the engine was seen to use.
+	Proven string `json:"proven,omitempty"`
 }
 
 type driverKind string
@@ -53,18 +55,21 @@ func readSettingsCopy(dir string, log logrus.FieldLogger) *settingsCopy {
 
 // update takes the settings of a driver, as they are once the agent has told it its own. If the driver's
 // state is new, it returns instead what that is missing.
-func (c *settingsCopy) update(driver api.Activity, agents settings.Raw) (missing []settings.Edit) {
+func (c *settingsCopy) update(driver api.Activity, agents settings.Raw, proven bool) (missing []settings.Edit) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	kind := hostProcess
+	now := knownSettings{*driver.Stored, hostProcess, c.known.Proven}
 	if driver.Managed {
-		kind = managedPlugin
+		now.Driver = managedPlugin
 	}
-	missing = driver.Stored.StartedWith(agents).Missing(c.known.Stored)
-	if c.lost = driver.Stored.Lost; c.lost || missing != nil || c.known.Stored.Equal(*driver.Stored) && c.known.Driver == kind {
+	if proven {
+		now.Proven = driver.Instance
+	}
+	missing = now.Stored.StartedWith(agents).Missing(c.known.Stored)
+	if c.lost = now.Stored.Lost; c.lost || missing != nil || c.known.Stored.Equal(now.Stored) && c.known.Driver == now.Driver && c.known.Proven == now.Proven {
 		return missing
 	}
-	c.known = knownSettings{*driver.Stored, kind}
+	c.known = now
 	content, _ := json.Marshal(c.known) // Text cannot fail.
 	if err := errors.Join(os.MkdirAll(filepath.Dir(c.path), 0o700), file.Replace(c.path, content, 0o600)); err != nil {
 		c.log.Warnf("the settings will be forgotten if the agent restarts while the driver is off: %v", err)
@@ -72,14 +77,14 @@ func (c *settingsCopy) update(driver api.Activity, agents settings.Raw) (missing
 	return nil
 }
 
-// ofManagedDriver returns the settings, or nil unless the driver was a managed plugin.
-func (c *settingsCopy) ofManagedDriver() settings.Raw {
+// ofManagedDriver returns the settings and the last run of the driver, or nothing unless that was a managed plugin of this engine.
+func (c *settingsCopy) ofManagedDriver() (_ settings.Raw, instance string) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.known.Driver != managedPlugin {
-		return nil
+	if c.known.Driver != managedPlugin || c.known.Proven == "" {
+		return nil, ""
 	}
-	return c.known.Stored.InForce()
+	return c.known.Stored.InForce(), c.known.Proven
 }
 
 // inForce returns the settings, if the agent were started with these values.

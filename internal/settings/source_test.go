@@ -83,3 +83,29 @@ func TestTheLastChangeWins(t *testing.T) {
 	s = s.Overruled(Raw{Exclude: "10.1.0.0/16"})
 	expect("{EXCLUDE 10.1.0.0/16 flag}")
 }
+
+func TestWhatANewStateIsMissing(t *testing.T) {
+	edited := func(s Stored, value string) Stored {
+		next, err := s.Edited([]Edit{{Exclude, Assign, value}})
+		if err != nil {
+			t.Fatal(err)
+		}
+		return next
+	}
+	earlier := edited(Stored{}, "10.20.0.0/16")
+	for name, c := range map[string]struct {
+		now  Stored
+		want int
+	}{
+		"a new state":              {Stored{}, 1},
+		"the same state":           {earlier, 0},
+		"taken back by set":        {edited(earlier, "").StartedWith(nil), 0},
+		"taken back by install":    {earlier.Overruled(Raw{Exclude: ""}), 0},
+		"started with another":     {Stored{}.StartedWith(Raw{Exclude: "10.30.0.0/16"}), 0},
+		"lost, and so to be given": {Stored{Lost: true}, 0},
+	} {
+		if got := c.now.Missing(earlier); len(got) != c.want {
+			t.Errorf("%s: got %v", name, got)
+		}
+	}
+}

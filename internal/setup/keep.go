@@ -17,6 +17,8 @@ type Keeper struct {
 	// Started says that dockerd or the service has just done so. Only then is a disabled driver enabled: the
 	// engine disables one that is slow to start, and at other times someone may be changing its settings.
 	Started bool
+	// Gone is called before a driver is installed in place of one that has left no trace.
+	Gone func()
 }
 
 // Keep puts the driver back if it is gone, and removes a managed agent that the service has made needless.
@@ -55,7 +57,8 @@ func (k Keeper) keepDriver(ctx context.Context, in *installer, outcome *Outcome)
 		outcome.Action = Enabled
 		return in.removeLeftovers(ctx, found)
 	case found.current == nil && found.backup == nil:
-		// They become its environment, and so are in force from its first request.
+		k.Gone()
+		// The settings become its environment, and so are in force from its first request.
 		in.Settings = settings.Raw{}
 		for _, name := range settings.Names() {
 			in.Settings[name] = k.Settings[name]

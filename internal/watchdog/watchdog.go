@@ -2,11 +2,13 @@
 package watchdog
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"io"
 	"net"
 	"os"
+	"syscall"
 	"time"
 
 	"github.com/coreos/go-systemd/daemon"
@@ -34,6 +36,15 @@ func ping(path string, patience time.Duration) (pid int, _ error) {
 func Reaches(path string) bool {
 	_, err := ping(path, 5*time.Second)
 	return err == nil
+}
+
+// Kill kills the plugin at path.
+func Kill(path string) error {
+	pid, err := ping(path, 5*time.Second)
+	if pid <= 0 {
+		return cmp.Or(err, errors.New("its process cannot be seen from here"))
+	}
+	return syscall.Kill(pid, syscall.SIGKILL)
 }
 
 // Notify tells systemd that this process is ready. If its unit has a watchdog, it then

@@ -7,6 +7,8 @@ import (
 	"syscall"
 	"testing"
 
+	"safe-ipam/internal/api"
+	"safe-ipam/plugin"
 	"safe-ipam/test/lab"
 )
 
@@ -14,6 +16,7 @@ import (
 func startService(d *lab.Docker) *lab.Process {
 	service := d.Start(d.Command(lab.StaticBinary(d.T), "agent", "--keep-driver", "--state-dir", filepath.Join(d.Dir, "agent")))
 	service.AwaitLog(lab.AgentReady)
+	lab.Await(d.T, "its copy of the settings", func() bool { return d.Try("grep", "proven", "agent/driver-settings.json").Status == 0 })
 	return service
 }
 
@@ -61,6 +64,26 @@ func TestSettingsOutliveDockersData(t *testing.T) {
 	startService(d)
 	awaitSettings(d, settings)
 	lab.Equal(t, "the first block", d.Network("again", "").String(), "10.72.1.0/24")
+}
+
+// Under live-restore the old driver's process is still there.
+func TestTheDriverIsReplacedWithDockersData(t *testing.T) {
+	parallel(t)
+	h := lab.NewHost(t)
+	h.Connect()
+	d := h.StartBareDocker("--live-restore", h.StartContainerd())
+	d.Install("EXCLUDE=10.72.0.0/24")
+	service, old := startService(d), pluginDir(d, lab.PluginName)
+	d.Daemon.Stop(syscall.SIGTERM)
+	d.Run("mv", d.DataRoot(), "old")
+	t.Cleanup(func() { _ = os.Mkdir(old, 0o700) }) // The lab finds a plugin's control group by its directory.
+	d.StartDaemon()
+	service.AwaitLog("is installed with the same settings")
+	lab.Await(t, "the new driver to have the bare name", func() bool {
+		activity, _ := plugin.Call(t.Context(), d.Client().Client, api.ActivityMethod, api.ActivityRequest{})
+		return activity.Installation != ""
+	})
+	lab.Equal(t, "the first block", d.Network("app", "").String(), "10.72.1.0/24")
 }
 
 func TestSettingsOutliveBothStateFiles(t *testing.T) {

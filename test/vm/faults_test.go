@@ -10,7 +10,11 @@ import (
 )
 
 // A fault is done by a script. Mend undoes it, and is empty if it must mend itself.
-type fault struct{ name, do, mend string }
+type fault struct {
+	name, do, mend string
+	// stopped is done while dockerd is.
+	stopped string
+}
 
 const (
 	agent     = "systemctl kill --kill-who=main safe-ipam-agent --signal "
@@ -26,12 +30,12 @@ func faults() []fault {
 		{name: "agent killed", do: agent + "KILL"},
 		{name: "agent hung", do: agent + "STOP"},
 		{name: "agent stopped", do: "systemctl stop safe-ipam-agent"},
-		{"agent hangs at each start", `mv /usr/bin/safe-ipam /usr/bin/kept; printf '#!/bin/sh\nexec sleep 600\n' >/usr/bin/safe-ipam; chmod +x /usr/bin/safe-ipam;` + agent + "KILL", "mv /usr/bin/kept /usr/bin/safe-ipam"},
-		{"agent disabled and masked", "systemctl disable --now safe-ipam-agent; systemctl mask safe-ipam-agent", "systemctl unmask safe-ipam-agent; systemctl enable --now safe-ipam-agent"},
-		{"agent's unit removed", "mv /usr/lib/systemd/system/safe-ipam-agent.service /root; systemctl daemon-reload; pkill -KILL -f '^/usr/bin/safe-ipam agent'",
-			"mv /root/safe-ipam-agent.service /usr/lib/systemd/system; systemctl daemon-reload; systemctl start safe-ipam-agent"},
+		{name: "agent hangs at each start", do: `mv /usr/bin/safe-ipam /usr/bin/kept; printf '#!/bin/sh\nexec sleep 600\n' >/usr/bin/safe-ipam; chmod +x /usr/bin/safe-ipam;` + agent + "KILL", mend: "mv /usr/bin/kept /usr/bin/safe-ipam"},
+		{name: "agent disabled and masked", do: "systemctl disable --now safe-ipam-agent; systemctl mask safe-ipam-agent", mend: "systemctl unmask safe-ipam-agent; systemctl enable --now safe-ipam-agent"},
+		{name: "agent's unit removed", do: "mv /usr/lib/systemd/system/safe-ipam-agent.service /root; systemctl daemon-reload; pkill -KILL -f '^/usr/bin/safe-ipam agent'",
+			mend: "mv /root/safe-ipam-agent.service /usr/lib/systemd/system; systemctl daemon-reload; systemctl start safe-ipam-agent"},
 		{name: "sockets deleted", do: "rm -f /run/docker/plugins/safe-ipam-agent.sock /run/docker-guard/agent.sock"},
-		{"binary deleted", "mv /usr/bin/safe-ipam /usr/bin/kept;" + agent + "KILL", "mv /usr/bin/kept /usr/bin/safe-ipam"},
+		{name: "binary deleted", do: "mv /usr/bin/safe-ipam /usr/bin/kept;" + agent + "KILL", mend: "mv /usr/bin/kept /usr/bin/safe-ipam"},
 		{name: "driver killed", do: driver + "KILL"},
 		{name: "driver hung", do: driver + "STOP"},
 		{name: "driver disabled", do: "docker plugin disable --force safe-ipam:v1"},
@@ -39,9 +43,10 @@ func faults() []fault {
 		{name: "driver's files deleted", do: "rm " + pluginDir + "/rootfs/*safe-ipam;" + driver + "KILL"},
 		{name: "driver removed", do: "docker plugin rm --force safe-ipam:v1"},
 		{name: "upgrade failed", do: "safe-ipam install --binary /bin/busybox 2>&1 | grep 'the old one goes on'"},
-		{"disk full", "fallocate -l 8G /full || true; cat /dev/zero >>/full || true;" + agent + "KILL;" + driver + "KILL", "rm /full"},
-		{"package purged", "dpkg --purge safe-ipam", reinstall + ";" + protect},
-		{name: wiped, do: "systemctl stop docker.service docker.socket"},
+		{name: "disk full", do: "fallocate -l 8G /full || true; cat /dev/zero >>/full || true;" + agent + "KILL;" + driver + "KILL", mend: "rm /full",
+			stopped: "truncate --size -1M /full"}, // With no room at all, a bare dockerd does not start either.
+		{name: "package purged", do: "dpkg --purge safe-ipam", mend: reinstall + ";" + protect},
+		{name: wiped, do: "docker rm --force ours builtin", stopped: "rm -rf /var/lib/docker || true"},
 	}
 }
 
@@ -82,14 +87,9 @@ func tryFaults(t *testing.T, guard string) {
 	for _, f := range faults() {
 		if !t.Run(f.name, func(t *testing.T) {
 			vm := vm.For(t)
-			script := f.do
-			if f.name == wiped {
-				vm.Run("docker rm --force ours builtin; docker plugin disable --force safe-ipam:v1;" + f.do + "; rm -rf /var/lib/docker /run/docker")
-				script = ""
-			}
-			var silence time.Duration
-			if script != "" {
-				silence = measure(vm, script)
+			silence := measure(vm, f.do)
+			if f.stopped != "" {
+				vm.Run("systemctl stop docker.service docker.socket;" + f.stopped)
 			}
 			began := time.Now()
 			// After a crash of dockerd, systemd starts it again.
@@ -97,7 +97,7 @@ func tryFaults(t *testing.T, guard string) {
 			vm.Await("dockerd to start", "systemctl is-active docker")
 			start := time.Since(began)
 			if f.name == wiped {
-				silence = measure(vm, ":")
+				silence = max(silence, measure(vm, ":"))
 				vm.Run(importImage)
 			} else {
 				lab.Equal(t, "the containers", vm.Run(containers), before)
