@@ -21,6 +21,7 @@ import (
 	"github.com/moby/moby/api/types/mount"
 	"github.com/moby/moby/api/types/plugin"
 	"github.com/moby/moby/client"
+	"github.com/sethvargo/go-retry"
 
 	"safe-ipam/internal/settings"
 )
@@ -136,7 +137,14 @@ func (c *Client) CreatePlugin(ctx context.Context, name string, config plugin.Co
 		_, _ = w.Write(content) // Close reports what is missing.
 	}
 	if err = errors.Join(err, w.Close()); err == nil {
-		_, err = c.api.PluginCreate(ctx, &archive, client.PluginCreateOptions{RepoName: name})
+		// The engine may still be creating one of that name, for a process that was killed.
+		err = retry.Do(ctx, retry.WithMaxDuration(2*time.Minute, retry.NewConstant(time.Second)), func(ctx context.Context) error {
+			_, err := c.api.PluginCreate(ctx, bytes.NewReader(archive.Bytes()), client.PluginCreateOptions{RepoName: name})
+			if err != nil && strings.Contains(err.Error(), " locked") {
+				return retry.RetryableError(err)
+			}
+			return err
+		})
 	}
 	return doing(err, "creating plugin %s", name)
 }

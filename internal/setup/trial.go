@@ -50,8 +50,11 @@ func (in *installer) try(ctx context.Context, s spec, old docker.Plugin) error {
 	files[predecessorFile], files[trialFile] = []byte(old.ID), []byte(config.Mounts[0].Destination+"/"+docker.DriverName+".sock")
 
 	// The engine may still be creating or enabling the trial of a run that was killed.
-	found, err := retry.DoValue(ctx, retry.WithMaxRetries(2, retry.NewConstant(2*time.Second)), func(ctx context.Context) (installation, error) {
+	found, err := retry.DoValue(ctx, retry.WithMaxRetries(2, retry.NewConstant(time.Second)), func(ctx context.Context) (installation, error) {
 		found, err := in.find(ctx, s.name)
+		if found.trial != nil && !found.trial.Enabled {
+			time.Sleep(enableTime)
+		}
 		if err == nil {
 			err = in.docker.Remove(ctx, found.trial)
 		}

@@ -23,6 +23,9 @@ import (
 var errTooNew = errors.New("the installed driver's state is too new for this version, so nothing was changed; " +
 	"to go back all the same, see 'Roll back' in the operations manual")
 
+// enableTime is left to an engine that may still be enabling a plugin for a run that was killed. It would botch a second call.
+const enableTime = 2 * time.Second
+
 // An upgrade brings one plugin in line, by the steps in plugins.go.
 type upgrade struct {
 	*installer
@@ -65,8 +68,7 @@ func (in *installer) converge(ctx context.Context, s spec, renew bool, outcome *
 func (u *upgrade) attempt(ctx context.Context) error {
 	found, err := u.find(ctx, u.name)
 	if err == nil && (found.backup != nil || found.current != nil && !found.current.Enabled) {
-		// The engine may still be enabling it for a run that was killed, and would botch a second call.
-		time.Sleep(2 * time.Second)
+		time.Sleep(enableTime)
 		found, err = u.find(ctx, u.name)
 	}
 	action := u.plan(found, u.renew)
