@@ -56,7 +56,7 @@ func (a *audit) auditGuard(ctx context.Context, d dockerd.Daemon) bool {
 		a.found(api.GuardInactive, api.Warning, "the guard's agent is away, so Docker's calls pass unjudged until wrap has started it again; wrap's log says why")
 	case p.State == docker.Unguarded && !d.Flagged() && os.Geteuid() == 0 && d.ReloadDamage(ctx) != "":
 		a.found(api.GuardInactive, api.Warning, fmt.Sprintf("%s names the guard, but that waits for a restart, since %v", d.Path, d.ReloadDamage(ctx)), restartDocker)
-	case p.State == docker.Guarded && (d.Guard() != docker.HostAgentName || !fallback.Ready()) && systemd.RunsDocker(ctx, d.PID):
+	case p.State == docker.Guarded && (p.Plugin != docker.HostAgentName || !fallback.Ready()) && systemd.RunsDocker(ctx, d.PID):
 		a.found(api.GuardUnsupervised, api.Warning, "the guard does not fail open, so Docker would stop if its agent hung or was gone", guardOn)
 	case p.State == docker.Unguarded && d.Flagged():
 		a.found(api.GuardInactive, api.Warning, "dockerd has the guard as a flag, but a reload has dropped it, so networks that name no driver are not protected",

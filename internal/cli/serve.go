@@ -46,7 +46,9 @@ is refused with the reason.`,
 				cfg.Inherited, cfg.Former = setup.InheritedDir, setup.FormerSocket(cfg.Alias)
 			}
 			group, ctx := errgroup.WithContext(cmd.Context())
-			group.Go(func() error { return setup.HoldCalls(ctx) })
+			if cfg.Installation != "" {
+				group.Go(func() error { return setup.HoldCalls(ctx) })
+			}
 			group.Go(func() error { return plugin.New(cfg, c.logger(cfg.Alias != "")).Serve(ctx) })
 			return group.Wait()
 		}),

@@ -1,6 +1,7 @@
 package setup
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -52,7 +53,7 @@ func guardOf(config dockerd.Config, p docker.Probe) Guard {
 	if config.File != nil && config.Guard() != "" {
 		g.Configured, g.Plugin = true, config.Guard()
 	}
-	g.Supervised = g.Plugin == docker.HostAgentName && fallback.Ready()
+	g.Supervised = cmp.Or(p.Plugin, g.Plugin) == docker.HostAgentName && fallback.Ready()
 	if p.State == docker.Blocked {
 		g.Blocked = p.Err.Error()
 	}
@@ -144,28 +145,29 @@ func (in *installer) mayGuard(ctx context.Context, d dockerd.Daemon, supervised,
 // enter puts an agent that answers among dockerd's authorization plugins.
 func enter(ctx context.Context, d dockerd.Daemon, name string) (Guard, error) {
 	p := docker.ProbeGuard(ctx, d.Engine)
-	if p.Plugin == name && d.Guard() == name {
-		return guardOf(d.Config, p), nil
-	}
+	changed := d.Guard() != name
 	// It goes last, so that it steers no create that another plugin then refuses.
-	if d.Guard() != name {
+	if changed {
 		if err := writeAuthorizers(d, append(d.OtherAuthorizers(), name)); err != nil {
 			return Guard{}, err
 		}
 	}
-	after, err := reload(ctx, d, func(p docker.Probe) bool { return p.Plugin == name || p.State == docker.Blocked })
 	written := dockerd.ReadConfig(d.Flags, d.Path)
+	g := guardOf(written, p)
+	if g.Changed = changed; p.Plugin == name {
+		return g, nil
+	}
+	p, err := reload(ctx, d, func(p docker.Probe) bool { return p.Plugin == name || p.State == docker.Blocked })
 	switch {
 	case errors.As(err, new(dockerd.Damage)):
-		g := guardOf(written, p)
-		g.Changed, g.Pending = d.Guard() != name, err.Error()
+		g.Pending = err.Error()
 		return g, nil
-	case err == nil && after.State == docker.Guarded:
-		g := guardOf(written, after)
+	case err == nil && p.State == docker.Guarded:
+		g = guardOf(written, p)
 		g.Changed = true
 		return g, nil
 	case err == nil:
-		err = fmt.Errorf("the guard does not answer, and its agent may need a restart: %w", after.Err)
+		err = fmt.Errorf("the guard does not answer, and its agent may need a restart: %w", p.Err)
 	}
 	return Guard{}, putBack(ctx, d, err)
 }
@@ -216,7 +218,7 @@ func writeAuthorizers(d dockerd.Daemon, names []string) error {
 		err = d.File.Write(content)
 	}
 	if err != nil {
-		return fmt.Errorf("%s cannot be replaced: %w; set %q to %q where that file comes from, and reload Docker", d.Path, err, dockerd.Authorizers, names)
+		return fmt.Errorf("%s cannot be replaced: %w; set %q to %q where that file comes from, and restart Docker", d.Path, err, dockerd.Authorizers, names)
 	}
 	return nil
 }

@@ -97,7 +97,7 @@ func leave(ctx context.Context, d dockerd.Daemon) (reloaded bool, _ error) {
 			return false, nil
 		}
 		if starting.Err() != nil {
-			return false, fmt.Errorf("the guard is out of %s, but dockerd is still starting or cannot be reached; once it has started, run 'sudo kill -HUP %d'", d.Path, d.PID)
+			return false, fmt.Errorf("the guard is out of %s, but dockerd is still starting or cannot be reached; once it has started, run this again", d.Path)
 		}
 	}
 	switch p := docker.ProbeGuard(ctx, d.Engine); {
@@ -122,7 +122,7 @@ func withoutProcess(ctx context.Context, d dockerd.Daemon) error {
 		return nil // A call would have systemd start it.
 	}
 	if p := docker.ProbeGuard(ctx, d.Engine); p.State == docker.Guarded || p.State == docker.Blocked {
-		return errors.New("the engine still has the guard, and its dockerd is not found; run this on the engine's host, name its pid file with --pidfile, or send it SIGHUP yourself")
+		return errors.New("the engine still has the guard, and its dockerd is not found; run this on the engine's host, name its pid file with --pidfile, or restart it")
 	}
 	return nil
 }

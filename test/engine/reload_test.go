@@ -38,10 +38,14 @@ func TestReloadsDoNoDamage(t *testing.T) {
 			d.Exec(d.Installer("--binary", variant(d, 1))).Expect(t, 1, "a reload would")
 
 			d.CLI("guard", "off").Expect(t, 1, "waits for a restart of Docker, since a reload would")
+			d.CLI("guard", "on", "--unsupervised").Expect(t, 0, "The guard is on") // It has been in force all along.
+			d.CLI("guard", "off").Expect(t, 1)
 			lab.Equal(t, "the file", daemonJSON(d), "{}")
 			lab.Equal(t, "reloads", reloads(), "")
 			d.Daemon.Signal(syscall.SIGHUP)
 			lab.Await(t, "the damage by a reload", damaged)
+			lab.Omits(t, d.CLI("doctor").String(), "could not examine")
+			d.InstallBoth()
 		})
 	}
 }

@@ -160,3 +160,19 @@ func TestGuardOffFindsTheFileOfAStoppedDocker(t *testing.T) {
 	vm.Try("safe-ipam guard off").Expect(t, 0, "/etc/other.json no longer keeps it from starting")
 	lab.Equal(t, "the file", vm.Run(restartDocker+"; cat /etc/other.json"), "{}")
 }
+
+// A flag that a reload would reset stands for the engines that one would damage.
+func TestChangesThatWaitForARestart(t *testing.T) {
+	vm := boot(t, current)
+	vm.Run(`echo 'DOCKER_OPTS="--max-concurrent-downloads=1"' >>/etc/default/docker;` + restartDocker)
+	install(vm)
+	vm.Try("safe-ipam guard on").Expect(t, 1, "waits for a restart")
+	vm.Run(restartDocker + "\n" + isGuarded)
+
+	// The running dockerd still has the guard, and the package takes the agent with it.
+	vm.Run("dpkg --purge safe-ipam; docker run --rm box true")
+	lab.Omits(t, vm.Run("journalctl -u docker"), "reload configuration")
+	vm.Reboot()
+	vm.Await("Docker", "docker run --rm box true")
+	lab.Omits(t, vm.Run(ourFiles+"; cat /etc/docker/daemon.json"), "guard", "agent")
+}

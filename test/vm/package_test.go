@@ -7,9 +7,9 @@ import (
 )
 
 // whileContainersStart runs a script, and fails if any docker run does meanwhile.
-func whileContainersStart(vm *lab.VM, script string) string {
+func whileContainersStart(vm *lab.VM, script string) {
 	vm.T.Helper()
-	return vm.Run(`rm -f /run/enough /run/failed
+	vm.Run(`rm -f /run/enough /run/failed
 (until [ -e /run/enough ]; do docker run --rm --network app box true 2>>/run/failed || echo failed >>/run/failed; done) &
 trap 'touch /run/enough' EXIT
 ` + script + `
@@ -74,4 +74,14 @@ func TestGuardOnMovesAManagedAgentOver(t *testing.T) {
 	vm.Run("find /etc /usr /var /run /home -xdev -depth -name '*safe-ipam*' -exec rm -rf {} +; sync")
 	vm.Reboot()
 	vm.Await("Docker", "systemctl is-active docker; docker run --rm box true")
+}
+
+// The plugin can run this program, and the service cannot.
+func TestAServiceThatDoesNotStartIsPutBack(t *testing.T) {
+	vm := boot(t, current, next)
+	install(vm)
+	vm.Run("safe-ipam guard on; dpkg -x " + next + `.deb new; mkdir /run/systemd/system/safe-ipam-agent.service.d
+printf '[Service]\nExecStartPre=/usr/bin/test ! -e /usr/local/libexec/safe-ipam\n' >/run/systemd/system/safe-ipam-agent.service.d/test.conf`)
+	vm.Try("new/usr/bin/safe-ipam install").Expect(t, 0, "the agent that ran before runs again")
+	vm.Await("the guard and the settings", isGuarded+"\n"+hasSettings)
 }

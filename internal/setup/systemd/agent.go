@@ -71,8 +71,7 @@ type Agent struct {
 // Install makes the service so, and has it run now and before each start of dockerd.
 // If a new program does not start, the one that ran before is put back.
 func (a Agent) Install(ctx context.Context) (changed bool, _ error) {
-	running := func() string { return "/proc/" + show(ctx, AgentUnit, "MainPID") + "/exe" }
-	former, _ := os.ReadFile(running())
+	former, _ := os.ReadFile("/proc/" + show(ctx, AgentUnit, "MainPID") + "/exe")
 	changed, err := a.write()
 	if _, missing := os.Lstat(enabledLink); err == nil && (changed || missing != nil) {
 		changed, err = true, do(ctx, "enable", "--no-reload", AgentUnit)
@@ -85,7 +84,7 @@ func (a Agent) Install(ctx context.Context) (changed bool, _ error) {
 	}
 	if err = restartAgent(ctx); err != nil && former != nil && !bytes.Equal(former, a.Binary) {
 		a.Binary = former
-		if _, undo := a.Install(ctx); undo == nil {
+		if _, undo := a.write(); undo == nil && restartAgent(ctx) == nil {
 			return false, fmt.Errorf("%w; the agent that ran before runs again", err)
 		}
 	}

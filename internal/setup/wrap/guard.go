@@ -31,9 +31,10 @@ func superviseGuard(notef func(string, ...any)) (stop func(), _ error) {
 	ctx, cancel := context.WithCancel(context.Background())
 	go watchdog.Watch(ctx, fallback.AgentSocket, time.Second, 2*time.Second, func(health watchdog.Health) {
 		to := fallback.Socket
-		if health == watchdog.Answers {
+		switch health {
+		case watchdog.Answers:
 			to = fallback.AgentSocket
-		} else if health == watchdog.Killed {
+		case watchdog.Killed:
 			notef("'safe-ipam agent' has hung, and is killed")
 		}
 		if ctx.Err() == nil {
