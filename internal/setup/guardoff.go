@@ -35,14 +35,14 @@ func GuardOff(ctx context.Context, d dockerd.Daemon, named bool) (g Guard, err e
 	for _, c := range dockerd.NextConfigs(unit) {
 		if c.Guard() != "" && d.PID == 0 {
 			return g, api.Refuse(api.Declined, "the guard is out of %s, but Docker reads %s, and has it still; run 'sudo safe-ipam guard off --config-file %s'", d.Path, c.Path, text.ShellWord(c.Path))
-		} else if c.Guard() != "" {
+		} else if c.Guard() != "" || c.FileErr != nil {
 			return g, nil
 		}
 	}
 	switch {
 	case d.PID == 0 && !named && len(next) == 0 && !g.Changed:
 		return g, fmt.Errorf("%s does not name the guard, but no running dockerd shows that it reads that file; give the one that it does read, with --config-file", d.Path)
-	case unit == "" || d.Flags.Wrapped():
+	case unit == "":
 		return g, nil
 	case g.Pending != "" || !systemd.RunsDocker(ctx, d.PID) && systemd.DockerRuns(ctx):
 		return g, systemd.UnsuperviseAtBoot(ctx)

@@ -104,7 +104,7 @@ func begin(ctx context.Context, opts Options) (_ *installer, end func(), _ error
 	return &installer{opts, engine, info}, func() { engine.RemoveReader(context.WithoutCancel(ctx)); unlock(); engine.Close() }, nil
 }
 
-// Install makes the plugins match this binary and the given settings, and changes
+// Install makes the driver and the agent match this binary and the given settings, and changes
 // nothing else. An agent that cannot run is no error: see Outcome.Problem.
 func Install(ctx context.Context, opts Options) (r Result, err error) {
 	if err := opts.Settings.Check(); err != nil {
@@ -126,20 +126,22 @@ func Install(ctx context.Context, opts Options) (r Result, err error) {
 	if in.OnlyUpgrade {
 		err = in.upgradeService(ctx, driver, agent, &r)
 	} else {
-		err = in.putInPlace(ctx, driver, agent, nil, &r)
+		err = in.install(ctx, driver, agent, &r)
 	}
-	defer func() {
-		r.Changed = r.Driver.changed() || r.Agent.changed() || r.Set != nil || r.Guard != nil && r.Guard.changed()
-	}()
-	if err != nil || in.OnlyUpgrade {
-		return r, err
+	r.Changed = r.Driver.changed() || r.Agent.changed() || r.Set != nil || r.Guard != nil && r.Guard.changed()
+	return r, err
+}
+
+func (in *installer) install(ctx context.Context, driver, agent spec, r *Result) error {
+	if err := in.putInPlace(ctx, driver, agent, nil, r); err != nil {
+		return err
 	}
 	// Settings that the driver cannot be told take new plugins.
-	stale, err := in.applySettings(ctx, driver, &r)
+	stale, err := in.applySettings(ctx, driver, r)
 	if stale != nil {
-		err = in.putInPlace(ctx, driver, agent, stale, &r)
+		err = in.putInPlace(ctx, driver, agent, stale, r)
 	}
-	return r, err
+	return err
 }
 
 func (in *installer) engineSocket() string {
