@@ -39,7 +39,7 @@ func (a *Allocator) RequestAddress(req AddressRequest) (addr netip.Addr, reason 
 	if e.Overlay && len(e.Holders) > 1 && req.Gateway && !req.Addr.IsValid() {
 		return addr, "", overlayTaken(e.ID.Subnet, e.ID.Subnet)
 	}
-	// Docker 20.10 words an --aux-address, which may well be the host's own, just
+	// Docker before 29 words an --aux-address, which may well be the host's own, just
 	// like a container's --ip. But it asks for all of those before any container's.
 	i := e.holder(req.Pool.Tag, withoutGateway)
 	mayBeAuxiliary := req.Addr.IsValid() && !req.Gateway && !req.Endpoint && i >= 0 && e.Holders[i].New

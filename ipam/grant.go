@@ -340,7 +340,7 @@ func (l *ledger) afterBoot(boot state.Boot) (change state.Change) {
 // occupied says why a request cannot have the address that it names, if its lease
 // is the reason.
 func (l lease) occupied(req AddressRequest, boot state.Boot) string {
-	// An engine that names containers would have named this one. Docker 20.10 never
+	// An engine that names containers would have named this one. Docker before 29 never
 	// does, and its container must not stay down for a release that was lost.
 	mayBeAuxiliary := l.use == state.UseKept && !l.held || l.use == state.UseUnsure && predates(l.boot, boot)
 	switch {

@@ -74,7 +74,7 @@ const (
 	// UseContainer ends with the boot.
 	UseContainer Use = iota
 	// UseUnsure was asked for by value with no container's name, as an auxiliary
-	// address is, and on Docker 20.10 also --ip. Its release shows it to be the latter.
+	// address is, and before Docker 29 also --ip. Its release shows it to be the latter.
 	UseUnsure
 	// UseKept may be auxiliary although a container has had it, so it is never
 	// given out unasked.

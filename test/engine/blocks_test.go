@@ -18,7 +18,7 @@ import (
 
 // addressless returns the flags of a bridge network that has no address on the host.
 func addressless(d *lab.Docker) string {
-	if isDocker20(d) {
+	if isBefore(d, "28") {
 		return "--opt com.docker.network.bridge.inhibit_ipv4=true"
 	}
 	return "--internal --opt com.docker.network.bridge.gateway_mode_ipv4=isolated"

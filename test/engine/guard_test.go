@@ -222,9 +222,9 @@ func TestGuardReadsRequestsAsTheEngineDoes(t *testing.T) {
 		`"Internal": true, "Options": {"com.docker.network.bridge.gateway_mode_ipv4": "isolated"}`, `"EnableIPv4": false, "EnableIPv6": true`,
 	} {
 		r := d.Create(fmt.Sprintf(`{"Name": "mode%d", %s, "IPAM": {"Config": [{"Subnet": "10.50.1%[1]d.0/24"}, {"Subnet": "fd99:%[1]d::/64"}]}}`, i, options))
-		lab.Equal(t, "refusal with "+options, strings.Contains(r.String(), denied), isDocker20(d))
+		lab.Equal(t, "refusal with "+options, strings.Contains(r.String(), denied), isBefore(d, "28"))
 	}
-	if !isDocker20(d) {
+	if !isBefore(d, "28") {
 		post("/v1.47/networks/create", strings.NewReader(`{"EnableIPv4": false, `+pin[1:])).Expect(t, http.StatusForbidden, hides)
 	}
 	lab.Omits(t, d.Docker("network ls"), "bad")

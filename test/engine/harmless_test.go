@@ -99,8 +99,8 @@ func TestAuxiliaryAddressOnASlowHost(t *testing.T) {
 
 func TestIsolatedNetworksUnderAVPN(t *testing.T) {
 	d, _ := docker(t, "POOLS=10.72.0.0/16")
-	if isDocker20(d) {
-		t.Skip("this engine has no isolated networks, and rejects every block under the route")
+	if isBefore(d, "28") {
+		t.Skip("this engine has no isolated networks")
 	}
 	d.IP("route add 0.0.0.0/1 dev tun0")
 	for i := range 3 {

@@ -126,7 +126,7 @@ func TestPowerCutsAmongStartingContainers(t *testing.T) {
 	}
 	lab.Equal(t, "addresses", strings.Join(got, " "), "10.9.0.2 10.9.0.4 10.9.0.5")
 	run := "run --rm --network small "
-	if !isDocker20(d) {
+	if !isBefore(d, "29") {
 		d.TryDocker(run+"--ip 10.9.0.3 "+lab.Image+" true").Expect(t, 125, "auxiliary")
 	} else { // This engine's words leave no way to refuse it.
 		d.Docker(run + "--ip 10.9.0.3 " + lab.Image + " true")
