@@ -57,7 +57,7 @@ const longestSilence = `rm -f /run/enough
 (
 	last=$(date +%%s%%3N) longest=0
 	until [ -e /run/enough ] && [ $last -gt "$(cat /run/enough)" ]; do
-		curl -sf -m 60 --unix-socket /run/docker.sock -o /dev/null http://docker/info && answered=yes || answered=
+		curl -sf -m 60 --unix-socket /run/docker.sock -o /dev/null http://docker/containers/json && answered=yes || answered=
 		now=$(date +%%s%%3N)
 		[ $((now - last)) -le $longest ] || longest=$((now - last))
 		[ $longest -lt 60000 ] || break
@@ -85,7 +85,8 @@ func tryFaults(t *testing.T, guard string) {
 	before := vm.Run(containers)
 
 	for _, f := range faults() {
-		if !t.Run(f.name, func(t *testing.T) {
+		mended := false
+		t.Run(f.name, func(t *testing.T) {
 			vm := vm.For(t)
 			silence := measure(vm, f.do)
 			if f.stopped != "" {
@@ -115,7 +116,9 @@ func tryFaults(t *testing.T, guard string) {
 				vm.Run("docker network create --ipam-driver safe-ipam app")
 			}
 			vm.Await("a container to start", "docker run --rm --network app box true")
-		}) {
+			mended = true
+		})
+		if !mended {
 			return
 		}
 	}
