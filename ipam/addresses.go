@@ -26,6 +26,12 @@ type AddressRequest struct {
 	Endpoint bool
 }
 
+// IsBridged reports whether id is a pool whose containers may be on a bridge of this host.
+func (a *Allocator) IsBridged(id state.PoolID) bool {
+	e := a.local.grants[id.GrantID]
+	return e != nil && e.Bridged()
+}
+
 // RequestAddress gives out an address, and says why it is that one.
 func (a *Allocator) RequestAddress(req AddressRequest) (addr netip.Addr, reason string, err error) {
 	e := a.local.grants[req.Pool.GrantID]

@@ -42,6 +42,8 @@ type Config struct {
 	// Former is where the plugin that this one has replaced listened, and where the engine goes
 	// on trying the calls that it made meanwhile.
 	Former string
+	// Announce is called, if it is set, with each address for a container on a bridge. It must not wait.
+	Announce func(netip.Addr)
 	// The rest is passed on in each api.Activity.
 	Version, Installation string
 }

@@ -179,6 +179,9 @@ func (d *Driver) localAddress(req ipam.AddressRequest, log *logrus.Entry) (netip
 	addr, err := transact(d, func(a *ipam.Allocator) (addr netip.Addr, err error) {
 		addr, reason, err = a.RequestAddress(req)
 		d.activity.given(addr)
+		if err == nil && !req.Gateway && d.cfg.Announce != nil && a.IsBridged(req.Pool) {
+			d.cfg.Announce(addr)
+		}
 		return addr, err
 	})
 	if log = log.WithFields(logrus.Fields{"address": addr, "reason": reason}); err == nil && req.Gateway {

@@ -41,7 +41,7 @@ func under(prefix string) func(string) bool {
 func TestImportBoundaries(t *testing.T) {
 	all := packages(t)
 	for library, want := range map[string]string{
-		"github.com/vishvananda/netlink":       "internal/agent/steering internal/audit routes",
+		"github.com/vishvananda/netlink":       "internal/agent/steering internal/audit plugin/arp routes",
 		"go.etcd.io/bbolt":                     "plugin/store",
 		"github.com/docker/go-plugins-helpers": "internal/agent/guard plugin test/bench/idle test/lab",
 		"github.com/moby/moby/client":          "internal/docker internal/setup/dockerd test/bench",

@@ -19,6 +19,7 @@ import (
 	"safe-ipam/internal/setup/fallback"
 	"safe-ipam/internal/setup/wrap"
 	"safe-ipam/plugin"
+	"safe-ipam/plugin/arp"
 )
 
 func (c *cli) serveCommand() *cobra.Command {
@@ -49,7 +50,11 @@ is refused with the reason.`,
 			if cfg.Installation != "" {
 				group.Go(func() error { return setup.HoldCalls(ctx) })
 			}
-			group.Go(func() error { return plugin.New(cfg, c.logger(cfg.Alias != "")).Serve(ctx) })
+			log := c.logger(cfg.Alias != "")
+			cfg.Announce = arp.NewAnnouncer(func(err error) {
+				log.Warnf("cannot send ARP, so from Docker 28 a restarted container may be out of reach for a minute: %v; give the driver CAP_NET_RAW", err)
+			}).Announce
+			group.Go(func() error { return plugin.New(cfg, log).Serve(ctx) })
 			return group.Wait()
 		}),
 	}

@@ -28,6 +28,8 @@ const (
 	// From 28 a bridge can be isolated, or do without IPv4, and no gateway is asked for that
 	// a network would not use.
 	docker28 = "1.48"
+	// From 29 that goes for every macvlan and ipvlan network.
+	docker29 = "1.52"
 	// From 25 until 29.3, connecting a container ignores the MAC address that is asked for.
 	docker293 = "1.54"
 )

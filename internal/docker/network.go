@@ -256,14 +256,6 @@ func (n Network) isolated(v6 bool) bool {
 	return !n.old && n.Options[bridgeOption+"gateway_mode_ipv4"] == "isolated"
 }
 
-// needsNoGateway reports whether the engine asks for none, since the network's driver has no use for one.
-func (n Network) needsNoGateway(v6 bool) bool {
-	if n.Driver != "bridge" {
-		return !n.old && (n.Driver == "macvlan" || n.Driver == "ipvlan")
-	}
-	return n.isolated(v6) || !n.old && !v6 && n.Internal && n.option(bridgeOption+"inhibit_ipv4", false)
-}
-
 // ForeignPins returns the pinned subnets that a foreign bridge network puts in the host's routing table.
 func (n Network) ForeignPins() []IPAMConfig {
 	return slices.DeleteFunc(n.Configs(), func(c IPAMConfig) bool {

@@ -52,10 +52,21 @@ func (c *Client) complete(n *Network) {
 		auxiliary := slices.AppendSeq([]netip.Addr{}, maps.Values(config.AuxAddress))
 		n.Subnets = append(n.Subnets, api.EngineSubnet{
 			Network: n.Name, Bridge: n.Bridge(), LAN: n.IPAM.Options[ipam.DriverOption] != "", Overlay: n.Global(), Options: n.IPAM.Options,
-			Subnet: config.Subnet, Range: config.IPRange, Gateway: config.Gateway, NoGateway: n.needsNoGateway(config.Subnet.Addr().Is6()),
+			Subnet: config.Subnet, Range: config.IPRange, Gateway: config.Gateway, NoGateway: c.asksForNoGateway(*n, config.Subnet.Addr().Is6()),
 			Auxiliary: auxiliary, InUse: slices.Clone(auxiliary), Fixed: slices.Clone(auxiliary),
 		})
 	}
+}
+
+// asksForNoGateway reports whether the engine does without one, since the network's driver has no use for it.
+func (c *Client) asksForNoGateway(n Network, v6 bool) bool {
+	switch {
+	case n.old:
+		return false
+	case n.Driver == "macvlan" || n.Driver == "ipvlan":
+		return c.since(docker29) || n.Internal || strings.HasPrefix(n.Options["ipvlan_mode"], "l3")
+	}
+	return n.Driver == "bridge" && (n.isolated(v6) || !v6 && n.Internal && n.option(bridgeOption+"inhibit_ipv4", false))
 }
 
 // addInUse adds an endpoint's addresses, which may also show a subnet that the engine does not.

@@ -143,6 +143,11 @@ func TestMoveDualStack(t *testing.T) {
 			d.Post(t.Context(), "/v1.41/containers/create?name=mac", strings.NewReader(
 				`{"Image": "`+lab.Image+`", "Cmd": ["sleep", "999"], "MacAddress": "02:00:00:00:00:01", "HostConfig": {"NetworkMode": "vault"}}`)).Expect(t, 201)
 			d.Docker("start mac")
+			keepsMAC := isBefore(d, "25") || !isBefore(d, "29.3")
+			if !keepsMAC {
+				d.CLI("move", "vault", "--renumber").Expect(t, 1, "container mac has the chosen MAC address")
+				d.Docker("rm --force mac")
+			}
 			d.Container("paused", "--network vault")
 			d.Docker("pause paused")
 			defer d.TryDocker("unpause paused") // A frozen process would outlast the host.
@@ -153,7 +158,10 @@ func TestMoveDualStack(t *testing.T) {
 			typed(d, diagnose(d, "route-shadowed")[0].Fix[0])
 			unchanged(d, before)
 			lab.Contains(t, d.Addresses("one"), "10.72.0.", " fd00:8::99")
-			lab.Contains(t, d.Docker("exec one ip addr")+d.Docker("exec mac ip addr"), "02:00:00:00:00:01", "169.254.1.1")
+			lab.Contains(t, d.Docker("exec one ip addr"), "169.254.1.1")
+			if keepsMAC {
+				lab.Contains(t, d.Docker("exec mac ip addr"), "02:00:00:00:00:01")
+			}
 			lab.Equal(t, "by name", d.Reaches("two", "first"), true)
 			lab.Equal(t, "the LAN from an internal network", d.Reaches("two", lab.RouterAddr), false)
 

@@ -183,3 +183,28 @@ func TestVPNRoutesThatTheEngineRejects(t *testing.T) {
 	d.Network("app", "--subnet 0.0.0.0/24")
 	lab.Equal(t, "address by the way in", d.Container("web", "--network app"), "10.9.0.2")
 }
+
+// Nothing is sent to the address meanwhile, so only an announcement can bring the entries up to date.
+func TestNeighboursLearnANewMACAddress(t *testing.T) {
+	d, _ := docker(t)
+	drivers := []string{"safe-ipam", "default"}
+	if isBefore(d, "28") {
+		drivers = drivers[:1] // The engine announces nothing, since it makes a MAC address of the IPv4 one.
+	}
+	for i, driver := range drivers {
+		addr := fmt.Sprintf("10.9.%d.9", i)
+		d.Docker("network create --subnet", fmt.Sprintf("10.9.%d.0/24", i), "--ipam-driver", driver, "net-"+driver)
+		d.Container(driver, "--network net-"+driver)
+		for _, mac := range []string{"02:00:00:00:00:01", "02:00:00:00:00:02"} {
+			d.Container("web", "--network net-"+driver+" --ip "+addr+" --mac-address "+mac)
+			if strings.HasSuffix(mac, "1") {
+				d.Run("busybox", "ping", "-c", "1", addr)
+				lab.Equal(t, "the first is reached", d.Reaches(driver, addr), true)
+			}
+			lab.Await(t, "the neighbours on "+driver+" to have "+mac, func() bool {
+				return strings.Contains(d.Run("ip", "neigh", "show", addr), mac) && strings.Contains(d.Docker("exec", driver, "ip", "neigh"), mac)
+			})
+			d.Docker("rm --force web")
+		}
+	}
+}
