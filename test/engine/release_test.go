@@ -124,7 +124,7 @@ func startUnit(t *testing.T, d *lab.Docker) {
 	notify, err := net.ListenPacket("unixgram", filepath.Join(d.Dir, "notify"))
 	lab.Must(t, err)
 	defer func() { _ = notify.Close() }()
-	cmd := unitCommand(d, "safe-ipam", "Before=docker.service", "Type=notify", "CapabilityBoundingSet=CAP_NET_ADMIN")
+	cmd := unitCommand(d, "safe-ipam", "Before=docker.service", "Type=notify", "CapabilityBoundingSet=CAP_NET_ADMIN CAP_NET_RAW")
 	cmd.Env = append(cmd.Env, "NOTIFY_SOCKET="+notify.LocalAddr().String())
 	d.Start(cmd)
 	lab.Must(t, notify.SetDeadline(time.Now().Add(time.Minute)))
