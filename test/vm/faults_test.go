@@ -32,7 +32,8 @@ func faults() []fault {
 		{name: "agent stopped", do: "systemctl stop safe-ipam-agent"},
 		{name: "agent hangs at each start", do: `mv /usr/bin/safe-ipam /usr/bin/kept; printf '#!/bin/sh\nexec sleep 600\n' >/usr/bin/safe-ipam; chmod +x /usr/bin/safe-ipam;` + agent + "KILL", mend: "mv /usr/bin/kept /usr/bin/safe-ipam"},
 		{name: "agent disabled and masked", do: "systemctl disable --now safe-ipam-agent; systemctl mask safe-ipam-agent", mend: "systemctl unmask safe-ipam-agent; systemctl enable --now safe-ipam-agent"},
-		{name: "agent's unit removed", do: "mv /usr/lib/systemd/system/safe-ipam-agent.service /root; systemctl daemon-reload; pkill -KILL -f '^/usr/bin/safe-ipam agent'",
+		// systemd listens to no process whose unit is gone, so its watchdog may be the first to end this one.
+		{name: "agent's unit removed", do: "mv /usr/lib/systemd/system/safe-ipam-agent.service /root; systemctl daemon-reload; pkill -KILL -f '^/usr/bin/safe-ipam agent' || true",
 			mend: "mv /root/safe-ipam-agent.service /usr/lib/systemd/system; systemctl daemon-reload; systemctl start safe-ipam-agent"},
 		{name: "sockets deleted", do: "rm -f /run/docker/plugins/safe-ipam-agent.sock /run/docker-guard/agent.sock"},
 		{name: "binary deleted", do: "mv /usr/bin/safe-ipam /usr/bin/kept;" + agent + "KILL", mend: "mv /usr/bin/kept /usr/bin/safe-ipam"},
@@ -53,7 +54,7 @@ func faults() []fault {
 const wiped = "data root wiped"
 
 // longestSilence runs a script, and prints the longest time in ms for which the API then gave no answer, up to 12 s after its end.
-const longestSilence = `rm -f /run/enough
+const longestSilence = `rm -f /run/enough; trap 'echo 0 >/run/enough' EXIT
 (
 	last=$(date +%%s%%3N) longest=0
 	until [ -e /run/enough ] && [ $last -gt "$(cat /run/enough)" ]; do
@@ -85,9 +86,10 @@ func tryFaults(t *testing.T, guard string) {
 	before := vm.Run(containers)
 
 	for _, f := range faults() {
-		mended := false
+		mended := true
 		t.Run(f.name, func(t *testing.T) {
 			vm := vm.For(t)
+			mended = false
 			silence := measure(vm, f.do)
 			if f.stopped != "" {
 				vm.Run("systemctl stop docker.service docker.socket;" + f.stopped)
@@ -134,7 +136,10 @@ func measure(vm *lab.VM, script string) time.Duration {
 func TestALapseIsLoggedAndFound(t *testing.T) {
 	vm := boot(t, current)
 	install(vm)
-	vm.Run("safe-ipam guard on; safe-ipam doctor; systemctl stop safe-ipam-agent; docker network create --subnet 10.72.0.0/25 unjudged")
+	// A systemd that is busy with a reload does not take a healthy agent for a hung one.
+	vm.Run("safe-ipam guard on; for i in 1 2 3; do systemctl daemon-reload; done; safe-ipam doctor")
+	lab.Omits(t, vm.Run("journalctl -u safe-ipam-agent"), "Watchdog timeout")
+	vm.Run("systemctl stop safe-ipam-agent; docker network create --subnet 10.72.0.0/25 unjudged")
 	lab.Equal(t, "lines in the log", strings.Count(vm.Run("journalctl -t safe-ipam"), "the guard is away"), 1)
 	vm.Try("safe-ipam doctor").Expect(t, 1, "[guard-inactive]", "pass unjudged", "sudo safe-ipam guard on")
 	vm.Run("safe-ipam guard on\n" + isGuarded)
