@@ -40,12 +40,15 @@ func NewVM(t T, image string) *VM {
 	return vm
 }
 
+// noHardening turns off the kernel's defences, which are dear under emulation.
+const noHardening = "mitigations=off init_on_alloc=0 hardened_usercopy=off randomize_kstack_offset=off norandmaps nokaslr audit=0"
+
 func (vm *VM) powerOn() {
 	vm.T.Helper()
 	vm.qemu = vm.Router.Start(vm.Router.Command("qemu-system-x86_64", "-accel", "tcg", "-m", "2G",
 		"-nodefaults", "-display", "none", "-serial", "stdio", "-no-reboot",
 		"-kernel", filepath.Join(vm.image, "kernel"), "-initrd", filepath.Join(vm.image, "initrd"),
-		"-append", "root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 mitigations=off",
+		"-append", "root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 "+noHardening,
 		"-drive", "file=disk,if=virtio,cache=unsafe", // What the machine has not written is lost with qemu, and nothing else is.
 		"-netdev", "tap,id=uplink,ifname=tap0,script=no,downscript=no", "-device", "virtio-net-pci,netdev=uplink,romfile=", "-device", "virtio-rng-pci"))
 	vm.Await("the machine to boot", "true")
