@@ -227,7 +227,7 @@ func TestGuardReadsRequestsAsTheEngineDoes(t *testing.T) {
 	if !isBefore(d, "28") {
 		post("/v1.47/networks/create", strings.NewReader(`{"EnableIPv4": false, `+pin[1:])).Expect(t, http.StatusForbidden, hides)
 	}
-	lab.Omits(t, d.Docker("network ls"), "bad")
+	lab.Omits(t, d.Docker("network ls --format {{.Name}}"), "bad")
 	lab.Omits(t, d.Run("ip", "addr"), "10.50.1")
 	for line := range strings.Lines(d.Daemon.Log()) {
 		if strings.Contains(line, "plugin=") {
