@@ -284,8 +284,7 @@ func TestMoveKeepsAChosenMACOrRefuses(t *testing.T) {
 	d.Docker("network create app")
 	macs := map[string]string{"up": "02:11:11:11:11:01", "stopped": "02:11:11:11:11:02", "new": "02:11:11:11:11:03"}
 	for name, mac := range macs {
-		d.Post(t.Context(), "/containers/create?name="+name, strings.NewReader(fmt.Sprintf(`{"Image": %q, "Cmd": ["sleep", "999"], "StopSignal": "KILL", "MacAddress": %q,
-			"HostConfig": {"NetworkMode": "app"}, "NetworkingConfig": {"EndpointsConfig": {"app": {"MacAddress": %[2]q, "Links": ["up:peer"]}}}}`, lab.Image, mac))).Expect(t, 201)
+		d.CreateWithMAC(name, "app", mac, `"Links": ["up:peer"]`)
 	}
 	d.Docker("start up stopped")
 	d.Docker("stop stopped")

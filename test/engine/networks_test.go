@@ -196,9 +196,7 @@ func TestNeighboursLearnANewMACAddress(t *testing.T) {
 		d.Docker("network create --subnet", fmt.Sprintf("10.9.%d.0/24", i), "--ipam-driver", driver, "net-"+driver)
 		d.Container(driver, "--network net-"+driver)
 		for _, mac := range []string{"02:00:00:00:00:01", "02:00:00:00:00:02"} {
-			// A new client cannot give Docker 20.10 a MAC address together with --ip.
-			d.Post(t.Context(), "/containers/create?name=web", strings.NewReader(fmt.Sprintf(`{"Image": %q, "Cmd": ["sleep", "999"], "MacAddress": %q, "HostConfig": {"NetworkMode": %q},
-				"NetworkingConfig": {"EndpointsConfig": {%[3]q: {"MacAddress": %[2]q, "IPAMConfig": {"IPv4Address": %[4]q}}}}}`, lab.Image, mac, "net-"+driver, addr))).Expect(t, 201)
+			d.CreateWithMAC("web", "net-"+driver, mac, fmt.Sprintf(`"IPAMConfig": {"IPv4Address": %q}`, addr))
 			d.Docker("start web")
 			if strings.HasSuffix(mac, "1") {
 				d.Run("busybox", "ping", "-c", "1", addr)

@@ -1,6 +1,7 @@
 package lab
 
 import (
+	"context"
 	"encoding/json"
 	"fmt"
 	"io/fs"
@@ -190,6 +191,15 @@ func (d *Docker) Container(name, flags string) string {
 	d.T.Helper()
 	d.Docker(fmt.Sprintf("run --detach --stop-signal KILL --name %s %s %s sleep 86400", name, flags, Image))
 	return d.Addresses(name)
+}
+
+// CreateWithMAC creates an idle container whose endpoint has a MAC address and the given
+// JSON members. It uses the API, since a new client refuses that to Docker 20.10.
+func (d *Docker) CreateWithMAC(name, network, mac, members string) {
+	d.T.Helper()
+	body := fmt.Sprintf(`{"Image": %q, "Cmd": ["sleep", "999"], "StopSignal": "KILL", "MacAddress": %q, "HostConfig": {"NetworkMode": %q},
+		"NetworkingConfig": {"EndpointsConfig": {%[3]q: {"MacAddress": %[2]q, %[4]s}}}}`, Image, mac, network, members)
+	d.Post(context.Background(), "/containers/create?name="+name, strings.NewReader(body)).Expect(d.T, 201)
 }
 
 // Addresses returns a container's IPv4 and IPv6 addresses, with spaces between.
