@@ -4,6 +4,7 @@ import (
 	"cmp"
 	"errors"
 	"fmt"
+	"slices"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/routes/host"
@@ -31,7 +32,9 @@ func (a *Allocator) Pick(pick api.PickRequest, snap *host.Snapshot) api.Verdict 
 func (a *Allocator) Check(req Request, snap *host.Snapshot) api.Verdict {
 	grant, err := a.decider(snap).decide(req)
 	verdict := verdictOn(req, grant, err)
-	verdict.Skipped = snap.Skipped
+	if verdict.Skipped = snap.Skipped; verdict.Accepted && slices.ContainsFunc(snap.PresumedLAN(), verdict.Subnet.Overlaps) {
+		verdict.Presumed, verdict.Cause = true, cmp.Or(verdict.Cause, "overlaps "+host.PresumedLANName)
+	}
 	return verdict
 }
 

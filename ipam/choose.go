@@ -178,6 +178,8 @@ type preference struct {
 	what string
 	// weak says that keeping a key's subnet matters more.
 	weak bool
+	// keys says that it holds the subnets that wait for their keys.
+	keys bool
 	// own says that it is about this driver's place beside the built-in one, so that
 	// one is not steered by it.
 	own bool
@@ -213,7 +215,7 @@ func (d decider) preferences(req Request) []preference {
 		{avoid: ranges.Of(captured...)}, // The judgement warns of it.
 		{avoid: risky, weak: true, own: true},
 		{avoid: returned, weak: true, own: true},
-		{avoid: d.keys.awaitingOthers(req, &d.local.subnets), what: "the subnets of other keys"},
+		{avoid: d.keys.awaitingOthers(req, &d.local.subnets), what: "the subnets of other keys", keys: true},
 		{avoid: remembered, what: "ranges that this host has used before"},
 		{avoid: near, what: "the neighbourhood of ranges in use", weak: true},
 		{avoid: suspect, weak: true, own: true},

@@ -25,6 +25,7 @@ func (a *Allocator) Status(snap *host.Snapshot) api.Status {
 		Pools:     d.usage(s.Pools),
 		Networks:  []api.NetworkUse{},
 		Obstacles: append([]host.Obstacle{}, d.Obstacles...),
+		Engine:    a.meta.Engine,
 		Omitted:   snap.Omitted,
 		Hints:     d.hints,
 		Skipped:   append([]string{}, snap.Skipped...),

@@ -13,6 +13,7 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/settings"
 	"safe-ipam/ipam/ranges"
+	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
 
@@ -79,16 +80,22 @@ func (a *Allocator) Authorize(pins []Request, automatic *api.BuiltInRequest, sna
 
 // steer returns what to keep the built-in driver away from, or a refusal if that is everything.
 func (d decider) steer(builtIn api.BuiltInRequest) (verdict api.Verdict) {
-	var own []netip.Prefix
-	if builtIn.Standing {
-		own = settings.Bases(d.Settings.Pools)
-	}
-	snap := *d.Snapshot
+	own, presumed, snap := d, d.PresumedLAN(), *d.Snapshot
 	snap.Settings.Pools, d.Snapshot = builtIn.Pools, &snap
 	avoid, inner := d.unseenByEngine(), slices.Concat(builtIn.Taken, host.Prefixes(d.Obstacles))
+	avoid.Merge(ranges.Of(presumed...))
+	list := func(set *ranges.Set, size int) {
+		for _, a := range d.Addresses {
+			// Without a bip, dockerd does not start unless it finds a block for docker0 again.
+			if builtIn.Standing && a.Link == host.DefaultBridge {
+				set.Remove(a.Subnet)
+			}
+		}
+		verdict.Avoid = append(verdict.Avoid, pieces(set, size, inner)...)
+	}
 	if len(builtIn.Pools) == 0 {
 		// No hint is followed, for it might cover the whole of the unknown pools.
-		verdict.Avoid = pieces(avoid.Take(netip.PrefixFrom(netip.IPv4Unspecified(), 0)), 0, inner)
+		list(avoid.Take(netip.PrefixFrom(netip.IPv4Unspecified(), 0)), 0)
 		return verdict
 	}
 	pools := d.candidates(Request{bits: builtIn.Size})
@@ -96,19 +103,23 @@ func (d decider) steer(builtIn api.BuiltInRequest) (verdict api.Verdict) {
 		return verdict // The engine says what is wrong with that size.
 	}
 
-	obstacles := ranges.Of(avoid.Prefixes()...)
 	hard := []*ranges.Set{avoid, ranges.Of(slices.Concat(builtIn.Taken, d.Snapshot.Networks())...), d.rejected(stopsEveryEngine)}
 	room := freeBlocks(pools, max(1, builtIn.Blocks), hard...)
 	if room == 0 && !builtIn.Standing {
-		return api.Verdict{Code: api.NoBlock, Refusal: d.explainEngineFull(pools)}
+		return api.Verdict{Code: api.NoBlock, Refusal: d.explainEngineFull(pools, presumed)}
 	}
+	// The engine rejects this driver's blocks under a route too, so one that stands covers none that it would give.
+	neverGiven := ranges.Of(avoid.Prefixes()...)
 	for _, w := range d.preferences(Request{}) {
-		switch {
+		switch more := append(slices.Clip(hard), w.avoid); {
 		case w.own:
-		case freeBlocks(pools, room, append(slices.Clip(hard), w.avoid)...) == room:
+		case freeBlocks(pools, room, more...) == room:
+			if !w.weak && !w.keys && freeBlocks(own.candidates(Request{}), 1, more...) > 0 {
+				neverGiven.Merge(w.avoid)
+			}
 			avoid.Merge(w.avoid)
 		case verdict.Warnings == nil:
-			verdict.Warnings = []string{fmt.Sprintf("Docker's address pools have too few blocks that are clear of %s; 'safe-ipam daemon-config' prints better ones", cmp.Or(w.what, "captured space"))}
+			verdict.Warnings = []string{fmt.Sprintf("Docker's address pools have too few blocks that are clear of %s; 'sudo safe-ipam protect' gives it better ones", cmp.Or(w.what, "captured space"))}
 		}
 	}
 	for _, pool := range pools {
@@ -116,18 +127,24 @@ func (d decider) steer(builtIn api.BuiltInRequest) (verdict api.Verdict) {
 		for _, p := range avoid.Take(pool.Base).Prefixes() {
 			blocks.Add(ranges.Widen(p, pool.Size))
 		}
-		// The engine rejects this driver's blocks under a route too, so one that stands covers none that it would give.
-		for _, base := range own {
-			part := blocks.Take(base)
-			for r := range obstacles.Within(base) {
-				for _, p := range r.Prefixes() {
-					blocks.Merge(part.Take(p))
-				}
-			}
+		if builtIn.Standing {
+			keepWithin(&blocks, settings.Bases(own.Settings.Pools), neverGiven)
 		}
-		verdict.Avoid = append(verdict.Avoid, pieces(&blocks, pool.Size, inner)...)
+		list(&blocks, pool.Size)
 	}
 	return verdict
+}
+
+// keepWithin takes from a set all that lies in the areas and is not to be kept.
+func keepWithin(set *ranges.Set, areas []netip.Prefix, kept *ranges.Set) {
+	for _, area := range areas {
+		part := set.Take(area)
+		for r := range kept.Within(area) {
+			for _, p := range r.Prefixes() {
+				set.Merge(part.Take(p))
+			}
+		}
+	}
 }
 
 // unseenByEngine returns every obstacle but the container bridges, which the engine knows.
@@ -192,7 +209,7 @@ func pieces(set *ranges.Set, size int, inner []netip.Prefix) (list []netip.Prefi
 	return list
 }
 
-func (d decider) explainEngineFull(pools []settings.Pool) string {
+func (d decider) explainEngineFull(pools []settings.Pool, presumed []netip.Prefix) string {
 	found := slices.Concat(d.Obstacles, slices.DeleteFunc(slices.Clone(d.Waived), func(o host.Obstacle) bool { return !stopsEveryEngine(o) }))
 	for _, p := range d.Settings.Exclude {
 		found = append(found, host.Obstacle{Prefix: p, Kind: host.KindExclude})
@@ -200,10 +217,49 @@ func (d decider) explainEngineFull(pools []settings.Pool) string {
 	space := ranges.Of(settings.Bases(pools)...)
 	found = slices.DeleteFunc(found, func(o host.Obstacle) bool { return o.Container || !space.Overlaps(o.Prefix) })
 	cause := "other networks have them all"
-	if len(found) > 0 {
+	if slices.ContainsFunc(presumed, space.Overlaps) {
+		cause = "each is another network's, is in use, or lies in " + host.PresumedLANName
+	} else if len(found) > 0 {
 		widest := slices.MinFunc(found, func(o, p host.Obstacle) int { return cmp.Or(o.Prefix.Bits()-p.Prefix.Bits(), host.Compare(o, p)) })
 		cause = "each is another network's, or overlaps a range in use such as " + widest.String()
 	}
 	return "Docker's address pools hold no safe block: " + cause +
-		"; remove unused networks, name the IPAM driver safe-ipam, or give Docker the pools that 'safe-ipam daemon-config' prints"
+		"; run 'sudo safe-ipam protect' to give Docker more, or remove unused networks"
+}
+
+// Exposure names a range that safe-ipam would avoid, and that the built-in driver could still give
+// to a new network from these pools. It is empty if there is none.
+func Exposure(pools []settings.Pool, snap *host.Snapshot, hints []state.Hint, networks []netip.Prefix) string {
+	skipped := slices.Concat(networks, snap.Steering, snap.Networks())
+	for _, o := range slices.Concat(snap.Obstacles, snap.Waived) {
+		if stopsEveryEngine(o) || o.Kind == host.KindInterface {
+			skipped = append(skipped, o.Prefix)
+		}
+	}
+	shut := ranges.Of(skipped...)
+	exposed := func(p netip.Prefix) bool {
+		return slices.ContainsFunc(pools, func(pool settings.Pool) bool {
+			if !pool.Base.Overlaps(p) {
+				return false
+			}
+			if ranges.Covers(pool.Base, p) {
+				pool.Base = ranges.Widen(p, pool.Size)
+			}
+			return freeBlocks([]settings.Pool{pool}, 1, shut) > 0
+		})
+	}
+	// One snapshot cannot tell a peer from what a container has left. The driver can, and remembers it.
+	used := slices.DeleteFunc(slices.Clone(snap.Obstacles), func(o host.Obstacle) bool { return o.Container || o.Kind == host.KindPeer })
+	for _, p := range snap.Settings.Exclude {
+		used = append(used, host.Obstacle{Prefix: p, Kind: host.KindExclude})
+	}
+	for _, hint := range hints {
+		used = append(used, hint.Obstacle())
+	}
+	if i := slices.IndexFunc(used, func(o host.Obstacle) bool { return exposed(o.Prefix) }); i >= 0 {
+		return used[i].String()
+	} else if slices.ContainsFunc(snap.PresumedLAN(), exposed) {
+		return host.PresumedLANName
+	}
+	return ""
 }

@@ -54,7 +54,7 @@ func TestSteeringAgainstAModel(t *testing.T) {
 		switch {
 		case len(safe) == 0:
 			refusals++
-			f.says(verdict.Refusal, "no safe block", "daemon-config")
+			f.says(verdict.Refusal, "no safe block", "safe-ipam protect")
 			continue
 		case len(clean) < min(wanted, len(safe)):
 			want = safe

@@ -185,6 +185,10 @@ func listLinks() ([]host.Link, error) {
 	return links, err
 }
 
+// WithheldMark starts the alias of a bridge whose address a rescue has taken, and that address follows.
+// So the record goes with the bridge, outlasts the agent, and shows in 'ip link'.
+const WithheldMark = "safe-ipam withholds "
+
 func parseLink(msg []byte) host.Link {
 	link := host.Link{Index: int(uint32Of(msg[4:]))}
 	for kind, value := range attributes(msg[unix.SizeofIfInfomsg:]) {
@@ -193,6 +197,10 @@ func parseLink(msg []byte) host.Link {
 			link.Name = unix.ByteSliceToString(value)
 		case unix.IFLA_MASTER:
 			link.Master = int(uint32Of(value))
+		case unix.IFLA_IFALIAS:
+			if address, marked := strings.CutPrefix(unix.ByteSliceToString(value), WithheldMark); marked {
+				link.Withheld, _ = netip.ParsePrefix(address)
+			}
 		case unix.IFLA_LINKINFO:
 			for kind, value := range attributes(value) {
 				if kind == unix.IFLA_INFO_KIND {

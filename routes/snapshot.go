@@ -213,6 +213,9 @@ func (b *builder) Route(route *Route) {
 	if len(route.Hops) > 0 {
 		link = route.Hops[0].Link
 	}
+	if route.steering {
+		b.snap.Steering = append(b.snap.Steering, route.Dst)
+	}
 	if route.Routine() || route.Implicit && b.connected[attachment{route.Dst, link}] {
 		b.noteOwnRoute(route, link)
 		return // The address stands for it.

@@ -44,9 +44,9 @@ type Route struct {
 	steering bool
 }
 
-// The marks of a steering route, which the guard adds for the built-in IPAM driver to see.
+// The marks of a steering route, which the agent adds for the built-in IPAM driver to see.
 // It matches no packet, because the kernel masks the high bits of a packet's TOS before it
-// compares that with a route's. So no snapshot includes one.
+// compares that with a route's. So none is ever an obstacle.
 const (
 	SteeringTOS      = 0xe0
 	SteeringProtocol = 213

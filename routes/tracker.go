@@ -188,6 +188,12 @@ func JoinsLAN(snap *host.Snapshot, bridge string) bool {
 		slices.ContainsFunc(snap.Obstacles, func(o host.Obstacle) bool { return o.Kind == host.KindGateway && o.Link == bridge })
 }
 
+// ServesOnlyContainers reports whether a link is a bridge with no default route, and with no port but containers'.
+func ServesOnlyContainers(snap *host.Snapshot, l host.Link) bool {
+	return l.Bridge && !slices.ContainsFunc(snap.Links, func(port host.Link) bool { return port.Master == l.Index && !isContainerPort(port.Name) }) &&
+		!slices.ContainsFunc(snap.Obstacles, func(o host.Obstacle) bool { return o.Kind == host.KindGateway && o.Link == l.Name })
+}
+
 var (
 	isContainerPort = regexp.MustCompile(`^veth[0-9a-f]{7}$`).MatchString
 	hasDockerName   = regexp.MustCompile(`^(docker0|` + host.SwarmBridge + `|br-[0-9a-f]{12})$`).MatchString

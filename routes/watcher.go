@@ -28,13 +28,20 @@ type Watcher struct {
 func (w Watcher) Run(ctx context.Context, read func(context.Context) error, failed func(error)) {
 	var wg sync.WaitGroup
 	defer wg.Wait()
+	wg.Go(func() { w.pollUnannounced(ctx) })
+	w.RunOnEvents(ctx, read, failed)
+}
+
+// RunOnEvents is Run for only those changes that the kernel announces.
+func (w Watcher) RunOnEvents(ctx context.Context, read func(context.Context) error, failed func(error)) {
+	var wg sync.WaitGroup
+	defer wg.Wait()
 	wg.Go(func() {
 		for ; ctx.Err() == nil; job.Sleep(ctx, time.Second) {
 			w.watchInterfaces(ctx)
 			w.Kick() // Events may have been lost.
 		}
 	})
-	wg.Go(func() { w.pollUnannounced(ctx) })
 	w.Job.Run(ctx, func(ctx context.Context) error {
 		w.kickAtNextRoute(ctx) // This comes first, so that no change falls between the two.
 		return read(ctx)
@@ -91,7 +98,7 @@ func (w Watcher) kickAtNextRoute(ctx context.Context) {
 			}
 			var route Route
 			_, ok := parseRoute(m.Data, &route)
-			return !ok || route.Routine()
+			return !ok || route.Routine() && (!route.steering || m.Header.Type == unix.RTM_NEWROUTE) // It may have to be put back.
 		})
 		if ctx.Err() == nil {
 			w.Kick()

@@ -1,6 +1,6 @@
 // Package agent looks after a driver from beside it, with the Engine API that the
 // driver never gets. It heals leaks, reports findings, serves metrics, lets in the
-// engine's users, moves networks if asked to, and hosts the guard. It keeps no state
+// engine's users, moves networks and protects the host if asked to, and hosts the guard. It keeps no state
 // but a copy of the settings, and until the guard is turned on no call waits for it.
 package agent
 
@@ -62,12 +62,16 @@ type agent struct {
 	proxy    *proxy
 	guard    *guard.Guard // nil if another process has its socket
 	moving   *autoMover
+	steering *job.Job
 
 	healer atomic.Pointer[reconcile.Healer] // nil while the engine cannot be reached
 	report atomic.Pointer[audit.Report]
 	// proven says that the engine uses this driver. Until then, nothing passes between them.
 	proven      atomic.Bool
 	enginePools atomic.Pointer[[]netip.Prefix] // those that are configured
+	// protecting follows PROTECT_HOST. While it is on, stopRescue ends the watch on the gateway.
+	protecting atomic.Bool
+	stopRescue context.CancelFunc
 
 	// These are for judging without the driver.
 	settings *settingsCopy
@@ -84,6 +88,8 @@ func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 	a.serving.Store(new([]netip.Addr))
 	a.enginePools.Store(new([]netip.Prefix))
 	a.settings = readSettingsCopy(cfg.StateDir, log)
+	a.steering = job.New(0, 20)
+	a.protecting.Store(a.settings.inForce(a.Start.Values).IsOn(settings.ProtectHost))
 	a.watcher = audit.NewWatcher(a.logEvent, func(err error) { log.Warnf("the findings may be out of date: %v", err) })
 	source := metrics.Source{Version: a.Version, Commit: a.Commit, Driver: a.driver, Latest: func() (audit.Report, bool) {
 		return *a.report.Load(), a.healer.Load() != nil
@@ -93,9 +99,9 @@ func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 	guardSocket := cmp.Or(cfg.PluginSocket, cfg.SupervisedSocket, fallback.Path())
 	switch l, err := socket.Listen(guardSocket); {
 	case err == nil:
-		a.guard = guard.New(guard.Config{Engine: docker.NewClient(cfg.Engine), Authorize: a.authorize, Managed: cfg.PluginSocket != "", Log: log})
+		a.guard = guard.New(guard.Config{Engine: docker.NewClient(cfg.Engine), Authorize: a.authorize, Managed: cfg.PluginSocket != "", Standing: a.protecting.Load(), Log: log})
 		source.Guard = a.guard.Counts
-		defer a.guard.Close()
+		defer func() { a.guard.Close(a.protecting.Load()) }()
 		defer l.Release()
 		go func() { _ = a.guard.Serve(l) }()
 	case guardSocket != fallback.Path():
@@ -113,6 +119,8 @@ func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 		wg.Go(func() { a.holdForStarts(ctx) })
 		go a.watchDriver(ctx)
 	}
+
+	a.protect(ctx, a.protecting.Load()) // This cannot wait for the engine, whose start gives each bridge its address again.
 
 	scrapes := source.Handler()
 	a.proxy = newProxy(a, scrapes)
@@ -143,18 +151,21 @@ func (a *agent) session(ctx context.Context, engine *docker.Client) {
 	}
 	a.healer.Store(healer)
 	defer a.healer.Store(nil)
-	a.proxy.keepOpen() // The engine's socket may be new.
+	a.proxy.keepOpen()        // The engine's socket may be new.
+	var pools []settings.Pool // A reload may hide them later.
 	if info, err := engine.Info(ctx); err == nil {
+		pools = info.Pools()
 		if a.enginePools.Store(new(info.ConfiguredPools())); a.guard != nil {
-			defer a.guard.CachePools(info.Pools())()
+			defer a.guard.CachePools(pools)()
 		}
 	}
 
 	// Leaks are healed, and so are not reported.
 	examine := func(ctx context.Context) (audit.Report, error) {
 		return audit.Run(ctx, audit.Options{
-			Caller: audit.Caller{Guarded: a.guard != nil && a.guard.Counts().Active},
-			Socket: a.Socket, Docker: engine, Sampled: true, Leaks: healer.Unrepaired, LastKnown: a.settings.ofDriver,
+			Caller:  audit.Caller{Guarded: a.guard != nil && a.guard.Counts().Active, EnginePools: pools, Protecting: a.protecting.Load()},
+			Steered: a.guard != nil && a.protecting.Load(),
+			Socket:  a.Socket, Docker: engine, Sampled: true, Leaks: healer.Unrepaired, LastKnown: a.settings.ofDriver,
 		})
 	}
 	var wg sync.WaitGroup
@@ -163,15 +174,15 @@ func (a *agent) session(ctx context.Context, engine *docker.Client) {
 		wg.Go(func() { a.keepDriver(ctx, engine) })
 	}
 	wg.Go(func() { a.moving.run(ctx, engine, a.driver, examine) })
+	if a.guard != nil {
+		wg.Go(func() { a.steer(ctx) })
+	}
 
 	a.watcher.Run(ctx, func(ctx context.Context) (report audit.Report, err error) {
 		if a.guard == nil {
 			return examine(ctx)
 		}
 		a.guard.Observe(func() error { report, err = examine(ctx); return err })
-		if err == nil {
-			a.guard.SteerSwarm(ctx, report.InSwarm, report.Seen)
-		}
 		return report, err
 	}, a.audited)
 	wg.Wait()
@@ -226,11 +237,15 @@ func (a *agent) followDriver(ctx context.Context, exporter *exporter) {
 		}
 		if now.Instance != last.Instance || now.Revision != last.Revision {
 			a.watcher.Kick()
+			a.steering.Kick()
 		}
 		if last, obeyed = now, (api.Cursor{}); heard && now.Stored != nil {
 			values := now.Stored.InForce()
 			address, obeyed = values[settings.Metrics], now.Cursor
 			a.moving.obey(values[settings.AutoMove])
+			if on := a.settings.inForce(a.Start.Values).IsOn(settings.ProtectHost); on != a.protecting.Load() { // The copy outlasts a loss of the driver's state.
+				a.protect(ctx, on)
+			}
 			a.log.SetLevel(settings.Parse(settings.Raw{settings.LogLevel: values[settings.LogLevel]}).LogLevel)
 		}
 		exporter.listen(address)
@@ -241,6 +256,7 @@ func (a *agent) followDriver(ctx context.Context, exporter *exporter) {
 func (a *agent) audited(report audit.Report) {
 	a.report.Store(&report)
 	a.moving.job.Kick()
+	a.steering.Kick()
 	foreign := []api.ForeignSubnet{}
 	all := slices.Clone(*a.serving.Load())
 	for _, n := range report.Seen {

@@ -88,7 +88,8 @@ func (m *autoMover) due(report audit.Report) map[task]move.Request {
 		t := task{f.Network, f.Code == api.MoveUnfinished}
 		_, resting := m.resting[t]
 		// Only what the host's own routes show counts, since no packet can forge that.
-		grave := (f.Code == api.GatewaySwallowed || f.Code == api.RouteShadowed) && f.Severity != api.Note && !f.Futile
+		gateway := f.Code == api.GatewaySwallowed || f.Code == api.NetworkIsolated
+		grave := (gateway || f.Code == api.RouteShadowed) && f.Severity != api.Note && !f.Futile
 		movable := slices.ContainsFunc(report.Seen.Named(f.Network), func(n docker.Network) bool { return move.Movable(n) == nil })
 		if resting || !t.finish && (!m.on.Load() || !grave || !movable) {
 			continue
@@ -98,7 +99,7 @@ func (m *autoMover) due(report audit.Report) map[task]move.Request {
 			req = move.Request{Network: f.Network, Resolvers: report.Resolvers, Cautious: true, OnlyFinish: t.finish}
 		}
 		// A host without its gateway has more to lose than a port number.
-		req.Leave, req.Cautious = append(req.Leave, f.Subnet), req.Cautious && f.Code != api.GatewaySwallowed
+		req.Leave, req.Cautious = append(req.Leave, f.Subnet), req.Cautious && !gateway
 		requests[t] = req
 	}
 	return requests

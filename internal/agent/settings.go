@@ -3,6 +3,7 @@ package agent
 import (
 	"encoding/json"
 	"errors"
+	"io"
 	"io/fs"
 	"os"
 	"path/filepath"
@@ -51,6 +52,16 @@ func readSettingsCopy(dir string, log logrus.FieldLogger) *settingsCopy {
 		log.Warnf("the values from 'safe-ipam set' are not known until the driver answers: %v", err)
 	}
 	return c
+}
+
+// LastSettings returns those of the copy that an agent has left in a directory, or nil if there is none to be read.
+func LastSettings(stateDir string) settings.Raw {
+	silent := logrus.New()
+	silent.SetOutput(io.Discard)
+	if known := readSettingsCopy(stateDir, silent).known; known.Driver != "" {
+		return known.Stored.InForce()
+	}
+	return nil
 }
 
 // update takes the settings of a driver, as they are once the agent has told it its own. If the driver's

@@ -118,6 +118,8 @@ type Verdict struct {
 	Captured bool `json:"captured,omitempty"`
 	// Public says that it hides addresses which are not the site's to use.
 	Public bool `json:"public,omitempty"`
+	// Presumed says that it lies where the site probably has LANs. That is held against no pin.
+	Presumed bool `json:"presumed_lan,omitempty"`
 	// Skipped lists the sources that could not be read.
 	Skipped []string `json:"skipped,omitempty"`
 	// Avoid holds, for the guard, the ranges to steer the built-in driver around.
@@ -165,6 +167,8 @@ type Status struct {
 	Pools     []PoolUse       `json:"pools"`
 	Networks  []NetworkUse    `json:"networks"`
 	Obstacles []host.Obstacle `json:"obstacles"`
+	// Engine is what the driver has been told of dockerd's next start.
+	Engine state.EngineRanges `json:"engine,omitzero"`
 	// Omitted counts the obstacles that were too many to list.
 	Omitted int          `json:"obstacles_omitted"`
 	Hints   []state.Hint `json:"hints"`
@@ -179,6 +183,15 @@ func (s Status) Problems() []string {
 			"if this node still leads the Swarm, restart Docker here, and else run 'safe-ipam repair'", text.Count(len(s.LostOverlays), "overlay"), s.LostOverlays[0]))
 	}
 	return slices.DeleteFunc(problems, func(problem string) bool { return problem == "" })
+}
+
+// InForce returns the value of each setting.
+func (s Status) InForce() settings.Raw {
+	raw := settings.Raw{}
+	for _, v := range s.Values {
+		raw[v.Name] = v.Value
+	}
+	return raw
 }
 
 // NameNetworks fills in the names of the networks from the engine's subnets.

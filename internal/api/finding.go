@@ -30,6 +30,7 @@ const (
 	SubnetUnusable   Code = "subnet-unusable"
 	SubnetTaken      Code = "subnet-taken"
 	SubnetPublic     Code = "subnet-public"
+	NetworkIsolated  Code = "network-isolated"
 
 	OverlayShadowed Code = "overlay-shadowed"
 	OverlayEmpty    Code = "overlay-empty"
@@ -65,7 +66,7 @@ const (
 
 // IsCollision reports whether another subnet is the cure for such a finding.
 func (c Code) IsCollision() bool {
-	return slices.Contains([]Code{GatewaySwallowed, RouteShadowed, ResolverShadowed, ExcludeShadowed, PeerShadowed, HintShadowed, SubnetUnusable}, c)
+	return slices.Contains([]Code{GatewaySwallowed, NetworkIsolated, RouteShadowed, ResolverShadowed, ExcludeShadowed, PeerShadowed, HintShadowed, SubnetUnusable}, c)
 }
 
 // A Severity says how much a finding matters.

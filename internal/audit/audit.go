@@ -16,6 +16,7 @@ import (
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup/dockerd"
+	"safe-ipam/ipam/state"
 	"safe-ipam/plugin"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
@@ -29,8 +30,12 @@ type Caller struct {
 	ConfigFile string `json:"config_file"`
 	// Guarded says that the built-in driver is kept off all that is in use.
 	Guarded bool `json:"guarded,omitempty"`
-	// EnginePools holds those of daemon.json, for an engine that no longer shows its own.
+	// EnginePools holds those that are in force, for an engine that no longer shows its own.
 	EnginePools []settings.Pool `json:"engine_pools,omitempty"`
+	// Next is what dockerd takes at its next start, if its settings can be read.
+	Next *state.EngineRanges `json:"next,omitempty"`
+	// Protecting says that the host is meant to be protected.
+	Protecting bool `json:"protecting,omitempty"`
 }
 
 // Method is the call by which the agent audits for the command line.
@@ -43,11 +48,15 @@ type Options struct {
 	Engine docker.Target
 	// Probe names a network to make a connection from.
 	Probe string
+	// Stopped says that dockerd is not running. A call would have systemd start it.
+	Stopped bool
 
 	// The rest is for those who audit again and again.
 
 	// Docker is a connection to use in place of Engine. If it fails, so does the audit.
 	Docker *docker.Client
+	// Steered says that the caller keeps steering routes.
+	Steered bool
 	// Sampled spares the plugin a look at the routes.
 	Sampled bool
 	// LastKnown returns the settings of a driver that does not answer. By default they are its plugin's environment.
@@ -58,6 +67,7 @@ type Options struct {
 
 // A Report is the outcome of an audit.
 type Report struct {
+	Protection
 	Networks int           `json:"networks_checked"`
 	Findings []api.Finding `json:"findings"`
 	// Probe describes a probe that succeeded.
@@ -73,6 +83,8 @@ type Report struct {
 	Time time.Time       `json:"-"`
 	// Resolvers holds the host's name servers.
 	Resolvers []netip.Addr `json:"resolvers,omitempty"`
+	// InForce holds the running engine's ranges, with no pools if those are its defaults or not known.
+	InForce state.EngineRanges `json:"-"`
 	// InSwarm says that the engine is a node of one.
 	InSwarm bool `json:"-"`
 	// Unsettled says that something may prove to be a leak or an unfinished move, once it is older.
@@ -109,7 +121,9 @@ func Run(ctx context.Context, opts Options) (Report, error) {
 	}
 	addresses := interfaces.Addresses
 	engine := opts.Docker
-	if engine == nil {
+	if opts.Stopped {
+		err = errors.New("dockerd is not running")
+	} else if engine == nil {
 		if engine, err = docker.Connect(ctx, opts.Engine); err == nil {
 			defer engine.Close()
 		}
@@ -134,6 +148,7 @@ func Run(ctx context.Context, opts Options) (Report, error) {
 	default:
 		a.Skipped, a.Inconclusive = append(a.Skipped, fmt.Sprintf("Docker's networks, apart from their bridges: %v", err)), true
 		a.networks = docker.Bridges(addresses)
+		a.enginePools = opts.EnginePools
 	}
 	if a.askPlugin(ctx, opts); a.plugin != nil {
 		defer a.plugin.Close()
@@ -144,6 +159,7 @@ func Run(ctx context.Context, opts Options) (Report, error) {
 
 	a.auditNetworks()
 	a.auditInstallation(ctx, opts)
+	a.auditProtection(opts)
 	if opts.Probe != "" {
 		if err := a.probe(ctx, opts.Probe); err != nil {
 			a.Skipped, a.Inconclusive = append(a.Skipped, fmt.Sprintf("the probe: %v", err)), true

@@ -200,19 +200,19 @@ func (a *audit) auditPools() {
 }
 
 // auditEnginePools finds that the built-in driver has no block left. It skips other networks,
-// the host's links and name servers, and under the guard all else that is in use.
+// the host's links, name servers and steering routes, and under the guard all else that is in use.
 func (a *audit) auditEnginePools(guarded bool) {
-	taken := a.networks.BuiltIn().Prefixes()
+	taken := slices.Concat(a.networks.BuiltIn().Prefixes(), a.snap.Steering)
 	for _, o := range slices.Concat(a.snap.Obstacles, a.snap.Waived) {
 		if o.OnLink && !o.Prefix.Addr().IsUnspecified() || o.Kind == host.KindInterface || o.Kind == host.KindResolver {
 			taken = append(taken, o.Prefix)
 		}
 	}
 	if guarded {
-		taken = slices.Concat(taken, host.Prefixes(a.snap.Obstacles), a.settings.Exclude)
+		taken = slices.Concat(taken, host.Prefixes(a.snap.Obstacles), a.settings.Exclude, a.snap.PresumedLAN())
 	}
 	if len(a.enginePools) > 0 && a.networks.AreHere(a.snap.Links) && !settings.HaveRoom(a.enginePools, taken) {
 		a.found(api.EnginePoolsExhausted, api.Warning, "Docker's own address pools have no block left, so no network can be made that has neither a subnet nor the IPAM driver safe-ipam",
-			a.daemonConfig(), restartDocker)
+			protectCommand+" --restart  # the containers run on through that restart, where live-restore can carry them")
 	}
 }

@@ -30,6 +30,9 @@ func (a *audit) auditNetworks() {
 			switch {
 			case n.Global():
 				overlays = append(overlays, s)
+			case a.isIsolated(s):
+				a.errorAt(s, api.NetworkIsolated, fmt.Sprintf("subnet %s took this host's default gateway, so the agent has taken its address off %s; "+
+					"its containers reach each other and nothing else, and their published ports do not work", s.Subnet, s.Bridge), a.cure(s, ipam.Conflict{})...)
 			case ipam.Network{Driver: n.Driver}.OnLAN() || a.isUnrouted(s):
 				a.auditOverlaps(s, evidence{}) // The machines of the LAN are no hidden peers.
 			default:
@@ -41,9 +44,27 @@ func (a *audit) auditNetworks() {
 	for i, s := range audited {
 		a.auditOverlaps(s, peers[i])
 		a.auditPolicy(s)
+		a.auditPresumedLAN(s)
 	}
 	for i, s := range overlays {
 		a.auditOverlay(s, overlays[:i])
+	}
+}
+
+// isIsolated reports whether a rescue has taken the host's address in the subnet.
+func (a *audit) isIsolated(s networkSubnet) bool {
+	return slices.ContainsFunc(a.snap.Links, func(l host.Link) bool { return l.Name == s.Bridge && l.Withheld.Masked() == s.Subnet }) && a.isUnrouted(s)
+}
+
+// auditPresumedLAN notes a block of Docker's default pools that lies there. It may have been pinned, and nothing proves a collision.
+func (a *audit) auditPresumedLAN(s networkSubnet) {
+	const dockersSize = 20
+	if s.Subnet.Bits() == dockersSize && !s.network.Ours() && slices.ContainsFunc(a.snap.PresumedLAN(), s.Subnet.Overlaps) &&
+		!slices.ContainsFunc(a.Findings, func(f api.Finding) bool { return f.Network == s.Network && f.Subnet == s.Subnet }) {
+		a.Findings = append(a.Findings, api.Finding{
+			Code: api.HintShadowed, Severity: api.Note, Network: s.Network, Subnet: s.Subnet,
+			Message: fmt.Sprintf("subnet %s lies in %s", s.Subnet, host.PresumedLANName), Fix: a.cure(s, ipam.Conflict{}),
+		})
 	}
 }
 
@@ -262,12 +283,8 @@ func moveCommand(flags, network string) string {
 
 const restartDocker = "sudo systemctl restart docker  # stops every container for a moment, unless live-restore is on"
 
-func (a *audit) daemonConfig() string {
-	return "sudo safe-ipam daemon-config --merge " + text.ShellWord(a.configFile) + " --write"
-}
-
 func (a *audit) cureDocker0(c ipam.Conflict) (fix []string) {
-	write := a.daemonConfig()
+	write := "sudo safe-ipam daemon-config --merge " + text.ShellWord(a.configFile) + " --write"
 	// daemon-config keeps what looks safe, and sees neither a hidden peer nor this command's flags.
 	avoid := c.With.Prefix
 	if c.Code == api.PeerShadowed {

@@ -9,10 +9,12 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"safe-ipam/internal/agent"
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup/dockerd"
+	"safe-ipam/internal/setup/systemd"
 	"safe-ipam/internal/text"
 	"safe-ipam/plugin"
 )
@@ -59,9 +61,12 @@ func (c *cli) advisor(cmd *cobra.Command) (_ api.Advisor, reached bool, _ error)
 
 // lastSettings returns those of a plugin that is off: the agent's copy, or else its environment. Unseen names what is then missing.
 func (c *cli) lastSettings(ctx context.Context) (theirs settings.Raw, unseen string) {
-	agent := plugin.NewClient(c.agentSocket()).Within(5 * time.Second)
-	defer agent.Close()
-	if theirs, err := plugin.Call(ctx, agent, api.LastSettingsMethod, api.None{}); err == nil {
+	client := plugin.NewClient(c.agentSocket()).Within(5 * time.Second)
+	defer client.Close()
+	if theirs, err := plugin.Call(ctx, client, api.LastSettingsMethod, api.None{}); err == nil {
+		return theirs, ""
+	}
+	if theirs := agent.LastSettings(systemd.StateDir); theirs != nil && c.socket == plugin.DefaultSocket && c.target.IsDefault() {
 		return theirs, ""
 	}
 	if c.socket != "" && c.target.Elsewhere() == nil && dockerd.AnyRunning() { // A call would have systemd start it.

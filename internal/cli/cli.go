@@ -88,15 +88,32 @@ func (c *cli) rootCommand() *cobra.Command {
 		Long: `Keep Docker networks off the ranges that this host uses.
 
 Exit status: 0 fine, 1 a refusal or a finding, 2 bad usage or could not tell.`,
-		Example: `  safe-ipam doctor
+		Example: `  sudo safe-ipam protect
+  safe-ipam doctor
   safe-ipam check -f compose.yaml`,
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
 	root.PersistentFlags().StringVar(&c.socket, "socket", plugin.DefaultSocket, "the plugin's socket")
-	root.AddCommand(c.installCommand(), c.uninstallCommand(), c.setCommand(), c.guardCommand(), c.wrapCommand(), c.serveCommand(), c.agentCommand(),
-		c.metricsCommand(), c.pickCommand(), c.checkCommand(), c.statusCommand(), c.doctorCommand(),
-		c.moveCommand(), c.daemonConfigCommand(), c.repairCommand(), c.versionCommand())
+	cobra.EnableCommandSorting = false
+	for _, group := range []struct {
+		title    string
+		commands []*cobra.Command
+	}{
+		{"Protect this host:", []*cobra.Command{c.protectCommand(), c.unprotectCommand(), c.setCommand(), c.wrapCommand()}},
+		{"See how it stands:", []*cobra.Command{c.statusCommand(), c.doctorCommand(), c.metricsCommand()}},
+		{"Choose or check a subnet:", []*cobra.Command{c.pickCommand(), c.checkCommand()}},
+		{"Mend a problem:", []*cobra.Command{c.moveCommand(), c.repairCommand()}},
+		{"Set up one part at a time:", []*cobra.Command{c.installCommand(), c.uninstallCommand(), c.daemonConfigCommand(), c.guardCommand()}},
+		{"Run a part as a process:", []*cobra.Command{c.serveCommand(), c.agentCommand()}},
+	} {
+		root.AddGroup(&cobra.Group{ID: group.title, Title: group.title})
+		for _, cmd := range group.commands {
+			cmd.GroupID = group.title
+			root.AddCommand(cmd)
+		}
+	}
+	root.AddCommand(c.versionCommand())
 	root.PersistentPreRun = func(*cobra.Command, []string) { c.started = true }
 	return root
 }

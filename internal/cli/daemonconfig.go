@@ -103,7 +103,7 @@ func (c *cli) daemonHost(cmd *cobra.Command) (dockerd.Host, error) {
 	if len(snap.Uplinks) == 0 {
 		c.notef("this host has no uplink yet, so its LAN cannot be avoided; run this again once it has a default route")
 	}
-	return dockerd.Host{Advisor: advisor, Addresses: snap.Addresses}, nil
+	return dockerd.Host{Advisor: advisor, Addresses: snap.Addresses, Uplinks: snap.Uplinks}, nil
 }
 
 // A writeResult is the JSON of daemon-config --write.

@@ -17,6 +17,8 @@ import (
 	"safe-ipam/internal/reconcile"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup/dockerd"
+	"safe-ipam/internal/setup/protect"
+	"safe-ipam/internal/setup/systemd"
 	"safe-ipam/internal/text"
 	"safe-ipam/plugin"
 )
@@ -57,9 +59,7 @@ routing or the firewall stops it. It needs root, but no image.`,
 }
 
 func (c *cli) doctor(ctx context.Context, opts audit.Options) error {
-	daemon, elsewhere := dockerd.Find(dockerd.Search{Engine: c.target})
-	opts.ConfigFile, opts.Guarded = daemon.Path, daemon.Guard() != ""
-	opts.EnginePools, _ = daemon.Pools()
+	daemon, elsewhere := c.inform(ctx, &opts)
 	result, err := c.audit(ctx, opts)
 	if err != nil {
 		return err
@@ -68,8 +68,9 @@ func (c *cli) doctor(ctx context.Context, opts audit.Options) error {
 		result.AddDaemon(ctx, daemon)
 	}
 	c.noteEach("could not examine ", result.Skipped...)
-	healthy := !api.AnyOf(result.Findings, api.Error, api.Warning)
+	healthy := result.Healthy()
 	err = report(c, result, healthy, func() {
+		c.printProtection(result.Protection)
 		c.printFindings(result.Findings)
 		if result.Probe != "" {
 			c.printf("ok: %s", result.Probe)
@@ -85,6 +86,16 @@ func (c *cli) doctor(ctx context.Context, opts audit.Options) error {
 		return exit(exitTrouble)
 	}
 	return err
+}
+
+// inform adds to an audit's options what dockerd's process and files show, if the engine is this machine's.
+func (c *cli) inform(ctx context.Context, opts *audit.Options) (_ dockerd.Daemon, elsewhere error) {
+	daemon, elsewhere := dockerd.Find(dockerd.Search{Engine: c.target})
+	if elsewhere == nil {
+		opts.Stopped = daemon.PID == 0 && c.target.IsDefault() && !dockerd.AnyRunning() && (systemd.Booted() || c.target.Socket() == "")
+		protect.Inform(ctx, daemon, opts)
+	}
+	return daemon, elsewhere
 }
 
 // audit has the agent do the work for someone who is not root, and so could not see all.
@@ -220,7 +231,9 @@ audit made now. To have them served, set METRICS=HOST:PORT.`,
 			if _, err := plugin.Dial(c.socket); err != nil {
 				c.notef("the plugin cannot be reached: %v", err)
 			}
-			result, err := audit.Run(cmd.Context(), audit.Options{Socket: c.socket, Engine: c.target, Sampled: true})
+			opts := audit.Options{Socket: c.socket, Engine: c.target, Sampled: true}
+			_, _ = c.inform(cmd.Context(), &opts)
+			result, err := audit.Run(cmd.Context(), opts)
 			if err != nil {
 				return err
 			}

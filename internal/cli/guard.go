@@ -7,6 +7,7 @@ import (
 	"os"
 
 	"github.com/spf13/cobra"
+	"github.com/spf13/pflag"
 
 	"safe-ipam/internal/audit"
 	"safe-ipam/internal/docker"
@@ -18,7 +19,7 @@ func (c *cli) guardCommand() *cobra.Command {
 	var search dockerd.Search
 	guard := &cobra.Command{
 		Use:   "guard",
-		Short: "Protect the networks that name no driver",
+		Short: "Refuse a harmful pin of any network, before it does harm",
 		Long: `The guard makes the agent an authorization plugin of dockerd. It refuses harmful
 pins, and steers Docker's own choice of a subnet, whoever makes the network.
 
@@ -31,8 +32,7 @@ Elsewhere Docker would stop, so 'guard on' refuses unless given --unsupervised.`
 			return errors.New("say 'guard on', 'guard off' or 'guard status'")
 		},
 	}
-	guard.PersistentFlags().StringVar(&search.ConfigFile, "config-file", "", "dockerd's daemon.json `FILE` (default the running daemon's)")
-	guard.PersistentFlags().StringVar(&search.PIDFile, "pidfile", "", "dockerd's pid `FILE` (default the running daemon's)")
+	addDaemonFlags(guard.PersistentFlags(), &search)
 	add := func(name, short string, run func(context.Context, dockerd.Search) error) *cobra.Command {
 		cmd := &cobra.Command{Use: name, Short: short, Example: "  sudo safe-ipam guard " + name, Args: cobra.NoArgs, RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
 			search.Engine = c.target
@@ -49,6 +49,11 @@ Elsewhere Docker would stop, so 'guard on' refuses unless given --unsupervised.`
 	add("off", "Take it out again, even if it is hung or gone", c.guardOff)
 	add("status", "Say whether calls really pass through the guard", c.guardStatus)
 	return guard
+}
+
+func addDaemonFlags(flags *pflag.FlagSet, search *dockerd.Search) {
+	flags.StringVar(&search.ConfigFile, "config-file", "", "dockerd's daemon.json `FILE` (default the running daemon's)")
+	flags.StringVar(&search.PIDFile, "pidfile", "", "dockerd's pid `FILE` (default the running daemon's)")
 }
 
 func daemonToChange(search dockerd.Search) (dockerd.Daemon, error) {

@@ -3,6 +3,7 @@ package cli
 import (
 	"cmp"
 	"fmt"
+	"maps"
 	"os"
 	"regexp"
 	"slices"
@@ -18,7 +19,7 @@ import (
 )
 
 func (c *cli) installOptions() setup.Options {
-	return setup.Options{Engine: c.target, Socket: c.socket, Settings: settings.Raw{}, Waiting: func() { c.notef("waiting for another install to end") }}
+	return setup.Options{Engine: c.target, Socket: c.socket, Waiting: func() { c.notef("waiting for another install to end") }}
 }
 
 func (c *cli) installCommand() *cobra.Command {
@@ -46,12 +47,7 @@ The agent is granted the Engine API, which is as good as root. The driver is not
 		RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
 			opts := c.installOptions()
 			opts.Binary, opts.NoAgent, opts.OnlyUpgrade = binary, noAgent, fromPackage
-			start := settings.ReadStart(settings.AllNames(), cmd.Flags(), func(settings.Name) string { return "" }) // The environment is not meant for the plugins.
-			for name, value := range start.Values {
-				if cmd.Flags().Changed(name.Flag()) {
-					opts.Settings[name] = value
-				}
-			}
+			opts.Settings = givenSettings(cmd, settings.AllNames())
 			if err := c.addMakeVariables(opts.Settings, fromMake); err != nil {
 				return err
 			}
@@ -80,6 +76,13 @@ The agent is granted the Engine API, which is as good as root. The driver is not
 		addSetting(cmd, name, "")
 	}
 	return c.withJSON(cmd)
+}
+
+// givenSettings returns those whose flags were given. The environment is not meant for the plugins.
+func givenSettings(cmd *cobra.Command, names []settings.Name) settings.Raw {
+	given := settings.ReadStart(names, cmd.Flags(), func(settings.Name) string { return "" }).Values
+	maps.DeleteFunc(given, func(name settings.Name, _ string) bool { return !cmd.Flags().Changed(name.Flag()) })
+	return given
 }
 
 // keepBlankLists keeps an unset shell variable from clearing a list. That takes the word for it.
@@ -133,6 +136,7 @@ func (c *cli) printInstall(r setup.Result) {
 	}
 	if r.Driver.Action == setup.Installed {
 		c.printf("Try: docker network create --ipam-driver safe-ipam demo")
+		c.printf("That covers only the networks that name the driver. 'sudo safe-ipam protect' covers all.")
 	}
 }
 

@@ -12,6 +12,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/audit"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
@@ -19,6 +20,7 @@ import (
 )
 
 type statusResult struct {
+	audit.Protection
 	// Plugin is false if this command read the host by itself.
 	Plugin bool `json:"plugin"`
 	api.Status
@@ -27,11 +29,10 @@ type statusResult struct {
 func (c *cli) statusCommand() *cobra.Command {
 	cmd := &cobra.Command{
 		Use:   "status",
-		Short: "Show the pools, the networks and what is in their way",
-		Long: `Show the settings in force and their sources, a map of each pool, the networks with their address
-use, those outside the current pools that are left to drain, and the obstacles
-and hints with their sources. The plugin answers root, and by way of the agent
-whoever may use Docker.`,
+		Short: "Say whether this host is protected, and show its pools and networks",
+		Long: `Say whether this host is protected. Then show a map of each pool, the networks with
+their address use, the ranges that are in the way, and the settings with their
+sources. The plugin answers root, and by way of the agent whoever may use Docker.`,
 		Example: "  safe-ipam status",
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
@@ -50,7 +51,14 @@ whoever may use Docker.`,
 				}
 				nameNetworks(status, networks)
 			}
-			result := statusResult{reached, status}
+			opts := audit.Options{Socket: c.socket, Engine: c.target, Sampled: true, Leaks: audit.NoLeaks}
+			opts.Settings = settings.ReadStart(settings.Names(), cmd.Flags(), settings.SharedEnv).Values
+			_, _ = c.inform(cmd.Context(), &opts)
+			found, err := c.audit(cmd.Context(), opts)
+			if err != nil {
+				return err
+			}
+			result := statusResult{found.Protection, reached, status}
 			return report(c, result, len(status.Problems()) == 0, func() { c.printStatus(result) })
 		},
 	}
@@ -78,6 +86,10 @@ const (
 )
 
 func (c *cli) printStatus(s statusResult) {
+	if c.printProtection(s.Protection); s.Exposure != "" {
+		c.wrap("  ", "The cause: "+s.Exposure+".")
+	}
+	c.printf("")
 	for _, problem := range s.Problems() {
 		c.wrap("PROBLEM: ", problem)
 		c.printf("")

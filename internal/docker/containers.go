@@ -85,6 +85,39 @@ func isUp(state container.ContainerState) bool {
 	return state == container.StateRunning || state == container.StatePaused
 }
 
+// Running returns the ids of the containers that are up. Tasks are those among them that are a Swarm's.
+func (c *Client) Running(ctx context.Context) (ids, tasks []string, _ error) {
+	all, err := c.containers(ctx)
+	for _, ctr := range all {
+		if !isUp(ctr.State) {
+			continue
+		}
+		if ids = append(ids, ctr.ID); ctr.Labels["com.docker.swarm.task.id"] != "" {
+			tasks = append(tasks, ctr.ID)
+		}
+	}
+	return ids, tasks, err
+}
+
+// Stop stops a container, unless it is gone.
+func (c *Client) Stop(ctx context.Context, id string) error {
+	if _, err := c.api.ContainerStop(ctx, id, client.ContainerStopOptions{}); !errdefs.IsNotFound(err) {
+		return doing(err, "stopping container %.12s", id)
+	}
+	return nil
+}
+
+// IsGone reports whether an error says that there is no such thing.
+func IsGone(err error) bool {
+	return errdefs.IsNotFound(err)
+}
+
+// RemoveEndpoint takes off a network an endpoint that is no container's.
+func (c *Client) RemoveEndpoint(ctx context.Context, n Network, name string) error {
+	_, err := c.api.NetworkDisconnect(ctx, n.ID, client.NetworkDisconnectOptions{Container: name, Force: true})
+	return doing(err, "disconnecting %s", name)
+}
+
 // Start starts a container.
 func (c *Client) Start(ctx context.Context, id string) error {
 	_, err := c.api.ContainerStart(ctx, id, client.ContainerStartOptions{})

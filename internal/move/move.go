@@ -27,6 +27,8 @@ type Request struct {
 	Adopt, Renumber, DryRun bool
 	// Cautious declines a move whose side effects a person would have to weigh.
 	Cautious bool
+	// SwarmBridge lets docker_gwbridge be moved, which the caller has left with no endpoint.
+	SwarmBridge bool
 	// OnlyFinish begins no move.
 	OnlyFinish bool
 	// Resolvers holds the host's name servers, which may be containers.

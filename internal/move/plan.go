@@ -32,7 +32,7 @@ type plan struct {
 
 // plan gathers what the engine and the host say of a network, and decides on that.
 func (m *Mover) plan(ctx context.Context, req Request, n docker.Network, all docker.Networks) (*plan, error) {
-	if err := Movable(n); err != nil {
+	if err := Movable(n); err != nil && !req.SwarmBridge {
 		return nil, err
 	}
 	members, err := m.Docker.Members(ctx, n, all)
@@ -71,7 +71,7 @@ func newPlan(req Request, current record, snap *host.Snapshot, advisor api.Advis
 func Movable(n docker.Network) error {
 	switch {
 	case n.Name == "bridge":
-		return api.Refuse(api.Declined, "only dockerd's settings move docker0; run 'sudo safe-ipam daemon-config --merge /etc/docker/daemon.json --write', and restart Docker")
+		return api.Refuse(api.Declined, "only dockerd's settings move docker0; run 'sudo safe-ipam protect', or else 'sudo safe-ipam daemon-config --merge /etc/docker/daemon.json --write' and restart Docker")
 	case n.Driver != "bridge" || n.ConfigOnly:
 		return api.Refuse(api.Declined, "only a bridge network can be moved; create this one again, on a subnet that 'safe-ipam check' accepts")
 	case n.Scope == "swarm" || n.ConfigFrom.Network != "" || n.Name == host.SwarmBridge:

@@ -60,7 +60,7 @@ func (n Name) Same(a, b string) bool {
 		if n != Pools { // Only their order matters.
 			slices.SortFunc(entries, func(e, f entry) int { return e.Base.Compare(f.Base) })
 		}
-		return cmp.Or(spell(slices.Compact(entries)), map[Name]string{LogLevel: "info", AutoMove: "false"}[n]), err == nil
+		return cmp.Or(spell(slices.Compact(entries)), map[Name]string{LogLevel: "info", AutoMove: "false", ProtectHost: "false"}[n]), err == nil
 	}
 	first, firstOK := effect(a)
 	second, secondOK := effect(b)
@@ -126,7 +126,7 @@ func (n Name) entries(value string) (entries []entry, err error) {
 	case Metrics:
 		value, err = ParseListenAddress(value)
 		entries = []entry{{text: value}}
-	case AutoMove:
+	case AutoMove, ProtectHost:
 		var on bool
 		if on, err = ParseSwitch(value); len(fields(value)) > 0 {
 			entries = []entry{{text: strconv.FormatBool(on)}}

@@ -174,3 +174,11 @@ func HaveRoom(pools []Pool, taken []netip.Prefix) bool {
 		return free
 	})
 }
+
+// Blocks counts those of IPv4 pools.
+func Blocks(pools []Pool) (n int) {
+	for _, p := range pools {
+		n += 1 << min(max(p.Size-p.Base.Bits(), 0), 24)
+	}
+	return n
+}

@@ -128,7 +128,7 @@ func ParseListenAddress(value string) (string, error) {
 	return value, nil
 }
 
-// ParseSwitch parses the value of AUTO_MOVE. Empty means off.
+// ParseSwitch parses the value of AUTO_MOVE or PROTECT_HOST. Empty means off.
 func ParseSwitch(value string) (bool, error) {
 	on, err := strconv.ParseBool(cmp.Or(strings.Join(fields(value), " "), "false"))
 	if err != nil {
@@ -214,6 +214,7 @@ const (
 	LogLevel     Name = "LOG_LEVEL"
 	Metrics      Name = "METRICS"
 	AutoMove     Name = "AUTO_MOVE"
+	ProtectHost  Name = "PROTECT_HOST"
 )
 
 // Names lists the driver's settings in the order of the manual.
@@ -223,7 +224,7 @@ func Names() []Name {
 
 // AgentNames lists the agent's settings.
 func AgentNames() []Name {
-	return []Name{Metrics, AutoMove}
+	return []Name{Metrics, AutoMove, ProtectHost}
 }
 
 // AllNames lists the settings of both.
@@ -251,6 +252,7 @@ func (n Name) Description() string {
 		LogLevel:     "debug, info, warning or error (default info)",
 		Metrics:      "HOST:PORT at which the agent serves Prometheus metrics (default off)",
 		AutoMove:     "true lets the agent move a network that swallows a gateway or hides a route (default false)",
+		ProtectHost:  "true has the agent steer Docker's choice of subnets, and rescue the default gateway; 'protect' sets it (default false)",
 	}[n]
 }
 
@@ -269,6 +271,12 @@ func unknown(n Name) error {
 		return fmt.Errorf("%s is not a setting: did you mean %s?", text.Quote(string(n)), meant)
 	}
 	return fmt.Errorf("%s is not a setting: use one of %v", text.Quote(string(n)), AllNames())
+}
+
+// IsOn reports whether a setting that is a switch is on. A bad value is not.
+func (raw Raw) IsOn(name Name) bool {
+	on, _ := ParseSwitch(raw[name])
+	return on
 }
 
 // Check says what is wrong with the first bad value, if there is one.

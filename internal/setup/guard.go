@@ -24,6 +24,10 @@ import (
 // the agent only while that or its fallback does, and changes in one step. Whatever is then
 // killed, the next start works, and running the command again does the rest.
 
+// ErrUnsupervised refuses a guard that could not fail open.
+var ErrUnsupervised = api.Refuse(api.Declined, "nothing here can supervise the guard, so Docker would stop if the agent hung or was gone; "+
+	"run dockerd as systemd's docker.service or under 'safe-ipam wrap', or take that risk with --unsupervised")
+
 // A Guard is the state of the guard.
 type Guard struct {
 	// Active says that calls pass through it, and Configured that they will after a restart.
@@ -98,7 +102,7 @@ func (in *installer) guardOn(ctx context.Context, d dockerd.Daemon, unsupervised
 	if d.Flags.Wrapped() {
 		return guardOf(d.Config, docker.ProbeGuard(ctx, d.Engine)), nil
 	}
-	supervised := canSupervise(ctx, d)
+	supervised := CanSupervise(ctx, d)
 	name, err := in.mayGuard(ctx, d, supervised, unsupervised)
 	changed := false
 	if err == nil && supervised {
@@ -133,8 +137,7 @@ func (in *installer) mayGuard(ctx context.Context, d dockerd.Daemon, supervised,
 	case name == docker.HostAgentName && hidesHostAgent(plugins):
 		return "", api.Refuse(api.Declined, "the plugin %s:latest has the name of the agent's service; run 'sudo safe-ipam guard off', remove that plugin, and run 'sudo safe-ipam install' and this again", name)
 	case !supervised && !unsupervised && d.Guard() == "":
-		return "", api.Refuse(api.Declined, "nothing here can supervise the guard, so Docker would stop if the agent hung or was gone; "+
-			"run dockerd as systemd's docker.service or under 'safe-ipam wrap', or take that risk with --unsupervised")
+		return "", ErrUnsupervised
 	case d.Flagged() && d.Guard() != name:
 		return "", api.Refuse(api.Declined, "dockerd has --authorization-plugin as a flag, and would not start with that setting in %s too; "+
 			"move the setting into that file, restart Docker, and run this again", d.Path)

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"fmt"
+	"os"
 	"slices"
 	"time"
 
@@ -72,7 +73,10 @@ func guardOff(ctx context.Context, d dockerd.Daemon) (g Guard, err error) {
 		pending.Changed, pending.Pending = g.Changed, err.Error()
 		return pending, nil
 	}
-	if g.Changed, g.Stopped = g.Changed || reloaded, !d.Running(); err == nil {
+	if g.Changed, g.Stopped = g.Changed || reloaded, !d.Running(); err != nil {
+		return g, err
+	}
+	if _, unprotected := os.Stat(d.ProtectFile()); unprotected != nil {
 		err = steering.Sweep() // A dead agent cannot.
 	}
 	return g, err

@@ -20,6 +20,7 @@ import (
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup/dockerd"
+	"safe-ipam/internal/setup/systemd"
 	"safe-ipam/internal/socket"
 	"safe-ipam/plugin"
 	"safe-ipam/plugin/store"
@@ -35,6 +36,8 @@ type Options struct {
 	// Settings holds those that were given. The others stay as they are.
 	Settings settings.Raw
 	NoAgent  bool
+	// KeepDriver has Uninstall remove only the agent.
+	KeepDriver bool
 	// OnlyUpgrade installs nothing that is not in use already, as suits a package's upgrade.
 	OnlyUpgrade bool
 	// Waiting is called if another run has to end first.
@@ -64,7 +67,7 @@ type Outcome struct {
 	Problem string `json:"problem,omitempty"`
 }
 
-func (o Outcome) changed() bool { return o.Action != Unchanged && o.Action != Absent }
+func (o Outcome) changed() bool { return o.Action != "" && o.Action != Unchanged && o.Action != Absent }
 
 // A Result is the outcome of an install or an uninstall.
 type Result struct {
@@ -225,7 +228,7 @@ func awaitAgent(ctx context.Context, engineSocket string) error {
 func (in *installer) applySettings(ctx context.Context, driver spec, r *Result) (stale []settings.Name, _ error) {
 	found, err := in.find(ctx, driver.name)
 	if err != nil || found.current == nil {
-		return nil, errors.Join(err, fmt.Errorf("plugin %s is gone again", driver.name))
+		return nil, errors.Join(err, fmt.Errorf("plugin %s is gone again, as if someone had removed it meanwhile; run this again", driver.name))
 	}
 	if client := in.reach(ctx, *found.current); client != nil {
 		defer client.Close()
@@ -288,6 +291,34 @@ func (in *installer) setLive(ctx context.Context, client *plugin.Client, r *Resu
 	return err
 }
 
+// Survey returns what Install would do to the driver and the agent, apart from their settings.
+func Survey(ctx context.Context, engine *docker.Client) (r Result, _ error) {
+	in := &installer{Options: Options{Engine: engine.Target}, docker: engine}
+	binary, err := in.readBinary(ctx)
+	if err != nil {
+		return r, err
+	}
+	for outcome, s := range map[*Outcome]spec{&r.Driver: driverSpec(binary), &r.Agent: agentSpec(binary, in.engineSocket())} {
+		found, err := in.find(ctx, s.name)
+		if err != nil {
+			return r, err
+		}
+		if *outcome = (Outcome{Name: s.name, Action: s.plan(found, false)}); outcome.Action == Unchanged && (found.backup != nil || found.trial != nil) {
+			outcome.Action = Replaced // An upgrade was killed at its end.
+		}
+	}
+	if in.wantsService(ctx) {
+		switch r.Agent.Name = systemd.AgentUnit; {
+		case systemd.AgentRuns(ctx, binary):
+			r.Agent.Action = Unchanged
+		case systemd.HasAgent(ctx) || r.Agent.Action != Installed:
+			r.Agent.Action = Replaced
+		}
+	}
+	r.Changed = r.Driver.changed() || r.Agent.changed()
+	return r, nil
+}
+
 // Uninstall removes the driver, its state and the agent, unless a network or dockerd still needs them.
 // Docker's own check misses the bare name, and every name after a daemon restart.
 func Uninstall(ctx context.Context, opts Options) (r Result, err error) {
@@ -303,18 +334,22 @@ func Uninstall(ctx context.Context, opts Options) (r Result, err error) {
 	if err != nil {
 		return r, err
 	}
-	users := networks.Where(func(n docker.Network) bool {
-		return n.IPAM.Driver == docker.DriverName || n.IPAM.Driver == docker.PluginName
-	}).Names()
-	if len(users) > 0 {
+	if users := Users(networks); len(users) > 0 && !opts.KeepDriver {
 		return r, api.Refuse(api.Declined, "these networks use safe-ipam, and their containers could not start without it: %s"+
 			". Remove them first, with 'docker network rm' or 'docker compose down'", strings.Join(users, ", "))
 	}
-	if r.Agent, err = in.removeAgent(ctx); err == nil { // The service goes first, or it would put the driver back.
+	if r.Agent, err = in.removeAgent(ctx); err == nil && !opts.KeepDriver { // The service goes first, or it would put the driver back.
 		r.Driver, err = in.uninstall(ctx, docker.PluginName)
 	}
 	r.Changed = r.Driver.changed() || r.Agent.changed()
 	return r, err
+}
+
+// Users returns the names of the networks that need the installed driver.
+func Users(networks docker.Networks) []string {
+	return networks.Where(func(n docker.Network) bool {
+		return n.IPAM.Driver == docker.DriverName || n.IPAM.Driver == docker.PluginName
+	}).Names()
 }
 
 // uninstall deletes a plugin. Its backup goes first, or that would bring it back.

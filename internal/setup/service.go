@@ -4,16 +4,18 @@ import (
 	"bytes"
 	"context"
 	"errors"
+	"fmt"
 	"os"
 
+	"safe-ipam/internal/agent/steering"
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/internal/setup/systemd"
 )
 
-// canSupervise reports whether the agent can be a service beside this dockerd.
-func canSupervise(ctx context.Context, d dockerd.Daemon) bool {
+// CanSupervise reports whether the agent can be a service beside this dockerd.
+func CanSupervise(ctx context.Context, d dockerd.Daemon) bool {
 	return systemd.RunsDocker(ctx, d.PID) && (systemd.Writable() || systemd.HasAgent(ctx))
 }
 
@@ -25,7 +27,7 @@ func (in *installer) hasService(ctx context.Context) bool {
 
 // wantsService reports whether it is to be one. A managed agent stays so unless it is the guard.
 func (in *installer) wantsService(ctx context.Context) bool {
-	if d, found := in.localDaemon(); !found || !canSupervise(ctx, d) {
+	if d, found := in.localDaemon(); !found || !CanSupervise(ctx, d) {
 		return false
 	}
 	managed, err := in.find(ctx, docker.AgentName)
@@ -120,6 +122,16 @@ func (in *installer) removeManagedAgent(ctx context.Context) error {
 
 // removeAgent removes it in either form. A service stays if it looks after a driver that is one too.
 func (in *installer) removeAgent(ctx context.Context) (Outcome, error) {
+	outcome, err := in.uninstallAgent(ctx)
+	if _, local := in.localDaemon(); err == nil && local && outcome.changed() {
+		if err = steering.Sweep(); err != nil { // The agent of a protected host leaves its routes.
+			err = fmt.Errorf("%w; run 'sudo safe-ipam unprotect'", err)
+		}
+	}
+	return outcome, err
+}
+
+func (in *installer) uninstallAgent(ctx context.Context) (Outcome, error) {
 	if !in.hasService(ctx) || systemd.HasDriver(ctx) {
 		return in.uninstall(ctx, docker.AgentName)
 	}

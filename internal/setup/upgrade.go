@@ -224,7 +224,7 @@ func (in *installer) createDurably(ctx context.Context, plugin, suffix string, c
 	}
 	made := map[string]*docker.Plugin{"": found.current, backupSuffix: found.backup, trialSuffix: found.trial}[suffix]
 	if err != nil || made == nil {
-		return found, cmp.Or(err, fmt.Errorf("plugin %s is gone again", name))
+		return found, cmp.Or(err, fmt.Errorf("plugin %s is gone again, as if someone had removed it meanwhile; run this again", name))
 	}
 	_ = filepath.WalkDir(filepath.Join(in.info.DockerRootDir, "plugins", made.ID), func(path string, _ fs.DirEntry, _ error) error {
 		f, err := os.Open(path)
@@ -260,7 +260,7 @@ func (u *upgrade) retire(ctx context.Context, found installation) (c contents, e
 	}
 	if now, err := u.find(ctx, u.name); err != nil || now.current == nil || now.current.ID != old.ID || now.current.Enabled {
 		disabled = disabled && err != nil
-		return c, errors.Join(err, fmt.Errorf("plugin %s was changed meanwhile", u.name))
+		return c, errors.Join(err, fmt.Errorf("plugin %s was changed meanwhile, as by another install; run this again", u.name))
 	}
 	if err := u.docker.Remove(ctx, found.backup); err != nil {
 		return c, err

@@ -54,6 +54,15 @@ func Count(n int, noun string) string {
 	return fmt.Sprintf("%d %s", n, noun)
 }
 
+// List returns items with commas between.
+func List[T fmt.Stringer](items []T) string {
+	words := make([]string, len(items))
+	for i, item := range items {
+		words[i] = item.String()
+	}
+	return strings.Join(words, ", ")
+}
+
 // Wrap breaks s into lines of at most the given number of columns, at spaces
 // where it can. It returns at least one line.
 func Wrap(s string, columns int) []string {

@@ -6,6 +6,7 @@ import (
 	"cmp"
 	"fmt"
 	"net/netip"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -177,6 +178,24 @@ type EngineRanges struct {
 	Docker0 []netip.Prefix `json:"docker0,omitempty"`
 	// Pools holds the bases of the built-in driver's pools, if they are configured.
 	Pools []netip.Prefix `json:"pools,omitempty"`
+}
+
+// Less returns those that are not in force yet, given those that are.
+func (e EngineRanges) Less(inForce EngineRanges) (pending EngineRanges) {
+	if !slices.Equal(e.Pools, inForce.Pools) {
+		pending.Pools = e.Pools
+	}
+	for _, subnet := range e.Docker0 {
+		if !ranges.Of(inForce.Docker0...).Covers(subnet) {
+			pending.Docker0 = append(pending.Docker0, subnet)
+		}
+	}
+	return pending
+}
+
+// Empty reports whether there is no range at all.
+func (e EngineRanges) Empty() bool {
+	return len(e.Docker0)+len(e.Pools) == 0
 }
 
 // Records is the whole state, or any part of it.

@@ -248,6 +248,8 @@ type Link struct {
 	Index, Master int
 	Name          string
 	Bridge        bool
+	// Withheld is the address that a rescue has taken off it, if one has.
+	Withheld netip.Prefix
 }
 
 // A Capture is space in which a network would be dead, although it hides nothing:
@@ -304,6 +306,8 @@ type Snapshot struct {
 	// IGNORE_ROUTES matched, and pieces of a default route.
 	Waived   []Obstacle
 	Captures []Capture
+	// Steering holds the destinations of the steering routes.
+	Steering []netip.Prefix
 	// Detours are the policy rules that come before the main table.
 	Detours   []Obstacle
 	Links     []Link
@@ -324,6 +328,24 @@ func (s *Snapshot) Networks() []netip.Prefix {
 	}
 	return subnets
 }
+
+// PresumedLAN returns the ranges in which the host's site is taken to have LANs that the host cannot see. A
+// site that numbers one from 192.168.0.0/16 has others there, but not in what it has put in POOLS.
+func (s *Snapshot) PresumedLAN() []netip.Prefix {
+	site := netip.MustParsePrefix("192.168.0.0/16")
+	if !slices.ContainsFunc(s.Addresses, func(a Address) bool { return !a.Container && site.Contains(a.Addr) }) &&
+		!slices.ContainsFunc(s.Obstacles, func(o Obstacle) bool { return o.Kind == KindGateway && !o.Container && site.Overlaps(o.Prefix) }) {
+		return nil
+	}
+	rest := ranges.Of(site)
+	for _, pool := range s.Settings.Pools {
+		rest.Remove(pool.Base)
+	}
+	return rest.Prefixes()
+}
+
+// PresumedLANName names that, for use inside a sentence.
+const PresumedLANName = "192.168.0.0/16, where this host's site probably has other LANs"
 
 // Own returns the host's addresses.
 func (s *Snapshot) Own() map[netip.Addr]bool {

@@ -20,6 +20,9 @@ func diagnose(d *lab.Docker, codes string, args ...string) []api.Finding {
 	d.T.Helper()
 	r := d.CLI(append([]string{"doctor", "--json"}, args...)...)
 	report := lab.JSON[audit.Report](d.T, r)
+	if !report.Protecting { // The tests of protect see to that one.
+		report.Findings = slices.DeleteFunc(report.Findings, func(f api.Finding) bool { return f.Code == api.Unprotected })
+	}
 	var got []string
 	for _, f := range report.Findings {
 		if got = append(got, string(f.Code)); len(f.Fix) == 0 {

@@ -12,6 +12,7 @@ import (
 	"os/exec"
 	"path/filepath"
 	"slices"
+	"strconv"
 	"strings"
 	"syscall"
 )
@@ -108,8 +109,19 @@ func (d *Docker) TryDaemon() bool {
 // Restart stops the daemon with a signal, and starts it again.
 func (d *Docker) Restart(sig syscall.Signal) {
 	d.T.Helper()
-	d.Daemon.Stop(sig)
+	d.Stop(sig)
 	d.StartDaemon()
+}
+
+// Stop stops the daemon with a signal, also if protect has started it.
+func (d *Docker) Stop(sig syscall.Signal) {
+	d.T.Helper()
+	if !d.Daemon.Exited() {
+		d.Daemon.Stop(sig)
+		return
+	}
+	d.Run("sh", "-c", `pid=$(cat /run/docker.pid) && grep -q ^dockerd "/proc/$pid/comm" && kill -"$0" "$pid" || exit 0
+		while [ -e "/proc/$pid/exe" ]; do sleep 0.05; done`, strconv.Itoa(int(sig)))
 }
 
 // remove ends the host, and then removes the one thing that no namespace holds:

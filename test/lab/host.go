@@ -43,6 +43,7 @@ umount -l /sys
 mount -t sysfs sysfs /sys
 mount --move /run/cgroup /sys/fs/cgroup
 if [ -d /etc/docker ]; then mount -t tmpfs tmpfs /etc/docker; fi
+if [ -d /etc/systemd/system ]; then mount -t tmpfs -o ro tmpfs /etc/systemd/system; fi
 case $resolv in /run/*) mkdir -p "${resolv%/*}" && touch "$resolv" ;; esac
 if [ -e "$resolv" ]; then mount --bind "$1/resolv.conf" "$resolv"; fi
 mount --make-rshared /
@@ -178,7 +179,7 @@ func (h *Host) Command(name string, args ...string) *exec.Cmd {
 	cmd.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool {
 		name, _, _ := strings.Cut(entry, "=")
 		return strings.HasPrefix(name, "DOCKER_") || strings.HasPrefix(name, "COMPOSE_") || strings.HasPrefix(name, "MAKE") || strings.HasPrefix(name, "SAFE_IPAM_") ||
-			slices.Contains([]string{"POOLS", "EXCLUDE", "IGNORE_ROUTES", "ALLOW_OVERLAP", "LOG_LEVEL", "METRICS", "AUTO_MOVE"}, name)
+			slices.Contains([]string{"POOLS", "EXCLUDE", "IGNORE_ROUTES", "ALLOW_OVERLAP", "LOG_LEVEL", "METRICS", "AUTO_MOVE", "PROTECT_HOST"}, name)
 	})
 	cmd.Env = append(cmd.Env, "DOCKER_CONFIG="+filepath.Join(h.Dir, "docker-config"))
 	cmd.Env = append(cmd.Env, h.Env...)

@@ -62,10 +62,18 @@ const (
 // behind the router are further addresses on its loopback interface.
 func (h *Host) Connect() (router *Host) {
 	h.T.Helper()
+	return h.ConnectAs(HostAddr + "/24")
+}
+
+// ConnectAs is Connect with another address. The router has the first of its subnet.
+func (h *Host) ConnectAs(address string) (router *Host) {
+	h.T.Helper()
+	subnet := netip.MustParsePrefix(address).Masked()
+	gateway := netip.PrefixFrom(subnet.Addr().Next(), subnet.Bits())
 	router = NewHost(h.T)
 	h.Cable("eth0", router, "lan")
-	router.IP("addr add "+RouterAddr+"/24 dev lan", "addr add "+Beyond+" dev lo")
-	h.IP("addr add "+HostAddr+"/24 dev eth0", "route add default via "+RouterAddr)
+	router.IP("addr add "+gateway.String()+" dev lan", "addr add "+Beyond+" dev lo")
+	h.IP("addr add "+address+" dev eth0", "route add default via "+gateway.Addr().String())
 	return router
 }
 

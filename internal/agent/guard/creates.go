@@ -2,6 +2,7 @@ package guard
 
 import (
 	"crypto/sha256"
+	"maps"
 	"net/netip"
 	"slices"
 	"sync"
@@ -49,7 +50,7 @@ type creates struct {
 	turns, steered uint64 // the last turn given out, and the one that the routes are for
 }
 
-func newCreates(log logrus.FieldLogger) *creates {
+func newCreates(log logrus.FieldLogger, standing bool) *creates {
 	c := &creates{log: log}
 	c.mu.Lock()
 	go func() { // The engine's start waits for ours, and the table may be huge.
@@ -58,7 +59,9 @@ func newCreates(log logrus.FieldLogger) *creates {
 		if c.routes, err = steering.Found(); err != nil {
 			log.Warn(err)
 		}
-		if len(c.routes) > 0 {
+		if standing {
+			c.standing = slices.Collect(maps.Keys(c.routes))
+		} else if len(c.routes) > 0 {
 			c.turns++
 			c.inherited = c.add(&create{turn: c.turns}, inheritedTimeout)
 		}
@@ -134,10 +137,12 @@ func (c *creates) close(cr *create) {
 }
 
 // shut ends every create.
-func (c *creates) shut() {
+func (c *creates) shut(leaveStanding bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.standing, c.ended = nil, true
+	if c.ended = true; !leaveStanding {
+		c.standing = nil
+	}
 	for len(c.pending) > 0 {
 		c.drop(c.pending[0])
 	}

@@ -41,7 +41,9 @@ type Config struct {
 	Authorize func(context.Context, api.ForeignRequest) (api.Verdict, error)
 	// Managed says that it runs as a managed plugin, which the engine could disable.
 	Managed bool
-	Log     logrus.FieldLogger
+	// Standing says that the steering routes which it finds are to stand, until KeepSteering is called.
+	Standing bool
+	Log      logrus.FieldLogger
 }
 
 // A Guard is safe for concurrent use.
@@ -58,12 +60,24 @@ type Guard struct {
 
 // New returns a guard, which takes over any steering routes that there are.
 func New(cfg Config) *Guard {
-	return &Guard{cfg: cfg, creates: newCreates(cfg.Log)}
+	return &Guard{cfg: cfg, creates: newCreates(cfg.Log, cfg.Standing)}
 }
 
-// Close removes the steering routes.
-func (g *Guard) Close() {
-	g.creates.shut()
+// KeepSteering has steering routes stand between creates, as the host is now, or else has none stand.
+func (g *Guard) KeepSteering(ctx context.Context, stand bool, existing docker.Networks) (err error) {
+	var verdict api.Verdict
+	if stand {
+		verdict, err = g.cfg.Authorize(ctx, api.ForeignRequest{Automatic: &api.BuiltInRequest{Pools: g.enginePools(ctx), Taken: taken(existing), Standing: true}})
+	}
+	if err != nil {
+		return err
+	}
+	return g.creates.keep(verdict.Avoid)
+}
+
+// Close removes the steering routes, or leaves the standing ones for the next guard.
+func (g *Guard) Close(leaveStanding bool) {
+	g.creates.shut(leaveStanding)
 }
 
 // CachePools keeps the pools of one run of the engine, until forget is called. Asking for them

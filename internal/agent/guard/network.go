@@ -116,7 +116,7 @@ func (g *Guard) firstLook(ctx context.Context, cr *create, n docker.Network, wit
 }
 
 // automatic returns the start of a request, if the built-in driver is to choose an IPv4 subnet that
-// the host will route. A Swarm's bridge is made later: see SteerSwarm.
+// the host will route. A Swarm's bridge is made later: see KeepSteering.
 func automatic(n docker.Network, existing docker.Networks) *api.BuiltInRequest {
 	if n.IPAMDriver() != docker.BuiltInDriver || !n.Routes(false) || n.Scope == "swarm" {
 		return nil

@@ -29,7 +29,7 @@ func asks(t *testing.T, uri, body string, verdict api.Verdict) (question, refusa
 	log := logrus.New()
 	log.SetOutput(io.Discard)
 	g := &Guard{creates: &creates{log: log, routes: steering.Table{}}, cfg: Config{Engine: docker.NewClient(docker.NewTarget().At(socket)), Log: log}}
-	defer g.Close()
+	defer g.Close(false)
 	g.cfg.Authorize = func(_ context.Context, req api.ForeignRequest) (api.Verdict, error) {
 		for _, pin := range req.Pins {
 			question += fmt.Sprint("pin ", pin.Subnet, " ", pin.Options, pin.Others)

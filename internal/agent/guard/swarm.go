@@ -84,20 +84,3 @@ func poolPins(pools []netip.Prefix, existing docker.Networks) (pins []api.Pin) {
 	first := netip.PrefixFrom(pools[0].Addr(), max(pools[0].Bits(), 16))
 	return append(pins, api.Pin{Subnet: first.String(), Overlay: true})
 }
-
-// SteerSwarm keeps steering routes for as long as this is a guarded node of a Swarm. There dockerd makes a
-// network of --scope swarm --driver bridge when a task first needs it, with no call for the guard to see,
-// and Swarm drops its pin and its IPAM driver. So any moment is that of a create.
-func (g *Guard) SteerSwarm(ctx context.Context, inSwarm bool, existing docker.Networks) {
-	var verdict api.Verdict
-	var err error
-	if inSwarm && g.Counts().Active {
-		verdict, err = g.cfg.Authorize(ctx, api.ForeignRequest{Automatic: &api.BuiltInRequest{Pools: g.enginePools(ctx), Taken: taken(existing), Standing: true}})
-	}
-	if err == nil {
-		err = g.creates.keep(verdict.Avoid)
-	}
-	if err != nil && ctx.Err() == nil {
-		g.cfg.Log.Warnf("the bridges that Swarm makes may not be steered: %v", err)
-	}
-}

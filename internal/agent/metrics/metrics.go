@@ -71,6 +71,7 @@ func (s Source) Gather() ([]*dto.MetricFamily, error) {
 	m.flag("engine_up", "Whether the engine answers.", engineUp)
 	if !latest.Time.IsZero() {
 		m.gauge("last_audit_timestamp_seconds", "When the findings were last brought up to date.")().Set(float64(latest.Time.Unix()))
+		m.flag("protected", "Whether a network that names no driver and no subnet is kept off all that the host uses.", latest.Protected)
 	}
 	findings := m.gauge("findings", "What doctor finds now.", "code", "severity", "network")
 	for _, f := range latest.Findings {

@@ -1,6 +1,6 @@
 // Package steering keeps Docker's built-in IPAM driver away from ranges. That driver skips
 // the main table's link-scope routes, so the ranges are listed as such routes, of a kind
-// that matches no packet. They are all that safe-ipam ever writes to the host's kernel.
+// that matches no packet.
 package steering
 
 import (

@@ -76,7 +76,7 @@ func (r *Report) review(n Network, site Site) Network {
 	switch automatic := !n.Ours() && !pinsIPv4; {
 	case automatic && n.Routes(false) && !site.Covered():
 		r.Findings = append(r.Findings, n.finding(api.Unprotected, api.Warning,
-			unnamed+"Docker may give it a range that is in use; turn the guard on, or add these lines", n.naming(docker.DriverName)...))
+			unnamed+"Docker may give it a range that is in use; run 'sudo safe-ipam protect', or add these lines", n.naming(docker.DriverName)...))
 	case automatic && n.IsOverlay() && !site.SwarmCovered():
 		r.Findings = append(r.Findings, n.finding(api.Unprotected, api.Warning,
 			unnamed+"Swarm may give it a range that its containers need; add these lines", n.naming(docker.PluginName)...))

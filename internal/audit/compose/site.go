@@ -27,7 +27,7 @@ type Site struct {
 	Existing docker.Networks
 	// TakesHostBits says that the engine is known to be older than Docker 25.
 	TakesHostBits bool
-	// Covered reports whether the guard or safe pools look after Docker's own choice.
+	// Covered reports whether steering or safe pools look after Docker's own choice.
 	Covered func() bool
 	// SwarmCovered reports whether the pool of a Swarm's own driver is known to be safe.
 	SwarmCovered func() bool
@@ -48,6 +48,9 @@ func Survey(ctx context.Context, target docker.Target, askEngine bool) (*Site, e
 	s.Covered = sync.OnceValue(func() bool {
 		if s.Elsewhere != nil || len(s.Existing) == 0 {
 			return false
+		}
+		if status, err := s.Advisor.Status(); err == nil && status.Agent && status.InForce().IsOn(settings.ProtectHost) {
+			return true
 		}
 		return docker.ProbeGuard(ctx, target).State == docker.Guarded || len(info.DefaultAddressPools) > 0 && s.areSafe(settings.Bases(info.Pools()), false)
 	})
@@ -90,7 +93,7 @@ func (s *Site) areSafe(pools []netip.Prefix, overlay bool) bool {
 		pins = append(pins, pin)
 	}
 	verdicts, err := s.Advisor.Check(pins)
-	return err == nil && !slices.ContainsFunc(verdicts, func(v api.Verdict) bool { return !v.Accepted || v.Hinted || v.Public })
+	return err == nil && !slices.ContainsFunc(verdicts, func(v api.Verdict) bool { return !v.Accepted || v.Hinted || v.Public || v.Presumed })
 }
 
 // installedDropping returns the version of the Compose that this user would run, if it does not pass

@@ -53,7 +53,7 @@ func ReadConfig(flags Flags, path string) Config {
 func NextConfigs(command string) (all []Config) {
 	const snap = "/var/snap/docker/current/config/daemon.json"
 	var args []string
-	for _, flag := range regexp.MustCompile(`(--config-file|--authorization-plugin)[= ]+["']?([^\s"';]+)`).FindAllStringSubmatch(command, -1) {
+	for _, flag := range regexp.MustCompile(`(--config-file|--authorization-plugin|--bip|--bridge|--default-address-pool|--default-gateway|--fixed-cidr)[= ]+["']?([^\s"';]+)`).FindAllStringSubmatch(command, -1) {
 		args = append(args, flag[1:]...)
 	}
 	if command != "" {
@@ -160,6 +160,11 @@ func (c Config) Paused() bool {
 	return err == nil
 }
 
+// ProtectFile returns the file that records what the protect command has changed.
+func (c Config) ProtectFile() string {
+	return c.Path + ".safe-ipam-protect"
+}
+
 // Flags is what a dockerd command line says on the settings that matter here.
 type Flags struct {
 	set  *pflag.FlagSet
@@ -179,6 +184,7 @@ const (
 	FixedCIDR      Setting = "fixed-cidr"
 	FixedCIDR6     Setting = "fixed-cidr-v6"
 	Hosts          Setting = "hosts"
+	LiveRestore    Setting = "live-restore"
 	Pools          Setting = "default-address-pools"
 
 	configFile Setting = "config-file"
@@ -204,6 +210,8 @@ func ParseFlags(args []string) Flags {
 	} {
 		set.StringArrayP(setting.Flag(), short, nil, "")
 	}
+	set.StringArray(LiveRestore.Flag(), nil, "")
+	set.Lookup(LiveRestore.Flag()).NoOptDefVal = "true"
 	_ = set.Parse(args) // dockerd will say what is wrong.
 	return Flags{set, args}
 }

@@ -37,6 +37,7 @@ type Daemon struct {
 	// PID is zero if it is not running.
 	PID     int
 	process procfs.Proc
+	pidFile string
 	// Engine leads to its API.
 	Engine docker.Target
 }
@@ -48,8 +49,7 @@ var ErrElsewhere = errors.New("the engine's dockerd is not found on this machine
 func Find(s Search) (Daemon, error) {
 	if s.PIDFile != "" {
 		p, _ := s.procs().Proc(pidIn(s.PIDFile)) // It may not be running.
-		d, _ := s.describe(p)
-		return d, nil
+		return s.describe(p), nil
 	}
 	all := s.running()
 	if i := slices.IndexFunc(all, func(d Daemon) bool { return d.listensAt(s.Engine.Socket()) }); i >= 0 {
@@ -63,8 +63,7 @@ func Find(s Search) (Daemon, error) {
 	case !s.Sole && s.ConfigFile == "" && !s.Engine.IsDefault():
 		return Daemon{}, ErrElsewhere
 	}
-	d, _ := s.describe(procfs.Proc{})
-	return d, nil
+	return s.describe(procfs.Proc{}), nil
 }
 
 func (s Search) procs() procfs.FS {
@@ -87,7 +86,7 @@ func AnyRunning() bool {
 // between fork and exec is not.
 func (s Search) running() (all []Daemon) {
 	for _, p := range s.candidates() {
-		if d, pidfile := s.describe(p); pidIn(pidfile) == p.PID {
+		if d := s.describe(p); pidIn(d.pidFile) == p.PID {
 			all = append(all, d)
 		}
 	}
@@ -110,16 +109,22 @@ func commandLine(p procfs.Proc) []string {
 	return args
 }
 
-func (s Search) describe(p procfs.Proc) (_ Daemon, pidfile string) {
+func (s Search) describe(p procfs.Proc) Daemon {
 	d := Daemon{Config: configOf(p, s.ConfigFile), Engine: s.Engine}
 	if commandLine(p) == nil {
-		return d, ""
+		return d
 	}
 	d.PID, d.process = p.PID, p
 	if sockets := d.Sockets(); len(sockets) > 0 && !d.listensAt(s.Engine.Socket()) && d.listensAt(sockets[0]) {
 		d.Engine = s.Engine.At(sockets[0])
 	}
-	return d, absolute(p, cmp.Or(last(d.Values(pidFile)), "/var/run/docker.pid"))
+	d.pidFile = cmp.Or(s.PIDFile, absolute(p, cmp.Or(last(d.Values(pidFile)), "/var/run/docker.pid")))
+	return d
+}
+
+// Search returns the search that finds this daemon, or the one that takes its place.
+func (d Daemon) Search() Search {
+	return Search{Engine: d.Engine, ConfigFile: d.Path, PIDFile: d.pidFile}
 }
 
 // configOf returns the settings of a process, if it is a dockerd, with another file if that is given.
@@ -155,7 +160,17 @@ func (d Daemon) listensAt(socket string) bool {
 
 // Running reports whether the process is still there.
 func (d Daemon) Running() bool {
-	return commandLine(d.process) != nil
+	return d.PID != 0 && commandLine(d.process) != nil
+}
+
+// Run tells this run of dockerd from all others, in any boot. It is empty if none is under way.
+func (d Daemon) Run() string {
+	if !d.Running() {
+		return ""
+	}
+	stat, _ := d.process.Stat()
+	boot, _ := os.ReadFile("/proc/sys/kernel/random/boot_id")
+	return fmt.Sprintf("%.8s/%d/%d", boot, d.PID, stat.Starttime)
 }
 
 // Objection returns what the running dockerd's own program has against its flags and its file
@@ -171,20 +186,24 @@ func (d Daemon) Objection(ctx context.Context) string {
 	return objection
 }
 
-// Install replaces the file and returns the name of the old one, unless dockerd objects to the
-// content. If no dockerd runs, the one on the PATH is asked.
-func (d Daemon) Install(ctx context.Context, content []byte) (backup string, _ error) {
+// Validate returns an error if dockerd objects to this content of its file. If none runs, the one on the PATH is asked.
+func (d Daemon) Validate(ctx context.Context, content []byte) error {
 	ctx, cancel := context.WithTimeout(ctx, 20*time.Second)
 	defer cancel()
 	var objection string
 	if err := file.WithTemp(content, func(draft string) {
 		objection, _ = d.validate(ctx, "--"+configFile.Flag(), draft)
 		objection = strings.ReplaceAll(objection, draft, d.Path)
-	}); err != nil {
-		return "", err
+	}); err != nil || objection == "" {
+		return err
 	}
-	if objection != "" {
-		return "", fmt.Errorf("dockerd would not start with the result; mend what it says, and run this again: %s", objection)
+	return fmt.Errorf("dockerd would not start with the result; mend what it says, and run this again: %s", objection)
+}
+
+// Install replaces the file and returns the name of the old one, unless dockerd objects to the content.
+func (d Daemon) Install(ctx context.Context, content []byte) (backup string, _ error) {
+	if err := d.Validate(ctx, content); err != nil {
+		return "", err
 	}
 	// Put back after the guard is off, a backup that named it would keep dockerd from starting.
 	var kept []byte

@@ -33,12 +33,15 @@ type File struct {
 // Read parses the file at path. One that does not exist yields an empty File
 // together with fs.ErrNotExist.
 func Read(path string) (*File, error) {
-	f := &File{path: path}
 	content, err := file.Read(path)
 	if err != nil {
-		return f, err
+		return &File{path: path}, err
 	}
-	f.original = content
+	return parse(path, content)
+}
+
+func parse(path string, content []byte) (_ *File, err error) {
+	f := &File{path: path, original: content}
 	// As for dockerd, it is UTF-8 unless a byte-order mark says otherwise.
 	if content, _, err = transform.Bytes(transform.Chain(unicode.BOMOverride(transform.Nop), encoding.UTF8Validator), content); err != nil {
 		return nil, fmt.Errorf("%s is not valid UTF-8, so dockerd cannot read it either; save it as UTF-8", path)
@@ -68,10 +71,11 @@ func Read(path string) (*File, error) {
 
 // IsBareJSON reports whether the file is absent, or JSON with no byte-order mark.
 func (f *File) IsBareJSON() bool {
-	return f.isAbsent() || json.Valid(f.original)
+	return f.IsAbsent() || json.Valid(f.original)
 }
 
-func (f *File) isAbsent() bool {
+// IsAbsent reports whether there was no file.
+func (f *File) IsAbsent() bool {
 	return f == nil || f.original == nil
 }
 
@@ -187,14 +191,19 @@ func addressPattern(addr netip.Addr) *regexp.Regexp {
 
 // Restore puts back the file as it was read.
 func (f *File) Restore() error {
-	if f.isAbsent() {
-		path, err := filepath.EvalSymlinks(f.path)
-		if err != nil {
-			return err
-		}
-		return os.Remove(path)
+	if f.IsAbsent() {
+		return f.Remove()
 	}
 	return f.Write(f.original)
+}
+
+// Remove deletes the file, and leaves any link to it.
+func (f *File) Remove() error {
+	path, err := filepath.EvalSymlinks(f.path)
+	if err != nil {
+		return err
+	}
+	return os.Remove(path)
 }
 
 // realPath follows links, and makes the directory of a file that does not exist yet.

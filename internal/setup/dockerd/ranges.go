@@ -36,71 +36,15 @@ func (r Ranges) Flags() (flags []string) {
 	return flags
 }
 
-// block is the size of docker0's subnet, and of each network's.
-const block = 24
-
-// Choose picks a /24 for docker0, and a pool of up to 256 more. The verdict is
-// that on the pool, or a refusal.
-func Choose(advisor api.Advisor) (Ranges, api.Verdict, error) {
-	bip, bridge, err := chooseBIP(advisor, nil)
-	if err != nil || !bridge.Accepted {
-		return Ranges{}, bridge, err
-	}
-	pool, verdict, err := choosePool(advisor, api.PickRequest{Avoid: []netip.Prefix{bridge.Subnet}})
-	verdict.Warnings = append(bridge.Warnings, verdict.Warnings...)
-	return Ranges{BIP: bip, Pools: []settings.Pool{pool}}, verdict, err
-}
-
-func chooseBIP(advisor api.Advisor, avoid []netip.Prefix) (netip.Prefix, api.Verdict, error) {
-	verdict, err := advisor.Pick(api.PickRequest{Size: block, Avoid: avoid})
-	return netip.PrefixFrom(verdict.Subnet.Addr().Next(), block), verdict, err
-}
-
-// choosePool prefers a smaller pool to one that is captured, or covers something remembered.
-func choosePool(advisor api.Advisor, req api.PickRequest) (_ settings.Pool, best api.Verdict, _ error) {
-	for req.Size = 16; req.Size <= block && flaws(best) > 0; req.Size++ {
-		next, err := advisor.Pick(req)
-		if err != nil {
-			return settings.Pool{}, next, err
-		}
-		if !best.Accepted || flaws(next) < flaws(best) {
-			best = next
-		}
-	}
-	return settings.Pool{Base: best.Subnet, Size: block}, best, nil
-}
-
-// flaws ranks verdicts, with zero for the best.
-func flaws(v api.Verdict) (rank int) {
-	for _, flawed := range []bool{!v.Accepted, v.Captured, v.Public, v.Hinted} {
-		if rank *= 2; flawed {
-			rank++
-		}
-	}
-	return rank
-}
-
-// SwarmFlags returns arguments for docker swarm init, and the verdict on their pool. That comes
-// from where overlays do, and leaves safe-ipam room at both ends: for local networks, and for its own overlays.
-func SwarmFlags(advisor api.Advisor) ([]string, api.Verdict, error) {
-	var ends []netip.Prefix
-	for _, overlay := range []bool{false, true} {
-		verdict, err := advisor.Pick(api.PickRequest{Overlay: overlay})
-		if err != nil || !verdict.Accepted {
-			return nil, verdict, err
-		}
-		ends = append(ends, verdict.Subnet)
-	}
-	pool, verdict, err := choosePool(advisor, api.PickRequest{Avoid: ends, Overlay: true})
-	return []string{"--default-addr-pool=" + pool.Base.String(), "--default-addr-pool-mask-length=" + strconv.Itoa(pool.Size)}, verdict, err
-}
-
 // A Host is what a daemon's ranges are judged against.
 type Host struct {
 	Advisor api.Advisor
 	// Addresses show Docker's networks too, since dockerd may be down.
 	Addresses []host.Address
+	Uplinks   []netip.Prefix
 	Networks  docker.Networks
+	// Room is how many networks new pools are to hold, where that takes more than one of them.
+	Room int
 }
 
 // docker0 returns that bridge's address, if it has one, and those of its containers.
@@ -133,6 +77,7 @@ type updater struct {
 	Daemon
 	Host
 	Update
+	chooser
 	config  Ranges       // what is to be written
 	current netip.Prefix // docker0's address at the next start, if that is known
 }
@@ -140,10 +85,13 @@ type updater struct {
 // SafeRanges keeps the ranges that are safe, and replaces those that collide or are missing. A range
 // with a lesser flaw is replaced only by one without it, so a second run changes nothing.
 func (d Daemon) SafeRanges(h Host) (Update, error) {
-	m := &updater{Daemon: d, Host: h}
+	chooser, err := newChooser(h)
+	if err != nil {
+		return Update{}, err
+	}
+	m := &updater{Daemon: d, Host: h, chooser: chooser}
 	m.current, _ = h.docker0()
 	if bip := d.given(BIP); bip != "" {
-		var err error
 		if m.current, err = netip.ParsePrefix(bip); err != nil || !m.current.Addr().Is4() {
 			return Update{}, fmt.Errorf("bip %s is not an IPv4 address with a prefix length; write it like 10.80.0.1/24, or remove it", text.Quote(bip))
 		}
@@ -165,6 +113,9 @@ func (d Daemon) SafeRanges(h Host) (Update, error) {
 	}
 	if now, _ := h.docker0(); now.IsValid() && now != cmp.Or(m.config.BIP, m.current) {
 		m.PendingBIP = cmp.Or(m.config.BIP, m.current)
+	}
+	if networks := settings.Blocks(m.config.Pools); m.config.Pools != nil && networks < h.Room {
+		m.Notes = append(m.Notes, fmt.Sprintf("POOLS has room for only %s of Docker's", text.Count(networks, "network")))
 	}
 	m.Content, err = m.File.Merge(m.config)
 	return m.Update, err
@@ -200,7 +151,7 @@ func (c Config) NextRanges() (next state.EngineRanges) {
 // Tell passes on to an advisor the next ranges of an engine's daemon, if its settings can be read.
 func Tell(advisor api.Advisor, engine docker.Target) (state.EngineRanges, error) {
 	d, err := Find(Search{Engine: engine})
-	if unseen := d.PID == 0 && d.File.isAbsent(); err != nil || d.FileErr != nil || unseen || engine.Elsewhere() != nil { // as from inside a container
+	if unseen := d.PID == 0 && d.File.IsAbsent(); err != nil || d.FileErr != nil || unseen || engine.Elsewhere() != nil { // as from inside a container
 		return state.EngineRanges{}, nil
 	}
 	next := d.NextRanges()
@@ -262,11 +213,12 @@ func (m *updater) updateBIP(pools []settings.Pool) error {
 	if m.current.IsValid() {
 		_, containers := m.docker0()
 		own := api.Pin{Bridges: []string{host.DefaultBridge}, Fixed: append(containers, m.current.Addr())}
-		if judged, cause, err = m.judge(m.current, own); err != nil || flaws(judged) == 0 {
+		judged, cause, err = m.judge(m.current, own)
+		if judged.Presumed = judged.Presumed && !m.Has(BIP) && !m.placesDocker0(); err != nil || flaws(judged) == 0 { // That is held against no pin.
 			return err
 		}
 	}
-	bip, pick, err := chooseBIP(m.Advisor, settings.Bases(pools))
+	bip, pick, err := m.chooseBIP(settings.Bases(pools))
 	if err != nil || !m.better(pick, judged) {
 		return err
 	}
@@ -306,13 +258,14 @@ func (m *updater) follow() error {
 
 func (m *updater) updatePools(pools []settings.Pool) error {
 	avoid := append(settings.Bases(pools), cmp.Or(m.config.BIP, m.current, BuiltInBIP()).Masked())
-	next, pick, err := choosePool(m.Advisor, api.PickRequest{Avoid: avoid})
+	next, pick, err := m.choosePool(api.PickRequest{Avoid: avoid})
 	if err != nil {
 		return err
 	}
 	if len(pools) == 0 && len(m.Flags.Values(Pools)) == 0 && m.better(pick, api.Verdict{}) {
-		m.config.Pools = []settings.Pool{next}
-		m.changed("%s becomes %s, in place of Docker's own ranges", Pools, next.Base)
+		m.config.Pools, err = m.fill([]settings.Pool{next}, avoid, pick)
+		m.changed("%s becomes %s, in place of Docker's own ranges", Pools, text.List(settings.Bases(m.config.Pools)))
+		return err
 	}
 	var mended []settings.Pool
 	replaced, occupied := false, slices.Concat(m.Networks, docker.Bridges(m.Addresses)).Occupied()
@@ -343,6 +296,12 @@ func (m *updater) updatePools(pools []settings.Pool) error {
 		}
 		m.config.Pools = slices.Concat(mended, []settings.Pool{next})
 		m.changed("pool %s is added, because networks fill the others", next.Base)
+	} else {
+		return nil
 	}
-	return nil
+	had := len(m.config.Pools)
+	if m.config.Pools, err = m.fill(m.config.Pools, avoid, pick); len(m.config.Pools) > had {
+		m.changed("there is more room in %s", text.List(settings.Bases(m.config.Pools[had:])))
+	}
+	return err
 }

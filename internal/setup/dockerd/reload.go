@@ -51,7 +51,7 @@ func (c Config) reloadDamage(version string) Damage {
 func (d Daemon) Reload(ctx context.Context) error {
 	process, err := os.FindProcess(d.PID) // This holds on to the process, whatever becomes of its id.
 	if err != nil || !d.Running() {
-		return errors.Join(err, errors.New("dockerd has stopped"))
+		return errors.Join(err, errors.New("dockerd has stopped; start it, and run this again"))
 	}
 	defer func() { _ = process.Release() }()
 	if damage := d.ReloadDamage(ctx); damage != "" {

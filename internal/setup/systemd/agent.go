@@ -18,6 +18,9 @@ import (
 // AgentUnit is the name of the agent's service.
 const AgentUnit = "safe-ipam-agent.service"
 
+// StateDir is where it keeps its copy of the settings.
+const StateDir = "/var/lib/safe-ipam-agent"
+
 const (
 	packagedProgram = "/usr/bin/safe-ipam"
 	packagedUnit    = "/usr/lib/systemd/system/" + AgentUnit
@@ -26,7 +29,6 @@ const (
 	localUnit    = "/usr/local/lib/systemd/system/" + AgentUnit
 
 	environmentFile = "/etc/default/safe-ipam-agent"
-	stateDir        = "/var/lib/safe-ipam-agent"
 	enabledLink     = adminDir + "/" + dockerUnit + ".wants/" + AgentUnit
 	engineDropIn    = adminDir + "/" + AgentUnit + ".d/engine.conf"
 	pluginDropIn    = dockerUnit + ".d/ipam-plugin.conf"
@@ -37,6 +39,14 @@ func HasAgent(ctx context.Context) bool {
 	_, enabled := os.Lstat(enabledLink)
 	_, installed := os.Lstat(adminDir + "/" + pluginDropIn)
 	return enabled == nil || installed == nil || isActive(ctx, AgentUnit)
+}
+
+// AgentRuns reports whether the service is enabled, and runs this program.
+func AgentRuns(ctx context.Context, binary []byte) bool {
+	_, enabled := os.Lstat(enabledLink)
+	program, _ := os.ReadFile(Program())
+	running, err := os.ReadFile("/proc/" + show(ctx, AgentUnit, "MainPID") + "/exe")
+	return enabled == nil && isActive(ctx, AgentUnit) && bytes.Equal(program, binary) && (errors.Is(err, os.ErrPermission) || bytes.Equal(running, binary))
 }
 
 // Writable reports whether root could install the service, as it cannot on an immutable system.
@@ -139,5 +149,5 @@ func (a Agent) inherit() (changed bool, _ error) {
 func RemoveAgent(ctx context.Context) error {
 	_ = do(ctx, "stop", AgentUnit) // Its unit may be gone.
 	_, err := remove(enabledLink, localUnit, localProgram, engineDropIn, adminDir+"/"+pluginDropIn)
-	return errors.Join(err, os.RemoveAll(stateDir), do(ctx, "daemon-reload"))
+	return errors.Join(err, os.RemoveAll(StateDir), do(ctx, "daemon-reload"))
 }

@@ -45,9 +45,15 @@ func do(ctx context.Context, args ...string) error {
 	return err
 }
 
+// Booted reports whether systemd runs this machine.
+func Booted() bool {
+	_, err := os.Stat(runtimeDir)
+	return err == nil
+}
+
 // show returns properties of a unit, or nothing where systemd does not run.
 func show(ctx context.Context, unit string, properties ...string) string {
-	if _, err := os.Stat(runtimeDir); err != nil {
+	if !Booted() {
 		return ""
 	}
 	values, err := systemctl(ctx, "show", "--value", "--property="+strings.Join(properties, ","), unit)
@@ -80,14 +86,32 @@ func DockerCommand(ctx context.Context) string {
 	command := show(ctx, dockerUnit, "ExecStart", "Environment")
 	for entry := range strings.Lines(show(ctx, dockerUnit, "EnvironmentFiles")) {
 		path, _, _ := strings.Cut(entry, " (")
-		content, _ := file.Read(path) // It may be optional.
-		for line := range strings.Lines(string(content)) {
-			if !strings.HasPrefix(strings.TrimSpace(line), "#") {
-				command += "\n" + line
-			}
-		}
+		command += uncommented(path)
 	}
 	return command
+}
+
+// DockerSettings is DockerCommand also where systemd does not run, as in an image. There it goes by the usual files.
+func DockerSettings(ctx context.Context) (command string) {
+	if Booted() {
+		return DockerCommand(ctx)
+	}
+	dropIns, _ := filepath.Glob(filepath.Join(adminDir, dockerUnit+".d", "*.conf"))
+	for _, path := range append(dropIns, filepath.Join(adminDir, dockerUnit), "/etc/default/docker", "/etc/sysconfig/docker") {
+		command += uncommented(path)
+	}
+	return command
+}
+
+// uncommented returns the lines of a file that count. It need not exist.
+func uncommented(path string) (lines string) {
+	content, _ := file.Read(path)
+	for line := range strings.Lines(string(content)) {
+		if !strings.HasPrefix(strings.TrimSpace(line), "#") {
+			lines += "\n" + line
+		}
+	}
+	return lines
 }
 
 // put gives a file this content, and reports whether that is a change.

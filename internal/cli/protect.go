@@ -1,0 +1,212 @@
+package cli
+
+import (
+	"bufio"
+	"errors"
+	"fmt"
+	"os"
+	"os/signal"
+	"slices"
+	"strings"
+	"syscall"
+
+	"github.com/spf13/cobra"
+	"golang.org/x/sys/unix"
+
+	"safe-ipam/internal/audit"
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/setup/protect"
+)
+
+func (c *cli) protectCommand() *cobra.Command {
+	var (
+		opts                                   protect.Options
+		dryRun, check, yes, restart, noRestart bool
+	)
+	names := slices.DeleteFunc(settings.AllNames(), func(name settings.Name) bool { return name == settings.ProtectHost })
+	cmd := &cobra.Command{
+		Use:   "protect",
+		Short: "Keep every network on this host off the ranges that it uses",
+		Long: `Take this host from any state to protected. It prints its plan, asks once, and does
+only what is missing:
+
+  1. It installs or upgrades the driver and the agent, with the given settings.
+  2. It gives Docker address pools that this host does not use, and if need be
+     moves docker0.
+  3. It restarts Docker, if that stops no container. Until then the agent steers
+     Docker away from the ranges in use.
+  4. It moves the networks that collide. Their containers keep running.
+
+It works before Docker's first start too. If it is interrupted, run it again.
+'safe-ipam unprotect' takes it back.`,
+		Example: `  sudo safe-ipam protect
+  sudo safe-ipam protect --yes --exclude 10.20.0.0/16
+  sudo safe-ipam protect --check --json`,
+		Args: cobra.NoArgs,
+		RunE: func(cmd *cobra.Command, _ []string) error {
+			opts.Settings = givenSettings(cmd, names)
+			c.keepBlankLists(opts.Settings)
+			if restart {
+				opts.Restart = protect.Always
+			} else if noRestart {
+				opts.Restart = protect.Never
+			}
+			c.completeOptions(cmd, &opts)
+			plan, err := protect.Plan(cmd.Context(), opts)
+			switch {
+			case err != nil:
+				return err
+			case dryRun || check:
+				return report(c, plan, dryRun || plan.Protected && !plan.Has(protect.Todo, protect.Pending, protect.Failed), func() { c.printPlan(plan) })
+			case !plan.Has(protect.Todo):
+				return c.reportProtect(plan, func() { c.printPlan(plan) })
+			}
+			if err := c.confirm(plan, yes); err != nil {
+				return err
+			}
+			return interruptible(func(cmd *cobra.Command, _ []string) error { return c.applyPlan(cmd, opts, plan) })(cmd, nil)
+		},
+	}
+	cmd.Flags().BoolVar(&opts.Guard, "guard", false, "also turn on the guard, which refuses a harmful pin before it does harm")
+	cmd.Flags().BoolVar(&opts.Unsupervised, "unsupervised", false, "allow --guard where nothing can make it fail open")
+	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "print the plan, and change nothing")
+	cmd.Flags().BoolVar(&check, "check", false, "like --dry-run, but exit with 1 if there is anything to do")
+	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
+	cmd.Flags().BoolVar(&restart, "restart", false, "restart Docker even if that stops containers for a moment")
+	cmd.Flags().BoolVar(&noRestart, "no-restart", false, "never restart Docker")
+	cmd.MarkFlagsMutuallyExclusive("dry-run", "check")
+	cmd.MarkFlagsMutuallyExclusive("restart", "no-restart")
+	addDaemonFlags(cmd.Flags(), &opts.Daemon)
+	for _, name := range names {
+		addSetting(cmd, name, "")
+	}
+	return c.withJSON(cmd)
+}
+
+func (c *cli) completeOptions(cmd *cobra.Command, opts *protect.Options) {
+	opts.Daemon.Engine, opts.Socket, opts.Progress = c.target, c.socket, func(protect.Step) {}
+	opts.Waiting = func() { c.notef("waiting for another run to end") }
+	opts.LastSettings = func() settings.Raw { last, _ := c.lastSettings(cmd.Context()); return last }
+}
+
+// confirm shows the plan, and asks unless the answer is given. Beside JSON, that goes to stderr.
+func (c *cli) confirm(plan protect.Result, yes bool) error {
+	_, noTerminal := unix.IoctlGetTermios(int(os.Stdin.Fd()), unix.TCGETS)
+	dialogue := *c
+	if c.json {
+		dialogue.stdout = c.stderr
+	}
+	if !c.json || !yes {
+		dialogue.printProtectSteps(plan.Steps)
+	}
+	switch {
+	case yes:
+		return nil
+	case noTerminal != nil:
+		return errors.New("there is no terminal to ask on, so nothing was changed; add --yes")
+	}
+	_, _ = dialogue.stdout.Write([]byte("Go ahead? [y/N] "))
+	answer, _ := bufio.NewReader(os.Stdin).ReadString('\n')
+	if !slices.Contains([]string{"y", "yes"}, strings.ToLower(strings.TrimSpace(answer))) {
+		c.notef("nothing was changed")
+		return exit(exitFinding)
+	}
+	return nil
+}
+
+// applyPlan prints each step as it ends, with only what the plan has not said.
+func (c *cli) applyPlan(cmd *cobra.Command, opts protect.Options, plan protect.Result) error {
+	signal.Ignore(syscall.SIGPIPE) // The work goes on if the terminal is lost.
+	if !c.json {
+		c.printf("")
+		opts.Progress = func(s protect.Step) {
+			if slices.ContainsFunc(plan.Steps, func(planned protect.Step) bool { return planned.Detail == s.Detail }) {
+				s.Detail = ""
+			}
+			if s.State != protect.OK || s.Detail != "" {
+				c.printProtectSteps([]protect.Step{s})
+			}
+		}
+	}
+	result, err := protect.Apply(cmd.Context(), opts)
+	if err != nil {
+		return err
+	}
+	return c.reportProtect(result, func() { c.printProtection(result.Protection) })
+}
+
+func (c *cli) reportProtect(result protect.Result, asText func()) error {
+	c.noteEach("", result.Notes...)
+	err := report(c, result, result.Protected, asText)
+	if result.Has(protect.Failed) {
+		return exit(exitTrouble)
+	}
+	return err
+}
+
+func (c *cli) printPlan(plan protect.Result) {
+	c.printProtectSteps(plan.Steps)
+	if c.printf(""); !plan.Has(protect.Todo) {
+		c.printf("There is nothing to change.")
+	}
+	c.printProtection(plan.Protection)
+}
+
+func (c *cli) printProtectSteps(steps []protect.Step) {
+	for _, s := range steps {
+		c.printf("%s", strings.TrimSpace(fmt.Sprintf("%-8s %-14s %s", s.State, s.Name, s.Detail)))
+	}
+}
+
+// printProtection answers in one line whether the host is protected.
+func (c *cli) printProtection(p audit.Protection) {
+	switch {
+	case p.Protected && p.Pending != "":
+		c.printf("This host is protected, and a restart of Docker is pending.")
+	case p.Protected:
+		c.printf("This host is protected.")
+	case p.Exposure == "":
+		c.printf("It cannot be told whether this host is protected: Docker is not seen on it.")
+	case p.Pending != "":
+		c.printf("This host is not protected, and a restart of Docker is pending.")
+	default:
+		c.printf("This host is not protected; 'sudo safe-ipam protect' sees to that.")
+	}
+	if p.Pending != "" {
+		c.wrap("  ", "Docker must be restarted for "+p.Pending+".")
+	}
+}
+
+func (c *cli) unprotectCommand() *cobra.Command {
+	var opts protect.Options
+	var dryRun bool
+	cmd := &cobra.Command{
+		Use:   "unprotect",
+		Short: "Take back what protect has changed",
+		Long: `Take back what protect has changed, and nothing else. Edits that others have made
+to daemon.json since then stay. The driver stays while networks use it. Docker is
+not restarted, and networks keep their subnets.`,
+		Example: "  sudo safe-ipam unprotect",
+		Args:    cobra.NoArgs,
+		RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
+			c.completeOptions(cmd, &opts)
+			result, err := protect.Unprotect(cmd.Context(), opts, dryRun)
+			if err != nil {
+				return err
+			}
+			err = report(c, result, dryRun || !result.Has(protect.Pending), func() {
+				if c.printProtectSteps(result.Steps); !result.Changed && !result.Has(protect.Todo, protect.Pending, protect.Failed) {
+					c.printf("There is nothing to take back.")
+				}
+			})
+			if result.Has(protect.Failed) && !dryRun {
+				return exit(exitTrouble)
+			}
+			return err
+		}),
+	}
+	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "print the plan, and change nothing")
+	cmd.Flags().BoolP("yes", "y", false, "has no effect, since unprotect does not ask")
+	addDaemonFlags(cmd.Flags(), &opts.Daemon)
+	return c.withJSON(cmd)
+}

@@ -1,0 +1,73 @@
+package dockerd
+
+import (
+	"cmp"
+	"context"
+	"errors"
+	"fmt"
+	"os"
+	"os/exec"
+	"slices"
+	"strconv"
+	"syscall"
+	"time"
+
+	"safe-ipam/internal/job"
+)
+
+// A Command is how a dockerd that no service manager runs was started.
+type Command struct {
+	daemon       Daemon
+	program, dir string
+	env          []string
+	output       [2]*os.File
+}
+
+// Command reads that from the running process. It takes root.
+func (d Daemon) Command() (*Command, error) {
+	program, programErr := d.process.Executable()
+	dir, dirErr := d.process.Cwd()
+	env, envErr := d.process.Environ()
+	if err := errors.Join(programErr, dirErr, envErr); err != nil {
+		return nil, fmt.Errorf("it cannot be told how dockerd was started: %w", err)
+	}
+	if _, err := os.Stat(program); err != nil {
+		return nil, fmt.Errorf("dockerd's program has been replaced since it was started: %w", err)
+	}
+	c := &Command{daemon: d, program: program, dir: dir, env: env}
+	for i := range c.output {
+		var err error
+		if c.output[i], err = os.OpenFile(fmt.Sprintf("/proc/%d/fd/%d", d.PID, i+1), os.O_WRONLY|os.O_APPEND|syscall.O_NOCTTY|syscall.O_NONBLOCK, 0); err != nil {
+			c.output[i], _ = os.OpenFile(os.DevNull, os.O_WRONLY, 0) // A socket cannot be opened again.
+		}
+		_ = syscall.SetNonblock(int(c.output[i].Fd()), false)
+	}
+	return c, nil
+}
+
+// Restart stops that dockerd if it still runs, and starts another in the same way. A process of its own does both, so
+// that Docker comes back whatever becomes of this one. It pauses in between, in case a supervisor starts one.
+// Restart returns when the new one has written its pid file, or has exited.
+func (c *Command) Restart(ctx context.Context) error {
+	const script = `if [ "$0" != 0 ] && kill "$0"; then while [ -e "/proc/$0/exe" ]; do sleep 0.1; done; sleep 2; fi; exec "$@"`
+	pid := 0
+	if c.daemon.Running() {
+		pid = c.daemon.PID
+	}
+	cmd := exec.Command("/bin/sh", slices.Concat([]string{"-c", script, strconv.Itoa(pid), c.program}, c.daemon.Flags.args)...)
+	cmd.Dir, cmd.Env, cmd.Stdout, cmd.Stderr = cmp.Or(c.dir, "/"), c.env, c.output[0], c.output[1]
+	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
+	if err := cmd.Start(); err != nil {
+		return err
+	}
+	for exited := job.Go(func() (bool, error) { return true, cmd.Wait() }); pidIn(c.daemon.pidFile) != cmd.Process.Pid; {
+		select {
+		case <-exited:
+			return nil
+		case <-ctx.Done():
+			return ctx.Err()
+		case <-time.After(100 * time.Millisecond):
+		}
+	}
+	return nil
+}
