@@ -49,8 +49,8 @@ func daemonFile(h *lab.Host) *dockerd.File {
 	return config.File
 }
 
-// subnets returns those of all bridge networks.
-func subnets(d *lab.Docker) []netip.Prefix {
+// bridgeSubnets returns those of all bridge networks.
+func bridgeSubnets(d *lab.Docker) []netip.Prefix {
 	d.T.Helper()
 	all, err := settings.ParseList(d.Run("sh", "-c", `docker network inspect --format '{{range .IPAM.Config}}{{.Subnet}} {{end}}' $(docker network ls -q --filter driver=bridge)`))
 	lab.Must(d.T, err)
@@ -59,7 +59,7 @@ func subnets(d *lab.Docker) []netip.Prefix {
 
 func keepsOut(d *lab.Docker, of ...string) {
 	d.T.Helper()
-	for _, subnet := range subnets(d) {
+	for _, subnet := range bridgeSubnets(d) {
 		for _, span := range of {
 			if subnet.Overlaps(netip.MustParsePrefix(span)) {
 				d.T.Errorf("a network has %s, in %s", subnet, span)
@@ -127,7 +127,7 @@ func TestProtectKeepsUneditedNetworksOffTheSite(t *testing.T) {
 				file := lab.WriteFile(t, filepath.Join(d.Dir, fmt.Sprint("project", i), "compose.yaml"), strings.ReplaceAll(project, "NAMES", strings.Join(names, ", ")))
 				d.Run(composes[version][0], append(composes[version][1:], "-f", file, "up", "--no-start")...)
 			}
-			lab.Equal(t, "networks", len(subnets(d)), *protectNetworks+1)
+			lab.Equal(t, "networks", len(bridgeSubnets(d)), *protectNetworks+1)
 			keepsOut(d, c.site)
 			servePort(d, "net0")
 			for _, office := range c.offices {
@@ -212,10 +212,10 @@ func TestProtectMovesWhatCollides(t *testing.T) {
 		d.Docker("network create --subnet", fmt.Sprintf("10.50.%d.0/24", i), name)
 	}
 	d.Docker("network create --subnet 192.168.16.0/20 old")
-	d.Container("a", "--network plain")
-	d.Container("b", "--network fixed --ip 10.50.1.7")
-	d.Env = append(d.Env, "SSH_CONNECTION="+d.Container("c", "--network jump")+" 50000 10.50.2.1 22")
-	d.Container("d", "")
+	d.Container("box-a", "--network plain")
+	d.Container("box-b", "--network fixed --ip 10.50.1.7")
+	d.Env = append(d.Env, "SSH_CONNECTION="+d.Container("box-c", "--network jump")+" 50000 10.50.2.1 22")
+	d.Container("box-d", "")
 	router.IP("addr add 172.17.0.9 dev lo")
 	d.IP("route add 10.50.0.0/16 via "+lab.RouterAddr, "route add 172.16.0.0/15 via "+lab.RouterAddr)
 	before := processes(d)
@@ -314,15 +314,15 @@ func TestRescue(t *testing.T) {
 	}
 	d.Docker("network create --subnet 192.168.1.0/24 --opt com.docker.network.bridge.name=lab0 lab")
 	isolated("lab0")
-	d.Container("a", "--network lab --restart always")
-	d.Container("b", "--network lab --restart always")
-	lab.Equal(t, "one container from the other", d.Reaches("a", "b"), true)
+	d.Container("box-a", "--network lab --restart always")
+	d.Container("box-b", "--network lab --restart always")
+	lab.Equal(t, "one container from the other", d.Reaches("box-a", "box-b"), true)
 
 	d.Restart(syscall.SIGTERM)
 	isolated("lab0")
 	d.AwaitAgent()
 	paste(d, diagnose(d, "network-isolated")[0])
-	lab.Equal(t, "a container's egress", d.Reaches("a", lab.Beyond), true)
+	lab.Equal(t, "a container's egress", d.Reaches("box-a", lab.Beyond), true)
 	diagnose(d, "")
 
 	// This one holds the gateway, and loses to the LAN's own route.
