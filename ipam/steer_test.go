@@ -90,3 +90,64 @@ func TestSteeringGivesUpTheNeighbourhoodFirst(t *testing.T) {
 		}
 	}
 }
+
+// onLAN gives the host an address in a /24.
+func (f *fixture) onLAN(address string) {
+	addr := netip.MustParseAddr(address)
+	subnet := netip.PrefixFrom(addr, 24).Masked()
+	f.snap.Addresses = append(f.snap.Addresses, host.Address{Addr: addr, Subnet: subnet, Link: "eth0"})
+	f.obstruct(host.KindInterface, subnet.String(), "eth0")
+}
+
+func TestThePresumedLAN(t *testing.T) {
+	builtIn := api.BuiltInRequest{Pools: []settings.Pool{{Base: netip.MustParsePrefix("192.168.0.0/16"), Size: 20}}}
+	steer := func(address, pools string) (*fixture, api.Verdict) {
+		f := newFixture(t, settings.Raw{settings.Pools: pools})
+		f.onLAN(address)
+		return f, f.authorize(api.ForeignRequest{Automatic: &builtIn})
+	}
+	f, verdict := steer("192.168.1.20", "")
+	f.says(verdict.Refusal, "probably has other LANs", "safe-ipam protect")
+	f.expect("192.168.16.0/20", "192.168.16.0/20")
+
+	if _, verdict = steer("10.0.1.20", ""); verdict.Refusal != "" || verdict.Avoid != nil {
+		t.Errorf("on another site: %+v", verdict)
+	}
+	_, verdict = steer("192.168.1.20", "192.168.128.0/17")
+	if got := ranges.Of(verdict.Avoid...).Prefixes(); !slices.Equal(got, []netip.Prefix{netip.MustParsePrefix("192.168.0.0/17")}) {
+		t.Errorf("with its upper half in POOLS, %v is avoided", got)
+	}
+}
+
+// Whatever Exposure finds, standing steering must end.
+func TestStandingSteeringLeavesNoExposure(t *testing.T) {
+	random := rand.New(rand.NewPCG(3, 4))
+	pools := []settings.Pool{{Base: netip.MustParsePrefix("10.72.0.0/15"), Size: 24}, {Base: netip.MustParsePrefix("192.168.0.0/16"), Size: 20}}
+	some := func() netip.Prefix {
+		return netip.PrefixFrom(netip.AddrFrom4([4]byte{10, byte(70 + random.IntN(6)), byte(random.IntN(256)), 0}), 16+random.IntN(12)).Masked()
+	}
+	exposed := 0
+	for range 500 {
+		excluded, route, remembered := some(), some(), some()
+		f := newFixture(t, settings.Raw{settings.Exclude: excluded.String()})
+		lan := []string{"192.168.1.20", "172.31.1.20"}[random.IntN(2)]
+		f.onLAN(lan)
+		f.obstruct(host.KindRoute, route.String(), "tun0")
+		hint := state.Hint{Prefix: netip.PrefixFrom(remembered.Addr(), 24), Kind: host.KindFlow, Seen: f.now}
+		f.hints[hint.Prefix] = hint
+
+		want := lan == "192.168.1.20" || slices.ContainsFunc([]netip.Prefix{excluded, route, hint.Prefix}, pools[0].Base.Overlaps)
+		if found := Exposure(pools, f.snap, []state.Hint{hint}, nil); (found != "") != want {
+			t.Fatalf("on %s with %s, %s and %s, the exposure is %q", lan, excluded, route, hint.Prefix, found)
+		} else if want {
+			exposed++
+		}
+		f.snap.Steering = f.authorize(api.ForeignRequest{Automatic: &api.BuiltInRequest{Pools: pools, Standing: true}}).Avoid
+		if found := Exposure(pools, f.snap, []state.Hint{hint}, nil); found != "" {
+			t.Fatalf("on %s with %s, %s and %s, the routes %v leave %s", lan, excluded, route, hint.Prefix, f.snap.Steering, found)
+		}
+	}
+	if exposed < 50 || exposed > 450 {
+		t.Errorf("too few cases of a kind: %d of 500 are exposed", exposed)
+	}
+}

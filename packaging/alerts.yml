@@ -9,11 +9,19 @@ groups:
           summary: '{{ $labels.code }} on {{ $labels.instance }}{{ with $labels.network }}, network {{ . }}{{ end }}'
           description: Run 'safe-ipam doctor' on that host. It prints the fix.
       - alert: SafeIPAMWarning
-        expr: safe_ipam_findings{severity="warning"} > 0
+        expr: safe_ipam_findings{severity="warning", code!="unprotected"} > 0
         labels: {severity: warning}
         annotations:
           summary: '{{ $labels.code }} on {{ $labels.instance }}{{ with $labels.network }}, network {{ . }}{{ end }}'
           description: Run 'safe-ipam doctor' on that host. It prints the fix.
+      # A host that has only ever had the driver is left alone. Where every host must be protected, delete from "and" on.
+      - alert: SafeIPAMUnprotected
+        expr: safe_ipam_protected == 0 and max_over_time(safe_ipam_protected[7d]) == 1
+        for: 5m
+        labels: {severity: warning}
+        annotations:
+          summary: '{{ $labels.instance }} is no longer protected'
+          description: A new network could cut off a range that is in use. Run 'safe-ipam doctor' on that host. It prints the fix.
       # An upgrade stops the driver for seconds, so this waits, and stands for plugin-off.
       - alert: SafeIPAMDriverDown
         expr: safe_ipam_up == 0

@@ -7,6 +7,10 @@ tests:
       - {series: 'safe_ipam_findings{instance="a", code="pool-nearly-full", severity="warning"}', values: 1x20}
       - {series: 'safe_ipam_findings{instance="a", code="hint-shadowed", severity="note", network="app"}', values: 1x20}
       - {series: 'safe_ipam_findings{instance="upgraded", code="plugin-off", severity="error"}', values: _ 1 stale}
+      - {series: 'safe_ipam_findings{instance="driver-only", code="unprotected", severity="warning"}', values: 1x20}
+      - {series: 'safe_ipam_protected{instance="driver-only"}', values: 0x20}
+      - {series: 'safe_ipam_protected{instance="lapsed"}', values: 1x2 0x18}
+      - {series: 'safe_ipam_protected{instance="upgraded"}', values: 1x13 0x2 1x3}
       - {series: 'safe_ipam_up{instance="upgraded"}', values: 1 0 1x18}
       - {series: 'safe_ipam_up{instance="b"}', values: 0x20}
       - {series: 'up{instance="c", job="safe-ipam"}', values: 0x20}
@@ -25,10 +29,11 @@ tests:
           - {labels: '{alertname="SafeIPAMError", instance="a", network="lab"}', value: 1}
           - {labels: '{alertname="SafeIPAMWarning", instance="a"}', value: 1}
           - {labels: '{alertname="SafeIPAMDriverDown", instance="b"}', value: 1}
-      - expr: count by (alertname, instance, network) (ALERTS{alertstate="firing", alertname=~".*(Down|Full)"})
+      - expr: count by (alertname, instance, network) (ALERTS{alertstate="firing", alertname=~".*(Down|Full|Unprotected)"})
         eval_time: 16m
         exp_samples:
           - {labels: '{alertname="SafeIPAMDriverDown", instance="b"}', value: 1}
+          - {labels: '{alertname="SafeIPAMUnprotected", instance="lapsed"}', value: 1}
           - {labels: '{alertname="SafeIPAMAgentDown", instance="c"}', value: 1}
           - {labels: '{alertname="SafeIPAMAgentDown", instance="e"}', value: 1}
           - {labels: '{alertname="SafeIPAMAgentDown", instance="f"}', value: 1}

@@ -9,7 +9,7 @@ root=$(mktemp -d "$dir.new/root.XXXXXX")
 trap 'rm -rf --one-file-system "$root"' EXIT
 chmod 755 "$root"
 
-packages="linux-image-cloud-amd64 systemd-sysv systemd-resolved udev dbus-user-session libpam-systemd apparmor openssh-server
+packages="linux-image-cloud-amd64 systemd-sysv systemd-resolved udev dbus-user-session libpam-systemd apparmor openssh-server cloud-init
 	docker.io iptables iproute2 procps curl busybox-static wireguard-tools rootlesskit slirp4netns uidmap"
 [ "$suite" = bookworm ] || packages="$packages docker-cli"
 mmdebstrap --quiet --variant=apt --include="$packages" "$suite" "$root"
@@ -32,6 +32,7 @@ cat >"$root/etc/systemd/network/uplink.network" <<-END
 END
 systemctl --quiet --root "$root" enable systemd-networkd systemd-resolved
 systemctl --quiet --root "$root" mask apt-daily.timer apt-daily-upgrade.timer fstrim.timer e2scrub_all.timer e2scrub_reap.service
+touch "$root/etc/cloud/cloud-init.disabled" # until a test has its own data for it
 chroot "$root" useradd --create-home --shell /bin/sh dev
 
 cp "$root"/boot/vmlinuz-* "$dir.new/kernel"

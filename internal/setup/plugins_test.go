@@ -44,7 +44,7 @@ func TestTheAgentIsGivenTheEnginesSocket(t *testing.T) {
 	for _, variable := range config.Env {
 		env = append(env, variable.Name+"="+*variable.Value)
 	}
-	lab.Equal(t, "environment", fmt.Sprint(env), "[DOCKER_HOST=unix:///run/engine/engine.sock METRICS=:9477 AUTO_MOVE=]")
+	lab.Equal(t, "environment", fmt.Sprint(env), "[DOCKER_HOST=unix:///run/engine/engine.sock METRICS=:9477 AUTO_MOVE= PROTECT_HOST=]")
 	lab.Equal(t, "mounts", *config.Mounts[0].Source+" "+*config.Mounts[1].Source, "/run/user /run/docker/plugins")
 	lab.Equal(t, "it is the build for another socket", agentSpec(nil, "/run/docker.sock").isBuildOf(&docker.Plugin{Config: config}), false)
 }

@@ -69,3 +69,17 @@ func (b bench) engineAPI(d *lab.Docker) *client.Client {
 	b.Cleanup(func() { _ = api.Close() })
 	return api
 }
+
+// compare has two daemons do the same work.
+func (b bench) compare(work string, target float64, rounds int, subject, baseline *lab.Docker, do func(*client.Client) time.Duration) {
+	ours, theirs := b.engineAPI(subject), b.engineAPI(baseline)
+	b.ratio(work, target, rounds, func() time.Duration { return do(ours) }, func() time.Duration { return do(theirs) })
+}
+
+func (b bench) createUnedited(api *client.Client) time.Duration {
+	ctx := context.Background()
+	took := b.timed(func() error { _, err := api.NetworkCreate(ctx, "net", client.NetworkCreateOptions{}); return err })
+	_, err := api.NetworkRemove(ctx, "net", client.NetworkRemoveOptions{})
+	lab.Must(b, err)
+	return took
+}

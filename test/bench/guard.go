@@ -29,22 +29,13 @@ func (b bench) guard() {
 	b.authorizeIdly(control)
 	ctx, on := context.Background(), " on Docker "+guarded.Docker("version --format {{.Server.Version}}")
 
-	compare := func(work string, target float64, rounds int, do func(*client.Client) time.Duration) {
-		ours, theirs := b.engineAPI(guarded), b.engineAPI(control)
-		b.ratio(work, target, rounds, func() time.Duration { return do(ours) }, func() time.Duration { return do(theirs) })
-	}
-	compare("A ping"+on+", guard over a plugin that does nothing", 1.15, 3000, func(api *client.Client) time.Duration {
+	b.compare("A ping"+on+", guard over a plugin that does nothing", 1.15, 3000, guarded, control, func(api *client.Client) time.Duration {
 		return b.timed(func() error { _, err := api.Ping(ctx, client.PingOptions{}); return err })
 	})
-	compare("`inspect`"+on+", likewise", 1.15, 3000, func(api *client.Client) time.Duration {
+	b.compare("`inspect`"+on+", likewise", 1.15, 3000, guarded, control, func(api *client.Client) time.Duration {
 		return b.timed(func() error { _, err := api.ContainerInspect(ctx, "web", client.ContainerInspectOptions{}); return err })
 	})
-	compare("A steered `network create`"+on+", likewise", 1.25, 200, func(api *client.Client) time.Duration {
-		took := b.timed(func() error { _, err := api.NetworkCreate(ctx, "net", client.NetworkCreateOptions{}); return err })
-		_, err := api.NetworkRemove(ctx, "net", client.NetworkRemoveOptions{})
-		lab.Must(b, err)
-		return took
-	})
+	b.compare("A steered `network create`"+on+", likewise", 1.25, 200, guarded, control, b.createUnedited)
 	guarded.CLI("metrics").Expect(b, 0, "safe_ipam_guard_steered_total 200", "safe_ipam_guard_unjudged_total 0")
 }
 

@@ -246,10 +246,7 @@ func TestSteeringFollowsTheHost(t *testing.T) {
 	}
 	steered := func(span string) {
 		t.Helper()
-		lab.Await(t, span+" to be steered around", func() bool {
-			listed, _ := settings.ParseList(d.Steering())
-			return ranges.Of(listed...).Covers(netip.MustParsePrefix(span))
-		})
+		lab.Await(t, span+" to be steered around", func() bool { return d.SteersAround(span) })
 	}
 	d.IP("route add 10.73.0.0/17 via " + lab.RouterAddr)
 	steered("10.73.0.0/17")

@@ -4,12 +4,17 @@ import (
 	"context"
 	"io"
 	"net/http"
+	"net/netip"
+
 	"os"
 	"path/filepath"
 	"strconv"
 	"strings"
 	"syscall"
 	"time"
+
+	"safe-ipam/internal/settings"
+	"safe-ipam/ipam/ranges"
 )
 
 // DaemonJSON is the lab host's own, on a file system that no other host shares.
@@ -47,6 +52,13 @@ func (h *Host) Steering() string {
 		found = append(found, strings.Fields(line)[0])
 	}
 	return strings.Join(found, " ")
+}
+
+// SteersAround reports whether those cover a range.
+func (h *Host) SteersAround(span string) bool {
+	h.T.Helper()
+	listed, _ := settings.ParseList(h.Steering())
+	return ranges.Of(listed...).Covers(netip.MustParsePrefix(span))
 }
 
 // Post calls the Engine API with no client library. The result has the HTTP status, or -1.

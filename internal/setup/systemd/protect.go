@@ -47,6 +47,9 @@ func Defer(ctx context.Context, flags []string) error {
 	if err == nil && Booted() {
 		err = do(ctx, "daemon-reload")
 	}
+	if err == nil && show(ctx, dockerUnit, "Job") != "" { // A start that is queued, as early in a boot, takes no new unit along.
+		err = do(ctx, "start", "--no-block", protectUnit)
+	}
 	return err
 }
 

@@ -1,0 +1,105 @@
+package main
+
+import (
+	"context"
+	"fmt"
+	"net"
+	"strings"
+	"sync"
+	"syscall"
+	"time"
+
+	"github.com/moby/moby/client"
+
+	"safe-ipam/test/lab"
+)
+
+// protect compares a protected host with one that has nothing of safe-ipam's.
+func (b bench) protect() {
+	h, router := b.lanHost()
+	other, _ := b.lanHost()
+	protected, bare := h.StartDocker(), other.StartDocker()
+	protected.CLI("protect", "--yes", "--restart").Expect(b, 0, "This host is protected.")
+	bare.Restart(syscall.SIGTERM)
+	for i := range 10 {
+		protected.Container(fmt.Sprint("web", i), "")
+		bare.Container(fmt.Sprint("web", i), "")
+	}
+	ctx, on := context.Background(), " on Docker "+bare.Docker("version --format {{.Server.Version}}")
+
+	b.compare("An unedited `network create`"+on+", protected host over bare", 1.02, 500, protected, bare, b.createUnedited)
+	b.compare("`docker ps`"+on+", likewise", 1.02, 3000, protected, bare, func(api *client.Client) time.Duration {
+		return b.timed(func() error { _, err := api.ContainerList(ctx, client.ContainerListOptions{}); return err })
+	})
+
+	agent := protected.Managed(lab.AgentName)
+	time.Sleep(time.Minute) // The audits of all those creates end.
+	b.row("The agent idle on that host: share of a core", "", b.load(4*time.Minute, agent)[0], 0.1, "%")
+	b.row("The agent idle on that host: memory", "", b.megabytes(agent, "VmRSS"), 30, " MB")
+
+	b.steeringDelay(protected, on)
+	b.rescue(protected, router, on)
+}
+
+func (b bench) steeringDelay(d *lab.Docker, on string) {
+	var slowest time.Duration
+	for round := range 10 {
+		next := fmt.Sprintf("10.73.%d.0/24", round)
+		if round%2 == 0 {
+			d.IP("route add " + next + " via " + lab.RouterAddr)
+		} else {
+			d.CLI("set", "EXCLUDE+="+next).Expect(b, 0)
+		}
+		slowest = max(slowest, b.timed(func() error {
+			lab.Await(b, "steering", func() bool { return d.SteersAround(next) })
+			return nil
+		}))
+	}
+	b.row("From a new route or `EXCLUDE` until it is steered around"+on+", at worst", "", slowest.Seconds(), 2, " s")
+}
+
+func (b bench) rescue(d *lab.Docker, router *lab.Host, on string) {
+	router.EchoUDP()
+	isolated := func() {
+		lab.Await(b, "the rescue", func() bool {
+			return strings.Contains(d.Run("ip", "link", "show", "lab0"), "withholds") && d.Run("ip", "-4", "-o", "addr", "show", "lab0") == ""
+		})
+	}
+	var afterPin, afterRestart time.Duration
+	for range 5 {
+		afterPin = max(afterPin, b.silence(d.Host, func() {
+			d.Docker("network create --subnet 192.168.1.0/24 --opt com.docker.network.bridge.name=lab0 lab")
+			isolated()
+		}))
+		afterRestart = max(afterRestart, b.silence(d.Host, func() {
+			d.Restart(syscall.SIGTERM)
+			isolated()
+		}))
+		d.Docker("network rm lab")
+	}
+	b.row("The gateway out of reach after a pin over it"+on+", at worst", "", afterPin.Seconds(), 2, " s")
+	b.row("The same at a restart of dockerd with that network", "", afterRestart.Seconds(), 2, " s")
+}
+
+// silence returns the longest time without an echo from the host's gateway, while some work is done.
+func (b bench) silence(h *lab.Host, work func()) (longest time.Duration) {
+	var conn net.PacketConn
+	lab.Must(b, h.Do(func() (err error) { conn, err = net.ListenPacket("udp4", ":0"); return err }))
+	defer func() { _ = conn.Close() }()
+	var wg sync.WaitGroup
+	working, done := context.WithCancel(context.Background())
+	wg.Go(func() {
+		for last, heard := time.Now(), false; working.Err() == nil || !heard; time.Sleep(10 * time.Millisecond) {
+			_ = conn.SetDeadline(time.Now().Add(20 * time.Millisecond))
+			_, _ = conn.WriteTo([]byte{0}, &net.UDPAddr{IP: net.ParseIP(lab.RouterAddr), Port: lab.EchoPort})
+			_, _, err := conn.ReadFrom(make([]byte, 1))
+			if longest, heard = max(longest, time.Since(last)), err == nil; heard {
+				last = time.Now()
+			}
+		}
+	})
+	work()
+	done()
+	wg.Wait()
+	return longest
+}

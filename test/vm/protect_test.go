@@ -1,0 +1,107 @@
+package vm_test
+
+import (
+	"testing"
+
+	"safe-ipam/test/lab"
+)
+
+const (
+	processes = `docker inspect --format '{{.Name}} {{.State.Pid}} {{.State.StartedAt}}' $(docker ps -q) | sort`
+	// nextSubnet makes a network that names no driver.
+	nextSubnet = `docker network inspect --format '{{(index .IPAM.Config 0).Subnet}}' $(docker network create "net$$")`
+	leftovers  = ourFiles + "; ls /etc/docker | grep -v key.json || true; ip route show proto 213; docker plugin ls -q"
+)
+
+// Each command comes through one SSH connection, and fails if that is cut.
+func TestProtect(t *testing.T) {
+	vm := boot(t, current)
+	vm.Run("dpkg -i " + current + ".deb; docker network create app; for i in $(seq 10); do docker run " + idle + "; docker run --network app " + idle + "; done")
+	const session = `echo "$SSH_CONNECTION"`
+	before, connection := vm.Run(processes), vm.Run(session)
+	output := vm.Try("safe-ipam protect --yes").Expect(t, 0, "live-restore carries the 20 running containers", "done restart", "This host is protected.").Stdout
+	t.Log(output)
+	lab.Equal(t, "the containers", vm.Run(processes), before)
+	lab.Equal(t, "the connection", vm.Run(session), connection)
+	lab.Equal(t, "live-restore", vm.Run("docker info --format {{.LiveRestoreEnabled}}"), "false")
+	lab.Equal(t, "a new network", vm.Run(nextSubnet), "10.73.0.0/24")
+	vm.Try("safe-ipam protect").Expect(t, 0, "There is nothing to change")
+
+	vm.Run("systemctl kill --signal STOP safe-ipam-agent")
+	lab.Equal(t, "one while the agent hangs", vm.Run(nextSubnet), "10.73.1.0/24")
+	vm.Run("docker rm --force $(docker ps -q)")
+	vm.Await("protection", "safe-ipam protect --check")
+
+	// The bridge takes the address from which this session comes.
+	const isolated = `ip link show lab0 | grep withholds; [ -z "$(ip -4 -o addr show lab0)" ]; busybox ping -c 1 ` + lab.Beyond
+	vm.Run("docker network create --subnet 192.168.1.0/24 --opt com.docker.network.bridge.name=lab0 lab; docker run --name web --restart always --network lab " + idle)
+	vm.Await("the rescue", isolated)
+	vm.Run(restartDocker)
+	vm.Await("the rescue after a restart", isolated)
+	lab.Equal(t, "the connection", vm.Run(session), connection)
+	vm.Reboot()
+	vm.Await("the rescue after a reboot", isolated)
+	vm.Try("safe-ipam doctor").Expect(t, 1, "[network-isolated]", "safe-ipam move lab")
+	vm.Run("safe-ipam move lab; docker exec web ping -c 1 " + lab.Beyond)
+
+	vm.Run("safe-ipam protect --yes --guard\n" + isGuarded)
+	vm.Run("safe-ipam set EXCLUDE=10.74.0.0/16")
+	vm.Await("a steering route", "ip route show proto 213 | grep 10.74.0.0/16")
+	t.Log(vm.Run("safe-ipam unprotect"))
+	lab.Equal(t, "what is left", vm.Run(leftovers), "")
+	vm.Run(restartDocker + "; docker exec web true")
+}
+
+func TestProtectAmongOtherUnits(t *testing.T) {
+	vm := boot(t, current)
+	vm.Run("dpkg -i " + current + `.deb; mkdir /run/systemd/system/docker.service.d
+printf '[Service]\nExecStartPre=/bin/sh -c "! grep -qs pools /etc/docker/daemon.json"\n' >/run/systemd/system/docker.service.d/test.conf; systemctl daemon-reload`)
+	vm.Try("safe-ipam protect --yes").Expect(t, 2, "its settings are put back, and it runs again")
+	lab.Equal(t, "what is left of a run that has failed", vm.Run("docker run --rm box true;"+leftovers), "")
+
+	const shop = "systemctl show --property MainPID shop"
+	before := vm.Run("rm -r /run/systemd/system/docker.service.d; systemctl daemon-reload; systemd-run --quiet --unit shop --property Requires=docker.service sleep 86400;" + shop)
+	vm.Try("safe-ipam protect --yes").Expect(t, 0, "systemd would restart shop.service with it", "a restart of Docker is pending")
+	lab.Equal(t, "that service", vm.Run(shop), before)
+	lab.Contains(t, vm.Run("ip route show proto 213"), "192.168.16.0/20")
+
+	// The package goes, and Docker's pools stay safe.
+	vm.Run("dpkg --purge safe-ipam;" + restartDocker)
+	lab.Equal(t, "steering routes", vm.Run("ip route show proto 213"), "")
+	lab.Equal(t, "a new network", vm.Run(nextSubnet), "10.73.0.0/24")
+}
+
+// cloud-init's bootcmd runs while Docker's start is queued. Its runcmd may run before Docker is even installed.
+func TestProtectBeforeDockerStarts(t *testing.T) {
+	vm := boot(t, current)
+	const (
+		wipe    = "systemctl stop docker.socket docker; rm -rf /var/lib/docker /etc/docker; ip link del docker0\n"
+		protect = "safe-ipam protect --yes --exclude 10.73.0.0/16"
+	)
+	protected := func() {
+		t.Helper()
+		vm.Await("the unit to have done its work", "[ ! -e /etc/systemd/system/safe-ipam-protect.service ]; safe-ipam protect --check --exclude 10.73.0.0/16")
+		lab.Equal(t, "starts of dockerd", vm.Run(`journalctl -b -u docker --since "@$(cat /var/began)" | grep -c 'API listen on'`), "1")
+		lab.Equal(t, "a new network", vm.Run(nextSubnet), "10.74.0.0/24")
+		vm.Try("docker network create --ipam-driver safe-ipam --subnet 10.73.1.0/24 bad").Expect(t, 1, "EXCLUDE")
+	}
+	vm.Run("dpkg -i " + current + ".deb\n" + wipe + `date +%s >/var/began; rm /etc/cloud/cloud-init.disabled /etc/cloud/cloud.cfg.d/*
+mkdir -p /var/lib/cloud/seed/nocloud; cd /var/lib/cloud/seed/nocloud; echo 'instance-id: test' >meta-data
+printf '#cloud-config\nbootcmd: [` + protect + `]\n' >user-data
+printf 'datasource_list: [NoCloud]\nnetwork: {config: disabled}\ncloud_init_modules: [bootcmd]\n' >/etc/cloud/cloud.cfg`)
+	vm.Reboot()
+	t.Log(vm.Run("journalctl -b -u cloud-init -u safe-ipam-protect --no-hostname | grep -v ci-info"))
+	protected()
+
+	vm.Run("docker network prune --force; safe-ipam unprotect\n" + wipe + "mv /lib/systemd/system/docker.s* /usr/sbin/dockerd /var/tmp; systemctl daemon-reload; date +%s >/var/began")
+	vm.Try(protect+" --guard").Expect(t, 0, "pending install", "This host is protected.")
+	vm.Run("mv /var/tmp/docker.s* /lib/systemd/system; mv /var/tmp/dockerd /usr/sbin; systemctl daemon-reload; systemctl start docker")
+	protected()
+	vm.Run(isGuarded)
+
+	// In the build of an image, nothing shows that systemd runs.
+	vm.Run("docker network prune --force; safe-ipam unprotect\n" + wipe + "touch /etc/cloud/cloud-init.disabled; date +%s >/var/began")
+	vm.Run("unshare --mount sh -ec 'mount -t tmpfs none /run; " + protect + "'")
+	vm.Reboot()
+	protected()
+}
