@@ -11,7 +11,7 @@ import (
 // A Code names a kind of finding or conflict. Scripts depend on it, so none ever changes.
 type Code string
 
-// The codes. docs/commands.md and docs/choosing.md explain them.
+// The codes. docs/troubleshooting.md, docs/commands.md and docs/choosing.md explain them.
 const (
 	PinRefused     Code = "pin-refused"
 	PinsOverlap    Code = "pins-overlap"

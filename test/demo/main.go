@@ -1,5 +1,5 @@
 // Command demo replays both outages on throwaway Docker daemons, first with Docker alone
-// and then with the guard on. No network in it names a driver.
+// and then with safe-ipam. No network in it names a driver.
 package main
 
 import (
@@ -86,7 +86,6 @@ func hiddenLAN(t lab.T) {
 		s.Docker.Docker("network create --subnet", subnet, fmt.Sprint("old", i))
 	}
 	conn := h.Dial(peer)
-	s.InstallBoth()
 	connection := func(expected bool) { s.observe("the connection to "+peer, lab.Echoes(conn), expected) }
 
 	fmt.Printf("\n4. Another host has used up Docker's 172.x blocks. It talks to %s, on a LAN behind its router.\n", peer)
@@ -98,8 +97,8 @@ func hiddenLAN(t lab.T) {
 	s.typed("docker network rm app", true)
 	lab.Await(t, "the connection to recover", func() bool { return lab.Echoes(conn) })
 
-	fmt.Println("\n6. The same network, with the guard on. dockerd is not restarted.")
-	s.typed("safe-ipam guard on --unsupervised", true)
+	fmt.Println("\n6. The same network, on a protected host. This one has no systemd, so it needs --restart.")
+	s.typed("safe-ipam protect --yes --restart", true)
 	s.typed(create, true)
 	connection(true)
 }

@@ -5,7 +5,6 @@ import (
 	"path/filepath"
 	"regexp"
 	"strings"
-	"syscall"
 	"testing"
 
 	"safe-ipam/test/lab"
@@ -26,19 +25,31 @@ func snippet(t lab.T, page, heading, language string) string {
 	return block[1]
 }
 
+// answers types each command of a console block, and expects the line that follows it.
+func answers(d *lab.Docker, block string) {
+	d.T.Helper()
+	for _, exchange := range strings.Split("\n"+block, "\n$ ")[1:] {
+		command, want, _ := strings.Cut(exchange, "\n")
+		got := typed(d, "{ "+command+"; } 2>&1 || true")
+		lab.Equal(d.T, command, got, strings.TrimSpace(want))
+	}
+}
+
 func TestReadme(t *testing.T) {
 	d, _ := bareDocker(t)
 	there := "cd " + checkout(t)
-	needsReloads(t, d)
-	// The lab has no systemd. test/vm shows the same commands with it.
-	lines := strings.Replace(snippet(t, "README.md", "Install and use", "sh"), "guard on", "guard on --unsupervised", 1)
-	lab.Contains(t, typed(d, there, lines), "The guard is on", "ok: no problem")
-	command, answer, _ := strings.Cut(strings.TrimPrefix(snippet(t, "README.md", "Install and use", "console"), "$ "), "\n")
-	d.Try("sh", "-c", command).Expect(t, 1, strings.Replace(strings.TrimSpace(answer), "safe-ipam-agent", lab.AgentName, 1))
+	readme := func(heading, language string) string { return snippet(t, "README.md", heading, language) }
+	// The lab has no terminal and no systemd. test/vm compares the output.
+	lab.Contains(t, typed(d, there, strings.Replace(readme("Protect a host", "sh"), "protect", "protect --yes --restart", 1)), "This host is protected.")
+	answers(d, readme("Check that it worked", "console"))
+	answers(d, readme("Use the driver by name", "console"))
+	lab.Contains(t, typed(d, snippet(t, "docs/protect.md", "Use it from a script", "sh")), `set EXCLUDE to`)
+	typed(d, readme("Undo it", "sh"))
+	lab.Equal(t, "plugins", d.Docker("plugin ls -q"), "")
 
 	typed(d, there, "make install EXCLUDE=10.20.0.0/16")
-	d.TryDocker("network create --subnet 10.20.1.0/24 lab").Expect(t, 1, "EXCLUDE")
-	typed(d, there, "docker network rm app", "build/safe-ipam guard off", "make uninstall")
+	d.TryDocker("network create --ipam-driver safe-ipam --subnet 10.20.1.0/24 lab").Expect(t, 1, "EXCLUDE")
+	typed(d, there, "make uninstall")
 	lab.Equal(t, "plugins", d.Docker("plugin ls -q"), "")
 }
 
@@ -63,7 +74,7 @@ func TestOperationsPage(t *testing.T) {
 	d.Daemon.AwaitLog(lab.AgentReady)
 	lab.Contains(t, follow("Install from configuration management"), `"changed": true`)
 	lab.Contains(t, follow("Install from configuration management"), `"changed": false`)
-	lab.Contains(t, follow("Recover"), "nothing to change")
+	lab.Contains(t, typed(d, snippet(t, "docs/troubleshooting.md", "Repair the state", "sh")), "nothing to change")
 	lab.Contains(t, follow("Uninstall"), "safe-ipam app")
 	lab.Equal(t, "address after all that", d.Container("db", "--network app"), "10.72.0.3")
 
@@ -102,8 +113,7 @@ func TestRecipes(t *testing.T) {
 	lab.Equal(t, "address under the VPN", d.Container("web", "--network dev"), "10.250.0.2")
 	d.IP("link del tun0")
 
-	typed(d, "systemctl() { :; }", recipe("A server with ranges issued by its network team"))
-	d.Restart(syscall.SIGTERM)
+	typed(d, recipe("A server with ranges issued by its network team"))
 	d.Docker("network create plain")
 	lab.Equal(t, "issued subnets", d.Container("one", "")+" "+d.Subnet("plain").String()+" "+d.Network("named", "").String(),
 		"10.180.0.2 10.180.8.0/24 10.180.1.0/26")

@@ -96,16 +96,21 @@ func fill(d *lab.Docker, subnets ...string) {
 	}
 }
 
-func fill172(d *lab.Docker) {
-	fill(d, "172.18.0.0/15", "172.20.0.0/14", "172.24.0.0/13")
+// nearLANPeer returns a daemon whose next block holds that. Its host lies outside 192.168.0.0/16, or all of that would be shut.
+func nearLANPeer(t *testing.T) *lab.Docker {
+	parallel(t)
+	h := lab.NewHost(t)
+	router := h.ConnectAs("10.0.1.20/24")
+	router.IP("addr add " + lanPeer + " dev lo")
+	router.Echo()
+	d := h.StartDocker()
+	fill(d, "172.18.0.0/15", "172.20.0.0/14", "172.24.0.0/13", "192.168.0.0/20")
+	return d
 }
 
 func TestGuardSteersAroundTheHiddenLAN(t *testing.T) {
-	d, router := bareDocker(t)
-	router.IP("addr add " + lanPeer + " dev lo")
-	router.Echo()
+	d := nearLANPeer(t)
 	conn, daemon, reloads := d.Dial(lanPeer), d.Daemon, takesAReload(d)
-	fill172(d)
 	fill(d, "192.168.48.0/20", "192.168.64.0/18", "192.168.128.0/17")
 	d.Guard()
 	d.CLI("status").Expect(t, 0, lanPeer)
@@ -124,7 +129,7 @@ func TestGuardSteersAroundTheHiddenLAN(t *testing.T) {
 	lab.Equal(t, "dockerd has stopped", daemon.Exited(), !reloads)
 
 	d.Docker("network create last")
-	d.TryDocker("network create more").Expect(t, 1, denied, "network more: Docker's address pools hold no safe block", "safe-ipam daemon-config")
+	d.TryDocker("network create more").Expect(t, 1, denied, "network more: Docker's address pools hold no safe block", "safe-ipam protect")
 	d.TryDocker("network create last").Expect(t, 1, "already exists")
 	d.CLI("metrics").Expect(t, 0, "safe_ipam_guard_active 1", `safe_ipam_refusals_total{code="no-block"} 1`, "safe_ipam_guard_unjudged_total 0",
 		fmt.Sprint("safe_ipam_guard_steered_total ", 2*len(all)+1))
@@ -178,7 +183,7 @@ func TestGuardSteersToWhatTheDriverAccepts(t *testing.T) {
 				lab.Must(t, err)
 				lab.Equal(t, "the driver's refusal of "+block.String(), verdicts[0].Refusal, "")
 			default:
-				lab.Contains(t, refusal, denied, "daemon-config")
+				lab.Contains(t, refusal, denied, "safe-ipam protect")
 			}
 			lab.Equal(t, "routes left", h.Steering(), "")
 		})
@@ -294,11 +299,8 @@ networks: {default: {ipam: {config: [{subnet: 10.53.0.0/24}]}}}`, lab.Image, lab
 }
 
 func TestGuardWithoutTheDriver(t *testing.T) {
-	d, router := bareDocker(t)
-	router.IP("addr add " + lanPeer + " dev lo")
-	router.Echo()
+	d := nearLANPeer(t)
 	conn := d.Dial(lanPeer)
-	fill172(d)
 	d.Guard("--exclude", "192.168.32.0/20")
 	d.Container("web", "")
 	protects := func(name string) {

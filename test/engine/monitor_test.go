@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
 	"safe-ipam/test/lab"
 )
@@ -27,7 +28,7 @@ func awaitMetrics(d *lab.Docker, address string, lines ...string) {
 // startPrometheus scrapes the agent with the shipped rules, and returns a function that
 // reports whether a query has a result.
 func startPrometheus(d *lab.Docker) (holds func(query string) bool) {
-	config := "global: {scrape_interval: 1s, evaluation_interval: 1s}\n" + snippet(d.T, "docs/operations.md", "Monitor", "yaml")
+	config := "global: {scrape_interval: 1s, evaluation_interval: 1s}\n" + snippet(d.T, "docs/monitoring.md", "Set up alerts", "yaml")
 	config = strings.NewReplacer("/usr/share/safe-ipam", filepath.Join(lab.Root(d.T), "packaging"), "docker-host", "127.0.0.1").Replace(config)
 	d.Start(d.Command("prometheus", "--config.file", lab.WriteFile(d.T, filepath.Join(d.Dir, "prometheus.yml"), config),
 		"--storage.tsdb.path", "tsdb", "--web.listen-address", "127.0.0.1:9090")).AwaitLog("Server is ready")
@@ -38,7 +39,7 @@ func startPrometheus(d *lab.Docker) (holds func(query string) bool) {
 
 func TestVPNOverABuiltInNetwork(t *testing.T) {
 	d := unattended(t)
-	typed(d, snippet(t, "docs/operations.md", "Monitor", "sh"))
+	typed(d, snippet(t, "docs/monitoring.md", "Set up alerts", "sh"))
 	holds := startPrometheus(d)
 	watch := d.Start(d.SafeIPAM("doctor", "--watch", "--json"))
 	d.Docker("network create --subnet 10.50.0.0/24 legacy")
@@ -52,7 +53,7 @@ func TestVPNOverABuiltInNetwork(t *testing.T) {
 		lab.Await(t, "the alert", func() bool { return holds(firing) })
 		lab.Equal(t, "the metric", holds(`safe_ipam_findings{code="route-shadowed", severity="warning", network="legacy"} == 1`), true)
 		d.Client().AwaitHint(t, "10.50.0.0/16")
-		lab.Await(t, "the watch", func() bool { return strings.Count(watch.Log(), `"raised"`) == round+1 })
+		lab.Await(t, "the watch", func() bool { return strings.Count(watch.Log(), `"raised","code":"route-shadowed"`) == round+1 })
 		lab.Equal(t, "lines in the log", lines(), 2*round+1)
 
 		d.IP("route del 10.50.0.0/16 dev tun0")
@@ -66,7 +67,9 @@ func TestVPNOverABuiltInNetwork(t *testing.T) {
 	for line := range strings.Lines(watch.Log()) {
 		var e audit.Event
 		lab.Must(t, json.Unmarshal([]byte(line), &e))
-		events = append(events, fmt.Sprint(e.Change, " ", e.Code, " ", e.Network, " ", len(e.Remains)))
+		if e.Code != api.Unprotected {
+			events = append(events, fmt.Sprint(e.Change, " ", e.Code, " ", e.Network, " ", len(e.Remains)))
+		}
 	}
 	lab.Equal(t, "events", strings.Join(events, ", "), strings.TrimSuffix(strings.Repeat("raised route-shadowed legacy 0, cleared route-shadowed legacy 1, ", 2), ", "))
 	lab.Equal(t, "another path answers", fetch(d, "127.0.0.1:9477/SafeIPAM.Status") != "", false)

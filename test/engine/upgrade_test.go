@@ -18,6 +18,7 @@ import (
 
 	bolt "go.etcd.io/bbolt"
 
+	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
 	"safe-ipam/internal/setup"
 	"safe-ipam/plugin/store"
@@ -116,7 +117,9 @@ func killInstalls(t *testing.T, advice bool) {
 		if killed = left.Swap(-1) <= 0; advice {
 			finished.Wait()
 			for _, f := range lab.JSON[audit.Report](t, d.CLI("doctor", "--json")).Findings {
-				d.Run("sh", "-ec", "PATH="+filepath.Dir(lab.StaticBinary(t))+":$PATH\n"+strings.ReplaceAll(strings.Join(f.Fix, "\n"), "sudo ", ""))
+				if f.Code != api.Unprotected { // That is no effect of the kill.
+					typed(d, f.Fix...)
+				}
 			}
 			d.Container("meanwhile", "--network app")
 			d.Docker("system prune --all --force --volumes")

@@ -106,7 +106,8 @@ func TestDoctorWithoutDocker(t *testing.T) {
 	h.IP("link add br-0123456789ab up type bridge", "addr add 192.168.0.1/16 dev br-0123456789ab")
 	h.CLIAsNobody("doctor", "--probe", "x").Expect(t, 1, "[gateway-swallowed]", "safe-ipam move 0123456789ab", "the probe: it needs root")
 	report := lab.JSON[audit.Report](t, h.CLI("doctor", "--json"))
-	lab.Equal(t, "JSON", fmt.Sprint(len(report.Findings), report.Findings[0].Subnet, report.Complete), "1 192.168.0.0/16 false")
+	lab.Equal(t, "JSON", fmt.Sprint(len(report.Findings), report.Findings[0].Subnet, report.Complete), "2 192.168.0.0/16 false")
+	lab.Equal(t, "the other finding", report.Findings[1].Code, api.Unprotected)
 }
 
 func TestDaemonConfigTakesASmallerPoolOverACapturedOne(t *testing.T) {
