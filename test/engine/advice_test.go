@@ -161,7 +161,7 @@ func TestDoctorSeesAMachineThatCannotConnect(t *testing.T) {
 			d.Docker("stop gone")
 			d.IP("neigh flush all")
 			d.Try("busybox", "ping", "-c", "1", "-W", "1", gone).Expect(t, 1)
-			diagnose(d, "")
+			diagnose(d, "hint-shadowed") // It lies in the presumed LAN.
 			lab.Contains(t, d.Run("ss", "-tn", "state", "syn-recv"), gone)
 
 			knock(router, "192.168.20.5", port)

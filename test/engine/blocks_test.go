@@ -8,8 +8,6 @@ import (
 	"strings"
 	"testing"
 
-	"safe-ipam/internal/api"
-	"safe-ipam/internal/audit"
 	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/test/lab"
 )
@@ -128,10 +126,7 @@ func TestVPNClientThatCopiesRoutes(t *testing.T) {
 			lab.Equal(t, "a copied network works", works(d, "app"), false)
 			logged := advised(d, "network "+subnet+" now collides")
 
-			report := lab.JSON[audit.Report](t, d.CLI("doctor", "--json").Expect(t, 1))
-			lab.Equal(t, "findings", len(report.Findings), 2)
-			for _, f := range report.Findings {
-				lab.Equal(t, "code for "+f.Network, f.Code, api.PolicyCapture)
+			for _, f := range diagnose(d, "policy-capture policy-capture") {
 				if typed(d, f.Fix...); f.Network == "app" {
 					lab.Equal(t, "the log's cure", "sudo "+strings.ReplaceAll(logged, "&& ", "sudo "), strings.Join(f.Fix, " "))
 				}

@@ -54,22 +54,25 @@ func TestGuardKeepsExclude(t *testing.T) {
 }
 
 func TestDoctorSaysWhenDockerHasNoBlockLeft(t *testing.T) {
-	parallel(t)
-	h := lab.NewHost(t)
-	h.Connect()
-	h.IP("route add 172.20.0.0/14 dev tun0", "route add 172.24.0.0/13 dev tun0", "route add 192.168.0.0/16 dev tun0")
-	d := h.StartDocker()
-	fill := func(prefix string) {
-		diagnose(d, "")
-		for i := 0; d.TryDocker("network create", fmt.Sprint(prefix, i)).Status == 0; i++ {
-			lab.Equal(t, "the pools have ended", i < 4, true)
-		}
-		d.Env = append(d.Env, "POOLS=10.72.0.0/23,10.73.0.0/23")
-		paste(d, diagnose(d, "engine-pools-exhausted")[0])
+	t.Parallel()
+	for name, config := range map[string]string{"default": "{}", "configured": `{"default-address-pools": [{"base": "10.99.0.0/22", "size": 24}]}`} {
+		t.Run(name, func(t *testing.T) {
+			parallel(t)
+			h := lab.NewHost(t)
+			h.Connect()
+			h.IP("route add 172.20.0.0/14 dev tun0", "route add 172.24.0.0/13 dev tun0", "route add 192.168.0.0/16 dev tun0")
+			setDaemonJSON(h, config)
+			d := h.StartDocker()
+			diagnose(d, "")
+			for i := 0; d.TryDocker("network create", fmt.Sprint("net", i)).Status == 0; i++ {
+				if i == 4 {
+					t.Fatal("the pools have not ended")
+				}
+			}
+			paste(d, diagnose(d, "engine-pools-exhausted")[0])
+			d.Docker("network create last")
+		})
 	}
-	fill("default")
-	fill("configured")
-	d.Docker("network create last")
 }
 
 func TestDocker0UnderLiveRestore(t *testing.T) {
@@ -80,7 +83,7 @@ func TestDocker0UnderLiveRestore(t *testing.T) {
 	d := h.StartDocker(h.StartContainerd())
 	d.InstallBoth("--exclude", "172.17.0.0/16")
 	d.Container("web", "")
-	d.Docker("network create --subnet 192.168.16.0/20 app")
+	d.Docker("network create --subnet 192.168.16.0/21 app")
 	fix := diagnose(d, "exclude-shadowed")[0].Fix
 	typed(d, fix[0])
 

@@ -82,7 +82,9 @@ func TestAgentHealsAfterKills(t *testing.T) {
 
 	random := rand.New(rand.NewPCG(11, 0))
 	for round := range *kills {
-		d.Docker("stop", all...)
+		for _, name := range all { // Docker 20.10 can deadlock when containers on one network stop at the same moment.
+			d.Docker("stop", name)
+		}
 		if round == 0 { // Not every kill loses an answer of the driver's, so one is lost here for certain.
 			_, err := d.Client().RequestAddress("10.9.0.0/24", "10.9.0.104")
 			lab.Must(t, err)

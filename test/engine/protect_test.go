@@ -325,14 +325,14 @@ func TestRescue(t *testing.T) {
 	// This one holds the gateway, and loses to the LAN's own route.
 	d.Docker("network create --subnet 192.168.0.0/23 --opt com.docker.network.bridge.name=wide wide")
 	// A laptop joins a Wi-Fi inside a network, and leaves it.
-	d.Docker("network create --subnet 10.50.0.0/24 --gateway 10.50.0.254 --opt com.docker.network.bridge.name=home home")
+	d.Docker("network create --subnet 10.50.0.0/24 --gateway 10.50.0.254 --opt com.docker.network.bridge.name=home0 home")
 	d.IP("addr add 10.50.0.77/24 dev wlan0 metric 600", "route add default via 10.50.0.1 dev wlan0 metric 600")
-	isolated("home")
+	isolated("home0")
 	lab.Contains(t, d.Run("ip", "addr", "show", "wide"), "192.168.0.1/23")
 	d.IP("link del wlan0")
-	lab.Await(t, "the address to be back", func() bool { return strings.Contains(d.Run("ip", "addr", "show", "home"), "inet 10.50.0.254/24") })
+	lab.Await(t, "the address to be back", func() bool { return strings.Contains(d.Run("ip", "addr", "show", "home0"), "inet 10.50.0.254/24") })
 	d.Docker("network rm wide")
-	lab.Await(t, "the mark to go", func() bool { return !strings.Contains(d.Run("ip", "link", "show", "home"), "withholds") })
+	lab.Await(t, "the mark to go", func() bool { return !strings.Contains(d.Run("ip", "link", "show", "home0"), "withholds") })
 
 	// The host's own bridge is not touched, even with the gateway's address on it.
 	d.IP("link add br0 up type bridge", "link set dev port0 master br0", "addr add 10.60.0.9/24 dev br0", "route add default via 10.60.0.1 metric 700")

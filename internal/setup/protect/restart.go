@@ -5,10 +5,10 @@ import (
 	"errors"
 	"fmt"
 	"slices"
+	"sync"
 	"time"
 
 	"github.com/sethvargo/go-retry"
-	"golang.org/x/sync/errgroup"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
@@ -99,11 +99,12 @@ func (s *session) prepareRestart(ctx context.Context, method restartMethod) (sta
 	case s.swarmBridge == onlyIngress:
 		return start, s.moveSwarmBridge(ctx)
 	case s.liveRestore: // They would run on, and keep docker0 where it is.
-		var group errgroup.Group
+		var wg sync.WaitGroup
 		for _, id := range running {
-			group.Go(func() error { return s.engine.Stop(ctx, id) })
+			// After a failure the restart must go on: the others are down, and it may be what ends a deadlock of Docker 20.10's.
+			wg.Go(func() { _ = s.engine.Stop(ctx, id) })
 		}
-		return start, group.Wait()
+		wg.Wait()
 	}
 	return start, nil
 }
