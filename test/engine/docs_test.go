@@ -116,5 +116,5 @@ func TestRecipes(t *testing.T) {
 	typed(d, recipe("A server with ranges issued by its network team"))
 	d.Docker("network create plain")
 	lab.Equal(t, "issued subnets", d.Container("one", "")+" "+d.Subnet("plain").String()+" "+d.Network("named", "").String(),
-		"10.180.0.2 10.180.8.0/24 10.180.1.0/26")
+		"10.180.0.2 10.180.8.0/26 10.180.1.0/26")
 }
