@@ -1,6 +1,9 @@
 package vm_test
 
 import (
+	"os"
+	"path/filepath"
+	"strings"
 	"testing"
 
 	"safe-ipam/test/lab"
@@ -19,8 +22,10 @@ func TestProtect(t *testing.T) {
 	vm.Run("dpkg -i " + current + ".deb; docker network create app; for i in $(seq 10); do docker run " + idle + "; docker run --network app " + idle + "; done")
 	const session = `echo "$SSH_CONNECTION"`
 	before, connection := vm.Run(processes), vm.Run(session)
-	output := vm.Try("safe-ipam protect --yes").Expect(t, 0, "live-restore carries the 20 running containers", "done restart", "This host is protected.").Stdout
-	t.Log(output)
+	output := vm.Run("safe-ipam protect --yes")
+	readme, err := os.ReadFile(filepath.Join(lab.Root(t), "README.md"))
+	lab.Must(t, err)
+	lab.Contains(t, strings.Replace(string(readme), "Go ahead? [y/N] y\n", "", 1), "$ sudo safe-ipam protect\n"+output+"\n```")
 	lab.Equal(t, "the containers", vm.Run(processes), before)
 	lab.Equal(t, "the connection", vm.Run(session), connection)
 	lab.Equal(t, "live-restore", vm.Run("docker info --format {{.LiveRestoreEnabled}}"), "false")
@@ -90,8 +95,8 @@ mkdir -p /var/lib/cloud/seed/nocloud; cd /var/lib/cloud/seed/nocloud; echo 'inst
 printf '#cloud-config\nbootcmd: [` + protect + `]\n' >user-data
 printf 'datasource_list: [NoCloud]\nnetwork: {config: disabled}\ncloud_init_modules: [bootcmd]\n' >/etc/cloud/cloud.cfg`)
 	vm.Reboot()
-	t.Log(vm.Run("journalctl -b -u cloud-init -u safe-ipam-protect --no-hostname | grep -v ci-info"))
 	protected()
+	vm.Try("systemctl stop docker.socket docker;"+protect+"; systemctl start docker").Expect(t, 0, "There is nothing to change") // as at each later boot
 
 	vm.Run("docker network prune --force; safe-ipam unprotect\n" + wipe + "mv /lib/systemd/system/docker.s* /usr/sbin/dockerd /var/tmp; systemctl daemon-reload; date +%s >/var/began")
 	vm.Try(protect+" --guard").Expect(t, 0, "pending install", "This host is protected.")

@@ -146,7 +146,7 @@ func (f facts) planInstall() Step {
 // planDeferral leaves the install to the start of a dockerd that is not running.
 func (f facts) planDeferral() Step {
 	waiting := f.record.Deferred != nil && f.record.Deferred.equal(f.wanted)
-	switch settled := f.record.Deferred == nil && f.record.Agent.InUse && f.unset() == nil && (!f.wanted.Guard || f.guard.Configured); {
+	switch settled := f.record.Deferred == nil && f.record.Agent.InUse && len(f.unset()) == 0 && (!f.wanted.Guard || f.guard.Configured); {
 	case settled:
 		return step(Install, OK, "the driver and the agent were installed when Docker last ran")
 	case f.canDefer && (!waiting || !f.deferred):
@@ -242,7 +242,7 @@ func (f facts) decideRestart(mode RestartMode) Step {
 		return waits("its container would end with it", "restart that container")
 	case f.unit == "" && mode != Always:
 		return waits("systemd does not run it", "restart it in your usual way, or run 'sudo safe-ipam protect --restart', which starts it again with the same command")
-	case f.containers == 0 && (f.dependents == nil || mode == Always):
+	case f.containers == 0 && (len(f.dependents) == 0 || mode == Always):
 		return by(plainly, "no container is running")
 	case hindrance == "" && (cold == nil || mode != Always && live != nil):
 		what = strings.Join(live, " and ")
@@ -259,7 +259,7 @@ func (f facts) decideRestart(mode RestartMode) Step {
 // liveRestoreHindrance says why that cannot carry the containers through a restart, if it cannot.
 func (f facts) liveRestoreHindrance() string {
 	switch configured := f.daemon.IsOn(dockerd.LiveRestore); {
-	case f.dependents != nil:
+	case len(f.dependents) > 0:
 		return "systemd would restart " + strings.Join(f.dependents, ", ") + " with it"
 	case f.inSwarm:
 		return "a Swarm's node cannot have live-restore"

@@ -45,7 +45,7 @@ func TestWhenDockerIsRestarted(t *testing.T) {
 		"killed after the restart":   {change: func(f *facts) { f.pending.Pools, f.record.Restart = nil, &restart{} }, mode: Never, state: Todo, method: onlyTidy},
 	} {
 		t.Run(name, func(t *testing.T) {
-			f := facts{daemon: dockerd.Daemon{Config: config(t, cmp.Or(c.file, "{}")), PID: 100}, run: "run", unit: "docker.service", containers: 3}
+			f := facts{daemon: dockerd.Daemon{Config: config(t, cmp.Or(c.file, "{}")), PID: 100}, run: "run", unit: "docker.service", dependents: []string{}, containers: 3}
 			if f.pending.Pools = subnet; c.change != nil {
 				c.change(&f)
 			}

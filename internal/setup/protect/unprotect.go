@@ -147,7 +147,7 @@ func (s *session) undoInstall(networks docker.Networks) (all []undoing) {
 		former[settings.ProtectHost] = ""
 	}
 	users := setup.Users(networks)
-	removesDriver := s.record.Driver.Added && s.record.Agent.Added && users == nil
+	removesDriver := s.record.Driver.Added && s.record.Agent.Added && len(users) == 0
 	switch {
 	case !s.running() && s.record.Agent.InUse:
 		return append(all, undoing{Step: step(Install, Pending, "the driver and the agent can be changed only while Docker runs; start it, and run this again")})
