@@ -67,8 +67,13 @@ func (vm *VM) Reboot() {
 func (vm *VM) PowerCut() {
 	vm.T.Helper()
 	vm.qemu.Stop(syscall.SIGKILL)
-	vm.Router.Exec(vm.ssh("-O", "exit", HostAddr))
+	vm.Disconnect()
 	vm.powerOn()
+}
+
+// Disconnect ends the SSH connection that all commands share. The next makes another.
+func (vm *VM) Disconnect() {
+	vm.Router.Exec(vm.ssh("-O", "exit", HostAddr))
 }
 
 func (vm *VM) ssh(args ...string) *exec.Cmd {

@@ -16,9 +16,11 @@ const (
 	leftovers  = ourFiles + "; ls /etc/docker | grep -v key.json || true; ip route show proto 213; docker plugin ls -q"
 )
 
-// Each command comes through one SSH connection, and fails if that is cut.
+// Each command comes through one SSH connection from beyond the router, and fails if that is cut.
 func TestProtect(t *testing.T) {
 	vm := boot(t, current)
+	vm.Router.IP("route add " + lab.HostAddr + " dev tap0 src " + lab.Beyond)
+	vm.Disconnect()
 	vm.Run("dpkg -i " + current + ".deb; docker network create app; for i in $(seq 10); do docker run " + idle + "; docker run --network app " + idle + "; done")
 	const session = `echo "$SSH_CONNECTION"`
 	before, connection := vm.Run(processes), vm.Run(session)
@@ -37,7 +39,6 @@ func TestProtect(t *testing.T) {
 	vm.Run("docker rm --force $(docker ps -q)")
 	vm.Await("protection", "safe-ipam protect --check")
 
-	// The bridge takes the address from which this session comes.
 	const isolated = `ip link show lab0 | grep withholds; [ -z "$(ip -4 -o addr show lab0)" ]; busybox ping -c 1 ` + lab.Beyond
 	vm.Run("docker network create --subnet 192.168.1.0/24 --opt com.docker.network.bridge.name=lab0 lab; docker run --name web --restart always --network lab " + idle)
 	vm.Await("the rescue", isolated)
