@@ -112,6 +112,9 @@ func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 	if !isLinked(cfg.SupervisedSocket) {
 		_ = fallback.Link(fallback.Socket) // Whoever supervises it then has that lead here.
 	}
+	if cfg.KeepDriver {
+		a.prepareStart(ctx)
+	}
 	go watchdog.Notify(ctx, func() bool { return a.guard == nil || watchdog.Reaches(guardSocket) && isLinked(cfg.SupervisedSocket) })
 	if cfg.KeepDriver {
 		var wg sync.WaitGroup

@@ -33,12 +33,23 @@ func (a *agent) keepDriver(ctx context.Context, engine *docker.Client) {
 	}, func(err error) { a.log.Errorf("the driver is not put back: %v; run 'sudo safe-ipam install'", err) })
 }
 
-// endOrphan ends a run of the driver whose plugin is gone. Under live-restore it outlasts Docker's data, and would keep the bare name.
+// endOrphan ends a run of the driver that Docker has left behind, as it does under live-restore or in a crash.
 func (a *agent) endOrphan(ctx context.Context, instance string) {
-	if now, err := plugin.Call(ctx, a.driver.Within(5*time.Second), api.ActivityMethod, api.ActivityRequest{}); err == nil && now.Instance == instance {
-		if err := watchdog.Kill(a.Socket); err != nil {
-			a.log.Errorf("the driver of a plugin that is gone still has the name safe-ipam: %v; reboot to end it", err)
-		}
+	if now, err := plugin.Call(ctx, a.driver.Within(5*time.Second), api.ActivityMethod, api.ActivityRequest{}); err != nil || now.Instance != instance {
+		return
+	}
+	if err := watchdog.Kill(a.Socket); err != nil {
+		a.log.Errorf("a driver that Docker has left behind still has the name safe-ipam: %v; reboot to end it", err)
+		return
+	}
+	a.log.Info("a driver that Docker has left behind is ended")
+}
+
+// prepareStart ends a managed driver that the next dockerd would find running, and would not keep. That dockerd
+// would unmount the driver's state while it mounts it for the next run, and it panics when the unmount comes second.
+func (a *agent) prepareStart(ctx context.Context) {
+	if values, instance := a.settings.ofManagedDriver(); values != nil && setup.StartsAfresh(ctx) {
+		a.endOrphan(ctx, instance)
 	}
 }
 

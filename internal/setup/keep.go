@@ -7,6 +7,8 @@ import (
 
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
+	"safe-ipam/internal/setup/dockerd"
+	"safe-ipam/internal/setup/systemd"
 )
 
 // A Keeper is the part of the agent's service that keeps a managed driver in place.
@@ -37,6 +39,11 @@ func (k Keeper) Keep(ctx context.Context, engine *docker.Client) (Action, error)
 		err = k.keepDriver(ctx, in, &outcome)
 	}
 	return outcome.Action, errors.Join(err, in.removeManagedAgent(ctx))
+}
+
+// StartsAfresh reports whether docker.service is stopped, and will start without live-restore.
+func StartsAfresh(ctx context.Context) bool {
+	return !systemd.DockerRuns(ctx) && !slices.ContainsFunc(dockerd.NextConfigs(systemd.DockerCommand(ctx)), func(c dockerd.Config) bool { return c.IsOn(dockerd.LiveRestore) })
 }
 
 // isContent spares the usual case the lock, and all further calls.

@@ -44,6 +44,7 @@ func TestProtect(t *testing.T) {
 	vm.Await("the rescue", isolated)
 	vm.Run(restartDocker)
 	vm.Await("the rescue after a restart", isolated)
+	lab.Contains(t, vm.Run("journalctl -u safe-ipam-agent"), "a driver that Docker has left behind is ended")
 	lab.Equal(t, "the connection", vm.Run(session), connection)
 	vm.Reboot()
 	vm.Await("the rescue after a reboot", isolated)

@@ -265,6 +265,8 @@ func (f facts) liveRestoreHindrance() string {
 		return "a Swarm's node cannot have live-restore"
 	case !configured && f.daemon.Has(dockerd.LiveRestore) && !f.record.LiveRestore:
 		return "its settings turn live-restore off"
+	case !configured && len(f.mounting) > 0: // dockerd's first start without it again can fail to mount for them.
+		return "live-restore is off, and turning it on for one restart could break the plugin " + strings.Join(f.mounting, ", ")
 	case !f.liveRestore && f.damage != "":
 		return fmt.Sprintf("live-restore is off, and %v", f.damage)
 	}

@@ -38,6 +38,7 @@ func TestWhenDockerIsRestarted(t *testing.T) {
 		"a Swarm":                    {change: func(f *facts) { f.inSwarm = true }, state: Pending, says: "Swarm"},
 		"live-restore is refused":    {file: `{"live-restore": false}`, state: Pending, says: "turn live-restore off"},
 		"a reload would do damage":   {change: func(f *facts) { f.damage = "it breaks" }, state: Pending, says: "it breaks"},
+		"a volume plugin":            {change: func(f *facts) { f.mounting = []string{"nfs:latest"} }, state: Pending, says: "nfs:latest"},
 		"no reload is needed":        {change: func(f *facts) { f.damage, f.liveRestore = "it breaks", true }, state: Todo, method: liveRestore},
 		"a unit depends on it":       {change: func(f *facts) { f.containers, f.dependents = 0, []string{"shop.service"} }, state: Pending, says: "shop.service"},
 		"no systemd":                 {change: func(f *facts) { f.containers, f.unit = 0, "" }, state: Pending, says: "systemd does not run it"},

@@ -59,6 +59,8 @@ type facts struct {
 	damage               dockerd.Damage
 	containers           int
 	liveRestore, inSwarm bool
+	// mounting names the plugins of others that have a propagated mount.
+	mounting []string
 
 	moves       []plannedMove
 	swarmBridge swarmBridge
@@ -243,6 +245,15 @@ func (s *session) surveyEngine(ctx context.Context) error {
 	info, err := s.engine.Info(ctx)
 	if err != nil {
 		return err
+	}
+	plugins, err := s.engine.AllPlugins(ctx)
+	if err != nil {
+		return err
+	}
+	for _, p := range plugins {
+		if p.Enabled && p.Config.PropagatedMount != "" && !p.IsDriver() && !docker.NamesAgent(p.Name) {
+			s.mounting = append(s.mounting, p.Name)
+		}
 	}
 	running, _, err := s.engine.Running(ctx)
 	if err == nil && !s.hostDriver {
