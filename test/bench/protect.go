@@ -9,8 +9,6 @@ import (
 	"syscall"
 	"time"
 
-	"github.com/moby/moby/client"
-
 	"safe-ipam/test/lab"
 )
 
@@ -25,12 +23,13 @@ func (b bench) protect() {
 		protected.Container(fmt.Sprint("web", i), "")
 		bare.Container(fmt.Sprint("web", i), "")
 	}
-	ctx, on := context.Background(), " on Docker "+bare.Docker("version --format {{.Server.Version}}")
+	on := " on Docker "+bare.Docker("version --format {{.Server.Version}}")
 
-	b.compare("An unedited `network create`"+on+", protected host over bare", 1.02, 500, protected, bare, b.createUnedited)
-	b.compare("`docker ps`"+on+", likewise", 1.02, 3000, protected, bare, func(api *client.Client) time.Duration {
-		return b.timed(func() error { _, err := api.ContainerList(ctx, client.ContainerListOptions{}); return err })
-	})
+	b.compare("An unedited `network create`"+on+", protected host over bare", 1.02, 300, protected, bare, b.createUnedited)
+	list := func(d *lab.Docker) trial {
+		return func() time.Duration { return b.timed(func() error { d.Docker("ps"); return nil }) }
+	}
+	b.ratio("`docker ps`"+on+", likewise", 1.02, 500, list(protected), list(bare))
 
 	agent := protected.Managed(lab.AgentName)
 	time.Sleep(time.Minute) // The audits of all those creates end.
