@@ -23,7 +23,7 @@ func (b bench) protect() {
 		protected.Container(fmt.Sprint("web", i), "")
 		bare.Container(fmt.Sprint("web", i), "")
 	}
-	on := " on Docker "+bare.Docker("version --format {{.Server.Version}}")
+	on := " on Docker " + bare.Docker("version --format {{.Server.Version}}")
 
 	b.compare("An unedited `network create`"+on+", protected host over bare", 1.02, 300, protected, bare, b.createUnedited)
 	list := func(d *lab.Docker) trial {

@@ -288,16 +288,16 @@ func (m *updater) updatePools(pools []settings.Pool) error {
 		}
 		m.changed("pool %s gives way to %s, because %s", pool.Base, next.Base, cause)
 	}
-	if replaced {
+	switch {
+	case replaced:
 		m.config.Pools = mended
-	} else if len(pools) > 0 && !settings.HaveRoom(pools, occupied.Replaces) && m.better(pick, api.Verdict{}) {
-		if len(m.Flags.Values(Pools)) > 0 {
-			return fmt.Errorf("networks fill all of dockerd's pools, which it has as flags; add the flag --%s=%s", Pools.Flag(), next)
-		}
+	case len(pools) == 0 || settings.HaveRoom(pools, occupied.Replaces) || !m.better(pick, api.Verdict{}):
+		return nil
+	case len(m.Flags.Values(Pools)) > 0:
+		return fmt.Errorf("networks fill all of dockerd's pools, which it has as flags; add the flag --%s=%s", Pools.Flag(), next)
+	default:
 		m.config.Pools = slices.Concat(mended, []settings.Pool{next})
 		m.changed("pool %s is added, because networks fill the others", next.Base)
-	} else {
-		return nil
 	}
 	had := len(m.config.Pools)
 	if m.config.Pools, err = m.fill(m.config.Pools, avoid, pick); len(m.config.Pools) > had {
