@@ -427,8 +427,8 @@ func TestAFailedRestartIsPutBack(t *testing.T) {
 	d.Stop(syscall.SIGTERM)
 	// This dockerd finds no iptables while its file has pools.
 	iptables := d.Run("sh", "-c", "command -v iptables")
-	shim := lab.WriteFile(t, d.Dir+"/iptables", "#!/bin/sh\n! grep -qs pools "+lab.DaemonJSON+" || exit 3\nexec "+d.Dir+"/real/iptables \"$@\"\n")
-	lab.CopyFile(t, iptables, d.Dir+"/real/iptables")
+	shim := lab.WriteFile(t, d.Dir+"/iptables", "#!/bin/sh\n! grep -qs pools "+lab.DaemonJSON+" || exit 3\nexec "+d.Dir+"/xtables-multi \"${0##*/}\" \"$@\"\n")
+	lab.CopyFile(t, iptables, d.Dir+"/xtables-multi") // One program serves ip6tables too.
 	d.Run("sh", "-c", `chmod +x "$0" && mount --bind "$0" "$1"`, shim, iptables)
 	d.StartDaemon()
 	d.Container("web", "")
