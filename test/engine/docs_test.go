@@ -1,6 +1,7 @@
 package engine_test
 
 import (
+	"net/netip"
 	"os"
 	"path/filepath"
 	"regexp"
@@ -115,6 +116,8 @@ func TestRecipes(t *testing.T) {
 
 	typed(d, recipe("A server with ranges issued by its network team"))
 	d.Docker("network create plain")
-	lab.Equal(t, "issued subnets", d.Container("one", "")+" "+d.Subnet("plain").String()+" "+d.Network("named", "").String(),
-		"10.180.0.2 10.180.8.0/26 10.180.1.0/26")
+	lab.Equal(t, "an address on docker0", d.Container("one", ""), "10.180.0.2")
+	for _, subnet := range []netip.Prefix{d.Subnet("plain"), d.Network("named", "")} { // Engines take their pools in different orders.
+		lab.Equal(t, subnet.String()+" is an issued /26", subnet.Bits() == 26 && netip.MustParsePrefix("10.180.0.0/20").Contains(subnet.Addr()), true)
+	}
 }
