@@ -115,7 +115,7 @@ func (d Daemon) SafeRanges(h Host) (Update, error) {
 		m.PendingBIP = cmp.Or(m.config.BIP, m.current)
 	}
 	if networks := settings.Blocks(m.config.Pools); m.config.Pools != nil && networks < h.Room {
-		m.Notes = append(m.Notes, fmt.Sprintf("POOLS has room for only %s of Docker's", text.Count(networks, "network")))
+		m.Notes = append(m.Notes, fmt.Sprintf("POOLS has room for only %s of Docker's; if you need more, run this again with a wider --pools once they are full", text.Count(networks, "network")))
 	}
 	m.Content, err = m.File.Merge(m.config)
 	return m.Update, err

@@ -29,10 +29,10 @@ func (d Daemon) Command() (*Command, error) {
 	dir, dirErr := d.process.Cwd()
 	env, envErr := d.process.Environ()
 	if err := errors.Join(programErr, dirErr, envErr); err != nil {
-		return nil, fmt.Errorf("it cannot be told how dockerd was started: %w", err)
+		return nil, fmt.Errorf("it cannot be told how dockerd was started (%w), so restart it in your usual way", err)
 	}
 	if _, err := os.Stat(program); err != nil {
-		return nil, fmt.Errorf("dockerd's program has been replaced since it was started: %w", err)
+		return nil, fmt.Errorf("dockerd's program has been replaced since it was started (%w), so restart it in your usual way", err)
 	}
 	c := &Command{daemon: d, program: program, dir: dir, env: env}
 	for i := range c.output {
