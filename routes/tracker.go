@@ -184,14 +184,20 @@ func (t *Tracker) dockerBridges(b *builder, granted *subnetIndex, recorded []str
 // JoinsLAN reports whether a bridge is the host's own way to a network, with a default route and a port that is no container's.
 func JoinsLAN(snap *host.Snapshot, bridge string) bool {
 	i := slices.IndexFunc(snap.Links, func(l host.Link) bool { return l.Name == bridge })
-	return i >= 0 && slices.ContainsFunc(snap.Links, func(l host.Link) bool { return l.Master == snap.Links[i].Index && !isContainerPort(l.Name) }) &&
-		slices.ContainsFunc(snap.Obstacles, func(o host.Obstacle) bool { return o.Kind == host.KindGateway && o.Link == bridge })
+	return i >= 0 && hasHostPort(snap, snap.Links[i]) && hasGateway(snap, snap.Links[i])
 }
 
 // ServesOnlyContainers reports whether a link is a bridge with no default route, and with no port but containers'.
 func ServesOnlyContainers(snap *host.Snapshot, l host.Link) bool {
-	return l.Bridge && !slices.ContainsFunc(snap.Links, func(port host.Link) bool { return port.Master == l.Index && !isContainerPort(port.Name) }) &&
-		!slices.ContainsFunc(snap.Obstacles, func(o host.Obstacle) bool { return o.Kind == host.KindGateway && o.Link == l.Name })
+	return l.Bridge && !hasHostPort(snap, l) && !hasGateway(snap, l)
+}
+
+func hasHostPort(snap *host.Snapshot, bridge host.Link) bool {
+	return slices.ContainsFunc(snap.Links, func(port host.Link) bool { return port.Master == bridge.Index && !isContainerPort(port.Name) })
+}
+
+func hasGateway(snap *host.Snapshot, l host.Link) bool {
+	return slices.ContainsFunc(snap.Obstacles, func(o host.Obstacle) bool { return o.Kind == host.KindGateway && o.Link == l.Name })
 }
 
 var (

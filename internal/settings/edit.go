@@ -257,3 +257,11 @@ func (d *draft) value() (string, error) {
 	}
 	return spell(list), nil
 }
+
+// Assignments returns the edits that give the settings these values.
+func (raw Raw) Assignments() (edits []Edit) {
+	for name, value := range raw {
+		edits = append(edits, Edit{Name: name, Op: Assign, Value: value})
+	}
+	return edits
+}

@@ -272,11 +272,7 @@ func (in *installer) reach(ctx context.Context, p docker.Plugin) *plugin.Client 
 }
 
 func (in *installer) setLive(ctx context.Context, client *plugin.Client, r *Result) error {
-	var edits []settings.Edit
-	for name, value := range in.Settings {
-		edits = append(edits, settings.Edit{Name: name, Op: settings.Assign, Value: value})
-	}
-	if edits != nil {
+	if edits := in.Settings.Assignments(); edits != nil {
 		result, err := plugin.Call(ctx, client, api.SetMethod, edits)
 		if err != nil {
 			return err

@@ -193,11 +193,6 @@ func (e EngineRanges) Less(inForce EngineRanges) (pending EngineRanges) {
 	return pending
 }
 
-// Empty reports whether there is no range at all.
-func (e EngineRanges) Empty() bool {
-	return len(e.Docker0)+len(e.Pools) == 0
-}
-
 // Records is the whole state, or any part of it.
 type Records struct {
 	Meta     *Meta

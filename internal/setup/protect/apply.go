@@ -144,11 +144,7 @@ func (s *session) doInstall(ctx context.Context, _ *Step) error {
 }
 
 func (s *session) set(ctx context.Context, values settings.Raw) error {
-	var edits []settings.Edit
-	for name, value := range values {
-		edits = append(edits, settings.Edit{Name: name, Op: settings.Assign, Value: value})
-	}
-	_, err := plugin.Call(ctx, s.driver, api.SetMethod, edits)
+	_, err := plugin.Call(ctx, s.driver, api.SetMethod, values.Assignments())
 	return err
 }
 
