@@ -96,9 +96,11 @@ func (d *Docker) StartDaemon() {
 func (d *Docker) TryDaemon() bool {
 	d.T.Helper()
 	d.Run("rm", "-f", "/run/docker.pid")
+	// The shutdown timeout keeps its default. A dockerd that gives up while a plugin ends leaves the
+	// exit to the next one, which then deletes the directory of the plugin's new run, and panics.
 	cmd := d.Command(dockerd(), append([]string{
 		"--data-root", d.DataRoot(), "--host", "unix:///run/docker.sock", "--pidfile", "/run/docker.pid",
-		"--exec-opt", "native.cgroupdriver=cgroupfs", "--cgroup-parent", "/" + d.cgroup(), "--shutdown-timeout", "1",
+		"--exec-opt", "native.cgroupdriver=cgroupfs", "--cgroup-parent", "/" + d.cgroup(),
 	}, d.flags...)...)
 	cmd.Env = append(cmd.Env, "PATH="+EnginePath())
 	d.Daemon = d.Start(cmd)

@@ -4,6 +4,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"strings"
 	"syscall"
 )
@@ -36,10 +37,17 @@ func (h *Host) Start(cmd *exec.Cmd) *Process {
 		if strings.Contains(output, "WARNING: DATA RACE") {
 			h.T.Errorf("%s has a data race:\n%s", name, output)
 		} else if h.T.Failed() && output != "" {
-			h.T.Logf("the end of the log of %s:\n%s", name, output[max(0, len(output)-3000):])
+			h.T.Logf("the log of %s:\n%s", name, excerpt(output))
 		}
 	})
 	return p
+}
+
+// excerpt returns the end of a log, after its last errors, which a stack trace or a shutdown would push out of sight.
+func excerpt(log string) string {
+	cut := max(0, len(log)-2000)
+	faults := regexp.MustCompile(`(?m)^(panic: |.*level=(error|fatal) ).*\n`).FindAllString(log[:cut], -1)
+	return strings.Join(faults[max(0, len(faults)-5):], "") + log[cut:]
 }
 
 // Pid returns the process's id as this process sees it.
