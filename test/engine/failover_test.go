@@ -68,7 +68,7 @@ func doubledTask(manager *lab.Docker) string {
 func settled(s *lab.Swarm, when string) {
 	t, leader := s.T, s.Leader()
 	t.Helper()
-	leader.Docker("service scale --detach web=5")
+	s.Change("service scale --detach web=5")
 	s.AwaitTasks("web", 5)
 	s.AwaitTasks("base", 4)
 	// The gateway, two services, nine tasks and four load balancers.
@@ -155,7 +155,7 @@ func TestSwarmUnderFaults(t *testing.T) {
 	settled(s, "after a restart of the cluster")
 
 	s.Leader().Docker("service rm web base")
-	lab.Await(t, "the overlay to be removed", func() bool { return s.Leader().TryDocker("network rm app").Status == 0 })
+	s.Change("network rm app")
 	for _, d := range s.Nodes {
 		lab.Await(t, "all to be released", func() bool { return given(d) == "" })
 	}
@@ -174,7 +174,7 @@ func electedWithoutDriver(t *testing.T) (leader, worker *lab.Docker) {
 	awaitPending(leader, 12)
 	leader.Docker("plugin disable --force", lab.PluginName)
 	leader.Restart(syscall.SIGTERM)
-	s.Leader().Docker("service scale --detach idle=24")
+	s.Change("service scale --detach idle=24")
 	return leader, worker
 }
 

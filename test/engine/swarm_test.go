@@ -95,12 +95,12 @@ func replaceIngress(s *lab.Swarm, nameServer string) {
 
 func replaceOverlay(s *lab.Swarm, database string) {
 	t, leader, worker := s.T, s.Leader(), s.Nodes[3]
-	leader.Docker("service update --detach --update-parallelism 0 --network-add app --network-rm control control")
+	s.Change("service update --detach --update-parallelism 0 --network-add app --network-rm control control")
 	lab.Await(t, "the control to reach the LAN", func() bool {
 		tasks := worker.Tasks("control")
 		return len(tasks) == 1 && worker.Reaches(tasks[0], database)
 	})
-	lab.Await(t, "the old overlay to be removed", func() bool { return leader.TryDocker("network rm control").Status == 0 })
+	s.Change("network rm control")
 	leader.Docker("service rm control")
 }
 
@@ -115,7 +115,7 @@ services:
 	s.AwaitTasks("shop_db", 4)
 	lab.Equal(t, "the stack's subnet", allocated(leader, "shop_back"), "10.79.253.0/24")
 	leader.CLI("check", "--strict", "-f", file).Expect(t, 0)
-	leader.Docker("stack rm shop")
+	s.Change("stack rm shop")
 	for _, d := range s.Nodes {
 		lab.Await(t, "the stack's subnet to be released", func() bool { return !strings.Contains(given(d), "10.79.253.0/24") })
 	}

@@ -91,6 +91,20 @@ func (s *Swarm) PowerOn(nodes ...*Docker) {
 	wg.Wait()
 }
 
+// Change repeats a command until the Swarm takes it. A manager refuses a change that crosses one
+// of its own: an update of a service that it has just written, or the removal of a network whose
+// tasks it has yet to end. Even docker stack rm does not wait for that.
+func (s *Swarm) Change(line string) {
+	s.T.Helper()
+	Await(s.T, "docker "+line, func() bool {
+		result := s.Leader().TryDocker(line)
+		if result.Status != 0 {
+			s.T.Logf("%s", result)
+		}
+		return result.Status == 0
+	})
+}
+
 // Service creates one whose tasks idle, and does not wait for them.
 func (d *Docker) Service(name, flags string) {
 	d.T.Helper()
