@@ -378,6 +378,19 @@ func (a *Allocator) overlaySubnets() []netip.Prefix {
 	return slices.Compact(subnets)
 }
 
+// ConfirmAddress notes that Swarm has given an address of a node's part to a new endpoint. A lease that is left on it, as by
+// a killed engine, passes to that endpoint. Otherwise a repair that is under way would free it, and its release would not.
+func (a *Allocator) ConfirmAddress(req AddressRequest) {
+	l, recorded := a.local.leases[req.Addr]
+	if !recorded || l.owner.ID != req.Pool.GrantID {
+		return
+	}
+	record := l.record(req.Addr)
+	record.Pool, record.Held, record.Boot, record.Since = req.Pool, true, a.boot, a.clock()
+	a.commit(state.Change{Put: state.Records{Leases: []state.Lease{record}}})
+	a.repairs.touchAddress(req.Pool.GrantID, req.Addr, false, record.Since)
+}
+
 // IsLocal reports whether id is that of a network which has shown itself to be no overlay.
 func (a *Allocator) IsLocal(id state.PoolID) bool {
 	e := a.local.grants[id.GrantID]

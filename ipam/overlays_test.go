@@ -269,24 +269,28 @@ func TestRepairOfOverlays(t *testing.T) {
 // An engine that is killed releases nothing of a node's part, and asks for it again.
 func TestRepairOfAPart(t *testing.T) {
 	f, subnet := newFixture(t, nil), netip.MustParsePrefix("10.79.255.0/24")
-	join := func(task string) state.PoolID {
+	join := func(tasks ...string) state.PoolID {
 		req, err := ParseRequest(subnet.String(), "", false, nil)
 		f.must(err)
 		f.now = f.now.Add(time.Minute)
 		grant, err := f.RequestPool(req.AsPart(), f.snap)
 		f.must(err)
 		_, _, _ = f.RequestAddress(AddressRequest{Pool: grant.ID, Addr: addr("10.79.255.1"), Gateway: true}) // The service confirms it anyway.
-		f.expectAddress(task, AddressRequest{Pool: grant.ID, Addr: addr(task)})
+		for _, task := range tasks {
+			f.expectAddress(task, AddressRequest{Pool: grant.ID, Addr: addr(task)})
+		}
 		return grant.ID
 	}
-	join("10.79.255.2")
+	join("10.79.255.2", "10.79.255.4")
 	live := join("10.79.255.3")
 
 	f.now = f.now.Add(time.Minute)
+	token := f.BeginRepair()
 	part := api.EngineSubnet{Network: "app", Overlay: true, Subnet: subnet, InUse: []netip.Addr{addr("10.79.255.3")}}
-	_, err := f.Repair(api.RepairRequest{Token: f.BeginRepair(), Unattended: true, Subnets: []api.EngineSubnet{part}}, f.snap)
+	f.ConfirmAddress(AddressRequest{Pool: live, Addr: addr("10.79.255.4")}) // for a task that starts after the records were read
+	_, err := f.Repair(api.RepairRequest{Token: token, Unattended: true, Subnets: []api.EngineSubnet{part}}, f.snap)
 	f.must(err)
-	if got := slices.Collect(maps.Keys(f.local.leases)); !slices.Equal(got, part.InUse) {
+	if got := slices.SortedFunc(maps.Keys(f.local.leases), netip.Addr.Compare); !slices.Equal(got, append(part.InUse, addr("10.79.255.4"))) {
 		t.Errorf("%v are held", got)
 	}
 	if got := f.local.grants[live.GrantID].Gateways(); len(got) != 1 {

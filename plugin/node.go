@@ -89,6 +89,7 @@ func (d *Driver) nodeAddress(pool state.Handle, req ipam.AddressRequest, log *lo
 		return addr, err
 	}
 	log.WithField("address", req.Addr).Infof("address taken for one that Swarm has given out, and so confirmed although: %v", err)
+	_ = d.do(func(a *ipam.Allocator) { a.ConfirmAddress(req) }) // The task must start even if this cannot be stored.
 	return req.Addr, nil
 }
 

@@ -86,7 +86,7 @@ func settled(s *lab.Swarm, when string) {
 			used = append(used, here...)
 			want := fmt.Sprint("[app] 10.79.255.192/26 ", map[bool]int{true: all, false: 1 + len(here)}[d == leader])
 			if got := overlayUse(d); got != want {
-				last = fmt.Sprintf("got %q, want %q\n%s", got, want, d.CLI("repair", "--dry-run"))
+				last = fmt.Sprintf("got %q, want %q; the node has %s\n%s", got, want, here, d.CLI("repair", "--dry-run"))
 				return false
 			}
 		}

@@ -58,12 +58,16 @@ func TestANodeIsGivenWhatItStillHolds(t *testing.T) {
 	p := lanHost(t).Serve()
 	_, subnet, err := p.Overlay("", "")
 	lab.Must(t, err)
+	var id string
 	for range 2 {
-		id := pin(t, p, subnet.String())
+		id = pin(t, p, subnet.String())
 		lab.Contains(t, id, "node/10.79.255.0/24#")
 		_, err = p.RequestAddress(id, "10.79.255.9")
 		lab.Must(t, err)
 	}
+	// The address has passed to the second, and goes with its task.
+	lab.Must(t, p.ReleaseAddress(id, "10.79.255.9"))
+	lab.Contains(t, p.Log(), `"address released" address=10.79.255.9`)
 
 	// A network that leaves an address to the driver is none of Swarm's.
 	_, subnet, err = p.Overlay("", "")
