@@ -36,7 +36,8 @@ plugin:
 	GOARCH=$$(docker version --format '{{.Server.Arch}}') $(call compile,$(BUILD)/plugin/rootfs)
 
 # Installs or upgrades. Settings can follow: make install POOLS=10.200.0.0/16
-# They are POOLS, EXCLUDE, IGNORE_ROUTES, ALLOW_OVERLAP, LOG_LEVEL, METRICS, AUTO_MOVE and PROTECT_HOST.
+# They are POOLS, EXCLUDE, EXCLUDE_FROM, EXCLUDE_EXCEPT, IGNORE_ROUTES, ALLOW_OVERLAP, MODE,
+# LOG_LEVEL, METRICS, AUTO_MOVE and PROTECT_HOST.
 # AGENT=no leaves out the agent.
 install: plugin
 	$(if $(filter-out yes no,$(AGENT)),$(error AGENT is yes or no))

@@ -32,7 +32,7 @@ func (a *Allocator) Pick(pick api.PickRequest, snap *host.Snapshot) api.Verdict 
 func (a *Allocator) Check(req Request, snap *host.Snapshot) api.Verdict {
 	grant, err := a.decider(snap).decide(req)
 	verdict := verdictOn(req, grant, err)
-	if verdict.Skipped = snap.Skipped; verdict.Accepted && slices.ContainsFunc(snap.PresumedLAN(), verdict.Subnet.Overlaps) {
+	if verdict.Skipped, verdict.BadFiles = snap.Skipped, snap.Settings.Files.Problems(); verdict.Accepted && slices.ContainsFunc(snap.PresumedLAN(), verdict.Subnet.Overlaps) {
 		verdict.Presumed, verdict.Cause = true, cmp.Or(verdict.Cause, "overlaps "+host.PresumedLANName)
 	}
 	return verdict

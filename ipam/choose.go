@@ -25,7 +25,7 @@ type searchRange struct {
 // choose returns the first free block that meets the strongest preferences. A preference is
 // given up only if no block in any pool meets both it and those that were kept.
 func (d decider) choose(req Request) (Grant, error) {
-	hard := []*ranges.Set{&d.local.subnets, d.overlays(), d.obstructed(d.candidates(req)), d.forbidden(req.avoid)}
+	hard := []*ranges.Set{&d.local.subnets, d.overlays(), d.obstructed(d.candidates(req)), d.Settings.Excluded.Set(), forbidden(req.avoid)}
 	if req.engineChecks {
 		hard = append(hard, d.rejected(stopsEveryEngine))
 	}
@@ -161,9 +161,9 @@ func slicedBy(pools []settings.Pool, o host.Obstacle) bool {
 	return o.Sparse && o.Prefix.Addr().Is6() && slices.ContainsFunc(pools, func(p settings.Pool) bool { return ranges.Covers(o.Prefix, p.Base) && p.Size > o.Prefix.Bits() })
 }
 
-// forbidden returns what is never chosen, whatever the host looks like.
-func (d decider) forbidden(also []netip.Prefix) *ranges.Set {
-	return ranges.Of(slices.Concat(d.Settings.Exclude, host.Prefixes(unusable()), also, []netip.Prefix{thisNetwork()})...)
+// forbidden returns what is never chosen, whatever the host and the settings look like.
+func forbidden(also []netip.Prefix) *ranges.Set {
+	return ranges.Of(slices.Concat(host.Prefixes(unusable()), also, []netip.Prefix{thisNetwork()})...)
 }
 
 // thisNetwork returns the range in which the engine reads 0.0.0.0/N as "any subnet".

@@ -20,6 +20,8 @@ type Grant struct {
 	// Reason says why it is this subnet.
 	Reason   string
 	Warnings []string
+	// WouldRefuse is the refusal that MODE=warn has overruled, if there is one.
+	WouldRefuse error
 
 	conflicts     []Conflict // all of them lifted
 	mayBeRejected bool       // by some engines: see choose
@@ -32,7 +34,7 @@ func (a *Allocator) RequestPool(req Request, snap *host.Snapshot) (Grant, error)
 	if e := a.local.grants[req.pin]; req.part && e != nil && e.Overlay {
 		req.network.Current, req.network.Bridges, req.network.Fixed = []netip.Prefix{req.pin.Subnet}, []string{""}, []netip.Addr{}
 	}
-	grant, err := a.decider(snap).decide(req)
+	grant, err := a.decider(snap).obey(req)
 	if err != nil {
 		return Grant{}, err
 	}
@@ -87,6 +89,7 @@ type decider struct {
 	hints   []state.Hint   // those that count now
 	servers []netip.Addr   // the containers that the host relies on
 	others  []netip.Prefix // the overlays that the asker knows of
+	lenient bool           // It refuses only what any IPAM driver must.
 }
 
 func (a *Allocator) decider(snap *host.Snapshot) decider {
@@ -165,7 +168,7 @@ func (d decider) judge(n Network, subnet netip.Prefix) []Conflict {
 func (d decider) pin(n Network, id state.GrantID) (Grant, *refusal) {
 	n.Range = id.Range
 	conflicts := d.judge(n, id.Subnet)
-	if i := slices.IndexFunc(conflicts, func(c Conflict) bool { return !c.Lifted }); i >= 0 {
+	if i := slices.IndexFunc(conflicts, func(c Conflict) bool { return !c.Lifted && (!d.lenient || c.isWithNetwork()) }); i >= 0 {
 		return Grant{}, &refusal{
 			Conflict: conflicts[i], inWay: inWay(conflicts), loss: d.meta.Loss(),
 			mayBeLAN: !n.OnLAN() && !n.IsOverlay() && d.looksLikeLAN(id, conflicts[i]),

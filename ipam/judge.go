@@ -128,10 +128,8 @@ func Judge(n Network, v View) (conflicts []Conflict) {
 			found(api.SubnetTaken, with, LiftLAN)
 		}
 	}
-	for _, p := range v.Settings.Exclude {
-		if p.Overlaps(subnet) && !lan {
-			found(api.ExcludeShadowed, host.Obstacle{Prefix: p, Kind: host.KindExclude}, LiftLAN)
-		}
+	if o, excluded := host.Excluded(v.Settings, subnet); excluded && !lan {
+		found(api.ExcludeShadowed, o, LiftLAN)
 	}
 	for _, o := range host.Overlapping(unusable(), subnet) {
 		found(api.SubnetUnusable, o, LiftNone)

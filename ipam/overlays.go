@@ -236,7 +236,7 @@ func (a *Allocator) loadOverlays(log state.Log) {
 // ChooseOverlay gives out a block of the global address space. Snap is as for RequestPool.
 func (a *Allocator) ChooseOverlay(req Request, snap *host.Snapshot) (Grant, error) {
 	req.others = slices.Concat(a.cluster.subnets(false), snap.Overlays)
-	grant, err := a.decider(snap).decide(req)
+	grant, err := a.decider(snap).obey(req)
 	if a.cluster.replaying = false; err == nil {
 		grant.ID = a.holdOverlay(grant.ID.GrantID)
 	}

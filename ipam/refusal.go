@@ -63,7 +63,7 @@ func (r *refusal) explain() (cause, advice string) {
 		}
 		return fmt.Sprintf("overlaps %s, a subnet given out to another network", r.With.Prefix), "if that network is gone, " + repairCommand
 	case api.ExcludeShadowed:
-		return fmt.Sprintf("overlaps %s, which EXCLUDE marks as in use", r.With.Prefix), ""
+		return "overlaps " + r.With.Exclusion.Against(r.Subnet), ""
 	case api.SubnetUnusable:
 		return fmt.Sprintf("overlaps %s, where no network can work", r.With), ""
 	}

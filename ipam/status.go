@@ -21,14 +21,18 @@ import (
 func (a *Allocator) Status(snap *host.Snapshot) api.Status {
 	d, s := a.decider(snap), snap.Settings
 	status := api.Status{
-		Settings:  s,
-		Pools:     d.usage(s.Pools),
-		Networks:  []api.NetworkUse{},
-		Obstacles: append([]host.Obstacle{}, d.Obstacles...),
-		Engine:    a.meta.Engine,
-		Omitted:   snap.Omitted,
-		Hints:     d.hints,
-		Skipped:   append([]string{}, snap.Skipped...),
+		Settings:   s,
+		Pools:      d.usage(s.Pools),
+		Networks:   []api.NetworkUse{},
+		Obstacles:  append([]host.Obstacle{}, d.Obstacles...),
+		Engine:     a.meta.Engine,
+		Omitted:    snap.Omitted,
+		Hints:      d.hints,
+		Skipped:    append([]string{}, snap.Skipped...),
+		RangeFiles: []api.RangeFileUse{},
+	}
+	for _, f := range s.Files.Ranges {
+		status.RangeFiles = append(status.RangeFiles, api.RangeFileUse{Path: f.Path, Ranges: len(f.Ranges), LeftOut: f.LeftOut, Problem: f.Problem})
 	}
 	slices.SortFunc(status.Obstacles, host.Compare)
 	slices.SortFunc(status.Hints, lowestFirst)
@@ -79,10 +83,14 @@ func (d decider) usage(pools []settings.Pool) []api.PoolUse {
 	_, remembered := d.hintSets()
 	given := d.overlays()
 	given.Merge(&d.local.subnets)
+	excluded := forbidden(nil)
+	for _, p := range pools {
+		excluded.Merge(d.Settings.Excluded.Set().Blocks(p.Base, p.Size))
+	}
 	layers := []layer{
 		{given, api.MarkGiven},
 		{d.obstructed(pools), api.MarkRouted},
-		{d.forbidden(nil), api.MarkExcluded},
+		{excluded, api.MarkExcluded},
 		{remembered, api.MarkRemembered},
 	}
 	var uses []api.PoolUse
@@ -195,8 +203,10 @@ func (d decider) widestCulprit(use api.PoolUse) (culprit, remedy string) {
 		}
 		consider(o.Prefix, o.String(), how)
 	}
-	for _, p := range d.Settings.Exclude {
-		consider(p, p.String()+" in EXCLUDE", "narrow EXCLUDE")
+	if e, found := d.Settings.Excluded.Find(use.Base); found && e.File == "" {
+		consider(e.Prefix, e.String(), "narrow EXCLUDE")
+	} else if found {
+		consider(e.Prefix, e.String(), "put what your site keeps for Docker in EXCLUDE_EXCEPT")
 	}
 	return culprit, remedy
 }

@@ -52,6 +52,7 @@ func (a *Allocator) ForeignQuery(s settings.Settings, pins []Request, automatic 
 
 // Authorize decides on another IPAM driver's network as on one of its own.
 func (a *Allocator) Authorize(pins []Request, automatic *api.BuiltInRequest, snap *host.Snapshot) (verdict api.Verdict) {
+	defer func() { verdict.Unenforced = snap.Settings.Mode == settings.Warn }()
 	d := a.decider(snap)
 	var warnings []string
 	for _, req := range pins {
@@ -84,6 +85,8 @@ func (d decider) steer(builtIn api.BuiltInRequest) (verdict api.Verdict) {
 	snap.Settings.Pools, d.Snapshot = builtIn.Pools, &snap
 	avoid, inner := d.unseenByEngine(), slices.Concat(builtIn.Taken, host.Prefixes(d.Obstacles))
 	avoid.Merge(ranges.Of(presumed...))
+	avoid.Merge(own.excludedFromEngine(builtIn))
+	avoid.Remove(thisNetwork()) // Docker 29 ignores a route that starts there.
 	list := func(set *ranges.Set, size int) {
 		for _, a := range d.Addresses {
 			// Without a bip, dockerd does not start unless it finds a block for docker0 again.
@@ -149,7 +152,7 @@ func keepWithin(set *ranges.Set, areas []netip.Prefix, kept *ranges.Set) {
 
 // unseenByEngine returns every obstacle but the container bridges, which the engine knows.
 func (d decider) unseenByEngine() *ranges.Set {
-	used, bridged := slices.Concat(d.Bulk, d.Settings.Exclude, d.overlays().Prefixes()), ranges.Of(d.Snapshot.Networks()...)
+	used, bridged := slices.Concat(d.Bulk, d.overlays().Prefixes()), ranges.Of(d.Snapshot.Networks()...)
 	for _, o := range d.Obstacles {
 		if !o.Container || o.Kind != host.KindInterface {
 			used = append(used, o.Prefix)
@@ -160,9 +163,29 @@ func (d decider) unseenByEngine() *ranges.Set {
 			used = append(used, id.Subnet)
 		}
 	}
-	set := ranges.Of(used...)
-	set.Remove(thisNetwork()) // Docker 29 ignores a route that starts there.
-	return set
+	return ranges.Of(used...)
+}
+
+// excludedFromEngine returns the blocks of the engine's pools that are excluded, of the smallest
+// size that either driver gives. So the routes for them follow the pools, and not the length of a list.
+func (d decider) excludedFromEngine(builtIn api.BuiltInRequest) *ranges.Set {
+	bits, areas := builtIn.Size, settings.Bases(builtIn.Pools)
+	for _, p := range slices.Concat(builtIn.Pools, d.candidates(Request{})) {
+		bits = max(bits, p.Size)
+	}
+	if len(areas) == 0 {
+		// A short list is followed wherever it lies, and a long one where daemon.json has pools.
+		const short = 1024
+		if all := d.Settings.Excluded.Set().Blocks(netip.PrefixFrom(netip.IPv4Unspecified(), 0), 32); len(all.Prefixes()) <= short {
+			return all
+		}
+		areas = d.enginePools()
+	}
+	blocks := &ranges.Set{}
+	for _, area := range areas {
+		blocks.Merge(d.Settings.Excluded.Set().Blocks(area, bits))
+	}
+	return blocks
 }
 
 // freeBlocks counts the pools' blocks that overlap none of the sets, up to enough.
@@ -211,8 +234,10 @@ func pieces(set *ranges.Set, size int, inner []netip.Prefix) (list []netip.Prefi
 
 func (d decider) explainEngineFull(pools []settings.Pool, presumed []netip.Prefix) string {
 	found := slices.Concat(d.Obstacles, slices.DeleteFunc(slices.Clone(d.Waived), func(o host.Obstacle) bool { return !stopsEveryEngine(o) }))
-	for _, p := range d.Settings.Exclude {
-		found = append(found, host.Obstacle{Prefix: p, Kind: host.KindExclude})
+	for _, pool := range pools {
+		if o, excluded := host.Excluded(d.Settings, pool.Base); excluded {
+			found = append(found, o)
+		}
 	}
 	space := ranges.Of(settings.Bases(pools)...)
 	found = slices.DeleteFunc(found, func(o host.Obstacle) bool { return o.Container || !space.Overlaps(o.Prefix) })
@@ -250,8 +275,13 @@ func Exposure(pools []settings.Pool, snap *host.Snapshot, hints []state.Hint, ne
 	}
 	// One snapshot cannot tell a peer from what a container has left. The driver can, and remembers it.
 	used := slices.DeleteFunc(slices.Clone(snap.Obstacles), func(o host.Obstacle) bool { return o.Container || o.Kind == host.KindPeer })
-	for _, p := range snap.Settings.Exclude {
-		used = append(used, host.Obstacle{Prefix: p, Kind: host.KindExclude})
+	for _, pool := range pools {
+		for _, blocks := range snap.Settings.Excluded.Set().Blocks(pool.Base, pool.Size).Prefixes() {
+			if block, open := ranges.FirstFree(netipx.RangeOfPrefix(blocks), pool.Size, shut); open {
+				o, _ := host.Excluded(snap.Settings, block)
+				return o.String()
+			}
+		}
 	}
 	for _, hint := range hints {
 		used = append(used, hint.Obstacle())

@@ -34,11 +34,18 @@ func (a *activity) revise() {
 	a.note(func() { a.now.Revision++ })
 }
 
-func (a *activity) refused(code api.Code) {
+// refused counts a refusal, or one that MODE=warn has overruled.
+func (a *activity) refused(code api.Code, unenforced bool) {
 	if !slices.Contains(api.RefusalCodes(), code) {
 		code = api.BadRequest
 	}
-	a.note(func() { a.now.Refusals[code]++ })
+	a.note(func() {
+		if unenforced {
+			a.now.WouldRefuse[code]++
+		} else {
+			a.now.Refusals[code]++
+		}
+	})
 }
 
 func (a *activity) repaired(step api.Step) {
@@ -64,7 +71,7 @@ func (a *activity) read() (api.Activity, <-chan struct{}) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	now := a.now
-	now.Refusals, now.Freed = maps.Clone(now.Refusals), slices.Collect(maps.Keys(a.freed))
+	now.Refusals, now.WouldRefuse, now.Freed = maps.Clone(now.Refusals), maps.Clone(now.WouldRefuse), slices.Collect(maps.Keys(a.freed))
 	return now, a.changed
 }
 
@@ -82,7 +89,7 @@ func (d *Driver) awaitActivity(req api.ActivityRequest) (api.Activity, error) {
 	}
 	now.Version, now.Managed, now.Installation = d.cfg.Version, d.cfg.Alias != "", d.cfg.Installation
 	if c := d.config.Load(); c.loaded {
-		now.Stored = &c.stored
+		now.Stored, now.Files = &c.stored, c.Files.Digest
 	}
 	return now, nil
 }

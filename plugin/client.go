@@ -26,8 +26,8 @@ import (
 // A Client calls a running driver, or the agent, over its socket. A refusal is an api.Refusal.
 type Client struct {
 	http *http.Client
-	// Lists add to the driver's settings in each question.
-	Lists settings.Raw
+	// Given adds to the driver's settings in each question.
+	Given settings.Given
 }
 
 // NewClient returns a client for the socket, which need not exist yet.
@@ -113,7 +113,7 @@ func (c *Client) Proxy(failed func(http.ResponseWriter, *http.Request, error)) h
 // Asker returns what this process brings to a question.
 func (c *Client) Asker() api.Asker {
 	servers, _ := routes.NameServers()
-	return api.Asker{Lists: c.Lists, NameServers: servers}
+	return api.Asker{Given: c.Given, NameServers: servers}
 }
 
 // Pick implements api.Advisor.
@@ -133,7 +133,7 @@ func (c *Client) Check(pins []api.Pin) ([]api.Verdict, error) {
 
 // Status implements api.Advisor.
 func (c *Client) Status() (api.Status, error) {
-	return Call(context.Background(), c, api.StatusMethod, api.Asker{Lists: c.Lists})
+	return Call(context.Background(), c, api.StatusMethod, api.Asker{Given: c.Given})
 }
 
 // NoteEngine implements api.Advisor.

@@ -65,7 +65,7 @@ func (d *Driver) Authorize(asked api.ForeignRequest) (api.Verdict, error) {
 		return a.Authorize(pins, asked.Automatic, snap)
 	})
 	if verdict.Refusal != "" {
-		d.activity.refused(verdict.Code)
+		d.activity.refused(verdict.Code, verdict.Unenforced)
 	}
 	return verdict, err
 }
@@ -94,7 +94,8 @@ func (d *Driver) status(asker api.Asker) (api.Status, error) {
 	status, err := onHost(d, queryFunc(everything).by(asker), (*ipam.Allocator).Status)
 	if api.CodeOf(err) == api.BadState {
 		problem := err.Error()
-		status, err = StandIn(settings.Start{Values: d.config.Load().stored.InForce()}).Status()
+		c := d.config.Load()
+		status, err = StandIn(settings.Start{Values: c.stored.InForce()}, c.Files).Status()
 		status.BadState = problem
 	}
 	return d.completed(status), err
@@ -122,6 +123,7 @@ func (d *Driver) sampled(api.None) (status api.Status, _ error) {
 // completed adds what the allocator does not know.
 func (d *Driver) completed(status api.Status) api.Status {
 	status.Version, status.Agent, status.Values = d.cfg.Version, d.agent.alive(), d.values()
+	status.FilesFollowed = d.cfg.ReadsFiles || status.Agent && d.agent.latest().ReadsFiles
 	if err := d.writeProblem(); err != nil {
 		status.BadState = cmp.Or(status.BadState, err.Error())
 	}

@@ -20,6 +20,7 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/settings"
+	"safe-ipam/internal/site"
 	"safe-ipam/ipam"
 	"safe-ipam/ipam/state"
 	"safe-ipam/plugin/store"
@@ -42,6 +43,8 @@ type Config struct {
 	// Former is where the plugin that this one has replaced listened, and where the engine goes
 	// on trying the calls that it made meanwhile.
 	Former string
+	// ReadsFiles has it follow the administrator's files, which a managed plugin cannot see.
+	ReadsFiles bool
 	// Announce is called, if it is set, with each address for a container on a bridge. It must not wait.
 	Announce func(netip.Addr)
 	// The rest is passed on in each api.Activity.
@@ -54,6 +57,7 @@ type Driver struct {
 	log       *logrus.Logger
 	tracker   *routes.Tracker
 	sampler   *sampler
+	follower  *site.Follower
 	activity  *activity
 	agent     agentNews
 	confirmed atomic.Pointer[confirmation]
@@ -73,22 +77,23 @@ type Driver struct {
 
 // New returns a driver. It touches nothing yet, so that the caller can listen first.
 func New(cfg Config, log *logrus.Logger) *Driver {
-	d := &Driver{cfg: cfg, log: log, tracker: routes.NewTracker()}
+	d := &Driver{cfg: cfg, log: log, tracker: routes.NewTracker(), follower: site.NewFollower()}
 	d.sampler = &sampler{Watcher: routes.Watcher{Job: job.New(250*time.Millisecond, 40), Tracker: d.tracker}, driver: d, flows: job.New(0, 200)}
 	d.activity = &activity{
 		stopping: make(chan struct{}), changed: make(chan struct{}), freed: map[netip.Addr]bool{},
-		now: api.Activity{Cursor: api.Cursor{Instance: rand.Text()}, Refusals: map[api.Code]uint64{}},
+		now: api.Activity{Cursor: api.Cursor{Instance: rand.Text()}, Refusals: map[api.Code]uint64{}, WouldRefuse: map[api.Code]uint64{}},
 	}
-	d.configure(settings.Stored{}.StartedWith(cfg.Start.Values), false)
+	d.configure(settings.Stored{}.StartedWith(cfg.Start.Values), settings.Files{}, false)
 	return d
 }
 
 // StandIn returns a driver with no state and no log, for whoever cannot reach the real one.
 // Former holds the subnets of container networks that are known to have come and gone.
-func StandIn(start settings.Start, former ...netip.Prefix) *Driver {
+func StandIn(start settings.Start, files settings.Files, former ...netip.Prefix) *Driver {
 	log := logrus.New()
 	log.SetOutput(io.Discard)
 	d := New(Config{Start: start}, log)
+	d.configure(d.config.Load().stored, files, false)
 	d.tracker.Existed(former...)
 	return d
 }
@@ -104,7 +109,7 @@ func queryFor(requests ...ipam.Request) queryFunc {
 // by adds to a query what its asker brings.
 func (f queryFunc) by(asker api.Asker) queryFunc {
 	return func(a *ipam.Allocator, s settings.Settings) host.Query {
-		query := f(a, s.Plus(asker.Lists))
+		query := f(a, s.Plus(asker.Given))
 		query.NameServers = asker.NameServers
 		return query
 	}
@@ -219,7 +224,10 @@ func (d *Driver) load() (err error) {
 		}
 		d.meta = *cmp.Or(records.Meta, &state.Meta{})
 		d.tracker.Existed(d.meta.Former...)
-		d.startWith(d.cfg.Start.Values, *cmp.Or(records.Settings, &settings.Stored{}))
+		d.startWith(d.cfg.Start.Values, *cmp.Or(records.Settings, &settings.Stored{}), *cmp.Or(records.Files, &settings.Files{}))
+		if d.cfg.ReadsFiles {
+			d.readFilesAtStart()
+		}
 	}
 	d.alloc = ipam.New(records, currentBoot(), time.Now)
 	if len(records.Leases)+len(records.Overlays.Events) > 1000 {

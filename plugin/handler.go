@@ -32,6 +32,8 @@ import (
 
 const (
 	maxBody = 1 << 20
+	// MaxQuestion is for safe-ipam's own calls, which may carry range files.
+	MaxQuestion = 64 << 20
 	// ioTimeout is how long a client may take to send a body or to read a reply.
 	ioTimeout = 30 * time.Second
 	drainTime = 300 * time.Millisecond
@@ -73,6 +75,8 @@ func newHandler(d *Driver, tagged bool) handler {
 	handle(h, api.BeginRepairMethod, d.beginRepair)
 	handle(h, api.RepairMethod, d.repair)
 	handle(h, api.SetMethod, d.set)
+	handle(h, api.FilesMethod, d.files)
+	handle(h, api.LoadFilesMethod, d.loadFiles)
 	handle(h, api.ActivityMethod, d.awaitActivity)
 	handle(h, api.AgentMethod, d.hearAgent)
 	handle(h, api.ForeignMethod, d.setForeign)
@@ -105,14 +109,18 @@ func handle[Request, Response any](h handler, method api.Method[Request, Respons
 }
 
 func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
-	tooLarge := errors.New("the request is larger than 1 MiB, so nothing was changed")
-	if r.ContentLength > maxBody {
+	limit := int64(maxBody)
+	if strings.HasPrefix(r.URL.Path, "/SafeIPAM.") {
+		limit = MaxQuestion
+	}
+	tooLarge := fmt.Errorf("the request is larger than %d MiB, so nothing was changed", limit>>20)
+	if r.ContentLength > limit {
 		w.Header().Set("Connection", "close")
 		return nil, tooLarge
 	}
 	control := http.NewResponseController(w)
 	_ = control.SetReadDeadline(time.Now().Add(ioTimeout))
-	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, maxBody))
+	body, err := io.ReadAll(http.MaxBytesReader(w, r.Body, limit))
 	if errors.As(err, new(*http.MaxBytesError)) {
 		return nil, tooLarge
 	}
@@ -147,7 +155,7 @@ func (h handler) refusal(path string, err error) api.Refusal {
 	if !challenge {
 		h.driver.log.WithField("call", path[1:]).Warn("refused: " + err.Error())
 		if strings.HasPrefix(path, "/IpamDriver.") {
-			h.driver.activity.refused(refusal.Code)
+			h.driver.activity.refused(refusal.Code, false)
 		}
 	}
 	// The agent reads these from the engine: a container's record keeps why it got no address.
@@ -200,6 +208,9 @@ func (d *Driver) Serve(running context.Context) error {
 	}
 	if d.cfg.Former != "" {
 		wg.Go(func() { named.serveFormer(ctx, d.cfg.Former) })
+	}
+	if d.cfg.ReadsFiles {
+		go d.followFiles(ctx)
 	}
 	sampled := start(func() { d.sampler.run(ctx) })
 	err = named.serve(ctx, main)

@@ -77,7 +77,10 @@ func (d *Driver) grant(space state.Space, req ipam.Request, decide func(*ipam.Al
 
 func (d *Driver) granted(space state.Space, grant ipam.Grant) state.Handle {
 	log := d.log.WithFields(logrus.Fields{"pool": grant.ID.GrantID, "reason": grant.Reason})
-	if len(grant.Warnings) > 0 {
+	if code := api.CodeOf(grant.WouldRefuse); grant.WouldRefuse != nil {
+		log.WithField("code", code).Warn("would refuse: " + grant.WouldRefuse.Error())
+		d.activity.refused(code, true)
+	} else if len(grant.Warnings) > 0 {
 		log.Warn("subnet given out, but " + strings.Join(grant.Warnings, "; "))
 	} else {
 		log.Info("subnet given out")

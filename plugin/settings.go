@@ -20,28 +20,25 @@ type configuration struct {
 	loaded bool
 }
 
-func (d *Driver) configure(stored settings.Stored, loaded bool) {
-	if old := d.config.Load(); old != nil && old.loaded && old.stored.Equal(stored) {
+func (d *Driver) configure(stored settings.Stored, files settings.Files, loaded bool) {
+	if old := d.config.Load(); old != nil && old.loaded && old.stored.Equal(stored) && old.Files.Digest == files.Digest {
 		return // as when the state is loaded again
 	}
-	c := &configuration{stored.Parsed(), stored, loaded}
+	c := &configuration{stored.Parsed().With(files), stored, loaded}
 	d.config.Store(c)
 	if d.log.SetLevel(c.LogLevel); c.Err != nil && loaded {
 		d.log.Errorf("%v; new networks are refused until that is mended", c.Err)
 	}
 	d.activity.revise()
 	d.sampler.Kick() // A new EXCLUDE may lie over a network.
-}
-
-func (d *Driver) storeSettings(stored settings.Stored) error {
-	return d.commit(state.Change{Put: state.Records{Settings: &stored}})
+	d.follower.Kick()
 }
 
 // startWith takes the values that the driver or the agent is started with. If they
 // cannot be stored, the next start comes to the same result.
-func (d *Driver) startWith(values settings.Raw, old settings.Stored) {
+func (d *Driver) startWith(values settings.Raw, old settings.Stored, files settings.Files) {
 	stored := old.StartedWith(values)
-	if d.configure(stored, true); stored.Equal(old) {
+	if d.configure(stored, files, true); stored.Equal(old) {
 		return
 	}
 	for name := range old.Set {
@@ -49,7 +46,7 @@ func (d *Driver) startWith(values settings.Raw, old settings.Stored) {
 			d.log.WithField("value", stored.Started[name]).Infof("%s is started with a new value, which replaces the one from 'safe-ipam set'", name)
 		}
 	}
-	if err := d.storeSettings(stored); err != nil {
+	if err := d.commit(state.Change{Put: state.Records{Settings: &stored}}); err != nil {
 		d.log.Warn(err)
 	}
 }
@@ -61,7 +58,7 @@ func (d *Driver) agentStartedWith(start settings.Start) {
 		values[name] = start.Values[name]
 	}
 	if c := d.config.Load(); !c.loaded || !c.stored.StartedWith(values).Equal(c.stored) {
-		_ = d.do(func(*ipam.Allocator) { d.startWith(values, d.config.Load().stored) })
+		_ = d.do(func(*ipam.Allocator) { d.startWith(values, d.config.Load().stored, d.config.Load().Files) })
 	}
 }
 
@@ -71,28 +68,44 @@ func (d *Driver) set(edits []settings.Edit) (api.SetResult, error) {
 		return api.SetResult{}, errors.New("no setting is named, so nothing was changed")
 	}
 	return transact(d, func(*ipam.Allocator) (result api.SetResult, _ error) {
-		old := d.config.Load().stored
-		stored, err := old.Edited(edits)
-		if err == nil && !stored.Equal(old) {
-			err = d.storeSettings(stored)
-		}
+		old := d.config.Load()
+		stored, err := old.stored.Edited(edits)
 		if err != nil {
 			return result, err
 		}
-		d.configure(stored, true)
-		result.Changed = stored.Lost != old.Lost
-		former := old.InForce()
-		for _, v := range d.values() {
-			if slices.ContainsFunc(edits, func(e settings.Edit) bool { return e.Name == v.Name }) {
-				result.Settings = append(result.Settings, v)
-			}
-			if was := former[v.Name]; was != v.Value && !v.Name.Same(was, v.Value) {
-				result.Changed, result.Former = true, append(result.Former, settings.Value{Name: v.Name, Value: was})
-				d.log.WithFields(logrus.Fields{"value": v.Value, "was": was}).Infof("%s is changed", v.Name)
+		var change state.Change
+		if !stored.Equal(old.stored) {
+			change.Put.Settings = &stored
+		}
+		files := old.Files.Without(edits)
+		if files.Digest != old.Files.Digest {
+			change.Put.Files = &files
+		}
+		if !change.Empty() {
+			if err := d.commit(change); err != nil {
+				return result, err
 			}
 		}
+		d.configure(stored, files, true)
+		result.Former = d.logChanges(old.stored)
+		result.Changed = result.Former != nil || stored.Lost != old.stored.Lost || change.Put.Files != nil
+		result.Settings = slices.DeleteFunc(d.values(), func(v settings.Value) bool {
+			return !slices.ContainsFunc(edits, func(e settings.Edit) bool { return e.Name == v.Name })
+		})
 		return result, nil
 	})
+}
+
+// logChanges logs the settings that have changed, and returns them as they were.
+func (d *Driver) logChanges(old settings.Stored) (changed []settings.Value) {
+	former := old.InForce()
+	for _, v := range d.values() {
+		if was := former[v.Name]; was != v.Value && !v.Name.Same(was, v.Value) {
+			changed = append(changed, settings.Value{Name: v.Name, Value: was})
+			d.log.WithFields(logrus.Fields{"value": v.Value, "was": was}).Infof("%s is changed", v.Name)
+		}
+	}
+	return changed
 }
 
 func (d *Driver) values() []settings.Value {

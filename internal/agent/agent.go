@@ -27,6 +27,7 @@ import (
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/internal/setup/fallback"
+	"safe-ipam/internal/site"
 	"safe-ipam/internal/socket"
 	"safe-ipam/internal/watchdog"
 	"safe-ipam/plugin"
@@ -72,26 +73,31 @@ type agent struct {
 	// protecting follows PROTECT_HOST. While it is on, stopRescue ends the watch on the gateway.
 	protecting atomic.Bool
 	stopRescue context.CancelFunc
+	unenforced unenforced
 
 	// These are for judging without the driver.
 	settings *settingsCopy
+	files    filesCopy
 	serving  atomic.Pointer[[]netip.Addr] // the containers that have been seen as name servers
 }
 
 // Run does the agent's work until ctx ends. It outlasts the engine and the driver.
 func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 	a := &agent{Config: cfg, log: log, driver: plugin.NewClient(cfg.Socket), healing: job.New(time.Second/2, 20)}
-	a.moving = &autoMover{log: log, job: job.New(0, 0), latest: &a.report, resting: map[task]time.Time{}, said: map[string]string{}}
+	a.moving = &autoMover{log: log, job: job.New(0, 0), latest: &a.report, unenforced: &a.unenforced, resting: map[task]time.Time{}, said: map[string]string{}}
 	a.keeping = job.New(3*time.Second, 20) // Whoever has removed the driver may be about to install another.
 	a.sessions = make(chan (<-chan struct{}))
 	a.report.Store(&audit.Report{})
 	a.serving.Store(new([]netip.Addr))
 	a.enginePools.Store(new([]netip.Prefix))
 	a.settings = readSettingsCopy(cfg.StateDir, log)
+	a.files.Follower = site.NewFollower()
+	a.files.latest.Store(new(LastFiles(cfg.StateDir)))
+	a.unenforced.warns.Store(a.settings.inForce(a.Start.Values).Warns())
 	a.steering = job.New(0, 20)
 	a.protecting.Store(a.settings.inForce(a.Start.Values).IsOn(settings.ProtectHost))
 	a.watcher = audit.NewWatcher(a.logEvent, func(err error) { log.Warnf("the findings may be out of date: %v", err) })
-	source := metrics.Source{Version: a.Version, Commit: a.Commit, Driver: a.driver, Latest: func() (audit.Report, bool) {
+	source := metrics.Source{Version: a.Version, Commit: a.Commit, Driver: a.driver, WouldAct: a.unenforced.counts, Latest: func() (audit.Report, bool) {
 		return *a.report.Load(), a.healer.Load() != nil
 	}}
 
@@ -99,7 +105,7 @@ func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 	guardSocket := cmp.Or(cfg.PluginSocket, cfg.SupervisedSocket, fallback.Path())
 	switch l, err := socket.Listen(guardSocket); {
 	case err == nil:
-		a.guard = guard.New(guard.Config{Engine: docker.NewClient(cfg.Engine), Authorize: a.authorize, Managed: cfg.PluginSocket != "", Standing: a.protecting.Load(), Log: log})
+		a.guard = guard.New(guard.Config{Engine: docker.NewClient(cfg.Engine), Authorize: a.authorize, WouldSteer: a.wouldSteer, Managed: cfg.PluginSocket != "", Standing: a.protecting.Load(), Log: log})
 		source.Guard = a.guard.Counts
 		defer func() { a.guard.Close(a.protecting.Load()) }()
 		defer l.Release()
@@ -136,6 +142,7 @@ func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 		Lost:    func(err error) { log.Infof("waiting for Docker: %v", err) },
 	}
 	go follower.Follow(ctx, cfg.Engine) // It may be in a call to the driver, and the engine's stop waits for ours.
+	go a.followFiles(ctx)
 	a.followDriver(ctx, &exporter{log: log, metrics: scrapes})
 	a.moving.finish(8 * time.Second) // The engine kills us after ten.
 	return nil
@@ -168,7 +175,7 @@ func (a *agent) session(ctx context.Context, engine *docker.Client) {
 		return audit.Run(ctx, audit.Options{
 			Caller:  audit.Caller{Guarded: a.guard != nil && a.guard.Counts().Active, EnginePools: pools, Protecting: a.protecting.Load()},
 			Steered: a.guard != nil && a.protecting.Load(),
-			Socket:  a.Socket, Docker: engine, Sampled: true, Leaks: healer.Unrepaired, LastKnown: a.settings.ofDriver,
+			Socket:  a.Socket, Docker: engine, Sampled: true, Leaks: healer.Unrepaired, LastKnown: a.lastKnown, Files: a.files.get,
 		})
 	}
 	var wg sync.WaitGroup
@@ -200,7 +207,7 @@ func (a *agent) stopped(id, name string) (stopped, watched bool) {
 
 // tell gives the driver the agent's news, and reports whether it has heard.
 func (a *agent) tell() bool {
-	news := api.AgentNews{Start: a.Start, NameServers: a.driver.Asker().NameServers, EnginePools: *a.enginePools.Load()}
+	news := api.AgentNews{Start: a.Start, NameServers: a.driver.Asker().NameServers, EnginePools: *a.enginePools.Load(), ReadsFiles: a.readsFiles()}
 	_, err := plugin.Call(context.Background(), a.driver.Within(5*time.Second), api.AgentMethod, news)
 	return err == nil
 }
@@ -211,6 +218,7 @@ func (a *agent) noteProof(proven bool) {
 	}
 	if a.proven.Swap(proven) != proven {
 		a.watcher.Kick()
+		a.files.Kick()
 		if proven {
 			a.log.Info("the engine uses this driver, and the agent looks after both")
 		}
@@ -241,12 +249,14 @@ func (a *agent) followDriver(ctx context.Context, exporter *exporter) {
 		if now.Instance != last.Instance || now.Revision != last.Revision {
 			a.watcher.Kick()
 			a.steering.Kick()
+			a.files.Kick()
 		}
 		if last, obeyed = now, (api.Cursor{}); heard && now.Stored != nil {
 			values := now.Stored.InForce()
 			address, obeyed = values[settings.Metrics], now.Cursor
 			a.moving.obey(values[settings.AutoMove])
-			if on := a.settings.inForce(a.Start.Values).IsOn(settings.ProtectHost); on != a.protecting.Load() { // The copy outlasts a loss of the driver's state.
+			kept := a.settings.inForce(a.Start.Values) // The copy outlasts a loss of the driver's state.
+			if on := kept.IsOn(settings.ProtectHost); a.unenforced.warns.Swap(kept.Warns()) != kept.Warns() || on != a.protecting.Load() {
 				a.protect(ctx, on)
 			}
 			a.log.SetLevel(settings.Parse(settings.Raw{settings.LogLevel: values[settings.LogLevel]}).LogLevel)
@@ -289,6 +299,9 @@ func (a *agent) logEvent(e audit.Event) {
 	log := a.log.WithFields(logrus.Fields{"code": e.Code, "severity": e.Severity})
 	if e.Network != "" {
 		log = log.WithField("network", e.Network)
+	}
+	if e.File != "" {
+		log = log.WithField("file", e.File)
 	}
 	if e.Change == audit.Cleared {
 		for _, note := range e.Remains {

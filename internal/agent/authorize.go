@@ -17,7 +17,7 @@ import (
 func (a *agent) authorize(ctx context.Context, req api.ForeignRequest) (api.Verdict, error) {
 	const headStart = time.Second
 	asked := req
-	asked.Asker = api.Asker{Lists: a.settings.missing(), NameServers: a.driver.Asker().NameServers}
+	asked.Asker = api.Asker{Given: settings.Given{Lists: a.settings.missing()}, NameServers: a.driver.Asker().NameServers}
 	driver := job.Go(func() (api.Verdict, error) { return plugin.Call(ctx, a.driver, api.AuthorizeMethod, asked) })
 	var standIn <-chan job.Result[api.Verdict]
 	for start := time.NewTimer(headStart); ; {
@@ -50,6 +50,11 @@ func (a *agent) driverSettings(ctx context.Context) settings.Raw {
 	return a.settings.ofDriver(installed)
 }
 
+// lastKnown returns those that it would have if it were one of these plugins, with its files.
+func (a *agent) lastKnown(installed []docker.Plugin) settings.Settings {
+	return settings.Parse(a.settings.ofDriver(installed)).With(a.files.get())
+}
+
 // authorizeAlone makes the driver's decision without the driver's state.
 func (a *agent) authorizeAlone(ctx context.Context, req api.ForeignRequest) (api.Verdict, error) {
 	start := settings.Start{Values: a.driverSettings(ctx)}
@@ -61,5 +66,5 @@ func (a *agent) authorizeAlone(ctx context.Context, req api.ForeignRequest) (api
 	former := slices.DeleteFunc(a.watcher.Tracker.Former(), func(p netip.Prefix) bool {
 		return !slices.ContainsFunc(req.Pins, func(pin api.Pin) bool { return pin.Subnet == p.String() })
 	})
-	return plugin.StandIn(start, former...).Authorize(req)
+	return plugin.StandIn(start, a.files.get(), former...).Authorize(req)
 }

@@ -11,6 +11,7 @@ import (
 
 	"github.com/sirupsen/logrus"
 
+	"safe-ipam/internal/agent/metrics"
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
 	"safe-ipam/internal/docker"
@@ -22,10 +23,11 @@ import (
 // An autoMover carries out AUTO_MOVE, and with or without it finishes a move that was killed.
 // It works beside the watcher, which never waits for it.
 type autoMover struct {
-	log    *logrus.Logger
-	job    *job.Job
-	on     atomic.Bool
-	latest *atomic.Pointer[audit.Report] // has the watcher's confirmed findings
+	log        *logrus.Logger
+	job        *job.Job
+	on         atomic.Bool
+	latest     *atomic.Pointer[audit.Report] // has the watcher's confirmed findings
+	unenforced *unenforced
 
 	moving   sync.Mutex         // held for the length of a move
 	badValue job.Once           // obey's own
@@ -54,7 +56,14 @@ func (m *autoMover) run(ctx context.Context, engine *docker.Client, driver api.A
 	m.job.Run(ctx, func(ctx context.Context) error {
 		maps.DeleteFunc(m.resting, func(_ task, until time.Time) bool { return time.Now().After(until) })
 		confirmed := m.due(*m.latest.Load())
-		if len(confirmed) == 0 {
+		var undone []string
+		maps.DeleteFunc(confirmed, func(t task, _ move.Request) (spared bool) {
+			if spared = !t.finish && m.unenforced.warns.Load(); spared {
+				undone = append(undone, "the network "+t.network)
+			}
+			return spared
+		})
+		if m.unenforced.would(m.log, metrics.Move, undone...); len(confirmed) == 0 {
 			return nil
 		}
 		// The watcher's report may be from before a move, or from a Wi-Fi that the host has left.

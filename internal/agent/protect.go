@@ -3,9 +3,11 @@ package agent
 import (
 	"context"
 	"errors"
+	"fmt"
 	"slices"
 	"time"
 
+	"safe-ipam/internal/agent/metrics"
 	"safe-ipam/internal/agent/rescue"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
@@ -26,7 +28,11 @@ func (a *agent) protect(ctx context.Context, on bool) {
 	if !on {
 		return
 	}
-	a.log.Info("protecting this host: the agent steers Docker's choice of subnets, and watches the default gateway")
+	if a.unenforced.warns.Load() {
+		a.log.Info("MODE is warn: the agent only logs and counts what it would do to protect this host")
+	} else {
+		a.log.Info("protecting this host: the agent steers Docker's choice of subnets, and watches the default gateway")
+	}
 	ctx, a.stopRescue = context.WithCancel(ctx)
 	watcher := routes.Watcher{Job: job.New(time.Second/4, 20), Tracker: routes.NewTracker()}
 	watcher.Idle = 5000
@@ -56,8 +62,12 @@ func (a *agent) rescue(ctx context.Context, tracker *routes.Tracker) error {
 	if len(culprits) > 0 {
 		job.Sleep(ctx, time.Second/4) // dockerd checks an address just after it has added it, and does not start if that of docker0 is gone.
 	}
+	var undone []string
 	for _, b := range culprits {
 		if !b.Dockers && !a.isNetworks(ctx, b.Name) || ctx.Err() != nil {
+			continue
+		} else if a.unenforced.warns.Load() {
+			undone = append(undone, fmt.Sprintf("%s, by taking the address %s off %s", b.Gateway, b.Address, b.Name))
 			continue
 		}
 		if err := b.Isolate(); err != nil {
@@ -66,6 +76,7 @@ func (a *agent) rescue(ctx context.Context, tracker *routes.Tracker) error {
 		}
 		a.log.WithField("bridge", b.Name).Errorf("the address %s has cut off %s, and is taken off the host; that network reaches nothing outside until 'safe-ipam move --colliding' is run", b.Address, b.Gateway)
 	}
+	a.unenforced.would(a.log, metrics.Rescue, undone...)
 	for _, b := range rescue.Harmless(snap) {
 		if err := b.Restore(); err != nil {
 			failure = errors.Join(failure, err)

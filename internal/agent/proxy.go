@@ -47,11 +47,11 @@ func newProxy(a *agent, metrics http.Handler) *proxy {
 	// Docker's own calls are not among these.
 	for _, path := range []string{
 		"/Plugin.Activate", string(api.PickMethod), string(api.CheckMethod), string(api.StatusMethod), string(api.SampledMethod),
-		string(api.ActivityMethod),
+		string(api.ActivityMethod), string(api.FilesMethod),
 	} {
 		p.routes.Handle(path, driver)
 	}
-	for _, path := range []string{string(api.SetMethod), string(api.BeginRepairMethod), string(api.RepairMethod), string(api.EngineMethod)} {
+	for _, path := range []string{string(api.SetMethod), string(api.LoadFilesMethod), string(api.BeginRepairMethod), string(api.RepairMethod), string(api.EngineMethod)} {
 		p.routes.Handle(path, p.changing(driver))
 	}
 	p.routes.HandleFunc(string(audit.Method), p.doctor)
@@ -101,6 +101,8 @@ func (p *proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 		refuse(w, "the engine's socket has changed; try again")
 	case r.URL.Path == string(api.LastSettingsMethod): // It is for when the driver is off, and so cannot be proven.
 		_ = json.NewEncoder(w).Encode(p.driverSettings(r.Context()))
+	case r.URL.Path == string(api.LastFilesMethod):
+		_ = json.NewEncoder(w).Encode(p.files.get())
 	case !p.proven.Load():
 		refuse(w, "the agent has not seen this engine use its driver")
 	default:
@@ -171,11 +173,11 @@ func authorizersIn(ctx context.Context, dir string) (names []string) {
 func (p *proxy) doctor(w http.ResponseWriter, r *http.Request) {
 	var opts audit.Options
 	healer := p.healer.Load()
-	if err := json.NewDecoder(http.MaxBytesReader(w, r.Body, 1<<20)).Decode(&opts.Caller); err != nil || healer == nil {
+	if err := json.NewDecoder(http.MaxBytesReader(w, r.Body, plugin.MaxQuestion)).Decode(&opts.Caller); err != nil || healer == nil {
 		refuse(w, "the agent cannot audit now")
 		return
 	}
-	opts.Socket, opts.Docker, opts.Leaks, opts.LastKnown = p.Socket, healer.Docker, healer.DryRun, p.settings.ofDriver
+	opts.Socket, opts.Docker, opts.Leaks, opts.LastKnown = p.Socket, healer.Docker, healer.DryRun, p.lastKnown
 	report, err := audit.Run(r.Context(), opts)
 	if err != nil {
 		refuse(w, err.Error())

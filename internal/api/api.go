@@ -39,8 +39,12 @@ const (
 	AgentMethod Method[AgentNews, None] = "/SafeIPAM.Agent"
 	// EngineMethod tells the driver what dockerd's settings say, which no managed plugin can read.
 	EngineMethod Method[state.EngineRanges, None] = "/SafeIPAM.Engine"
-	// LastSettingsMethod is answered by the agent, from its copy.
-	LastSettingsMethod Method[None, settings.Raw] = "/SafeIPAM.LastSettings"
+	// FilesMethod gives what has been read of the administrator's files, and LoadFilesMethod replaces that. No managed plugin can read them.
+	FilesMethod     Method[None, settings.Files] = "/SafeIPAM.Files"
+	LoadFilesMethod Method[LoadRequest, None]    = "/SafeIPAM.LoadFiles"
+	// LastSettingsMethod and LastFilesMethod are answered by the agent, from its copies.
+	LastFilesMethod    Method[None, settings.Files] = "/SafeIPAM.LastFiles"
+	LastSettingsMethod Method[None, settings.Raw]   = "/SafeIPAM.LastSettings"
 	// ForeignMethod tells the driver of the networks of other IPAM drivers.
 	ForeignMethod Method[[]ForeignSubnet, None] = "/SafeIPAM.Foreign"
 
@@ -60,10 +64,16 @@ type Advisor interface {
 
 // An Asker is what counts for one question, as well as all that the driver knows.
 type Asker struct {
-	// Lists holds the settings that a command was given.
-	Lists settings.Raw `json:"lists,omitempty"`
+	settings.Given
 	// NameServers holds those that it can read, and a managed driver may not.
 	NameServers []netip.Addr `json:"name_servers,omitempty"`
+}
+
+// A LoadRequest gives the driver a new reading of the files.
+type LoadRequest struct {
+	Files settings.Files `json:"files"`
+	// Replaces is the digest of the reading that it builds on. If the driver has another by now, the request is refused.
+	Replaces string `json:"replaces"`
 }
 
 // A CheckRequest asks for a verdict on each pin.
@@ -122,8 +132,17 @@ type Verdict struct {
 	Presumed bool `json:"presumed_lan,omitempty"`
 	// Skipped lists the sources that could not be read.
 	Skipped []string `json:"skipped,omitempty"`
+	// BadFiles says why some of the administrator's files count as they last were, or not at all.
+	BadFiles []string `json:"bad_files,omitempty"`
 	// Avoid holds, for the guard, the ranges to steer the built-in driver around.
 	Avoid []netip.Prefix `json:"avoid,omitempty"`
+	// Unenforced tells the guard that MODE is warn, so that it only logs the rest.
+	Unenforced bool `json:"unenforced,omitempty"`
+}
+
+// Refuses reports whether the guard is to act on a refusal.
+func (v Verdict) Refuses() bool {
+	return v.Refusal != "" && !v.Unenforced
 }
 
 // A ForeignRequest is the guard's question about one network of another IPAM driver.
@@ -157,6 +176,9 @@ type Status struct {
 	Settings settings.Settings `json:"settings"`
 	// Values has each setting as it was given, the agent's too, and its source.
 	Values []settings.Value `json:"setting_values,omitempty"`
+	// RangeFiles describes those that count, and FilesFollowed says that a change of them needs no command.
+	RangeFiles    []RangeFileUse `json:"range_files"`
+	FilesFollowed bool           `json:"files_followed"`
 	// BadSetting and BadState say why requests are being refused, if they are.
 	BadSetting string `json:"bad_setting,omitempty"`
 	BadState   string `json:"bad_state,omitempty"`
@@ -173,6 +195,15 @@ type Status struct {
 	Omitted int          `json:"obstacles_omitted"`
 	Hints   []state.Hint `json:"hints"`
 	Skipped []string     `json:"skipped"`
+}
+
+// A RangeFileUse describes a range file as it was when last good.
+type RangeFileUse struct {
+	Path    string `json:"path"`
+	Ranges  int    `json:"ranges"`
+	LeftOut int    `json:"left_out"`
+	// Problem says why it cannot be used as it is now.
+	Problem string `json:"problem,omitempty"`
 }
 
 // Problems says why requests are being refused, if they are.
@@ -271,6 +302,8 @@ type AgentNews struct {
 	NameServers []netip.Addr   `json:"name_servers,omitempty"`
 	// EnginePools holds those of the built-in driver, if they are configured.
 	EnginePools []netip.Prefix `json:"engine_pools,omitempty"`
+	// ReadsFiles says that it follows the administrator's files, as no managed plugin can.
+	ReadsFiles bool `json:"reads_files,omitempty"`
 }
 
 // An ActivityRequest asks what is new. It reads neither the host nor the disk.
@@ -301,12 +334,16 @@ type Activity struct {
 	// Revision grows when the settings, the memory or the state's health change.
 	Revision uint64          `json:"revision"`
 	Refusals map[Code]uint64 `json:"refusals"`
+	// WouldRefuse counts the refusals that MODE=warn has overruled.
+	WouldRefuse map[Code]uint64 `json:"would_refuse"`
 	// Repairs counts the changes that repairs have made.
 	Repairs uint64 `json:"repairs"`
 	// Freed holds the addresses that they freed, and that nothing has had since.
 	Freed []netip.Addr `json:"freed,omitempty"`
 	// Stored holds the settings, unless the driver has yet to read them.
 	Stored *settings.Stored `json:"stored,omitempty"`
+	// Files is the digest of those that it has.
+	Files string `json:"files,omitempty"`
 }
 
 // A ForeignSubnet belongs to a network of another IPAM driver, or of a Swarm.

@@ -44,6 +44,9 @@ const (
 	PluginMissing        Code = "plugin-missing"
 	WrongAlias           Code = "wrong-alias"
 	BadSetting           Code = "bad-setting"
+	BadSettingsFile      Code = "bad-settings-file"
+	BadRangeFile         Code = "bad-range-file"
+	FilesNotLoaded       Code = "files-not-loaded"
 	BadState             Code = "bad-state"
 	StateLeaked          Code = "state-leaked"
 	StateLost            Code = "state-lost"
@@ -148,7 +151,8 @@ func (r Refusal) Tagged() string {
 	return fmt.Sprintf("%s [safe-ipam:%s]", r.Message, r.Code)
 }
 
-var tag = regexp.MustCompile(`\[safe-ipam:([a-z-]+) ?(\S*)\]`)
+// tag finds the last one, since a range's label may look like one too.
+var tag = regexp.MustCompile(`(?s)^.*\[safe-ipam:([a-z-]+) ?(\S*)\]`)
 
 // ParseTag finds the refusal in a message of the engine's. It has no code if there is none.
 func ParseTag(message string) Refusal {

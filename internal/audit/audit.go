@@ -16,6 +16,7 @@ import (
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup/dockerd"
+	"safe-ipam/internal/site"
 	"safe-ipam/ipam/state"
 	"safe-ipam/plugin"
 	"safe-ipam/routes"
@@ -24,8 +25,8 @@ import (
 
 // A Caller is what only the command line knows, and passes on if the agent audits for it.
 type Caller struct {
-	// Settings apply where no plugin has any, and their lists add to the plugin's.
-	Settings settings.Raw `json:"settings"`
+	// Given adds to the plugin's settings.
+	Given settings.Given `json:"given"`
 	// ConfigFile is the daemon.json to name in a fix, if it is not the usual one.
 	ConfigFile string `json:"config_file"`
 	// Guarded says that the built-in driver is kept off all that is in use.
@@ -50,6 +51,10 @@ type Options struct {
 	Probe string
 	// Stopped says that dockerd is not running. A call would have systemd start it.
 	Stopped bool
+	// SeesFiles says that this process sees the administrator's files, as no managed plugin does.
+	SeesFiles bool
+	// Wanted takes the place of the plugin's settings, if it is set.
+	Wanted *settings.Settings
 
 	// The rest is for those who audit again and again.
 
@@ -59,8 +64,10 @@ type Options struct {
 	Steered bool
 	// Sampled spares the plugin a look at the routes.
 	Sampled bool
-	// LastKnown returns the settings of a driver that does not answer. By default they are its plugin's environment.
-	LastKnown func(installed []docker.Plugin) settings.Raw
+	// LastKnown returns the settings of a driver that does not answer. By default they are its plugin's environment, and the files.
+	LastKnown func(installed []docker.Plugin) settings.Settings
+	// Files returns a copy of the driver's, to spare it the call.
+	Files func() settings.Files
 	// Leaks returns the steps that a repair would take. By default a dry run is made.
 	Leaks func(context.Context) ([]api.Step, error)
 }
@@ -153,6 +160,9 @@ func Run(ctx context.Context, opts Options) (Report, error) {
 	if a.askPlugin(ctx, opts); a.plugin != nil {
 		defer a.plugin.Close()
 	}
+	if err := a.readSettings(ctx, opts); err != nil {
+		return Report{}, err
+	}
 	if err := a.readHost(addresses); err != nil {
 		return Report{}, err
 	}
@@ -181,7 +191,6 @@ func (a *audit) finished() Report {
 	return a.Report
 }
 
-// askPlugin takes the plugin's settings from the plugin, or else from the engine.
 func (a *audit) askPlugin(ctx context.Context, opts Options) {
 	if a.plugin, a.unreachable = plugin.Dial(opts.Socket); a.unreachable == nil {
 		if opts.Sampled {
@@ -193,20 +202,36 @@ func (a *audit) askPlugin(ctx context.Context, opts Options) {
 			a.plugin.Close()
 		}
 	}
-	theirs := a.status.Settings
 	if a.unreachable != nil {
 		a.plugin = nil
 		if len(a.installed) > 0 || errors.Is(a.unreachable, fs.ErrPermission) {
 			a.Skipped = append(a.Skipped, fmt.Sprintf("the plugin's state, pools and memory: %v", a.unreachable))
 		}
-		if opts.LastKnown == nil {
-			opts.LastKnown = docker.Environment
-		}
-		if theirs = settings.Parse(opts.LastKnown(a.installed)); theirs.Err != nil {
-			a.status.BadSetting, a.status.BadNames, a.status.Settings = theirs.Err.Error(), theirs.Bad, theirs
-		}
 	}
-	a.settings = theirs.Plus(opts.Settings)
+}
+
+// readSettings takes the plugin's from the plugin, or else from what is known of it.
+func (a *audit) readSettings(ctx context.Context, opts Options) (err error) {
+	var files settings.Files
+	switch {
+	case opts.Wanted != nil:
+		a.settings = *opts.Wanted
+	case a.plugin == nil && opts.LastKnown != nil:
+		a.settings = opts.LastKnown(a.installed)
+	case a.plugin == nil:
+		values, files := site.Load(docker.Environment(a.installed), files)
+		a.settings = settings.Parse(values).With(files)
+	case opts.Files != nil:
+		a.settings = a.status.Settings.With(opts.Files())
+	default:
+		_, files, err = a.plugin.Stored(ctx)
+		a.settings = a.status.Settings.With(files)
+	}
+	if a.plugin == nil && a.settings.Err != nil {
+		a.status.BadSetting, a.status.BadNames, a.status.Settings = a.settings.Err.Error(), a.settings.Bad, a.settings
+	}
+	a.settings = a.settings.Plus(opts.Given)
+	return err
 }
 
 // readHost takes a snapshot around the networks' subnets. Where the engine does

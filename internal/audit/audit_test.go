@@ -130,6 +130,7 @@ func TestPlugin(t *testing.T) {
 func TestBadSettingIsNamedInTheFix(t *testing.T) {
 	a := &audit{installed: []docker.Plugin{{Name: "it's:v1", Settings: settings.Raw{settings.Exclude: "10/8"}}}}
 	a.askPlugin(t.Context(), Options{})
+	lab.Must(t, a.readSettings(t.Context(), Options{}))
 	a.auditInstallation(t.Context(), Options{})
 	lab.Equal(t, "findings", a.summary(), "error bad-setting")
 	lab.Equal(t, "fix", a.Findings[0].Fix[1], `docker plugin set 'it'\''s:v1' EXCLUDE=`)

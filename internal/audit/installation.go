@@ -30,6 +30,7 @@ func (a *audit) auditInstallation(ctx context.Context, opts Options) {
 	if a.status.BadState != "" {
 		a.found(api.BadState, api.Error, a.status.BadState, repairCommand)
 	}
+	a.auditFiles(opts)
 	a.auditPools()
 	a.auditLapse()
 	if a.docker == nil {
@@ -106,7 +107,7 @@ func (a *audit) auditView() {
 	case confinement != "":
 		// EXCLUDE is all that can be done, so with it this is no longer a failure.
 		severity := api.Warning
-		if len(a.settings.Exclude) > 0 {
+		if !a.settings.Excluded.Set().Empty() {
 			severity = api.Note
 		}
 		a.found(api.HostHidden, severity,
@@ -208,8 +209,11 @@ func (a *audit) auditEnginePools(guarded bool) {
 			taken = append(taken, o.Prefix)
 		}
 	}
-	if guarded {
-		taken = slices.Concat(taken, host.Prefixes(a.snap.Obstacles), a.settings.Exclude, a.snap.PresumedLAN())
+	if guarded && a.settings.Mode != settings.Warn {
+		taken = slices.Concat(taken, host.Prefixes(a.snap.Obstacles), a.snap.PresumedLAN())
+		for _, pool := range a.enginePools {
+			taken = append(taken, a.settings.Excluded.Set().Blocks(pool.Base, pool.Size).Prefixes()...)
+		}
 	}
 	if len(a.enginePools) > 0 && a.networks.AreHere(a.snap.Links) && !settings.HaveRoom(a.enginePools, taken) {
 		a.found(api.EnginePoolsExhausted, api.Warning, "Docker's own address pools have no block left, so no network can be made that has neither a subnet nor the IPAM driver safe-ipam",

@@ -119,7 +119,7 @@ func (a *audit) auditOverlaps(s networkSubnet, peer evidence) {
 		case c.Code == api.SubnetUnusable:
 			severity, message = api.Error, fmt.Sprintf("overlaps %s, where no network can work", c.With)
 		case c.Code == api.ExcludeShadowed:
-			message = fmt.Sprintf("overlaps %s, which EXCLUDE marks as in use", c.With.Prefix)
+			message = "overlaps " + c.With.Exclusion.Against(s.Subnet)
 		case c.Code == api.RouteShadowed && c.With.Prefix.Bits() < s.Subnet.Bits():
 			message = fmt.Sprintf("overlaps %s, so it clashes with any machine there that has an address in this subnet; the rest of that range is not affected", c.With)
 		case c.Code == api.RouteShadowed:
@@ -292,6 +292,8 @@ func (a *audit) cureDocker0(c ipam.Conflict) (fix []string) {
 	}
 	switch {
 	case c.Code != api.PeerShadowed && c.Code != api.ExcludeShadowed:
+	case c.Code == api.ExcludeShadowed && c.With.Exclusion.File != "":
+		write += " --exclude-from " + text.ShellWord(c.With.Exclusion.File)
 	case a.plugin == nil:
 		write += " --exclude " + avoid.String()
 	case !slices.Contains(a.status.Settings.Exclude, avoid):
@@ -307,12 +309,12 @@ func (a *audit) cureDocker0(c ipam.Conflict) (fix []string) {
 
 // morePools returns the commands that add a range which nothing is known to use.
 func (a *audit) morePools(v6 bool) []string {
-	used := slices.Concat(settings.Bases(a.settings.Pools), a.settings.Exclude, host.Prefixes(a.status.Obstacles))
+	used := slices.Concat(settings.Bases(a.settings.Pools), host.Prefixes(a.status.Obstacles))
 	for _, hint := range a.status.Hints {
 		used = append(used, hint.Prefix)
 	}
 	for _, span := range []string{"10.80.0.0/12", "198.18.0.0/15", "172.24.0.0/13"} {
-		free, ok := ranges.FirstFree(netipx.RangeOfPrefix(netip.MustParsePrefix(span)), 16, ranges.Of(used...))
+		free, ok := ranges.FirstFree(netipx.RangeOfPrefix(netip.MustParsePrefix(span)), 16, ranges.Of(used...), a.settings.Excluded.Set())
 		if ok && !v6 && a.canSet() {
 			return a.set("POOLS+=" + free.String())
 		}

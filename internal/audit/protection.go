@@ -25,6 +25,8 @@ type Protection struct {
 	Pending string `json:"pending,omitempty"`
 	// Protecting says that the host is meant to be protected.
 	Protecting bool `json:"protecting"`
+	// WarnOnly says that MODE is warn.
+	WarnOnly bool `json:"warn_only,omitempty"`
 }
 
 // Healthy reports whether nothing is wrong. That a host is unprotected is wrong only if it is meant to be protected.
@@ -52,7 +54,7 @@ func describeRanges(r state.EngineRanges) string {
 
 func (a *audit) auditProtection(opts Options) {
 	asked := a.status.InForce().IsOn(settings.ProtectHost)
-	a.Protecting = opts.Protecting || asked
+	a.Protecting, a.WarnOnly = opts.Protecting || asked, a.settings.Mode == settings.Warn
 	next := opts.Next
 	if next == nil && asked && a.plugin != nil { // The command that set it has told the driver.
 		next = &a.status.Engine
@@ -71,6 +73,9 @@ func (a *audit) auditProtection(opts Options) {
 		return
 	}
 	fix := protectCommand
+	if a.WarnOnly {
+		fix += " --mode enforce"
+	}
 	if a.Pending != "" {
 		fix += " --restart  # stops the containers for a moment, unless live-restore can carry them"
 	}
@@ -79,6 +84,9 @@ func (a *audit) auditProtection(opts Options) {
 
 // exposure says why the host is not protected, if it is not. Next is nil if it is not known.
 func (a *audit) exposure(guarded, steered bool, next *state.EngineRanges) string {
+	if a.WarnOnly {
+		return "MODE is warn, so nothing is refused, steered, rescued or moved"
+	}
 	if a.docker != nil && a.OwnNetworkCollides() {
 		return "a network that Docker makes by itself, docker0 or docker_gwbridge, collides with this host"
 	}

@@ -104,12 +104,13 @@ type subject struct {
 // An identity leaves out the message, in which counts and dates change.
 type identity struct {
 	subject
+	file     string
 	code     api.Code
 	severity api.Severity
 }
 
 func identify(f api.Finding) identity {
-	return identity{subject{f.Network, f.Subnet}, f.Code, f.Severity}
+	return identity{subject{f.Network, f.Subnet}, f.File, f.Code, f.Severity}
 }
 
 // changes returns the events from one audit to the next.

@@ -4,6 +4,7 @@ import (
 	"context"
 	"errors"
 	"io/fs"
+	"maps"
 	"slices"
 	"time"
 
@@ -15,6 +16,7 @@ import (
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/internal/setup/systemd"
+	"safe-ipam/internal/site"
 	"safe-ipam/internal/text"
 	"safe-ipam/plugin"
 )
@@ -44,30 +46,32 @@ func (c *cli) dial() (*plugin.Client, error) {
 // advisor returns the plugin if it can be reached, and else a stand-in that runs the same decisions
 // on this process's view of the host. The command's lists add to the plugin's settings.
 func (c *cli) advisor(cmd *cobra.Command) (_ api.Advisor, reached bool, _ error) {
-	start, err := c.ownSettings(cmd)
+	given, err := c.ownSettings(cmd)
 	if err != nil {
 		return nil, false, err
 	}
 	client, unreachable := c.dial()
 	if unreachable == nil {
-		client.Lists = start.Values
+		client.Given = given
 		return client, true, nil
 	}
-	theirs, unseen := c.lastSettings(cmd.Context())
+	theirs, files, unseen := c.lastSettings(cmd.Context())
 	c.notef("the plugin cannot be reached (%v), so %sits memory and its networks without a bridge are not seen", unreachable, unseen)
-	start.Add(theirs)
-	return plugin.StandIn(start), false, nil
+	theirs, files = site.Load(theirs, files)
+	files.Ranges = slices.Concat(files.Ranges, given.Files)
+	return plugin.StandIn(settings.Start{Values: given.Lists.Over(theirs), Flagged: c.start.Flagged}, files), false, nil
 }
 
 // lastSettings returns those of a plugin that is off: the agent's copy, or else its environment. Unseen names what is then missing.
-func (c *cli) lastSettings(ctx context.Context) (theirs settings.Raw, unseen string) {
+func (c *cli) lastSettings(ctx context.Context) (theirs settings.Raw, files settings.Files, unseen string) {
 	client := plugin.NewClient(c.agentSocket()).Within(5 * time.Second)
 	defer client.Close()
 	if theirs, err := plugin.Call(ctx, client, api.LastSettingsMethod, api.None{}); err == nil {
-		return theirs, ""
+		files, _ = plugin.Call(ctx, client, api.LastFilesMethod, api.None{}) // They are read again in any case.
+		return theirs, files, ""
 	}
 	if theirs := agent.LastSettings(systemd.StateDir); theirs != nil && c.socket == plugin.DefaultSocket && c.target.IsDefault() {
-		return theirs, ""
+		return theirs, agent.LastFiles(systemd.StateDir), ""
 	}
 	if c.socket != "" && c.target.Elsewhere() == nil && dockerd.AnyRunning() { // A call would have systemd start it.
 		if engine, err := docker.Connect(ctx, c.target); err == nil {
@@ -76,7 +80,7 @@ func (c *cli) lastSettings(ctx context.Context) (theirs settings.Raw, unseen str
 			theirs = docker.Environment(installed)
 		}
 	}
-	return theirs, "its values from 'safe-ipam set', "
+	return theirs, files, "its values from 'safe-ipam set', "
 }
 
 // chooser is advisor for a command that chooses or judges a subnet, and so must count what dockerd takes at its next start.
@@ -120,10 +124,17 @@ func addSetting(cmd *cobra.Command, name settings.Name, usageEnd string) {
 	cmd.Flags().Var(&settings.Flag{}, name.Flag(), usage+usageEnd)
 }
 
-// ownSettings returns the lists of a command that is no daemon.
-func (c *cli) ownSettings(cmd *cobra.Command) (settings.Start, error) {
-	start := c.sharedStart(cmd, slices.DeleteFunc(settings.Names(), func(name settings.Name) bool { return !name.IsList() }))
-	return start, start.Values.Check()
+// ownSettings returns the lists of a command that is no daemon. It reads their files once, since one may be a pipe.
+func (c *cli) ownSettings(cmd *cobra.Command) (_ settings.Given, err error) {
+	if c.start.Values == nil {
+		c.start = c.sharedStart(cmd, slices.DeleteFunc(settings.Names(), func(name settings.Name) bool { return !name.IsList() }))
+		c.given.Lists = maps.Clone(c.start.Values)
+		maps.DeleteFunc(c.given.Lists, func(_ settings.Name, value string) bool { return value == "" || value == settings.None })
+		if err = c.given.Lists.Check(); err == nil {
+			c.given.Files, err = site.ReadGiven(c.given.Lists[settings.ExcludeFrom])
+		}
+	}
+	return c.given, err
 }
 
 // sharedStart reads settings where the environment may have been made for another program.

@@ -83,8 +83,9 @@ func (c *cli) check(cmd *cobra.Command, project *compose.Project, strict bool) e
 	}
 	result.Skipped = append(result.Skipped, unseen...)
 	c.noteEach("could not read ", result.Skipped...)
+	c.noteEach("a file cannot be used as it is now: ", result.BadFiles...)
 	failed := api.AnyOf(result.Findings, api.Error) || strict && api.AnyOf(result.Findings, api.Warning)
-	if err = report(c, result, !failed, func() { c.printCheck(result) }); err == nil && strict && len(unseen) > 0 {
+	if err = report(c, result, !failed, func() { c.printCheck(result) }); err == nil && strict && len(unseen)+len(result.BadFiles) > 0 {
 		return exit(exitTrouble)
 	}
 	return err

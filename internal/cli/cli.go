@@ -43,6 +43,8 @@ type cli struct {
 	json           bool
 	target         docker.Target
 	build          build
+	start          settings.Start // see ownSettings
+	given          settings.Given
 	untold         []netip.Prefix // what docker0 is to have, if the plugin would not hear of it
 
 	started bool // An error before a command starts is one of usage.
@@ -226,6 +228,9 @@ func (c *cli) printFindings(findings []api.Finding) {
 }
 
 func (c *cli) printFinding(lead string, f api.Finding) {
+	if strings.HasPrefix(f.Message, f.File) {
+		f.File = ""
+	}
 	c.printf("%s%s [%s]: %s%s", lead, f.Severity, f.Code, place(f.File, f.Network), f.Message)
 	for _, line := range f.Fix {
 		c.printf("    %s", line)
@@ -246,6 +251,7 @@ func place(file, network string) (s string) {
 // noteVerdict prints all of a verdict on a picked subnet but the subnet.
 func (c *cli) noteVerdict(verdict api.Verdict) {
 	c.noteEach("could not read ", verdict.Skipped...)
+	c.noteEach("a file cannot be used as it is now: ", verdict.BadFiles...)
 	c.noteEach("", verdict.Warnings...)
 	if !verdict.Accepted {
 		c.notef("%s", verdict.Refusal)

@@ -37,14 +37,15 @@ the most as root or with the agent running. Each finding has a code and the comm
 routing or the firewall stops it. It needs root, but no image.`,
 		Example: `  sudo safe-ipam doctor
   safe-ipam doctor --watch
+  safe-ipam doctor --exclude-from netbox.csv
   sudo safe-ipam doctor --probe myapp_default`,
 		Args: cobra.NoArgs,
 		RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
-			start, err := c.ownSettings(cmd)
+			given, err := c.ownSettings(cmd)
 			if err != nil {
 				return err
 			}
-			opts := audit.Options{Caller: audit.Caller{Settings: start.Values}, Socket: c.socket, Engine: c.target, Probe: probe}
+			opts := audit.Options{Caller: audit.Caller{Given: given}, SeesFiles: c.target.Elsewhere() == nil, Socket: c.socket, Engine: c.target, Probe: probe}
 			if watch {
 				c.watch(cmd.Context(), opts)
 				return nil

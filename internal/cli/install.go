@@ -11,11 +11,10 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup"
+	"safe-ipam/internal/site"
 	"safe-ipam/internal/text"
-	"safe-ipam/plugin"
 )
 
 func (c *cli) installOptions() setup.Options {
@@ -106,7 +105,8 @@ func (c *cli) addMakeVariables(given settings.Raw, variables []string) error {
 	for _, variable := range variables {
 		switch meant, near := settings.Name(variable).Resembles(); {
 		case string(meant) == variable:
-			given[meant] = os.Getenv(variable)
+			e, _ := settings.ParseEdit(variable + "=" + os.Getenv(variable)) // Install refuses a bad value.
+			given[meant] = e.Value
 		case forTools.MatchString(variable):
 		case near:
 			return fmt.Errorf("%w Nothing was changed", settings.Name(variable).Check(""))
@@ -171,8 +171,8 @@ func (c *cli) setCommand() *cobra.Command {
 		Long: `Change settings of the driver and the agent, with no restart. NAME+=VALUE and
 NAME-=VALUE edit a list, and NAME= restores the default. A bad value changes nothing.
 
-A value is stored, and holds until that setting's environment variable or flag is
-next changed.`,
+A value is stored, and holds until that setting is next changed in the settings
+file, or in its environment variable or flag.`,
 		Example: `  safe-ipam set EXCLUDE+=10.20.0.0/16
   safe-ipam set POOLS=10.200.0.0/16 METRICS=127.0.0.1:9477`,
 		Args: cobra.MinimumNArgs(1),
@@ -184,17 +184,30 @@ next changed.`,
 					return err
 				}
 			}
+			for _, e := range edits {
+				if e.Name == settings.ExcludeFrom && e.Op != settings.Remove {
+					if err := site.Check(e.Value); err != nil {
+						return fmt.Errorf("%w; nothing was changed", err)
+					}
+				}
+			}
 			client, err := c.dial()
 			if err != nil {
 				return fmt.Errorf("set needs the plugin, and %w; enable the plugin, and run this as root or with the agent running; or use 'safe-ipam install' with the setting's flag", err)
 			}
-			result, err := plugin.Call(cmd.Context(), client, api.SetMethod, edits)
+			result, err := client.Set(cmd.Context(), edits)
 			if err != nil {
 				return err
 			}
 			for _, was := range result.Former {
 				if was.Name.IsList() && slices.ContainsFunc(result.Settings, func(now settings.Value) bool { return now.Name == was.Name && now.Value == "" }) {
 					c.notef("%s is cleared; to put it back, run: safe-ipam set %s", was.Name, text.ShellWord(string(was.Name)+"="+was.Value))
+				}
+			}
+			filed, _ := site.ReadSettings(settings.File, nil)
+			for _, now := range result.Settings {
+				if _, has := filed[now.Name]; has && now.Source == settings.FromSet {
+					c.notef("%s has %s too, and takes over again when that line changes or 'safe-ipam protect' runs", settings.File, now.Name)
 				}
 			}
 			return report(c, result, true, func() { c.printSettings(result.Settings) })

@@ -92,7 +92,7 @@ func (c *cli) move(cmd *cobra.Command, req move.Request, networks []string) ([]m
 	if err := c.target.Elsewhere(); err != nil {
 		return nil, err
 	}
-	start, err := c.ownSettings(cmd)
+	given, err := c.ownSettings(cmd)
 	if err != nil {
 		return nil, err
 	}
@@ -105,7 +105,7 @@ func (c *cli) move(cmd *cobra.Command, req move.Request, networks []string) ([]m
 	if err != nil {
 		return nil, err
 	}
-	found, err := c.audit(ctx, audit.Options{Caller: audit.Caller{Settings: start.Values}, Socket: c.socket, Docker: engine, Leaks: audit.NoLeaks})
+	found, err := c.audit(ctx, audit.Options{Caller: audit.Caller{Given: given}, Socket: c.socket, Docker: engine, Leaks: audit.NoLeaks})
 	if err != nil {
 		return nil, err
 	}

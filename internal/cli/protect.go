@@ -30,7 +30,8 @@ func (c *cli) protectCommand() *cobra.Command {
 		Long: `Take this host from any state to protected. It prints its plan, asks once, and does
 only what is missing:
 
-  1. It installs or upgrades the driver and the agent, with the given settings.
+  1. It installs or upgrades the driver and the agent, with the given settings
+     and the files in /etc/safe-ipam.
   2. It gives Docker address pools that this host does not use, and if need be
      moves docker0.
   3. It restarts Docker, if that stops no container. Until then the agent steers
@@ -57,7 +58,7 @@ It works before Docker's first start too. If it is interrupted, run it again.
 			case err != nil:
 				return err
 			case dryRun || check:
-				return report(c, plan, dryRun || plan.Protected && !plan.Has(protect.Todo, protect.Pending, protect.Failed), func() { c.printPlan(plan) })
+				return report(c, plan, dryRun || plan.AsAsked() && !plan.Has(protect.Todo, protect.Pending, protect.Failed), func() { c.printPlan(plan) })
 			case !plan.Has(protect.Todo):
 				return c.reportProtect(plan, func() { c.printPlan(plan) })
 			}
@@ -86,7 +87,10 @@ It works before Docker's first start too. If it is interrupted, run it again.
 func (c *cli) completeOptions(cmd *cobra.Command, opts *protect.Options) {
 	opts.Daemon.Engine, opts.Socket, opts.Progress = c.target, c.socket, func(protect.Step) {}
 	opts.Waiting = func() { c.notef("waiting for another run to end") }
-	opts.LastSettings = func() settings.Raw { last, _ := c.lastSettings(cmd.Context()); return last }
+	opts.LastSettings = func() (settings.Raw, settings.Files) {
+		values, files, _ := c.lastSettings(cmd.Context())
+		return values, files
+	}
 }
 
 // confirm shows the plan, and asks unless the answer is given. Beside JSON, that goes to stderr.
@@ -137,7 +141,7 @@ func (c *cli) applyPlan(cmd *cobra.Command, opts protect.Options, plan protect.R
 
 func (c *cli) reportProtect(result protect.Result, asText func()) error {
 	c.noteEach("", result.Notes...)
-	err := report(c, result, result.Protected, asText)
+	err := report(c, result, result.AsAsked(), asText)
 	if result.Has(protect.Failed) {
 		return exit(exitTrouble)
 	}
@@ -146,7 +150,7 @@ func (c *cli) reportProtect(result protect.Result, asText func()) error {
 
 func (c *cli) printPlan(plan protect.Result) {
 	c.printProtectSteps(plan.Steps)
-	if c.printf(""); !plan.Has(protect.Todo) {
+	if c.printf(""); !plan.Has(protect.Todo, protect.Failed) {
 		c.printf("There is nothing to change.")
 	}
 	c.printProtection(plan.Protection)
@@ -165,6 +169,8 @@ func (c *cli) printProtection(p audit.Protection) {
 		c.printf("This host is protected, and a restart of Docker is pending.")
 	case p.Protected:
 		c.printf("This host is protected.")
+	case p.WarnOnly:
+		c.printf("This host is not protected, since MODE is warn.")
 	case p.Exposure == "":
 		c.printf("It cannot be told whether this host is protected: Docker is not seen on it.")
 	case p.Pending != "":

@@ -43,6 +43,7 @@ is refused with the reason.`,
 			signal.Ignore(syscall.SIGPIPE)
 
 			cfg.Start, cfg.Version, cfg.Socket = settings.ReadStart(settings.Names(), cmd.Flags(), settings.OwnEnv), c.build.Version, c.socket
+			cfg.ReadsFiles = cfg.Alias == ""
 			if cfg.Installation != "" && cfg.Alias != "" {
 				cfg.Inherited, cfg.Former = setup.InheritedDir, setup.FormerSocket(cfg.Alias)
 			}

@@ -52,7 +52,7 @@ sources. The plugin answers root, and by way of the agent whoever may use Docker
 				nameNetworks(status, networks)
 			}
 			opts := audit.Options{Socket: c.socket, Engine: c.target, Sampled: true, Leaks: audit.NoLeaks}
-			opts.Settings = settings.ReadStart(settings.Names(), cmd.Flags(), settings.SharedEnv).Values
+			opts.Given = c.given
 			_, _ = c.inform(cmd.Context(), &opts)
 			found, err := c.audit(cmd.Context(), opts)
 			if err != nil {
@@ -130,12 +130,16 @@ func (c *cli) printStatus(s statusResult) {
 	c.table("Remembered", clip(hints, 0))
 	parsed := map[settings.Name]string{
 		settings.Pools: list(s.Settings.Pools), settings.Exclude: list(s.Settings.Exclude), settings.IgnoreRoutes: list(s.Settings.IgnoreRoutes),
+		settings.ExcludeFrom: strings.Join(s.Settings.ExcludeFrom, ", "), settings.ExcludeExcept: list(s.Settings.ExcludeExcept), settings.Mode: string(s.Settings.Mode),
 		settings.AllowOverlap: list(s.Settings.AllowOverlap), settings.LogLevel: s.Settings.LogLevel.String(),
 	}
 	for _, v := range s.Values {
 		values = append(values, []string{string(v.Name), string(v.Source), cmp.Or(parsed[v.Name], v.Value, "-")})
 	}
 	c.table("Settings", values)
+	if len(s.RangeFiles) > 0 {
+		c.table("Range files", clip(fileRows(s.RangeFiles), 0))
+	}
 	if s.Version != "" {
 		c.table("Running", [][]string{{"driver", s.Version}, {"agent", map[bool]string{true: "connected", false: "none"}[s.Agent]}})
 	}
@@ -146,6 +150,20 @@ func (c *cli) printStatus(s statusResult) {
 	for _, source := range s.Skipped {
 		c.wrap("  ", source)
 	}
+}
+
+func fileRows(files []api.RangeFileUse) (rows [][]string) {
+	for _, f := range files {
+		about := f.Path
+		if f.LeftOut > 0 {
+			about += fmt.Sprintf(", less %d that would shut everything", f.LeftOut)
+		}
+		if f.Problem != "" {
+			about = "from before: " + f.Problem
+		}
+		rows = append(rows, []string{text.Count(f.Ranges, "range"), about})
+	}
+	return rows
 }
 
 func counts(p api.PoolUse) string {

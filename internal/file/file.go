@@ -16,8 +16,12 @@ import (
 // Read returns the bytes of a user's file of at most 1 MiB. The path "-" is
 // standard input. Errors name the file.
 func Read(path string) ([]byte, error) {
-	const limit = 1 << 20
-	f := os.Stdin
+	return ReadUpTo(path, 1)
+}
+
+// ReadUpTo is Read with another limit.
+func ReadUpTo(path string, mebibytes int64) ([]byte, error) {
+	limit, f := mebibytes<<20, os.Stdin
 	if path != "-" {
 		var err error
 		if f, err = os.Open(path); err != nil {
@@ -29,8 +33,8 @@ func Read(path string) ([]byte, error) {
 	switch {
 	case err != nil:
 		return nil, fmt.Errorf("%s: %w", path, errors.Unwrap(err))
-	case len(b) > limit:
-		return nil, fmt.Errorf("%s is larger than the limit of 1 MiB; split it, or check that it is the right file", path)
+	case int64(len(b)) > limit:
+		return nil, fmt.Errorf("%s is larger than the limit of %d MiB; split it, or check that it is the right file", path, mebibytes)
 	}
 	return b, nil
 }

@@ -43,8 +43,16 @@ func ParseEdit(s string) (Edit, error) {
 			e.Name, e.Op = Name(name), op
 		}
 	}
-	_, err := e.Name.entries(value)
-	return e, err
+	e.Value = e.Name.absolute(value)
+	return e, e.Name.Check(value)
+}
+
+// absolute returns a value that means the same to a process in another directory.
+func (n Name) absolute(value string) string {
+	if n != ExcludeFrom || value == None {
+		return value
+	}
+	return strings.Join(parsePaths(value), ",")
 }
 
 // Check says what is wrong with a value of the setting, if anything is.
@@ -58,20 +66,31 @@ func (n Name) Same(a, b string) bool {
 	effect := func(value string) (string, bool) {
 		entries, err := n.entries(value)
 		if n != Pools { // Only their order matters.
-			slices.SortFunc(entries, func(e, f entry) int { return e.Base.Compare(f.Base) })
+			slices.SortFunc(entries, func(e, f entry) int { return strings.Compare(e.text, f.text) })
 		}
-		return cmp.Or(spell(slices.Compact(entries)), map[Name]string{LogLevel: "info", AutoMove: "false", ProtectHost: "false"}[n]), err == nil
+		return cmp.Or(spell(slices.Compact(entries)), map[Name]string{Mode: string(Enforce), LogLevel: "info", AutoMove: "false", ProtectHost: "false"}[n]), err == nil
 	}
 	first, firstOK := effect(a)
 	second, secondOK := effect(b)
 	return firstOK && secondOK && first == second
 }
 
+// Sum returns the value of a setting that is given several times. A list adds up.
+func (n Name) Sum(values []string) (string, error) {
+	d := newDraft(n, "")
+	for _, value := range values {
+		if err := d.apply(Edit{n, Assign, value}); err != nil {
+			return "", err
+		}
+	}
+	return d.value()
+}
+
 // None is the value that empties a list where an empty one would be ignored.
 const None = "none"
 
-// maxEntries bounds a list.
-const maxEntries = 100_000
+// MaxEntries bounds a list, and the ranges of all files together.
+const MaxEntries = 100_000
 
 // An entry is a part of a value, in the one spelling that is stored.
 type entry struct {
@@ -79,12 +98,24 @@ type entry struct {
 	Pool // Its base is the range, in any list.
 }
 
-func spell(entries []entry) string {
-	texts := make([]string, len(entries))
-	for i, e := range entries {
-		texts[i] = e.text
+// key is the same for two entries of which a list holds only one.
+func (e entry) key() string {
+	if e.Base.IsValid() {
+		return e.Base.String()
 	}
-	return strings.Join(texts, ",")
+	return e.text
+}
+
+func texts(entries []entry) []string {
+	all := make([]string, len(entries))
+	for i, e := range entries {
+		all[i] = e.text
+	}
+	return all
+}
+
+func spell(entries []entry) string {
+	return strings.Join(texts(entries), ",")
 }
 
 func spans(entries []entry) []netip.Prefix {
@@ -112,7 +143,15 @@ func (n Name) entries(value string) (entries []entry, err error) {
 		var pools []Pool
 		pools, err = parsePools(value)
 		entries = poolEntries(pools)
-	case Exclude, IgnoreRoutes, AllowOverlap:
+	case ExcludeFrom:
+		for _, path := range parsePaths(value) {
+			entries = append(entries, entry{text: path})
+		}
+	case Mode:
+		var mode ModeValue
+		mode, err = parseMode(value)
+		entries = []entry{{text: string(mode)}}
+	case Exclude, ExcludeExcept, IgnoreRoutes, AllowOverlap:
 		var prefixes []netip.Prefix
 		prefixes, err = ParseList(value)
 		for _, p := range prefixes {
@@ -159,7 +198,7 @@ func (s Stored) Edited(edits []Edit) (Stored, error) {
 		switch value, err := d.value(); {
 		case err != nil:
 			return Stored{}, err
-		case name.Same(value, s.Started[name]):
+		case name.Same(value, s.beneathSet()[name]):
 			delete(s.Set, name)
 		case !name.Same(value, inForce[name]):
 			s.Set[name] = value
@@ -172,7 +211,7 @@ func (s Stored) Edited(edits []Edit) (Stored, error) {
 type draft struct {
 	name     Name
 	entries  []entry // A removed one is zero.
-	index    map[netip.Prefix][]int
+	index    map[string][]int
 	unknown  error // why the value before the edits cannot be built upon
 	assigned bool
 	missed   []netip.Prefix // those that were to be removed, and were not there
@@ -183,14 +222,14 @@ type draft struct {
 
 func newDraft(name Name, current string) *draft {
 	entries, err := name.entries(current)
-	d := &draft{name: name, index: map[netip.Prefix][]int{}, unknown: err}
+	d := &draft{name: name, index: map[string][]int{}, unknown: err}
 	d.add(entries)
 	return d
 }
 
 func (d *draft) add(entries []entry) {
 	for _, e := range entries {
-		d.index[e.Base], d.entries = append(d.index[e.Base], len(d.entries)), append(d.entries, e)
+		d.index[e.key()], d.entries = append(d.index[e.key()], len(d.entries)), append(d.entries, e)
 		d.hasIPv4 = d.hasIPv4 || isIPv4(e)
 	}
 }
@@ -210,7 +249,7 @@ func (d *draft) apply(e Edit) error {
 		return err
 	case e.Op == Assign:
 		if !d.assigned || !d.name.IsList() { // A list that is given twice adds up.
-			*d = draft{name: d.name, index: map[netip.Prefix][]int{}, assigned: true}
+			*d = draft{name: d.name, index: map[string][]int{}, assigned: true}
 		}
 		d.add(given)
 		return nil
@@ -223,7 +262,7 @@ func (d *draft) apply(e Edit) error {
 		d.tookDefaults = true
 	}
 	for _, g := range given {
-		switch places := d.index[g.Base]; {
+		switch places := d.index[g.key()]; {
 		case e.Op == Add && places != nil:
 			d.entries[places[0]] = g
 		case e.Op == Add:
@@ -234,7 +273,7 @@ func (d *draft) apply(e Edit) error {
 			for _, i := range places {
 				d.entries[i] = entry{}
 			}
-			delete(d.index, g.Base)
+			delete(d.index, g.key())
 		}
 	}
 	return nil
@@ -248,8 +287,8 @@ func (d *draft) value() (string, error) {
 		return "", fmt.Errorf("%s has no entry %s, but it has %s; only a whole entry can be removed", d.name, d.missed[i], near.Base)
 	}
 	switch ipv4 := slices.DeleteFunc(slices.Clone(list), func(e entry) bool { return !isIPv4(e) }); {
-	case len(list) > maxEntries:
-		return "", fmt.Errorf("%s would have more than the limit of %d entries; give fewer and wider ranges", d.name, maxEntries)
+	case len(list) > MaxEntries:
+		return "", fmt.Errorf("%s would have more than the limit of %d entries; give fewer and wider ranges", d.name, MaxEntries)
 	case d.name == Pools && d.hasIPv4 && len(ipv4) == 0:
 		return "", fmt.Errorf("that would leave %s no IPv4 pool; add another first, or write %[1]s= for the defaults", d.name)
 	case d.tookDefaults && slices.Equal(ipv4, editableDefaults()):

@@ -7,13 +7,13 @@ import (
 	"fmt"
 	"net"
 	"net/netip"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 	"unicode"
 
-	"github.com/agnivade/levenshtein"
 	"github.com/sirupsen/logrus"
 
 	"safe-ipam/internal/text"
@@ -26,11 +26,17 @@ type Raw map[Name]string
 type Settings struct {
 	// Pools has the defaults for IPv4 filled in. The default for IPv6 is made
 	// for each installation, so it is part of the state.
-	Pools        []Pool         `json:"pools"`
-	Exclude      []netip.Prefix `json:"exclude"`
-	IgnoreRoutes []netip.Prefix `json:"ignore_routes"` // sorted
-	AllowOverlap []netip.Prefix `json:"allow_overlap"`
-	LogLevel     logrus.Level   `json:"log_level"`
+	Pools         []Pool         `json:"pools"`
+	Exclude       []netip.Prefix `json:"exclude"`
+	ExcludeFrom   []string       `json:"exclude_from"`
+	ExcludeExcept []netip.Prefix `json:"exclude_except"`
+	IgnoreRoutes  []netip.Prefix `json:"ignore_routes"` // sorted
+	AllowOverlap  []netip.Prefix `json:"allow_overlap"`
+	LogLevel      logrus.Level   `json:"log_level"`
+	Mode          ModeValue      `json:"mode"`
+	// Excluded is what EXCLUDE, the range files and EXCLUDE_EXCEPT come to. Decisions go by it alone.
+	Excluded Exclusions `json:"-"`
+	Files    Files      `json:"-"`
 	// Err names every bad setting and its likely fix. The rest still holds,
 	// because a bad setting must not stop existing networks.
 	Err error  `json:"-"`
@@ -54,24 +60,43 @@ func Parse(raw Raw) (s Settings) {
 		s.Pools = append(defaultPools(), s.Pools...)
 	}
 	s.Exclude, s.IgnoreRoutes, s.AllowOverlap = spans(parse(Exclude)), sorted(spans(parse(IgnoreRoutes))), spans(parse(AllowOverlap))
+	s.ExcludeFrom, s.ExcludeExcept = texts(parse(ExcludeFrom)), spans(parse(ExcludeExcept))
+	s.Mode = cmp.Or(ModeValue(spell(parse(Mode))), Enforce)
 	parse(LogLevel)
 	s.LogLevel, _ = parseLevel(raw[LogLevel])
 	if problems != nil {
 		s.Err = errors.New(strings.Join(problems, "; "))
 	}
+	return s.With(Files{})
+}
+
+// With returns the settings with the ranges of these files, and of no others.
+func (s Settings) With(files Files) Settings {
+	s.Files, s.Excluded = files, newExclusions(s.Exclude, files.Ranges, s.ExcludeExcept)
 	return s
 }
 
-// Plus returns the settings with the lists of a command added. Its pools come first.
-func (s Settings) Plus(lists Raw) Settings {
-	if len(lists) == 0 {
+// Given is what a command adds to the settings, for itself alone.
+type Given struct {
+	Lists Raw `json:"lists,omitempty"`
+	// Files holds those of its EXCLUDE_FROM.
+	Files []RangeFile `json:"range_files,omitempty"`
+}
+
+// Plus returns the settings with a command's added. Its pools come first.
+func (s Settings) Plus(given Given) Settings {
+	if len(given.Lists)+len(given.Files) == 0 {
 		return s
 	}
-	more := Parse(lists)
-	given, _ := Pools.entries(lists[Pools])
-	s.Pools = union(more.Pools[len(more.Pools)-len(given):], s.Pools) // The defaults are not given.
+	more := Parse(given.Lists)
+	pools, _ := Pools.entries(given.Lists[Pools])
+	s.Pools = union(more.Pools[len(more.Pools)-len(pools):], s.Pools) // The defaults are not given.
+	s.ExcludeFrom, s.ExcludeExcept = union(s.ExcludeFrom, more.ExcludeFrom), union(s.ExcludeExcept, more.ExcludeExcept)
 	s.Exclude, s.AllowOverlap = union(s.Exclude, more.Exclude), union(s.AllowOverlap, more.AllowOverlap)
 	s.IgnoreRoutes, s.Err = sorted(union(s.IgnoreRoutes, more.IgnoreRoutes)), cmp.Or(s.Err, more.Err)
+	if len(more.Exclude)+len(more.ExcludeExcept)+len(given.Files) > 0 { // That is slow with long lists.
+		s.Excluded = newExclusions(s.Exclude, slices.Concat(s.Files.Ranges, given.Files), s.ExcludeExcept)
+	}
 	return s
 }
 
@@ -91,7 +116,7 @@ func sorted(prefixes []netip.Prefix) []netip.Prefix {
 // GoodPart returns what holds of a setting, whatever else is wrong with it.
 func (s Settings) GoodPart(n Name) string {
 	var good []string
-	for _, p := range map[Name][]netip.Prefix{Exclude: s.Exclude, IgnoreRoutes: s.IgnoreRoutes, AllowOverlap: s.AllowOverlap}[n] {
+	for _, p := range map[Name][]netip.Prefix{Exclude: s.Exclude, ExcludeExcept: s.ExcludeExcept, IgnoreRoutes: s.IgnoreRoutes, AllowOverlap: s.AllowOverlap}[n] {
 		good = append(good, p.String())
 	}
 	return strings.Join(good, ",")
@@ -113,6 +138,49 @@ func parseLevel(value string) (logrus.Level, error) {
 		return logrus.InfoLevel, fmt.Errorf("%s is not a level: use debug, info, warning or error", text.Quote(value))
 	}
 	return level, nil
+}
+
+// A ModeValue says whether safe-ipam acts on its judgement.
+type ModeValue string
+
+// The values of MODE.
+const (
+	Enforce ModeValue = "enforce"
+	// Warn only logs and counts what Enforce would do.
+	Warn ModeValue = "warn"
+)
+
+func parseMode(value string) (ModeValue, error) {
+	switch mode := ModeValue(strings.ToLower(strings.Join(fields(value), " "))); mode {
+	case "", Enforce, Warn:
+		return mode, nil
+	}
+	return "", fmt.Errorf("%s is not %s or %s", text.Quote(value), Enforce, Warn)
+}
+
+// Warns reports whether MODE is warn. A bad value is not.
+func (raw Raw) Warns() bool {
+	mode, _ := parseMode(raw[Mode])
+	return mode == Warn
+}
+
+// parsePaths splits a list of paths, which may have spaces in them, and makes each absolute.
+func parsePaths(list string) (paths []string) {
+	for _, path := range SplitPaths(list) {
+		path, _ = filepath.Abs(path)
+		paths = append(paths, path)
+	}
+	return paths
+}
+
+// SplitPaths returns the entries of a value of EXCLUDE_FROM, as they are given.
+func SplitPaths(list string) (paths []string) {
+	for _, path := range strings.FieldsFunc(list, func(r rune) bool { return r == ',' || r == '\n' }) {
+		if path = strings.Trim(strings.TrimSpace(path), quotes); path != "" && list != None {
+			paths = append(paths, path)
+		}
+	}
+	return paths
 }
 
 // ParseListenAddress parses the value of METRICS. Empty means off.
@@ -200,77 +268,6 @@ func guess(s string) string {
 		}
 	}
 	return "write it like 10.20.0.0/16 or fd12:3456::/48"
-}
-
-// A Name is a setting's environment variable.
-type Name string
-
-// The settings.
-const (
-	Pools        Name = "POOLS"
-	Exclude      Name = "EXCLUDE"
-	IgnoreRoutes Name = "IGNORE_ROUTES"
-	AllowOverlap Name = "ALLOW_OVERLAP"
-	LogLevel     Name = "LOG_LEVEL"
-	Metrics      Name = "METRICS"
-	AutoMove     Name = "AUTO_MOVE"
-	ProtectHost  Name = "PROTECT_HOST"
-)
-
-// Names lists the driver's settings in the order of the manual.
-func Names() []Name {
-	return []Name{Pools, Exclude, IgnoreRoutes, AllowOverlap, LogLevel}
-}
-
-// AgentNames lists the agent's settings.
-func AgentNames() []Name {
-	return []Name{Metrics, AutoMove, ProtectHost}
-}
-
-// AllNames lists the settings of both.
-func AllNames() []Name {
-	return slices.Concat(Names(), AgentNames())
-}
-
-// IsList reports whether the setting's value is a list.
-func (n Name) IsList() bool {
-	return n == Pools || n == Exclude || n == IgnoreRoutes || n == AllowOverlap
-}
-
-// Flag returns the name of the setting's command-line flag.
-func (n Name) Flag() string {
-	return strings.ReplaceAll(strings.ToLower(string(n)), "_", "-")
-}
-
-// Description says in one line what the setting does.
-func (n Name) Description() string {
-	return map[Name]string{
-		Pools:        "where blocks come from, in order: CIDR or base=CIDR,size=N",
-		Exclude:      "ranges in use that the host cannot see: never chosen, and refused as pins",
-		IgnoreRoutes: "route destinations, matched exactly, that are not obstacles",
-		AllowOverlap: "pins inside these ranges behave as with allow-overlap=true",
-		LogLevel:     "debug, info, warning or error (default info)",
-		Metrics:      "HOST:PORT at which the agent serves Prometheus metrics (default off)",
-		AutoMove:     "true lets the agent move a network that swallows a gateway or hides a route (default false)",
-		ProtectHost:  "true has the agent steer Docker's choice of subnets, and rescue the default gateway; 'protect' sets it (default false)",
-	}[n]
-}
-
-// Resembles returns the setting that n is, or is a likely slip for.
-func (n Name) Resembles() (Name, bool) {
-	for _, name := range AllNames() {
-		if levenshtein.ComputeDistance(n.Flag(), name.Flag()) <= 2 {
-			return name, true
-		}
-	}
-	return "", false
-}
-
-func unknown(n Name) error {
-	if meant, ok := n.Resembles(); ok {
-		return fmt.Errorf("%s is not a setting: did you mean %s?", text.Quote(string(n)), meant)
-	}
-	return fmt.Errorf("%s is not a setting: use one of %v", text.Quote(string(n)), AllNames())
 }
 
 // IsOn reports whether a setting that is a switch is on. A bad value is not.

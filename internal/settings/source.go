@@ -13,8 +13,8 @@ import (
 )
 
 // This file is the one rule for where a setting comes from. A process is started with the
-// value of its flag, or else of its environment variable; lists add up. The set command overrides
-// that, until the process is next started with another value. Empty means the default.
+// value of its flag, or else of its environment variable; lists add up. The settings file overrides
+// that. The set command overrides both, until either next has another value. Empty means the default.
 
 // A Start is the settings that a process is started with.
 type Start struct {
@@ -48,20 +48,23 @@ func ReadStart(names []Name, flags *pflag.FlagSet, getenv func(Name) string) Sta
 		if name.IsList() {
 			start.Values[name], flagged = name.join(append(values[1:], values[0])), name.join(values[1:]) != ""
 		}
-		if flagged {
+		if start.Values[name] = name.absolute(start.Values[name]); flagged {
 			start.Flagged = append(start.Flagged, name)
 		}
 	}
 	return start
 }
 
-// Add puts the entries of other lists after its own.
-func (s Start) Add(others Raw) {
-	for name, value := range s.Values {
-		if name.IsList() {
-			s.Values[name] = name.join([]string{value, others[name]})
+// Over returns these values, and the others where it has none. Lists add up, unless its own is cleared.
+func (raw Raw) Over(others Raw) Raw {
+	sum := Raw{}
+	maps.Copy(sum, others)
+	for name, value := range raw {
+		if sum[name] = value; name.IsList() && value != "" {
+			sum[name] = name.join([]string{value, others[name]})
 		}
 	}
+	return sum
 }
 
 // join makes one list of several. A bad one stays as it is, and so is still reported.
@@ -102,6 +105,8 @@ type Stored struct {
 	// Started holds the environment or flags that the driver and the agent were
 	// last started with.
 	Started Raw `json:"started,omitempty"`
+	// File holds the values of the settings file, as it was when last good.
+	File Raw `json:"file,omitempty"`
 	// Set holds the values from the set command since then.
 	Set Raw `json:"set,omitempty"`
 	// Lost says that those were lost, and that EXCLUDE has not been given again since.
@@ -128,7 +133,7 @@ func (s Stored) Missing(earlier Stored) (edits []Edit) {
 }
 
 func (s Stored) clone() Stored {
-	c := Stored{Raw{}, Raw{}, s.Lost, s.knowsSet()}
+	c := Stored{Raw{}, maps.Clone(s.File), Raw{}, s.Lost, s.knowsSet()}
 	maps.Copy(c.Started, s.Started)
 	maps.Copy(c.Set, s.Set)
 	return c
@@ -136,7 +141,7 @@ func (s Stored) clone() Stored {
 
 // Equal reports whether the two hold the same.
 func (s Stored) Equal(other Stored) bool {
-	return maps.Equal(s.Started, other.Started) && maps.Equal(s.Set, other.Set) && s.Lost == other.Lost && s.knowsSet() == other.knowsSet()
+	return maps.Equal(s.Started, other.Started) && maps.Equal(s.File, other.File) && maps.Equal(s.Set, other.Set) && s.Lost == other.Lost && s.knowsSet() == other.knowsSet()
 }
 
 // StartedWith notes the values that a process was started with. One that has
@@ -162,9 +167,34 @@ func (s Stored) Overruled(values Raw) Stored {
 	return s
 }
 
+// Filed notes the values of the settings file. One that has changed replaces what was set.
+// One that is gone is gone from the environment too, where an install has copied it there.
+func (s Stored) Filed(values Raw) Stored {
+	next := s.clone()
+	next.File = maps.Clone(values)
+	for _, name := range AllNames() {
+		was, had := s.File[name]
+		now, has := values[name]
+		if had == has && name.Same(was, now) {
+			continue
+		}
+		delete(next.Set, name)
+		if next.Lost = next.Lost && name != Exclude; !has && s.Started[name] != "" && name.Same(was, s.Started[name]) {
+			next.Set[name] = ""
+		}
+	}
+	return next
+}
+
+func (s Stored) beneathSet() Raw {
+	raw := s.clone().Started
+	maps.Copy(raw, s.File)
+	return raw
+}
+
 // InForce returns the value of each setting.
 func (s Stored) InForce() Raw {
-	raw := s.clone().Started
+	raw := s.beneathSet()
 	maps.Copy(raw, s.Set)
 	return raw
 }
@@ -177,6 +207,7 @@ const (
 	FromDefault     Source = "default"
 	FromEnvironment Source = "environment"
 	FromFlag        Source = "flag"
+	FromFile        Source = "file"
 	FromSet         Source = "set"
 )
 
@@ -192,9 +223,12 @@ func (s Stored) Values(flagged []Name) (values []Value) {
 	inForce := s.InForce()
 	for _, name := range AllNames() {
 		v := Value{name, inForce[name], FromEnvironment}
+		_, filed := s.File[name]
 		switch _, set := s.Set[name]; {
 		case set:
 			v.Source = FromSet
+		case filed:
+			v.Source = FromFile
 		case v.Value == "":
 			v.Source = FromDefault
 		case slices.Contains(flagged, name):

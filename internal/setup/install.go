@@ -21,6 +21,7 @@ import (
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/internal/setup/systemd"
+	"safe-ipam/internal/site"
 	"safe-ipam/internal/socket"
 	"safe-ipam/plugin"
 	"safe-ipam/plugin/store"
@@ -110,7 +111,10 @@ func begin(ctx context.Context, opts Options) (_ *installer, end func(), _ error
 // Install makes the driver and the agent match this binary and the given settings, and changes
 // nothing else. An agent that cannot run is no error: see Outcome.Problem.
 func Install(ctx context.Context, opts Options) (r Result, err error) {
-	if err := opts.Settings.Check(); err != nil {
+	if err = opts.Settings.Check(); err == nil && opts.Engine.Elsewhere() == nil {
+		err = site.Check(opts.Settings[settings.ExcludeFrom])
+	}
+	if err != nil {
 		return r, fmt.Errorf("%w; nothing was changed", err)
 	}
 	in, end, err := begin(ctx, opts)
@@ -131,7 +135,7 @@ func Install(ctx context.Context, opts Options) (r Result, err error) {
 	} else {
 		err = in.install(ctx, driver, agent, &r)
 	}
-	r.Changed = r.Driver.changed() || r.Agent.changed() || r.Set != nil || r.Guard != nil && r.Guard.changed()
+	r.Changed = r.Changed || r.Driver.changed() || r.Agent.changed() || r.Guard != nil && r.Guard.changed()
 	return r, err
 }
 
@@ -272,14 +276,12 @@ func (in *installer) reach(ctx context.Context, p docker.Plugin) *plugin.Client 
 }
 
 func (in *installer) setLive(ctx context.Context, client *plugin.Client, r *Result) error {
-	if edits := in.Settings.Assignments(); edits != nil {
-		result, err := plugin.Call(ctx, client, api.SetMethod, edits)
-		if err != nil {
-			return err
-		}
-		if result.Changed {
-			r.Set = result.Settings
-		}
+	result, err := client.Set(ctx, in.Settings.Assignments())
+	if err != nil && (len(in.Settings) > 0 || api.CodeOf(err) != api.BadState) { // That is reported below.
+		return err
+	}
+	if r.Changed = result.Changed; result.Changed {
+		r.Set = result.Settings
 	}
 	_, _ = dockerd.Tell(client, in.Engine) // Each command that chooses a block does so again.
 	status, err := plugin.Call(ctx, client, api.SampledMethod, api.None{})

@@ -87,7 +87,10 @@ func (s *Set) Covers(p netip.Prefix) bool {
 
 // Add puts p in the set.
 func (s *Set) Add(p netip.Prefix) {
-	from, to := p.Addr(), netipx.PrefixLastIP(p)
+	s.add(p.Addr(), netipx.PrefixLastIP(p))
+}
+
+func (s *Set) add(from, to netip.Addr) {
 	i := s.reaching(from)
 	if i > 0 && s.rr[i-1].To().Next() == from {
 		i--
@@ -128,6 +131,23 @@ func (s *Set) Within(p netip.Prefix) iter.Seq[netipx.IPRange] {
 	}
 }
 
+// Blocks returns the blocks of a length that the set touches inside p. Its cost
+// follows their number, however many ranges each holds.
+func (s *Set) Blocks(p netip.Prefix, bits int) *Set {
+	blocks := &Set{}
+	for at := p.Addr(); p.Contains(at); {
+		i := s.reaching(at)
+		if i == len(s.rr) || !p.Contains(higher(at, s.rr[i].From())) {
+			break
+		}
+		from := Widen(Single(higher(at, s.rr[i].From())), max(bits, p.Bits())).Addr()
+		to := netipx.PrefixLastIP(Widen(Single(lower(s.rr[i].To(), netipx.PrefixLastIP(p))), max(bits, p.Bits())))
+		blocks.add(from, to)
+		at = to.Next()
+	}
+	return blocks
+}
+
 // Prefixes returns the fewest prefixes that make up the set.
 func (s *Set) Prefixes() (prefixes []netip.Prefix) {
 	for _, r := range s.rr {
@@ -145,8 +165,8 @@ func (s *Set) Take(p netip.Prefix) *Set {
 
 // Merge puts all of other in the set.
 func (s *Set) Merge(other *Set) {
-	for _, p := range other.Prefixes() {
-		s.Add(p)
+	for _, r := range other.rr {
+		s.add(r.From(), r.To())
 	}
 }
 

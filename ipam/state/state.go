@@ -197,6 +197,7 @@ func (e EngineRanges) Less(inForce EngineRanges) (pending EngineRanges) {
 type Records struct {
 	Meta     *Meta
 	Settings *settings.Stored
+	Files    *settings.Files
 	Grants   []Grant
 	Leases   []Lease
 	Keys     []Key
@@ -218,7 +219,7 @@ func (c Change) Empty() bool {
 }
 
 func (r Records) empty() bool {
-	return r.Meta == nil && r.Settings == nil && len(r.Grants)+len(r.Leases)+len(r.Keys)+len(r.Hints)+len(r.History) == 0
+	return r.Meta == nil && r.Settings == nil && r.Files == nil && len(r.Grants)+len(r.Leases)+len(r.Keys)+len(r.Hints)+len(r.History) == 0
 }
 
 // An Op is what happened to an overlay in the global address space.

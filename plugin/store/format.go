@@ -32,6 +32,8 @@ const (
 	memoryBucket  = "memory"
 	historyBucket = "history"
 	overlayBucket = "overlays"
+	// fileBucket has one large record. Beside the digest, that would be written again with each change.
+	fileBucket = "files"
 
 	versionKey  = "version"
 	digestKey   = "digest"
@@ -41,7 +43,7 @@ const (
 )
 
 func buckets() []string {
-	return []string{metaBucket, grantBucket, leaseBucket, keyBucket, memoryBucket, historyBucket, overlayBucket}
+	return []string{metaBucket, grantBucket, leaseBucket, keyBucket, memoryBucket, historyBucket, overlayBucket, fileBucket}
 }
 
 // checksum hashes one record. bbolt checksums only its meta pages, so a flipped
@@ -68,7 +70,10 @@ func (w *writer) set(bucket string, key, value []byte) {
 	if w.err != nil {
 		return
 	}
-	b := w.tx.Bucket([]byte(bucket))
+	var b *bolt.Bucket
+	if b, w.err = w.tx.CreateBucketIfNotExists([]byte(bucket)); w.err != nil {
+		return
+	}
 	if old := b.Get(key); old != nil {
 		w.digest -= checksum(bucket, key, old)
 	}
@@ -122,6 +127,10 @@ func (w *writer) records(r state.Records, keep bool) {
 	if r.Settings != nil {
 		value, err := json.Marshal(r.Settings)
 		set(metaBucket, settingsKey, value, err)
+	}
+	if r.Files != nil {
+		value, err := json.Marshal(r.Files)
+		set(fileBucket, fileBucket, value, err)
 	}
 	for _, grant := range r.Grants {
 		value, err := json.Marshal(grant)
@@ -213,6 +222,8 @@ func (r *reader) record(bucket string, key, value []byte) error {
 			r.Overlays.Whole = true
 			return json.Unmarshal(value, &r.Overlays.Boot)
 		}
+	case fileBucket:
+		return json.Unmarshal(value, &r.Files)
 	case overlayBucket:
 		e, err := decodeEvent(string(value))
 		r.Overlays.Events = append(r.Overlays.Events, e)
@@ -293,7 +304,7 @@ func read(tx *bolt.Tx) (_ state.Records, format int, _ error) {
 	var sum uint64
 	for _, name := range buckets() {
 		b := tx.Bucket([]byte(name))
-		if b == nil && (format < 2 && name == historyBucket || format < 3 && name == overlayBucket) {
+		if b == nil && (format < 2 && name == historyBucket || format < 3 && name == overlayBucket || name == fileBucket) {
 			continue
 		}
 		if b == nil {

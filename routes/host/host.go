@@ -84,10 +84,21 @@ type Obstacle struct {
 	Container bool `json:"container,omitempty"`
 	// Seen is when it was last seen, if it is only remembered.
 	Seen time.Time `json:"-"`
+	// Exclusion is the entry that one of KindExclude stands for.
+	Exclusion *settings.Exclusion `json:"-"`
+}
+
+// Excluded returns the obstacle that best explains why a subnet is excluded, if any of it is.
+func Excluded(s settings.Settings, subnet netip.Prefix) (Obstacle, bool) {
+	e, found := s.Excluded.Find(subnet)
+	return Obstacle{Prefix: e.Prefix, Kind: KindExclude, Exclusion: &e}, found
 }
 
 // String names the obstacle and its source, for use inside a sentence.
 func (o Obstacle) String() string {
+	if o.Kind == KindExclude {
+		return o.Exclusion.String()
+	}
 	format := map[Kind]string{ // Each takes the range, or its address.
 		KindGateway:   "this host's default gateway %[2]s",
 		KindInterface: "the interface subnet %[1]s",
@@ -99,7 +110,6 @@ func (o Obstacle) String() string {
 		KindIPsec:     "the IPsec policy for %[1]s",
 		KindPeer:      "the live peer %[2]s",
 		KindPromised:  "%[1]s, which dockerd takes at its next start",
-		KindExclude:   "%[1]s in EXCLUDE",
 		KindLoopback:  "the loopback space %[1]s",
 		KindMulticast: "the multicast space %[1]s",
 	}[o.Kind]

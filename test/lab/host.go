@@ -43,6 +43,7 @@ umount -l /sys
 mount -t sysfs sysfs /sys
 mount --move /run/cgroup /sys/fs/cgroup
 if [ -d /etc/docker ]; then mount -t tmpfs tmpfs /etc/docker; fi
+if [ -d /etc/safe-ipam ]; then mount -t tmpfs tmpfs /etc/safe-ipam; fi
 if [ -d /etc/systemd/system ]; then mount -t tmpfs -o ro tmpfs /etc/systemd/system; fi
 case $resolv in /run/*) mkdir -p "${resolv%/*}" && touch "$resolv" ;; esac
 if [ -e "$resolv" ]; then mount --bind "$1/resolv.conf" "$resolv"; fi
@@ -114,6 +115,18 @@ func (h *Host) Reboot() {
 	id, err := os.ReadFile("/proc/sys/kernel/random/uuid")
 	Must(h.T, err)
 	h.Run("mount", "--bind", WriteFile(h.T, filepath.Join(h.Dir, "boot_id"), string(id)), "/proc/sys/kernel/random/boot_id")
+}
+
+// MakeSiteDir gives the host an /etc/safe-ipam of its own, with ranges.d in it. The machine need have
+// none to mount on, so all of /etc becomes an overlay, with the mounts that were in it. It is for a new host.
+func (h *Host) MakeSiteDir() {
+	h.T.Helper()
+	h.Run("sh", "-ec", `mkdir -p /run/etc/real /run/etc/upper /run/etc/work
+		mounts=$(findmnt -rno TARGET | grep ^/etc/ | sort -u)
+		mount --rbind /etc /run/etc/real && mount --make-rprivate /run/etc/real
+		mount -t overlay -o lowerdir=/etc,upperdir=/run/etc/upper,workdir=/run/etc/work overlay /etc
+		for path in $mounts; do mount --bind "/run/etc/real${path#/etc}" "$path"; done
+		mkdir -p /etc/safe-ipam/ranges.d`)
 }
 
 // SetResolvers writes the host's /etc/resolv.conf.

@@ -11,6 +11,7 @@ import (
 	"fmt"
 	"net"
 	"net/http"
+	"net/netip"
 	"net/url"
 	"regexp"
 	"strings"
@@ -39,6 +40,8 @@ const (
 type Config struct {
 	Engine    *docker.Client
 	Authorize func(context.Context, api.ForeignRequest) (api.Verdict, error)
+	// WouldSteer hears of the ranges that are not steered around because MODE is warn, or that there are none.
+	WouldSteer func([]netip.Prefix)
 	// Managed says that it runs as a managed plugin, which the engine could disable.
 	Managed bool
 	// Standing says that the steering routes which it finds are to stand, until KeepSteering is called.
@@ -71,6 +74,10 @@ func (g *Guard) KeepSteering(ctx context.Context, stand bool, existing docker.Ne
 	}
 	if err != nil {
 		return err
+	}
+	if verdict.Unenforced {
+		g.cfg.WouldSteer(verdict.Avoid)
+		return g.creates.keep(nil)
 	}
 	return g.creates.keep(verdict.Avoid)
 }

@@ -55,7 +55,7 @@ func (g *Guard) beforeCreate(c call) string {
 		cr := g.creates.open(c.RequestBody, n.Name)
 		var approved approval
 		defer func() {
-			if verdict.Refusal != "" || ctx.Err() != nil {
+			if verdict.Refuses() || ctx.Err() != nil {
 				g.creates.close(cr)
 			} else {
 				g.creates.admit(cr, approved)
@@ -102,6 +102,10 @@ func (g *Guard) firstLook(ctx context.Context, cr *create, n docker.Network, wit
 	switch {
 	case err != nil || leavesToEngine(verdict, existing, approved.complete):
 		return api.Verdict{}, approval{}, err
+	case verdict.Unenforced && req.Automatic != nil:
+		g.cfg.WouldSteer(verdict.Avoid)
+		approved.left = left(nil, nil) // Enforcing would have steered that choice, and not refused it.
+		return verdict, approved, nil
 	case verdict.Refusal != "" || req.Automatic == nil:
 		return verdict, approved, nil
 	}
@@ -239,11 +243,18 @@ func (g *Guard) logVerdict(n docker.Network, verdict api.Verdict) string {
 	for _, warning := range verdict.Warnings {
 		g.logFor(n).Warn("allowed, but " + warning)
 	}
-	if verdict.Refusal == "" {
+	if logRefusal(g.logFor(n), verdict); !verdict.Refuses() {
 		return ""
 	}
-	g.logFor(n).WithField("code", verdict.Code).Warn("refused: " + verdict.Refusal)
 	return fmt.Sprintf("network %s: %s", text.ShellWord(fmt.Sprintf("%.128s", n.Name)), verdict.Refusal)
+}
+
+func logRefusal(log logrus.FieldLogger, verdict api.Verdict) {
+	if log = log.WithField("code", verdict.Code); verdict.Refuses() {
+		log.Warn("refused: " + verdict.Refusal)
+	} else if verdict.Refusal != "" {
+		log.Warn("would refuse: " + verdict.Refusal)
+	}
 }
 
 func (g *Guard) logFor(n docker.Network) logrus.FieldLogger {

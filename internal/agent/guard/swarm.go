@@ -21,8 +21,9 @@ func (g *Guard) beforeOverlay(n docker.Network) string {
 		if pins == nil || len(existing.Named(n.Name)) > 0 {
 			return api.Verdict{}, nil
 		}
-		if _, err := ipam.ParsePin(pins[0]); err != nil {
-			return api.Verdict{Refusal: err.Error(), Code: api.BadRequest}, nil
+		if _, bad := ipam.ParsePin(pins[0]); bad != nil {
+			mode, _ := g.cfg.Authorize(ctx, api.ForeignRequest{})
+			return api.Verdict{Refusal: bad.Error(), Code: api.BadRequest, Unenforced: mode.Unenforced}, nil
 		}
 		return g.cfg.Authorize(ctx, api.ForeignRequest{Pins: pins})
 	})
@@ -68,9 +69,11 @@ func (g *Guard) beforeInit(c call) string {
 	if verdict.Refusal == "" {
 		return ""
 	}
-	refusal := fmt.Sprintf("%s, in the Swarm's address pool, %s; add the flags that 'safe-ipam daemon-config --swarm' prints", verdict.Subnet, verdict.Cause)
-	g.cfg.Log.WithField("code", verdict.Code).Warn("refused: " + refusal)
-	return refusal
+	verdict.Refusal = fmt.Sprintf("%s, in the Swarm's address pool, %s; add the flags that 'safe-ipam daemon-config --swarm' prints", verdict.Subnet, verdict.Cause)
+	if logRefusal(g.cfg.Log, verdict); !verdict.Refuses() {
+		return ""
+	}
+	return verdict.Refusal
 }
 
 // poolPins lets this node's own networks lie in a pool, as safe-ipam's do in Swarm's default

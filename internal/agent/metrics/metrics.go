@@ -18,6 +18,8 @@ import (
 	"safe-ipam/internal/agent/guard"
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/text"
 	"safe-ipam/plugin"
 )
 
@@ -27,9 +29,21 @@ type Source struct {
 	Driver          *plugin.Client
 	// Guard is nil where there is none.
 	Guard func() guard.Counts
+	// WouldAct is nil where there is no agent.
+	WouldAct func() map[Action]uint64
 	// Latest returns the last audit, if there has been one, and whether the engine answers now.
 	Latest func() (_ audit.Report, engineUp bool)
 }
+
+// An Action is something that the agent does unless MODE is warn.
+type Action string
+
+// The actions.
+const (
+	Steer  Action = "steer"
+	Rescue Action = "rescue"
+	Move   Action = "move"
+)
 
 // Handler serves the metrics.
 func (s Source) Handler() http.Handler {
@@ -86,6 +100,13 @@ func (s Source) Gather() ([]*dto.MetricFamily, error) {
 	m.counter("guard_steered_total", "Creates in which the guard has steered the built-in driver.")().Add(float64(counts.Steered))
 	m.counter("guard_unjudged_total", "Networks that the guard has let through with no verdict.")().Add(float64(counts.Unjudged))
 
+	if s.WouldAct != nil {
+		counted, undone := s.WouldAct(), m.counter("would_act_total", "What the agent has left undone because MODE is warn.", "action")
+		for _, action := range []Action{Steer, Rescue, Move} {
+			undone(string(action)).Add(float64(counted[action]))
+		}
+	}
+
 	ctx, cancel := context.WithTimeout(context.Background(), 8*time.Second) // Prometheus gives up after ten.
 	defer cancel()
 	var status api.Status
@@ -97,6 +118,11 @@ func (s Source) Gather() ([]*dto.MetricFamily, error) {
 	m.gauge("build_info", "The version of this program, and of the running driver.", "version", "commit", "driver_version")(s.Version, s.Commit, activity.Version).Set(1)
 	if err == nil {
 		status.NameNetworks(latest.Seen.PluginSubnets())
+		m.flag("enforcing", "Whether MODE is enforce.", status.Settings.Mode != settings.Warn)
+		ranges := m.gauge("file_ranges", "The ranges that count of each range file.", "file")
+		for _, f := range status.RangeFiles {
+			ranges(text.Plain(f.Path)).Set(float64(f.Ranges))
+		}
 		m.counters(activity)
 		m.pools(status.Pools)
 		m.networks(status.Networks)
@@ -106,8 +132,10 @@ func (s Source) Gather() ([]*dto.MetricFamily, error) {
 
 func (s scrape) counters(activity api.Activity) {
 	refusals := s.counter("refusals_total", "Calls of the engine that the driver has refused, or had the guard refuse.", "code")
+	wouldRefuse := s.counter("would_refuse_total", "Calls that were let through only because MODE is warn.", "code")
 	for _, code := range api.RefusalCodes() { // A series that began at its first refusal would show no increase.
 		refusals(string(code)).Add(float64(activity.Refusals[code]))
+		wouldRefuse(string(code)).Add(float64(activity.WouldRefuse[code]))
 	}
 	s.counter("repairs_total", "Subnets and addresses that repairs have freed or restored.")().Add(float64(activity.Repairs))
 }

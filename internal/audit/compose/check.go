@@ -21,6 +21,7 @@ type Report struct {
 	Subnets  []Judged      `json:"subnets"`
 	Findings []api.Finding `json:"findings"`
 	Skipped  []string      `json:"skipped,omitempty"`
+	BadFiles []string      `json:"bad_files,omitempty"`
 
 	grants []state.Grant // what Subnets would become
 }
@@ -113,7 +114,7 @@ func (p *Project) pins(n Network, site Site) (pins []api.Pin) {
 }
 
 func (r *Report) add(n Network, pin api.Pin, verdict api.Verdict) {
-	r.Skipped = verdict.Skipped
+	r.Skipped, r.BadFiles = verdict.Skipped, verdict.BadFiles
 	found := func(code api.Code, severity api.Severity, message string) {
 		r.Findings = append(r.Findings, api.Finding{Code: code, Severity: severity, File: n.File, Network: n.Key, Subnet: verdict.Subnet, Message: message})
 	}

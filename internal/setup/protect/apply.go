@@ -9,14 +9,12 @@ import (
 	"strings"
 	"time"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup"
 	"safe-ipam/internal/setup/systemd"
 	"safe-ipam/internal/socket"
-	"safe-ipam/plugin"
 )
 
 // Plan returns what Apply would do, and changes nothing.
@@ -122,16 +120,18 @@ func (s *session) doInstall(ctx context.Context, _ *Step) error {
 		r.Driver = part{r.Driver.Added || s.install.Driver.Action == setup.Installed, true}
 		r.Agent = part{r.Agent.Added || s.install.Agent.Action == setup.Installed, true}
 		for _, name := range s.unset() {
-			r.noteSetting(name, s.inForce[name], s.wanted.Settings[name])
+			if _, given := s.wanted.Settings[name]; given { // The settings file is not protect's to take back.
+				r.noteSetting(name, s.inForce[name], s.applied[name])
+			}
 		}
 	}); err != nil {
 		return err
 	}
 	if s.hostDriver {
-		return s.set(ctx, s.wanted.Settings)
+		return s.set(ctx, s.applied)
 	}
 	opts := s.installOptions()
-	opts.Settings = s.wanted.Settings
+	opts.Settings = s.applied
 	switch r, err := setup.Install(ctx, opts); {
 	case err != nil:
 		return err
@@ -144,7 +144,7 @@ func (s *session) doInstall(ctx context.Context, _ *Step) error {
 }
 
 func (s *session) set(ctx context.Context, values settings.Raw) error {
-	_, err := plugin.Call(ctx, s.driver, api.SetMethod, values.Assignments())
+	_, err := s.driver.Set(ctx, values.Assignments())
 	return err
 }
 
@@ -216,7 +216,7 @@ func (s *session) conclude(ctx context.Context) error {
 	if s.driver != nil {
 		_ = s.driver.NoteEngine(s.daemon.NextRanges()) // Each command that chooses a block does so again.
 	}
-	for deadline := time.Now().Add(10 * time.Second); !s.report.Protected && !s.report.OwnNetworkCollides() && time.Now().Before(deadline); {
+	for deadline := time.Now().Add(10 * time.Second); !s.report.Protected && !s.report.WarnOnly && !s.report.OwnNetworkCollides() && time.Now().Before(deadline); {
 		job.Sleep(ctx, time.Second/4)
 		if err := s.audit(ctx); err != nil {
 			return err

@@ -27,7 +27,7 @@ type Options struct {
 	// Socket is the driver's.
 	Socket string
 	// LastSettings returns those of a driver that does not answer.
-	LastSettings func() settings.Raw
+	LastSettings func() (settings.Raw, settings.Files)
 	// Waiting is called if another run has to end first, and Progress with each step that has been tried.
 	Waiting  func()
 	Progress func(Step)
@@ -100,6 +100,11 @@ type Result struct {
 	Notes []string `json:"notes,omitempty"`
 }
 
+// AsAsked reports whether the host is protected, or is set up to warn and so was not meant to be.
+func (r Result) AsAsked() bool {
+	return r.Protected || r.WarnOnly && !r.Has(Todo, Failed)
+}
+
 // Has reports whether a step is in one of the states.
 func (r Result) Has(states ...State) bool {
 	return slices.ContainsFunc(r.Steps, func(s Step) bool { return slices.Contains(states, s.State) })
@@ -111,8 +116,17 @@ func (f facts) plan(mode RestartMode) Result {
 	if f.wanted.Guard {
 		steps = append(steps, f.planGuard())
 	}
-	steps = append(steps, f.planRestart(mode))
-	return Result{Protection: f.report.Protection, Steps: append(steps, f.planMoves()...), Notes: f.notes}
+	steps = slices.Concat(steps, []Step{f.planRestart(mode)}, f.planMoves())
+	for i, s := range steps {
+		// Each of these would change how a request ends.
+		if f.target.Warns() && s.State != OK && s.Name != Install && s.Name != Guard {
+			steps[i].State, steps[i].Detail = OK, "MODE is warn, so this is left undone: "+s.Detail
+		}
+		if s.Name == Restart && steps[i].State != Todo && f.record.Restart != nil && (f.running() || f.record.Restart.Unit != "") {
+			steps[i] = step(Restart, Todo, "finish the restart that was begun")
+		}
+	}
+	return Result{Protection: f.report.Protection, Steps: steps, Notes: f.notes}
 }
 
 func (f facts) planInstall() Step {
@@ -126,12 +140,16 @@ func (f facts) planInstall() Step {
 		}
 	}
 	for _, name := range f.unset() {
-		if name == settings.ProtectHost {
+		switch {
+		case name != settings.ProtectHost:
+			parts = append(parts, fmt.Sprintf("set %s to %s", name, text.Quote(f.target[name])))
+		case f.target.Warns():
+			parts = append(parts, "have the agent log what it would do")
+		default:
 			parts = append(parts, "have the agent steer Docker and watch the gateway")
-		} else {
-			parts = append(parts, fmt.Sprintf("set %s to %s", name, text.Quote(f.wanted.Settings[name])))
 		}
 	}
+	parts = append(parts, f.unloaded()...)
 	switch {
 	case f.hostDriver && !f.agentHeard:
 		return step(Install, Failed, "the driver runs as a host process, and has no agent; start one, as with 'sudo systemctl enable --now safe-ipam-agent', and run this again")
@@ -146,7 +164,7 @@ func (f facts) planInstall() Step {
 // planDeferral leaves the install to the start of a dockerd that is not running.
 func (f facts) planDeferral() Step {
 	waiting := f.record.Deferred != nil && f.record.Deferred.equal(f.wanted)
-	switch settled := f.record.Deferred == nil && f.record.Agent.InUse && len(f.unset()) == 0 && (!f.wanted.Guard || f.guard.Configured); {
+	switch settled := f.record.Deferred == nil && f.record.Agent.InUse && len(f.unset())+len(f.unloaded()) == 0 && (!f.wanted.Guard || f.guard.Configured); {
 	case settled:
 		return step(Install, OK, "the driver and the agent were installed when Docker last ran")
 	case f.canDefer && (!waiting || !f.deferred):
@@ -199,14 +217,6 @@ const (
 )
 
 func (f facts) planRestart(mode RestartMode) Step {
-	s := f.decideRestart(mode)
-	if s.State != Todo && f.record.Restart != nil && (f.running() || f.record.Restart.Unit != "") {
-		return step(Restart, Todo, "finish the restart that was begun")
-	}
-	return s
-}
-
-func (f facts) decideRestart(mode RestartMode) Step {
 	// The first two apply under live-restore too.
 	var live, cold []string
 	if len(f.pending.Pools) > 0 {

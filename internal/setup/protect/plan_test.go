@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"slices"
 	"testing"
 
 	"safe-ipam/internal/setup/dockerd"
@@ -50,7 +51,8 @@ func TestWhenDockerIsRestarted(t *testing.T) {
 			if f.pending.Pools = subnet; c.change != nil {
 				c.change(&f)
 			}
-			got := f.planRestart(c.mode)
+			steps := f.plan(c.mode).Steps
+			got := steps[slices.IndexFunc(steps, func(s Step) bool { return s.Name == Restart })]
 			lab.Equal(t, "state of "+got.Detail, got.State, c.state)
 			lab.Equal(t, "method", got.method, c.method)
 			lab.Contains(t, got.Detail, c.says)

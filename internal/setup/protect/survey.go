@@ -23,6 +23,8 @@ import (
 	"safe-ipam/internal/setup"
 	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/internal/setup/systemd"
+	"safe-ipam/internal/site"
+	"safe-ipam/internal/text"
 	"safe-ipam/ipam/state"
 	"safe-ipam/plugin"
 	"safe-ipam/routes"
@@ -41,8 +43,12 @@ type facts struct {
 	report audit.Report
 	notes  []string
 
+	// applied is what is wanted, laid over the settings file. With it, the settings go from inForce to target, and the files from loaded to files.
+	applied, inForce, target settings.Raw
+	stored                   settings.Stored
+	loaded, files            settings.Files
+
 	install                setup.Result
-	inForce                settings.Raw
 	hostDriver, agentHeard bool
 	canDefer, deferred     bool
 
@@ -88,9 +94,21 @@ func (f facts) running() bool { return f.run != "" }
 // unset returns the wanted settings that are not in force.
 func (f facts) unset() []settings.Name {
 	return slices.DeleteFunc(settings.AllNames(), func(name settings.Name) bool {
-		value, given := f.wanted.Settings[name]
-		return !given || name.Same(value, f.inForce[name])
+		_, given := f.applied[name]
+		return !given && f.target[name] == f.inForce[name] || name.Same(f.target[name], f.inForce[name])
 	})
+}
+
+// unloaded says what the driver has yet to be given of the range files.
+func (f facts) unloaded() (work []string) {
+	changed, dropped := f.files.Unlike(f.loaded)
+	for _, file := range changed {
+		work = append(work, fmt.Sprintf("load %s from %s", text.Count(len(file.Ranges), "range"), file.Path))
+	}
+	for _, path := range dropped {
+		work = append(work, "let go of the ranges of "+path)
+	}
+	return work
 }
 
 // A session is one run of protect or unprotect.
@@ -137,13 +155,15 @@ func (s *session) connect(ctx context.Context) (err error) {
 		}
 	}
 	if s.driver, _ = plugin.Dial(s.Socket); s.driver == nil {
-		s.inForce = s.LastSettings()
+		s.inForce, s.loaded = s.LastSettings()
+		s.stored = settings.Stored{File: s.loaded.Settings, Set: s.inForce}
 		return nil
 	}
 	status, err := plugin.Call(ctx, s.driver, api.SampledMethod, api.None{})
 	activity, activityErr := plugin.Call(ctx, s.driver, api.ActivityMethod, api.ActivityRequest{})
-	s.inForce, s.agentHeard, s.hostDriver = status.InForce(), status.Agent, !activity.Managed
-	return errors.Join(err, activityErr)
+	stored, loaded, storedErr := s.driver.Stored(ctx)
+	s.stored, s.loaded, s.inForce, s.agentHeard, s.hostDriver = stored, loaded, status.InForce(), status.Agent, !activity.Managed
+	return errors.Join(err, activityErr, storedErr)
 }
 
 // findDaemon waits for one that is starting, or that a restart is about to start. Ended names a run that does not count.
@@ -194,8 +214,11 @@ func (s *session) survey(ctx context.Context) error {
 	s.wanted = s.record.Deferred.plus(s.Request)
 	s.wanted.Settings[settings.ProtectHost] = "true"
 	s.canDefer, s.deferred = systemd.CanDefer(), systemd.IsDeferred()
-	if s.advisor = s.driver; s.driver == nil || slices.ContainsFunc(s.unset(), func(name settings.Name) bool { return slices.Contains(settings.Names(), name) }) {
-		s.advisor = plugin.StandIn(settings.Start{Values: (&Request{Settings: s.inForce}).plus(s.wanted).Settings})
+	if err := s.surveyFiles(); err != nil {
+		return fmt.Errorf("%w; then run this again", err)
+	}
+	if s.advisor = s.driver; s.driver == nil || s.unloaded() != nil || slices.ContainsFunc(s.unset(), func(name settings.Name) bool { return slices.Contains(settings.Names(), name) }) {
+		s.advisor = plugin.StandIn(settings.Start{Values: s.target}, s.files)
 	}
 	if err := s.audit(ctx); err != nil {
 		return err
@@ -210,9 +233,23 @@ func (s *session) survey(ctx context.Context) error {
 	return s.surveyMoves(ctx)
 }
 
+// surveyFiles fails if one is bad. Pools that were chosen without its ranges would last.
+func (s *session) surveyFiles() error {
+	filed, err := site.ReadSettings(settings.File, s.stored.File)
+	if err != nil {
+		return err
+	}
+	s.applied, s.target = s.wanted.Settings.Over(filed), s.stored.Filed(filed).InForce()
+	maps.Copy(s.target, s.applied)
+	s.files = settings.Files{Ranges: site.ReadRanges(s.target, s.loaded.Ranges)}
+	return site.Problem(s.files)
+}
+
 func (s *session) audit(ctx context.Context) (err error) {
 	opts := audit.Options{Socket: s.Socket, Docker: s.engine, Stopped: !s.running(), Leaks: audit.NoLeaks}
-	opts.Settings, opts.LastKnown = s.wanted.Settings, func([]docker.Plugin) settings.Raw { return s.inForce }
+	if opts.Wanted = new(settings.Parse(s.target).With(s.files)); s.target == nil { // No survey has been made.
+		opts.Wanted = new(settings.Parse(s.inForce).With(s.loaded))
+	}
 	Inform(ctx, s.daemon, &opts)
 	s.report, err = audit.Run(ctx, opts)
 	return err

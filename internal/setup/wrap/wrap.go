@@ -22,6 +22,7 @@ import (
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/internal/setup/fallback"
+	"safe-ipam/internal/site"
 	"safe-ipam/internal/watchdog"
 	"safe-ipam/plugin"
 	"safe-ipam/routes/host"
@@ -60,7 +61,7 @@ func Run(opts Options) (status int, _ error) {
 	driver := plugin.NewClient(opts.Socket)
 	defer driver.Close()
 	pools, err := poolFlags(config, driver, opts.Notef)
-	if err == nil {
+	if err = cmp.Or(err, checkFiles(driver)); err == nil {
 		err = opts.startHelper(children, fallback.AgentSocket, socket, "agent")
 	}
 	if err != nil {
@@ -125,6 +126,20 @@ func (opts Options) startHelper(s *supervisor, listensAt, engineSocket string, a
 	return s.startHelper(append(args, "--socket", opts.Socket), append(env, "DOCKER_HOST=unix://"+engineSocket, fallback.Variable+"="+fallback.AgentSocket), listening)
 }
 
+// checkFiles refuses a bad file that has never been good, since networks made without its ranges would last.
+// Any other counts as it last was, and must not keep dockerd from starting.
+func checkFiles(driver *plugin.Client) error {
+	stored, files, err := driver.Stored(context.Background())
+	if err != nil || stored.InForce().Warns() {
+		return err
+	}
+	if len(files.Settings) > 0 {
+		files.SettingsProblem = ""
+	}
+	files.Ranges = slices.DeleteFunc(files.Ranges, func(f settings.RangeFile) bool { return len(f.Ranges) > 0 })
+	return site.Problem(files)
+}
+
 // isGuarded waits for the engine, and reports false only if it answers without the guard.
 func isGuarded(ctx context.Context, target docker.Target) bool {
 	for ; ctx.Err() == nil; job.Sleep(ctx, 200*time.Millisecond) {
@@ -164,6 +179,10 @@ func poolFlags(c dockerd.Config, driver api.Advisor, notef func(string, ...any))
 	status, err := driver.Status()
 	if problem := cmp.Or(status.BadSetting, status.BadState); err != nil || problem != "" {
 		return nil, cmp.Or(err, errors.New(problem))
+	}
+	if status.Settings.Mode == settings.Warn {
+		notef("MODE is warn, so dockerd keeps its own ranges, and nothing is refused")
+		return nil, nil
 	}
 	for _, value := range c.Values(dockerd.BIP) {
 		if bip, malformed := netip.ParsePrefix(value); malformed == nil { // Else dockerd says so itself.

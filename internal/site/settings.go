@@ -1,0 +1,87 @@
+package site
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"path/filepath"
+	"regexp"
+	"strings"
+
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/text"
+)
+
+// ReadSettings returns the values of a settings file, or with an error those that it had last.
+func ReadSettings(path string, last settings.Raw) (settings.Raw, error) {
+	c, err := readRegular(path, maxSettingsFile)
+	switch isEmpty := errors.Is(err, fs.ErrNotExist) || errors.Is(err, errEmpty); {
+	case isEmpty && len(last) == 0:
+		return nil, nil
+	case isEmpty:
+		return last, fmt.Errorf("%s is empty or gone; write it again, or to let go of its values, write only a # comment in it", path)
+	case err != nil:
+		return last, err
+	}
+	values, final, err := parseSettings(c.text)
+	if err != nil {
+		return last, fmt.Errorf("%s %w", path, err)
+	}
+	for _, name := range settings.AllNames() {
+		was, had := last[name]
+		now, has := values[name]
+		if cut := had && !has || name == final && now != was && strings.HasPrefix(was, now); cut && c.unfinished != "" {
+			return last, fmt.Errorf("%s looks half written, since it no longer has all of %s and %s", path, name, c.unfinished)
+		}
+	}
+	return values, nil
+}
+
+var (
+	comment    = regexp.MustCompile(`(^|\s)#.*`)
+	assignment = regexp.MustCompile(`^(?:export\s+)?(?:SAFE_IPAM_)?([^\s=+]+)\s*\+?=\s*(.*)$`)
+)
+
+// parseSettings returns the values, and the name on the last line. A list that is given twice adds up.
+func parseSettings(content string) (values settings.Raw, final settings.Name, _ error) {
+	lines := map[settings.Name][]string{}
+	for i, line := range strings.Split(content, "\n") {
+		if line = strings.TrimSpace(comment.ReplaceAllString(line, "")); line == "" {
+			continue
+		}
+		name, value, err := parseAssignment(line)
+		if err != nil {
+			return nil, "", fmt.Errorf("line %d: %w", i+1, err)
+		}
+		final, lines[name] = name, append(lines[name], value)
+	}
+	values = settings.Raw{}
+	for name, given := range lines {
+		var err error
+		if values[name], err = name.Sum(given); err != nil {
+			return nil, "", fmt.Errorf("is too long: %w", err)
+		}
+	}
+	return values, final, nil
+}
+
+func parseAssignment(line string) (_ settings.Name, value string, _ error) {
+	parts := assignment.FindStringSubmatch(line)
+	if parts == nil {
+		return "", "", fmt.Errorf("%s is not NAME=VALUE; for a long list, repeat NAME= on each line", text.Quote(line))
+	}
+	name, value := settings.Name(parts[1]), parts[2]
+	switch name {
+	case settings.ProtectHost:
+		return "", "", fmt.Errorf("%s is for 'safe-ipam protect' and 'unprotect' to set; remove this line", name)
+	case settings.ExcludeFrom:
+		paths := settings.SplitPaths(value)
+		for i, path := range paths {
+			if !filepath.IsAbs(path) {
+				paths[i] = filepath.Join(settings.Dir, path)
+			}
+		}
+		value = strings.Join(paths, ",")
+	}
+	return name, value, name.Check(value)
+}

@@ -1,0 +1,173 @@
+// Package site reads the files that an administrator keeps for a fleet: the settings file, and the
+// lists of the site's ranges. A file that is bad, half written or gone counts as it did when it was last good.
+package site
+
+import (
+	"errors"
+	"fmt"
+	"io/fs"
+	"net/netip"
+	"os"
+	"path/filepath"
+	"regexp"
+	"slices"
+
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/text"
+	"safe-ipam/ipam/ranges"
+)
+
+// Read returns what the files hold for a driver that has these settings, and has last had those files.
+func Read(stored settings.Stored, last settings.Files) settings.Files {
+	values, err := ReadSettings(settings.File, stored.File)
+	files := settings.Files{Settings: values, Ranges: ReadRanges(stored.Filed(values).InForce(), last.Ranges)}
+	if err != nil {
+		files.SettingsProblem = err.Error()
+	}
+	return files.Sealed()
+}
+
+// Load is for a command that has no driver to ask. It returns the settings and the files
+// that one would come to now, which last had these.
+func Load(inForce settings.Raw, last settings.Files) (settings.Raw, settings.Files) {
+	stored := settings.Stored{File: last.Settings, Set: inForce}
+	files := Read(stored, last)
+	return stored.Filed(files.Settings).InForce(), files
+}
+
+// roots returns the files and folders of ranges that count under some settings.
+func roots(values settings.Raw) []string {
+	return append(settings.SplitPaths(values[settings.ExcludeFrom]), settings.RangeDir)
+}
+
+// leftover matches the names that editors, downloads and package managers leave in a folder.
+var leftover = regexp.MustCompile(`^[.#~]|(~|\.(bak|orig|old|save|swp|tmp|part|crdownload|disabled|dpkg-\w+|ucf-\w+|rpm\w+))$`)
+
+// expand returns the files that some roots stand for, each once. Anything but a folder that can be listed stands for itself.
+func expand(roots []string) (paths []string) {
+	for _, root := range roots {
+		entries, err := os.ReadDir(root)
+		if err != nil && (root != settings.RangeDir || !errors.Is(err, fs.ErrNotExist)) {
+			paths = append(paths, root)
+		}
+		for _, entry := range entries {
+			if !entry.IsDir() && !leftover.MatchString(entry.Name()) {
+				paths = append(paths, filepath.Join(root, entry.Name()))
+			}
+		}
+	}
+	slices.Sort(paths)
+	return slices.Compact(paths)
+}
+
+// ReadRanges returns the range files that count under some settings.
+func ReadRanges(values settings.Raw, last []settings.RangeFile) (files []settings.RangeFile) {
+	named := roots(values)
+	paths, former, room := expand(named), map[string]settings.RangeFile{}, settings.MaxEntries
+	for _, f := range last {
+		if len(f.Ranges) > 0 && (slices.Contains(named, f.Path) || slices.Contains(named, filepath.Dir(f.Path))) {
+			former[f.Path], paths = f, append(paths, f.Path)
+		}
+	}
+	slices.Sort(paths)
+	paths = slices.Compact(paths)
+	// Each file that is still there keeps its room until it is read, so a new one cannot push it out.
+	reserved := map[string]int{}
+	for path, f := range former {
+		if _, err := os.Stat(path); err == nil {
+			reserved[path], room = len(f.Ranges), room-len(f.Ranges)
+		}
+	}
+	for _, path := range paths {
+		f, err := rereadRanges(path, former[path], room+reserved[path])
+		if err != nil {
+			f = former[path]
+			f.Path, f.Problem, f.Gone = path, err.Error(), errors.Is(err, fs.ErrNotExist)
+		}
+		if files = append(files, f); !f.Gone {
+			room += reserved[path] - len(f.Ranges)
+		}
+	}
+	return forgetRenamed(files, named)
+}
+
+// forgetRenamed drops each file that has left a folder, if the others have all of its ranges.
+func forgetRenamed(files []settings.RangeFile, named []string) []settings.RangeFile {
+	if !slices.ContainsFunc(files, func(f settings.RangeFile) bool { return f.Gone }) {
+		return files
+	}
+	var present []netip.Prefix
+	for _, f := range files {
+		for i := 0; i < len(f.Ranges) && !f.Gone; i++ {
+			present = append(present, f.Ranges[i].Prefix)
+		}
+	}
+	others := ranges.Of(present...)
+	return slices.DeleteFunc(files, func(f settings.RangeFile) bool {
+		return f.Gone && !slices.Contains(named, f.Path) && !slices.ContainsFunc(f.Ranges, func(r settings.Range) bool { return !others.Covers(r.Prefix) })
+	})
+}
+
+// rereadRanges reads a file that had other ranges before, or none.
+func rereadRanges(path string, before settings.RangeFile, room int) (settings.RangeFile, error) {
+	c, err := readRegular(path, maxRangeFile)
+	if err != nil {
+		return before, err
+	}
+	f, err := parseRanges(path, c.text, room)
+	if n := len(before.Ranges); err == nil && n > 0 && !isJSON(c.text) && c.unfinished != "" {
+		// Text has no end mark, and its last range stands in for one.
+		end := before.Ranges[n-1].Prefix
+		if !slices.ContainsFunc(f.Ranges, func(r settings.Range) bool { return r.Prefix == end }) {
+			err = fmt.Errorf("%s looks half written, since it no longer has %s and %s", path, end, c.unfinished)
+		}
+	}
+	return f, err
+}
+
+// ReadGiven reads the files of a value of EXCLUDE_FROM for one command. They may be pipes, and all must be good.
+func ReadGiven(list string) (files []settings.RangeFile, _ error) {
+	room := settings.MaxEntries
+	for _, path := range expand(settings.SplitPaths(list)) {
+		c, err := read(path, maxRangeFile)
+		if err != nil {
+			return nil, err
+		}
+		f, err := parseRanges(path, c.text, room)
+		if err != nil {
+			return nil, err
+		}
+		files, room = append(files, f), room-len(f.Ranges)
+	}
+	return files, nil
+}
+
+// Check says what is wrong with the files of a value of EXCLUDE_FROM that is about to be stored.
+func Check(list string) error {
+	paths := expand(settings.SplitPaths(list))
+	if len(paths) == 0 {
+		return nil
+	}
+	files := ReadRanges(settings.Raw{settings.ExcludeFrom: list}, nil)
+	return Problem(settings.Files{Ranges: slices.DeleteFunc(files, func(f settings.RangeFile) bool { return !slices.Contains(paths, f.Path) })})
+}
+
+// Problem returns that of the first file to have one, with what to do about it.
+func Problem(files settings.Files) error {
+	if files.SettingsProblem != "" {
+		return errors.New(files.SettingsProblem)
+	}
+	for _, f := range files.Ranges {
+		if f.Gone && len(f.Ranges) > 0 {
+			return fmt.Errorf("%s; put it back, or to let go of its %s run '%s'", f.Problem, text.Count(len(f.Ranges), "range"), ForgetCommand(f.Path))
+		} else if f.Problem != "" {
+			return errors.New(f.Problem)
+		}
+	}
+	return nil
+}
+
+// ForgetCommand returns the command after which a file that is gone counts no more.
+func ForgetCommand(path string) string {
+	return "sudo safe-ipam set EXCLUDE_FROM-=" + text.ShellWord(path)
+}
