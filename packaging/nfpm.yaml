@@ -19,6 +19,8 @@ contents:
   - {src: safe-ipam-agent.service, dst: /usr/lib/systemd/system/safe-ipam-agent.service}
   - {src: safe-ipam-agent.default, dst: /etc/default/safe-ipam-agent, type: config}
   - {src: alerts.yml, dst: /usr/share/safe-ipam/alerts.yml}
+  - {src: cloud-init.yaml, dst: /usr/share/safe-ipam/cloud-init.yaml}
+  - {src: ansible, dst: /usr/share/safe-ipam/ansible, type: tree}
   - {src: completions/safe-ipam.bash, dst: /usr/share/bash-completion/completions/safe-ipam}
   - {src: completions/safe-ipam.fish, dst: /usr/share/fish/vendor_completions.d/safe-ipam.fish}
   - {src: completions/safe-ipam.zsh, dst: /usr/share/zsh/vendor-completions/_safe-ipam}

@@ -14,6 +14,7 @@ if [ "$1" = vm ]; then
 	need mmdebstrap 'mmdebstrap debian-archive-keyring'
 	need mkfs.ext4 e2fsprogs
 	need ssh openssh-client
+	need ansible-playbook ansible-core
 	need systemctl systemd
 	need git git
 else
