@@ -19,18 +19,7 @@ func (b bench) engine() {
 	api := b.engineAPI(d)
 	ctx, on := context.Background(), " on Docker "+d.Docker("version --format {{.Server.Version}}")
 
-	create := func(driver string) trial {
-		return func() time.Duration {
-			took := b.timed(func() error {
-				_, err := api.NetworkCreate(ctx, "net", client.NetworkCreateOptions{IPAM: &network.IPAM{Driver: driver}})
-				return err
-			})
-			_, err := api.NetworkRemove(ctx, "net", client.NetworkRemoveOptions{})
-			lab.Must(b, err)
-			return took
-		}
-	}
-	b.ratio("`network create`"+on+", plugin over built-in", 1.15, 200, create("safe-ipam"), create("default"))
+	b.ratio("`network create`"+on+", plugin over built-in", 1.15, 200, b.create(api, "safe-ipam"), b.create(api, "default"))
 
 	d.Container("web", "")
 	connectTo := func(name string) time.Duration {
@@ -61,6 +50,19 @@ func (b bench) engine() {
 	}
 	b.ratio("The first connect straight after a create"+on+", likewise", 1.1, 200, connectFirst("safe-ipam"), connectFirst("default"))
 
+}
+
+func (b bench) create(api *client.Client, driver string) trial {
+	ctx := context.Background()
+	return func() time.Duration {
+		took := b.timed(func() error {
+			_, err := api.NetworkCreate(ctx, "net", client.NetworkCreateOptions{IPAM: &network.IPAM{Driver: driver}})
+			return err
+		})
+		_, err := api.NetworkRemove(ctx, "net", client.NetworkRemoveOptions{})
+		lab.Must(b, err)
+		return took
+	}
 }
 
 func (b bench) engineAPI(d *lab.Docker) *client.Client {
