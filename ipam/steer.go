@@ -70,6 +70,7 @@ func (a *Allocator) Authorize(pins []Request, automatic *api.BuiltInRequest, sna
 	}
 	if automatic != nil {
 		verdict = d.steer(*automatic)
+		verdict.Steering = snap.Steering
 	}
 	verdict.Accepted, verdict.Warnings = verdict.Refusal == "", append(warnings, verdict.Warnings...)
 	return verdict

@@ -136,6 +136,8 @@ type Verdict struct {
 	BadFiles []string `json:"bad_files,omitempty"`
 	// Avoid holds, for the guard, the ranges to steer the built-in driver around.
 	Avoid []netip.Prefix `json:"avoid,omitempty"`
+	// Steering holds the steering routes that the host had then.
+	Steering []netip.Prefix `json:"steering,omitempty"`
 	// Unenforced tells the guard that MODE is warn, so that it only logs the rest.
 	Unenforced bool `json:"unenforced,omitempty"`
 }

@@ -11,6 +11,7 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"safe-ipam/internal/agent/steering"
+	"safe-ipam/internal/api"
 )
 
 const (
@@ -97,14 +98,15 @@ func (c *creates) wantBlock(cr *create, exists func(name string) bool) (blocks i
 }
 
 // steer lists the ranges for a create, unless it is over or a later one has done so.
-func (c *creates) steer(cr *create, avoid []netip.Prefix) error {
+func (c *creates) steer(cr *create, verdict api.Verdict) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
+	c.routes.Reconcile(verdict.Steering)
 	if c.ended || cr.turn < c.steered || !slices.Contains(c.pending, cr) {
 		return nil
 	}
 	c.steered = cr.turn
-	return c.routes.Set(avoid)
+	return c.routes.Set(verdict.Avoid)
 }
 
 func (c *creates) admit(cr *create, approved approval) {
@@ -158,13 +160,14 @@ func (c *creates) drop(cr *create) {
 }
 
 // keep sets the standing routes.
-func (c *creates) keep(standing []netip.Prefix) error {
+func (c *creates) keep(verdict api.Verdict) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
 	if c.ended {
 		return nil
 	}
-	c.standing = standing
+	c.standing = verdict.Avoid
+	c.routes.Reconcile(verdict.Steering)
 	return c.rest()
 }
 

@@ -77,9 +77,9 @@ func (g *Guard) KeepSteering(ctx context.Context, stand bool, existing docker.Ne
 	}
 	if verdict.Unenforced {
 		g.cfg.WouldSteer(verdict.Avoid)
-		return g.creates.keep(nil)
+		verdict.Avoid = nil
 	}
-	return g.creates.keep(verdict.Avoid)
+	return g.creates.keep(verdict)
 }
 
 // Close removes the steering routes, or leaves the standing ones for the next guard.

@@ -109,7 +109,7 @@ func (g *Guard) firstLook(ctx context.Context, cr *create, n docker.Network, wit
 	case verdict.Refusal != "" || req.Automatic == nil:
 		return verdict, approved, nil
 	}
-	if err := g.creates.steer(cr, verdict.Avoid); err != nil {
+	if err := g.creates.steer(cr, verdict); err != nil {
 		return api.Verdict{}, approval{}, err
 	}
 	if approved.left = left(req.Automatic.Pools, verdict.Avoid); len(verdict.Avoid) > 0 {

@@ -16,7 +16,7 @@ import (
 	"safe-ipam/routes"
 )
 
-// A Table is the steering routes that this process answers for.
+// A Table is the steering routes that this process answers for, and whether each is known to be there.
 // It is not safe for concurrent use.
 type Table map[netip.Prefix]bool
 
@@ -39,6 +39,17 @@ func Sweep() error {
 	return errors.Join(err, t.Set(nil))
 }
 
+// Reconcile takes the routes that the host was just seen to have, so that Set adds again any that someone else has removed.
+func (t Table) Reconcile(seen []netip.Prefix) {
+	missing := maps.Clone(t)
+	for _, p := range seen {
+		delete(missing, p)
+	}
+	for p := range missing {
+		t[p] = false
+	}
+}
+
 // Set lists these IPv4 ranges and no others. It adds before it removes, so that a range
 // of both lists is never uncovered. What it fails to remove, the next call tries again.
 func (t Table) Set(ranges []netip.Prefix) (failure error) {
@@ -53,12 +64,13 @@ func (t Table) Set(ranges []netip.Prefix) (failure error) {
 
 	stale := maps.Clone(t)
 	for _, p := range ranges {
-		// One that is listed is added too, since someone else may have removed it.
+		if delete(stale, p); t[p] {
+			continue
+		}
 		if err := kernel.RouteAdd(route(p)); err != nil && !errors.Is(err, unix.EEXIST) {
 			return fmt.Errorf("adding the steering route %s: %w", p, err)
 		}
 		t[p] = true
-		delete(stale, p)
 	}
 	for p := range stale {
 		if err := kernel.RouteDel(route(p)); err != nil && !errors.Is(err, unix.ESRCH) {
