@@ -175,7 +175,7 @@ func (a *agent) session(ctx context.Context, engine *docker.Client) {
 		return audit.Run(ctx, audit.Options{
 			Caller:  audit.Caller{Guarded: a.guard != nil && a.guard.Counts().Active, EnginePools: pools, Protecting: a.protecting.Load()},
 			Steered: a.guard != nil && a.protecting.Load(),
-			Socket:  a.Socket, Docker: engine, Sampled: true, Leaks: healer.Unrepaired, LastKnown: a.lastKnown, Files: a.files.get,
+			Socket:  a.Socket, Docker: engine, Sampled: true, Leaks: healer.Unrepaired, LastKnown: a.lastKnown, AddFiles: a.files.addTo,
 		})
 	}
 	var wg sync.WaitGroup

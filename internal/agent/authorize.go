@@ -52,7 +52,7 @@ func (a *agent) driverSettings(ctx context.Context) settings.Raw {
 
 // lastKnown returns those that it would have if it were one of these plugins, with its files.
 func (a *agent) lastKnown(installed []docker.Plugin) settings.Settings {
-	return settings.Parse(a.settings.ofDriver(installed)).With(a.files.get())
+	return a.files.addTo(settings.Parse(a.settings.ofDriver(installed)))
 }
 
 // authorizeAlone makes the driver's decision without the driver's state.

@@ -7,6 +7,7 @@ import (
 	"os"
 	"path/filepath"
 	"runtime/debug"
+	"slices"
 	"sync/atomic"
 
 	"safe-ipam/internal/api"
@@ -20,6 +21,7 @@ import (
 type filesCopy struct {
 	*site.Follower
 	latest atomic.Pointer[settings.Files]
+	added  atomic.Pointer[settings.Settings] // the last that addTo has made
 }
 
 const filesCopyName = "driver-files.json"
@@ -33,6 +35,17 @@ func LastFiles(stateDir string) (files settings.Files) {
 }
 
 func (c *filesCopy) get() settings.Files { return *c.latest.Load() }
+
+// addTo returns some settings with the copy's ranges. Each audit needs them, and a long list is slow to sort.
+func (c *filesCopy) addTo(s settings.Settings) settings.Settings {
+	files, last := c.get(), c.added.Load()
+	if last == nil || last.Files.Digest != files.Digest || !slices.Equal(last.Exclude, s.Exclude) || !slices.Equal(last.ExcludeExcept, s.ExcludeExcept) {
+		last = new(s.With(files))
+		c.added.Store(last)
+	}
+	s.Files, s.Excluded = last.Files, last.Excluded
+	return s
+}
 
 // readsFiles reports whether this process can see them.
 func (a *agent) readsFiles() bool { return a.PluginSocket == "" }

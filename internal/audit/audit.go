@@ -66,8 +66,8 @@ type Options struct {
 	Sampled bool
 	// LastKnown returns the settings of a driver that does not answer. By default they are its plugin's environment, and the files.
 	LastKnown func(installed []docker.Plugin) settings.Settings
-	// Files returns a copy of the driver's, to spare it the call.
-	Files func() settings.Files
+	// AddFiles adds a copy of the driver's to its settings, to spare it the call.
+	AddFiles func(settings.Settings) settings.Settings
 	// Leaks returns the steps that a repair would take. By default a dry run is made.
 	Leaks func(context.Context) ([]api.Step, error)
 }
@@ -221,8 +221,8 @@ func (a *audit) readSettings(ctx context.Context, opts Options) (err error) {
 	case a.plugin == nil:
 		values, files := site.Load(docker.Environment(a.installed), files)
 		a.settings = settings.Parse(values).With(files)
-	case opts.Files != nil:
-		a.settings = a.status.Settings.With(opts.Files())
+	case opts.AddFiles != nil:
+		a.settings = opts.AddFiles(a.status.Settings)
 	default:
 		_, files, err = a.plugin.Stored(ctx)
 		a.settings = a.status.Settings.With(files)
