@@ -11,13 +11,14 @@ import (
 	"safe-ipam/test/lab"
 )
 
-// netboxExport returns n prefixes in no order, of which none touches another. They fill every other /16 of 10.0.0.0/8, and so lie in all pools.
+// netboxExport returns n prefixes in no order, of which none touches another. They lie in
+// every other /24 of 10.0.0.0/8, which takes the most steering routes and leaves blocks to give.
 func netboxExport(n int) string {
 	var b strings.Builder
 	b.WriteString("Prefix,Status,Children,VRF,Utilization,Tenant,Scope,VLAN,Role,Description\n")
 	for i := range n {
 		j := i * 7919 % (1 << 17)
-		fmt.Fprintf(&b, "10.%d.%d.%d/27,Active,0,,12.5,Staff,Site %d,Users (100),Access,Floor %d\n", j>>10*2+1, j>>2&255, j&3<<6, j>>10, i)
+		fmt.Fprintf(&b, "10.%d.%d.%d/27,Active,0,,12.5,Staff,Site %d,Users (100),Access,Floor %d\n", j>>9, j>>2&127*2+1, j&3<<6, j>>9, i)
 	}
 	return b.String()
 }
@@ -39,28 +40,35 @@ func (b bench) ranges() {
 	tooMany := lab.WriteFile(b, filepath.Join(h.Dir, "more.csv"), netboxExport(settings.MaxEntries+1))
 	b.row("Refusing a file of 100,001", "", set(tooMany, 2).Seconds(), 1, " s")
 
-	set(large, 0)
+	use := func(path string) {
+		set(path, 0)
+		time.Sleep(3 * time.Second) // The agent takes its copy, and steers.
+	}
+	use(large)
 	pools, _ := dockerd.ReadConfig(dockerd.Flags{}, d.Path(lab.DaemonJSON)).Pools()
-	lab.Await(b, "steering", func() bool { return d.SteersAround("10.73.0.0/16") })
-	b.row("Steering routes with 100,000, for each block of Docker's pools", fmt.Sprint(len(strings.Fields(d.Steering())), " for ", settings.Blocks(pools)),
-		float64(len(strings.Fields(d.Steering())))/float64(settings.Blocks(pools)), 1, "")
-	b.createsBeside(d, func(long bool) { set(map[bool]string{true: large}[long], 0) })
+	routes, blocks := len(strings.Fields(d.Steering())), settings.Blocks(pools)
+	lab.Equal(b, "it is steered around", d.SteersAround("10.73.255.0/24"), true)
+	b.row("Steering routes with 100,000, for each block of Docker's pools", fmt.Sprint(routes, " for ", blocks), float64(routes)/float64(blocks), 1, "")
+
+	// One daemon serves both sides, since two differ by nearly as much as the target allows.
+	api := b.engineAPI(d)
+	creates := func(driver, path string) trial {
+		return func() time.Duration { use(path); return mean(40, b.create(api, driver)) }
+	}
+	b.ratio("`network create` with the driver, with 100,000 ranges over none", 1.05, 9, creates("safe-ipam", large), creates("safe-ipam", ""))
+	b.ratio("An unedited `network create`, likewise", 1.05, 9, creates("default", large), creates("default", ""))
+	d.SwitchGuard("on")
+	b.ratio("The same with the guard on", 1.25, 9, creates("default", large), creates("default", ""))
 	b.following()
 }
 
-// createsBeside uses one daemon for both sides, since two differ by nearly as much as the target allows.
-func (b bench) createsBeside(d *lab.Docker, load func(long bool)) {
-	api := b.engineAPI(d)
-	for _, driver := range []string{"safe-ipam", "default"} {
-		batch := func(long bool) trial {
-			return func() time.Duration {
-				load(long)
-				time.Sleep(3 * time.Second) // The agent takes its copy, and steers.
-				return medians(25, b.create(api, driver))[0]
-			}
-		}
-		b.ratio("`network create --ipam-driver "+driver+"` on a protected host, with 100,000 ranges over none", 1.05, 9, batch(true), batch(false))
+// mean is for creates, whose times on Docker 20.10 come in steps of the kernel's tick. Their median would jump by a whole one.
+func mean(rounds int, t trial) time.Duration {
+	var sum time.Duration
+	for range rounds {
+		sum += t()
 	}
+	return sum / time.Duration(rounds)
 }
 
 func (b bench) following() {
@@ -77,7 +85,7 @@ func (b bench) following() {
 		time.Sleep(time.Duration(round) * time.Second / 4)
 		lab.WriteFile(b, d.Path(settings.RangeDir+"/netbox.csv"), content)
 		slowest = max(slowest, b.timed(func() error {
-			lab.Await(b, "the change", func() bool { return strings.Contains(d.CLI("check", "10.1.0.0/27").Stdout, label) })
+			lab.Await(b, "the change", func() bool { return strings.Contains(d.CLI("check", "10.0.1.0/27").Stdout, label) })
 			return nil
 		}))
 	}
