@@ -115,7 +115,7 @@ func (w *pageWalk) tree(id uint64) error {
 }
 
 func (w *pageWalk) leaf(page []byte) error {
-	if u16(page[8:]) != leafPage {
+	if header := span(page, 0, pageHeader); u16(header[8:]) != leafPage {
 		return errors.New("a page is of no known type")
 	}
 	for i := range u16(page[10:]) {
@@ -124,7 +124,7 @@ func (w *pageWalk) leaf(page []byte) error {
 		var err error
 		switch {
 		case u32(element)&bucketEntry == 0:
-		case u64(value) == 0: // A small bucket holds its one page inline.
+		case u64(span(value, 0, bucketHeader)) == 0: // A small bucket holds its one page inline.
 			err = w.leaf(value[bucketHeader:])
 		default:
 			err = w.tree(u64(value))
