@@ -2,6 +2,7 @@ package ipam
 
 import (
 	"cmp"
+	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
@@ -28,6 +29,9 @@ func (d decider) choose(req Request) (Grant, error) {
 	hard := []*ranges.Set{&d.local.subnets, d.overlays(), d.obstructed(d.candidates(req)), d.Settings.Excluded.Set(), forbidden(req.avoid)}
 	if req.engineChecks {
 		hard = append(hard, d.rejected(stopsEveryEngine))
+	}
+	if !d.mayUseBenchmarkRange() {
+		hard = append(hard, ranges.Of(host.BenchmarkRange()))
 	}
 	// The copy of a network that is gone is in the way of all but its own key.
 	order, avoid := d.searchOrder(req), append(slices.Clip(hard), ranges.Of(host.Prefixes(d.copies())...))
@@ -56,6 +60,9 @@ func (d decider) choose(req Request) (Grant, error) {
 		grant.Warnings = []string{fmt.Sprintf("no free block is clear of %s, so %s is used; add a range to POOLS for more room", gaveUp, grant.ID)}
 	}
 	subnet := grant.ID.Subnet
+	if d.unnamedBenchmarkRange().Overlaps(subnet) && !d.Firewall.Read {
+		return Grant{}, ErrFirewallUnread
+	}
 	route, risky := d.rejectingRoute(subnet, stopsSomeEngine)
 	// The engine asks for a gateway as soon as it accepts a block, and no burst of new networks has this many
 	// waiting, so it is rejecting one after another. An isolated network asks for none, but has a bridge to show for it.
@@ -65,6 +72,27 @@ func (d decider) choose(req Request) (Grant, error) {
 	grant.conflicts = d.judge(Network{Driver: req.network.Driver}, subnet)
 	grant.Warnings = append(grant.Warnings, warnings(grant.conflicts)...)
 	return grant, nil
+}
+
+// ErrFirewallUnread says that a request must be made again, with the firewall in its snapshot. Reading that
+// for every request would be slow, and it matters only when the private pools are full.
+var ErrFirewallUnread = errors.New("only " + host.BenchmarkRange().String() + " is left, and the firewall has not been read")
+
+// unnamedBenchmarkRange returns that range if it is in POOLS only by default, and else the zero prefix.
+func (d decider) unnamedBenchmarkRange() netip.Prefix {
+	if d.Settings.NamesBenchmarkRange() {
+		return netip.Prefix{}
+	}
+	return host.BenchmarkRange()
+}
+
+func (d decider) mayUseBenchmarkRange() bool {
+	return d.Firewall.Objection() == "" || d.Settings.NamesBenchmarkRange()
+}
+
+// AdviseBenchmarkRange ends an error about a host on which only that range is left.
+func AdviseBenchmarkRange(f host.Firewall) string {
+	return fmt.Sprintf("%s; if your firewall covers it, name it with POOLS=%s", f.Objection(), host.BenchmarkRange())
 }
 
 func firstBlock(order []searchRange, avoid []*ranges.Set) (Grant, bool) {
@@ -178,11 +206,6 @@ type preference struct {
 	what string
 	// weak says that keeping a key's subnet matters more.
 	weak bool
-	// keys says that it holds the subnets that wait for their keys.
-	keys bool
-	// own says that it is about this driver's place beside the built-in one, so that
-	// one is not steered by it.
-	own bool
 }
 
 // preferences lists them from the strongest to the weakest.
@@ -191,39 +214,49 @@ func (d decider) preferences(req Request) []preference {
 	if req.engineChecks {
 		risky = d.rejected(stopsSomeEngine)
 	}
-	var captured []netip.Prefix
-	for _, c := range d.Captures {
-		if !c.By.Copy { // A copy follows a network wherever it goes.
-			captured = append(captured, c.Ranges.Prefixes()...)
-		}
-	}
-	near, remembered := d.hintSets()
+	near, remembered := d.hintSets(settings.Bases(d.Settings.Pools))
 	returned, suspect := d.returned(req.v6)
-	// Published Compose files often pin these, as mailcow does 172.22.1.0/24. A block there would make such a project fail.
-	pinned := append(d.history.ranges(state.WasPinned, d.now), netip.MustParsePrefix("172.22.0.0/23"), netip.MustParsePrefix("172.23.0.0/24"))
 	// The built-in driver cannot see a network that has no address on the host, and fails on it for ever; and
 	// no request says whether its network will have one. Pools that the user has put in order stay so.
 	var builtIn, forOverlays netip.Prefix
 	if d.Settings.HasDefaultPools() {
-		builtIn = netip.MustParsePrefix("172.16.0.0/12")
+		builtIn = host.DockerRange()
 	}
 	if !req.network.IsOverlay() && slices.ContainsFunc(d.Links, func(l host.Link) bool { return l.Name == host.SwarmBridge }) {
 		forOverlays = d.overlayPart()
 	}
 	return []preference{
-		{avoid: ranges.Of(d.cluster.subnets(true)...), what: "the subnets of a former leader's overlays", own: true},
-		{avoid: ranges.Of(captured...)}, // The judgement warns of it.
-		{avoid: risky, weak: true, own: true},
-		{avoid: returned, weak: true, own: true},
-		{avoid: d.keys.awaitingOthers(req, &d.local.subnets), what: "the subnets of other keys", keys: true},
+		{avoid: ranges.Of(d.cluster.subnets(true)...), what: "the subnets of a former leader's overlays"},
+		{avoid: d.captured()}, // The judgement warns of it.
+		{avoid: risky, weak: true},
+		{avoid: ranges.Of(d.unnamedBenchmarkRange()), weak: true},
+		{avoid: returned, weak: true},
+		{avoid: d.keys.awaitingOthers(req, &d.local.subnets), what: "the subnets of other keys"},
 		{avoid: remembered, what: "ranges that this host has used before"},
 		{avoid: near, what: "the neighbourhood of ranges in use", weak: true},
-		{avoid: suspect, weak: true, own: true},
-		{avoid: ranges.Of(pinned...), weak: true, own: true},
-		{avoid: ranges.Of(d.enginePools()...), weak: true, own: true},
-		{avoid: ranges.Of(builtIn), weak: true, own: true},
-		{avoid: ranges.Of(forOverlays), weak: true, own: true},
+		{avoid: suspect, weak: true},
+		{avoid: ranges.Of(d.oftenPinned()...), weak: true},
+		{avoid: ranges.Of(d.enginePools()...), weak: true},
+		{avoid: ranges.Of(builtIn), weak: true},
+		{avoid: ranges.Of(forOverlays), weak: true},
 	}
+}
+
+// captured returns the space whose traffic would not reach a bridge.
+func (d decider) captured() *ranges.Set {
+	captured := &ranges.Set{}
+	for _, c := range d.Captures {
+		if !c.By.Copy { // A copy follows a network wherever it goes.
+			captured.Merge(c.Ranges)
+		}
+	}
+	return captured
+}
+
+// oftenPinned returns what has been pinned on this host, and what published Compose files
+// often pin, as mailcow does 172.22.1.0/24. A block there would make such a project fail.
+func (d decider) oftenPinned() []netip.Prefix {
+	return append(d.history.ranges(state.WasPinned, d.now), netip.MustParsePrefix("172.22.0.0/23"), netip.MustParsePrefix("172.23.0.0/24"))
 }
 
 func (d decider) copies() (found []host.Obstacle) {
@@ -235,8 +268,8 @@ func (d decider) copies() (found []host.Obstacle) {
 	return found
 }
 
-// hintSets returns the neighbourhoods and the memory, as far as they touch a pool.
-func (d decider) hintSets() (near, remembered *ranges.Set) {
+// hintSets returns the neighbourhoods and the memory, as far as they touch the areas.
+func (d decider) hintSets(areas []netip.Prefix) (near, remembered *ranges.Set) {
 	outside, sliced := make([]host.Obstacle, 0, len(d.Obstacles)), map[netip.Prefix]bool{}
 	for _, o := range d.Obstacles {
 		if slicedBy(d.Settings.Pools, o) {
@@ -251,7 +284,7 @@ func (d decider) hintSets() (near, remembered *ranges.Set) {
 			memory = append(memory, hint.Prefix)
 		}
 	}
-	pools, near := ranges.Of(settings.Bases(d.Settings.Pools)...), &ranges.Set{}
+	pools, near := ranges.Of(areas...), &ranges.Set{}
 	for _, p := range slices.Concat(host.Prefixes(outside), d.Bulk, memory) {
 		if p = ranges.Neighbourhood(p); pools.Overlaps(p) && !near.Covers(p) {
 			near.Add(p)

@@ -163,7 +163,7 @@ func TestIgnoringARouteOverridesItsMemory(t *testing.T) {
 	f.obstruct(host.KindRoute, "10.0.0.0/8", "tun0")
 	f.must(f.Observe(f.snap))
 	f.snap.Obstacles = nil
-	f.expect("198.18.0.0/24", "")
+	f.expect("172.22.2.0/24", "")
 	f.configure(settings.Raw{settings.IgnoreRoutes: "10.0.0.0/8"})
 	f.expect("10.72.0.0/24", "")
 }

@@ -155,7 +155,8 @@ func TestOverlaysStayApartFromLocalNetworks(t *testing.T) {
 	f.obstruct(host.KindRoute, "10.76.0.0/15", "tun0")
 	f.expect("10.78.0.0/24", "")
 	f.snap.Links = []host.Link{{Name: host.SwarmBridge}}
-	f.expect("198.18.0.0/24", "")
+	f.snap.Obstacles = slices.DeleteFunc(f.snap.Obstacles, func(o host.Obstacle) bool { return o.Prefix.Bits() == 15 })
+	f.expect("10.76.0.0/24", "")
 
 	f = newFixture(t, settings.Raw{settings.Pools: "10.1.0.0/24 10.2.0.0/23"})
 	f.snap.Overlays = []netip.Prefix{netip.MustParsePrefix("10.2.0.0/24")}

@@ -80,7 +80,7 @@ func addressUse(id state.GrantID, taken *ranges.Set) api.NetworkUse {
 
 // usage counts and maps the blocks of each pool.
 func (d decider) usage(pools []settings.Pool) []api.PoolUse {
-	_, remembered := d.hintSets()
+	_, remembered := d.hintSets(settings.Bases(d.Settings.Pools))
 	given := d.overlays()
 	given.Merge(&d.local.subnets)
 	excluded := forbidden(nil)
@@ -179,7 +179,11 @@ func (d decider) explainFull(req Request) error {
 		parts = append(parts, fmt.Sprintf("and %d more are full", len(pools)-described))
 	}
 	advise("add a range to POOLS")
-	return api.Refuse(api.NoBlock, "no free %s block: %s; %s", req.family(), strings.Join(parts, "; "), strings.Join(advice, "; or "))
+	problem := fmt.Sprintf("no free %s block: %s; %s", req.family(), strings.Join(parts, "; "), strings.Join(advice, "; or "))
+	if !d.mayUseBenchmarkRange() && slices.ContainsFunc(settings.Bases(pools), host.BenchmarkRange().Overlaps) {
+		problem += "; " + AdviseBenchmarkRange(d.Firewall)
+	}
+	return api.Refuse(api.NoBlock, "%s", problem)
 }
 
 func (d decider) widestCulprit(use api.PoolUse) (culprit, remedy string) {

@@ -2,9 +2,7 @@ package ipam
 
 import (
 	"cmp"
-	"errors"
 	"fmt"
-	"maps"
 	"net/netip"
 	"slices"
 
@@ -13,130 +11,289 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/settings"
 	"safe-ipam/ipam/ranges"
-	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
-
-// ParseForeign reads the pins of the guard's question. It is about an overlay, or a network that puts
-// a route on the host, whatever its options claim.
-func ParseForeign(asked api.ForeignRequest) (pins []Request, _ error) {
-	for _, pin := range asked.Pins {
-		pin.Options = maps.Clone(pin.Options)
-		delete(pin.Options, DriverOption)
-		req, err := ParsePin(pin)
-		if err != nil {
-			return nil, err
-		}
-		pins = append(pins, req)
-	}
-	badPool := func(p settings.Pool) bool { return !p.Base.Addr().Is4() || p.Size < p.Base.Bits() || p.Size > 32 }
-	if auto := asked.Automatic; auto != nil && (auto.Size < 0 || auto.Size > 32 || slices.ContainsFunc(auto.Pools, badPool)) {
-		return nil, errors.New("only IPv4 pools can be steered, with sizes that fit them")
-	}
-	return pins, nil
-}
-
-// ForeignQuery says what a snapshot must hold for Authorize.
-func (a *Allocator) ForeignQuery(s settings.Settings, pins []Request, automatic *api.BuiltInRequest) host.Query {
-	s.Err = nil // It stops the driver's networks, which others have no part in.
-	query := a.Query(s, pins...)
-	switch {
-	case automatic == nil:
-	case len(automatic.Pools) == 0:
-		query.Areas = append(query.Areas, netip.PrefixFrom(netip.IPv4Unspecified(), 0))
-	default:
-		query.Areas = append(query.Areas, settings.Settings{Pools: automatic.Pools}.Neighbourhoods().Prefixes()...)
-	}
-	return query
-}
-
-// Authorize decides on another IPAM driver's network as on one of its own.
-func (a *Allocator) Authorize(pins []Request, automatic *api.BuiltInRequest, snap *host.Snapshot) (verdict api.Verdict) {
-	defer func() { verdict.Unenforced = snap.Settings.Mode == settings.Warn }()
-	d := a.decider(snap)
-	var warnings []string
-	for _, req := range pins {
-		grant, err := d.decide(req)
-		refused, conflicts := errors.AsType[*refusal](err)
-		if conflicts {
-			refused.foreign, refused.made = true, len(req.network.Current) > 0
-		}
-		if conflicts || err != nil && req.network.IsOverlay() { // The leader's refusal would go unseen.
-			verdict = verdictOn(req, grant, err)
-			verdict.Code = api.CodeOf(err)
-			return verdict
-		}
-		warnings = append(warnings, grant.Warnings...)
-	}
-	if automatic != nil {
-		verdict = d.steer(*automatic)
-		verdict.Steering = snap.Steering
-	}
-	verdict.Accepted, verdict.Warnings = verdict.Refusal == "", append(warnings, verdict.Warnings...)
-	return verdict
-}
 
 // The built-in driver's choice cannot be made for it, or predicted: Docker 20.10 goes
 // round its pools, and 29 takes the lowest block. So steer finds all that it must
 // not choose.
 
+// A harm is what speaks against a block that Docker may still have as a last resort.
+type harm int
+
+// The harms, from the least.
+const (
+	harmless harm = iota
+	inPresumedLAN
+	nearUsedRange
+	isRemembered
+	awaitsKey
+	underWholeRoute
+	isCaptured
+	harms
+)
+
+// String says where such a block lies, for use inside a sentence.
+func (h harm) String() string {
+	return [harms]string{
+		inPresumedLAN:   "the upper half of " + host.PresumedLANName,
+		nearUsedRange:   "the neighbourhood of ranges in use",
+		isRemembered:    "ranges that this host has used before",
+		awaitsKey:       "the subnets that are kept for keys",
+		underWholeRoute: "space under a route that covers a whole private range",
+		isCaptured:      "captured space",
+	}[h]
+}
+
+const (
+	// fewestOpen is how many blocks stay open if there are that many, since a project may make several networks at once.
+	fewestOpen = 4
+	// mostOpen is how many are opened of the usual small size. A bare Docker has no more than that in all.
+	mostOpen = 32
+)
+
+// An engineSpace sorts the space of the built-in driver's pools.
+type engineSpace struct {
+	pools []settings.Pool
+	// preferred holds the pools in host.DockerRange if the firewall names only that, and else all.
+	preferred []settings.Pool
+	// closed is never opened, and the engine passes over skipped by itself.
+	closed, skipped *ranges.Set
+	// doubtful is what only some engines pass over.
+	doubtful    *ranges.Set
+	lastResorts [harms]*ranges.Set
+}
+
+func (d decider) engineSpace(builtIn api.BuiltInRequest) engineSpace {
+	s := engineSpace{closed: d.unseenByEngine(), doubtful: d.rejected(stopsSomeEngine)}
+	for _, p := range builtIn.Pools {
+		if p.Size = cmp.Or(builtIn.Size, p.Size); p.Size >= p.Base.Bits() {
+			s.pools = append(s.pools, p)
+		}
+	}
+	s.preferred = s.pools
+	if usual := inDockerRange(s.pools); d.Firewall.OnlyDockerRange != nil && len(usual) > 0 {
+		s.preferred = usual
+	}
+	presumed := ranges.Of(d.PresumedLAN()...)
+	near, remembered := d.hintSets(settings.Bases(s.pools))
+	if !presumed.Empty() {
+		near.Remove(host.LANRange()) // The presumed LAN is the same guess, and POOLS can lift it.
+	}
+	s.closed.Merge(presumed.Take(host.LowerLANRange()))
+	s.closed.Merge(d.excludedFromEngine(builtIn))
+	if d.opensPorts() {
+		s.closed.Add(host.BenchmarkRange())
+	}
+	s.closed.Remove(thisNetwork()) // Docker 29 ignores a route that starts there.
+
+	skipped := slices.Concat(builtIn.Taken, d.Snapshot.Networks())
+	for _, o := range slices.Concat(d.Obstacles, d.Waived) {
+		if stopsEveryEngine(o) {
+			skipped = append(skipped, o.Prefix)
+		}
+	}
+	s.skipped = ranges.Of(skipped...)
+	s.lastResorts = [harms]*ranges.Set{
+		harmless: {}, inPresumedLAN: presumed, nearUsedRange: near, isRemembered: remembered,
+		awaitsKey: d.keys.awaitingOthers(Request{}, &d.local.subnets), underWholeRoute: d.wholeRoutes(), isCaptured: d.captured(),
+	}
+	if builtIn.Standing {
+		d.spareOwnPools(s)
+	}
+	return s
+}
+
+func inDockerRange(pools []settings.Pool) []settings.Pool {
+	return slices.DeleteFunc(slices.Clone(pools), func(p settings.Pool) bool { return !ranges.Covers(host.DockerRange(), p.Base) })
+}
+
+// NeedsFirewall reports whether steering turns on the firewall's rules, and the snapshot lacks them. That is so
+// only when the engine's next networks would be outside Docker's usual range, so the slow read is mostly spared.
+func (a *Allocator) NeedsFirewall(builtIn api.BuiltInRequest, snap *host.Snapshot) bool {
+	return a.decider(snap).needsFirewall(builtIn)
+}
+
+func (d decider) needsFirewall(builtIn api.BuiltInRequest) bool {
+	usual := inDockerRange(builtIn.Pools)
+	switch {
+	case d.Firewall.Read:
+		return false
+	case slices.ContainsFunc(settings.Bases(builtIn.Pools), host.BenchmarkRange().Overlaps):
+		return true
+	case len(usual) == 0 || len(usual) == len(builtIn.Pools):
+		return false
+	}
+	return !d.engineSpace(builtIn).has(usual, max(builtIn.Blocks, fewestOpen), harmless)
+}
+
+// spareOwnPools keeps a guess from closing this driver's own blocks for good. The engine rejects those under a standing route too.
+func (d decider) spareOwnPools(s engineSpace) {
+	for _, h := range []harm{nearUsedRange, isRemembered, awaitsKey, isCaptured} {
+		givesWay := h == nearUsedRange || h == awaitsKey
+		if givesWay || settings.FreeBlocks(d.candidates(Request{}), 1, s.closed, s.skipped, d.wholeRoutes(), s.lastResorts[h]) == 0 {
+			for _, pool := range d.Settings.Pools {
+				s.lastResorts[h].Remove(pool.Base)
+			}
+		}
+	}
+}
+
+// opensPorts reports whether a network in host.BenchmarkRange would get round the firewall, and nobody has asked for that.
+// An administrator who gives Docker no other pool has.
+func (d decider) opensPorts() bool {
+	elsewhere := func(pool netip.Prefix) bool { return !ranges.Covers(host.BenchmarkRange(), pool) }
+	return d.Firewall.SinglesOut != "" && !d.Settings.NamesBenchmarkRange() && slices.ContainsFunc(d.enginePools(), elsewhere)
+}
+
+// isWholeRoute reports whether an obstacle claims a whole private range, of which its owner is unlikely to use more than a little.
+func isWholeRoute(o host.Obstacle) bool {
+	return o.Kind.Ignorable() && host.CoversPrivateRange(o.Prefix)
+}
+
+func (d decider) wholeRoutes() *ranges.Set {
+	routed := &ranges.Set{}
+	for _, o := range d.Obstacles {
+		if isWholeRoute(o) {
+			routed.Add(o.Prefix)
+		}
+	}
+	return routed
+}
+
+// unseenByEngine returns every obstacle but the whole routes, and the container bridges, which the engine knows.
+func (d decider) unseenByEngine() *ranges.Set {
+	used, bridged := slices.Concat(d.Bulk, d.overlays().Prefixes()), ranges.Of(d.Snapshot.Networks()...)
+	for _, o := range d.Obstacles {
+		isBridge := o.Container && o.Kind == host.KindInterface
+		if !isBridge && !isWholeRoute(o) {
+			used = append(used, o.Prefix)
+		}
+	}
+	for id := range d.local.grants {
+		if !bridged.Covers(id.Subnet) {
+			used = append(used, id.Subnet)
+		}
+	}
+	return ranges.Of(used...)
+}
+
+// An opening is the blocks that Docker is left with. It lists no more clear ones than mostOpen.
+type opening struct {
+	blocks *ranges.Set
+	count  int
+	worst  harm
+}
+
+// open adds last resorts to the clear blocks, from the least harmful, until there are as many as are wanted.
+//
+// Any block of a preferred pool that works comes before the other pools. Hiding a /24 of a VPN's million addresses is what
+// a bare Docker does too. Outside the firewall's range, containers would lose what it allows, and outsiders get what it blocks.
+func (s engineSpace) open(wanted int) opening {
+	o := opening{blocks: &ranges.Set{}}
+	for h := harmless; h < isCaptured && o.count < wanted; h++ {
+		s.openMore(&o, s.preferred, h, wanted)
+	}
+	for h := harmless; h < harms && o.count < wanted; h++ {
+		s.openMore(&o, s.pools, h, wanted)
+	}
+	return o
+}
+
+// openMore adds blocks whose harm is at most the worst.
+func (s engineSpace) openMore(o *opening, pools []settings.Pool, worst harm, wanted int) {
+	avoid := append([]*ranges.Set{s.closed, s.skipped, s.doubtful, o.blocks}, s.lastResorts[worst+1:]...)
+	for _, pool := range pools {
+		enough := max(wanted, fewestOpen)
+		if worst == harmless || pool.Size >= 24 {
+			enough = max(wanted, mostOpen)
+		}
+		for ; o.count < enough; o.count++ {
+			block, found := NextBlock(pool, avoid...)
+			if !found {
+				break
+			}
+			o.blocks.Add(block)
+			o.worst = max(o.worst, worst)
+		}
+	}
+}
+
+// NextBlock returns the lowest free block of a pool. In host.LANRange it returns the highest, which is furthest from the offices.
+func NextBlock(pool settings.Pool, avoid ...*ranges.Set) (netip.Prefix, bool) {
+	if ranges.Covers(host.LANRange(), pool.Base) {
+		return ranges.LastFree(pool.Base, pool.Size, avoid...)
+	}
+	return ranges.FirstFree(netipx.RangeOfPrefix(pool.Base), pool.Size, avoid...)
+}
+
+// has reports whether some engine finds so many blocks in the pools that have no harm beyond the worst.
+func (s engineSpace) has(pools []settings.Pool, blocks int, worst harm) bool {
+	return settings.FreeBlocks(pools, blocks, append([]*ranges.Set{s.closed, s.skipped}, s.lastResorts[worst+1:]...)...) == blocks
+}
+
+func (s engineSpace) isFull() bool {
+	return !s.has(s.pools, 1, harms-1)
+}
+
 // steer returns what to keep the built-in driver away from, or a refusal if that is everything.
 func (d decider) steer(builtIn api.BuiltInRequest) (verdict api.Verdict) {
-	own, presumed, snap := d, d.PresumedLAN(), *d.Snapshot
-	snap.Settings.Pools, d.Snapshot = builtIn.Pools, &snap
-	avoid, inner := d.unseenByEngine(), slices.Concat(builtIn.Taken, host.Prefixes(d.Obstacles))
-	avoid.Merge(ranges.Of(presumed...))
-	avoid.Merge(own.excludedFromEngine(builtIn))
-	avoid.Remove(thisNetwork()) // Docker 29 ignores a route that starts there.
-	list := func(set *ranges.Set, size int) {
-		for _, a := range d.Addresses {
-			// Without a bip, dockerd does not start unless it finds a block for docker0 again.
-			if builtIn.Standing && a.Link == host.DefaultBridge {
-				set.Remove(a.Subnet)
-			}
-		}
-		verdict.Avoid = append(verdict.Avoid, pieces(set, size, inner)...)
-	}
-	if len(builtIn.Pools) == 0 {
-		// No hint is followed, for it might cover the whole of the unknown pools.
-		list(avoid.Take(netip.PrefixFrom(netip.IPv4Unspecified(), 0)), 0)
-		return verdict
-	}
-	pools := d.candidates(Request{bits: builtIn.Size})
-	if len(pools) == 0 {
+	space, inner := d.engineSpace(builtIn), slices.Concat(builtIn.Taken, host.Prefixes(d.Obstacles))
+	switch full := space.isFull(); {
+	case len(builtIn.Pools) == 0:
+		return api.Verdict{Avoid: pieces(d.avoidBlindly(space), 0, inner)}
+	case len(space.pools) == 0:
 		return verdict // The engine says what is wrong with that size.
+	case full && !builtIn.Standing:
+		return api.Verdict{Code: api.NoBlock, Refusal: d.explainEngineFull(space.pools, d.PresumedLAN())}
+	case full && d.docker0LacksAddress():
+		return verdict // dockerd would look for a block for docker0 at its next start, with the routes still there.
 	}
+	wanted := max(1, builtIn.Blocks)
+	if builtIn.Standing {
+		wanted = fewestOpen
+	}
+	open := space.open(wanted)
+	if open.worst != harmless {
+		verdict.Warnings = []string{fmt.Sprintf("Docker's address pools have too few blocks that are clear of %s; 'safe-ipam doctor' says how to give it more", open.worst)}
+	}
+	verdict.Scarce = !space.has(space.preferred, mostOpen, harmless)
 
-	hard := []*ranges.Set{avoid, ranges.Of(slices.Concat(builtIn.Taken, d.Snapshot.Networks())...), d.rejected(stopsEveryEngine)}
-	room := freeBlocks(pools, max(1, builtIn.Blocks), hard...)
-	if room == 0 && !builtIn.Standing {
-		return api.Verdict{Code: api.NoBlock, Refusal: d.explainEngineFull(pools, presumed)}
+	avoid := ranges.Of(space.closed.Prefixes()...)
+	for _, set := range space.lastResorts[inPresumedLAN+1:] {
+		avoid.Merge(set)
 	}
-	// The engine rejects this driver's blocks under a route too, so one that stands covers none that it would give.
-	neverGiven := ranges.Of(avoid.Prefixes()...)
-	for _, w := range d.preferences(Request{}) {
-		switch more := append(slices.Clip(hard), w.avoid); {
-		case w.own:
-		case freeBlocks(pools, room, more...) == room:
-			if !w.weak && !w.keys && freeBlocks(own.candidates(Request{}), 1, more...) > 0 {
-				neverGiven.Merge(w.avoid)
-			}
-			avoid.Merge(w.avoid)
-		case verdict.Warnings == nil:
-			verdict.Warnings = []string{fmt.Sprintf("Docker's address pools have too few blocks that are clear of %s; 'sudo safe-ipam protect' gives it better ones", cmp.Or(w.what, "captured space"))}
-		}
-	}
-	for _, pool := range pools {
-		var blocks ranges.Set
-		for _, p := range avoid.Take(pool.Base).Prefixes() {
-			blocks.Add(ranges.Widen(p, pool.Size))
+	for _, pool := range space.pools {
+		blocks, reserve := avoid.Blocks(pool.Base, pool.Size), space.lastResorts[inPresumedLAN].Blocks(pool.Base, pool.Size)
+		if !slices.Contains(space.preferred, pool) {
+			reserve.Add(pool.Base)
 		}
 		if builtIn.Standing {
-			keepWithin(&blocks, settings.Bases(own.Settings.Pools), neverGiven)
+			keepWithin(blocks, settings.Bases(d.Settings.Pools), avoid)
+			keepWithin(reserve, settings.Bases(d.Settings.Pools), avoid)
 		}
-		list(&blocks, pool.Size)
+		blocks.Subtract(open.blocks)
+		reserve.Subtract(open.blocks)
+		reserve.Subtract(blocks)
+		verdict.Avoid = append(verdict.Avoid, pieces(blocks, pool.Size, inner)...)
+		verdict.Reserve = append(verdict.Reserve, pieces(reserve, pool.Size, inner)...)
 	}
+	verdict.Avoid = append(verdict.Avoid, verdict.Reserve...)
 	return verdict
+}
+
+// avoidBlindly is for an engine that does not show its pools. No guess is followed, for it might cover the whole of them.
+func (d decider) avoidBlindly(space engineSpace) *ranges.Set {
+	avoid, routed := space.closed, space.lastResorts[underWholeRoute]
+	if slices.ContainsFunc(d.enginePools(), func(pool netip.Prefix) bool { return !routed.Overlaps(pool) }) {
+		avoid.Merge(routed)
+	}
+	return avoid.Take(netip.PrefixFrom(netip.IPv4Unspecified(), 0))
+}
+
+func (d decider) docker0LacksAddress() bool {
+	exists := slices.ContainsFunc(d.Links, func(l host.Link) bool { return l.Name == host.DefaultBridge })
+	return exists && !slices.ContainsFunc(d.Addresses, func(a host.Address) bool { return a.Link == host.DefaultBridge && a.Addr.Is4() })
 }
 
 // keepWithin takes from a set all that lies in the areas and is not to be kept.
@@ -149,22 +306,6 @@ func keepWithin(set *ranges.Set, areas []netip.Prefix, kept *ranges.Set) {
 			}
 		}
 	}
-}
-
-// unseenByEngine returns every obstacle but the container bridges, which the engine knows.
-func (d decider) unseenByEngine() *ranges.Set {
-	used, bridged := slices.Concat(d.Bulk, d.overlays().Prefixes()), ranges.Of(d.Snapshot.Networks()...)
-	for _, o := range d.Obstacles {
-		if !o.Container || o.Kind != host.KindInterface {
-			used = append(used, o.Prefix)
-		}
-	}
-	for id := range d.local.grants {
-		if !bridged.Covers(id.Subnet) {
-			used = append(used, id.Subnet)
-		}
-	}
-	return ranges.Of(used...)
 }
 
 // excludedFromEngine returns the blocks of the engine's pools that are excluded, of the smallest
@@ -187,22 +328,6 @@ func (d decider) excludedFromEngine(builtIn api.BuiltInRequest) *ranges.Set {
 		blocks.Merge(d.Settings.Excluded.Set().Blocks(area, bits))
 	}
 	return blocks
-}
-
-// freeBlocks counts the pools' blocks that overlap none of the sets, up to enough.
-func freeBlocks(pools []settings.Pool, enough int, avoid ...*ranges.Set) (n int) {
-	counted := &ranges.Set{}
-	avoid = append(slices.Clip(avoid), counted)
-	for _, pool := range pools {
-		for ; n < enough; n++ {
-			block, ok := ranges.FirstFree(netipx.RangeOfPrefix(pool.Base), pool.Size, avoid...)
-			if !ok {
-				break
-			}
-			counted.Add(block)
-		}
-	}
-	return n
 }
 
 // pieces cuts a set into the ranges to list. Size is that of a block, or zero if unknown.
@@ -251,46 +376,4 @@ func (d decider) explainEngineFull(pools []settings.Pool, presumed []netip.Prefi
 	}
 	return "Docker's address pools hold no safe block: " + cause +
 		"; run 'sudo safe-ipam protect' to give Docker more, or remove unused networks"
-}
-
-// Exposure names a range that safe-ipam would avoid, and that the built-in driver could still give
-// to a new network from these pools. It is empty if there is none.
-func Exposure(pools []settings.Pool, snap *host.Snapshot, hints []state.Hint, networks []netip.Prefix) string {
-	skipped := slices.Concat(networks, snap.Steering, snap.Networks())
-	for _, o := range slices.Concat(snap.Obstacles, snap.Waived) {
-		if stopsEveryEngine(o) || o.Kind == host.KindInterface {
-			skipped = append(skipped, o.Prefix)
-		}
-	}
-	shut := ranges.Of(skipped...)
-	exposed := func(p netip.Prefix) bool {
-		return slices.ContainsFunc(pools, func(pool settings.Pool) bool {
-			if !pool.Base.Overlaps(p) {
-				return false
-			}
-			if ranges.Covers(pool.Base, p) {
-				pool.Base = ranges.Widen(p, pool.Size)
-			}
-			return freeBlocks([]settings.Pool{pool}, 1, shut) > 0
-		})
-	}
-	// One snapshot cannot tell a peer from what a container has left. The driver can, and remembers it.
-	used := slices.DeleteFunc(slices.Clone(snap.Obstacles), func(o host.Obstacle) bool { return o.Container || o.Kind == host.KindPeer })
-	for _, pool := range pools {
-		for _, blocks := range snap.Settings.Excluded.Set().Blocks(pool.Base, pool.Size).Prefixes() {
-			if block, open := ranges.FirstFree(netipx.RangeOfPrefix(blocks), pool.Size, shut); open {
-				o, _ := host.Excluded(snap.Settings, block)
-				return o.String()
-			}
-		}
-	}
-	for _, hint := range hints {
-		used = append(used, hint.Obstacle())
-	}
-	if i := slices.IndexFunc(used, func(o host.Obstacle) bool { return exposed(o.Prefix) }); i >= 0 {
-		return used[i].String()
-	} else if slices.ContainsFunc(snap.PresumedLAN(), exposed) {
-		return host.PresumedLANName
-	}
-	return ""
 }

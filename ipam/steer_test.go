@@ -1,9 +1,11 @@
 package ipam
 
 import (
+	"fmt"
 	"math/rand/v2"
 	"net/netip"
 	"slices"
+	"strings"
 	"testing"
 
 	"safe-ipam/internal/api"
@@ -19,7 +21,7 @@ func (f *fixture) authorize(asked api.ForeignRequest) api.Verdict {
 	return f.Authorize(v, asked.Automatic, f.snap)
 }
 
-// The model looks at each block of a pool. The pool is one neighbourhood, so only memory is a hint.
+// The model looks at each block of a pool. The pool is one neighbourhood.
 func TestSteeringAgainstAModel(t *testing.T) {
 	pool, random := settings.Pool{Base: netip.MustParsePrefix("10.200.0.0/17"), Size: 24}, rand.New(rand.NewPCG(1, 2))
 	some := func(most, widest int) (list []netip.Prefix) {
@@ -57,9 +59,15 @@ func TestSteeringAgainstAModel(t *testing.T) {
 			f.says(verdict.Refusal, "no safe block", "safe-ipam protect")
 			continue
 		case len(clean) < min(wanted, len(safe)):
-			want = safe
+			// The lowest of the remembered blocks are opened too.
+			remembered := slices.DeleteFunc(slices.Clone(safe), func(p netip.Prefix) bool { return slices.Contains(clean, p) })
+			want = slices.Concat(clean, remembered[:min(len(remembered), mostOpen-len(clean))])
+			slices.SortFunc(want, netip.Prefix.Compare)
 			givenUp++
 		default:
+			if len(memory)+len(routes) > 0 { // The whole pool is then a neighbourhood, of which the lowest blocks are opened.
+				want = clean[:min(len(clean), mostOpen)]
+			}
 			kept++
 		}
 		if verdict.Refusal != "" || !slices.Equal(left, want) || len(routes)+len(memory) == 0 && verdict.Avoid != nil {
@@ -82,7 +90,7 @@ func TestSteeringGivesUpTheNeighbourhoodFirst(t *testing.T) {
 	f.hints[remembered] = state.Hint{Prefix: remembered, Kind: host.KindFlow, Seen: f.now}
 	f.expect("172.18.5.0/24", "172.18.5.0/24") // It has no bridge for the engine to see.
 	builtIn := api.BuiltInRequest{Pools: []settings.Pool{{Base: netip.MustParsePrefix("172.18.0.0/15"), Size: 16}, {Base: netip.MustParsePrefix("192.168.0.0/16"), Size: 20}}}
-	for blocks, want := range map[int]string{1: "172.18.0.0/16 192.168.0.0/16", 2: "172.18.0.0/16 192.168.16.0/20", 17: "172.18.0.0/16"} {
+	for blocks, want := range map[int]string{1: "172.18.0.0/16 192.168.0.0/16", 2: "172.18.0.0/16 192.168.0.0/17 192.168.128.0/18 192.168.192.0/20", 16: "172.18.0.0/16 192.168.16.0/20", 17: "172.18.0.0/16"} {
 		builtIn.Blocks = blocks
 		avoid, _ := settings.ParseList(want)
 		if got := ranges.Of(f.authorize(api.ForeignRequest{Automatic: &builtIn}).Avoid...).Prefixes(); !slices.Equal(got, avoid) {
@@ -107,7 +115,12 @@ func TestThePresumedLAN(t *testing.T) {
 		return f, f.authorize(api.ForeignRequest{Automatic: &builtIn})
 	}
 	f, verdict := steer("192.168.1.20", "")
-	f.says(verdict.Refusal, "probably has other LANs", "safe-ipam protect")
+	if got := fmt.Sprint(ranges.Of(verdict.Avoid...).Prefixes()); got != "[192.168.0.0/17 192.168.128.0/18]" {
+		t.Errorf("%s is avoided", got)
+	}
+	builtIn.Taken = []netip.Prefix{host.UpperLANRange()}
+	f.says(f.authorize(api.ForeignRequest{Automatic: &builtIn}).Refusal, "probably has other LANs", "safe-ipam protect")
+	builtIn.Taken = nil
 	f.expect("192.168.16.0/20", "192.168.16.0/20")
 
 	if _, verdict = steer("10.0.1.20", ""); verdict.Refusal != "" || verdict.Avoid != nil {
@@ -116,6 +129,40 @@ func TestThePresumedLAN(t *testing.T) {
 	_, verdict = steer("192.168.1.20", "192.168.128.0/17")
 	if got := ranges.Of(verdict.Avoid...).Prefixes(); !slices.Equal(got, []netip.Prefix{netip.MustParsePrefix("192.168.0.0/17")}) {
 		t.Errorf("with its upper half in POOLS, %v is avoided", got)
+	}
+}
+
+func TestTheOrderOfLastResorts(t *testing.T) {
+	pools := []settings.Pool{{Base: netip.MustParsePrefix("172.18.0.0/15"), Size: 16}, {Base: netip.MustParsePrefix("172.20.0.0/22"), Size: 24}, {Base: netip.MustParsePrefix("192.168.252.0/22"), Size: 24}}
+	for name, c := range map[string]struct {
+		routes, memory, exclude string
+		allowList               bool
+		open                    string
+	}{
+		"clear blocks":             {open: "[172.18.0.0/15 172.20.0.0/22]"},
+		"the reserve":              {routes: "172.16.0.0/12", open: "[192.168.252.0/22]"},
+		"the reserve, then memory": {memory: "172.16.0.0/12", exclude: "192.168.252.0/23", open: "[172.18.0.0/15 172.20.0.0/22 192.168.254.0/23]"},
+		"memory before a route":    {routes: "172.16.0.0/12", memory: "192.168.0.0/16", open: "[192.168.252.0/22]"},
+		"under whole routes":       {routes: "172.16.0.0/12 192.168.0.0/16", open: "[172.18.0.0/15 172.20.0.0/22 192.168.252.0/22]"},
+		"never a narrower route":   {routes: "172.16.0.0/13 192.168.0.0/16", exclude: "192.168.255.0/24", open: "[192.168.252.0/23 192.168.254.0/24]"},
+		"the firewall's range":     {routes: "172.16.0.0/12", allowList: true, open: "[172.18.0.0/15 172.20.0.0/22]"},
+	} {
+		f := newFixture(t, settings.Raw{settings.Exclude: c.exclude})
+		f.onLAN("192.168.1.20")
+		for _, route := range strings.Fields(c.routes) {
+			f.obstruct(host.KindRoute, route, "tun0")
+		}
+		if p, err := netip.ParsePrefix(c.memory); err == nil {
+			f.hints[p] = state.Hint{Prefix: p, Kind: host.KindRoute, Seen: f.now}
+		}
+		if c.allowList {
+			f.snap.Firewall.OnlyDockerRange = &host.FirewallRule{}
+		}
+		open := ranges.Of(settings.Bases(pools)...)
+		open.Subtract(ranges.Of(f.authorize(api.ForeignRequest{Automatic: &api.BuiltInRequest{Pools: pools, Standing: true}}).Avoid...))
+		if got := fmt.Sprint(open.Prefixes()); got != c.open {
+			t.Errorf("%s: %s is open, want %s", name, got, c.open)
+		}
 	}
 }
 
@@ -136,14 +183,18 @@ func TestStandingSteeringLeavesNoExposure(t *testing.T) {
 		hint := state.Hint{Prefix: netip.PrefixFrom(remembered.Addr(), 24), Kind: host.KindFlow, Seen: f.now}
 		f.hints[hint.Prefix] = hint
 
+		exposure := func() string {
+			return RoomIn(pools, f.snap, []state.Hint{hint}, nil, func() host.Firewall { return host.Firewall{Read: true} }).Exposure
+		}
+
 		want := lan == "192.168.1.20" || slices.ContainsFunc([]netip.Prefix{excluded, route, hint.Prefix}, pools[0].Base.Overlaps)
-		if found := Exposure(pools, f.snap, []state.Hint{hint}, nil); (found != "") != want {
+		if found := exposure(); (found != "") != want {
 			t.Fatalf("on %s with %s, %s and %s, the exposure is %q", lan, excluded, route, hint.Prefix, found)
 		} else if want {
 			exposed++
 		}
 		f.snap.Steering = f.authorize(api.ForeignRequest{Automatic: &api.BuiltInRequest{Pools: pools, Standing: true}}).Avoid
-		if found := Exposure(pools, f.snap, []state.Hint{hint}, nil); found != "" {
+		if found := exposure(); found != "" {
 			t.Fatalf("on %s with %s, %s and %s, the routes %v leave %s", lan, excluded, route, hint.Prefix, f.snap.Steering, found)
 		}
 	}

@@ -131,6 +131,11 @@ func (c *Client) Check(pins []api.Pin) ([]api.Verdict, error) {
 	return Call(context.Background(), c, api.CheckMethod, req)
 }
 
+// Space implements api.Advisor.
+func (c *Client) Space() (api.Space, error) {
+	return Call(context.Background(), c, api.SpaceMethod, c.Asker())
+}
+
 // Status implements api.Advisor.
 func (c *Client) Status() (api.Status, error) {
 	return Call(context.Background(), c, api.StatusMethod, api.Asker{Given: c.Given})

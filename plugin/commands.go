@@ -10,6 +10,7 @@ import (
 	"safe-ipam/internal/settings"
 	"safe-ipam/ipam"
 	"safe-ipam/ipam/state"
+	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
 
@@ -26,7 +27,7 @@ func onHost[T any](d *Driver, query queryFunc, decide func(*ipam.Allocator, *hos
 
 // Pick implements api.Advisor.
 func (d *Driver) Pick(req api.PickRequest) (api.Verdict, error) {
-	return onHost(d, queryFor().by(req.Asker), func(a *ipam.Allocator, snap *host.Snapshot) api.Verdict { return a.Pick(req, snap) })
+	return onHost(d, queryFor().withFirewall(true).by(req.Asker), func(a *ipam.Allocator, snap *host.Snapshot) api.Verdict { return a.Pick(req, snap) })
 }
 
 // Check implements api.Advisor.
@@ -42,7 +43,8 @@ func (d *Driver) check(asked api.CheckRequest) ([]api.Verdict, error) {
 			verdicts[i].Refusal = err.Error()
 		}
 	}
-	return onHost(d, queryFor(requests...).by(asked.Asker), func(a *ipam.Allocator, snap *host.Snapshot) []api.Verdict {
+	chooses := slices.ContainsFunc(asked.Pins, func(pin api.Pin) bool { return pin.Subnet == "" })
+	return onHost(d, queryFor(requests...).withFirewall(chooses).by(asked.Asker), func(a *ipam.Allocator, snap *host.Snapshot) []api.Verdict {
 		for i, req := range requests {
 			if verdicts[i].Refusal == "" {
 				verdicts[i] = a.Check(req, snap)
@@ -50,6 +52,19 @@ func (d *Driver) check(asked api.CheckRequest) ([]api.Verdict, error) {
 		}
 		return verdicts
 	})
+}
+
+// Space implements api.Advisor.
+func (d *Driver) Space() (api.Space, error) {
+	return d.space(api.Asker{})
+}
+
+func (d *Driver) space(asker api.Asker) (api.Space, error) {
+	snap, err := d.snapshot(queryFunc((*ipam.Allocator).SpaceQuery).by(asker))
+	if err != nil {
+		return api.Space{}, err
+	}
+	return transact(d, func(a *ipam.Allocator) (api.Space, error) { return a.Space(snap) })
 }
 
 // Authorize answers the guard. Its refusals count as the driver's do.
@@ -61,9 +76,19 @@ func (d *Driver) Authorize(asked api.ForeignRequest) (api.Verdict, error) {
 	query := func(a *ipam.Allocator, s settings.Settings) host.Query {
 		return a.ForeignQuery(s, pins, asked.Automatic)
 	}
-	verdict, err := onHost(d, queryFunc(query).by(asked.Asker), func(a *ipam.Allocator, snap *host.Snapshot) api.Verdict {
-		return a.Authorize(pins, asked.Automatic, snap)
-	})
+	snap, err := d.snapshot(queryFunc(query).by(asked.Asker))
+	if err != nil {
+		return api.Verdict{}, err
+	}
+	var needsFirewall bool
+	if asked.Automatic != nil {
+		_ = d.do(func(a *ipam.Allocator) { needsFirewall = a.NeedsFirewall(*asked.Automatic, snap) }) // The next call fails too.
+	}
+	if needsFirewall {
+		snap.Firewall = routes.ReadFirewall()
+	}
+	var verdict api.Verdict
+	err = d.do(func(a *ipam.Allocator) { verdict = a.Authorize(pins, asked.Automatic, snap) })
 	if verdict.Refusal != "" {
 		d.activity.refused(verdict.Code, verdict.Unenforced)
 	}

@@ -106,6 +106,15 @@ func queryFor(requests ...ipam.Request) queryFunc {
 	return func(a *ipam.Allocator, s settings.Settings) host.Query { return a.Query(s, requests...) }
 }
 
+// withFirewall has the firewall read too, if that is wanted.
+func (f queryFunc) withFirewall(wanted bool) queryFunc {
+	return func(a *ipam.Allocator, s settings.Settings) host.Query {
+		query := f(a, s)
+		query.Firewall = wanted
+		return query
+	}
+}
+
 // by adds to a query what its asker brings.
 func (f queryFunc) by(asker api.Asker) queryFunc {
 	return func(a *ipam.Allocator, s settings.Settings) host.Query {

@@ -69,6 +69,7 @@ func newHandler(d *Driver, tagged bool) handler {
 
 	handle(h, api.PickMethod, d.Pick)
 	handle(h, api.CheckMethod, d.check)
+	handle(h, api.SpaceMethod, d.space)
 	handle(h, api.AuthorizeMethod, d.Authorize)
 	handle(h, api.StatusMethod, d.status)
 	handle(h, api.SampledMethod, d.sampled)

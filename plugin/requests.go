@@ -14,6 +14,7 @@ import (
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
 	"safe-ipam/ipam/state"
+	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
 
@@ -69,6 +70,10 @@ func (d *Driver) grant(space state.Space, req ipam.Request, decide func(*ipam.Al
 		return state.Handle{}, err
 	}
 	grant, err := transact(d, func(a *ipam.Allocator) (ipam.Grant, error) { return decide(a, req, snap) })
+	if errors.Is(err, ipam.ErrFirewallUnread) {
+		snap.Firewall = routes.ReadFirewall()
+		grant, err = transact(d, func(a *ipam.Allocator) (ipam.Grant, error) { return decide(a, req, snap) })
+	}
 	if err != nil {
 		return state.Handle{}, err
 	}

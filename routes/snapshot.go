@@ -67,6 +67,9 @@ func read(query host.Query) (*builder, error) {
 	}
 	b.sockets, err = Sockets(Established)
 	b.Skip("sockets", err)
+	if query.Firewall {
+		b.snap.Firewall = ReadFirewall()
+	}
 	return b, nil
 }
 
@@ -201,7 +204,7 @@ func (b *builder) Rules(rules []Rule) {
 			}
 		}
 		// Unlike a route, a rejecting rule ahead of main beats a narrower bridge.
-		if guard := rule.Action == Reject && o.Ahead == 0 && guardsLeaks(rule.To); !guard && !rule.Inverted {
+		if guard := rule.Action == Reject && o.Ahead == 0 && host.CoversPrivateRange(rule.To); !guard && !rule.Inverted {
 			b.destination(o)
 		}
 	}
@@ -224,7 +227,8 @@ func (b *builder) Route(route *Route) {
 	if route.Table != host.TableMain {
 		b.noteTableRoute(route, link)
 	}
-	if route.Action == Pass || route.Action == Reject && route.Table == host.TableMain && guardsLeaks(route.Dst) {
+	// Rejecting a whole private range only keeps private addresses off the internet. Anything narrower is a claim on the range.
+	if route.Action == Pass || route.Action == Reject && route.Table == host.TableMain && host.CoversPrivateRange(route.Dst) {
 		return
 	}
 	if len(b.snap.Settings.IgnoreRoutes) == 0 && !isDefault(route.Dst) && b.kept.skips(route.Dst) {
@@ -356,12 +360,6 @@ func (b *builder) uplinks(addrs []host.Address) []netip.Prefix {
 		}
 	}
 	return append(holding, others...)
-}
-
-// guardsLeaks reports whether rejecting dst only keeps private addresses off
-// the internet. Anything narrower is a claim on the range.
-func guardsLeaks(dst netip.Prefix) bool {
-	return dst.Bits() <= 16 && slices.ContainsFunc(host.Summaries(), func(p netip.Prefix) bool { return ranges.Covers(dst, p) })
 }
 
 // isDefault reports whether dst is a default route, or one of the pieces into

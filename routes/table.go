@@ -42,6 +42,7 @@ type Route struct {
 	// Implicit marks a route that the kernel added for an interface address.
 	Implicit bool
 	steering bool
+	metric   uint32
 }
 
 // The marks of a steering route, which the agent adds for the built-in IPAM driver to see.
@@ -126,6 +127,8 @@ func parseRoute(msg []byte, r *Route) (object uint32, ok bool) {
 			dst = addrOf(value)
 		case unix.RTA_TABLE:
 			r.Table = uint32Of(value)
+		case unix.RTA_PRIORITY:
+			r.metric = uint32Of(value)
 		case unix.RTA_OIF:
 			hop.Link = int(uint32Of(value))
 		case unix.RTA_GATEWAY, unix.RTA_VIA:
@@ -143,12 +146,19 @@ func parseRoute(msg []byte, r *Route) (object uint32, ok bool) {
 	return object, r.Dst.IsValid()
 }
 
+// A SteeringRoute is all that tells one steering route from another.
+type SteeringRoute struct {
+	Dst    netip.Prefix
+	Link   int
+	Metric uint32
+}
+
 // Steering lists the steering routes.
-func Steering() ([]netip.Prefix, error) {
-	return uninterrupted(func() (found []netip.Prefix, _ error) {
+func Steering() ([]SteeringRoute, error) {
+	return uninterrupted(func() (found []SteeringRoute, _ error) {
 		err := dumpRoutes(func(r *Route) {
-			if r.steering {
-				found = append(found, r.Dst)
+			if r.steering && len(r.Hops) == 1 {
+				found = append(found, SteeringRoute{r.Dst, r.Hops[0].Link, r.metric})
 			}
 		})
 		return found, err

@@ -29,6 +29,8 @@ if [ "$1" = test ]; then
 	need docker-registry docker-registry
 	need nft nftables
 	need conntrack conntrack
+	need ipset ipset
+	need vtysh frr
 	need git git
 	need setfacl acl
 	need pkill procps
@@ -69,6 +71,7 @@ services=
 command -v dockerd >/dev/null || services="docker.service docker.socket"
 command -v containerd >/dev/null || services="$services containerd.service"
 command -v docker-registry >/dev/null || services="$services docker-registry.service"
+command -v vtysh >/dev/null || services="$services frr.service"
 command -v prometheus >/dev/null || services="$services prometheus.service"
 # shellcheck disable=SC2086 # one argument for each package
 DEBIAN_FRONTEND=noninteractive apt-get install -y -qq --no-install-recommends $packages >/dev/null

@@ -41,14 +41,14 @@ func under(prefix string) func(string) bool {
 func TestImportBoundaries(t *testing.T) {
 	all := packages(t)
 	for library, want := range map[string]string{
-		"github.com/vishvananda/netlink":       "internal/agent/rescue internal/agent/steering internal/audit plugin/arp routes",
+		"github.com/vishvananda/netlink":       "internal/agent/rescue internal/audit internal/steering plugin/arp routes",
 		"go.etcd.io/bbolt":                     "plugin/store",
 		"github.com/docker/go-plugins-helpers": "internal/agent/guard plugin test/bench/idle test/lab",
 		"github.com/moby/moby/client":          "internal/docker internal/setup/dockerd test/bench",
 		"github.com/prometheus/client_golang":  "internal/agent/metrics",
 		"github.com/compose-spec":              "internal/audit/compose",
 		"github.com/spf13/cobra":               "internal/cli",
-		"safe-ipam/internal/agent/steering":    "internal/agent/guard internal/setup internal/setup/protect",
+		"safe-ipam/internal/steering":          "internal/agent/guard internal/setup internal/setup/protect",
 	} {
 		var importers []string
 		for _, p := range all {

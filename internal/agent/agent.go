@@ -110,6 +110,7 @@ func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 		defer func() { a.guard.Close(a.protecting.Load()) }()
 		defer l.Release()
 		go func() { _ = a.guard.Serve(l) }()
+		go a.guard.FollowBridges(ctx, a.steering.Kick)
 	case guardSocket != fallback.Path():
 		return err
 	default:
@@ -163,11 +164,13 @@ func (a *agent) session(ctx context.Context, engine *docker.Client) {
 	defer a.healer.Store(nil)
 	a.proxy.keepOpen()        // The engine's socket may be new.
 	var pools []settings.Pool // A reload may hide them later.
+	var cached *[]settings.Pool
 	if info, err := engine.Info(ctx); err == nil {
-		pools = info.Pools()
-		if a.enginePools.Store(new(info.ConfiguredPools())); a.guard != nil {
-			defer a.guard.CachePools(pools)()
-		}
+		pools, cached = info.Pools(), &pools
+		a.enginePools.Store(new(info.ConfiguredPools()))
+	}
+	if a.guard != nil {
+		defer a.guard.Connected(cached)()
 	}
 
 	// Leaks are healed, and so are not reported.

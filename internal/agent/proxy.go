@@ -46,7 +46,7 @@ func newProxy(a *agent, metrics http.Handler) *proxy {
 	})
 	// Docker's own calls are not among these.
 	for _, path := range []string{
-		"/Plugin.Activate", string(api.PickMethod), string(api.CheckMethod), string(api.StatusMethod), string(api.SampledMethod),
+		"/Plugin.Activate", string(api.PickMethod), string(api.CheckMethod), string(api.SpaceMethod), string(api.StatusMethod), string(api.SampledMethod),
 		string(api.ActivityMethod), string(api.FilesMethod),
 	} {
 		p.routes.Handle(path, driver)

@@ -27,6 +27,7 @@ type None struct{}
 const (
 	PickMethod      Method[PickRequest, Verdict]    = "/SafeIPAM.Pick"
 	CheckMethod     Method[CheckRequest, []Verdict] = "/SafeIPAM.Check"
+	SpaceMethod     Method[Asker, Space]            = "/SafeIPAM.Space"
 	AuthorizeMethod Method[ForeignRequest, Verdict] = "/SafeIPAM.Authorize"
 	StatusMethod    Method[Asker, Status]           = "/SafeIPAM.Status"
 	// SampledMethod gives the status as of the driver's last sample of the host.
@@ -57,6 +58,7 @@ const (
 type Advisor interface {
 	Pick(PickRequest) (Verdict, error)
 	Check([]Pin) ([]Verdict, error)
+	Space() (Space, error)
 	Status() (Status, error)
 	// NoteEngine has all later answers, to anyone, count what dockerd takes at its next start.
 	NoteEngine(state.EngineRanges) error
@@ -136,6 +138,10 @@ type Verdict struct {
 	BadFiles []string `json:"bad_files,omitempty"`
 	// Avoid holds, for the guard, the ranges to steer the built-in driver around.
 	Avoid []netip.Prefix `json:"avoid,omitempty"`
+	// Reserve holds those of them that only keep a pool closed until the others are.
+	Reserve []netip.Prefix `json:"reserve,omitempty"`
+	// Scarce says that a few creates could use up the blocks that are open, and that more could then be opened.
+	Scarce bool `json:"scarce,omitempty"`
 	// Steering holds the steering routes that the host had then.
 	Steering []netip.Prefix `json:"steering,omitempty"`
 	// Unenforced tells the guard that MODE is warn, so that it only logs the rest.
@@ -145,6 +151,31 @@ type Verdict struct {
 // Refuses reports whether the guard is to act on a refusal.
 func (v Verdict) Refuses() bool {
 	return v.Refusal != "" && !v.Unenforced
+}
+
+// A Space describes the IPv4 space from which dockerd's ranges could come: Docker's own two private ranges, and POOLS.
+type Space struct {
+	Pools []settings.Pool `json:"pools"`
+	// Used holds what the host certainly uses, or is excluded.
+	Used []netip.Prefix `json:"used,omitempty"`
+	// Routed holds the private ranges that a route covers whole, and Captured those whose traffic would not reach a bridge.
+	Routed   []netip.Prefix `json:"routed,omitempty"`
+	Captured []netip.Prefix `json:"captured,omitempty"`
+	// These are guesses: what the host has used before, the neighbourhoods of that and of what it uses, and the presumed LAN.
+	Remembered []netip.Prefix `json:"remembered,omitempty"`
+	Near       []netip.Prefix `json:"near,omitempty"`
+	Presumed   []netip.Prefix `json:"presumed,omitempty"`
+	// Networks holds the subnets of Docker's, and Awaited those that a pin or a key is likely to ask for.
+	Networks []netip.Prefix `json:"networks,omitempty"`
+	Awaited  []netip.Prefix `json:"awaited,omitempty"`
+	// OnLink holds the link-scope routes that are no obstacles. Docker rejects a block under one all the same.
+	OnLink []host.Obstacle `json:"on_link,omitempty"`
+	// Uplinks are the subnets of the interfaces with a default route.
+	Uplinks  []netip.Prefix `json:"uplinks,omitempty"`
+	Firewall host.Firewall  `json:"firewall"`
+	// Skipped and BadFiles are as in a Verdict.
+	Skipped  []string `json:"skipped,omitempty"`
+	BadFiles []string `json:"bad_files,omitempty"`
 }
 
 // A ForeignRequest is the guard's question about one network of another IPAM driver.

@@ -54,6 +54,8 @@ const (
 	OtherEngine          Code = "other-engine"
 	PoolNearlyFull       Code = "pool-nearly-full"
 	EnginePoolsExhausted Code = "engine-pools-exhausted"
+	LastResortBlock      Code = "last-resort-block"
+	StaleReference       Code = "stale-reference"
 	HostHidden           Code = "host-hidden"
 	MoveUnfinished       Code = "move-unfinished"
 

@@ -17,6 +17,8 @@ import (
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/internal/site"
+	"safe-ipam/ipam"
+	"safe-ipam/ipam/ranges"
 	"safe-ipam/ipam/state"
 	"safe-ipam/plugin"
 	"safe-ipam/routes"
@@ -92,10 +94,13 @@ type Report struct {
 	Resolvers []netip.Addr `json:"resolvers,omitempty"`
 	// InForce holds the running engine's ranges, with no pools if those are its defaults or not known.
 	InForce state.EngineRanges `json:"-"`
-	// InSwarm says that the engine is a node of one.
-	InSwarm bool `json:"-"`
+	// InSwarm says that the engine is a node of one, and SwarmPools holds those of a manager's.
+	InSwarm    bool           `json:"-"`
+	SwarmPools []netip.Prefix `json:"-"`
 	// Unsettled says that something may prove to be a leak or an unfinished move, once it is older.
 	Unsettled bool `json:"-"`
+
+	excluded *ranges.Set // nil if the agent has made the audit
 }
 
 // An audit holds all that is known, and what has been found.
@@ -116,6 +121,7 @@ type audit struct {
 	status      api.Status
 
 	snap *host.Snapshot
+	room ipam.Room
 }
 
 // Run examines the host. It does what it can without root, Docker or the plugin.
@@ -145,7 +151,7 @@ func Run(ctx context.Context, opts Options) (Report, error) {
 	case err == nil:
 		a.docker = engine
 		if a.info, a.infoErr = engine.Info(ctx); a.infoErr == nil {
-			a.enginePools, a.InSwarm = a.info.Pools(), a.info.InSwarm()
+			a.enginePools, a.InSwarm, a.SwarmPools = a.info.Pools(), a.info.InSwarm(), a.info.SwarmPools()
 		}
 		if a.infoErr == nil && len(a.enginePools) == 0 {
 			a.enginePools = opts.EnginePools
@@ -237,7 +243,8 @@ func (a *audit) readSettings(ctx context.Context, opts Options) (err error) {
 // readHost takes a snapshot around the networks' subnets. Where the engine does
 // not show one, its bridge's address does.
 func (a *audit) readHost(addresses []host.Address) (err error) {
-	query := host.Query{Settings: a.settings, Areas: settings.Bases(a.enginePools)}
+	query := host.Query{Settings: a.settings, Areas: append(settings.Bases(a.enginePools), ipam.SpaceAreas(a.settings)...)}
+	query.Firewall = slices.ContainsFunc(a.networks.Where(docker.Network.IsBridge).Prefixes(), host.BenchmarkRange().Overlaps)
 	for _, n := range a.networks {
 		if n.Bridge() != "" {
 			query.Bridges = append(query.Bridges, n.Bridge())
@@ -250,7 +257,12 @@ func (a *audit) readHost(addresses []host.Address) (err error) {
 	if a.snap, err = routes.NewTracker().Snapshot(query); err != nil {
 		return err
 	}
-	a.Skipped = append(a.Skipped, a.snap.Skipped...)
+	a.snap.EnginePools = settings.Bases(a.enginePools)
+	a.room = ipam.RoomIn(a.enginePools, a.snap, a.status.Hints, a.networks.BuiltIn().Prefixes(), routes.ReadFirewall)
+	a.Skipped, a.excluded = append(a.Skipped, a.snap.Skipped...), a.settings.Excluded.Set()
+	if why := a.snap.Firewall.Unreadable; why != "" {
+		a.Skipped = append(a.Skipped, "whether the firewall covers "+host.BenchmarkRange().String()+": "+why)
+	}
 	for _, o := range a.snap.Obstacles {
 		if o.Kind == host.KindResolver {
 			a.Resolvers = append(a.Resolvers, o.Prefix.Addr())

@@ -14,9 +14,7 @@ import (
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/reconcile"
-	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
-	"safe-ipam/routes/host"
 )
 
 const repairCommand = "sudo safe-ipam repair"
@@ -38,7 +36,7 @@ func (a *audit) auditInstallation(ctx context.Context, opts Options) {
 	}
 	a.auditPlugin()
 	a.auditView()
-	a.auditEnginePools(opts.Guarded)
+	a.auditRoom(a.isSteered(opts), opts.Guarded)
 	a.auditMoves(ctx)
 	if a.plugin != nil {
 		a.auditState(ctx, opts)
@@ -128,7 +126,7 @@ func (a *audit) auditMoves(ctx context.Context) {
 	for _, name := range names {
 		a.Findings = append(a.Findings, api.Finding{
 			Code: api.MoveUnfinished, Severity: api.Error, Network: name,
-			Message: "its move was begun and not finished, so its containers may be disconnected", Fix: []string{moveCommand("", name)},
+			Message: "its move was begun and not finished, so its containers may be disconnected", Fix: []string{move.Command("", name)},
 		})
 	}
 }
@@ -197,26 +195,5 @@ func (a *audit) auditPools() {
 				fmt.Sprintf("the %s pools are nearly full: %s of their blocks are given out and %s left; 'safe-ipam status' shows what fills them", family, given, left),
 				a.morePools(family == "IPv6")...)
 		}
-	}
-}
-
-// auditEnginePools finds that the built-in driver has no block left. It skips other networks,
-// the host's links, name servers and steering routes, and under the guard all else that is in use.
-func (a *audit) auditEnginePools(guarded bool) {
-	taken := slices.Concat(a.networks.BuiltIn().Prefixes(), a.snap.Steering)
-	for _, o := range slices.Concat(a.snap.Obstacles, a.snap.Waived) {
-		if o.OnLink && !o.Prefix.Addr().IsUnspecified() || o.Kind == host.KindInterface || o.Kind == host.KindResolver {
-			taken = append(taken, o.Prefix)
-		}
-	}
-	if guarded && a.settings.Mode != settings.Warn {
-		taken = slices.Concat(taken, host.Prefixes(a.snap.Obstacles), a.snap.PresumedLAN())
-		for _, pool := range a.enginePools {
-			taken = append(taken, a.settings.Excluded.Set().Blocks(pool.Base, pool.Size).Prefixes()...)
-		}
-	}
-	if len(a.enginePools) > 0 && a.networks.AreHere(a.snap.Links) && !settings.HaveRoom(a.enginePools, taken) {
-		a.found(api.EnginePoolsExhausted, api.Warning, "Docker's own address pools have no block left, so no network can be made that has neither a subnet nor the IPAM driver safe-ipam",
-			protectCommand+" --restart  # the containers run on through that restart, where live-restore can carry them")
 	}
 }

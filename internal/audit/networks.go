@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
 	"time"
 
 	"go4.org/netipx"
@@ -45,6 +44,7 @@ func (a *audit) auditNetworks() {
 		a.auditOverlaps(s, peers[i])
 		a.auditPolicy(s)
 		a.auditPresumedLAN(s)
+		a.auditBenchmarkRange(s)
 	}
 	for i, s := range overlays {
 		a.auditOverlay(s, overlays[:i])
@@ -269,16 +269,9 @@ func (a *audit) cure(s networkSubnet, c ipam.Conflict) []string {
 	case move.Movable(s.network) != nil:
 		return []string{"safe-ipam pick  # only a plain bridge network can be moved: create this one again on that subnet"}
 	case len(s.Fixed) > 0:
-		return []string{moveCommand("--renumber ", s.Network) + "  # its fixed addresses keep their offsets; --dry-run lists them"}
+		return []string{move.Command("--renumber ", s.Network) + "  # its fixed addresses keep their offsets; --dry-run lists them"}
 	}
-	return []string{moveCommand("", s.Network)}
-}
-
-func moveCommand(flags, network string) string {
-	if strings.HasPrefix(network, "-") {
-		flags += "-- "
-	}
-	return "safe-ipam move " + flags + text.ShellWord(network)
+	return []string{move.Command("", s.Network)}
 }
 
 const restartDocker = "sudo systemctl restart docker  # stops every container for a moment, unless live-restore is on"
@@ -313,7 +306,7 @@ func (a *audit) morePools(v6 bool) []string {
 	for _, hint := range a.status.Hints {
 		used = append(used, hint.Prefix)
 	}
-	for _, span := range []string{"10.80.0.0/12", "198.18.0.0/15", "172.24.0.0/13"} {
+	for _, span := range []string{"10.80.0.0/12", "172.24.0.0/13"} {
 		free, ok := ranges.FirstFree(netipx.RangeOfPrefix(netip.MustParsePrefix(span)), 16, ranges.Of(used...), a.settings.Excluded.Set())
 		if ok && !v6 && a.canSet() {
 			return a.set("POOLS+=" + free.String())

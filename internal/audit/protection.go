@@ -9,7 +9,6 @@ import (
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
-	"safe-ipam/ipam"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -52,6 +51,11 @@ func describeRanges(r state.EngineRanges) string {
 	return strings.Join(parts, " and ")
 }
 
+// isSteered reports whether an agent keeps steering routes.
+func (a *audit) isSteered(opts Options) bool {
+	return opts.Steered || a.status.InForce().IsOn(settings.ProtectHost) && a.status.Agent
+}
+
 func (a *audit) auditProtection(opts Options) {
 	asked := a.status.InForce().IsOn(settings.ProtectHost)
 	a.Protecting, a.WarnOnly = opts.Protecting || asked, a.settings.Mode == settings.Warn
@@ -68,7 +72,7 @@ func (a *audit) auditProtection(opts Options) {
 	if next != nil && a.docker != nil {
 		a.Pending = describeRanges(next.Less(a.InForce))
 	}
-	a.Exposure = a.exposure(opts.Guarded, opts.Steered || asked && a.status.Agent, next)
+	a.Exposure = a.exposure(opts.Guarded, a.isSteered(opts), next)
 	if a.Protected = a.Exposure == ""; a.Protected {
 		return
 	}
@@ -93,8 +97,8 @@ func (a *audit) exposure(guarded, steered bool, next *state.EngineRanges) string
 	if guarded {
 		return ""
 	}
-	if what := ipam.Exposure(a.enginePools, a.snap, a.status.Hints, a.networks.BuiltIn().Prefixes()); what != "" {
-		return "a new network that names no driver could cut off " + what
+	if a.room.Exposure != "" {
+		return "a new network that names no driver could cut off " + a.room.Exposure
 	}
 	switch {
 	case a.InForce.Pools == nil && !steered:

@@ -1,6 +1,8 @@
 package cli
 
 import (
+	"cmp"
+	"context"
 	"encoding/json"
 	"errors"
 	"fmt"
@@ -10,11 +12,11 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"safe-ipam/internal/api"
+	"safe-ipam/internal/docker"
+	"safe-ipam/internal/references"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/routes"
-	"safe-ipam/routes/host"
 )
 
 func (c *cli) daemonConfigCommand() *cobra.Command {
@@ -43,10 +45,13 @@ overlay that does not name safe-ipam. Only this host is looked at.`,
 			return cobra.NoArgs(cmd, args)
 		},
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if merge != "" {
+			switch {
+			case merge != "":
 				return c.mergeDaemonFile(cmd, merge, write)
+			case swarm:
+				return c.printSwarmFlags(cmd)
 			}
-			return c.printDaemonConfig(cmd, flags, swarm)
+			return c.printDaemonConfig(cmd, flags)
 		},
 	}
 	cmd.Flags().BoolVar(&flags, "flags", false, "print dockerd flags, for a Docker-in-Docker entrypoint")
@@ -58,52 +63,80 @@ overlay that does not name safe-ipam. Only this host is looked at.`,
 	return withSettings(c.withJSON(cmd), settings.Names())
 }
 
-func (c *cli) printDaemonConfig(cmd *cobra.Command, asFlags, swarm bool) error {
-	h, err := c.daemonHost(cmd)
+func (c *cli) printSwarmFlags(cmd *cobra.Command) error {
+	advisor, _, err := c.chooser(cmd)
 	if err != nil {
 		return err
 	}
-	var (
-		config  dockerd.Ranges
-		flags   []string
-		verdict api.Verdict
-	)
-	if swarm {
-		flags, verdict, err = dockerd.SwarmFlags(h.Advisor)
-	} else {
-		config, verdict, err = dockerd.Choose(h.Advisor)
-		flags = config.Flags()
-	}
+	flags, verdict, err := dockerd.SwarmFlags(advisor)
 	if err != nil {
 		return err
 	}
 	if c.noteVerdict(verdict); !verdict.Accepted {
 		return exit(exitFinding)
 	}
-	if asFlags || swarm {
-		return report(c, flags, true, func() { c.printf("%s", strings.Join(flags, " ")) })
+	return c.printFlags(flags)
+}
+
+func (c *cli) printFlags(flags []string) error {
+	return report(c, flags, true, func() { c.printf("%s", strings.Join(flags, " ")) })
+}
+
+func (c *cli) printDaemonConfig(cmd *cobra.Command, asFlags bool) error {
+	daemon, _ := dockerd.Find(dockerd.Search{Engine: c.target}) // If it is elsewhere, the program on the PATH stands in.
+	h, err := c.daemonHost(cmd, daemon)
+	if err != nil {
+		return err
 	}
-	content, err := new(dockerd.File).Merge(config)
-	if err == nil {
-		_, err = c.stdout.Write(content)
+	update, err := dockerd.Choose(h)
+	if err != nil {
+		return err
 	}
+	if c.noteUpdate(update); update.Refusal != "" {
+		return exit(exitFinding)
+	}
+	if asFlags {
+		return c.printFlags(update.Ranges.Flags())
+	}
+	_, err = c.stdout.Write(update.Content)
 	return err
 }
 
-// daemonHost warns if the host is not yet as it will be, as early in a boot.
-func (c *cli) daemonHost(cmd *cobra.Command) (dockerd.Host, error) {
+// daemonHost gathers what a daemon's ranges are judged against. It does without the engine if that is down.
+func (c *cli) daemonHost(cmd *cobra.Command, daemon dockerd.Daemon) (dockerd.Host, error) {
+	ctx := cmd.Context()
 	advisor, _, err := c.chooser(cmd)
 	if err != nil {
 		return dockerd.Host{}, err
 	}
-	snap, err := routes.NewTracker().Snapshot(host.Query{Settings: settings.Parse(nil)})
+	snap, err := routes.NewTracker().Interfaces()
 	if err != nil {
 		return dockerd.Host{}, err
 	}
-	if len(snap.Uplinks) == 0 {
-		c.notef("this host has no uplink yet, so its LAN cannot be avoided; run this again once it has a default route")
+	h := dockerd.Host{Advisor: advisor, Addresses: snap.Addresses, Version: daemon.Version(ctx)}
+	var engine *docker.Client
+	if dockerd.AnyRunning() { // A call would have systemd start it.
+		engine, _ = docker.Connect(ctx, c.target)
 	}
-	return dockerd.Host{Advisor: advisor, Addresses: snap.Addresses, Uplinks: snap.Uplinks}, nil
+	if engine != nil {
+		context.AfterFunc(ctx, engine.Close)
+		h.Networks, _ = engine.Networks(ctx) // Their bridges show them too.
+		info, _ := engine.Info(ctx)
+		h.SwarmPools = info.SwarmPools()
+	}
+	h.NamesDockerRange = func() bool {
+		list := references.Find(ctx, engine, h.Networks)
+		c.noteEach("Docker stays in its usual range, which a firewall rule may name: ", list.Unread...)
+		return list.MayNameDockerRange()
+	}
+	return h, nil
+}
+
+func (c *cli) noteUpdate(update dockerd.Update) {
+	c.noteEach("", slices.Concat(update.Notes, update.Effects)...)
+	if problem := cmp.Or(update.Refusal, update.Unusable); problem != "" {
+		c.notef("%s", problem)
+	}
 }
 
 // A writeResult is the JSON of daemon-config --write.
@@ -122,17 +155,16 @@ func (c *cli) mergeDaemonFile(cmd *cobra.Command, path string, write bool) error
 	} else if err != nil {
 		return err
 	}
-	h, err := c.daemonHost(cmd)
+	daemon := dockerd.ForFile(path, given, c.target)
+	h, err := c.daemonHost(cmd, daemon)
 	if err != nil {
 		return err
 	}
-	h.Networks, _ = c.networks(cmd.Context()) // Their bridges show them too.
-	daemon := dockerd.ForFile(path, given, c.target)
 	update, err := daemon.SafeRanges(h)
 	if err != nil {
 		return err
 	}
-	if c.noteVerdict(api.Verdict{Accepted: update.Refusal == "", Refusal: update.Refusal, Warnings: slices.Compact(update.Notes)}); update.Refusal != "" {
+	if c.noteUpdate(update); update.Refusal != "" {
 		return exit(exitFinding)
 	}
 	c.noteEach("", update.Changes...)

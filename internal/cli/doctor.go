@@ -68,6 +68,9 @@ func (c *cli) doctor(ctx context.Context, opts audit.Options) error {
 	if elsewhere == nil {
 		result.AddDaemon(ctx, daemon)
 	}
+	if elsewhere == nil && !opts.Stopped {
+		result.AddReferences(ctx, c.target, protect.FormerRanges(daemon))
+	}
 	c.noteEach("could not examine ", result.Skipped...)
 	healthy := result.Healthy()
 	err = report(c, result, healthy, func() {

@@ -32,8 +32,8 @@ only what is missing:
 
   1. It installs or upgrades the driver and the agent, with the given settings
      and the files in /etc/safe-ipam.
-  2. It gives Docker address pools that this host does not use, and if need be
-     moves docker0.
+  2. It has Docker cut its usual ranges into /24s, as far as this host does not
+     use them, and if need be moves docker0.
   3. It restarts Docker, if that stops no container. Until then the agent steers
      Docker away from the ranges in use.
   4. It moves the networks that collide. Their containers keep running.
@@ -125,7 +125,7 @@ func (c *cli) applyPlan(cmd *cobra.Command, opts protect.Options, plan protect.R
 		c.printf("")
 		opts.Progress = func(s protect.Step) {
 			if slices.ContainsFunc(plan.Steps, func(planned protect.Step) bool { return planned.Detail == s.Detail }) {
-				s.Detail = ""
+				s.Detail, s.Effects = "", nil
 			}
 			if s.State != protect.OK || s.Detail != "" {
 				c.printProtectSteps([]protect.Step{s})
@@ -159,6 +159,9 @@ func (c *cli) printPlan(plan protect.Result) {
 func (c *cli) printProtectSteps(steps []protect.Step) {
 	for _, s := range steps {
 		c.printf("%s", strings.TrimSpace(fmt.Sprintf("%-8s %-14s %s", s.State, s.Name, s.Detail)))
+		for _, effect := range s.Effects {
+			c.printf("%23s - %s", "", effect)
+		}
 	}
 }
 

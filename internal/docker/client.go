@@ -74,6 +74,11 @@ func Connect(ctx context.Context, target Target) (*Client, error) {
 	return c, nil
 }
 
+// CountsRoutesFromZero reports whether the engine rejects an automatic subnet under a link-scope route that starts at 0.0.0.0.
+func (c *Client) CountsRoutesFromZero() bool {
+	return !c.since(docker28)
+}
+
 // Close drops the idle connections.
 func (c *Client) Close() {
 	c.http.CloseIdleConnections()

@@ -146,8 +146,6 @@ type Needs struct {
 	MAC bool
 	// Bindings are the host addresses on which it publishes ports.
 	Bindings []netip.Addr
-	// Hosts are the addresses in its --dns and --add-host.
-	Hosts []netip.Addr
 	// RandomPorts says that the engine chooses some of its ports, anew with each endpoint.
 	RandomPorts bool
 	Labels      map[string]string
@@ -221,17 +219,37 @@ func isGoing(ctr container.InspectResponse) bool {
 }
 
 func needsOf(ctr container.InspectResponse) Needs {
-	needs := Needs{Hosts: slices.Clone(ctr.HostConfig.DNS), Labels: ctr.Config.Labels, RandomPorts: ctr.HostConfig.PublishAllPorts && len(ctr.Config.ExposedPorts) > 0}
-	for _, entry := range ctr.HostConfig.ExtraHosts {
-		if addr, err := netip.ParseAddr(entry[strings.IndexAny(entry, ":=")+1:]); err == nil {
-			needs.Hosts = append(needs.Hosts, addr)
-		}
-	}
+	needs := Needs{Labels: ctr.Config.Labels, RandomPorts: ctr.HostConfig.PublishAllPorts && len(ctr.Config.ExposedPorts) > 0}
 	for _, binding := range slices.Concat(slices.Collect(maps.Values(ctr.HostConfig.PortBindings))...) {
 		port, _ := strconv.Atoi(binding.HostPort)
 		needs.Bindings, needs.RandomPorts = append(needs.Bindings, binding.HostIP), needs.RandomPorts || port == 0
 	}
 	return needs
+}
+
+// ContainerSettings are those of a container in which an address can be written.
+type ContainerSettings struct {
+	Name                       string
+	Env                        []string
+	ExtraHosts, DNS, Published []netip.Addr
+}
+
+// ContainerSettings returns those of all containers, running or not.
+func (c *Client) ContainerSettings(ctx context.Context) (all []ContainerSettings, _ error) {
+	err := c.inspectEach(ctx, func(container.Summary) bool { return true }, func(ctr container.InspectResponse) {
+		if isGoing(ctr) {
+			return
+		}
+		s := ContainerSettings{Name: strings.TrimPrefix(ctr.Name, "/"), Env: ctr.Config.Env, DNS: ctr.HostConfig.DNS, Published: needsOf(ctr).Bindings}
+		for _, entry := range ctr.HostConfig.ExtraHosts {
+			if addr, err := netip.ParseAddr(entry[strings.IndexAny(entry, ":=")+1:]); err == nil {
+				s.ExtraHosts = append(s.ExtraHosts, addr)
+			}
+		}
+		all = append(all, s)
+	})
+	slices.SortFunc(all, func(a, b ContainerSettings) int { return cmp.Compare(a.Name, b.Name) })
+	return all, err
 }
 
 // Fixed returns the addresses that it asks for by value.

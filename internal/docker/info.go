@@ -56,7 +56,7 @@ func (i Info) Confinement() string {
 // a reload, Docker 27 to 29 show no base for a configured pool, until their next start.
 func (i Info) Pools() (pools []settings.Pool) {
 	if len(i.DefaultAddressPools) == 0 {
-		return defaultPools()
+		return DefaultPools()
 	}
 	for _, p := range i.DefaultAddressPools {
 		if base := parseCIDR(p.Base); base.Addr().Is4() {
@@ -66,7 +66,8 @@ func (i Info) Pools() (pools []settings.Pool) {
 	return pools
 }
 
-func defaultPools() (pools []settings.Pool) {
+// DefaultPools returns those of an engine that is given none.
+func DefaultPools() (pools []settings.Pool) {
 	for _, base := range []string{"172.17.0.0/16", "172.18.0.0/16", "172.19.0.0/16", "172.20.0.0/14", "172.24.0.0/14", "172.28.0.0/14"} {
 		pools = append(pools, settings.Pool{Base: netip.MustParsePrefix(base), Size: 16})
 	}
@@ -75,7 +76,7 @@ func defaultPools() (pools []settings.Pool) {
 
 // AreDefaultPools reports whether pools are those that an engine has if it is given none.
 func AreDefaultPools(pools []settings.Pool) bool {
-	return slices.Equal(pools, defaultPools())
+	return slices.Equal(pools, DefaultPools())
 }
 
 // ConfiguredPools returns the bases of those pools, unless they are the engine's defaults.

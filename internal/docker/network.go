@@ -232,6 +232,17 @@ func prefixes(configs []IPAMConfig) (subnets []netip.Prefix) {
 	return subnets
 }
 
+// Addresses returns those that the host and the containers have in it, or ask for.
+func (n Network) Addresses() (all []netip.Addr) {
+	for _, c := range n.Configs() {
+		all = append(all, c.HostAddress())
+	}
+	for _, s := range n.Subnets {
+		all = append(all, s.Addresses()...)
+	}
+	return all
+}
+
 // IsBridge reports whether it is a bridge network. No other kind is known to put a route on the host.
 func (n Network) IsBridge() bool {
 	return cmp.Or(n.Driver, "bridge") == "bridge" && !n.ConfigOnly

@@ -12,6 +12,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
+	"safe-ipam/internal/references"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam/ranges"
 )
@@ -63,6 +64,8 @@ type Result struct {
 	// Notes say what is left for the user to do.
 	Notes []string `json:"notes,omitempty"`
 
+	// NeedsRenumber says that it is refused for want of that flag alone.
+	NeedsRenumber bool `json:"-"`
 	// Labels holds the network's, and then each container's.
 	Labels  []map[string]string `json:"-"`
 	adopted bool
@@ -102,6 +105,8 @@ type Mover struct {
 
 	// Taken holds what no network may be moved to. Each move adds its subnets, old and new.
 	Taken []netip.Prefix
+
+	references *references.List // No move changes them, so they are read once.
 }
 
 // Move makes a move, or finishes the one that has begun. Ending ctx does not stop it halfway.
@@ -131,6 +136,9 @@ func (m *Mover) move(ctx context.Context, req Request, result *Result) error {
 		req.Network, result.Network = n.Name, n.Name
 	}
 	p, begun, err := m.planOrResume(ctx, req, all, unfinished)
+	if p != nil && p.needsRenumber {
+		result.Notes, result.NeedsRenumber = p.notes, true
+	}
 	if err != nil {
 		return err
 	}
@@ -187,6 +195,14 @@ func find(reference string, all docker.Networks) (docker.Network, error) {
 
 func isID(reference string, n docker.Network) bool {
 	return reference != "" && strings.HasPrefix(n.ID, reference)
+}
+
+// Command returns the one that moves a network. Flags is empty, or ends in a space.
+func Command(flags, network string) string {
+	if strings.HasPrefix(network, "-") {
+		flags += "-- "
+	}
+	return "safe-ipam move " + flags + text.ShellWord(network)
 }
 
 // Colliding returns the subnets that the findings show to collide, by network, and the networks

@@ -12,6 +12,8 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
+	"safe-ipam/internal/pools"
+	"safe-ipam/internal/references"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam/ranges"
@@ -25,6 +27,10 @@ type plan struct {
 	req     Request
 	advisor api.Advisor
 	taken   []netip.Prefix
+	// references are those of the whole host.
+	references references.List
+	// needsRenumber says that the move is refused for want of that flag alone.
+	needsRenumber bool
 	// Both are told to the user. A cautious move takes no risk.
 	notes, risks []string
 	routers      []netip.Addr // of the host's routes through the bridge
@@ -49,22 +55,25 @@ func (m *Mover) plan(ctx context.Context, req Request, n docker.Network, all doc
 	}
 	others := all.Where(func(other docker.Network) bool { return other.ID != n.ID && !other.ConfigOnly }).Prefixes()
 	others = slices.DeleteFunc(others, func(p netip.Prefix) bool { return p.Addr().IsUnspecified() })
-	return newPlan(req, current, snap, m.Advisor, append(others, m.Taken...))
+	if m.references == nil {
+		m.references = new(references.Find(ctx, m.Docker, all))
+	}
+	p := &plan{record: current, req: req, advisor: m.Advisor, taken: append(others, m.Taken...), references: *m.references}
+	return p, p.decide(snap)
 }
 
-// newPlan decides where a network goes, clear of the taken subnets, and whether it may.
-func newPlan(req Request, current record, snap *host.Snapshot, advisor api.Advisor, taken []netip.Prefix) (*plan, error) {
-	p := &plan{record: current, req: req, advisor: advisor, taken: taken}
-	if req.Adopt && !p.Network.Ours() {
+// decide says where the network goes, clear of the taken subnets, and whether it may.
+func (p *plan) decide(snap *host.Snapshot) error {
+	if p.req.Adopt && !p.Network.Ours() {
 		p.IPAMDriver = docker.DriverName
 	}
 	if err := p.readHost(snap); err != nil {
-		return nil, err
+		return err
 	}
 	if err := p.choose(); err != nil {
-		return nil, err
+		return err
 	}
-	return p, p.checkEffects()
+	return p.checkEffects()
 }
 
 // Movable says why a network cannot be moved, if it cannot.
@@ -128,14 +137,40 @@ func (p *plan) checkEffects() error {
 		if err := p.keepsBindings(shift); err != nil {
 			return err
 		}
+	}
+	return p.checkWrittenAddresses()
+}
+
+// checkWrittenAddresses lists the fixed addresses and the references that the move leaves behind. Those take --renumber.
+func (p *plan) checkWrittenAddresses() error {
+	var refusals []string
+	for _, shift := range p.Shifts {
 		for _, f := range p.fixedAddresses(shift.From) {
-			if !p.req.Renumber {
-				return api.Refuse(api.Declined, "%s %s; add --renumber to make that %s, and change it wherever it is written", f.what, f.addr, shift.Addr(f.addr))
-			}
+			refusals = append(refusals, fmt.Sprintf("%s %s; add --renumber to make that %s, and change it wherever it is written", f.what, f.addr, shift.Addr(f.addr)))
 			p.notes = append(p.notes, fmt.Sprintf("%s %s, which becomes %s; change it wherever it is written", f.what, f.addr, shift.Addr(f.addr)))
 		}
+		for _, m := range p.references.LeftBehindBy(references.Change{Old: p.addresses(shift.From), New: []netip.Prefix{shift.To}}) {
+			refusals = append(refusals, fmt.Sprintf("%s, which would no longer hold the network; add --renumber to move it to %s all the same, and change that", m, shift.To))
+			p.notes = append(p.notes, fmt.Sprintf("%s, and not the new subnet %s; change it", m, shift.To))
+			p.LeftBehind = append(p.LeftBehind, m.Old.Addr())
+		}
+	}
+	for _, why := range p.references.Unread {
+		p.notes = append(p.notes, "not all places that may name the old subnet were looked at: "+why)
+	}
+	if p.needsRenumber = len(refusals) > 0 && !p.req.Renumber; p.needsRenumber {
+		return api.Refuse(api.Declined, "%s", refusals[0])
 	}
 	return nil
+}
+
+// addresses returns those that the host and the containers have in a subnet.
+func (p *plan) addresses(subnet netip.Prefix) []netip.Prefix {
+	own := []netip.Addr{p.gateway(subnet)}
+	for _, m := range p.Members {
+		own = append(append(own, m.Endpoint.IPAddress, m.Endpoint.GlobalIPv6Address), m.Fixed()...)
+	}
+	return references.Singles(slices.DeleteFunc(own, func(addr netip.Addr) bool { return !subnet.Contains(addr) })...)
 }
 
 // gateway returns the host's address in a subnet. Docker 20.10 does not show it for a pin.
@@ -165,9 +200,7 @@ type fixedAddress struct {
 }
 
 func (p *plan) fixedAddresses(subnet netip.Prefix) (found []fixedAddress) {
-	own := []netip.Addr{p.gateway(subnet)}
 	for _, m := range p.Members {
-		own = append(own, m.Endpoint.IPAddress, m.Endpoint.GlobalIPv6Address)
 		for _, addr := range m.Fixed() {
 			found = append(found, fixedAddress{"container " + m.Name + " has the fixed address", addr})
 		}
@@ -180,13 +213,6 @@ func (p *plan) fixedAddresses(subnet netip.Prefix) (found []fixedAddress) {
 	for _, config := range p.Network.IPAM.Config {
 		for _, name := range slices.Sorted(maps.Keys(config.AuxAddress)) {
 			found = append(found, fixedAddress{"the auxiliary address " + name + " is", config.AuxAddress[name]})
-		}
-	}
-	for _, m := range p.Members {
-		for _, addr := range m.Needs.Hosts {
-			if slices.Contains(own, addr) {
-				found = append(found, fixedAddress{"container " + m.Name + " has, in --dns or --add-host, the address", addr})
-			}
 		}
 	}
 	return slices.DeleteFunc(found, func(f fixedAddress) bool { return !subnet.Contains(f.addr) })
@@ -274,11 +300,35 @@ func (p *plan) judgeGiven(from, to netip.Prefix) (api.Verdict, error) {
 // pick takes a block as a new network would get it, or a smaller one if the network is smaller,
 // or a larger one if it needs that to grow fourfold. A dozen /16s would use up the default pools.
 func (p *plan) pick(from netip.Prefix) (api.Verdict, error) {
-	req := api.PickRequest{IPv6: from.Addr().Is6(), Avoid: slices.Concat(p.taken, p.Network.Prefixes())}
-	verdict, err := p.advisor.Pick(req)
+	verdict, err := p.pickOfSize(from, 0)
 	block := verdict.Subnet.Bits() // -1 if there is none
-	if req.Size = min(max(block, from.Bits()), p.room(from, 4)); err != nil || req.Size == block {
+	size := min(max(block, from.Bits()), p.room(from, 4))
+	if err != nil || size == block {
 		return verdict, err
+	}
+	return p.pickOfSize(from, size)
+}
+
+// pickOfSize keeps the network in its private range if that has a safe block, since firewalls name those ranges.
+func (p *plan) pickOfSize(from netip.Prefix, size int) (api.Verdict, error) {
+	req := api.PickRequest{Size: size, IPv6: from.Addr().Is6(), Avoid: slices.Concat(p.taken, p.Network.Prefixes())}
+	private := host.PrivateRangeOf(from)
+	switch {
+	case req.IPv6:
+	case p.IPAMDriver == docker.BuiltInDriver:
+		space, err := p.advisor.Space()
+		if err != nil {
+			return api.Verdict{}, err
+		}
+		if subnet, found := (pools.Site{Space: space, Avoid: req.Avoid, Stay: private}).Subnet(size); found {
+			return p.check(subnet)
+		}
+	case private.IsValid():
+		within := req
+		within.Avoid = slices.Concat(req.Avoid, slices.DeleteFunc(host.Private(), private.Overlaps))
+		if verdict, err := p.advisor.Pick(within); err != nil || verdict.Accepted && len(verdict.Warnings) == 0 {
+			return verdict, err
+		}
 	}
 	return p.advisor.Pick(req)
 }

@@ -8,11 +8,10 @@ import (
 	"os"
 	"testing"
 
-	"go4.org/netipx"
-
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
-	"safe-ipam/ipam/ranges"
+	"safe-ipam/internal/references"
+	"safe-ipam/internal/settings"
 	"safe-ipam/routes/host"
 	"safe-ipam/test/lab"
 )
@@ -30,9 +29,8 @@ func (advisor) Check(pins []api.Pin) ([]api.Verdict, error) {
 	return []api.Verdict{{Subnet: subnet, Accepted: true}}, nil
 }
 
-func (advisor) Pick(req api.PickRequest) (api.Verdict, error) {
-	block, ok := ranges.FirstFree(netipx.RangeOfPrefix(prefix("10.72.0.0/13")), cmp.Or(req.Size, 24), ranges.Of(req.Avoid...))
-	return api.Verdict{Subnet: block, Accepted: ok}, nil
+func (advisor) Space() (api.Space, error) {
+	return api.Space{Pools: []settings.Pool{settings.NewPool(prefix("10.72.0.0/13"))}}, nil
 }
 
 func TestPlans(t *testing.T) {
@@ -43,10 +41,10 @@ func TestPlans(t *testing.T) {
 		return []docker.Member{{Name: "web", Running: true, Needs: needs}}
 	}
 	for name, c := range map[string]struct {
-		subnets string
-		members []docker.Member
-		req     Request
-		want    string
+		subnets, trusted string
+		members          []docker.Member
+		req              Request
+		want             string
 	}{
 		"a /16 becomes a block":       {want: "default [{172.18.0.0/16 10.72.1.0/24}]"},
 		"a small one keeps its size":  {subnets: `{"Subnet": "172.18.0.0/28"}`, want: "[{172.18.0.0/28 10.72.1.0/28}]"},
@@ -59,13 +57,18 @@ func TestPlans(t *testing.T) {
 		"given the wrong family":      {req: Request{Subnets: []netip.Prefix{prefix("fd00::/64")}}, want: "refused: it has no subnet of the same family"},
 		"a fixed address":             {members: []docker.Member{fixed}, want: "refused: container db has the fixed address 172.18.1.5; add --renumber to make that 10.72.3.5"},
 		"a fixed address, renumbered": {members: []docker.Member{fixed}, req: Request{Renumber: true}, want: "[{172.18.0.0/16 10.72.2.0/23}]"},
+		"a reference":                 {trusted: "172.16.0.0/12", want: "refused: the variable TRUSTED of container proxy names 172.16.0.0/12"},
+		"a reference, renumbered":     {trusted: "172.18.0.1", req: Request{Renumber: true}, want: "[{172.18.0.0/16 10.72.1.0/24}]"},
+		"a reference to both":         {trusted: "172.16.0.0/12,10.0.0.0/8", want: "[{172.18.0.0/16 10.72.1.0/24}]"},
 		"a port on the bridge":        {members: needing(docker.Needs{Bindings: []netip.Addr{addr("172.18.0.1")}}), want: "refused: container web publishes a port on 172.18.0.1"},
 		"the network's id":            {members: needing(docker.Needs{ID: true}), want: "refused: container web names the network by its id"},
 		"a port would change":         {members: needing(docker.Needs{RandomPorts: true}), req: Request{Cautious: true}, want: "refused: it takes a person"},
 	} {
 		n, _ := docker.ReadCreate(fmt.Appendf(nil, `{"Name": "shop", "Driver": "bridge", "EnableIPv6": true, "IPAM": {"Driver": "default", "Config": [%s]}}`,
 			cmp.Or(c.subnets, `{"Subnet": "172.18.0.0/16"}`)), "")
-		p, err := newPlan(c.req, record{Network: n, Members: c.members, IPAMDriver: "default"}, &host.Snapshot{}, advisor{}, []netip.Prefix{prefix("10.72.0.0/24")})
+		p := &plan{req: c.req, record: record{Network: n, Members: c.members, IPAMDriver: "default"}, advisor: advisor{}, taken: []netip.Prefix{prefix("10.72.0.0/24")}}
+		p.references.References = references.InContainers([]docker.ContainerSettings{{Name: "proxy", Env: []string{"TRUSTED=" + c.trusted}}})
+		err := p.decide(&host.Snapshot{})
 		got := fmt.Sprint("refused: ", err)
 		if api.CodeOf(err) != api.Declined {
 			lab.Must(t, err)

@@ -7,6 +7,7 @@ import (
 	"errors"
 	"fmt"
 	"maps"
+	"net/netip"
 	"slices"
 	"time"
 
@@ -16,6 +17,8 @@ import (
 
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
+	"safe-ipam/internal/references"
+	"safe-ipam/internal/settings"
 	"safe-ipam/internal/socket"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam/ranges"
@@ -36,6 +39,17 @@ type record struct {
 	Members    []docker.Member `json:"members"`
 	Shifts     []ranges.Shift  `json:"shifts"`
 	IPAMDriver string          `json:"ipam_driver"`
+	// LeftBehind holds the old addresses that references name.
+	LeftBehind []netip.Addr `json:"left_behind,omitempty"`
+}
+
+// leftBehindLabel is on a network whose move has left references behind, and holds the addresses that those name.
+const leftBehindLabel = "safe-ipam.left-behind"
+
+// LeftBehind returns the addresses that a network has given up, and that references named at the time.
+func LeftBehind(n docker.Network) []netip.Prefix {
+	old, _ := settings.ParseList(n.Labels[leftBehindLabel]) // Whoever else has written that label gets no finding.
+	return old
 }
 
 func (r record) changesNothing() bool {
@@ -55,6 +69,13 @@ func (r record) before() layout {
 func (r record) after() layout {
 	l := layout{r.Network, slices.Clone(r.Members)}
 	l.ID, l.IPAM.Driver = "", r.IPAMDriver
+	if len(r.LeftBehind) > 0 {
+		old := append(LeftBehind(r.Network), references.Singles(r.LeftBehind...)...)
+		slices.SortFunc(old, netip.Prefix.Compare)
+		l.Labels = map[string]string{}
+		maps.Copy(l.Labels, r.Network.Labels)
+		l.Labels[leftBehindLabel] = text.List(slices.Compact(old))
+	}
 	for _, shift := range r.Shifts {
 		l.Network = l.Shifted(shift)
 		for i, m := range l.members {

@@ -46,18 +46,42 @@ func Bases(pools []Pool) (bases []netip.Prefix) {
 }
 
 // defaultPools starts clear of the common clouds, clusters and VPNs. The others
-// are left when a VPN routes all of 10/8, or all private space.
+// are left when a VPN routes all of 10/8, or all private space. The last is not private: see host.BenchmarkRange.
 func defaultPools() []Pool {
 	return []Pool{
 		NewPool(netip.MustParsePrefix("10.72.0.0/13")),
 		NewPool(netip.MustParsePrefix("172.22.0.0/15")),
-		NewPool(netip.MustParsePrefix("198.18.0.0/15")),
+		benchmarkPool(),
 	}
+}
+
+func benchmarkPool() Pool {
+	return NewPool(netip.MustParsePrefix("198.18.0.0/15"))
 }
 
 // HasDefaultPools reports whether the IPv4 pools are the default ones.
 func (s Settings) HasDefaultPools() bool {
 	return slices.Equal(slices.DeleteFunc(slices.Clone(s.Pools), func(p Pool) bool { return p.Base.Addr().Is6() }), defaultPools())
+}
+
+// SplitPools returns the IPv4 pools that the administrator has named, and those that are there by default. The second
+// list is empty unless all the defaults are there. A command's pools come before the defaults, and 'set POOLS+=' adds after them.
+func (s Settings) SplitPools() (named, defaults []Pool) {
+	named = slices.DeleteFunc(slices.Clone(s.Pools), func(p Pool) bool { return p.Base.Addr().Is6() })
+	defaults = defaultPools()
+	if slices.ContainsFunc(defaults, func(p Pool) bool { return !slices.Contains(named, p) }) {
+		return named, nil
+	}
+	if named[0] != defaults[0] {
+		defaults = slices.DeleteFunc(defaults, func(p Pool) bool { return p == named[0] })
+	}
+	return slices.DeleteFunc(named, func(p Pool) bool { return slices.Contains(defaults, p) }), defaults
+}
+
+// NamesBenchmarkRange reports whether the administrator has put any of 198.18.0.0/15 in POOLS.
+func (s Settings) NamesBenchmarkRange() bool {
+	named, _ := s.SplitPools()
+	return slices.ContainsFunc(Bases(named), benchmarkPool().Base.Overlaps)
 }
 
 // IsBlock reports whether p is one of the blocks that a pool is cut into.
@@ -166,13 +190,20 @@ func decodePools(value string) ([]poolEntry, error) {
 	return entries, nil
 }
 
-// HaveRoom reports whether any block of the pools is clear of what is taken.
-func HaveRoom(pools []Pool, taken []netip.Prefix) bool {
-	set := ranges.Of(taken...)
-	return slices.ContainsFunc(pools, func(p Pool) bool {
-		_, free := ranges.FirstFree(netipx.RangeOfPrefix(p.Base.Masked()), max(p.Size, p.Base.Bits()), set)
-		return free
-	})
+// FreeBlocks counts the pools' blocks that overlap none of the sets, up to enough.
+func FreeBlocks(pools []Pool, enough int, avoid ...*ranges.Set) (n int) {
+	counted := &ranges.Set{}
+	avoid = append(slices.Clip(avoid), counted)
+	for _, pool := range pools {
+		for ; n < enough; n++ {
+			block, ok := ranges.FirstFree(netipx.RangeOfPrefix(pool.Base.Masked()), max(pool.Size, pool.Base.Bits()), avoid...)
+			if !ok {
+				break
+			}
+			counted.Add(block)
+		}
+	}
+	return n
 }
 
 // Blocks counts those of IPv4 pools.

@@ -8,13 +8,13 @@ import (
 	"slices"
 	"time"
 
-	"safe-ipam/internal/agent/steering"
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/internal/setup/fallback"
 	"safe-ipam/internal/setup/systemd"
+	"safe-ipam/internal/steering"
 	"safe-ipam/internal/text"
 )
 

@@ -7,11 +7,11 @@ import (
 	"fmt"
 	"os"
 
-	"safe-ipam/internal/agent/steering"
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/internal/setup/systemd"
+	"safe-ipam/internal/steering"
 )
 
 // CanSupervise reports whether the agent can be a service beside this dockerd.

@@ -170,6 +170,13 @@ func (s *Set) Merge(other *Set) {
 	}
 }
 
+// Subtract takes all of other out of the set.
+func (s *Set) Subtract(other *Set) {
+	for _, p := range other.Prefixes() {
+		s.Remove(p)
+	}
+}
+
 // Empty reports whether the set holds nothing.
 func (s *Set) Empty() bool {
 	return len(s.rr) == 0

@@ -181,7 +181,7 @@ func Prefixes(obstacles []Obstacle) []netip.Prefix {
 func Private() []netip.Prefix {
 	return append(Summaries(),
 		netip.MustParsePrefix("100.64.0.0/10"),
-		netip.MustParsePrefix("198.18.0.0/15"),
+		BenchmarkRange(),
 		netip.MustParsePrefix("fc00::/8"),
 	)
 }
@@ -190,10 +190,25 @@ func Private() []netip.Prefix {
 func Summaries() []netip.Prefix {
 	return []netip.Prefix{
 		netip.MustParsePrefix("10.0.0.0/8"),
-		netip.MustParsePrefix("172.16.0.0/12"),
-		netip.MustParsePrefix("192.168.0.0/16"),
+		DockerRange(),
+		LANRange(),
 		netip.MustParsePrefix("fd00::/8"),
 	}
+}
+
+// CoversPrivateRange reports whether p holds all of one of the Summaries, as a company VPN's route often does.
+func CoversPrivateRange(p netip.Prefix) bool {
+	return p.Bits() <= 16 && slices.ContainsFunc(Summaries(), func(private netip.Prefix) bool { return ranges.Covers(p, private) })
+}
+
+// PrivateRangeOf returns the one of the Summaries in which p lies, or the zero prefix.
+func PrivateRangeOf(p netip.Prefix) netip.Prefix {
+	for _, private := range Summaries() {
+		if ranges.Covers(private, p) {
+			return private
+		}
+	}
+	return netip.Prefix{}
 }
 
 // LinkLocal6 reports whether addr is in the space that every link has to itself.
@@ -292,6 +307,8 @@ type Query struct {
 	Bridges []string
 	// NameServers count as well as those that this process can read.
 	NameServers []netip.Addr
+	// Firewall has the firewall read too, which few decisions need.
+	Firewall bool
 	// Sample has the tracker learn from the snapshot. Samples must not overlap in time.
 	Sample bool
 }
@@ -324,6 +341,8 @@ type Snapshot struct {
 	Addresses []Address
 	// Uplinks are the subnets of the interfaces with a default route.
 	Uplinks []netip.Prefix
+	// Firewall is known only if the query has asked for it.
+	Firewall Firewall
 	// Skipped says which sources could not be read, and why.
 	Skipped []string
 }
@@ -339,10 +358,30 @@ func (s *Snapshot) Networks() []netip.Prefix {
 	return subnets
 }
 
+// LANRange returns the private range from which most homes and offices are numbered.
+func LANRange() netip.Prefix {
+	return netip.MustParsePrefix("192.168.0.0/16")
+}
+
+// LowerLANRange returns the half of LANRange in which most of them lie.
+func LowerLANRange() netip.Prefix {
+	return netip.MustParsePrefix("192.168.0.0/17")
+}
+
+// UpperLANRange returns the other half.
+func UpperLANRange() netip.Prefix {
+	return netip.MustParsePrefix("192.168.128.0/17")
+}
+
+// ReserveRange returns the top of that half. It has 32 blocks, which is as many as a bare Docker has in all.
+func ReserveRange() netip.Prefix {
+	return netip.MustParsePrefix("192.168.224.0/19")
+}
+
 // PresumedLAN returns the ranges in which the host's site is taken to have LANs that the host cannot see. A
 // site that numbers one from 192.168.0.0/16 has others there, but not in what it has put in POOLS.
 func (s *Snapshot) PresumedLAN() []netip.Prefix {
-	site := netip.MustParsePrefix("192.168.0.0/16")
+	site := LANRange()
 	if !slices.ContainsFunc(s.Addresses, func(a Address) bool { return !a.Container && site.Contains(a.Addr) }) &&
 		!slices.ContainsFunc(s.Obstacles, func(o Obstacle) bool { return o.Kind == KindGateway && !o.Container && site.Overlaps(o.Prefix) }) {
 		return nil

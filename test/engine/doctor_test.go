@@ -36,6 +36,18 @@ func diagnose(d *lab.Docker, codes string, args ...string) []api.Finding {
 	return report.Findings
 }
 
+// findingOf returns one of doctor's findings, which must have one with that code.
+func findingOf(d *lab.Docker, code api.Code) api.Finding {
+	d.T.Helper()
+	r := d.CLI("doctor", "--json")
+	findings := lab.JSON[audit.Report](d.T, r).Findings
+	i := slices.IndexFunc(findings, func(f api.Finding) bool { return f.Code == code })
+	if i < 0 {
+		d.T.Fatalf("want the code %s in:\n%s", code, r)
+	}
+	return findings[i]
+}
+
 func TestIncidentNestedPin(t *testing.T) {
 	h, egress := nested(t)
 	d := h.StartDocker()

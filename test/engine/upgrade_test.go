@@ -234,13 +234,19 @@ func TestRollBackPastAFormatIsRefused(t *testing.T) {
 func TestUpgradeFromFormat1(t *testing.T) { upgradeFrom(t, "bafb6d2", "installed") }
 func TestUpgradeFromFormat2(t *testing.T) { upgradeFrom(t, "efdc2ba", "replaced") }
 
-func upgradeFrom(t *testing.T, release, agent string) {
+// releaseSource returns a directory with the source of a release.
+func releaseSource(t *testing.T, release string) string {
 	if exec.Command("git", "cat-file", "-e", release).Run() != nil {
 		t.Skip("this checkout has no history")
 	}
-	d, _ := bareDocker(t)
 	src := lab.TempDir(t)
 	shell(t, lab.Root(t), `git archive "$1" | tar -x -C "$2"; cd "$2"; go mod download`, release, src)
+	return src
+}
+
+func upgradeFrom(t *testing.T, release, agent string) {
+	src := releaseSource(t, release)
+	d, _ := bareDocker(t)
 	d.Run("make", "-C", src, "install", "EXCLUDE=10.5.0.0/16")
 	populate(d, lab.PluginName)
 

@@ -15,6 +15,7 @@ import (
 	"strconv"
 	"strings"
 	"syscall"
+	"time"
 )
 
 // The names of the lab's only image, and of the installed plugin.
@@ -254,11 +255,27 @@ func (d *Docker) Reaches(container, addr string) bool {
 	return d.TryDocker("exec "+container, ping(addr)...).Status == 0
 }
 
+// A Running is the process of a container.
+type Running struct {
+	netns string
+}
+
+// Running returns that of a container, which must have one.
+func (d *Docker) Running(container string) Running {
+	d.T.Helper()
+	return Running{d.Path("/proc/" + d.Docker("inspect --format {{.State.Pid}}", container) + "/ns/net")}
+}
+
+// Connects is Host.Connects from inside the container.
+func (r Running) Connects(to string, port int, patience time.Duration) bool {
+	return connects(r.netns, "", to, port, patience)
+}
+
 // Inside returns a host that shares a container's network. A daemon started on
 // it is in the same position as one inside a privileged container.
 func (d *Docker) Inside(container string) *Host {
 	d.T.Helper()
-	return newHost(d.T, d.Path("/proc/"+d.Docker("inspect --format {{.State.Pid}}", container)+"/ns/net"))
+	return newHost(d.T, d.Running(container).netns)
 }
 
 // StartRegistry starts a registry on the host's loopback, and returns its address.

@@ -139,6 +139,22 @@ func (h *Host) Dial(addr string) net.Conn {
 	return conn
 }
 
+// Connects reports whether a TCP connection to a server in the lab is accepted in time. From may be empty.
+func (h *Host) Connects(from, to string, port int, patience time.Duration) bool {
+	return connects(h.namespace("net"), from, to, port, patience)
+}
+
+func connects(netns, from, to string, port int, patience time.Duration) bool {
+	dialer := net.Dialer{Timeout: patience, LocalAddr: &net.TCPAddr{IP: net.ParseIP(from)}}
+	return nil == within([]string{netns}, func() error {
+		conn, err := dialer.Dial("tcp4", net.JoinHostPort(to, strconv.Itoa(port)))
+		if err == nil {
+			abort(conn)
+		}
+		return err
+	})
+}
+
 // abort closes without lingering, which would keep the namespace alive.
 func abort(conn net.Conn) {
 	_ = conn.(*net.TCPConn).SetLinger(0)

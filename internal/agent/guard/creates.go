@@ -2,7 +2,6 @@ package guard
 
 import (
 	"crypto/sha256"
-	"maps"
 	"net/netip"
 	"slices"
 	"sync"
@@ -10,8 +9,8 @@ import (
 
 	"github.com/sirupsen/logrus"
 
-	"safe-ipam/internal/agent/steering"
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/steering"
 )
 
 const (
@@ -47,6 +46,8 @@ type creates struct {
 	inherited      *create // holds the routes that were found at the start
 	routes         steering.Table
 	standing       []netip.Prefix
+	reserve        []netip.Prefix // the part of standing that closes the reserve
+	connected      bool           // to a running dockerd
 	ended          bool
 	turns, steered uint64 // the last turn given out, and the one that the routes are for
 }
@@ -61,7 +62,7 @@ func newCreates(log logrus.FieldLogger, standing bool) *creates {
 			log.Warn(err)
 		}
 		if standing {
-			c.standing = slices.Collect(maps.Keys(c.routes))
+			c.standing = c.routes.Ranges()
 		} else if len(c.routes) > 0 {
 			c.turns++
 			c.inherited = c.add(&create{turn: c.turns}, inheritedTimeout)
@@ -106,7 +107,7 @@ func (c *creates) steer(cr *create, verdict api.Verdict) error {
 		return nil
 	}
 	c.steered = cr.turn
-	return c.routes.Set(verdict.Avoid)
+	return c.routes.Set(verdict.Avoid, true)
 }
 
 func (c *creates) admit(cr *create, approved approval) {
@@ -138,13 +139,12 @@ func (c *creates) close(cr *create) {
 	c.drop(cr)
 }
 
-// shut ends every create.
+// shut ends every create. It opens the reserve, since nobody would be there to do so when a VPN closes the other pools.
 func (c *creates) shut(leaveStanding bool) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	if c.ended = true; !leaveStanding {
-		c.standing = nil
-	}
+	c.ended, c.connected = true, false
+	c.standing = slices.DeleteFunc(c.standing, func(p netip.Prefix) bool { return !leaveStanding || slices.Contains(c.reserve, p) })
 	for len(c.pending) > 0 {
 		c.drop(c.pending[0])
 	}
@@ -166,8 +166,29 @@ func (c *creates) keep(verdict api.Verdict) error {
 	if c.ended {
 		return nil
 	}
-	c.standing = verdict.Avoid
+	c.standing, c.reserve = verdict.Avoid, verdict.Reserve
 	c.routes.Reconcile(verdict.Steering)
+	return c.rest()
+}
+
+// setConnected notes whether dockerd runs.
+func (c *creates) setConnected(connected bool) {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	c.connected = connected && !c.ended
+	if !connected {
+		_ = c.rest() // The next keep tries again, and says what fails.
+	}
+}
+
+// restore lists the standing routes again, since a docker0 that has just come up has none.
+func (c *creates) restore() error {
+	c.mu.Lock()
+	defer c.mu.Unlock()
+	if c.ended {
+		return nil
+	}
+	c.routes.Reconcile(nil)
 	return c.rest()
 }
 
@@ -176,5 +197,5 @@ func (c *creates) rest() error {
 	if slices.ContainsFunc(c.pending, func(other *create) bool { return other.turn != 0 }) {
 		return nil
 	}
-	return c.routes.Set(c.standing)
+	return c.routes.Set(c.standing, c.connected)
 }

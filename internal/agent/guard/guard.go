@@ -26,7 +26,9 @@ import (
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/settings"
+	"safe-ipam/internal/steering"
 	"safe-ipam/internal/text"
+	"safe-ipam/routes/host"
 )
 
 const (
@@ -55,6 +57,7 @@ type Guard struct {
 	creates *creates
 	stops   stops
 	pools   atomic.Pointer[[]settings.Pool] // the engine's; nil unless it has been asked since its start
+	scarce  atomic.Bool                     // as of the last KeepSteering
 
 	calls, callsWhenIdle atomic.Uint64
 	steered, unjudged    atomic.Uint64
@@ -79,7 +82,23 @@ func (g *Guard) KeepSteering(ctx context.Context, stand bool, existing docker.Ne
 		g.cfg.WouldSteer(verdict.Avoid)
 		verdict.Avoid = nil
 	}
+	g.scarce.Store(verdict.Scarce)
 	return g.creates.keep(verdict)
+}
+
+// FollowBridges does what cannot wait when a bridge comes up, until ctx ends. It puts the standing routes on a new
+// docker0, and calls steer after each new network while Docker has only a few blocks open.
+func (g *Guard) FollowBridges(ctx context.Context, steer func()) {
+	steering.WatchBridges(ctx, func(name string) {
+		if name == host.DefaultBridge {
+			if err := g.creates.restore(); err != nil {
+				g.cfg.Log.Warn(err)
+			}
+		}
+		if g.scarce.Load() {
+			steer()
+		}
+	})
 }
 
 // Close removes the steering routes, or leaves the standing ones for the next guard.
@@ -87,11 +106,15 @@ func (g *Guard) Close(leaveStanding bool) {
 	g.creates.shut(leaveStanding)
 }
 
-// CachePools keeps the pools of one run of the engine, until forget is called. Asking for them
-// is slow, and the reload that turns the guard on hides them.
-func (g *Guard) CachePools(pools []settings.Pool) (forget func()) {
-	g.pools.Store(&pools)
-	return func() { g.pools.Store(nil) }
+// Connected notes one run of the engine, until lost is called. It keeps that run's pools, if they are given.
+// Asking for them is slow, and the reload that turns the guard on hides them.
+func (g *Guard) Connected(pools *[]settings.Pool) (lost func()) {
+	g.pools.Store(pools)
+	g.creates.setConnected(true)
+	return func() {
+		g.pools.Store(nil)
+		g.creates.setConnected(false)
+	}
 }
 
 // Observe runs calls, which must reach the engine or fail, and learns from them whether the

@@ -11,10 +11,10 @@ import (
 	"github.com/docker/go-plugins-helpers/authorization"
 	"github.com/sirupsen/logrus"
 
-	"safe-ipam/internal/agent/steering"
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
+	"safe-ipam/internal/steering"
 	"safe-ipam/test/lab"
 )
 

@@ -16,6 +16,7 @@ import (
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
 	"safe-ipam/routes"
+	"safe-ipam/routes/host"
 )
 
 // A Site is what is known of where a project would be deployed.
@@ -93,7 +94,9 @@ func (s *Site) areSafe(pools []netip.Prefix, overlay bool) bool {
 		pins = append(pins, pin)
 	}
 	verdicts, err := s.Advisor.Check(pins)
-	return err == nil && !slices.ContainsFunc(verdicts, func(v api.Verdict) bool { return !v.Accepted || v.Hinted || v.Public || v.Presumed })
+	return err == nil && !slices.ContainsFunc(verdicts, func(v api.Verdict) bool {
+		return !v.Accepted || v.Hinted || v.Public || v.Presumed && host.LowerLANRange().Overlaps(v.Subnet)
+	})
 }
 
 // installedDropping returns the version of the Compose that this user would run, if it does not pass

@@ -9,11 +9,13 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"regexp"
 	"slices"
 	"strconv"
 	"strings"
 	"time"
 
+	"github.com/moby/moby/client/pkg/versions"
 	"github.com/prometheus/procfs"
 
 	"safe-ipam/internal/docker"
@@ -217,12 +219,32 @@ func (d Daemon) Install(ctx context.Context, content []byte) (backup string, _ e
 	return backup, d.File.Write(content)
 }
 
+// program returns the one that runs, if this user may run it, and else the one on the PATH.
+func (d Daemon) program() (path, dir string) {
+	if d.PID != 0 && os.Geteuid() == 0 {
+		return fmt.Sprintf("/proc/%d/exe", d.PID), fmt.Sprintf("/proc/%d/cwd", d.PID)
+	}
+	return "dockerd", ""
+}
+
+// A Version is the first two numbers of dockerd's, or empty if those are not known.
+type Version string
+
+// Before reports whether it is known to be older than a release.
+func (v Version) Before(release string) bool {
+	return v != "" && versions.LessThan(string(v), release)
+}
+
+// Version asks the program, since the API may be blocked or down.
+func (d Daemon) Version(ctx context.Context) Version {
+	program, _ := d.program()
+	banner, _ := exec.CommandContext(ctx, program, "--version").Output()
+	return Version(regexp.MustCompile(`\d+\.\d+`).Find(banner))
+}
+
 // validate also reports whether the program is new enough to be asked.
 func (d Daemon) validate(ctx context.Context, more ...string) (objection string, able bool) {
-	program, dir := "dockerd", ""
-	if d.PID != 0 && os.Geteuid() == 0 {
-		program, dir = fmt.Sprintf("/proc/%d/exe", d.PID), fmt.Sprintf("/proc/%d/cwd", d.PID)
-	}
+	program, dir := d.program()
 	cmd := exec.CommandContext(ctx, program, slices.Concat([]string{"--validate"}, d.Flags.args, more)...)
 	cmd.Dir = dir
 	output, err := cmd.CombinedOutput()

@@ -152,6 +152,13 @@ func (f *File) Pools() ([]settings.Pool, error) {
 	return slices.DeleteFunc(pools, func(p settings.Pool) bool { return !p.Base.Addr().Is4() }), nil
 }
 
+// HasIPv6Pool reports whether any of the file's pools is one.
+func (f *File) HasIPv6Pool() bool {
+	var pools []settings.Pool
+	_ = json.Unmarshal(f.values[string(Pools)], &pools) // Pools says what is wrong.
+	return slices.ContainsFunc(pools, func(p settings.Pool) bool { return p.Base.Addr().Is6() })
+}
+
 // Merge returns the file's text with ranges in it. What those leave empty stays, and so do IPv6 pools.
 func (f *File) Merge(r Ranges) ([]byte, error) {
 	if r.Pools != nil {

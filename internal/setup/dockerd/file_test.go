@@ -1,6 +1,7 @@
 package dockerd
 
 import (
+	"cmp"
 	"errors"
 	"io/fs"
 	"net/netip"
@@ -76,21 +77,22 @@ type picker struct {
 }
 
 func (p picker) Pick(req api.PickRequest) (api.Verdict, error) {
+	req.Size = cmp.Or(req.Size, 24)
 	first := netip.AddrFrom4([4]byte{10, byte(1 + len(req.Avoid)), 0, 0})
 	return api.Verdict{Subnet: netip.PrefixFrom(first, req.Size), Accepted: req.Size >= p.free, Hinted: req.Size < p.clear}, nil
 }
 
-func TestChoose(t *testing.T) {
+func TestSwarmFlags(t *testing.T) {
 	for p, want := range map[picker]string{
-		{free: 8}:             "10.2.0.0/16",
-		{free: 20}:            "10.2.0.0/20",
-		{free: 18, clear: 22}: "10.2.0.0/22",
-		{free: 18, clear: 32}: "10.2.0.0/18",
+		{free: 8}:             "10.3.0.0/16",
+		{free: 20}:            "10.3.0.0/20",
+		{free: 18, clear: 22}: "10.3.0.0/22",
+		{free: 18, clear: 32}: "10.3.0.0/18",
 	} {
-		config, _, err := Choose(p)
+		flags, _, err := SwarmFlags(p)
 		lab.Must(t, err)
-		lab.Equal(t, "flags", strings.Join(config.Flags(), " "), "--bip=10.1.0.1/24 --default-address-pool=base="+want+",size=24")
+		lab.Equal(t, "flags", strings.Join(flags, " "), "--default-addr-pool="+want+" --default-addr-pool-mask-length=24")
 	}
-	_, verdict, _ := Choose(picker{free: 25})
+	_, verdict, _ := SwarmFlags(picker{free: 25})
 	lab.Equal(t, "accepted with no room", verdict.Accepted, false)
 }

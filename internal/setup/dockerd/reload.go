@@ -5,8 +5,6 @@ import (
 	"errors"
 	"fmt"
 	"os"
-	"os/exec"
-	"regexp"
 	"slices"
 	"strings"
 	"syscall"
@@ -21,9 +19,7 @@ func (d Damage) Error() string { return "a reload would " + string(d) }
 
 // ReloadDamage says what that is, if anything. It takes root.
 func (d Daemon) ReloadDamage(ctx context.Context) Damage {
-	// The API may be blocked, and the program on the disk may be newer than the one that runs.
-	banner, _ := exec.CommandContext(ctx, fmt.Sprintf("/proc/%d/exe", d.PID), "--version").Output()
-	return d.reloadDamage(string(regexp.MustCompile(`\d+\.\d+`).Find(banner)))
+	return d.reloadDamage(string(d.Version(ctx)))
 }
 
 func (c Config) reloadDamage(version string) Damage {

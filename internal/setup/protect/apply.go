@@ -169,6 +169,7 @@ func (s *session) doDaemonConfig(ctx context.Context, _ *Step) error {
 			for _, e := range s.daemon.File.EditsTo(next.File) {
 				r.Edits = append(r.Edits, edit{e, s.run})
 			}
+			r.Referenced = append(r.Referenced, s.referenced...)
 		})
 	}
 	if err != nil {

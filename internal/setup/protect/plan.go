@@ -81,6 +81,8 @@ type Step struct {
 	Name   Name   `json:"name"`
 	State  State  `json:"state"`
 	Detail string `json:"detail"`
+	// Effects say what a person would notice of it, now or at the next 'compose up'.
+	Effects []string `json:"effects,omitempty"`
 	// Network is the one that a move is about.
 	Network string `json:"network,omitempty"`
 
@@ -89,6 +91,11 @@ type Step struct {
 
 func step(name Name, state State, format string, args ...any) Step {
 	return Step{Name: name, State: state, Detail: fmt.Sprintf(format, args...)}
+}
+
+func (s Step) with(effects ...string) Step {
+	s.Effects = append(s.Effects, effects...)
+	return s
 }
 
 // A Result is a plan, or what became of it.
@@ -120,7 +127,7 @@ func (f facts) plan(mode RestartMode) Result {
 	for i, s := range steps {
 		// Each of these would change how a request ends.
 		if f.target.Warns() && s.State != OK && s.Name != Install && s.Name != Guard {
-			steps[i].State, steps[i].Detail = OK, "MODE is warn, so this is left undone: "+s.Detail
+			steps[i].State, steps[i].Detail, steps[i].Effects = OK, "MODE is warn, so this is left undone: "+s.Detail, nil
 		}
 		if s.Name == Restart && steps[i].State != Todo && f.record.Restart != nil && (f.running() || f.record.Restart.Unit != "") {
 			steps[i] = step(Restart, Todo, "finish the restart that was begun")
@@ -154,11 +161,19 @@ func (f facts) planInstall() Step {
 	case f.hostDriver && !f.agentHeard:
 		return step(Install, Failed, "the driver runs as a host process, and has no agent; start one, as with 'sudo systemctl enable --now safe-ipam-agent', and run this again")
 	case parts != nil:
-		return step(Install, Todo, "%s", strings.Join(parts, "; "))
+		return step(Install, Todo, "%s", strings.Join(parts, "; ")).with(f.effectsOfSteering()...)
 	case !f.agentHeard || f.deferred || f.record.Deferred != nil:
 		return step(Install, Todo, "see that the driver and the agent work")
 	}
 	return step(Install, OK, "the driver and the agent are installed, with these settings")
+}
+
+// effectsOfSteering says what it means that the agent begins to steer.
+func (f facts) effectsOfSteering() []string {
+	if !f.presumesLAN || f.target.Warns() || f.inForce.IsOn(settings.ProtectHost) {
+		return nil
+	}
+	return []string{fmt.Sprintf("Docker no longer chooses a subnet in %s, where this host's site probably has other LANs", host.LowerLANRange())}
 }
 
 // planDeferral leaves the install to the start of a dockerd that is not running.
@@ -168,11 +183,11 @@ func (f facts) planDeferral() Step {
 	case settled:
 		return step(Install, OK, "the driver and the agent were installed when Docker last ran")
 	case f.canDefer && (!waiting || !f.deferred):
-		return step(Install, Todo, "add a unit that installs the driver and the agent when Docker starts")
+		return step(Install, Todo, "add a unit that installs the driver and the agent when Docker starts").with(f.effectsOfSteering()...)
 	case f.canDefer:
 		return step(Install, Pending, "the driver and the agent are installed when Docker starts")
 	case !waiting:
-		return step(Install, Todo, "keep the settings until Docker runs")
+		return step(Install, Todo, "keep the settings until Docker runs").with(f.effectsOfSteering()...)
 	}
 	return step(Install, Pending, "the driver and the agent need a running Docker; start it, and run 'sudo safe-ipam protect' again")
 }
@@ -182,7 +197,7 @@ func (f facts) planDaemonConfig() Step {
 	case f.rangesErr != nil:
 		return step(DaemonConfig, Failed, "%v", f.rangesErr)
 	case len(f.ranges.Changes) > 0:
-		return step(DaemonConfig, Todo, "in %s, %s", f.daemon.Path, strings.Join(f.ranges.Changes, "; "))
+		return step(DaemonConfig, Todo, "in %s, %s", f.daemon.Path, strings.Join(f.ranges.Changes, "; ")).with(f.ranges.Effects...)
 	}
 	return step(DaemonConfig, OK, "Docker's settings give it safe ranges")
 }
@@ -295,6 +310,9 @@ func (f facts) planMoves() (steps []Step) {
 			add(m.Network, Pending, "%s, but this SSH session passes through it; from another, run: %s", m.finding.Message, command)
 		case m.Outcome == move.Planned:
 			add(m.Network, Todo, "%s, because %s", strings.TrimPrefix(m.String(), "would "), m.finding.Message)
+		case m.NeedsRenumber:
+			add(m.Network, Pending, "%s, but its addresses are written down; to move it all the same, run: %s", m.finding.Message, move.Command("--renumber ", m.Network))
+			steps[len(steps)-1].Effects = m.Notes
 		case m.Outcome != move.Unchanged:
 			add(m.Network, Pending, "%s, but it is not moved: %s; run: %s", m.finding.Message, m.Problem, command)
 		}
@@ -312,6 +330,8 @@ func (f facts) planMoves() (steps []Step) {
 			continue
 		case finding.Code == api.OverlayShadowed && finding.Severity != api.Note:
 			add(finding.Network, Pending, "%s, and an overlay cannot be moved; run: %s", finding.Message, command)
+		case finding.Code == api.SubnetPublic:
+			add(finding.Network, Pending, "%s; run: %s", finding.Message, command)
 		case finding.Code == api.HintShadowed || finding.Unproven:
 			add(finding.Network, OK, "%s, which proves no collision; to move it all the same, run: %s", finding.Message, command)
 		default:

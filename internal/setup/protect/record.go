@@ -8,6 +8,7 @@ import (
 	"fmt"
 	"io/fs"
 	"maps"
+	"net/netip"
 	"os"
 	"path/filepath"
 
@@ -28,6 +29,8 @@ type record struct {
 	// NoFile says that there was no daemon.json.
 	NoFile bool   `json:"no_file,omitempty"`
 	Edits  []edit `json:"edits,omitempty"`
+	// Referenced holds the addresses that references named when the pools were changed, and that networks may not get again.
+	Referenced []netip.Addr `json:"referenced,omitempty"`
 	// Due names a run of dockerd that has to end, since ingress was taken off docker_gwbridge.
 	Due      string                   `json:"due,omitempty"`
 	Driver   part                     `json:"driver,omitzero"`

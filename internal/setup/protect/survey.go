@@ -19,6 +19,7 @@ import (
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/move"
+	"safe-ipam/internal/references"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup"
 	"safe-ipam/internal/setup/dockerd"
@@ -30,9 +31,6 @@ import (
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
-
-// room is how many networks dockerd's new pools are to hold.
-const room = 1000
 
 // facts are all that a plan rests on.
 type facts struct {
@@ -54,6 +52,10 @@ type facts struct {
 
 	ranges    dockerd.Update
 	rangesErr error
+	// referenced holds the addresses that references name, and that networks may not get again from the new pools.
+	referenced []netip.Addr
+	// presumesLAN says that the host has a presumed LAN.
+	presumesLAN bool
 	// next is what dockerd takes at its next start once its file is so, and pending the part that is not in force.
 	next, pending state.EngineRanges
 
@@ -217,20 +219,32 @@ func (s *session) survey(ctx context.Context) error {
 	if err := s.surveyFiles(); err != nil {
 		return fmt.Errorf("%w; then run this again", err)
 	}
-	if s.advisor = s.driver; s.driver == nil || s.unloaded() != nil || slices.ContainsFunc(s.unset(), func(name settings.Name) bool { return slices.Contains(settings.Names(), name) }) {
-		s.advisor = plugin.StandIn(settings.Start{Values: s.target}, s.files)
-	}
 	if err := s.audit(ctx); err != nil {
 		return err
 	}
-	if err := s.surveyRanges(); err != nil || !s.running() {
-		s.guard.Configured = s.daemon.Guard() != ""
+	s.guard.Configured = s.daemon.Guard() != ""
+	if s.running() && !s.hostDriver {
+		var err error
+		if s.install, err = setup.Survey(ctx, s.engine); err != nil {
+			return err
+		}
+	}
+	if s.advisor = s.driver; !s.driverIsReady() {
+		s.advisor = plugin.StandIn(settings.Start{Values: s.target}, s.files)
+	}
+	if err := s.surveyRanges(ctx); err != nil || !s.running() {
 		return err
 	}
 	if err := s.surveyEngine(ctx); err != nil {
 		return err
 	}
 	return s.surveyMoves(ctx)
+}
+
+// driverIsReady reports whether the driver that runs would choose as the one that the plan installs.
+func (s *session) driverIsReady() bool {
+	isDrivers := func(name settings.Name) bool { return slices.Contains(settings.Names(), name) }
+	return s.driver != nil && s.install.Driver.Action != setup.Replaced && s.unloaded() == nil && !slices.ContainsFunc(s.unset(), isDrivers)
 }
 
 // surveyFiles fails if one is bad. Pools that were chosen without its ranges would last.
@@ -255,20 +269,24 @@ func (s *session) audit(ctx context.Context) (err error) {
 	return err
 }
 
-func (s *session) surveyRanges() error {
-	snap, err := routes.NewTracker().Snapshot(host.Query{})
+func (s *session) surveyRanges(ctx context.Context) error {
+	snap, err := routes.NewTracker().Snapshot(host.Query{Settings: settings.Parse(s.target)})
 	if err != nil {
 		return err
 	}
-	if len(snap.Uplinks) == 0 {
-		s.notes = append(s.notes, "this host has no uplink yet, so its LAN cannot be avoided; run this again once it has a default route")
+	_, givenPools := s.applied[settings.Pools]
+	h := dockerd.Host{
+		Advisor: s.advisor, Addresses: snap.Addresses, Networks: s.report.Seen, SwarmPools: s.report.SwarmPools, Version: s.daemon.Version(ctx),
+		NamesDockerRange: func() bool { return references.Find(ctx, s.engine, s.report.Seen).MayNameDockerRange() },
+		Steered:          true, Written: s.record.former(s.daemon.Config).Written, Rechoose: givenPools,
 	}
-	s.next = s.daemon.NextRanges()
-	s.ranges, s.rangesErr = s.daemon.SafeRanges(dockerd.Host{Advisor: s.advisor, Addresses: snap.Addresses, Uplinks: snap.Uplinks, Networks: s.report.Seen, Room: room})
-	if s.rangesErr == nil && s.ranges.Refusal != "" {
-		s.rangesErr = errors.New(s.ranges.Refusal)
+	s.next, s.presumesLAN = s.daemon.NextRanges(), slices.ContainsFunc(snap.PresumedLAN(), host.LowerLANRange().Overlaps)
+	s.ranges, s.rangesErr = s.daemon.SafeRanges(h)
+	if problem := cmp.Or(s.ranges.Refusal, s.ranges.Unusable); s.rangesErr == nil && problem != "" {
+		s.rangesErr = errors.New(problem)
 	}
 	if s.rangesErr == nil {
+		s.surveyReferences(ctx, h)
 		next, err := s.daemon.With(s.ranges.Content)
 		s.next, s.rangesErr, s.notes = next.NextRanges(), err, append(s.notes, slices.Compact(s.ranges.Notes)...)
 	}
@@ -293,9 +311,6 @@ func (s *session) surveyEngine(ctx context.Context) error {
 		}
 	}
 	running, _, err := s.engine.Running(ctx)
-	if err == nil && !s.hostDriver {
-		s.install, err = setup.Survey(ctx, s.engine)
-	}
 	if err == nil && s.wanted.Guard {
 		s.guard, err = setup.GuardStatus(ctx, s.Daemon)
 		s.canSupervise = setup.CanSupervise(ctx, s.daemon)

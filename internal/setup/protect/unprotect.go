@@ -11,7 +11,6 @@ import (
 	"strings"
 	"time"
 
-	"safe-ipam/internal/agent/steering"
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
@@ -19,6 +18,7 @@ import (
 	"safe-ipam/internal/setup"
 	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/internal/setup/systemd"
+	"safe-ipam/internal/steering"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam/ranges"
 )

@@ -19,12 +19,14 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
+	"safe-ipam/internal/references"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/internal/setup/fallback"
 	"safe-ipam/internal/site"
 	"safe-ipam/internal/watchdog"
 	"safe-ipam/plugin"
+	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
 
@@ -60,7 +62,11 @@ func Run(opts Options) (status int, _ error) {
 	}
 	driver := plugin.NewClient(opts.Socket)
 	defer driver.Close()
-	pools, err := poolFlags(config, driver, opts.Notef)
+	snap, err := routes.NewTracker().Interfaces()
+	if err != nil {
+		return 0, err
+	}
+	pools, err := poolFlags(config, driver, view{snap.Addresses, references.Find(context.Background(), nil, nil)}, opts.Notef)
 	if err = cmp.Or(err, checkFiles(driver)); err == nil {
 		err = opts.startHelper(children, fallback.AgentSocket, socket, "agent")
 	}
@@ -174,8 +180,14 @@ func guardFlags(c dockerd.Config) (flags []string, socket string, _ error) {
 	return append(flags, "--host="+host), docker.DefaultSocket, nil
 }
 
+// A view is what wrap itself sees of the host.
+type view struct {
+	addresses  []host.Address
+	references references.List
+}
+
 // poolFlags returns the flags that give docker0 and the built-in driver safe ranges.
-func poolFlags(c dockerd.Config, driver api.Advisor, notef func(string, ...any)) ([]string, error) {
+func poolFlags(c dockerd.Config, driver api.Advisor, seen view, notef func(string, ...any)) ([]string, error) {
 	status, err := driver.Status()
 	if problem := cmp.Or(status.BadSetting, status.BadState); err != nil || problem != "" {
 		return nil, cmp.Or(err, errors.New(problem))
@@ -195,17 +207,16 @@ func poolFlags(c dockerd.Config, driver api.Advisor, notef func(string, ...any))
 	if hasBIP && c.Has(dockerd.Pools) {
 		return nil, nil
 	}
-	chosen, verdict, err := dockerd.Choose(driver)
-	if err != nil || !verdict.Accepted {
-		return nil, cmp.Or(err, errors.New(verdict.Refusal))
+	update, err := dockerd.Choose(dockerd.Host{Advisor: driver, Addresses: seen.addresses, Steered: true, NamesDockerRange: func() bool {
+		return c.MentionsDocker0() || seen.references.MayNameDockerRange()
+	}})
+	if err != nil || update.Refusal != "" {
+		return nil, cmp.Or(err, errors.New(update.Refusal))
 	}
-	// A setting that has docker0's usual address means docker0, unless that address is the uplink's.
-	if usual := dockerd.BuiltInBIP(); (len(c.File.Mentioning(usual.Addr())) > 0 || c.Flags.Mentioning(usual.Addr()) != "") && checkBIP(usual, driver) == nil {
-		chosen.BIP = usual
+	for _, note := range update.Notes {
+		notef("%s", note)
 	}
-	for _, warning := range verdict.Warnings {
-		notef("%s", warning)
-	}
+	chosen := update.Ranges
 	if hasBIP {
 		chosen.BIP = netip.Prefix{}
 	}

@@ -1,0 +1,72 @@
+package ipam
+
+import (
+	"errors"
+	"maps"
+	"net/netip"
+	"slices"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/settings"
+	"safe-ipam/routes/host"
+)
+
+// ParseForeign reads the pins of the guard's question. It is about an overlay, or a network that puts
+// a route on the host, whatever its options claim.
+func ParseForeign(asked api.ForeignRequest) (pins []Request, _ error) {
+	for _, pin := range asked.Pins {
+		pin.Options = maps.Clone(pin.Options)
+		delete(pin.Options, DriverOption)
+		req, err := ParsePin(pin)
+		if err != nil {
+			return nil, err
+		}
+		pins = append(pins, req)
+	}
+	badPool := func(p settings.Pool) bool { return !p.Base.Addr().Is4() || p.Size < p.Base.Bits() || p.Size > 32 }
+	if auto := asked.Automatic; auto != nil && (auto.Size < 0 || auto.Size > 32 || slices.ContainsFunc(auto.Pools, badPool)) {
+		return nil, errors.New("only IPv4 pools can be steered, with sizes that fit them")
+	}
+	return pins, nil
+}
+
+// ForeignQuery says what a snapshot must hold for Authorize.
+func (a *Allocator) ForeignQuery(s settings.Settings, pins []Request, automatic *api.BuiltInRequest) host.Query {
+	s.Err = nil // It stops the driver's networks, which others have no part in.
+	query := a.Query(s, pins...)
+	query.Firewall = slices.ContainsFunc(pins, func(req Request) bool { return !req.pin.Subnet.IsValid() })
+	switch {
+	case automatic == nil:
+	case len(automatic.Pools) == 0:
+		query.Areas = append(query.Areas, netip.PrefixFrom(netip.IPv4Unspecified(), 0))
+	default:
+		query.Areas = append(query.Areas, settings.Settings{Pools: automatic.Pools}.Neighbourhoods().Prefixes()...)
+	}
+	return query
+}
+
+// Authorize decides on another IPAM driver's network as on one of its own.
+func (a *Allocator) Authorize(pins []Request, automatic *api.BuiltInRequest, snap *host.Snapshot) (verdict api.Verdict) {
+	defer func() { verdict.Unenforced = snap.Settings.Mode == settings.Warn }()
+	d := a.decider(snap)
+	var warnings []string
+	for _, req := range pins {
+		grant, err := d.decide(req)
+		refused, conflicts := errors.AsType[*refusal](err)
+		if conflicts {
+			refused.foreign, refused.made = true, len(req.network.Current) > 0
+		}
+		if conflicts || err != nil && req.network.IsOverlay() { // The leader's refusal would go unseen.
+			verdict = verdictOn(req, grant, err)
+			verdict.Code = api.CodeOf(err)
+			return verdict
+		}
+		warnings = append(warnings, grant.Warnings...)
+	}
+	if automatic != nil {
+		verdict = d.steer(*automatic)
+		verdict.Steering = snap.Steering
+	}
+	verdict.Accepted, verdict.Warnings = verdict.Refusal == "", append(warnings, verdict.Warnings...)
+	return verdict
+}

@@ -1,0 +1,171 @@
+package ipam
+
+import (
+	"net/netip"
+	"slices"
+	"time"
+
+	"go4.org/netipx"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/settings"
+	"safe-ipam/ipam/ranges"
+	"safe-ipam/ipam/state"
+	"safe-ipam/routes/host"
+)
+
+// This file describes the built-in driver's room, for those who choose its pools or audit them.
+
+// SpaceAreas returns the areas that a snapshot must account for, to give a Space.
+func SpaceAreas(s settings.Settings) []netip.Prefix {
+	return append(s.Neighbourhoods().Prefixes(), host.Summaries()...)
+}
+
+// SpaceQuery says what a snapshot must hold for Space.
+func (a *Allocator) SpaceQuery(s settings.Settings) host.Query {
+	query := a.Query(s)
+	query.Areas, query.Firewall = SpaceAreas(query.Settings), true
+	return query
+}
+
+// Space describes the space from which dockerd's ranges could come.
+func (a *Allocator) Space(snap *host.Snapshot) (api.Space, error) {
+	if err := snap.Settings.Err; err != nil {
+		return api.Space{}, api.Refuse(api.BadSetting, "%v", err)
+	}
+	return a.decider(snap).space(), nil
+}
+
+func (d decider) space() api.Space {
+	areas := append(host.Summaries(), settings.Bases(d.Settings.Pools)...)
+	areas = slices.DeleteFunc(areas, func(p netip.Prefix) bool { return p.Addr().Is6() })
+	pools := d.candidates(Request{})
+	grain := 24
+	for _, pool := range pools {
+		grain = max(grain, pool.Size)
+	}
+	within := func(set *ranges.Set) []netip.Prefix {
+		blocks := &ranges.Set{}
+		for _, area := range areas {
+			blocks.Merge(set.Blocks(area, grain))
+		}
+		return blocks.Prefixes()
+	}
+
+	used := slices.Concat(d.Bulk, d.overlays().Prefixes(), within(d.Settings.Excluded.Set()), forbidden(nil).Prefixes())
+	networks := d.Snapshot.Networks()
+	for _, o := range d.Obstacles {
+		if !o.Container && !o.Copy && !isWholeRoute(o) {
+			used = append(used, o.Prefix)
+		}
+	}
+	for id, e := range d.local.grants {
+		if e.Bridged() {
+			networks = append(networks, id.Subnet)
+		} else {
+			used = append(used, id.Subnet)
+		}
+	}
+	near, remembered := d.hintSets(areas)
+	return api.Space{
+		Pools: pools, Used: within(ranges.Of(used...)), Routed: d.wholeRoutes().Prefixes(), Captured: within(d.captured()),
+		Remembered: within(remembered), Near: near.Prefixes(), Presumed: d.PresumedLAN(),
+		Networks: networks, Awaited: append(d.oftenPinned(), d.keys.awaitingOthers(Request{}, &d.local.subnets).Prefixes()...),
+		OnLink:  slices.DeleteFunc(slices.Clone(d.Waived), func(o host.Obstacle) bool { return !o.OnLink }),
+		Uplinks: d.Uplinks, Firewall: d.Firewall, Skipped: d.Skipped, BadFiles: d.Settings.Files.Problems(),
+	}
+}
+
+// A Room says how the built-in driver stands.
+type Room struct {
+	// Exposure names a range that safe-ipam would avoid, and that the built-in driver could still give to a new network.
+	Exposure string
+	// Full says that steering has no block to leave open.
+	Full bool
+	// LastResort says where the open blocks lie, if none is clear.
+	LastResort string
+	// OpenInPresumedLAN holds the open blocks, if nothing else speaks against them.
+	OpenInPresumedLAN []netip.Prefix
+	// HeldBy is the firewall's rule that keeps Docker from better blocks outside its usual range, if one does.
+	HeldBy *host.FirewallRule
+}
+
+// observer returns a decider for someone who has no state, but has been told of the driver's memory.
+func observer(snap *host.Snapshot, hints []state.Hint) decider {
+	// One snapshot cannot tell a peer from what a container has left. The driver can, and remembers it.
+	snap = new(*snap)
+	snap.Obstacles = slices.DeleteFunc(slices.Clone(snap.Obstacles), func(o host.Obstacle) bool { return o.Kind == host.KindPeer })
+	return decider{Snapshot: snap, Allocator: New(state.Records{}, 0, time.Now), hints: hints}
+}
+
+// SpaceIn is Space for someone who has a snapshot of SpaceAreas, and the driver's memory.
+func SpaceIn(snap *host.Snapshot, hints []state.Hint) api.Space {
+	return observer(snap, hints).space()
+}
+
+// RoomIn judges the built-in driver's pools, given the subnets of its networks. It has the firewall read if that matters.
+func RoomIn(pools []settings.Pool, snap *host.Snapshot, hints []state.Hint, networks []netip.Prefix, readFirewall func() host.Firewall) Room {
+	d, builtIn := observer(snap, hints), api.BuiltInRequest{Pools: pools, Taken: networks, Standing: true}
+	if d.needsFirewall(builtIn) {
+		d.Firewall = readFirewall()
+	}
+	space := d.engineSpace(builtIn)
+	open := space.open(fewestOpen)
+	room := Room{Exposure: d.exposure(pools, space.skipped, open.worst), Full: space.isFull()}
+	if open.worst == harmless || space.has(space.preferred, 1, harmless) {
+		return room
+	}
+	room.LastResort = open.worst.String()
+	if open.worst == inPresumedLAN {
+		room.OpenInPresumedLAN = open.blocks.Take(host.UpperLANRange()).Prefixes()
+	} else if len(space.preferred) < len(space.pools) && space.has(space.pools, 1, inPresumedLAN) {
+		room.HeldBy = d.Firewall.OnlyDockerRange
+	}
+	return room
+}
+
+// exposure leaves out the harms that steering itself has to accept, up to the worst.
+func (d decider) exposure(pools []settings.Pool, skipped *ranges.Set, worst harm) string {
+	shut := ranges.Of(d.Steering...)
+	shut.Merge(skipped)
+	var used []host.Obstacle
+	for _, o := range d.Obstacles {
+		accepted := isWholeRoute(o) && worst >= underWholeRoute
+		if o.Kind == host.KindInterface {
+			shut.Add(o.Prefix)
+		} else if !o.Container && !accepted {
+			used = append(used, o)
+		}
+	}
+	for _, hint := range d.hints {
+		if worst < isRemembered {
+			used = append(used, hint.Obstacle())
+		}
+	}
+	exposed := func(p netip.Prefix) bool {
+		return slices.ContainsFunc(pools, func(pool settings.Pool) bool {
+			if !pool.Base.Overlaps(p) {
+				return false
+			}
+			if ranges.Covers(pool.Base, p) {
+				pool.Base = ranges.Widen(p, pool.Size)
+			}
+			return settings.FreeBlocks([]settings.Pool{pool}, 1, shut) > 0
+		})
+	}
+	for _, pool := range pools {
+		for _, blocks := range d.Settings.Excluded.Set().Blocks(pool.Base, pool.Size).Prefixes() {
+			if block, open := ranges.FirstFree(netipx.RangeOfPrefix(blocks), pool.Size, shut); open {
+				o, _ := host.Excluded(d.Settings, block)
+				return o.String()
+			}
+		}
+	}
+	if i := slices.IndexFunc(used, func(o host.Obstacle) bool { return exposed(o.Prefix) }); i >= 0 {
+		return used[i].String()
+	}
+	if slices.ContainsFunc(ranges.Of(d.PresumedLAN()...).Take(host.LowerLANRange()).Prefixes(), exposed) {
+		return host.PresumedLANName
+	}
+	return ""
+}
