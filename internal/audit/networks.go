@@ -12,6 +12,7 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/move"
+	"safe-ipam/internal/pools"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
@@ -142,7 +143,7 @@ func (a *audit) auditOverlaps(s networkSubnet, peer evidence) {
 				Code: c.Code, Severity: severity, Network: s.Network, Subnet: s.Subnet, Message: fmt.Sprintf("subnet %s %s", s.Subnet, message),
 				Fix: a.cure(s, c), Unproven: c.Code == api.PeerShadowed && peer.weight == attempted,
 				// A real network hardly repeats a subnet of the pools by chance, even where there is too little evidence of a copy.
-				Futile: c.With.Kind == host.KindRoute && c.With.Prefix == c.Subnet && ranges.Of(settings.Bases(a.settings.Pools)...).Covers(c.Subnet),
+				Futile: c.With.Kind == host.KindRoute && c.With.Prefix == c.Subnet && pools.MayHaveGiven(a.settings, c.Subnet),
 			})
 		}
 	}

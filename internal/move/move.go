@@ -136,8 +136,8 @@ func (m *Mover) move(ctx context.Context, req Request, result *Result) error {
 		req.Network, result.Network = n.Name, n.Name
 	}
 	p, begun, err := m.planOrResume(ctx, req, all, unfinished)
-	if p != nil && p.needsRenumber {
-		result.Notes, result.NeedsRenumber = p.notes, true
+	if p != nil && len(p.needRenumber) > 0 { // The first reason is the error.
+		result.Notes, result.NeedsRenumber = p.needRenumber[1:], true
 	}
 	if err != nil {
 		return err

@@ -29,8 +29,8 @@ type plan struct {
 	taken   []netip.Prefix
 	// references are those of the whole host.
 	references references.List
-	// needsRenumber says that the move is refused for want of that flag alone.
-	needsRenumber bool
+	// needRenumber holds the reasons, if the move is refused for want of that flag alone.
+	needRenumber []string
 	// Both are told to the user. A cautious move takes no risk.
 	notes, risks []string
 	routers      []netip.Addr // of the host's routes through the bridge
@@ -150,7 +150,7 @@ func (p *plan) checkWrittenAddresses() error {
 			p.notes = append(p.notes, fmt.Sprintf("%s %s, which becomes %s; change it wherever it is written", f.what, f.addr, shift.Addr(f.addr)))
 		}
 		for _, m := range p.references.LeftBehindBy(references.Change{Old: p.addresses(shift.From), New: []netip.Prefix{shift.To}}) {
-			refusals = append(refusals, fmt.Sprintf("%s, which would no longer hold the network; add --renumber to move it to %s all the same, and change that", m, shift.To))
+			refusals = append(refusals, fmt.Sprintf("%s, and not the new subnet %s; add --renumber to go ahead, and then change it", m, shift.To))
 			p.notes = append(p.notes, fmt.Sprintf("%s, and not the new subnet %s; change it", m, shift.To))
 			p.LeftBehind = append(p.LeftBehind, m.Old.Addr())
 		}
@@ -158,7 +158,8 @@ func (p *plan) checkWrittenAddresses() error {
 	for _, why := range p.references.Unread {
 		p.notes = append(p.notes, "not all places that may name the old subnet were looked at: "+why)
 	}
-	if p.needsRenumber = len(refusals) > 0 && !p.req.Renumber; p.needsRenumber {
+	if len(refusals) > 0 && !p.req.Renumber {
+		p.needRenumber = refusals
 		return api.Refuse(api.Declined, "%s", refusals[0])
 	}
 	return nil

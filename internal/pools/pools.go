@@ -183,11 +183,15 @@ func (s Site) Fill(pools []settings.Pool) []settings.Pool {
 		enough = 1
 	}
 	for _, src := range s.sources() {
-		if pools = s.add(pools, src, isClear); s.free(pools, isClear) >= freeRoom {
+		pools = s.add(pools, src, isClear)
+		if free := s.free(pools, isClear); free >= freeRoom || free > 0 && !s.UsesOwnRanges() {
 			return pools
 		}
 	}
 	for _, std := range []standard{notRemembered, notCaptured, unused} {
+		if std == unused {
+			enough = 1 // A network there is dead, as it would be on a bare host.
+		}
 		for _, src := range s.sources() {
 			if s.free(pools, unused) < enough {
 				pools = s.add(pools, src, std)
@@ -244,6 +248,12 @@ func (s Site) pieces(src source, avoid *ranges.Set) (all []settings.Pool) {
 	return all
 }
 
+// MayHaveGiven reports whether a subnet is one that a move could have chosen.
+func MayHaveGiven(s settings.Settings, subnet netip.Prefix) bool {
+	inDockersRanges := ranges.Of(host.DockerRange(), host.UpperLANRange()).Covers(subnet)
+	return ranges.Of(settings.Bases(s.Pools)...).Covers(subnet) || inDockersRanges && subnet.Bits() == blockBits
+}
+
 // IsReserve reports whether a pool is such as WithReserve takes from the top of 192.168.0.0/16.
 func IsReserve(pool settings.Pool) bool {
 	return pool.Base.Bits() >= host.ReserveRange().Bits() && ranges.Covers(host.UpperLANRange(), pool.Base)
@@ -261,7 +271,8 @@ func (s Site) WithReserve(pools []settings.Pool) []settings.Pool {
 		from, widest = s.ownRanges(), 16
 	}
 	unsafe := slices.Concat(s.Used, s.Avoid)
-	choices := [][]netip.Prefix{slices.Concat(unsafe, s.Routed, s.Remembered, s.Networks), slices.Concat(unsafe, s.Routed)}
+	closed := slices.Concat(unsafe, s.Routed, s.Captured)
+	choices := [][]netip.Prefix{slices.Concat(closed, s.Remembered, s.Networks), closed}
 	if s.Steered {
 		choices = append(choices, unsafe)
 	}

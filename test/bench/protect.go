@@ -25,14 +25,13 @@ func (b bench) protect() {
 	}
 	on := " on Docker " + bare.Docker("version --format {{.Server.Version}}")
 
-	b.compare("An unedited `network create`"+on+", protected host over bare", 1.02, 300, protected, bare, b.createUnedited)
 	list := func(d *lab.Docker) trial {
 		return func() time.Duration { return b.timed(func() error { d.Docker("ps"); return nil }) }
 	}
-	b.ratio("`docker ps`"+on+", likewise", 1.02, 500, list(protected), list(bare))
+	b.ratio("`docker ps`"+on+", protected host over bare", 1.02, 500, list(protected), list(bare))
 
 	agent := protected.Managed(lab.AgentName)
-	time.Sleep(time.Minute) // The audits of all those creates end.
+	time.Sleep(time.Minute) // The audits of those starts end.
 	b.row("The agent idle on that host: share of a core", "", b.load(4*time.Minute, agent)[0], 0.1, "%")
 	b.row("The agent idle on that host: memory", "", b.megabytes(agent, "VmRSS"), 30, " MB")
 
@@ -40,10 +39,43 @@ func (b bench) protect() {
 	b.rescue(protected, router, on)
 }
 
+// unedited compares the creates of a protected host with those of one that has nothing of safe-ipam's. The second bare host shows the noise.
+func (b bench) unedited() {
+	var hosts [3]*lab.Docker
+	for i := range hosts {
+		h, _ := b.lanHost()
+		hosts[i] = h.StartDocker()
+	}
+	protected, bare, control := hosts[0], hosts[1], hosts[2]
+	protected.CLI("protect", "--yes", "--restart").Expect(b, 0, "This host is protected.")
+	bare.Restart(syscall.SIGTERM)
+	control.Restart(syscall.SIGTERM)
+	var creates []trial
+	for _, d := range hosts {
+		for i := range 10 {
+			d.Container(fmt.Sprint("web", i), "")
+		}
+		api := b.engineAPI(d)
+		creates = append(creates, func() time.Duration { return b.createUnedited(api) })
+	}
+	on := " on Docker " + bare.Docker("version --format {{.Server.Version}}")
+	compare := func(work string, target float64, rounds int) {
+		m := medians(rounds, creates...)
+		b.row(work, fmt.Sprintf("%s over %s; another bare host, %s", ms(m[0]), ms(m[1]), ms(m[2])), float64(m[0])/float64(m[1]), target, "")
+	}
+	compare("An unedited `network create`"+on+", protected host over bare", 1.02, 300)
+
+	for _, d := range hosts {
+		d.IP("route add 10.0.0.0/8 dev tun0", "route add 172.16.0.0/12 dev tun0")
+	}
+	lab.Await(b, "the reserve to be opened", func() bool { return !protected.SteersAround("192.168.255.0/24") })
+	compare("The same under a VPN that closes all but the reserve", 1.5, 100)
+}
+
 func (b bench) steeringDelay(d *lab.Docker, on string) {
 	var slowest time.Duration
 	for round := range 10 {
-		next := fmt.Sprintf("10.73.%d.0/24", round)
+		next := fmt.Sprintf("172.21.%d.0/24", round)
 		if round%2 == 0 {
 			d.IP("route add " + next + " via " + lab.RouterAddr)
 		} else {

@@ -29,7 +29,7 @@ func (b bench) ranges() {
 	small := lab.WriteFile(b, filepath.Join(h.Dir, "small.csv"), netboxExport(10_000))
 	large := lab.WriteFile(b, filepath.Join(h.Dir, "large.csv"), netboxExport(settings.MaxEntries))
 	d := h.StartDocker()
-	d.CLI("protect", "--yes", "--restart").Expect(b, 0, "This host is protected.")
+	d.CLI("protect", "--yes", "--restart", "--pools", "10.72.0.0/13").Expect(b, 0, "This host is protected.")
 	set := func(path string, status int) time.Duration {
 		return b.timed(func() error { d.CLI("set", "EXCLUDE_FROM="+path).Expect(b, status); return nil })
 	}

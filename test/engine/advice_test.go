@@ -106,18 +106,18 @@ func TestCureForDocker0(t *testing.T) {
 	d.IP("route add 172.17.5.0/24 via " + lab.RouterAddr)
 	paste(d, diagnose(d, "route-shadowed")[0])
 	diagnose(d, "")
-	lab.Equal(t, "subnets", fmt.Sprint(d.Subnet("bridge"), d.Subnet("app")), "10.72.0.0/24 10.200.0.0/26")
+	lab.Equal(t, "subnets", fmt.Sprint(d.Subnet("bridge"), d.Subnet("app")), "172.16.128.0/24 10.200.0.0/26")
 	d.Container("web", "--add-host host:host-gateway")
-	lab.Contains(t, d.Docker("exec web busybox cat /etc/hosts"), "10.72.0.1\thost")
-	lab.Contains(t, d.Run("busybox", "wget", "-qO-", "http://10.72.0.1:9323/metrics"), "engine_daemon")
+	lab.Contains(t, d.Docker("exec web busybox cat /etc/hosts"), "172.16.128.1\thost")
+	lab.Contains(t, d.Run("busybox", "wget", "-qO-", "http://172.16.128.1:9323/metrics"), "engine_daemon")
 	d.CLI("daemon-config", "--merge", file, "--write").Expect(t, 0, "need no change")
 
 	// No route shows this one, so the fix has to say what to avoid.
 	d.Docker("rm --force web")
 	d.Echo()
-	knock(router, "10.72.0.200", lab.EchoPort)
+	knock(router, "172.16.128.200", lab.EchoPort)
 	paste(d, awaitFinding(d, api.PeerShadowed))
-	lab.Equal(t, "docker0 has left", d.Subnet("bridge").String() != "10.72.0.0/24", true)
+	lab.Equal(t, "docker0 has left", d.Subnet("bridge").String() != "172.16.128.0/24", true)
 	lab.Omits(t, d.CLI("doctor").String(), "network bridge")
 }
 
@@ -211,16 +211,16 @@ func TestDaemonConfigBesideFlags(t *testing.T) {
 		return string(content)
 	}
 	write := []string{"daemon-config", "--merge", lab.DaemonJSON, "--write"}
-	d.CLI(write...).Expect(t, 0, "default-address-pools becomes 10.72.0.0/16")
+	d.CLI(write...).Expect(t, 0, "default-address-pools becomes 172.18.0.0/16")
 	written := read()
 	lab.Omits(t, written, "bip")
 	d.Restart(syscall.SIGTERM)
 	d.Docker("network create app")
-	lab.Equal(t, "subnet", d.Subnet("app").String(), "10.72.0.0/24")
+	lab.Equal(t, "subnet", d.Subnet("app").String(), "172.18.0.0/24")
 	d.CLI(write...).Expect(t, 0, "need no change")
 
 	d.IP("route add 10.200.0.0/16 dev tun0")
-	d.CLI(write...).Expect(t, 2, "dockerd has bip as a flag", "--bip=10.73.0.1/24")
+	d.CLI(write...).Expect(t, 2, "dockerd has bip as a flag", "--bip=10.72.0.1/24")
 	d.IP("route del 10.200.0.0/16")
 	lab.Equal(t, "the file", read(), written)
 

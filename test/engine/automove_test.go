@@ -37,18 +37,18 @@ func TestAutoMoveGivesTheGatewayBack(t *testing.T) {
 
 	join()
 	lab.Await(t, "the gateway", func() bool { return d.PingsAfresh(wifi, lab.Beyond) })
-	d.Daemon.AwaitLog("AUTO_MOVE: moved from 172.18.0.0/16 to 10.72.0.0/24")
+	d.Daemon.AwaitLog("AUTO_MOVE: moved from 172.18.0.0/16 to 172.19.0.0/24")
 	lab.Equal(t, "the container is online", d.Reaches("web", lab.Beyond), true)
 
 	// One has been moved within the hour, and the other two need a person.
-	d.IP("route add 10.0.0.0/9 dev tun0")
+	d.IP("route add 10.0.0.0/9 dev tun0", "route add 172.19.0.0/16 dev tun0")
 	d.Daemon.AwaitLog("container db has the fixed address")
 	d.Daemon.AwaitLog("it takes a person to run 'safe-ipam move ports'")
 	d.Docker("network create --label safe-ipam.allow-overlap=true --subnet 10.10.0.0/24 meant")
 	d.Docker("network create --subnet 10.200.0.0/24 last")
 	d.IP("route add 10.200.0.0/16 dev tun0")
 	d.Daemon.AwaitLog("AUTO_MOVE: moved from 10.200.0.0/24")
-	lab.Equal(t, "subnets", fmt.Sprint(d.Subnet("app"), d.Subnet("fixed"), d.Subnet("ports"), d.Subnet("meant")), "10.72.0.0/24 10.8.0.0/24 10.9.0.0/24 10.10.0.0/24")
+	lab.Equal(t, "subnets", fmt.Sprint(d.Subnet("app"), d.Subnet("fixed"), d.Subnet("ports"), d.Subnet("meant")), "172.19.0.0/24 10.8.0.0/24 10.9.0.0/24 10.10.0.0/24")
 	d.Docker("network rm meant last")
 	unchanged(d, before)
 }
@@ -74,7 +74,7 @@ func TestAutoMoveDoesNotChaseAMirror(t *testing.T) {
 
 	// This client copies every bridge's route, new ones too, into a table that wins.
 	d.Docker("network create --subnet 172.30.0.0/16 other")
-	d.IP("route del 10.72.0.0/24 dev tun0", "rule add pref 100 lookup 52")
+	d.IP("route del 172.19.0.0/24 dev tun0", "rule add pref 100 lookup 52")
 	d.Start(d.Command("sh", "-c", `while sleep 0.1; do ip route | while read -r to _ dev _; do
 		case $dev in br-* | docker0) ip route replace "$to" dev tun0 table 52; esac; done; done`))
 	lab.Await(t, "the copies", func() bool { return strings.Count(d.Try("ip", "route", "show", "table", "52").Stdout, "tun0") == 3 })
@@ -84,7 +84,7 @@ func TestAutoMoveDoesNotChaseAMirror(t *testing.T) {
 	d.Docker("network create --subnet 10.210.0.0/24 witness")
 	agent.AwaitLog("moved from 10.210.0.0/24")
 	lab.Equal(t, "the other network", d.Subnet("other").String(), "172.30.0.0/16")
-	lab.Equal(t, "subnets", fmt.Sprint(append(subnets, d.Subnet("app"))), "[172.18.0.0/16 10.72.0.0/24 10.72.0.0/24 10.72.0.0/24]")
+	lab.Equal(t, "subnets", fmt.Sprint(append(subnets, d.Subnet("app"))), "[172.18.0.0/16 172.19.0.0/24 172.19.0.0/24 172.19.0.0/24]")
 }
 
 func TestAgentFinishesAMoveThatWasKilled(t *testing.T) {

@@ -60,7 +60,7 @@ func TestTunnelThatCapturesThePools(t *testing.T) {
 	file := lab.WriteFile(t, filepath.Join(d.Dir, "compose.yaml"), "networks: {new: {ipam: {driver: safe-ipam}}}")
 	d.CLI("check", "-f", file).Expect(t, 0, rule)
 	d.CLI("pick").Expect(t, 0, rule)
-	d.CLI("daemon-config").Expect(t, 0, rule)
+	d.CLI("daemon-config").Expect(t, 0, "ip rule add to 172.18.0.0/16 lookup main pref 5269")
 	d.Network("last", "")
 	lab.Equal(t, "a captured network works", works(d, "last"), false)
 	typed(d, advised(d, "subnet 10.72.0.0/24 lies under"))
@@ -95,8 +95,14 @@ func TestBridgeWithNoAddressInTheWay(t *testing.T) {
 
 func TestOurBridgeWithNoAddressIsNotInTheWay(t *testing.T) {
 	d, _ := docker(t)
-	d.IP("route add 10.0.0.0/8 via " + lab.RouterAddr)
 	d.Network("ours", addressless(d))
+
+	// Under this route the driver's blocks lie in Docker's default pools, and it takes steering to keep the two apart.
+	runProtect(d.Host, 0, "--yes", "--no-restart")
+	d.IP("route add 10.0.0.0/8 via " + lab.RouterAddr)
+	routed := d.Network("routed", addressless(d))
+	liesIn(t, routed, "172.22.0.0/15")
+	lab.Await(t, "steering", func() bool { return d.SteersAround(routed.String()) })
 	for i := range 8 { // As far as 172.25.0.0/16.
 		d.Docker(fmt.Sprint("network create builtin", i))
 	}

@@ -109,6 +109,13 @@ func TestRecipes(t *testing.T) {
 
 	lab.Contains(t, typed(d, recipe("macvlan")), "1 packets received")
 
+	typed(d, recipe("A network that needs more than a /24"))
+	lab.Equal(t, "a node's address", d.Container("node", "--network kind"), "172.30.0.2")
+	d.Inside("node").IP("addr add 172.30.255.200/32 dev eth0")
+	lab.Equal(t, "the load balancer's address, from the host", d.Pings("172.30.255.200"), true)
+	d.Docker("rm --force node")
+	d.Docker("network rm kind")
+
 	d.IP("route add 10.0.0.0/8 dev tun0")
 	lab.Contains(t, typed(d, recipe("A laptop with a VPN")), "ok: no problem")
 	lab.Equal(t, "address under the VPN", d.Container("web", "--network dev"), "10.250.0.2")

@@ -244,7 +244,7 @@ func TestDaemonConfigForANestedDaemon(t *testing.T) {
 
 	d := h.StartDocker(strings.Fields(h.CLI("daemon-config", "--flags").Expect(t, 0).Stdout)...)
 	d.Docker("network create plain")
-	lab.Equal(t, "addresses", d.Container("one", "")+" "+d.Container("two", "--network plain"), "10.73.0.2 10.74.0.2")
+	lab.Equal(t, "addresses", d.Container("one", "")+" "+d.Container("two", "--network plain"), "10.73.0.2 10.73.1.2")
 	outer.IP("neigh flush all")
 	for _, addr := range []string{lab.Beyond, "172.19.0.5", "10.72.0.5"} {
 		lab.Equal(t, "reaches "+addr, d.Reaches("one", addr) && d.Reaches("two", addr), true)

@@ -89,7 +89,7 @@ func TestDocker0UnderLiveRestore(t *testing.T) {
 
 	// That has promised a block to docker0, which nothing else may take.
 	d.CLI("move", "app").Expect(t, 0)
-	d.CLI("move", "--subnet", "10.72.0.0/24", "app").Expect(t, 1, "next start")
+	d.CLI("move", "--subnet", "172.16.128.0/24", "app").Expect(t, 1, "next start")
 	d.Network("ours", "")
 
 	// The lines share a shell, so the lab's restart comes in the middle of it.
@@ -100,7 +100,7 @@ func TestDocker0UnderLiveRestore(t *testing.T) {
 	lab.WriteFile(t, d.Dir+"/restarted", "")
 	lab.Await(t, "the rest", shell.Exited)
 	diagnose(d, "")
-	lab.Equal(t, "the container", d.Addresses("web"), "10.72.0.2")
+	lab.Equal(t, "the container", d.Addresses("web"), "172.16.128.2")
 
 	lab.WriteFile(t, h.Path(lab.DaemonJSON), fmt.Sprintf(`{"bip": "%s/24"}`, d.Subnet("app").Addr().Next()))
 	paste(d, diagnose(d, "bad-daemon-config")[0])

@@ -103,14 +103,14 @@ func TestWrapWithTheSitesFiles(t *testing.T) {
 	h.Connect()
 	scratchVarLib(h)
 	script := lab.WriteFile(t, filepath.Join(h.Dir, "entrypoint"), `echo "started with: $*."; exit 42`)
-	const bad, pool = "Prefix\n10.20.0.0/61\n", "pool=base=10.74.0.0/16"
+	const bad, pool = "Prefix\n10.20.0.0/61\n", "daemon.json --bip=172.17.0.1/16 --default-address-pool=base=172.19.0.0/16"
 	for _, c := range []struct {
 		list, flags string
 		status      int
 		says        string
 	}{
 		{bad, "", 2, "netbox.csv: line 2"},
-		{netbox, "", 42, pool},
+		{netbox + "172.18.0.0/16,Active,Oslo\n", "", 42, pool},
 		{bad, "", 42, pool},
 		{bad, "--mode warn", 42, "daemon.json."},
 	} {

@@ -182,6 +182,12 @@ func TestGuardSteersToWhatTheDriverAccepts(t *testing.T) {
 				verdicts, err = p.Check([]api.Pin{{Subnet: block.String()}})
 				lab.Must(t, err)
 				lab.Equal(t, "the driver's refusal of "+block.String(), verdicts[0].Refusal, "")
+			case r.Status == http.StatusCreated:
+				// The last resort lies under a route for a whole private range, and under nothing narrower.
+				block := d.Subnet("app")
+				d.Docker("network rm app")
+				h.CLI("check", block.String()).Expect(t, 1, "the route 10.0.0.0/8")
+				h.CLI("check", block.String(), "--ignore-routes", "10.0.0.0/8").Expect(t, 0)
 			default:
 				lab.Contains(t, refusal, denied, "safe-ipam protect")
 			}

@@ -89,8 +89,8 @@ func TestMoveComposeProjects(t *testing.T) {
 		d.IP("route add "+vpn[0], "route add "+vpn[1])
 		before, ids, old := inspection(d), d.Docker("ps --all --quiet"), d.Subnet("shared")
 
-		d.CLI("move", "--colliding", "--dry-run").Expect(t, 0, "network shared: would move from "+old.String()+" to 10.72.0.0/24, with 2 containers",
-			"/16 to 10.72.1.0/24, with 3 containers")
+		d.CLI("move", "--colliding", "--dry-run").Expect(t, 0, "network shared: would move from "+old.String()+" to 172.24.0.0/24, with 2 containers",
+			"/16 to 172.24.1.0/24, with 3 containers")
 		lab.Equal(t, "after a dry run", d.Subnet("shared"), old)
 		lab.Omits(t, d.CLI("move", "--colliding").Expect(t, 0, "network shared: moved", "network shop_default: moved").String(), "pin")
 		unchanged(d, before)
@@ -233,8 +233,8 @@ func TestMoveSaysWhatItWouldBreak(t *testing.T) {
 		says   string
 	}{
 		{"--publish 10.8.0.1:80:80", 1, "publishes a port on 10.8.0.1"},
-		{"--add-host host:10.8.0.1", 1, "in --dns or --add-host, the address 10.8.0.1; add --renumber"},
-		{"--dns 10.8.0.1", 1, "in --dns or --add-host"},
+		{"--add-host host:10.8.0.1", 1, "extra_hosts of container web names 10.8.0.1, and not the new subnet 10.72.0.0/24; add --renumber"},
+		{"--dns 10.8.0.1", 1, "dns of container web names 10.8.0.1"},
 		{"--dns 10.8.0.53 --publish 80", 0, "leaves the choice of a port to Docker"},
 	} {
 		d.Container("web", "--network app "+c.flags)

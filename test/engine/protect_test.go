@@ -134,7 +134,7 @@ func TestProtectKeepsUneditedNetworksOffTheSite(t *testing.T) {
 				reachesPort(router, office, strings.Split(c.address, "/")[0])
 			}
 			lab.Equal(t, "doctor's first line", strings.SplitN(d.CLI("doctor").Expect(t, 0).Stdout, "\n", 2)[0], "This host is protected.")
-			lab.Equal(t, "steering routes", d.Steering(), "")
+			lab.Equal(t, "steering routes", d.Steering(), map[string]string{"192.168.0.0/16": "192.168.224.0/19"}[c.site])
 			lab.Equal(t, "a second run", states(runProtect(h, 0, "--check")), "")
 		})
 	}
@@ -175,16 +175,17 @@ func TestProtectStopsNoContainer(t *testing.T) {
 	lab.Equal(t, "steps", states(runProtect(d.Host, 0, "--yes", "--no-restart")), "install:done daemon-config:done restart:pending")
 	d.CLI("status").Expect(t, 0, "This host is protected, and a restart of Docker is pending. Docker must be restarted for the new address pools.")
 	made := 0
-	for d.TryDocker("network create", fmt.Sprint("net", made)).Status == 0 {
-		made++
+	for ; made < 13+8; made++ { // The rest of 172.16.0.0/12, and the upper half of the presumed LAN.
+		lab.Await(t, "an open block", func() bool { return d.TryDocker("network create", fmt.Sprint("net", made)).Status == 0 })
 	}
-	lab.Equal(t, "networks that fit", made, 13)
-	keepsOut(d, "192.168.0.0/16")
+	d.TryDocker("network create none-left").Expect(t, 1)
+	keepsOut(d, "192.168.0.0/17")
 	reachesPort(router, "192.168.16.5", lab.HostAddr)
 	lab.Equal(t, "datagrams lost to a steering route", len(func() []int { router.EchoUDP(); return d.LostTOS("192.168.16.5") }()), 0)
-	exhausted := diagnose(d, "engine-pools-exhausted")[0]
+	exhausted := findingOf(d, "engine-pools-exhausted")
 	lab.Equal(t, "changed by a second run", runProtect(d.Host, 0, "--yes", "--no-restart").Changed, false)
 
+	// The pools were chosen while there was room in Docker's own ranges. They are full now, so the cure adds more.
 	needsReloads(t, d)
 	paste(d, exhausted)
 	lab.Equal(t, "the containers", processes(d), before)
@@ -193,9 +194,12 @@ func TestProtectStopsNoContainer(t *testing.T) {
 		lab.Equal(t, "live-restore", d.Docker("info --format {{.LiveRestoreEnabled}}"), "false")
 	}
 	d.Docker("network create more")
-	lab.Equal(t, "the next subnet", d.Subnet("more").String(), "10.73.0.0/24")
+	lab.Equal(t, "the next subnet", d.Subnet("more").String(), "172.16.128.0/24")
 	reachesPort(router, "192.168.32.5", lab.HostAddr)
-	lab.Await(t, "the steering routes to go", func() bool { return d.Steering() == "" })
+	for i := range made {
+		d.Docker("network rm", fmt.Sprint("net", i))
+	}
+	lab.Await(t, "only the reserve to be closed", func() bool { return d.Steering() == "192.168.224.0/19" })
 	diagnose(d, "")
 	d.CLI("protect", "--yes").Expect(t, 0, "There is nothing to change", "This host is protected.")
 
@@ -248,28 +252,29 @@ func TestSteeringFollowsTheHost(t *testing.T) {
 		t.Helper()
 		lab.Await(t, span+" to be steered around", func() bool { return d.SteersAround(span) })
 	}
-	d.IP("route add 10.73.0.0/17 via " + lab.RouterAddr)
-	steered("10.73.0.0/17")
+	d.IP("route add 172.18.0.0/17 via " + lab.RouterAddr)
+	steered("172.18.0.0/17")
 	create()
-	d.CLI("set", "EXCLUDE+=10.74.0.0/16").Expect(t, 0)
-	steered("10.74.0.0/16")
-	keepsOut(d, "10.73.0.0/17")
+	d.CLI("set", "EXCLUDE+=172.19.0.0/16").Expect(t, 0)
+	steered("172.19.0.0/16")
+	keepsOut(d, "172.18.0.0/17")
 
 	// A VPN that is down is remembered, and routes that someone removes come back.
-	d.Client().AwaitHint(t, "10.73.0.0/17")
-	d.IP("route del 10.73.0.0/17", "route flush proto 213")
-	steered("10.73.0.0/17")
+	d.Client().AwaitHint(t, "172.18.0.0/17")
+	d.IP("route del 172.18.0.0/17", "route flush proto 213")
+	steered("172.18.0.0/17")
 	d.Network("named", "")
 
-	// A route over all of 10.0.0.0/8 leaves a pool. Docker 29 loses its place in a range that has a network inside.
-	d.IP("route add 10.0.0.0/8 via " + lab.RouterAddr)
-	steered("10.76.0.0/16")
+	// A route over all of 172.16.0.0/12 leaves the reserve. Docker 29 loses its place in a range that has a network inside.
+	d.IP("route add 172.16.0.0/12 via " + lab.RouterAddr)
+	steered("172.21.0.0/16")
+	lab.Await(t, "the reserve to be opened", func() bool { return !d.SteersAround("192.168.255.0/24") })
 	create()
-	lab.Equal(t, "the subnet under the VPN", d.Subnet("net4").String(), "172.22.0.0/24")
-	d.IP("route del 10.0.0.0/8")
+	liesIn(t, d.Subnet("net4"), "192.168.224.0/19")
+	d.IP("route del 172.16.0.0/12")
 
 	d.Docker("plugin disable --force", lab.AgentName)
-	steered("10.74.0.0/16")
+	steered("172.19.0.0/16")
 	d.IP("route flush proto 213")
 	create()
 	pools, _ := daemonFile(d.Host).Pools()
@@ -394,11 +399,11 @@ func TestUnprotectKeepsWhatIsOthers(t *testing.T) {
 	parallel(t)
 	h := lab.NewHost(t)
 	h.Connect()
-	setDaemonJSON(h, `{"bip": "10.98.0.1/24", "default-address-pools": [{"base": "192.168.128.0/17", "size": 24}]}`)
+	setDaemonJSON(h, `{"bip": "10.98.0.1/24", "default-address-pools": [{"base": "192.168.64.0/18", "size": 24}]}`)
 	d := h.StartDocker()
 	d.InstallBoth("--exclude", "10.20.0.0/16", "--log-level", "debug")
 	runProtect(h, 0, "--yes", "--no-restart", "--exclude", "10.30.0.0/16", "--log-level", "error")
-	lab.Equal(t, "steering", d.Steering(), "192.168.128.0/17")
+	lab.Equal(t, "steering", d.Steering(), "192.168.64.0/18")
 	d.TryDocker("network create plain").Expect(t, 1)
 	d.CLI("set", "LOG_LEVEL=warning").Expect(t, 0)
 	d.Run("sed", "-i", `s/"default-address-pools": \[/"mtu": 1400, &{"base": "10.97.0.0\/16", "size": 24},/`, lab.DaemonJSON)
@@ -406,7 +411,7 @@ func TestUnprotectKeepsWhatIsOthers(t *testing.T) {
 	d.CLI("unprotect", "--dry-run").Expect(t, 0, "todo daemon-config")
 	d.CLI("unprotect").Expect(t, 0, "done daemon-config")
 	lab.Equal(t, "daemon.json", strings.Join(strings.Fields(d.Run("cat", lab.DaemonJSON)), ""),
-		`{"bip":"10.98.0.1/24","mtu":1400,"default-address-pools":[{"base":"192.168.128.0/17","size":24},{"base":"10.97.0.0/16","size":24}]}`)
+		`{"bip":"10.98.0.1/24","mtu":1400,"default-address-pools":[{"base":"192.168.64.0/18","size":24},{"base":"10.97.0.0/16","size":24}]}`)
 	lab.Equal(t, "steering", d.Steering(), "")
 	d.CLI("status").Expect(t, 0, "This host is not protected", "10.20.0.0/16", "LOG_LEVEL set warning", "agent connected")
 	d.CLI("doctor").Expect(t, 0, "[unprotected]")

@@ -113,11 +113,16 @@ func TestWrap(t *testing.T) {
 	h := lab.NewHost(t)
 	h.Connect()
 	scratchVarLib(h)
-	const guard, bip, pool = "--config-file=/run/docker-guard/daemon.json", "--bip=10.72.0.1/24", "--default-address-pool=base=10.73.0.0/16,size=24"
+	const guard, bip = "--config-file=/run/docker-guard/daemon.json", "--bip=172.17.0.1/16"
+	var pools []string
+	for _, base := range []string{"172.18.0.0/16", "172.19.0.0/16", "172.20.0.0/16", "172.21.0.0/16", "192.168.224.0/19"} {
+		pools = append(pools, "--default-address-pool=base="+base+",size=24")
+	}
+	pool := strings.Join(pools, " ")
 	script := lab.WriteFile(t, filepath.Join(h.Dir, "entrypoint"), `echo "started with: $*."; exit 42`)
 	for _, c := range []struct{ file, wrap, args, want string }{
 		{want: guard + " " + bip + " " + pool},
-		{wrap: "--pools 10.200.0.0/23", want: guard + " --bip=10.200.0.1/24 --default-address-pool=base=10.200.1.0/24,size=24"},
+		{wrap: "--pools 10.200.0.0/23", want: guard + " " + bip + " --default-address-pool=base=10.200.0.0/23,size=24"},
 		{args: "--bip 10.9.0.1/24 --debug", want: "--bip 10.9.0.1/24 --debug " + guard + " " + pool},
 		{file: `{"dns": ["172.17.0.1"]}`, want: guard + " --bip=172.17.0.1/16 " + pool},
 		{args: "-bnone -H tcp://127.0.0.1:2375", want: "-bnone -H tcp://127.0.0.1:2375 " + guard + " --host=unix:///var/run/docker.sock " + pool},
@@ -172,6 +177,6 @@ func TestWrapAmongAnotherProgramsVariables(t *testing.T) {
 	h := lab.NewHost(t)
 	h.Connect()
 	h.Env = []string{"METRICS=true", "LOG_LEVEL=notice", "EXCLUDE=10.72.0.0/16", "SAFE_IPAM_POOLS=10.72.0.0/15,10.90.0.0/16"}
-	r := h.CLI("wrap", "--state-dir", h.StateDir(), "--", "echo").Expect(t, 0, "--bip=10.73.0.1/24 --default-address-pool=base=10.90.0.0/16")
+	r := h.CLI("wrap", "--state-dir", h.StateDir(), "--", "echo").Expect(t, 0, "--bip=172.17.0.1/16 --default-address-pool=base=10.73.0.0/16,size=24 --default-address-pool=base=10.90.0.0/16")
 	lab.Omits(t, r.Stderr, "level=error")
 }

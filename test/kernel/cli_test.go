@@ -113,6 +113,6 @@ func TestDoctorWithoutDocker(t *testing.T) {
 func TestDaemonConfigTakesASmallerPoolOverACapturedOne(t *testing.T) {
 	h := lanHost(t)
 	h.IP("route add default dev tun0 table 52", "rule add pref 5270 lookup 52", "rule add pref 5269 to 10.75.0.0/20 lookup main")
-	r := h.CLI("daemon-config", "--flags").Expect(t, 0, "--bip=10.75.0.1/24 --default-address-pool=base=10.75.8.0/21,size=24")
-	lab.Omits(t, r.Stderr, "captures")
+	r := h.CLI("daemon-config", "--flags").Expect(t, 0, "--bip=10.75.0.1/24 --default-address-pool=base=10.75.0.0/20,size=24")
+	lab.Omits(t, r.Stdout, "172.", "192.168.")
 }

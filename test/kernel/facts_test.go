@@ -52,6 +52,7 @@ func TestLinkLocalSpace(t *testing.T) {
 
 func TestWhatDockerTakesAtItsNextStart(t *testing.T) {
 	h := lanHost(t)
+	h.IP("route add 172.16.0.0/12 via " + lab.RouterAddr) // Docker then gets its ranges from the driver's pools.
 	p := h.Serve()
 	write := func() (result struct{ Changed *bool }) {
 		return lab.JSON[struct{ Changed *bool }](t, h.CLI("daemon-config", "--merge", lab.DaemonJSON, "--write", "--json").Expect(t, 0))
@@ -65,7 +66,7 @@ func TestWhatDockerTakesAtItsNextStart(t *testing.T) {
 	_, err := p.Pin("10.72.0.0/25")
 	refused(t, err, "10.72.0.0/24, which dockerd takes at its next start")
 	_, err = p.Pin("192.168.0.0/16")
-	refused(t, err, "use 10.74.0.0/16") // 10.73.0.0/16 is Docker's pool.
+	refused(t, err, "use 10.77.0.0/16") // Those before it are Docker's pools.
 
 	// A file that is edited by hand counts from the next command.
 	lab.WriteFile(t, h.Path(lab.DaemonJSON), `{"fixed-cidr": "10.72.2.0/24"}`)

@@ -132,10 +132,15 @@ func TestCheckOddComposeFiles(t *testing.T) {
 func TestDaemonConfig(t *testing.T) {
 	h := lanHost(t)
 	h.IP("route add 10.72.0.0/16 via 192.168.1.1")
-	lab.Equal(t, "flags", h.CLIAsNobody("daemon-config", "--flags").Stdout, "--bip=10.73.0.1/24 --default-address-pool=base=10.74.0.0/16,size=24\n")
-	lab.Equal(t, "in a small pool", fmt.Sprint(lab.JSON[[]string](t, h.CLI("daemon-config", "--flags", "--json", "--pools", "10.9.0.0/20"))),
-		"[--bip=10.9.0.1/24 --default-address-pool=base=10.9.8.0/21,size=24]")
-	h.CLI("daemon-config").Expect(t, 0, `{ "default-address-pools": [ { "base": "10.74.0.0/16", "size": 24 } ], "bip": "10.73.0.1/24" }`)
+	// For a Docker before 24, an IPv6 pool follows these.
+	flags := "--bip=172.17.0.1/16"
+	for _, base := range []string{"172.18.0.0/16", "172.19.0.0/16", "172.20.0.0/16", "172.21.0.0/16", "192.168.224.0/19"} {
+		flags += " --default-address-pool=base=" + base + ",size=24"
+	}
+	h.CLIAsNobody("daemon-config", "--flags").Expect(t, 0, flags)
+	lab.Equal(t, "in a small pool", fmt.Sprint(lab.JSON[[]string](t, h.CLI("daemon-config", "--flags", "--json", "--pools", "10.9.0.0/20"))[:2]),
+		"[--bip=172.17.0.1/16 --default-address-pool=base=10.9.0.0/20,size=24]")
+	h.CLI("daemon-config").Expect(t, 0, `{ "default-address-pools": [ { "base": "172.18.0.0/16", "size": 24 },`, `"bip": "172.17.0.1/16" }`)
 	h.CLI("daemon-config", "--pools", "10.72.0.0/16").Expect(t, 1, "no free IPv4 block")
 
 	h.IP("route add 172.17.0.0/24 via 192.168.1.1")
@@ -143,8 +148,9 @@ func TestDaemonConfig(t *testing.T) {
   "labels": ["стойка=<1>"], "bip": "172.17.0.1/16", "big": 12345678901234567890,
   "default-address-pools": [{"base": "172.16.0.0/12", "size": 20}, {"base": "fd00::/48", "size": 64}]
 }`
-	const after = `{ "labels": [ "стойка=<1>" ], "bip": "10.73.0.1/24", "big": 12345678901234567890, "default-address-pools": [ ` +
-		`{ "base": "10.74.0.0/16", "size": 20 }, { "base": "fd00::/48", "size": 64 } ] }`
+	const after = `{ "labels": [ "стойка=<1>" ], "bip": "172.16.128.1/24", "big": 12345678901234567890, "default-address-pools": [ ` +
+		`{ "base": "172.24.0.0/13", "size": 20 }, { "base": "172.20.0.0/14", "size": 20 }, { "base": "172.18.0.0/15", "size": 20 }, ` +
+		`{ "base": "192.168.224.0/19", "size": 24 }, { "base": "fd00::/48", "size": 64 } ] }`
 	read := func(path string) string {
 		b, _ := os.ReadFile(path)
 		return string(b)

@@ -49,7 +49,7 @@ func TestAnsibleRole(t *testing.T) {
 	checkMode(playbook)
 	play(playbook)
 	lab.Contains(t, play(playbook), "changed=0")
-	lab.Equal(t, "a new network", vm.Run(nextSubnet), "10.73.0.0/24")
+	lab.Equal(t, "a new network", vm.Run(nextSubnet), "172.18.0.0/24")
 	const pin = "docker network create --ipam-driver safe-ipam --subnet 10.20.0.0/16 berlin"
 	vm.Try(pin).Expect(t, 1, `10.20.0.0/16 overlaps "Berlin office" (netbox.csv)`)
 

@@ -31,11 +31,11 @@ func TestProtect(t *testing.T) {
 	lab.Equal(t, "the containers", vm.Run(processes), before)
 	lab.Equal(t, "the connection", vm.Run(session), connection)
 	lab.Equal(t, "live-restore", vm.Run("docker info --format {{.LiveRestoreEnabled}}"), "false")
-	lab.Equal(t, "a new network", vm.Run(nextSubnet), "10.73.0.0/24")
+	lab.Equal(t, "a new network", vm.Run(nextSubnet), "172.19.0.0/24")
 	vm.Try("safe-ipam protect").Expect(t, 0, "There is nothing to change")
 
 	vm.Run("systemctl kill --signal STOP safe-ipam-agent")
-	lab.Equal(t, "one while the agent hangs", vm.Run(nextSubnet), "10.73.1.0/24")
+	lab.Equal(t, "one while the agent hangs", vm.Run(nextSubnet), "172.19.1.0/24")
 	vm.Run("docker rm --force $(docker ps -q)")
 	vm.Await("protection", "safe-ipam protect --check")
 
@@ -52,8 +52,8 @@ func TestProtect(t *testing.T) {
 	vm.Run("safe-ipam move lab; docker exec web ping -c 1 " + lab.Beyond)
 
 	vm.Run("safe-ipam protect --yes --guard\n" + isGuarded)
-	vm.Run("safe-ipam set EXCLUDE=10.74.0.0/16")
-	vm.Await("a steering route", "ip route show proto 213 | grep 10.74.0.0/16")
+	vm.Run("safe-ipam set EXCLUDE=172.20.0.0/16")
+	vm.Await("a steering route", "ip route show proto 213 | grep 172.20.0.0/16")
 	t.Log(vm.Run("safe-ipam unprotect"))
 	lab.Equal(t, "what is left", vm.Run(leftovers), "")
 	vm.Run(restartDocker + "; docker exec web true")
@@ -75,7 +75,7 @@ printf '[Service]\nExecStartPre=/bin/sh -c "! grep -qs pools /etc/docker/daemon.
 	// The package goes, and Docker's pools stay safe.
 	vm.Run("dpkg --purge safe-ipam;" + restartDocker)
 	lab.Equal(t, "steering routes", vm.Run("ip route show proto 213"), "")
-	lab.Equal(t, "a new network", vm.Run(nextSubnet), "10.73.0.0/24")
+	lab.Equal(t, "a new network", vm.Run(nextSubnet), "172.18.0.0/24")
 }
 
 // cloud-init's bootcmd runs while Docker's start is queued. Its runcmd may run before Docker is even installed.
@@ -83,14 +83,14 @@ func TestProtectBeforeDockerStarts(t *testing.T) {
 	vm := boot(t, current)
 	const (
 		wipe    = "systemctl stop docker.socket docker; rm -rf /var/lib/docker /etc/docker; ip link del docker0\n"
-		protect = "safe-ipam protect --yes --exclude 10.73.0.0/16"
+		protect = "safe-ipam protect --yes --exclude 172.18.0.0/16"
 	)
 	protected := func() {
 		t.Helper()
-		vm.Await("the unit to have done its work", "[ ! -e /etc/systemd/system/safe-ipam-protect.service ]; safe-ipam protect --check --exclude 10.73.0.0/16")
+		vm.Await("the unit to have done its work", "[ ! -e /etc/systemd/system/safe-ipam-protect.service ]; safe-ipam protect --check --exclude 172.18.0.0/16")
 		lab.Equal(t, "starts of dockerd", vm.Run(`journalctl -b -u docker --since "@$(cat /var/began)" | grep -c 'API listen on'`), "1")
-		lab.Equal(t, "a new network", vm.Run(nextSubnet), "10.74.0.0/24")
-		vm.Try("docker network create --ipam-driver safe-ipam --subnet 10.73.1.0/24 bad").Expect(t, 1, "EXCLUDE")
+		lab.Equal(t, "a new network", vm.Run(nextSubnet), "172.19.0.0/24")
+		vm.Try("docker network create --ipam-driver safe-ipam --subnet 172.18.1.0/24 bad").Expect(t, 1, "EXCLUDE")
 	}
 	vm.Run("dpkg -i " + current + ".deb\n" + wipe + `date +%s >/var/began; rm /etc/cloud/cloud-init.disabled /etc/cloud/cloud.cfg.d/*
 mkdir -p /var/lib/cloud/seed/nocloud; cd /var/lib/cloud/seed/nocloud; echo 'instance-id: test' >meta-data

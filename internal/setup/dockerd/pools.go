@@ -6,6 +6,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/pools"
 	"safe-ipam/internal/settings"
@@ -23,11 +24,16 @@ func startPool() settings.Pool {
 	return settings.Pool{Base: netip.MustParsePrefix("fd5a:fe1b:a400::/56"), Size: 64}
 }
 
+// occupied returns a pin on which Docker's own networks are in nobody's way.
+func (m *updater) occupied() api.Pin {
+	pin := slices.Concat(m.Networks, docker.Bridges(m.Addresses)).Occupied()
+	pin.Bridges = append(pin.Bridges, host.DefaultBridge)
+	return pin
+}
+
 // flawOfPool says why a pool has to go, if it has to.
 func (m *updater) flawOfPool(pool settings.Pool) (string, error) {
-	occupied := slices.Concat(m.Networks, docker.Bridges(m.Addresses)).Occupied()
-	occupied.Bridges = append(occupied.Bridges, host.DefaultBridge)
-	verdict, cause, err := m.judge(pool.Base, occupied)
+	verdict, cause, err := m.judge(pool.Base, m.occupied())
 	written := slices.Contains(m.Written, pool)
 	// Such a route is a VPN's, more often than not. Steering closes the pool for as long as that lasts.
 	onlyRouted := m.Steered && ranges.Of(m.site.Routed...).Overlaps(pool.Base) && !ranges.Of(m.site.Used...).Overlaps(pool.Base)
@@ -91,19 +97,23 @@ func (m *updater) updatePools(configured []settings.Pool) error {
 		m.refuse()
 		return nil
 	}
-	ours := len(m.Written) > 0 || !samePools(next, configured)
 	if len(m.Flags.Values(Pools)) > 0 {
 		return flaggedPools(configured, next, flaws)
 	}
-	if !ours {
-		return nil
+	// Only pools that stand in for Docker's own must do all that those do.
+	allOurs := len(without(kept, m.Written)) == 0
+	if allOurs {
+		next = site.WithReserve(next)
 	}
-	if next = site.WithReserve(next); !samePools(next, configured) {
+	if !samePools(next, configured) {
 		m.Ranges.Pools = next
 		m.describePools(configured, flaws)
 		m.checkUsable()
+		if err := m.noteCaptures(without(next, configured)); err != nil {
+			return err
+		}
 	}
-	if m.Host.Version.Before("24") && !m.File.HasIPv6Pool() && !m.placesDocker0() {
+	if allOurs && m.Host.Version.Before("24") && m.current.IsValid() && m.given(Bridge) == "" && !m.File.HasIPv6Pool() {
 		m.Ranges.Pools = append(slices.Clip(next), startPool())
 		m.changed("the IPv6 pool %s is added, without which Docker %s would not start while a VPN's routes cover the others", startPool().Base, m.Host.Version)
 	}
@@ -166,6 +176,21 @@ func (m *updater) describePools(configured []settings.Pool, flaws map[settings.P
 	if networks := settings.Blocks(next); networks < pools.Room {
 		m.Notes = append(m.Notes, fmt.Sprintf("there is room for only %s of Docker's; if you need more, run this again with a wider --pools", text.Count(networks, "network")))
 	}
+}
+
+// noteCaptures gives the cure for each new pool whose traffic a VPN would take, as it would take that of Docker's own.
+func (m *updater) noteCaptures(added []settings.Pool) error {
+	for _, pool := range added {
+		if pools.IsReserve(pool) || !ranges.Of(m.site.Captured...).Overlaps(pool.Base) {
+			continue
+		}
+		verdict, _, err := m.judge(pool.Base, m.occupied())
+		if err != nil {
+			return err
+		}
+		m.Notes = append(m.Notes, verdict.Warnings...)
+	}
+	return nil
 }
 
 func (m *updater) reasonToLeave() string {

@@ -13,6 +13,7 @@ import (
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
+	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes/host"
 )
 
@@ -103,7 +104,7 @@ func (d Daemon) SafeRanges(h Host) (Update, error) {
 	if err != nil {
 		return Update{}, err
 	}
-	if len(configured) == 0 && !m.current.IsValid() && !m.placesDocker0() {
+	if len(configured) == 0 && !m.current.IsValid() && m.fitsBuiltInBIP() {
 		m.current = BuiltInBIP()
 	}
 	m.decideOnLeaving(configured)
@@ -114,7 +115,7 @@ func (d Daemon) SafeRanges(h Host) (Update, error) {
 		return m.Update, err
 	}
 	// With no bip, dockerd takes docker0's subnet from the pools at its next start.
-	if m.Ranges.Pools != nil && !m.Ranges.BIP.IsValid() && m.current.IsValid() && !d.Has(BIP) && !m.placesDocker0() {
+	if m.Ranges.Pools != nil && !m.Ranges.BIP.IsValid() && m.current.IsValid() && !d.Has(BIP) && m.given(Bridge) == "" {
 		m.Ranges.BIP = m.current
 		m.changed("bip is set to %s, so that docker0 keeps it", m.current)
 	}
@@ -147,7 +148,13 @@ func (m *updater) decideOnLeaving(configured []settings.Pool) {
 	}
 }
 
-// placesDocker0 reports whether another setting does bip's work. dockerd may refuse the two together.
+// fitsBuiltInBIP reports whether the settings go with docker0's usual subnet.
+func (m *updater) fitsBuiltInBIP() bool {
+	fixed, err := netip.ParsePrefix(m.given(FixedCIDR))
+	return m.given(Bridge) == "" && (err != nil || ranges.Covers(BuiltInBIP().Masked(), fixed))
+}
+
+// placesDocker0 reports whether another setting ties docker0 to its subnet.
 func (m *updater) placesDocker0() bool {
 	return m.given(Bridge)+m.given(FixedCIDR)+m.given(DefaultGateway) != ""
 }
@@ -196,12 +203,16 @@ func (m *updater) isUnaskedBenchmark(p netip.Prefix) bool {
 
 // refuse says that no range is free, and how to give one.
 func (m *updater) refuse() {
-	m.Refusal = "no range is free for Docker: each private one is in use, excluded, or under a route"
+	searched := "POOLS"
+	if m.site.UsesOwnRanges() {
+		searched = "the private space that it could have"
+	}
+	m.Refusal = "no free IPv4 block is left for Docker: all of " + searched + " is in use, excluded, or under a route"
 	if len(m.site.Routed) > 0 {
 		m.Refusal += " such as " + m.site.Routed[0].String()
 	}
-	m.Refusal += "; name one that your site does not use in POOLS, and add any route that covers it to IGNORE_ROUTES"
-	if m.site.Firewall.Objection() != "" {
+	m.Refusal += "; name a range that your site does not use in POOLS, and add any route that covers it to IGNORE_ROUTES"
+	if m.site.UsesOwnRanges() && m.site.Firewall.Objection() != "" {
 		m.Refusal += "; " + ipam.AdviseBenchmarkRange(m.site.Firewall)
 	}
 }

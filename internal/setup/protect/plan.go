@@ -311,7 +311,7 @@ func (f facts) planMoves() (steps []Step) {
 		case m.Outcome == move.Planned:
 			add(m.Network, Todo, "%s, because %s", strings.TrimPrefix(m.String(), "would "), m.finding.Message)
 		case m.NeedsRenumber:
-			add(m.Network, Pending, "%s, but its addresses are written down; to move it all the same, run: %s", m.finding.Message, move.Command("--renumber ", m.Network))
+			add(m.Network, Pending, "%s, but it is not moved: %s; run: %s", m.finding.Message, m.Problem, move.Command("--renumber ", m.Network))
 			steps[len(steps)-1].Effects = m.Notes
 		case m.Outcome != move.Unchanged:
 			add(m.Network, Pending, "%s, but it is not moved: %s; run: %s", m.finding.Message, m.Problem, command)
