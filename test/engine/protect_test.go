@@ -174,6 +174,7 @@ func TestProtectStopsNoContainer(t *testing.T) {
 	// While the restart is pending, Docker has only its default pools.
 	lab.Equal(t, "steps", states(runProtect(d.Host, 0, "--yes", "--no-restart")), "install:done daemon-config:done restart:pending")
 	d.CLI("status").Expect(t, 0, "This host is protected, and a restart of Docker is pending. Docker must be restarted for the new address pools.")
+	lab.Equal(t, "changed by a second run", runProtect(d.Host, 0, "--yes", "--no-restart").Changed, false)
 	made := 0
 	for ; made < 13+8; made++ { // The rest of 172.16.0.0/12, and the upper half of the presumed LAN.
 		lab.Await(t, "an open block", func() bool { return d.TryDocker("network create", fmt.Sprint("net", made)).Status == 0 })
@@ -183,7 +184,6 @@ func TestProtectStopsNoContainer(t *testing.T) {
 	reachesPort(router, "192.168.16.5", lab.HostAddr)
 	lab.Equal(t, "datagrams lost to a steering route", len(func() []int { router.EchoUDP(); return d.LostTOS("192.168.16.5") }()), 0)
 	exhausted := findingOf(d, "engine-pools-exhausted")
-	lab.Equal(t, "changed by a second run", runProtect(d.Host, 0, "--yes", "--no-restart").Changed, false)
 
 	// The pools were chosen while there was room in Docker's own ranges. They are full now, so the cure adds more.
 	needsReloads(t, d)
