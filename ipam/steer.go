@@ -96,7 +96,7 @@ func (d decider) engineSpace(builtIn api.BuiltInRequest) engineSpace {
 	s.skipped = ranges.Of(skipped...)
 	s.lastResorts = [harms]*ranges.Set{
 		harmless: {}, inPresumedLAN: presumed, nearUsedRange: near, isRemembered: remembered,
-		awaitsKey: d.keys.awaitingOthers(Request{}, &d.local.subnets), underWholeRoute: d.wholeRoutes(), isCaptured: d.captured(),
+		awaitsKey: d.keys.awaitingOthers(Request{}, &d.local.subnets), underWholeRoute: d.wholeRoutes(), isCaptured: d.deadSpace(),
 	}
 	if builtIn.Standing {
 		d.spareOwnPools(s)
@@ -159,6 +159,17 @@ func (d decider) wholeRoutes() *ranges.Set {
 		}
 	}
 	return routed
+}
+
+// deadSpace returns the captured space, with the whole routes that would beat a bridge's own.
+func (d decider) deadSpace() *ranges.Set {
+	dead := d.captured()
+	for _, o := range d.Obstacles {
+		if isWholeRoute(o) && (o.Ahead != 0 || o.Kind == host.KindIPsec) {
+			dead.Add(o.Prefix)
+		}
+	}
+	return dead
 }
 
 // unseenByEngine returns every obstacle but the whole routes, and the container bridges, which the engine knows.

@@ -135,9 +135,9 @@ func TestThePresumedLAN(t *testing.T) {
 func TestTheOrderOfLastResorts(t *testing.T) {
 	pools := []settings.Pool{{Base: netip.MustParsePrefix("172.18.0.0/15"), Size: 16}, {Base: netip.MustParsePrefix("172.20.0.0/22"), Size: 24}, {Base: netip.MustParsePrefix("192.168.252.0/22"), Size: 24}}
 	for name, c := range map[string]struct {
-		routes, memory, exclude string
-		allowList               bool
-		open                    string
+		routes, captured, memory, exclude string
+		allowList                         bool
+		open                              string
 	}{
 		"clear blocks":             {open: "[172.18.0.0/15 172.20.0.0/22]"},
 		"the reserve":              {routes: "172.16.0.0/12", open: "[192.168.252.0/22]"},
@@ -145,6 +145,7 @@ func TestTheOrderOfLastResorts(t *testing.T) {
 		"memory before a route":    {routes: "172.16.0.0/12", memory: "192.168.0.0/16", open: "[192.168.252.0/22]"},
 		"under whole routes":       {routes: "172.16.0.0/12 192.168.0.0/16", open: "[172.18.0.0/15 172.20.0.0/22 192.168.252.0/22]"},
 		"never a narrower route":   {routes: "172.16.0.0/13 192.168.0.0/16", exclude: "192.168.255.0/24", open: "[192.168.252.0/23 192.168.254.0/24]"},
+		"unless that is captured":  {captured: "172.16.0.0/12", allowList: true, open: "[192.168.252.0/22]"},
 		"the firewall's range":     {routes: "172.16.0.0/12", allowList: true, open: "[172.18.0.0/15 172.20.0.0/22]"},
 	} {
 		f := newFixture(t, settings.Raw{settings.Exclude: c.exclude})
@@ -154,6 +155,9 @@ func TestTheOrderOfLastResorts(t *testing.T) {
 		}
 		if p, err := netip.ParsePrefix(c.memory); err == nil {
 			f.hints[p] = state.Hint{Prefix: p, Kind: host.KindRoute, Seen: f.now}
+		}
+		if p, err := netip.ParsePrefix(c.captured); err == nil {
+			f.snap.Obstacles = append(f.snap.Obstacles, host.Obstacle{Prefix: p, Kind: host.KindRoute, Table: 52, Ahead: 5270})
 		}
 		if c.allowList {
 			f.snap.Firewall.OnlyDockerRange = &host.FirewallRule{}

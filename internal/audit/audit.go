@@ -243,7 +243,7 @@ func (a *audit) readSettings(ctx context.Context, opts Options) (err error) {
 // readHost takes a snapshot around the networks' subnets. Where the engine does
 // not show one, its bridge's address does.
 func (a *audit) readHost(addresses []host.Address) (err error) {
-	query := host.Query{Settings: a.settings, Areas: append(settings.Bases(a.enginePools), ipam.SpaceAreas(a.settings)...)}
+	query := host.Query{Settings: a.settings, Areas: settings.Settings{Pools: a.enginePools}.Neighbourhoods().Prefixes()}
 	query.Firewall = slices.ContainsFunc(a.networks.Where(docker.Network.IsBridge).Prefixes(), host.BenchmarkRange().Overlaps)
 	for _, n := range a.networks {
 		if n.Bridge() != "" {

@@ -39,15 +39,21 @@ type pastChange struct {
 // AddReferences finds those that a change of safe-ipam's has left behind, and sees to it that each move which
 // is advised gets past the others. It is no part of Run, because it inspects every container.
 func (r *Report) AddReferences(ctx context.Context, target docker.Target, former Former) {
-	changes := r.pastChanges(former)
-	if len(changes) == 0 && !slices.ContainsFunc(r.Findings, advisesPlainMove) {
-		return
-	}
 	engine, err := docker.Connect(ctx, target)
 	if err != nil {
 		return // The audit has said so.
 	}
 	defer engine.Close()
+	if r.Seen == nil { // The agent has made the audit.
+		if r.Seen, err = engine.Networks(ctx); err != nil {
+			r.Skipped, r.Complete = append(r.Skipped, "references to old addresses: "+err.Error()), false
+			return
+		}
+	}
+	changes := r.pastChanges(former)
+	if len(changes) == 0 && !slices.ContainsFunc(r.Findings, advisesPlainMove) {
+		return
+	}
 	list := references.Find(ctx, engine, r.Seen)
 	a := &audit{Report: *r}
 	a.adviseRenumbering(list)
@@ -81,7 +87,7 @@ func (r Report) pastChanges(former Former) (changes []pastChange) {
 	// Until the new pools are in force, a network that is down comes back with its old addresses.
 	gone := slices.DeleteFunc(references.Singles(former.Referenced...), ranges.Of(r.Seen.Prefixes()...).Overlaps)
 	next := settings.Bases(slices.DeleteFunc(slices.Clone(former.Written), pools.IsReserve))
-	if len(gone) > 0 && len(next) > 0 && slices.Contains(r.InForce.Pools, next[0]) {
+	if len(gone) > 0 && r.Pending == "" {
 		changes = append(changes, pastChange{references.Change{Old: gone, New: next}, "", "and since protect has run, networks get their subnets from " + text.List(next)})
 	}
 	return changes

@@ -10,6 +10,7 @@ import (
 	"safe-ipam/internal/settings"
 	"safe-ipam/ipam"
 	"safe-ipam/ipam/ranges"
+	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
 
@@ -59,26 +60,36 @@ func (a *audit) rejectingRoute() (host.Obstacle, bool) {
 }
 
 func (a *audit) cureRejection(route host.Obstacle) string {
-	first := a.settings.Pools[0].Base
-	if a.docker.CountsRoutesFromZero() || first.Overlaps(route.Prefix) {
-		return "safe-ipam pick  # pin what that prints, or disconnect the VPN while you make networks"
+	for _, pool := range settings.Bases(a.settings.Pools) {
+		if pool.Addr().Is4() && !pool.Overlaps(route.Prefix) && !a.docker.CountsRoutesFromZero() {
+			return fmt.Sprintf("%s --restart --pools %s", protectCommand, pool)
+		}
 	}
-	return fmt.Sprintf("%s --restart --pools %s", protectCommand, first)
+	return "safe-ipam pick  # pin what that prints, or disconnect the VPN while you make networks"
 }
 
 func (a *audit) cureLastResort() []string {
 	if rule := a.room.HeldBy; rule != nil {
 		return []string{fmt.Sprintf("sudo %s  # names %s; add its like for %s, and Docker can use that", rule.Command(), host.DockerRange(), host.ReserveRange())}
 	}
-	site := pools.Site{Space: ipam.SpaceIn(a.snap, a.status.Hints), Avoid: a.info.SwarmPools()}
-	site.Networks = append(site.Networks, a.networks.Prefixes()...)
-	if site.CanGiveRoom() {
+	if a.protectCanGiveRoom() {
 		return []string{restartForPools}
 	}
 	if open := a.room.OpenInPresumedLAN; len(open) > 0 && a.canSet() {
 		return []string{fmt.Sprintf("sudo safe-ipam set POOLS+=%s  # if your site has no LAN there", a.widestPoolAround(open[0]))}
 	}
 	return []string{"# ask your network's administrators for a range that is unused, and give it as in 'A laptop with a VPN' in the recipes"}
+}
+
+// protectCanGiveRoom looks beyond Docker's pools, and so takes a snapshot of its own. If that fails, protect will say why.
+func (a *audit) protectCanGiveRoom() bool {
+	snap, err := routes.NewTracker().Snapshot(host.Query{Settings: a.settings, Areas: ipam.SpaceAreas(a.settings)})
+	if err != nil {
+		return true
+	}
+	site := pools.Site{Space: ipam.SpaceIn(snap, a.status.Hints), Avoid: a.SwarmPools}
+	site.Networks = append(site.Networks, a.networks.Prefixes()...)
+	return site.CanGiveRoom()
 }
 
 // widestPoolAround returns the part of Docker's pool around a block that lies in the upper half of the presumed LAN.

@@ -68,7 +68,7 @@ func (c *cli) doctor(ctx context.Context, opts audit.Options) error {
 	if elsewhere == nil {
 		result.AddDaemon(ctx, daemon)
 	}
-	if elsewhere == nil && !opts.Stopped {
+	if elsewhere == nil && !result.Inconclusive {
 		result.AddReferences(ctx, c.target, protect.FormerRanges(daemon))
 	}
 	c.noteEach("could not examine ", result.Skipped...)

@@ -40,6 +40,7 @@ type twins struct {
 	random          *rand.Rand
 	bare, protected site
 	presumesLAN     bool
+	firewalls       []string
 
 	projects []app
 	made     int
@@ -54,6 +55,8 @@ type twins struct {
 type app struct {
 	name, pin string
 	port      int
+	// madeUnder is the VPN that was up when its network was made.
+	madeUnder string
 }
 
 const (
@@ -78,6 +81,7 @@ func (w *twins) run() {
 	for range w.random.IntN(3) {
 		firewall := draw(w.random, slices.Sorted(maps.Keys(firewalls))...)
 		w.Logf("it has the firewall %s", firewall)
+		w.firewalls = append(w.firewalls, firewall)
 		w.both(func(s site) { s.raise(firewall) })
 	}
 	if w.random.IntN(2) == 0 {
@@ -185,6 +189,7 @@ func eventually(done func(try int) bool) bool {
 }
 
 func (w *twins) start(p app) {
+	p.madeUnder = w.vpn
 	if w.projects = append(w.projects, p); p.port != 0 {
 		w.both(func(s site) {
 			s.Docker.Docker(fmt.Sprintf("run --detach --restart always --stop-signal KILL --name %s --network %[1]s --publish %d:80 %s nc -ll -p 80 -e true", p.name, p.port, lab.Image))
@@ -257,6 +262,8 @@ func (w *twins) killAgent() {
 	})
 }
 
+const unreached = "is not reached from outside"
+
 // compare tries on both hosts all that a container does.
 func (w *twins) compare() {
 	for _, p := range w.projects {
@@ -272,7 +279,7 @@ func (w *twins) compare() {
 		open := func(s site) bool { return s.router.Connects(lab.Beyond, s.addr, p.port, quickly) }
 		switch onBare, onProtected := open(w.bare), open(w.protected); {
 		case onBare && !onProtected:
-			w.differs(p, "is not reached from outside", func() bool { return open(w.protected) })
+			w.differs(p, unreached, func() bool { return open(w.protected) })
 		case onProtected && !onBare:
 			w.differs(p, "is open to outsiders", func() bool { return open(w.bare) })
 		}
@@ -282,7 +289,7 @@ func (w *twins) compare() {
 // differs fails unless the design allows the difference, or it passes.
 func (w *twins) differs(p app, how string, passes func() bool) {
 	bare, protected := w.bare.Subnet(p.name), w.protected.Subnet(p.name)
-	if why := w.mayDiffer(bare, protected, how == "is not reached from outside"); why != "" {
+	if why := w.mayDiffer(p, bare, protected, how == unreached); why != "" {
 		w.Logf("allowed: %s on %s %s, since %s", p.name, protected, how, why)
 	} else if !eventually(func(int) bool { return passes() }) {
 		w.Errorf("%s on %s %s, unlike on %s of the bare host\n%s", p.name, protected, how, bare, w.describe())
@@ -332,14 +339,18 @@ func (w *twins) isDisplaced() bool {
 	return slices.ContainsFunc(w.given.Prefixes(), w.used.Overlaps) || slices.ContainsFunc(w.given.Prefixes(), w.shut().Overlaps)
 }
 
-// mayDiffer says why the firewall may treat a network otherwise than its twin, if it may. Stricter says that it blocks more.
-func (w *twins) mayDiffer(bare, protected netip.Prefix, stricter bool) string {
+// mayDiffer says why a network may fare otherwise than its twin, if it may.
+func (w *twins) mayDiffer(p app, bare, protected netip.Prefix, isUnreached bool) string {
 	usual := netip.MustParsePrefix("172.16.0.0/12")
+	// Both Dockers put their networks in the usual range while they can, and /24s last longer there than /16s.
+	bareHasLeft := usual.Overlaps(protected) && !usual.Overlaps(bare)
 	switch {
 	case bare == protected:
 		return ""
-	case stricter && usual.Overlaps(protected) && !usual.Overlaps(bare):
-		return "the bare Docker has left the range that the firewall names"
+	case bareHasLeft && isUnreached && slices.Contains(w.firewalls, "shut-dockers-range"):
+		return "the bare Docker has left the range that the firewall shuts"
+	case bareHasLeft && w.vpn == "company-table" && p.madeUnder != w.vpn:
+		return "the bare Docker has left the range that a later VPN captures"
 	case w.pending && w.isDisplaced() && !usual.Overlaps(protected):
 		return "Docker still has its default pools, and has had to pass over some of their blocks"
 	case w.used.Overlaps(bare) && strings.Contains(w.protected.CLI("doctor").Stdout, "[stale-reference]"):

@@ -40,7 +40,7 @@ func (r record) former(c dockerd.Config) (f audit.Former) {
 	if bipBefore == "" && len(poolsBefore) == 0 {
 		bipBefore = dockerd.BuiltInBIP().String()
 	}
-	if bip, err := netip.ParsePrefix(bipBefore); err == nil && c.File.Has(string(dockerd.BIP)) {
+	if bip, err := netip.ParsePrefix(bipBefore); err == nil && c.File.Text(string(dockerd.BIP)) != before.File.Text(string(dockerd.BIP)) {
 		f.Docker0 = bip.Addr()
 	}
 	return f
