@@ -278,6 +278,7 @@ func TestAPoolLeavesTheSwarmsRange(t *testing.T) {
 func TestSteeringNeverOutranksARoutingDaemon(t *testing.T) {
 	s := siteAt(t, home)
 	s.protect().Expect(t, 0)
+	s.Container("web", "") // This gives docker0 a carrier, as on a host in use.
 	const office = "192.168.224.0/19"
 	s.awaitSteering(office)
 	config := lab.WriteFile(t, filepath.Join(s.Dir, "staticd.conf"), "ip route "+office+" "+lab.RouterAddr+"\n")
