@@ -113,7 +113,7 @@ func (c *cli) daemonHost(cmd *cobra.Command, daemon dockerd.Daemon) (dockerd.Hos
 	if err != nil {
 		return dockerd.Host{}, err
 	}
-	h := dockerd.Host{Advisor: advisor, Addresses: snap.Addresses, Version: daemon.Version(ctx)}
+	h := dockerd.Host{Advisor: advisor, Addresses: snap.Addresses}
 	var engine *docker.Client
 	if dockerd.AnyRunning() { // A call would have systemd start it.
 		engine, _ = docker.Connect(ctx, c.target)
@@ -123,6 +123,10 @@ func (c *cli) daemonHost(cmd *cobra.Command, daemon dockerd.Daemon) (dockerd.Hos
 		h.Networks, _ = engine.Networks(ctx) // Their bridges show them too.
 		info, _ := engine.Info(ctx)
 		h.SwarmPools = info.SwarmPools()
+		h.Version = dockerd.VersionIn(info.ServerVersion) // Only root can ask the program that runs.
+	}
+	if h.Version == "" {
+		h.Version = daemon.Version(ctx)
 	}
 	h.NamesDockerRange = func() bool {
 		list := references.Find(ctx, engine, h.Networks)

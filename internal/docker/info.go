@@ -17,6 +17,7 @@ import (
 // Info is what an engine says of itself.
 type Info struct {
 	ID, DockerRootDir, OperatingSystem string
+	ServerVersion                      string
 	SecurityOptions                    []string
 	LiveRestoreEnabled                 bool
 	Plugins                            struct{ Authorization []string } // as of the engine's start

@@ -57,6 +57,7 @@ func (h *Host) Agent(env ...string) *Process {
 func (h *Host) CLIAs(groups []uint32, args ...string) Result {
 	h.T.Helper()
 	cmd := h.Command(CopyFile(h.T, StaticBinary(h.T), filepath.Join(h.Dir, "bin", "safe-ipam")), args...)
+	cmd.Env = append(cmd.Env, "PATH=/usr/local/bin:/usr/bin:/bin") // Debian gives a user no sbin, where its dockerd is.
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534, Groups: groups}}
 	return h.Exec(cmd)
 }

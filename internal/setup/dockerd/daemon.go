@@ -230,6 +230,11 @@ func (d Daemon) program() (path, dir string) {
 // A Version is the first two numbers of dockerd's, or empty if those are not known.
 type Version string
 
+// VersionIn returns the first version that a text names.
+func VersionIn(text string) Version {
+	return Version(regexp.MustCompile(`\d+\.\d+`).FindString(text))
+}
+
 // Before reports whether it is known to be older than a release.
 func (v Version) Before(release string) bool {
 	return v != "" && versions.LessThan(string(v), release)
@@ -239,7 +244,7 @@ func (v Version) Before(release string) bool {
 func (d Daemon) Version(ctx context.Context) Version {
 	program, _ := d.program()
 	banner, _ := exec.CommandContext(ctx, program, "--version").Output()
-	return Version(regexp.MustCompile(`\d+\.\d+`).Find(banner))
+	return VersionIn(string(banner))
 }
 
 // validate also reports whether the program is new enough to be asked.
