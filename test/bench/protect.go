@@ -3,11 +3,14 @@ package main
 import (
 	"context"
 	"fmt"
+	"math/rand/v2"
 	"net"
 	"strings"
 	"sync"
 	"syscall"
 	"time"
+
+	"github.com/moby/moby/client"
 
 	"safe-ipam/test/lab"
 )
@@ -56,20 +59,30 @@ func (b bench) unedited() {
 			d.Container(fmt.Sprint("web", i), "")
 		}
 		api := b.engineAPI(d)
-		creates = append(creates, func() time.Duration { return b.createUnedited(api) })
+		creates = append(creates, func() time.Duration { return b.createsOutOfStep(api) })
 	}
 	on := " on Docker " + bare.Docker("version --format {{.Server.Version}}")
 	compare := func(work string, target float64, rounds int) {
 		m := medians(rounds, creates...)
 		b.row(work, fmt.Sprintf("%s over %s; another bare host, %s", ms(m[0]), ms(m[1]), ms(m[2])), float64(m[0])/float64(m[1]), target, "")
 	}
-	compare("An unedited `network create`"+on+", protected host over bare", 1.02, 300)
+	compare("An unedited `network create`"+on+", protected host over bare", 1.02, 30)
 
 	for _, d := range hosts {
 		d.IP("route add 10.0.0.0/8 dev tun0", "route add 172.16.0.0/12 dev tun0")
 	}
 	lab.Await(b, "the reserve to be opened", func() bool { return !protected.SteersAround("192.168.255.0/24") })
-	compare("The same under a VPN that closes all but the reserve", 1.5, 100)
+	compare("The same under a VPN that closes all but the reserve", 1.5, 6)
+}
+
+// createsOutOfStep returns the median of a series, which is long enough for the host's background work to fall on its own creates.
+// The pauses are random, because that work starts at a fixed time after a change. At a steady pace it would meet every create, or none.
+func (b bench) createsOutOfStep(api *client.Client) time.Duration {
+	const longestPause = 125 * time.Millisecond
+	return medians(21, func() time.Duration {
+		time.Sleep(rand.N(longestPause))
+		return b.createUnedited(api)
+	})[0]
 }
 
 func (b bench) steeringDelay(d *lab.Docker, on string) {
