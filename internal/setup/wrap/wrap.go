@@ -66,7 +66,8 @@ func Run(opts Options) (status int, _ error) {
 	if err != nil {
 		return 0, err
 	}
-	pools, err := poolFlags(config, driver, view{snap.Addresses, references.Find(context.Background(), nil, nil)}, opts.Notef)
+	namesDockerRange := func() bool { return references.Find(context.Background(), nil, nil).MayNameDockerRange() }
+	pools, err := poolFlags(config, driver, view{snap.Addresses, namesDockerRange}, opts.Notef)
 	if err = cmp.Or(err, checkFiles(driver)); err == nil {
 		err = opts.startHelper(children, fallback.AgentSocket, socket, "agent")
 	}
@@ -182,8 +183,9 @@ func guardFlags(c dockerd.Config) (flags []string, socket string, _ error) {
 
 // A view is what wrap itself sees of the host.
 type view struct {
-	addresses  []host.Address
-	references references.List
+	addresses []host.Address
+	// namesDockerRange reports whether a reference does. It reads the firewall, which few starts need.
+	namesDockerRange func() bool
 }
 
 // poolFlags returns the flags that give docker0 and the built-in driver safe ranges.
@@ -208,7 +210,7 @@ func poolFlags(c dockerd.Config, driver api.Advisor, seen view, notef func(strin
 		return nil, nil
 	}
 	update, err := dockerd.Choose(dockerd.Host{Advisor: driver, Addresses: seen.addresses, Steered: true, NamesDockerRange: func() bool {
-		return c.MentionsDocker0() || seen.references.MayNameDockerRange()
+		return c.MentionsDocker0() || seen.namesDockerRange()
 	}})
 	if err != nil || update.Refusal != "" {
 		return nil, cmp.Or(err, errors.New(update.Refusal))

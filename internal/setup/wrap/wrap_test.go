@@ -62,7 +62,7 @@ func TestWhichFlagsAreAdded(t *testing.T) {
 		flags, _, err := guardFlags(config)
 		var pools []string
 		if err == nil {
-			pools, err = poolFlags(config, nestedHost{uplink: netip.MustParsePrefix(cmp.Or(c.uplink, "172.30.0.0/16"))}, view{}, t.Logf)
+			pools, err = poolFlags(config, nestedHost{uplink: netip.MustParsePrefix(cmp.Or(c.uplink, "172.30.0.0/16"))}, view{namesDockerRange: func() bool { return false }}, t.Logf)
 		}
 		if err != nil {
 			lab.Contains(t, name+": "+err.Error(), c.want)
