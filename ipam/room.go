@@ -88,6 +88,13 @@ type Room struct {
 	OpenInPresumedLAN []netip.Prefix
 	// HeldBy is the firewall's rule that keeps Docker from better blocks outside its usual range, if one does.
 	HeldBy *host.FirewallRule
+
+	space engineSpace
+}
+
+// Blocks counts those that steering would leave Docker, last resorts included. It stops at a limit.
+func (r Room) Blocks(limit int) int {
+	return settings.FreeBlocks(r.space.pools, limit, r.space.closed, r.space.skipped, r.space.doubtful)
 }
 
 // observer returns a decider for someone who has no state, but has been told of the driver's memory.
@@ -111,7 +118,7 @@ func RoomIn(pools []settings.Pool, snap *host.Snapshot, hints []state.Hint, netw
 	}
 	space := d.engineSpace(builtIn)
 	open := space.open(fewestOpen)
-	room := Room{Exposure: d.exposure(pools, space.skipped, open.worst), Full: space.isFull()}
+	room := Room{Exposure: d.exposure(pools, space.skipped, open.worst), Full: space.isFull(), space: space}
 	if open.worst == harmless || space.has(space.preferred, 1, harmless) {
 		return room
 	}

@@ -9,6 +9,7 @@ import (
 	"iter"
 	"net/netip"
 	"os"
+	"slices"
 	"strconv"
 	"strings"
 	"time"
@@ -204,7 +205,9 @@ func parseLink(msg []byte) host.Link {
 		case unix.IFLA_LINKINFO:
 			for kind, value := range attributes(value) {
 				if kind == unix.IFLA_INFO_KIND {
-					link.Bridge = unix.ByteSliceToString(value) == "bridge"
+					kind := unix.ByteSliceToString(value)
+					link.Bridge = kind == "bridge"
+					link.Tunnel = slices.Contains([]string{"tun", "wireguard", "ovpn", "ovpn-dco", "xfrm", "vti", "vti6"}, kind)
 				}
 			}
 		}

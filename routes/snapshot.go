@@ -276,6 +276,7 @@ func (b *builder) nextHops(route *Route) {
 			if !slices.Contains(b.defaults, way) {
 				b.defaults = append(b.defaults, way)
 			}
+			b.snap.Defaults = append(b.snap.Defaults, host.DefaultRoute{Dst: route.Dst, Gateway: hop.Addr, Link: way.Link, Table: route.Table, Metric: route.metric})
 		case hop.Addr.IsValid() && !b.hops[hop]:
 			if len(b.hops) < maxRemembered {
 				b.hops[hop] = true

@@ -251,21 +251,31 @@ func (objects nexthops) appendHops(hops []Hop, id uint32) []Hop {
 // Lookup asks the kernel by which of these links it would send a packet, rules and all.
 // From may be invalid, for the kernel's own choice.
 func Lookup(links []host.Link, from, to netip.Addr) (Way, error) {
-	found, err := netlink.RouteGetWithOptions(to.AsSlice(), &netlink.RouteGetOptions{SrcAddr: from.AsSlice()})
+	way, _, err := lookup(links, to, netlink.RouteGetOptions{SrcAddr: from.AsSlice()})
+	return way, err
+}
+
+// lookup also returns the length of the route's prefix, if the packet has FIBMatch.
+func lookup(links []host.Link, to netip.Addr, packet netlink.RouteGetOptions) (_ Way, bits int, _ error) {
+	found, err := netlink.RouteGetWithOptions(to.AsSlice(), &packet)
 	// These are the verdicts of unreachable, prohibit and blackhole.
 	for _, verdict := range []error{unix.ENETUNREACH, unix.EHOSTUNREACH, unix.EACCES, unix.EINVAL} {
 		if errors.Is(err, verdict) {
-			return Way{}, nil
+			return Way{}, 0, nil
 		}
 	}
 	if err != nil || len(found) == 0 {
-		return Way{}, fmt.Errorf("looking up the route to %s: %w", to, err)
+		return Way{}, 0, fmt.Errorf("looking up the route to %s: %w", to, err)
 	}
-	way := Way{Link: fmt.Sprintf("interface %d", found[0].LinkIndex), Table: uint32(found[0].Table)}
-	if i := slices.IndexFunc(links, func(l host.Link) bool { return l.Index == found[0].LinkIndex }); i >= 0 {
+	route := found[0]
+	way := Way{Link: fmt.Sprintf("interface %d", route.LinkIndex), Table: uint32(route.Table)}
+	if i := slices.IndexFunc(links, func(l host.Link) bool { return l.Index == route.LinkIndex }); i >= 0 {
 		way.Link = links[i].Name
 	}
-	return way, nil
+	if route.Dst != nil {
+		bits, _ = route.Dst.Mask.Size()
+	}
+	return way, bits, nil
 }
 
 // A Rule is a routing policy rule.
@@ -276,6 +286,9 @@ type Rule struct {
 	Inverted        bool
 	// Selective marks a rule that also matches on a source, mark or the like.
 	Selective bool
+	// From and Mark are two of those, and zero if it has none.
+	From netip.Prefix
+	Mark uint32
 	// MinBits is the shortest route that it takes from its table.
 	MinBits int
 	// Goto is the priority that it jumps to, if it does.
@@ -308,6 +321,10 @@ func listRules() (map[byte][]Rule, error) {
 				rule.MinBits = int(int32(uint32Of(value))) + 1 // It is -1 if none is set.
 			case unix.FRA_GOTO:
 				rule.Goto = uint32Of(value)
+			case unix.FRA_SRC:
+				rule.From, rule.Selective = netip.PrefixFrom(addrOf(value), int(msg[2])), true
+			case unix.FRA_FWMARK:
+				rule.Mark, rule.Selective = uint32Of(value), true
 			case unix.FRA_PROTOCOL, unix.FRA_PAD:
 			default:
 				rule.Selective = true

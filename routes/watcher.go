@@ -29,13 +29,6 @@ func (w Watcher) Run(ctx context.Context, read func(context.Context) error, fail
 	var wg sync.WaitGroup
 	defer wg.Wait()
 	wg.Go(func() { w.pollUnannounced(ctx) })
-	w.RunOnEvents(ctx, read, failed)
-}
-
-// RunOnEvents is Run for only those changes that the kernel announces.
-func (w Watcher) RunOnEvents(ctx context.Context, read func(context.Context) error, failed func(error)) {
-	var wg sync.WaitGroup
-	defer wg.Wait()
 	wg.Go(func() {
 		for ; ctx.Err() == nil; job.Sleep(ctx, time.Second) {
 			w.watchInterfaces(ctx)

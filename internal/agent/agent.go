@@ -64,6 +64,7 @@ type agent struct {
 	guard    *guard.Guard // nil if another process has its socket
 	moving   *autoMover
 	steering *job.Job
+	rescuing *job.Job
 
 	healer atomic.Pointer[reconcile.Healer] // nil while the engine cannot be reached
 	report atomic.Pointer[audit.Report]
@@ -73,7 +74,9 @@ type agent struct {
 	// protecting follows PROTECT_HOST. While it is on, stopRescue ends the watch on the gateway.
 	protecting atomic.Bool
 	stopRescue context.CancelFunc
-	unenforced unenforced
+	// hasSuspects says that the rescue has a bridge to judge, and so has to hear of each change of the containers.
+	hasSuspects atomic.Bool
+	unenforced  unenforced
 
 	// These are for judging without the driver.
 	settings *settingsCopy
@@ -84,7 +87,7 @@ type agent struct {
 // Run does the agent's work until ctx ends. It outlasts the engine and the driver.
 func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 	a := &agent{Config: cfg, log: log, driver: plugin.NewClient(cfg.Socket), healing: job.New(time.Second/2, 20)}
-	a.moving = &autoMover{log: log, job: job.New(0, 0), latest: &a.report, unenforced: &a.unenforced, resting: map[task]time.Time{}, said: map[string]string{}}
+	a.moving = newAutoMover(log, &a.report, &a.unenforced)
 	a.keeping = job.New(3*time.Second, 20) // Whoever has removed the driver may be about to install another.
 	a.sessions = make(chan (<-chan struct{}))
 	a.report.Store(&audit.Report{})
@@ -95,6 +98,8 @@ func Run(ctx context.Context, cfg Config, log *logrus.Logger) error {
 	a.files.latest.Store(new(LastFiles(cfg.StateDir)))
 	a.unenforced.warns.Store(a.settings.inForce(a.Start.Values).Warns())
 	a.steering = job.New(0, 20)
+	a.rescuing = job.New(rescueSettle, 20)
+	a.rescuing.Idle = 5000
 	a.protecting.Store(a.settings.inForce(a.Start.Values).IsOn(settings.ProtectHost))
 	a.watcher = audit.NewWatcher(a.logEvent, func(err error) { log.Warnf("the findings may be out of date: %v", err) })
 	source := metrics.Source{Version: a.Version, Commit: a.Commit, Driver: a.driver, WouldAct: a.unenforced.counts, Latest: func() (audit.Report, bool) {
@@ -273,6 +278,9 @@ func (a *agent) audited(report audit.Report) {
 	a.report.Store(&report)
 	a.moving.job.Kick()
 	a.steering.Kick()
+	if a.hasSuspects.Load() {
+		a.rescuing.Kick()
+	}
 	foreign := []api.ForeignSubnet{}
 	all := slices.Clone(*a.serving.Load())
 	for _, n := range report.Seen {

@@ -20,25 +20,53 @@ import (
 	"safe-ipam/internal/settings"
 )
 
-// An autoMover carries out AUTO_MOVE, and with or without it finishes a move that was killed.
+// An autoMover carries out AUTO_MOVE, and whatever that says it finishes a move that was killed.
 // It works beside the watcher, which never waits for it.
 type autoMover struct {
 	log        *logrus.Logger
 	job        *job.Job
-	on         atomic.Bool
+	scope      atomic.Int32                  // a moveScope
 	latest     *atomic.Pointer[audit.Report] // has the watcher's confirmed findings
 	unenforced *unenforced
 
-	moving   sync.Mutex         // held for the length of a move
-	badValue job.Once           // obey's own
-	resting  map[task]time.Time // until when; the job's own, like said
-	said     map[string]string  // the last problem, by network
+	moving   sync.Mutex // held for the length of a move
+	badValue job.Once   // obey's own
+
+	// These are the job's own.
+	resting   map[task]time.Time   // until when
+	offTheAir map[string]time.Time // since when, by network
+	said      map[string]string    // the last problem, by network
 }
+
+func newAutoMover(log *logrus.Logger, latest *atomic.Pointer[audit.Report], unenforced *unenforced) *autoMover {
+	return &autoMover{
+		log: log, job: job.New(0, 0), latest: latest, unenforced: unenforced,
+		resting: map[task]time.Time{}, offTheAir: map[string]time.Time{}, said: map[string]string{},
+	}
+}
+
+// A moveScope says which networks AUTO_MOVE lets the agent move.
+type moveScope int32
+
+const (
+	movesNone      moveScope = iota // It is false.
+	movesOffTheAir                  // It is not set.
+	movesColliding                  // It is true.
+)
+
+const (
+	// offTheAirGrace is how long a network has to be off the air before it is moved. A route may be away for only a moment.
+	offTheAirGrace = 5 * time.Second
+	// shortRest follows any try, and longRest one that the containers have felt.
+	shortRest, longRest = time.Minute, time.Hour
+)
 
 // A task is a network to move, or one whose move is to be finished.
 type task struct {
 	network string
 	finish  bool
+	// offTheAir says that its containers have nothing to lose.
+	offTheAir bool
 }
 
 // obey follows the value of the setting.
@@ -47,15 +75,28 @@ func (m *autoMover) obey(value string) {
 	if m.badValue.IsNews(err) {
 		m.log.Errorf("no network is moved, because AUTO_MOVE=%v; mend it with 'safe-ipam set AUTO_MOVE=true'", err)
 	}
-	if m.on.Swap(on) != on {
+	scope := movesNone
+	switch {
+	case on:
+		scope = movesColliding
+	case settings.AutoMove.Same(value, ""):
+		scope = movesOffTheAir
+	}
+	if m.scope.Swap(int32(scope)) != int32(scope) {
 		m.job.Kick()
 	}
+}
+
+func (m *autoMover) currentScope() moveScope {
+	return moveScope(m.scope.Load())
 }
 
 func (m *autoMover) run(ctx context.Context, engine *docker.Client, driver api.Advisor, examine func(context.Context) (audit.Report, error)) {
 	m.job.Run(ctx, func(ctx context.Context) error {
 		maps.DeleteFunc(m.resting, func(_ task, until time.Time) bool { return time.Now().After(until) })
-		confirmed := m.due(*m.latest.Load())
+		latest := *m.latest.Load()
+		m.noteOffTheAir(latest)
+		confirmed := m.due(latest)
 		var undone []string
 		maps.DeleteFunc(confirmed, func(t task, _ move.Request) (spared bool) {
 			if spared = !t.finish && m.unenforced.warns.Load(); spared {
@@ -68,10 +109,10 @@ func (m *autoMover) run(ctx context.Context, engine *docker.Client, driver api.A
 		}
 		// The watcher's report may be from before a move, or from a Wi-Fi that the host has left.
 		report, err := examine(ctx)
-		mover := &move.Mover{Docker: engine, Advisor: driver, Waiting: func() {}}
+		mover := &move.Mover{Docker: engine, Advisor: driver, Progress: func(string) {}}
 		due := m.due(report)
 		for _, t := range slices.SortedFunc(maps.Keys(due), func(a, b task) int { return cmp.Compare(a.network, b.network) }) {
-			if _, ok := confirmed[t]; ok && (t.finish || m.on.Load()) {
+			if _, ok := confirmed[t]; ok && (t.finish || m.currentScope() != movesNone) {
 				m.moving.Lock()
 				result := mover.Move(ctx, due[t])
 				m.moving.Unlock()
@@ -90,28 +131,58 @@ func (m *autoMover) finish(patience time.Duration) {
 	}
 }
 
+// noteOffTheAir starts the grace of each network that has just gone off the air, and ends that of the others.
+func (m *autoMover) noteOffTheAir(report audit.Report) {
+	since := map[string]time.Time{}
+	for _, f := range report.Findings {
+		if !f.OffTheAir {
+			continue
+		}
+		if since[f.Network] = m.offTheAir[f.Network]; since[f.Network].IsZero() {
+			since[f.Network] = time.Now()
+			m.job.KickAfter(offTheAirGrace)
+		}
+	}
+	m.offTheAir = since
+}
+
 // due returns the moves that a report calls for, and that may be made now.
 func (m *autoMover) due(report audit.Report) map[task]move.Request {
 	requests := map[task]move.Request{}
 	for _, f := range report.Findings {
-		t := task{f.Network, f.Code == api.MoveUnfinished}
-		_, resting := m.resting[t]
-		// Only what the host's own routes show counts, since no packet can forge that.
-		gateway := f.Code == api.GatewaySwallowed || f.Code == api.NetworkIsolated
-		grave := (gateway || f.Code == api.RouteShadowed) && f.Severity != api.Note && !f.Futile
-		movable := slices.ContainsFunc(report.Seen.Named(f.Network), func(n docker.Network) bool { return move.Movable(n) == nil })
-		if resting || !t.finish && (!m.on.Load() || !grave || !movable) {
+		t, wanted := m.taskFor(f, report)
+		if _, resting := m.resting[t]; resting || !wanted {
 			continue
 		}
 		req, known := requests[t]
 		if !known {
 			req = move.Request{Network: f.Network, Resolvers: report.Resolvers, Cautious: true, OnlyFinish: t.finish}
 		}
-		// A host without its gateway has more to lose than a port number.
-		req.Leave, req.Cautious = append(req.Leave, f.Subnet), req.Cautious && !gateway
+		// A host without its gateway has more to lose than a port number, and so have containers that are off the air.
+		isUrgent := t.offTheAir || f.Code == api.GatewaySwallowed && f.Severity == api.Error
+		req.Leave, req.Cautious = append(req.Leave, f.Subnet), req.Cautious && !isUrgent
 		requests[t] = req
 	}
 	return requests
+}
+
+// taskFor returns the task that a finding calls for, if AUTO_MOVE allows that.
+func (m *autoMover) taskFor(f api.Finding, report audit.Report) (_ task, wanted bool) {
+	since, isOffTheAir := m.offTheAir[f.Network]
+	t := task{network: f.Network, finish: f.Code == api.MoveUnfinished}
+	switch scope := m.currentScope(); {
+	case t.finish:
+		return t, true
+	case scope == movesNone || !slices.ContainsFunc(report.Seen.Named(f.Network), func(n docker.Network) bool { return move.Movable(n) == nil }):
+		return t, false
+	case isOffTheAir:
+		t.offTheAir = true
+		return t, f.OffTheAir && time.Since(since) >= offTheAirGrace && (report.Protecting || scope == movesColliding)
+	default:
+		// Only what the host's own routes show counts, since no packet can forge that.
+		shown := f.Code == api.GatewaySwallowed || f.Code == api.RouteShadowed
+		return t, scope == movesColliding && shown && f.Severity != api.Note && !f.Futile
+	}
 }
 
 // conclude logs a result, and lets the network rest: for an hour if its containers have felt it.
@@ -132,11 +203,17 @@ func (m *autoMover) conclude(t task, result move.Result) {
 	case result.Problem != m.said[t.network] && result.Problem != "":
 		log.Errorf("%s did not move it: %s", doer, result.Problem)
 	}
-	m.said[t.network], m.resting[t] = result.Problem, time.Now().Add(time.Minute)
+	m.said[t.network] = result.Problem
 	if result.Outcome == move.Moved || result.Offline > 0 {
-		m.resting[task{network: t.network}] = time.Now().Add(time.Hour)
+		m.resting[task{network: t.network}] = time.Now().Add(longRest)
 	}
-	if result.Outcome == move.Stuck && result.Offline > 0 {
-		m.resting[t] = time.Now().Add(time.Hour) // Each try cuts off the containers that do connect.
+	switch {
+	case result.Outcome == move.Stuck && result.Offline > 0:
+		m.resting[t] = time.Now().Add(longRest) // Each try cuts off the containers that do connect.
+	case result.Outcome == move.Moved && t.offTheAir:
+		delete(m.offTheAir, t.network) // If it goes off the air again, as on the next Wi-Fi, it only has its grace to wait.
+	case m.resting[t].IsZero():
+		m.resting[t] = time.Now().Add(shortRest)
+		m.job.KickAfter(shortRest)
 	}
 }

@@ -48,7 +48,14 @@ func (a *agent) endOrphan(ctx context.Context, instance string) {
 // prepareStart ends a managed driver that the next dockerd would find running, and would not keep. That dockerd
 // would unmount the driver's state while it mounts it for the next run, and it panics when the unmount comes second.
 func (a *agent) prepareStart(ctx context.Context) {
-	if values, instance := a.settings.ofManagedDriver(); values != nil && setup.StartsAfresh(ctx) {
+	values, instance := a.settings.ofManagedDriver()
+	if values == nil {
+		return
+	}
+	switch afresh, err := setup.StartsAfresh(ctx); {
+	case err != nil:
+		a.log.Warnf("a driver that Docker may have left behind is not looked for: %v", err)
+	case afresh:
 		a.endOrphan(ctx, instance)
 	}
 }

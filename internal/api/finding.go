@@ -98,6 +98,8 @@ type Finding struct {
 	Unproven bool `json:"unproven,omitempty"`
 	// Futile says that the collision is likely to follow the network to any subnet.
 	Futile bool `json:"-"`
+	// OffTheAir says that none of the network's containers reaches anything outside, so that a move costs them nothing.
+	OffTheAir bool `json:"-"`
 }
 
 // AnyOf reports whether a finding has one of the severities.

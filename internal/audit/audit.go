@@ -100,7 +100,10 @@ type Report struct {
 	// Unsettled says that something may prove to be a leak or an unfinished move, once it is older.
 	Unsettled bool `json:"-"`
 
-	excluded *ranges.Set // nil if the agent has made the audit
+	// These are empty if the agent has made the audit.
+	excluded    *ranges.Set
+	enginePools []settings.Pool
+	room        ipam.Room
 }
 
 // An audit holds all that is known, and what has been found.
@@ -109,19 +112,19 @@ type audit struct {
 	configFile string
 	settings   settings.Settings
 
-	docker      *docker.Client // nil if it cannot be reached
-	networks    docker.Networks
-	installed   []docker.Plugin
-	info        docker.Info
-	infoErr     error
-	enginePools []settings.Pool
+	docker    *docker.Client // nil if it cannot be reached
+	networks  docker.Networks
+	installed []docker.Plugin
+	info      docker.Info
+	infoErr   error
 
 	plugin      *plugin.Client // nil if it cannot be reached
 	unreachable error
 	status      api.Status
 
 	snap *host.Snapshot
-	room ipam.Room
+	// egress is read only if a network holds a gateway, or is isolated.
+	egress *host.Egress
 }
 
 // Run examines the host. It does what it can without root, Docker or the plugin.

@@ -77,6 +77,7 @@ func TestOverlaps(t *testing.T) {
 		if c.noEngine {
 			a.docker = nil
 		}
+		a.egress = &host.Egress{Gateways: []host.Gateway{{Destination: host.Destination{Addr: addr("172.20.0.1")}, Uplink: "eth0"}}}
 		a.auditOverlaps(s, c.peer)
 		lab.Equal(t, name, a.summary(), c.want)
 	}

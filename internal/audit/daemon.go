@@ -56,7 +56,7 @@ func (a *audit) auditGuard(ctx context.Context, d dockerd.Daemon) bool {
 		a.found(api.GuardInactive, api.Warning, "the guard's agent is away, so Docker's calls pass unjudged until wrap has started it again; wrap's log says why")
 	case p.State == docker.Unguarded && !d.Flagged() && os.Geteuid() == 0 && d.ReloadDamage(ctx) != "":
 		a.found(api.GuardInactive, api.Warning, fmt.Sprintf("%s names the guard, but that waits for a restart, since %v", d.Path, d.ReloadDamage(ctx)), restartDocker)
-	case p.State == docker.Guarded && (p.Plugin != docker.HostAgentName || !fallback.Ready()) && systemd.RunsDocker(ctx, d.PID):
+	case p.State == docker.Guarded && (p.Plugin != docker.HostAgentName || !fallback.Ready()) && a.runsUnderSystemd(ctx, d):
 		a.found(api.GuardUnsupervised, api.Warning, "the guard does not fail open, so Docker would stop if its agent hung or was gone", guardOn)
 	case p.State == docker.Unguarded && d.Flagged():
 		a.found(api.GuardInactive, api.Warning, "dockerd has the guard as a flag, but a reload has dropped it, so networks that name no driver are not protected",
@@ -65,6 +65,15 @@ func (a *audit) auditGuard(ctx context.Context, d dockerd.Daemon) bool {
 		a.found(api.GuardInactive, api.Warning, fmt.Sprintf("%s names the guard, but calls do not pass through it, so networks that name no driver are not protected", d.Path), guardOn)
 	}
 	return true
+}
+
+// runsUnderSystemd reports whether the daemon is known to be docker.service's.
+func (a *audit) runsUnderSystemd(ctx context.Context, d dockerd.Daemon) bool {
+	services, err := systemd.ReadServices(ctx)
+	if err != nil {
+		a.Skipped = append(a.Skipped, fmt.Sprintf("whether the guard could be made to fail open: %v", err))
+	}
+	return services.RunsDocker(d.PID)
 }
 
 // auditLapse notes for a day that the guard has failed open.

@@ -31,8 +31,7 @@ func (a *audit) auditNetworks() {
 			case n.Global():
 				overlays = append(overlays, s)
 			case a.isIsolated(s):
-				a.errorAt(s, api.NetworkIsolated, fmt.Sprintf("subnet %s took this host's default gateway, so the agent has taken its address off %s; "+
-					"its containers reach each other and nothing else, and their published ports do not work", s.Subnet, s.Bridge), a.cure(s, ipam.Conflict{})...)
+				a.auditIsolation(s)
 			case ipam.Network{Driver: n.Driver}.OnLAN() || a.isUnrouted(s):
 				a.auditOverlaps(s, evidence{}) // The machines of the LAN are no hidden peers.
 			default:
@@ -50,11 +49,6 @@ func (a *audit) auditNetworks() {
 	for i, s := range overlays {
 		a.auditOverlay(s, overlays[:i])
 	}
-}
-
-// isIsolated reports whether a rescue has taken the host's address in the subnet.
-func (a *audit) isIsolated(s networkSubnet) bool {
-	return slices.ContainsFunc(a.snap.Links, func(l host.Link) bool { return l.Name == s.Bridge && l.Withheld.Masked() == s.Subnet }) && a.isUnrouted(s)
 }
 
 // auditPresumedLAN notes a block of Docker's default pools that lies there. It may have been pinned, and nothing proves a collision.
@@ -108,15 +102,16 @@ func (a *audit) auditOverlaps(s networkSubnet, peer evidence) {
 	}
 	reported := map[api.Code]bool{}
 	for _, c := range a.judge(s, peer) {
-		severity, message := api.Warning, ""
+		severity, message, offTheAir := api.Warning, "", false
 		if c.Lifted { // An overlap that was asked for is reported, but is no failure.
 			severity = api.Note
 		}
 		switch {
 		case reported[c.Code]:
 		case c.Code == api.GatewaySwallowed:
-			severity, message = api.Error, fmt.Sprintf("contains %s, which cuts %s off from the network", c.With, victim)
-			reported[api.RouteShadowed] = true // The gateway's subnet is the same fault.
+			verdict := a.judgeGateway(s, c.With)
+			severity, message, offTheAir = verdict.severity, verdict.message, verdict.offTheAir
+			reported[api.RouteShadowed] = severity != api.Note // The gateway's subnet is the same fault.
 		case c.Code == api.SubnetUnusable:
 			severity, message = api.Error, fmt.Sprintf("overlaps %s, where no network can work", c.With)
 		case c.Code == api.ExcludeShadowed:
@@ -141,7 +136,7 @@ func (a *audit) auditOverlaps(s networkSubnet, peer evidence) {
 			reported[c.Code] = true
 			a.Findings = append(a.Findings, api.Finding{
 				Code: c.Code, Severity: severity, Network: s.Network, Subnet: s.Subnet, Message: fmt.Sprintf("subnet %s %s", s.Subnet, message),
-				Fix: a.cure(s, c), Unproven: c.Code == api.PeerShadowed && peer.weight == attempted,
+				OffTheAir: offTheAir, Fix: a.cure(s, c), Unproven: c.Code == api.PeerShadowed && peer.weight == attempted,
 				// A real network hardly repeats a subnet of the pools by chance, even where there is too little evidence of a copy.
 				Futile: c.With.Kind == host.KindRoute && c.With.Prefix == c.Subnet && pools.MayHaveGiven(a.settings, c.Subnet),
 			})
@@ -292,6 +287,9 @@ func (a *audit) cureDocker0(c ipam.Conflict) (fix []string) {
 		write += " --exclude " + avoid.String()
 	case !slices.Contains(a.status.Settings.Exclude, avoid):
 		fix = a.set("EXCLUDE+=" + avoid.String())
+	}
+	if a.status.InForce().IsOn(settings.ProtectHost) {
+		return append(fix, protectCommand+restartFlag)
 	}
 	if !a.info.LiveRestoreEnabled {
 		return append(fix, write, restartDocker)

@@ -13,7 +13,10 @@ import (
 	"safe-ipam/routes/host"
 )
 
-const protectCommand = "sudo safe-ipam protect --yes"
+const (
+	protectCommand = "sudo safe-ipam protect --yes"
+	restartFlag    = " --restart  # stops the containers for a moment; --dry-run names them"
+)
 
 // A Protection says whether a network that names neither a driver nor a subnet could cut off a range that safe-ipam would avoid.
 type Protection struct {
@@ -22,6 +25,8 @@ type Protection struct {
 	Exposure string `json:"exposure,omitempty"`
 	// Pending says what waits for a restart of Docker.
 	Pending string `json:"pending,omitempty"`
+	// Room is for how many more networks Docker's present pools have a block, while new ones are pending.
+	Room *int `json:"room,omitempty"`
 	// Protecting says that the host is meant to be protected.
 	Protecting bool `json:"protecting"`
 	// WarnOnly says that MODE is warn.
@@ -37,6 +42,18 @@ func (r Report) Healthy() bool {
 func (r Report) OwnNetworkCollides() bool {
 	colliding := move.Colliding(r.Findings)
 	return colliding["bridge"] != nil || colliding[host.SwarmBridge] != nil
+}
+
+// CountRoom returns for how many more networks Docker's present pools have a block, or nil if those are not known or have ample room.
+func (r Report) CountRoom() *int {
+	const ample = 1000
+	if len(r.enginePools) == 0 {
+		return nil
+	}
+	if blocks := r.room.Blocks(ample); blocks < ample {
+		return &blocks
+	}
+	return nil
 }
 
 // describeRanges names the parts of dockerd's ranges, for use inside a sentence.
@@ -70,7 +87,11 @@ func (a *audit) auditProtection(opts Options) {
 		a.InForce.Pools = settings.Bases(a.enginePools)
 	}
 	if next != nil && a.docker != nil {
-		a.Pending = describeRanges(next.Less(a.InForce))
+		pending := next.Less(a.InForce)
+		a.Pending = describeRanges(pending)
+		if len(pending.Pools) > 0 {
+			a.Room = a.CountRoom()
+		}
 	}
 	a.Exposure = a.exposure(opts.Guarded, a.isSteered(opts), next)
 	if a.Protected = a.Exposure == ""; a.Protected {
@@ -81,7 +102,7 @@ func (a *audit) auditProtection(opts Options) {
 		fix += " --mode enforce"
 	}
 	if a.Pending != "" {
-		fix += " --restart  # stops the containers for a moment, unless live-restore can carry them"
+		fix += restartFlag
 	}
 	a.found(api.Unprotected, api.Warning, a.Exposure+"; 'safe-ipam protect' ends that", fix)
 }

@@ -16,7 +16,7 @@ import (
 
 // This file audits the room in the pools of Docker's built-in driver.
 
-const restartForPools = protectCommand + " --restart  # the containers run on through that restart, where live-restore can carry them"
+const restartForPools = protectCommand + restartFlag
 
 // auditRoom finds that the built-in driver has no block left, or only those of the last resort.
 func (a *audit) auditRoom(steered, guarded bool) {

@@ -73,7 +73,9 @@ func (c *cli) guardOn(ctx context.Context, search dockerd.Search, unsupervised b
 	if err != nil {
 		return err
 	}
-	r, err := setup.GuardOn(ctx, d, unsupervised, c.installOptions().Waiting)
+	progress := c.startProgress()
+	r, err := setup.GuardOn(ctx, d, unsupervised, progress.say)
+	progress.end()
 	if err != nil {
 		return err
 	}

@@ -17,10 +17,6 @@ import (
 	"safe-ipam/internal/text"
 )
 
-func (c *cli) installOptions() setup.Options {
-	return setup.Options{Engine: c.target, Socket: c.socket, Waiting: func() { c.notef("waiting for another install to end") }}
-}
-
 func (c *cli) installCommand() *cobra.Command {
 	var (
 		binary               string
@@ -44,8 +40,7 @@ The agent is granted the Engine API, which is as good as root. The driver is not
   safe-ipam install --exclude 10.20.0.0/16 --metrics 127.0.0.1:9477 --json`,
 		Args: cobra.NoArgs,
 		RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
-			opts := c.installOptions()
-			opts.Binary, opts.NoAgent, opts.OnlyUpgrade = binary, noAgent, fromPackage
+			opts := setup.Options{Engine: c.target, Socket: c.socket, Binary: binary, NoAgent: noAgent, OnlyUpgrade: fromPackage}
 			opts.Settings = givenSettings(cmd, settings.AllNames())
 			if err := c.addMakeVariables(opts.Settings, fromMake); err != nil {
 				return err
@@ -56,7 +51,10 @@ The agent is granted the Engine API, which is as good as root. The driver is not
 					return fmt.Errorf("it is the agent that serves %s, so leave out either that or --no-agent", name)
 				}
 			}
+			progress := c.startProgress()
+			opts.Progress = progress.say
 			result, err := setup.Install(cmd.Context(), opts)
+			progress.end()
 			if err != nil {
 				return err
 			}
@@ -154,7 +152,9 @@ func (c *cli) uninstallCommand() *cobra.Command {
 		Example: "  safe-ipam uninstall",
 		Args:    cobra.NoArgs,
 		RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
-			result, err := setup.Uninstall(cmd.Context(), c.installOptions())
+			progress := c.startProgress()
+			result, err := setup.Uninstall(cmd.Context(), setup.Options{Engine: c.target, Socket: c.socket, Progress: progress.say})
+			progress.end()
 			if err != nil {
 				return err
 			}

@@ -85,8 +85,7 @@ func oneOfEachFamily(given []string) (subnets []netip.Prefix, _ error) {
 	return subnets, nil
 }
 
-// move moves the networks, or else those that collide. It prints nothing meanwhile: the move may
-// have taken the terminal's connection with it, and a failed write would end the process.
+// move moves the networks, or else those that collide.
 func (c *cli) move(cmd *cobra.Command, req move.Request, networks []string) ([]move.Result, error) {
 	ctx := cmd.Context()
 	if err := c.target.Elsewhere(); err != nil {
@@ -115,7 +114,9 @@ func (c *cli) move(cmd *cobra.Command, req move.Request, networks []string) ([]m
 		networks = slices.Sorted(maps.Keys(colliding))
 	}
 
-	mover := &move.Mover{Docker: engine, Advisor: advisor, Taken: c.untold, Waiting: func() { c.notef("waiting for another move to end") }}
+	progress := c.startProgress()
+	defer progress.end()
+	mover := &move.Mover{Docker: engine, Advisor: advisor, Taken: c.untold, Progress: progress.say}
 	results, leave := []move.Result{}, move.Suspected(found.Findings)
 	maps.Copy(leave, colliding)
 	for _, name := range networks {

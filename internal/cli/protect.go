@@ -4,18 +4,19 @@ import (
 	"bufio"
 	"errors"
 	"fmt"
+	"io"
 	"os"
-	"os/signal"
 	"slices"
 	"strings"
-	"syscall"
 
+	"github.com/sirupsen/logrus"
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 
 	"safe-ipam/internal/audit"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup/protect"
+	"safe-ipam/internal/text"
 )
 
 func (c *cli) protectCommand() *cobra.Command {
@@ -34,8 +35,8 @@ only what is missing:
      and the files in /etc/safe-ipam.
   2. It has Docker cut its usual ranges into /24s, as far as this host does not
      use them, and if need be moves docker0.
-  3. It restarts Docker, if that stops no container. Until then the agent steers
-     Docker away from the ranges in use.
+  3. It restarts Docker, if no container is running. Until the next restart or
+     reboot, the agent steers Docker away from the ranges in use.
   4. It moves the networks that collide. Their containers keep running.
 
 It works before Docker's first start too. If it is interrupted, run it again.
@@ -60,6 +61,9 @@ It works before Docker's first start too. If it is interrupted, run it again.
 			case dryRun || check:
 				return report(c, plan, dryRun || plan.AsAsked() && !plan.Has(protect.Todo, protect.Pending, protect.Failed), func() { c.printPlan(plan) })
 			case !plan.Has(protect.Todo):
+				if plan.Has(protect.Failed) {
+					plan.Notes = append(plan.Notes, "nothing was changed")
+				}
 				return c.reportProtect(plan, func() { c.printPlan(plan) })
 			}
 			if err := c.confirm(plan, yes); err != nil {
@@ -73,7 +77,7 @@ It works before Docker's first start too. If it is interrupted, run it again.
 	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "print the plan, and change nothing")
 	cmd.Flags().BoolVar(&check, "check", false, "like --dry-run, but exit with 1 if there is anything to do")
 	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
-	cmd.Flags().BoolVar(&restart, "restart", false, "restart Docker even if that stops containers for a moment")
+	cmd.Flags().BoolVar(&restart, "restart", false, "restart Docker even if that stops containers, and start those again")
 	cmd.Flags().BoolVar(&noRestart, "no-restart", false, "never restart Docker")
 	cmd.MarkFlagsMutuallyExclusive("dry-run", "check")
 	cmd.MarkFlagsMutuallyExclusive("restart", "no-restart")
@@ -85,8 +89,9 @@ It works before Docker's first start too. If it is interrupted, run it again.
 }
 
 func (c *cli) completeOptions(cmd *cobra.Command, opts *protect.Options) {
-	opts.Daemon.Engine, opts.Socket, opts.Progress = c.target, c.socket, func(protect.Step) {}
-	opts.Waiting = func() { c.notef("waiting for another run to end") }
+	logrus.SetOutput(io.Discard) // What compose-go has to say of a project's files is beside the point.
+	opts.Daemon.Engine, opts.Socket = c.target, c.socket
+	opts.Progress = func(doing string) { c.notef("%s", doing) }
 	opts.LastSettings = func() (settings.Raw, settings.Files) {
 		values, files, _ := c.lastSettings(cmd.Context())
 		return values, files
@@ -120,19 +125,21 @@ func (c *cli) confirm(plan protect.Result, yes bool) error {
 
 // applyPlan prints each step as it ends, with only what the plan has not said.
 func (c *cli) applyPlan(cmd *cobra.Command, opts protect.Options, plan protect.Result) error {
-	signal.Ignore(syscall.SIGPIPE) // The work goes on if the terminal is lost.
 	if !c.json {
 		c.printf("")
-		opts.Progress = func(s protect.Step) {
-			if slices.ContainsFunc(plan.Steps, func(planned protect.Step) bool { return planned.Detail == s.Detail }) {
-				s.Detail, s.Effects = "", nil
-			}
-			if s.State != protect.OK || s.Detail != "" {
-				c.printProtectSteps([]protect.Step{s})
-			}
+	}
+	progress := c.startProgress()
+	opts.Progress = progress.say
+	opts.StepEnded = func(s protect.Step) {
+		if slices.ContainsFunc(plan.Steps, func(planned protect.Step) bool { return planned.Detail == s.Detail }) {
+			s.Detail, s.Effects = "", nil
+		}
+		if !c.json && (s.State != protect.OK || s.Detail != "") {
+			progress.show(func() { c.printProtectSteps([]protect.Step{s}) })
 		}
 	}
-	result, err := protect.Apply(cmd.Context(), opts)
+	result, err := protect.Apply(cmd.Context(), opts, plan)
+	progress.end()
 	if err != nil {
 		return err
 	}
@@ -181,30 +188,39 @@ func (c *cli) printProtection(p audit.Protection) {
 	default:
 		c.printf("This host is not protected; 'sudo safe-ipam protect' sees to that.")
 	}
-	if p.Pending != "" {
-		c.wrap("  ", "Docker must be restarted for "+p.Pending+".")
+	switch next := "The next restart or reboot brings " + p.Pending + "."; {
+	case p.Room != nil:
+		c.wrap("  ", fmt.Sprintf("Docker has room for %s now. %s", text.Count(*p.Room, "more network"), next))
+	case p.Pending != "":
+		c.wrap("  ", next)
 	}
 }
 
 func (c *cli) unprotectCommand() *cobra.Command {
 	var opts protect.Options
-	var dryRun bool
+	var dryRun, restart bool
 	cmd := &cobra.Command{
 		Use:   "unprotect",
 		Short: "Take back what protect has changed",
 		Long: `Take back what protect has changed, and nothing else. Edits that others have made
-to daemon.json since then stay. The driver stays while networks use it. Docker is
-not restarted, and networks keep their subnets.`,
+to daemon.json since then stay. The driver stays while networks use it, and
+networks keep their subnets. Docker keeps its pools until it is restarted.`,
 		Example: "  sudo safe-ipam unprotect",
 		Args:    cobra.NoArgs,
 		RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
-			c.completeOptions(cmd, &opts)
-			result, err := protect.Unprotect(cmd.Context(), opts, dryRun)
+			if c.completeOptions(cmd, &opts); restart {
+				opts.Restart = protect.Always
+			}
+			result, err := c.unprotect(cmd, opts, dryRun)
 			if err != nil {
 				return err
 			}
+			c.noteEach("", result.Notes...)
 			err = report(c, result, dryRun || !result.Has(protect.Pending), func() {
-				if c.printProtectSteps(result.Steps); !result.Changed && !result.Has(protect.Todo, protect.Pending, protect.Failed) {
+				if dryRun {
+					c.printProtectSteps(result.Steps)
+				}
+				if !result.Changed && !result.Has(protect.Todo, protect.Pending, protect.Failed) {
 					c.printf("There is nothing to take back.")
 				}
 			})
@@ -215,7 +231,24 @@ not restarted, and networks keep their subnets.`,
 		}),
 	}
 	cmd.Flags().BoolVar(&dryRun, "dry-run", false, "print the plan, and change nothing")
+	cmd.Flags().BoolVar(&restart, "restart", false, "also restart Docker, even if that stops containers, and start those again")
 	cmd.Flags().BoolP("yes", "y", false, "has no effect, since unprotect does not ask")
 	addDaemonFlags(cmd.Flags(), &opts.Daemon)
 	return c.withJSON(cmd)
+}
+
+// unprotect prints each step as it ends, unless this is a dry run.
+func (c *cli) unprotect(cmd *cobra.Command, opts protect.Options, dryRun bool) (protect.Result, error) {
+	if dryRun {
+		return protect.PlanUnprotect(cmd.Context(), opts)
+	}
+	progress := c.startProgress()
+	defer progress.end()
+	opts.Progress = progress.say
+	opts.StepEnded = func(s protect.Step) {
+		if !c.json {
+			progress.show(func() { c.printProtectSteps([]protect.Step{s}) })
+		}
+	}
+	return protect.Unprotect(cmd.Context(), opts)
 }

@@ -24,6 +24,7 @@ import (
 
 // The API versions of the engines that changed something of note.
 const (
+	docker23 = "1.42"
 	docker25 = "1.44"
 	// From 28 a bridge can be isolated, or do without IPv4, and no gateway is asked for that
 	// a network would not use.
@@ -77,6 +78,15 @@ func Connect(ctx context.Context, target Target) (*Client, error) {
 // CountsRoutesFromZero reports whether the engine rejects an automatic subnet under a link-scope route that starts at 0.0.0.0.
 func (c *Client) CountsRoutesFromZero() bool {
 	return !c.since(docker28)
+}
+
+// EndpointsAtOnce returns how many containers may join or leave networks at a time. One by one takes twice as long,
+// but before Docker 23 the engine can deadlock when two do so on one network.
+func (c *Client) EndpointsAtOnce() int {
+	if !c.since(docker23) {
+		return 1
+	}
+	return 8
 }
 
 // Close drops the idle connections.

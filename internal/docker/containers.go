@@ -85,43 +85,10 @@ func isUp(state container.ContainerState) bool {
 	return state == container.StateRunning || state == container.StatePaused
 }
 
-// Running returns the ids of the containers that are up. Tasks are those among them that are a Swarm's.
-func (c *Client) Running(ctx context.Context) (ids, tasks []string, _ error) {
-	all, err := c.containers(ctx)
-	for _, ctr := range all {
-		if !isUp(ctr.State) {
-			continue
-		}
-		if ids = append(ids, ctr.ID); ctr.Labels["com.docker.swarm.task.id"] != "" {
-			tasks = append(tasks, ctr.ID)
-		}
-	}
-	return ids, tasks, err
-}
-
-// Stop stops a container, unless it is gone.
-func (c *Client) Stop(ctx context.Context, id string) error {
-	if _, err := c.api.ContainerStop(ctx, id, client.ContainerStopOptions{}); !errdefs.IsNotFound(err) {
-		return doing(err, "stopping container %.12s", id)
-	}
-	return nil
-}
-
-// IsGone reports whether an error says that there is no such thing.
-func IsGone(err error) bool {
-	return errdefs.IsNotFound(err)
-}
-
 // RemoveEndpoint takes off a network an endpoint that is no container's.
 func (c *Client) RemoveEndpoint(ctx context.Context, n Network, name string) error {
 	_, err := c.api.NetworkDisconnect(ctx, n.ID, client.NetworkDisconnectOptions{Container: name, Force: true})
 	return doing(err, "disconnecting %s", name)
-}
-
-// Start starts a container.
-func (c *Client) Start(ctx context.Context, id string) error {
-	_, err := c.api.ContainerStart(ctx, id, client.ContainerStartOptions{})
-	return err
 }
 
 // A Member is a container, running or not, with its place on one network.
@@ -148,6 +115,8 @@ type Needs struct {
 	Bindings []netip.Addr
 	// RandomPorts says that the engine chooses some of its ports, anew with each endpoint.
 	RandomPorts bool
+	// HostGateway says that one of its extra hosts has the address "host-gateway".
+	HostGateway bool
 	Labels      map[string]string
 }
 
@@ -220,6 +189,7 @@ func isGoing(ctr container.InspectResponse) bool {
 
 func needsOf(ctr container.InspectResponse) Needs {
 	needs := Needs{Labels: ctr.Config.Labels, RandomPorts: ctr.HostConfig.PublishAllPorts && len(ctr.Config.ExposedPorts) > 0}
+	needs.HostGateway = slices.ContainsFunc(ctr.HostConfig.ExtraHosts, func(entry string) bool { return strings.HasSuffix(entry, "host-gateway") })
 	for _, binding := range slices.Concat(slices.Collect(maps.Values(ctr.HostConfig.PortBindings))...) {
 		port, _ := strconv.Atoi(binding.HostPort)
 		needs.Bindings, needs.RandomPorts = append(needs.Bindings, binding.HostIP), needs.RandomPorts || port == 0
@@ -280,6 +250,37 @@ func (m Member) Shifted(s ranges.Shift) Member {
 func (c *Client) Detach(ctx context.Context, n Network, m Member) error {
 	_, err := c.api.NetworkDisconnect(ctx, n.ID, client.NetworkDisconnectOptions{Container: m.ID})
 	return doing(err, "disconnecting container %s", m.Name)
+}
+
+// AttachIfUp connects a container to a further network, with no settings. It passes over one that is not up.
+func (c *Client) AttachIfUp(ctx context.Context, n Network, m Member) (attached bool, _ error) {
+	result, err := c.api.ContainerInspect(ctx, m.ID, client.ContainerInspectOptions{})
+	if errdefs.IsNotFound(err) || err == nil && (isGoing(result.Container) || !isUp(result.Container.State.Status)) {
+		return false, nil
+	}
+	if err == nil {
+		_, err = c.api.NetworkConnect(ctx, n.ID, client.NetworkConnectOptions{Container: m.ID})
+	}
+	return err == nil, err
+}
+
+// LostSandboxFiles reports whether an error is that of a container whose resolv.conf the engine no longer finds.
+// See https://github.com/moby/moby/issues/53089.
+func LostSandboxFiles(err error) bool {
+	return strings.Contains(err.Error(), "resolv.conf: no such file")
+}
+
+// Forget takes a network that is gone out of a container's settings, where it would keep the container from starting.
+// It stays there if the container was stopped at the time, and may after a connect that has failed.
+func (c *Client) Forget(ctx context.Context, networkName string, m Member) error {
+	result, err := c.api.ContainerInspect(ctx, m.ID, client.ContainerInspectOptions{})
+	if errdefs.IsNotFound(err) || err == nil && (isGoing(result.Container) || result.Container.NetworkSettings.Networks[networkName] == nil) {
+		return nil
+	}
+	if err == nil {
+		_, err = c.api.NetworkDisconnect(ctx, networkName, client.NetworkDisconnectOptions{Container: m.ID, Force: true})
+	}
+	return doing(err, "taking network %s out of container %s", networkName, m.Name)
 }
 
 // Attach gives a container its place on a network, unless it has it or is gone.

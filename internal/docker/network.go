@@ -54,6 +54,7 @@ type Network struct {
 	Subnets []api.EngineSubnet `json:"-"`
 
 	granted []IPAMConfig // by a Swarm's leader
+	stopped int          // of its containers
 	old     bool         // The engine is older than Docker 28.
 }
 
@@ -290,12 +291,29 @@ func (n Network) Shifted(s ranges.Shift) Network {
 	return n
 }
 
+// LikelyNextAddresses returns those that its stopped containers would get if they all started now, and so have probably had.
+func (n Network) LikelyNextAddresses() (next []netip.Addr) {
+	for _, s := range n.Subnets {
+		taken, left := s.Addresses(), n.stopped
+		for addr := cmp.Or(s.Range, s.Subnet).Masked().Addr().Next(); left > 0 && s.Subnet.Contains(addr); addr = addr.Next() {
+			if !slices.Contains(taken, addr) {
+				next, left = append(next, addr), left-1
+			}
+		}
+	}
+	return next
+}
+
 // Trial returns a network that can exist beside other, and is refused if this one would be.
 func (n Network) Trial(name string, other Network) Network {
 	options := map[string]string{}
 	maps.Copy(options, n.Options)
 	n.Name, n.Options, n.Labels = name, options, maps.Clone(n.Labels)
+	n.Internal = true // A container that joins it keeps its default route, and so its published ports.
 	n.IPAM.Config = slices.DeleteFunc(slices.Clone(n.IPAM.Config), func(c IPAMConfig) bool { return slices.ContainsFunc(other.Prefixes(), c.Subnet.Overlaps) })
+	for i := range n.IPAM.Config {
+		n.IPAM.Config[i].IPRange = netip.Prefix{} // It may have no room for the containers that have fixed addresses.
+	}
 	delete(n.Labels, ComposeLabel+"project")
 	delete(n.Options, bridgeOption+"name")
 	delete(n.Options, networkOption+"enable_ipv6")

@@ -133,6 +133,9 @@ func (c *Client) Inspected(ctx context.Context, chosen func(Network) bool) (netw
 		}
 		for _, e := range endpoints {
 			n.addSettings(e.EndpointSettings)
+			if !e.up {
+				n.stopped++
+			}
 		}
 		networks = append(networks, n)
 	}

@@ -66,6 +66,8 @@ type Result struct {
 
 	// NeedsRenumber says that it is refused for want of that flag alone.
 	NeedsRenumber bool `json:"-"`
+	// Members holds the names of the containers.
+	Members []string `json:"-"`
 	// Labels holds the network's, and then each container's.
 	Labels  []map[string]string `json:"-"`
 	adopted bool
@@ -100,8 +102,8 @@ func (r Result) String() string {
 type Mover struct {
 	Docker  *docker.Client
 	Advisor api.Advisor
-	// Waiting is called if another process is making one.
-	Waiting func()
+	// Progress is told what the work has come to, or what it waits for. It must not block.
+	Progress func(doing string)
 
 	// Taken holds what no network may be moved to. Each move adds its subnets, old and new.
 	Taken []netip.Prefix
@@ -123,7 +125,7 @@ func (m *Mover) Move(ctx context.Context, req Request) Result {
 }
 
 func (m *Mover) move(ctx context.Context, req Request, result *Result) error {
-	unlock, err := lock(m.Docker).Take(ctx, m.Waiting)
+	unlock, err := lock(m.Docker).Take(ctx, func() { m.Progress("waiting for another move to end") })
 	if err != nil {
 		return err
 	}
@@ -146,6 +148,7 @@ func (m *Mover) move(ctx context.Context, req Request, result *Result) error {
 	result.Subnets, result.adopted = append(result.Subnets, p.Shifts...), p.IPAMDriver != p.Network.IPAM.Driver
 	result.Labels = []map[string]string{p.Network.Labels}
 	for _, member := range p.Members {
+		result.Members = append(result.Members, member.Name)
 		result.Labels = append(result.Labels, member.Needs.Labels)
 	}
 	for _, shift := range p.Shifts {
@@ -161,7 +164,7 @@ func (m *Mover) move(ctx context.Context, req Request, result *Result) error {
 	case ctx.Err() != nil:
 		return errors.New("interrupted before anything was changed")
 	}
-	return (&run{docker: m.Docker, record: p.record, result: result}).complete(context.WithoutCancel(ctx), begun)
+	return (&run{docker: m.Docker, progress: m.Progress, record: p.record, result: result}).complete(context.WithoutCancel(ctx), begun)
 }
 
 func (m *Mover) planOrResume(ctx context.Context, req Request, all docker.Networks, unfinished map[string]record) (_ *plan, begun bool, _ error) {

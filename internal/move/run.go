@@ -15,6 +15,7 @@ import (
 	"github.com/sethvargo/go-retry"
 	"golang.org/x/sync/errgroup"
 
+	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/references"
@@ -95,10 +96,6 @@ func (r record) name() string {
 	return fmt.Sprintf("safe-ipam-move-%.12s", r.Network.ID)
 }
 
-func (r record) trialName() string {
-	return r.name() + "-trial"
-}
-
 // Unfinished returns the networks whose move has begun, or else reports that a move is under way.
 func Unfinished(ctx context.Context, engine *docker.Client) (names []string, underWay bool, _ error) {
 	if _, begun, err := records(ctx, engine); len(begun) == 0 {
@@ -134,10 +131,15 @@ func records(ctx context.Context, engine *docker.Client) (docker.Networks, map[s
 // A run carries out a record. Each of its steps first looks at what the engine has, so the
 // same code makes a move, tries it again, finishes one that was killed, and undoes one.
 type run struct {
-	docker *docker.Client
+	docker   *docker.Client
+	progress func(doing string)
 	record
 	result *Result
 	cut    time.Time // when a container was first disconnected
+}
+
+func (r *run) say(format string, args ...any) {
+	r.progress(fmt.Sprintf("network %s: %s", r.Network.Name, fmt.Sprintf(format, args...)))
 }
 
 func (r *run) complete(ctx context.Context, begun bool) error {
@@ -163,7 +165,11 @@ func (r *run) complete(ctx context.Context, begun bool) error {
 	if !moved {
 		r.result.Notes = nil
 	}
-	if r.tidy(ctx); !moved {
+	r.tidy(ctx)
+	if refusal, is := errors.AsType[unconnectable](failure); is && !moved && r.cut.IsZero() {
+		return api.Refuse(api.Declined, "%v", refusal)
+	}
+	if !moved {
 		return fmt.Errorf("%w; the network keeps its old subnet and its containers", failure)
 	}
 	r.result.Outcome = Moved
@@ -191,7 +197,7 @@ func (r *run) noteTaken(ctx context.Context, l layout) {
 
 // tidy removes the record.
 func (r *run) tidy(ctx context.Context) {
-	if err := withRetries(ctx, func() error { return r.remove(ctx, r.trialName(), r.name()) }); err != nil {
+	if err := withRetries(ctx, func() error { return r.removeRecord(ctx) }); err != nil {
 		r.result.Notes = append(r.result.Notes, fmt.Sprintf("the record of the move may be left (%v); 'safe-ipam doctor' tells", err))
 	}
 }
@@ -232,16 +238,9 @@ func (r *run) converge(ctx context.Context, want, old layout) error {
 	return r.attach(ctx, want)
 }
 
-// clear removes a network, once a trial has shown that its successor will be accepted.
-func (r *run) clear(ctx context.Context, now docker.Network, successor layout) error {
-	if err := r.remove(ctx, r.trialName()); err != nil {
-		return err
-	}
-	trial, err := successor.Trial(r.trialName(), now), error(nil)
-	if trial.ID, err = r.docker.CreateNetwork(ctx, trial); err != nil {
-		return err
-	}
-	if err := r.docker.RemoveNetwork(ctx, trial); err != nil {
+// clear removes a network, once a trial has shown that its successor will work.
+func (r *run) clear(ctx context.Context, now docker.Network, successor layout) (err error) {
+	if err := r.try(ctx, now, successor); err != nil {
 		return err
 	}
 	// A container that exits when it is cut off is restarted, and joins again. Its pauses double.
@@ -250,8 +249,9 @@ func (r *run) clear(ctx context.Context, now docker.Network, successor layout) e
 		if connected, err = r.connected(ctx, r.docker, now); err != nil {
 			return err
 		}
+		r.say("disconnecting %s", text.Count(len(connected), "container"))
 		r.cut = cmp.Or(r.cut, time.Now())
-		if err = each(atOnce, connected, func(m docker.Member) error { return r.docker.Detach(ctx, now, m) }); err == nil {
+		if err = each(r.docker.EndpointsAtOnce(), connected, func(m docker.Member) error { return r.docker.Detach(ctx, now, m) }); err == nil {
 			err = r.docker.RemoveNetwork(ctx, now)
 		}
 		if err == nil {
@@ -293,15 +293,22 @@ func (r *run) attach(ctx context.Context, l layout) error {
 		}
 	}
 	attach := func(m docker.Member) error { return r.docker.Attach(ctx, l.Network, m) }
-	width := atOnce
+	width := r.docker.EndpointsAtOnce()
 	if l.ID == r.Network.ID {
 		width = 1 // In order, they get back the addresses by which their neighbours still know them.
 	}
-	err := cmp.Or(each(width, fixed, attach), each(width, running, attach))
+	if !r.cut.IsZero() {
+		r.say("connecting %s", text.Count(len(l.members), "container"))
+	}
+	// No failure stops the next group, since each container is better off with its network.
+	fixedErr := each(width, fixed, attach)
+	runningErr := each(width, running, attach)
 	if !r.cut.IsZero() && len(fixed)+len(running) > 0 {
 		r.result.Offline = time.Since(r.cut).Round(10 * time.Millisecond).Seconds()
 	}
-	return cmp.Or(err, each(width, stopped, attach), r.startFailed(ctx, l))
+	stoppedErr := each(width, stopped, attach)
+	startErr := r.startFailed(ctx, l)
+	return cmp.Or(fixedErr, runningErr, stoppedErr, startErr)
 }
 
 // startFailed starts the containers whose restart fell in the gap. The engine does not try those again.
@@ -318,17 +325,18 @@ func (r *run) startFailed(ctx context.Context, l layout) error {
 	return err
 }
 
-// atOnce is how many containers are worked on at a time. One by one takes twice as long.
-const atOnce = 8
-
-// remove removes the move's own networks. Docker 20.10 may have several of one name.
-func (r *run) remove(ctx context.Context, names ...string) error {
+// removeRecord removes the move's own networks. The record goes last, since it leads to the other.
+func (r *run) removeRecord(ctx context.Context) error {
+	if err := r.removeTrial(ctx); err != nil {
+		return err
+	}
+	if err := each(1, r.Members, func(m docker.Member) error { return r.docker.Forget(ctx, r.trialName(), m) }); err != nil {
+		return err
+	}
 	all, err := r.docker.ListNetworks(ctx)
-	for _, name := range names {
-		for _, n := range all.Named(name) {
-			if err := r.docker.RemoveNetwork(ctx, n); err != nil {
-				return err
-			}
+	for _, n := range all.Named(r.name()) { // Docker 20.10 may have several of one name.
+		if err := r.docker.RemoveNetwork(ctx, n); err != nil {
+			return err
 		}
 	}
 	return err

@@ -16,7 +16,6 @@ import (
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/internal/setup/fallback"
-	"safe-ipam/internal/setup/systemd"
 	"safe-ipam/plugin"
 )
 
@@ -80,18 +79,21 @@ func GuardStatus(ctx context.Context, s dockerd.Search) (Guard, error) {
 
 // GuardOn has dockerd send every call through the agent, or else leaves it as it was.
 // Unsupervised allows that where the guard could not fail open.
-func GuardOn(ctx context.Context, d dockerd.Daemon, unsupervised bool, waiting func()) (Guard, error) {
+func GuardOn(ctx context.Context, d dockerd.Daemon, unsupervised bool, progress func(doing string)) (Guard, error) {
 	if d.PID == 0 {
 		return Guard{}, errors.New("no running dockerd is found; start Docker, or name its pid file with --pidfile")
 	}
 	if p := docker.ProbeGuard(ctx, d.Engine); p.State == docker.Blocked {
 		return Guard{}, fmt.Errorf("the Engine API is blocked: %w; if that is the guard, run 'sudo safe-ipam guard off'", p.Err)
 	}
-	in, end, err := begin(ctx, Options{Engine: d.Engine, Waiting: waiting})
+	in, end, err := begin(ctx, Options{Engine: d.Engine, Progress: progress})
 	if err != nil {
 		return Guard{}, err
 	}
 	defer end()
+	if err := in.readServices(ctx); err != nil {
+		return Guard{}, err
+	}
 	return in.guardOn(context.WithoutCancel(ctx), d, unsupervised)
 }
 
@@ -102,7 +104,7 @@ func (in *installer) guardOn(ctx context.Context, d dockerd.Daemon, unsupervised
 	if d.Flags.Wrapped() {
 		return guardOf(d.Config, docker.ProbeGuard(ctx, d.Engine)), nil
 	}
-	supervised := CanSupervise(ctx, d)
+	supervised := CanSupervise(in.services, d)
 	name, err := in.mayGuard(ctx, d, supervised, unsupervised)
 	changed := false
 	if err == nil && supervised {
@@ -128,7 +130,7 @@ func (in *installer) mayGuard(ctx context.Context, d dockerd.Daemon, supervised,
 		return "", err
 	}
 	name, err := guardName(plugins)
-	if supervised && (err == nil || systemd.HasAgent(ctx)) {
+	if supervised && (err == nil || in.services.HasAgent()) {
 		name, err = docker.HostAgentName, nil
 	}
 	switch {

@@ -21,7 +21,8 @@ import (
 // GuardOff takes the agent out of the way of Docker's calls. It needs nothing of the agent,
 // the driver or the Engine API. Named says that the daemon's file was given.
 func GuardOff(ctx context.Context, d dockerd.Daemon, named bool) (g Guard, err error) {
-	unit := systemd.DockerCommand(ctx)
+	services, unasked := systemd.ReadServices(ctx) // The way out must not depend on systemd's answer.
+	unit := services.DockerCommand()
 	next := dockerd.NextConfigs(unit)
 	if d.PID == 0 && !named && len(next) > 0 {
 		d.Config = next[max(0, slices.IndexFunc(next, func(c dockerd.Config) bool { return c.Guard() != "" }))]
@@ -31,6 +32,9 @@ func GuardOff(ctx context.Context, d dockerd.Daemon, named bool) (g Guard, err e
 	}
 	if g, err = guardOff(ctx, d); err != nil {
 		return g, err
+	}
+	if unasked != nil {
+		return g, fmt.Errorf("the guard is out of %s, but %w; mend that and run this again, to check Docker's unit and remove the guard's", d.Path, unasked)
 	}
 	// All that this could not change still needs the fallback.
 	for _, c := range dockerd.NextConfigs(unit) {
@@ -45,7 +49,7 @@ func GuardOff(ctx context.Context, d dockerd.Daemon, named bool) (g Guard, err e
 		return g, fmt.Errorf("%s does not name the guard, but no running dockerd shows that it reads that file; give the one that it does read, with --config-file", d.Path)
 	case unit == "":
 		return g, nil
-	case g.Pending != "" || !systemd.RunsDocker(ctx, d.PID) && systemd.DockerRuns(ctx):
+	case g.Pending != "" || !services.RunsDocker(d.PID) && services.DockerRuns():
 		return g, systemd.UnsuperviseAtBoot(ctx)
 	}
 	return g, systemd.Unsupervise(ctx)

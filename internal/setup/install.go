@@ -41,8 +41,8 @@ type Options struct {
 	KeepDriver bool
 	// OnlyUpgrade installs nothing that is not in use already, as suits a package's upgrade.
 	OnlyUpgrade bool
-	// Waiting is called if another run has to end first.
-	Waiting func()
+	// Progress is told what the work has come to, or what it waits for.
+	Progress func(doing string)
 }
 
 // An Action is what was done to a plugin.
@@ -85,6 +85,8 @@ type installer struct {
 	Options
 	docker *docker.Client
 	info   docker.Info
+	// services is as of readServices.
+	services systemd.Services
 }
 
 // begin connects, and waits for its turn. End gives it up.
@@ -99,13 +101,13 @@ func begin(ctx context.Context, opts Options) (_ *installer, end func(), _ error
 	if err == nil {
 		// Runs from different machines do not see the lock. They go by plugins' ids, and try again.
 		lock := socket.Lock{Name: fmt.Sprintf("safe-ipam-install-%.8x", sha256.Sum256([]byte(info.ID))), Engine: opts.Engine.Socket()}
-		unlock, err = lock.Take(ctx, opts.Waiting)
+		unlock, err = lock.Take(ctx, func() { opts.Progress("waiting for another install to end") })
 	}
 	if err != nil {
 		engine.Close()
 		return nil, nil, err
 	}
-	return &installer{opts, engine, info}, func() { engine.RemoveReader(context.WithoutCancel(ctx)); unlock(); engine.Close() }, nil
+	return &installer{Options: opts, docker: engine, info: info}, func() { engine.RemoveReader(context.WithoutCancel(ctx)); unlock(); engine.Close() }, nil
 }
 
 // Install makes the driver and the agent match this binary and the given settings, and changes
@@ -122,6 +124,9 @@ func Install(ctx context.Context, opts Options) (r Result, err error) {
 		return r, err
 	}
 	defer end()
+	if err := in.readServices(ctx); err != nil {
+		return r, err
+	}
 	binary, err := in.readBinary(ctx)
 	if err != nil {
 		return r, err
@@ -292,6 +297,9 @@ func (in *installer) setLive(ctx context.Context, client *plugin.Client, r *Resu
 // Survey returns what Install would do to the driver and the agent, apart from their settings.
 func Survey(ctx context.Context, engine *docker.Client) (r Result, _ error) {
 	in := &installer{Options: Options{Engine: engine.Target}, docker: engine}
+	if err := in.readServices(ctx); err != nil {
+		return r, err
+	}
 	binary, err := in.readBinary(ctx)
 	if err != nil {
 		return r, err
@@ -307,9 +315,9 @@ func Survey(ctx context.Context, engine *docker.Client) (r Result, _ error) {
 	}
 	if in.wantsService(ctx) {
 		switch r.Agent.Name = systemd.AgentUnit; {
-		case systemd.AgentRuns(ctx, binary):
+		case in.services.AgentRuns(binary):
 			r.Agent.Action = Unchanged
-		case systemd.HasAgent(ctx) || r.Agent.Action != Installed:
+		case in.services.HasAgent() || r.Agent.Action != Installed:
 			r.Agent.Action = Replaced
 		}
 	}
@@ -325,6 +333,9 @@ func Uninstall(ctx context.Context, opts Options) (r Result, err error) {
 		return r, err
 	}
 	defer end()
+	if err := in.readServices(ctx); err != nil {
+		return r, err
+	}
 	if err := in.mayRemoveAgent(ctx); err != nil {
 		return r, err
 	}
@@ -356,8 +367,10 @@ func (in *installer) uninstall(ctx context.Context, name string) (Outcome, error
 	if err != nil || found == (installation{}) {
 		return Outcome{Name: name, Action: Absent}, err
 	}
-	if err = in.removeLeftovers(ctx, found); err == nil {
-		err = in.docker.Remove(ctx, found.current)
+	for _, p := range []*docker.Plugin{found.backup, found.trial, found.current} {
+		if err := in.docker.Remove(ctx, p); err != nil {
+			return Outcome{Name: name, Action: Removed}, err
+		}
 	}
-	return Outcome{Name: name, Action: Removed}, err
+	return Outcome{Name: name, Action: Removed}, nil
 }

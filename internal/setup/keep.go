@@ -29,7 +29,7 @@ func (k Keeper) Keep(ctx context.Context, engine *docker.Client) (Action, error)
 	if plugins, err := engine.AllPlugins(ctx); err != nil || k.isContent(plugins) {
 		return Unchanged, err
 	}
-	in, end, err := begin(ctx, Options{Engine: k.Engine, Waiting: func() {}})
+	in, end, err := begin(ctx, Options{Engine: k.Engine, Progress: func(string) {}})
 	if err != nil {
 		return Unchanged, err
 	}
@@ -42,8 +42,13 @@ func (k Keeper) Keep(ctx context.Context, engine *docker.Client) (Action, error)
 }
 
 // StartsAfresh reports whether docker.service is stopped, and will start without live-restore.
-func StartsAfresh(ctx context.Context) bool {
-	return !systemd.DockerRuns(ctx) && !slices.ContainsFunc(dockerd.NextConfigs(systemd.DockerCommand(ctx)), func(c dockerd.Config) bool { return c.IsOn(dockerd.LiveRestore) })
+func StartsAfresh(ctx context.Context) (bool, error) {
+	services, err := systemd.ReadServices(ctx)
+	if err != nil || !systemd.Booted() || services.DockerRuns() {
+		return false, err
+	}
+	hasLiveRestore := func(c dockerd.Config) bool { return c.IsOn(dockerd.LiveRestore) }
+	return !slices.ContainsFunc(dockerd.NextConfigs(services.DockerCommand()), hasLiveRestore), nil
 }
 
 // isContent spares the usual case the lock, and all further calls.

@@ -42,7 +42,7 @@ func (in *installer) guardIsOn(ctx context.Context) bool {
 
 // mayRemoveAgent refuses while the guard is on.
 func (in *installer) mayRemoveAgent(ctx context.Context) error {
-	if d, found := in.localDaemon(); found && d.Paused() || in.agentIsGuard(ctx) || in.hasService(ctx) && in.guardIsOn(ctx) {
+	if d, found := in.localDaemon(); found && d.Paused() || in.agentIsGuard(ctx) || in.hasService() && in.guardIsOn(ctx) {
 		return api.Refuse(api.Declined, "the guard is on, and dockerd would not start without the agent; run 'sudo safe-ipam guard off' first")
 	}
 	return nil

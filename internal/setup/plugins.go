@@ -173,7 +173,7 @@ func (in *installer) find(ctx context.Context, name string) (found installation,
 }
 
 func (in *installer) removeLeftovers(ctx context.Context, found installation) error {
-	return errors.Join(in.docker.Remove(ctx, found.backup), in.docker.Remove(ctx, found.trial))
+	return errors.Join(in.removeBackup(ctx, found), in.docker.Remove(ctx, found.trial))
 }
 
 // plan says what it takes to bring a plugin in line, from wherever an earlier run stopped.

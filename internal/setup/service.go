@@ -3,7 +3,6 @@ package setup
 import (
 	"bytes"
 	"context"
-	"errors"
 	"fmt"
 	"os"
 
@@ -15,23 +14,34 @@ import (
 )
 
 // CanSupervise reports whether the agent can be a service beside this dockerd.
-func CanSupervise(ctx context.Context, d dockerd.Daemon) bool {
-	return systemd.RunsDocker(ctx, d.PID) && (systemd.Writable() || systemd.HasAgent(ctx))
+func CanSupervise(services systemd.Services, d dockerd.Daemon) bool {
+	return services.RunsDocker(d.PID) && (systemd.Writable() || services.HasAgent())
+}
+
+// readServices asks systemd, unless its answer cannot matter: the engine is elsewhere, or there is no service and this user could add none.
+func (in *installer) readServices(ctx context.Context) (err error) {
+	if _, local := in.localDaemon(); local && (os.Geteuid() == 0 || systemd.AgentIsInstalled()) {
+		in.services, err = systemd.ReadServices(ctx)
+	}
+	if err != nil {
+		return fmt.Errorf("%w; it cannot be told how Docker is run, so nothing was changed", err)
+	}
+	return nil
 }
 
 // hasService reports whether the engine's agent is one.
-func (in *installer) hasService(ctx context.Context) bool {
+func (in *installer) hasService() bool {
 	d, found := in.localDaemon()
-	return found && systemd.RunsDocker(ctx, d.PID) && systemd.HasAgent(ctx)
+	return found && in.services.RunsDocker(d.PID) && in.services.HasAgent()
 }
 
 // wantsService reports whether it is to be one. A managed agent stays so unless it is the guard.
 func (in *installer) wantsService(ctx context.Context) bool {
-	if d, found := in.localDaemon(); !found || !CanSupervise(ctx, d) {
+	if d, found := in.localDaemon(); !found || !CanSupervise(in.services, d) {
 		return false
 	}
 	managed, err := in.find(ctx, docker.AgentName)
-	return systemd.HasAgent(ctx) || os.Geteuid() == 0 && (err == nil && managed == installation{} || in.guardIsOn(ctx))
+	return in.services.HasAgent() || os.Geteuid() == 0 && (err == nil && managed == installation{} || in.guardIsOn(ctx))
 }
 
 // mayRunService refuses an upgrade that could replace only the driver.
@@ -49,8 +59,11 @@ func (in *installer) runService(ctx context.Context, agent spec, r *Result) erro
 		return nil
 	}
 	action := Installed
-	if systemd.HasAgent(ctx) {
+	if in.services.HasAgent() {
 		action = Replaced
+	}
+	if !in.services.AgentRuns(agent.binary) {
+		in.Progress("starting " + systemd.AgentUnit)
 	}
 	changed, err := in.installService(ctx, agent.binary)
 	if changed {
@@ -83,7 +96,7 @@ func (in *installer) installService(ctx context.Context, binary []byte) (changed
 // supervise readies the service to be the guard. One that is there keeps its build, which is the driver's.
 func (in *installer) supervise(ctx context.Context) (changed bool, err error) {
 	binary, err := os.ReadFile(systemd.Program())
-	if err != nil || !systemd.HasAgent(ctx) {
+	if err != nil || !in.services.HasAgent() {
 		binary, err = os.ReadFile("/proc/self/exe")
 	}
 	if err == nil {
@@ -98,7 +111,7 @@ func (in *installer) supervise(ctx context.Context) (changed bool, err error) {
 
 // upgradeService keeps the service and a managed driver at one build. It leaves alone a host that has no need of the service.
 func (in *installer) upgradeService(ctx context.Context, driver, agent spec, r *Result) error {
-	if !in.wantsService(ctx) || !systemd.HasAgent(ctx) && !in.guardIsOn(ctx) {
+	if !in.wantsService(ctx) || !in.services.HasAgent() && !in.guardIsOn(ctx) {
 		return nil
 	}
 	found, err := in.find(ctx, driver.name)
@@ -132,12 +145,14 @@ func (in *installer) removeAgent(ctx context.Context) (Outcome, error) {
 }
 
 func (in *installer) uninstallAgent(ctx context.Context) (Outcome, error) {
-	if !in.hasService(ctx) || systemd.HasDriver(ctx) {
+	if !in.hasService() || in.services.HasDriver() {
 		return in.uninstall(ctx, docker.AgentName)
 	}
 	if os.Geteuid() != 0 {
 		return Outcome{}, api.Refuse(api.Declined, "the agent is the service %s, and removing that takes root; run this with sudo", systemd.AgentUnit)
 	}
-	_, err := in.uninstall(ctx, docker.AgentName)
-	return Outcome{Name: systemd.AgentUnit, Action: Removed}, errors.Join(err, systemd.RemoveAgent(ctx))
+	if _, err := in.uninstall(ctx, docker.AgentName); err != nil {
+		return Outcome{}, err
+	}
+	return Outcome{Name: systemd.AgentUnit, Action: Removed}, systemd.RemoveAgent(ctx)
 }

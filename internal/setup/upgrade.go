@@ -5,11 +5,8 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"maps"
-	"os"
 	"path"
-	"path/filepath"
 	"time"
 
 	managed "github.com/moby/moby/api/types/plugin"
@@ -47,6 +44,7 @@ func (in *installer) converge(ctx context.Context, s spec, renew bool, outcome *
 	u := &upgrade{installer: in, spec: s, renew: renew, action: outcome.Action, old: found.current}
 	serving := s.hasState() && u.old != nil && u.old.Enabled
 	if serving && s.plan(found, renew) == Replaced {
+		in.Progress("trying the new driver beside the old one")
 		if err := in.try(ctx, s, *u.old); err != nil {
 			return fmt.Errorf("the new driver does not start, so the old one goes on unchanged: %w; Docker's log has the reason", err)
 		}
@@ -83,6 +81,7 @@ func (u *upgrade) attempt(ctx context.Context) error {
 		return retry.RetryableError(err)
 	}
 	if !found.current.Enabled {
+		u.Progress("starting " + u.name)
 		err = u.docker.Enable(ctx, *found.current)
 	}
 	// A driver that was there and does not start may have lost its program.
@@ -98,32 +97,6 @@ func (u *upgrade) attempt(ctx context.Context) error {
 		return retry.RetryableError(removal)
 	}
 	return err
-}
-
-// rollBack has the old driver run again, from wherever the attempts have stopped.
-func (u *upgrade) rollBack(ctx context.Context) error {
-	found, err := u.find(ctx, u.name)
-	if err != nil {
-		return err
-	}
-	if found.current == nil || found.current.ID != u.old.ID {
-		// A new one that has been enabled may have given out addresses, which the old state lacks.
-		if u.kept == nil || found.current != nil && found.current.Enabled {
-			return errors.New("it is too late")
-		}
-		if err = u.docker.Remove(ctx, found.current); err == nil {
-			found, err = u.add(ctx, withEnv(u.old.Config, u.kept.env), *u.kept, u.kept.program)
-		}
-	}
-	if err == nil && !found.current.Enabled && u.docker.Enable(ctx, *found.current) != nil {
-		// The trial holds its sockets, and an earlier release does not know to take them back.
-		err = errors.Join(u.docker.Remove(ctx, found.trial), u.docker.Enable(ctx, *found.current))
-	}
-	if err != nil {
-		return err
-	}
-	_ = u.removeLeftovers(ctx, found) // The next run does so too.
-	return nil
 }
 
 // The contents of a plugin are what a new one takes over from it.
@@ -188,6 +161,7 @@ func keepRunning() error { return nil }
 func (u *upgrade) create(ctx context.Context, found installation) (_ installation, err error) {
 	c := contents{env: settings.Raw{}}
 	if found.current != nil {
+		u.Progress("making a backup of " + u.name)
 		c, err = u.retire(ctx, found)
 	} else if found.backup != nil {
 		c, err = u.read(ctx, u.spec, *found.backup, keepRunning)
@@ -202,6 +176,7 @@ func (u *upgrade) create(ctx context.Context, found installation) (_ installatio
 	if err != nil {
 		return found, err
 	}
+	u.Progress("creating " + u.name)
 	return u.add(ctx, config, c, u.program())
 }
 
@@ -214,8 +189,8 @@ func (u *upgrade) add(ctx context.Context, config managed.Config, c contents, pr
 	return u.createDurably(ctx, u.name, "", config, files)
 }
 
-// createDurably creates a plugin, or with a suffix its helper, and returns the installation as it then is. The engine
-// syncs none of a new plugin's files, so a power cut would empty them. Only root on its machine can see to that.
+// createDurably creates a plugin, or with a suffix its helper, and returns the installation as it then is.
+// It removes the plugin again if that cannot be written to the disk, so that no later step relies on it.
 func (in *installer) createDurably(ctx context.Context, plugin, suffix string, config managed.Config, files map[string][]byte) (found installation, _ error) {
 	name := helperName(plugin, suffix)
 	err := in.docker.CreatePlugin(ctx, name, config, files)
@@ -226,13 +201,9 @@ func (in *installer) createDurably(ctx context.Context, plugin, suffix string, c
 	if err != nil || made == nil {
 		return found, cmp.Or(err, fmt.Errorf("plugin %s is gone again, as if someone had removed it meanwhile; run this again", name))
 	}
-	_ = filepath.WalkDir(filepath.Join(in.info.DockerRootDir, "plugins", made.ID), func(path string, _ fs.DirEntry, _ error) error {
-		f, err := os.Open(path)
-		if err != nil {
-			return err
-		}
-		return errors.Join(f.Sync(), f.Close())
-	})
+	if err := syncPlugin(in.info.DockerRootDir, *made); err != nil {
+		return found, errors.Join(err, in.docker.Remove(ctx, made))
+	}
 	return found, nil
 }
 
@@ -262,7 +233,7 @@ func (u *upgrade) retire(ctx context.Context, found installation) (c contents, e
 		disabled = disabled && err != nil
 		return c, errors.Join(err, fmt.Errorf("plugin %s was changed meanwhile, as by another install; run this again", u.name))
 	}
-	if err := u.docker.Remove(ctx, found.backup); err != nil {
+	if err := u.removeBackup(ctx, found); err != nil {
 		return c, err
 	}
 	if _, err := u.createDurably(ctx, u.name, backupSuffix, u.backupConfig(kept.env), kept.rootfs()); err != nil {

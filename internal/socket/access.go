@@ -37,7 +37,13 @@ func AccessTo(path string) (Access, error) {
 
 // Grant gives the socket at path this access, and at no moment any more.
 func (a Access) Grant(path string) error {
-	if err := errors.Join(os.Chmod(path, 0), unlessNoACL(unix.Removexattr(path, aclAttribute)), os.Lchown(path, a.uid, a.gid)); err != nil {
+	if err := os.Chmod(path, 0); err != nil {
+		return err
+	}
+	if err := unlessNoACL(unix.Removexattr(path, aclAttribute)); err != nil {
+		return err
+	}
+	if err := os.Lchown(path, a.uid, a.gid); err != nil {
 		return err
 	}
 	if a.acl != "" { // It holds the mode too.

@@ -272,7 +272,8 @@ type Address struct {
 type Link struct {
 	Index, Master int
 	Name          string
-	Bridge        bool
+	// Tunnel marks the kinds of link that VPNs make.
+	Bridge, Tunnel bool
 	// Withheld is the address that a rescue has taken off it, if one has.
 	Withheld netip.Prefix
 }
@@ -339,6 +340,8 @@ type Snapshot struct {
 	Detours   []Obstacle
 	Links     []Link
 	Addresses []Address
+	// Defaults holds the default routes of all tables.
+	Defaults []DefaultRoute
 	// Uplinks are the subnets of the interfaces with a default route.
 	Uplinks []netip.Prefix
 	// Firewall is known only if the query has asked for it.

@@ -89,7 +89,7 @@ func TestAutoMoveDoesNotChaseAMirror(t *testing.T) {
 
 func TestAgentFinishesAMoveThatWasKilled(t *testing.T) {
 	s := newSaboteur(t, "default")
-	s.killAt("/connect")
+	s.killBeforeReconnecting()
 	lab.Equal(t, "published port", echoes(s.router, 8080), false)
 	s.Agent().AwaitLog("moved from 10.8.0.0/24")
 	s.whole("after the agent")

@@ -4,10 +4,12 @@ import (
 	"bytes"
 	"fmt"
 	"io"
+	"maps"
 	"net/http"
 	"net/http/httptest"
 	"strings"
 	"sync"
+	"sync/atomic"
 	"syscall"
 	"testing"
 
@@ -72,8 +74,8 @@ func (s *saboteur) whole(when string) {
 }
 
 // steps counts the changes of the saboteur's move: the record and the trial network, each made and
-// removed, the network itself, and three containers, each disconnected and connected.
-const steps = 12
+// removed, two containers that join and leave the trial, the network itself, and three containers, each disconnected and connected.
+const steps = 16
 
 func bodyOf(r *http.Request) string {
 	body, _ := io.ReadAll(r.Body)
@@ -164,7 +166,7 @@ func TestMoveIsUndoneAtEachStep(t *testing.T) {
 		if strings.Contains(said, "may be left") {
 			s.CLI("move", "--colliding").Expect(t, 0)
 		} else {
-			lab.Equal(t, "it has failed", s.Subnet("app") == old, strings.Contains(said, "failed: network app:"))
+			lab.Equal(t, "it has failed", s.Subnet("app") == old, strings.Contains(said, "failed: network app:") || strings.Contains(said, "refused: network app:"))
 		}
 		s.whole(fmt.Sprint("step ", step, " fails: ", said))
 	}
@@ -174,9 +176,8 @@ func TestMoveIsUndoneAtEachStep(t *testing.T) {
 func TestMoveThatCannotBeUndone(t *testing.T) {
 	s := newSaboteur(t, "safe-ipam")
 	s.IP("route add 10.8.0.0/16 dev tun0")
-	db := s.Docker.Docker("inspect --format {{.Id}} db")
 	said := s.wait(s.start(func(_ *lab.Process, w http.ResponseWriter, r *http.Request, engine http.Handler) {
-		if strings.HasSuffix(r.URL.Path, "/connect") && strings.Contains(bodyOf(r), db) {
+		if reconnects(r) && strings.Contains(bodyOf(r), "IPv4Address") { // Only db has a fixed one.
 			fail(w)
 			return
 		}
@@ -194,7 +195,7 @@ func TestMoveThatCannotBeUndone(t *testing.T) {
 func TestMoveFindsTheNetworkMadeAgain(t *testing.T) {
 	s := newSaboteur(t, "default")
 	s.Docker.Docker("rm --force db")
-	s.killAt("/connect")
+	s.killBeforeReconnecting()
 	s.Docker.Docker("network rm app")
 	s.Docker.Docker("network create --subnet 10.50.0.0/24 app")
 	s.CLI("move", "app").Expect(t, 0, "someone else has made the network again, on [10.50.0.0/24]")
@@ -202,10 +203,15 @@ func TestMoveFindsTheNetworkMadeAgain(t *testing.T) {
 	diagnose(s.Docker, "")
 }
 
-// killAt kills a move just before its first call of a kind.
-func (s *saboteur) killAt(suffix string) {
+// reconnects reports whether a call gives a container its place back. One to the trial network asks for nothing.
+func reconnects(r *http.Request) bool {
+	return strings.HasSuffix(r.URL.Path, "/connect") && strings.Contains(bodyOf(r), "Aliases")
+}
+
+// killBeforeReconnecting kills a move while all containers are off the network.
+func (s *saboteur) killBeforeReconnecting() {
 	s.wait(s.start(func(move *lab.Process, w http.ResponseWriter, r *http.Request, engine http.Handler) {
-		if strings.HasSuffix(r.URL.Path, suffix) {
+		if reconnects(r) {
 			move.Stop(syscall.SIGKILL)
 			return
 		}
@@ -243,4 +249,69 @@ func TestOnlyTheEnginesUsersHoldUpAMove(t *testing.T) {
 	move.AwaitLog("waiting for another move")
 	lab.Must(t, member.Close())
 	move.AwaitLog("moved from")
+}
+
+// From Docker 28, such a container can leave its network and join none.
+func TestMoveAfterALiveRestart(t *testing.T) {
+	d := dockerWith(t, `{"live-restore": true}`)
+	d.Docker("network create --subnet 10.8.0.0/24 app")
+	servePort(d, "app")
+	d.Container("gateway", "--network app --add-host host.docker.internal:host-gateway")
+	d.Restart(syscall.SIGTERM)
+	before, addresses := inspection(d), d.Addresses("web")+d.Addresses("gateway")
+
+	if r := d.CLI("move", "app"); r.Status != 0 {
+		r.Expect(t, 1, "refused: network app: container gateway", "host-gateway", "run 'docker restart gateway'")
+		unchanged(d, before)
+		lab.Equal(t, "the addresses", d.Addresses("web")+d.Addresses("gateway"), addresses)
+		lab.Equal(t, "its egress", d.Reaches("gateway", lab.Beyond), true)
+		d.Docker("restart gateway")
+		d.CLI("move", "app").Expect(t, 0)
+	}
+	lab.Equal(t, "it has moved", d.Subnet("app").String() != "10.8.0.0/24", true)
+	lab.Equal(t, "its egress", d.Reaches("gateway", lab.Beyond), true)
+}
+
+func TestMoveDisconnectsNoContainerIfOneCannotBeConnected(t *testing.T) {
+	s := newSaboteur(t, "default")
+	db, app := s.Docker.Docker("inspect --format {{.Id}} db"), s.Docker.Docker("network inspect --format {{.Id}} app")
+	disconnects := 0
+	said := s.wait(s.start(func(_ *lab.Process, w http.ResponseWriter, r *http.Request, engine http.Handler) {
+		if strings.HasSuffix(r.URL.Path, app+"/disconnect") {
+			disconnects++
+		}
+		if strings.HasSuffix(r.URL.Path, "/connect") && strings.Contains(bodyOf(r), db) {
+			fail(w)
+			return
+		}
+		engine.ServeHTTP(w, r)
+	}))
+	lab.Contains(t, said, "refused: network app: container db could not be connected", "made to fail")
+	lab.Equal(t, "disconnects", disconnects, 0)
+	s.whole("after the refusal")
+}
+
+// Before Docker 23, two calls at once can deadlock the engine.
+func TestMoveTakesOneContainerAtATimeOnAnOldEngine(t *testing.T) {
+	d, _ := bareDocker(t)
+	d.Docker("network create app")
+	for i := range 4 {
+		d.Container(fmt.Sprint("c", i), "--network app")
+	}
+	var underWay atomic.Int32
+	var overlapped atomic.Bool
+	cmd := d.SafeIPAM("move", "app")
+	cmd.Env = append(cmd.Env, d.RelayEngine(func(w http.ResponseWriter, r *http.Request, engine http.Handler) {
+		answer := httptest.NewRecorder()
+		if underWay.Add(1) > 1 {
+			overlapped.Store(true)
+		}
+		engine.ServeHTTP(answer, r)
+		underWay.Add(-1)
+		maps.Copy(w.Header(), answer.Header())
+		w.WriteHeader(answer.Code)
+		_, _ = w.Write(answer.Body.Bytes())
+	}))
+	lab.Contains(t, d.Exec(cmd).Expect(t, 0).Stderr, "network app: disconnecting 4 containers", "network app: connecting 4 containers")
+	lab.Equal(t, "calls have overlapped", overlapped.Load(), !isDocker20(d))
 }

@@ -5,7 +5,6 @@ import (
 	"fmt"
 	"maps"
 	"net/netip"
-	"os"
 	"path/filepath"
 	"slices"
 	"strings"
@@ -173,7 +172,7 @@ func TestProtectStopsNoContainer(t *testing.T) {
 
 	// While the restart is pending, Docker has only its default pools.
 	lab.Equal(t, "steps", states(runProtect(d.Host, 0, "--yes", "--no-restart")), "install:done daemon-config:done restart:pending")
-	d.CLI("status").Expect(t, 0, "This host is protected, and a restart of Docker is pending. Docker must be restarted for the new address pools.")
+	d.CLI("status").Expect(t, 0, "This host is protected, and a restart of Docker is pending. Docker has room for 21 more networks now. The next restart or reboot brings the new address pools.")
 	lab.Equal(t, "changed by a second run", runProtect(d.Host, 0, "--yes", "--no-restart").Changed, false)
 	made := 0
 	for ; made < 13+8; made++ { // The rest of 172.16.0.0/12, and the upper half of the presumed LAN.
@@ -183,16 +182,12 @@ func TestProtectStopsNoContainer(t *testing.T) {
 	keepsOut(d, "192.168.0.0/17")
 	reachesPort(router, "192.168.16.5", lab.HostAddr)
 	lab.Equal(t, "datagrams lost to a steering route", len(func() []int { router.EchoUDP(); return d.LostTOS("192.168.16.5") }()), 0)
+	lab.Equal(t, "the containers", processes(d), before)
 	exhausted := findingOf(d, "engine-pools-exhausted")
 
 	// The pools were chosen while there was room in Docker's own ranges. They are full now, so the cure adds more.
-	needsReloads(t, d)
 	paste(d, exhausted)
-	lab.Equal(t, "the containers", processes(d), before)
-	lab.Equal(t, "live-restore in the file", daemonFile(d.Host).Has("live-restore"), false)
-	if isBefore(d, "27") || !isBefore(d, "28") {
-		lab.Equal(t, "live-restore", d.Docker("info --format {{.LiveRestoreEnabled}}"), "false")
-	}
+	lab.Equal(t, "containers that run again", len(d.RunningAddresses()), 20)
 	d.Docker("network create more")
 	lab.Equal(t, "the next subnet", d.Subnet("more").String(), "172.16.128.0/24")
 	reachesPort(router, "192.168.32.5", lab.HostAddr)
@@ -203,7 +198,6 @@ func TestProtectStopsNoContainer(t *testing.T) {
 	diagnose(d, "")
 	d.CLI("protect", "--yes").Expect(t, 0, "There is nothing to change", "This host is protected.")
 
-	// The plugins were carried through too.
 	d.Restart(syscall.SIGTERM)
 	d.AwaitAgent()
 	d.Network("named", "")
@@ -304,64 +298,15 @@ func TestSteeringLetsDockerStart(t *testing.T) {
 	d.Restart(syscall.SIGTERM)
 }
 
-func TestRescue(t *testing.T) {
-	d, router := bareDocker(t)
-	runProtect(d.Host, 0, "--yes", "--restart")
-	isolated := func(bridge string) {
-		t.Helper()
-		lab.Await(t, bridge+" to be isolated", func() bool {
-			return strings.Contains(d.Run("ip", "link", "show", bridge), "withholds") && d.Run("ip", "-4", "-o", "addr", "show", bridge) == ""
-		})
-		lab.Equal(t, "egress", d.PingsAfresh(router, lab.Beyond), true)
-	}
-	d.Docker("network create --subnet 192.168.1.0/24 --opt com.docker.network.bridge.name=lab0 lab")
-	isolated("lab0")
-	d.Container("box-a", "--network lab --restart always")
-	d.Container("box-b", "--network lab --restart always")
-	lab.Equal(t, "one container from the other", d.Reaches("box-a", "box-b"), true)
-
-	d.Restart(syscall.SIGTERM)
-	isolated("lab0")
-	d.AwaitAgent()
-	paste(d, diagnose(d, "network-isolated")[0])
-	lab.Equal(t, "a container's egress", d.Reaches("box-a", lab.Beyond), true)
-	diagnose(d, "")
-
-	// This one holds the gateway, and loses to the LAN's own route.
-	d.Docker("network create --subnet 192.168.0.0/23 --opt com.docker.network.bridge.name=wide wide")
-	// A laptop joins a Wi-Fi inside a network, and leaves it.
-	d.Docker("network create --subnet 10.50.0.0/24 --gateway 10.50.0.254 --opt com.docker.network.bridge.name=home0 home")
-	d.IP("addr add 10.50.0.77/24 dev wlan0 metric 600", "route add default via 10.50.0.1 dev wlan0 metric 600")
-	isolated("home0")
-	lab.Contains(t, d.Run("ip", "addr", "show", "wide"), "192.168.0.1/23")
-	d.IP("link del wlan0")
-	lab.Await(t, "the address to be back", func() bool { return strings.Contains(d.Run("ip", "addr", "show", "home0"), "inet 10.50.0.254/24") })
-	d.Docker("network rm wide")
-	lab.Await(t, "the mark to go", func() bool { return !strings.Contains(d.Run("ip", "link", "show", "home0"), "withholds") })
-
-	// The host's own bridge is not touched, even with the gateway's address on it.
-	d.IP("link add br0 up type bridge", "link set dev port0 master br0", "addr add 10.60.0.9/24 dev br0", "route add default via 10.60.0.1 metric 700")
-	d.Docker("network create --subnet 10.60.0.0/24 --gateway 10.60.0.1 --opt com.docker.network.bridge.name=br0 own")
-	d.Docker("network create --subnet 192.168.1.0/25 --opt com.docker.network.bridge.name=later later")
-	isolated("later")
-	lab.Contains(t, d.Run("ip", "addr", "show", "br0"), "inet 10.60.0.")
-	d.Docker("network rm later")
-
-	d.CLI("protect", "--yes", "--guard").Expect(t, 2, "--unsupervised")
-	d.CLI("protect", "--yes", "--guard", "--unsupervised", "--restart").Expect(t, 0, "done guard")
-	d.TryDocker("network create --subnet 192.168.1.0/24 again").Expect(t, 1, "default gateway")
-}
-
 func TestProtectKilledAtEachStep(t *testing.T) {
 	d, _ := bareDocker(t)
-	needsReloads(t, d)
 	setDaemonJSON(d.Host, `{"labels": ["a=b"]}`)
 	d.Docker("network create --subnet 10.50.0.0/24 app")
 	d.Container("web", "--network app")
+	d.Container("sidecar", "--network container:web")
 	d.IP("route add 10.50.0.0/16 via " + lab.RouterAddr)
-	before := processes(d)
-	holds := func(path, part string) func() bool {
-		return func() bool { content, _ := os.ReadFile(path); return strings.Contains(string(content), part) }
+	has := func(path, part string) func() bool {
+		return func() bool { return holds(path, part) }
 	}
 	plugins := func(n int) func() bool {
 		return func() bool {
@@ -369,25 +314,21 @@ func TestProtectKilledAtEachStep(t *testing.T) {
 			return len(found) >= n
 		}
 	}
+	answers := func(path, part string) func() bool {
+		return func() bool { return strings.Contains(d.Get(path, time.Second).Stdout, part) }
+	}
 	file := d.Path(lab.DaemonJSON)
 	record := file + ".safe-ipam-protect"
-	for i, reached := range []func() bool{
-		holds(record, "added"), plugins(1), plugins(2), holds(record, "edits"), holds(file, "bip"), holds(record, `"restart"`), holds(file, `"live-restore": true`),
-		d.Daemon.Exited, holds(file, `"live-restore": false`),
-		func() bool { return strings.Contains(d.Get("/networks", time.Second).Stdout, "safe-ipam-move-") },
+	for _, reached := range []func() bool{
+		has(record, "added"), plugins(1), plugins(2), has(record, "edits"), has(file, "bip"), has(record, `"restart"`), d.Daemon.Exited,
+		answers("/containers/json", `"/web"`), answers("/networks", "safe-ipam-move-"),
 	} {
-		p := d.Start(d.SafeIPAM("protect", "--yes", "--restart"))
-		for !reached() && !p.Exited() {
-			time.Sleep(time.Millisecond)
-		}
-		if status := p.Stop(syscall.SIGKILL); status > 0 {
-			t.Fatalf("run %d has failed: %s", i, p.Log())
-		}
+		killWhen(t, d.Start(d.SafeIPAM("protect", "--yes", "--restart")), reached)
 	}
 	lab.Equal(t, "protected", runProtect(d.Host, 0, "--yes", "--restart").Protected, true)
 	lab.Equal(t, "left to do", states(runProtect(d.Host, 0, "--check")), "")
-	lab.Equal(t, "the container", processes(d), before)
-	lab.Equal(t, "its egress", d.Reaches("web", lab.Beyond), true)
+	lab.Equal(t, "the containers", containerStates(d), "sidecar:running web:running")
+	lab.Equal(t, "their egress", d.Reaches("sidecar", lab.Beyond), true)
 	keepsOut(d, "10.50.0.0/16")
 
 	d.CLI("unprotect").Expect(t, 0)
@@ -428,7 +369,6 @@ func TestUnprotectKeepsWhatIsOthers(t *testing.T) {
 
 func TestAFailedRestartIsPutBack(t *testing.T) {
 	d, _ := bareDocker(t)
-	needsReloads(t, d)
 	d.Stop(syscall.SIGTERM)
 	// This dockerd finds no iptables while its file has pools.
 	iptables := d.Run("sh", "-c", "command -v iptables")
@@ -437,10 +377,9 @@ func TestAFailedRestartIsPutBack(t *testing.T) {
 	d.Run("sh", "-c", `chmod +x "$0" && mount --bind "$0" "$1"`, shim, iptables)
 	d.StartDaemon()
 	d.Container("web", "")
-	before := processes(d)
 
 	d.CLI("protect", "--yes", "--restart").Expect(t, 2, "dockerd did not come back", "its settings are put back, and it runs again", "This host is not protected")
-	lab.Equal(t, "the container", processes(d), before)
+	lab.Equal(t, "the container", containerStates(d), "web:running")
 	lab.Omits(t, d.Run("ls", "/etc/docker"), "daemon.json")
 	lab.Equal(t, "what is left", d.Docker("plugin ls -q")+d.Steering(), "")
 }

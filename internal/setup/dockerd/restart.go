@@ -9,6 +9,7 @@ import (
 	"os/exec"
 	"slices"
 	"strconv"
+	"strings"
 	"syscall"
 	"time"
 
@@ -23,6 +24,24 @@ type Command struct {
 	output       [2]*os.File
 }
 
+// IsReplaced reports whether the program that runs is gone from the disk, as after an upgrade of its package. It takes root.
+func (d Daemon) IsReplaced() bool {
+	program, _ := d.process.Executable()
+	return strings.HasSuffix(program, " (deleted)")
+}
+
+// OwnSockets returns the paths of the Engine API's sockets, unless dockerd has those from systemd. Each start makes them anew.
+func (d Daemon) OwnSockets() (paths []string) {
+	if slices.ContainsFunc(d.Values(Hosts), func(host string) bool { return strings.HasPrefix(host, "fd://") }) {
+		return nil
+	}
+	for _, socket := range d.Sockets() {
+		inRun := strings.Replace(socket, "/var/run/", "/run/", 1)
+		paths = append(paths, inRun, strings.Replace(inRun, "/run/", "/var/run/", 1))
+	}
+	return paths
+}
+
 // Command reads that from the running process. It takes root.
 func (d Daemon) Command() (*Command, error) {
 	program, programErr := d.process.Executable()
@@ -31,8 +50,8 @@ func (d Daemon) Command() (*Command, error) {
 	if err := errors.Join(programErr, dirErr, envErr); err != nil {
 		return nil, fmt.Errorf("it cannot be told how dockerd was started (%w), so restart it in your usual way", err)
 	}
-	if _, err := os.Stat(program); err != nil {
-		return nil, fmt.Errorf("dockerd's program has been replaced since it was started (%w), so restart it in your usual way", err)
+	if d.IsReplaced() {
+		return nil, errors.New("dockerd's program has been replaced since it was started, so restart it in your usual way")
 	}
 	c := &Command{daemon: d, program: program, dir: dir, env: env}
 	for i := range c.output {

@@ -1,20 +1,20 @@
 package protect
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"slices"
-	"strings"
 	"time"
 
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup"
+	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/internal/setup/systemd"
 	"safe-ipam/internal/socket"
+	"safe-ipam/ipam/state"
 )
 
 // Plan returns what Apply would do, and changes nothing.
@@ -27,79 +27,69 @@ func Plan(ctx context.Context, opts Options) (Result, error) {
 	if err := s.survey(ctx); err != nil {
 		return Result{}, err
 	}
-	return s.plan(opts.Restart), nil
+	plan := s.plan(opts.Restart)
+	plan.refuseIfFailed()
+	return plan, nil
 }
 
 // begin waits for its turn. End gives it up.
-func begin(ctx context.Context, opts Options) (_ *session, end func(), _ error) {
-	unlock, err := socket.Lock{Name: "safe-ipam-protect"}.Take(ctx, opts.Waiting)
-	s := &session{Options: opts}
+func begin(ctx context.Context, opts Options, command string) (_ *session, end func(), _ error) {
+	unlock, err := socket.Lock{Name: "safe-ipam-protect"}.Take(ctx, func() { opts.Progress("waiting for another run to end") })
+	s := &session{Options: opts, command: command}
 	return s, func() { s.close(); unlock() }, err
 }
 
-// Apply does what is missing. Ending ctx does not stop it, since that is what a lost terminal does.
-func Apply(ctx context.Context, opts Options) (result Result, _ error) {
-	s, end, err := begin(ctx, opts)
+// Apply does what is missing, as far as a plan that was confirmed has shown it. Ending ctx does not stop it, since that is what a lost terminal does.
+func Apply(ctx context.Context, opts Options, confirmed Result) (result Result, _ error) {
+	s, end, err := begin(ctx, opts, "protect")
 	if err != nil {
 		return result, err
 	}
 	defer end()
 	ctx = context.WithoutCancel(ctx)
-	if err := s.survey(ctx); err != nil {
+	if err := s.connect(ctx); err != nil {
 		return result, err
 	}
 	isFirst := !s.record.exists()
-	for _, name := range []Name{Install, DaemonConfig, Guard, Restart, Move} {
-		result.Notes = append(result.Notes, s.notes...)
-		err := s.take(ctx, name, &result)
-		if errors.Is(err, errPutBack) {
-			return s.giveUp(ctx, result, isFirst)
-		} else if err != nil {
-			return result, err
+	s.confirmed = confirmed.choices
+	plan := func() ([]Step, error) {
+		if err := s.survey(ctx); err != nil {
+			return nil, err
 		}
+		result.Notes = append(result.Notes, s.notes...)
+		return s.plan(s.Restart).Steps, nil
 	}
-	slices.Sort(result.Notes)
-	result.Notes, result.Changed = slices.Compact(result.Notes), result.Has(Done)
-	if s.running() && !result.Has(Failed) {
+	do := func(p *Step) error { return s.do(ctx, p) }
+	result.Steps, err = (&runner{plan: plan, do: do, objection: confirmed.objectionTo, ended: s.StepEnded}).run()
+	result.Changed = result.Has(Done)
+	switch {
+	case errors.Is(err, errPutBack):
+		err = s.giveUp(ctx, &result, isFirst)
+	case err == nil && s.running() && !result.Has(Failed):
 		err = s.conclude(ctx)
 	}
+	result.Notes = slices.Compact(slices.Sorted(slices.Values(append(result.Notes, s.lastingNotes...))))
 	result.Protection = s.report.Protection
 	return result, err
 }
 
-// take carries out the planned steps of a name, and adds them to a result with what is left of that name afterwards.
-func (s *session) take(ctx context.Context, name Name, result *Result) (failure error) {
-	planned := func() []Step {
-		return slices.DeleteFunc(s.plan(s.Restart).Steps, func(p Step) bool { return p.Name != name })
+// do does the work of one of protect's steps.
+func (s *session) do(ctx context.Context, p *Step) error {
+	switch p.task {
+	case finishRestart:
+		return s.finishRestart(ctx)
+	case install:
+		return s.install(ctx)
+	case writeRanges:
+		return s.writeRanges()
+	case turnGuardOn:
+		return s.turnGuardOn(ctx)
+	case restartDocker:
+		return s.restartDocker(ctx, p, s.putBackRanges)
+	case moveNetwork:
+		return s.moveNetwork(ctx, p)
 	}
-	add := func(p Step) {
-		result.Steps = append(result.Steps, p)
-		s.Progress(p)
-	}
-	work := map[Name]func(context.Context, *Step) error{Install: s.doInstall, DaemonConfig: s.doDaemonConfig, Guard: s.doGuard, Restart: s.doRestart, Move: s.doMove}[name]
-	var tried []Step
-	for _, p := range planned() {
-		if p.State == Todo {
-			p.State = Done
-			if err := work(ctx, &p); err != nil {
-				p.State, p.Detail, failure = Failed, err.Error(), err
-			}
-			tried = append(tried, p)
-		}
-		add(p)
-	}
-	if tried == nil || errors.Is(failure, errPutBack) {
-		return failure
-	}
-	if err := s.survey(ctx); err != nil {
-		return err
-	}
-	for _, p := range planned() {
-		if p.State == Pending && slices.ContainsFunc(tried, func(t Step) bool { return t.State == Done && t.Network == p.Network }) {
-			add(p)
-		}
-	}
-	return nil
+	return fmt.Errorf("protect has no work for the step %s", p.Name)
 }
 
 // save changes the record, and writes it.
@@ -109,16 +99,16 @@ func (s *session) save(change func(*record)) error {
 }
 
 func (s *session) installOptions() setup.Options {
-	return setup.Options{Engine: s.daemon.Engine, Socket: s.Socket, Waiting: s.Waiting}
+	return setup.Options{Engine: s.daemon.Engine, Socket: s.Socket, Progress: s.Progress}
 }
 
-func (s *session) doInstall(ctx context.Context, _ *Step) error {
+func (s *session) install(ctx context.Context) error {
 	if !s.running() {
 		return s.deferInstall(ctx)
 	}
 	if err := s.save(func(r *record) {
-		r.Driver = part{r.Driver.Added || s.install.Driver.Action == setup.Installed, true}
-		r.Agent = part{r.Agent.Added || s.install.Agent.Action == setup.Installed, true}
+		r.Driver = part{r.Driver.Added || s.installation.Driver.Action == setup.Installed, true}
+		r.Agent = part{r.Agent.Added || s.installation.Agent.Action == setup.Installed, true}
 		for _, name := range s.unset() {
 			if _, given := s.wanted.Settings[name]; given { // The settings file is not protect's to take back.
 				r.noteSetting(name, s.inForce[name], s.applied[name])
@@ -159,49 +149,64 @@ func (s *session) deferInstall(ctx context.Context) error {
 	return systemd.Defer(ctx, flags)
 }
 
-func (s *session) doDaemonConfig(ctx context.Context, _ *Step) error {
+// writeRanges changes daemon.json, or else leaves the record and the driver as they were.
+func (s *session) writeRanges() error {
 	next, err := s.daemon.With(s.ranges.Content)
-	if err == nil {
-		err = s.daemon.Validate(ctx, s.ranges.Content)
-	}
-	if err == nil {
-		err = s.save(func(r *record) {
-			for _, e := range s.daemon.File.EditsTo(next.File) {
-				r.Edits = append(r.Edits, edit{e, s.run})
-			}
-			r.Referenced = append(r.Referenced, s.referenced...)
-		})
-	}
 	if err != nil {
 		return err
 	}
-	// The driver hears first, so that it never gives away what the file has promised to docker0.
-	if s.driver != nil {
-		err = s.driver.NoteEngine(s.next)
+	before := s.record
+	if err := s.save(func(r *record) {
+		for _, e := range s.daemon.File.EditsTo(next.File) {
+			r.Edits = append(r.Edits, edit{e, s.run})
+		}
+		r.Referenced = append(r.Referenced, s.referenced...)
+	}); err != nil {
+		return err
 	}
-	return cmp.Or(err, s.daemon.File.Write(s.ranges.Content))
+	// The driver hears first, so that it never gives away what the file has promised to docker0.
+	if err = s.tellDriver(s.next); err == nil {
+		err = s.daemon.File.Write(s.ranges.Content)
+	}
+	if now := dockerd.ReadConfig(s.daemon.Flags, s.daemon.Path); err == nil || s.daemon.File.EditsTo(now.File) != nil { // Only the sync may have failed.
+		return err
+	}
+	_ = s.tellDriver(s.daemon.NextRanges()) // Each command that chooses a block does so again.
+	return errors.Join(err, s.save(func(r *record) { *r = before }))
 }
 
-func (s *session) doGuard(ctx context.Context, _ *Step) error {
+// tellDriver passes on what dockerd takes at its next start, if the driver runs.
+func (s *session) tellDriver(next state.EngineRanges) error {
+	if s.driver == nil {
+		return nil
+	}
+	return s.driver.NoteEngine(next)
+}
+
+func (s *session) turnGuardOn(ctx context.Context) error {
 	if err := s.save(func(r *record) { r.Guard = r.Guard || !s.guard.Configured }); err != nil {
 		return err
 	}
-	_, err := setup.GuardOn(ctx, s.daemon, s.wanted.Unsupervised, s.Waiting)
+	_, err := setup.GuardOn(ctx, s.daemon, s.wanted.Unsupervised, s.Progress)
 	return err
 }
 
-func (s *session) doMove(ctx context.Context, p *Step) error {
+// moveNetwork moves one to the subnets that were shown.
+func (s *session) moveNetwork(ctx context.Context, p *Step) error {
 	request := s.moves[slices.IndexFunc(s.moves, func(m plannedMove) bool { return m.Network == p.Network })].request
 	request.DryRun = false
-	mover := s.mover()
-	for _, m := range s.moves { // A subnet that is left is no place for the next.
-		mover.Taken = append(mover.Taken, m.request.Leave...)
+	for _, shift := range s.confirmed.moves[p.Network].Subnets {
+		request.Subnets = append(request.Subnets, shift.To)
 	}
-	result := mover.Move(ctx, request)
-	if p.Detail = strings.Join(append([]string{fmt.Sprintf("network %s: %s", p.Network, result)}, result.Notes...), "; "); result.Outcome != move.Moved && result.Outcome != move.Unchanged {
-		return errors.New(p.Detail)
+	result := withStalePins(ctx, s.mover().Move(ctx, request))
+	p.Detail, p.Effects = fmt.Sprintf("network %s: %s", p.Network, result), result.Notes
+	switch result.Outcome {
+	case move.Moved, move.Unchanged:
+		return nil
+	case move.Refused:
+		return postponed(fmt.Sprintf("network %s is not moved: %s", p.Network, result))
 	}
-	return nil
+	return errors.New(p.Detail)
 }
 
 // conclude drops what was deferred, and waits for the agent's steering to be in place.
@@ -214,29 +219,43 @@ func (s *session) conclude(ctx context.Context) error {
 			return err
 		}
 	}
-	if s.driver != nil {
-		_ = s.driver.NoteEngine(s.daemon.NextRanges()) // Each command that chooses a block does so again.
-	}
-	for deadline := time.Now().Add(10 * time.Second); !s.report.Protected && !s.report.WarnOnly && !s.report.OwnNetworkCollides() && time.Now().Before(deadline); {
+	_ = s.tellDriver(s.daemon.NextRanges()) // Each command that chooses a block does so again.
+	for deadline := time.Now().Add(agentPatience); !s.isSettled() && time.Now().Before(deadline); {
 		job.Sleep(ctx, time.Second/4)
-		if err := s.audit(ctx); err != nil {
+		if err := s.review(ctx); err != nil {
 			return err
 		}
 	}
 	return nil
 }
 
-// giveUp ends a run whose restart has failed. If it was the first, nothing of it stays.
-func (s *session) giveUp(ctx context.Context, result Result, isFirst bool) (Result, error) {
-	err := s.connect(ctx)
-	if err == nil && isFirst {
-		var undone Result
-		if undone, err = s.unprotect(ctx, false); undone.Has(Failed, Pending) {
-			result.Notes = append(result.Notes, "not all could be put back; run 'sudo safe-ipam unprotect'")
-		}
-	} else if err == nil {
-		err = s.audit(ctx)
+// agentPatience is how long an agent that has just started may take to reach the driver, and to steer.
+const agentPatience = 10 * time.Second
+
+// isSettled reports whether the agent has done all that it can for the host's protection.
+func (f facts) isSettled() bool {
+	return f.agentHeard && (f.report.Protected || f.report.WarnOnly || f.report.OwnNetworkCollides())
+}
+
+// review reads again how the host stands, and none of what only a plan needs.
+func (s *session) review(ctx context.Context) error {
+	target, files := s.target, s.files
+	if err := s.connect(ctx); err != nil {
+		return err
 	}
-	result.Changed, result.Protection = !isFirst && result.Has(Done), s.report.Protection
-	return result, err
+	s.target, s.files = target, files
+	return s.audit(ctx)
+}
+
+// giveUp ends a run whose restart has failed. If it was the first, nothing of it stays.
+func (s *session) giveUp(ctx context.Context, result *Result, isFirst bool) error {
+	if !isFirst {
+		return s.review(ctx)
+	}
+	s.Restart, s.StepEnded = Never, func(Step) {}
+	undone, err := s.unprotect(ctx)
+	if result.Changed = undone.Has(Failed, Pending); result.Changed {
+		s.lastingNotes = append(s.lastingNotes, "not all could be put back; run 'sudo safe-ipam unprotect'")
+	}
+	return err
 }

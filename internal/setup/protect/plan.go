@@ -4,13 +4,11 @@
 package protect
 
 import (
-	"cmp"
 	"fmt"
 	"slices"
 	"strings"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/audit"
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup"
@@ -28,9 +26,9 @@ type Options struct {
 	Socket string
 	// LastSettings returns those of a driver that does not answer.
 	LastSettings func() (settings.Raw, settings.Files)
-	// Waiting is called if another run has to end first, and Progress with each step that has been tried.
-	Waiting  func()
-	Progress func(Step)
+	// Progress is told what the work has come to or waits for, and StepEnded of each step's outcome. Neither may block.
+	Progress  func(doing string)
+	StepEnded func(Step)
 }
 
 // A Request is the part of the options that can wait for dockerd's start.
@@ -52,71 +50,6 @@ const (
 	Never
 )
 
-// A Name says what a step is about.
-type Name string
-
-// The names, in the order of the work.
-const (
-	Install      Name = "install"
-	DaemonConfig Name = "daemon-config"
-	Guard        Name = "guard"
-	Restart      Name = "restart"
-	Move         Name = "move"
-)
-
-// A State says how far a step is.
-type State string
-
-// The states.
-const (
-	OK      State = "ok"   // It was not needed.
-	Done    State = "done" // by this run
-	Todo    State = "todo"
-	Pending State = "pending" // It waits for a person, or for dockerd's start.
-	Failed  State = "failed"
-)
-
-// A Step is one part of the work.
-type Step struct {
-	Name   Name   `json:"name"`
-	State  State  `json:"state"`
-	Detail string `json:"detail"`
-	// Effects say what a person would notice of it, now or at the next 'compose up'.
-	Effects []string `json:"effects,omitempty"`
-	// Network is the one that a move is about.
-	Network string `json:"network,omitempty"`
-
-	method restartMethod
-}
-
-func step(name Name, state State, format string, args ...any) Step {
-	return Step{Name: name, State: state, Detail: fmt.Sprintf(format, args...)}
-}
-
-func (s Step) with(effects ...string) Step {
-	s.Effects = append(s.Effects, effects...)
-	return s
-}
-
-// A Result is a plan, or what became of it.
-type Result struct {
-	Changed bool `json:"changed"`
-	audit.Protection
-	Steps []Step `json:"steps"`
-	// Notes say what else there is to know.
-	Notes []string `json:"notes,omitempty"`
-}
-
-// AsAsked reports whether the host is protected, or is set up to warn and so was not meant to be.
-func (r Result) AsAsked() bool {
-	return r.Protected || r.WarnOnly && !r.Has(Todo, Failed)
-}
-
-// Has reports whether a step is in one of the states.
-func (r Result) Has(states ...State) bool {
-	return slices.ContainsFunc(r.Steps, func(s Step) bool { return slices.Contains(states, s.State) })
-}
-
 // plan returns the steps that the host calls for.
 func (f facts) plan(mode RestartMode) Result {
 	steps := []Step{f.planInstall(), f.planDaemonConfig()}
@@ -127,13 +60,31 @@ func (f facts) plan(mode RestartMode) Result {
 	for i, s := range steps {
 		// Each of these would change how a request ends.
 		if f.target.Warns() && s.State != OK && s.Name != Install && s.Name != Guard {
-			steps[i].State, steps[i].Detail, steps[i].Effects = OK, "MODE is warn, so this is left undone: "+s.Detail, nil
-		}
-		if s.Name == Restart && steps[i].State != Todo && f.record.Restart != nil && (f.running() || f.record.Restart.Unit != "") {
-			steps[i] = step(Restart, Todo, "finish the restart that was begun")
+			steps[i] = s.leftUndone("MODE is warn")
+			steps[i].State = OK
 		}
 	}
-	return Result{Protection: f.report.Protection, Steps: steps, Notes: f.notes}
+	chosen := choices{ranges: f.ranges, file: f.daemon.File, moves: map[string]move.Result{}}
+	for _, m := range f.moves {
+		chosen.moves[m.Network] = m.Result
+	}
+	return Result{Protection: f.report.Protection, Steps: append(f.planUnfinishedRestart(), steps...), Notes: f.notes, choices: chosen}
+}
+
+// planUnfinishedRestart returns the step that ends a restart of an earlier run's, if there is one.
+func (f facts) planUnfinishedRestart() []Step {
+	const lead = "finish the restart that was begun"
+	switch {
+	case f.record.Restart == nil:
+		return nil
+	case !f.running() && f.record.Restart.Unit == "":
+		return []Step{step(finishRestart, Pending, "%s: start Docker, and run this again", lead)}
+	case !f.running():
+		return []Step{step(finishRestart, Todo, "%s: start Docker, and the containers that ran before", lead)}
+	case len(f.unstarted) > 0:
+		return []Step{step(finishRestart, Todo, "%s: start %s", lead, strings.Join(f.unstarted.Names(), ", "))}
+	}
+	return []Step{step(finishRestart, Todo, lead)}
 }
 
 func (f facts) planInstall() Step {
@@ -141,7 +92,7 @@ func (f facts) planInstall() Step {
 		return f.planDeferral()
 	}
 	var parts []string
-	for i, o := range []setup.Outcome{f.install.Driver, f.install.Agent} {
+	for i, o := range []setup.Outcome{f.installation.Driver, f.installation.Agent} {
 		if verb := map[setup.Action]string{setup.Installed: "install", setup.Replaced: "upgrade", setup.Enabled: "enable"}[o.Action]; verb != "" {
 			parts = append(parts, fmt.Sprintf("%s the %s (%s)", verb, []string{"driver", "agent"}[i], o.Name))
 		}
@@ -159,13 +110,13 @@ func (f facts) planInstall() Step {
 	parts = append(parts, f.unloaded()...)
 	switch {
 	case f.hostDriver && !f.agentHeard:
-		return step(Install, Failed, "the driver runs as a host process, and has no agent; start one, as with 'sudo systemctl enable --now safe-ipam-agent', and run this again")
+		return step(install, Failed, "the driver runs as a host process, and has no agent; start one, as with 'sudo systemctl enable --now safe-ipam-agent', and run this again")
 	case parts != nil:
-		return step(Install, Todo, "%s", strings.Join(parts, "; ")).with(f.effectsOfSteering()...)
+		return step(install, Todo, "%s", strings.Join(parts, "; ")).with(f.effectsOfSteering()...)
 	case !f.agentHeard || f.deferred || f.record.Deferred != nil:
-		return step(Install, Todo, "see that the driver and the agent work")
+		return step(install, Todo, "see that the driver and the agent work")
 	}
-	return step(Install, OK, "the driver and the agent are installed, with these settings")
+	return step(install, OK, "the driver and the agent are installed, with these settings")
 }
 
 // effectsOfSteering says what it means that the agent begins to steer.
@@ -181,126 +132,85 @@ func (f facts) planDeferral() Step {
 	waiting := f.record.Deferred != nil && f.record.Deferred.equal(f.wanted)
 	switch settled := f.record.Deferred == nil && f.record.Agent.InUse && len(f.unset())+len(f.unloaded()) == 0 && (!f.wanted.Guard || f.guard.Configured); {
 	case settled:
-		return step(Install, OK, "the driver and the agent were installed when Docker last ran")
+		return step(install, OK, "the driver and the agent were installed when Docker last ran")
 	case f.canDefer && (!waiting || !f.deferred):
-		return step(Install, Todo, "add a unit that installs the driver and the agent when Docker starts").with(f.effectsOfSteering()...)
+		return step(install, Todo, "add a unit that installs the driver and the agent when Docker starts").with(f.effectsOfSteering()...)
 	case f.canDefer:
-		return step(Install, Pending, "the driver and the agent are installed when Docker starts")
+		return step(install, Pending, "the driver and the agent are installed when Docker starts")
 	case !waiting:
-		return step(Install, Todo, "keep the settings until Docker runs").with(f.effectsOfSteering()...)
+		return step(install, Todo, "keep the settings until Docker runs").with(f.effectsOfSteering()...)
 	}
-	return step(Install, Pending, "the driver and the agent need a running Docker; start it, and run 'sudo safe-ipam protect' again")
+	return step(install, Pending, "the driver and the agent need a running Docker; start it, and run 'sudo safe-ipam protect' again")
 }
 
 func (f facts) planDaemonConfig() Step {
 	switch {
 	case f.rangesErr != nil:
-		return step(DaemonConfig, Failed, "%v", f.rangesErr)
+		return step(writeRanges, Failed, "%v", f.rangesErr)
 	case len(f.ranges.Changes) > 0:
-		return step(DaemonConfig, Todo, "in %s, %s", f.daemon.Path, strings.Join(f.ranges.Changes, "; ")).with(f.ranges.Effects...)
+		return step(writeRanges, Todo, "in %s, %s", f.daemon.Path, strings.Join(f.ranges.Changes, "; ")).with(f.ranges.Effects...).within(f.ranges.Changes...)
 	}
-	return step(DaemonConfig, OK, "Docker's settings give it safe ranges")
+	return step(writeRanges, OK, "Docker's settings give it safe ranges")
 }
 
 func (f facts) planGuard() Step {
 	switch {
 	case !f.running() && f.guard.Configured:
-		return step(Guard, OK, "the guard is on from Docker's start")
+		return step(turnGuardOn, OK, "the guard is on from Docker's start")
 	case !f.running():
-		return step(Guard, Pending, "the guard is turned on together with the install")
+		return step(turnGuardOn, Pending, "the guard is turned on together with the install")
 	case f.guard.Active && f.guard.Configured && (f.guard.Supervised || !f.canSupervise):
-		return step(Guard, OK, "the guard is on")
+		return step(turnGuardOn, OK, "the guard is on")
 	case f.guardWaits():
-		return step(Guard, Pending, "the guard is on from Docker's next start, since %v", f.damage)
+		return step(turnGuardOn, Pending, "the guard is on from Docker's next start, since %v", f.damage)
 	case !f.canSupervise && !f.wanted.Unsupervised && !f.guard.Configured:
-		return step(Guard, Failed, "%v", setup.ErrUnsupervised)
+		return step(turnGuardOn, Failed, "%v", setup.ErrUnsupervised)
 	}
-	return step(Guard, Todo, "turn on the guard, which refuses harmful pins")
+	return step(turnGuardOn, Todo, "turn on the guard, which refuses harmful pins")
 }
 
 func (f facts) guardWaits() bool {
 	return f.wanted.Guard && f.guard.Configured && !f.guard.Active && f.damage != ""
 }
 
-// A restartMethod is how dockerd is restarted.
-type restartMethod int
-
-const (
-	onlyTidy    restartMethod = iota // what a restart that was killed has left
-	plainly                          // No container is running, or they may stop.
-	liveRestore                      // They run on, and so docker0 keeps its address.
-)
-
-func (f facts) planRestart(mode RestartMode) Step {
-	// The first two apply under live-restore too.
-	var live, cold []string
+// restartReasons returns what dockerd has yet to take of protect's changes.
+func (f facts) restartReasons() (reasons restartReasons) {
 	if len(f.pending.Pools) > 0 {
-		live = append(live, "the new address pools")
+		reasons.live = append(reasons.live, "the new address pools")
 	}
 	if f.wanted.Guard && !f.guard.Active && f.damage != "" && f.planGuard().State != Failed {
-		live = append(live, "the guard")
+		reasons.live = append(reasons.live, "the guard")
 	}
 	if len(f.pending.Docker0) > 0 {
-		cold = append(cold, "docker0's new subnet "+text.List(f.pending.Docker0))
+		reasons.cold = append(reasons.cold, "docker0's new subnet "+text.List(f.pending.Docker0))
 	}
 	if f.swarmBridge == onlyIngress || f.record.Due == f.run {
-		cold = append(cold, "the new subnet of docker_gwbridge")
+		reasons.cold = append(reasons.cold, "the new subnet of docker_gwbridge")
 	}
-	what, containers := strings.Join(slices.Concat(live, cold), " and "), text.Count(f.containers, "running container")
-	by := func(method restartMethod, format string, args ...any) Step {
-		s := step(Restart, Todo, "restart Docker for %s; %s", what, fmt.Sprintf(format, args...))
-		s.method = method
-		return s
-	}
-	waits := func(why, advice string) Step {
-		return step(Restart, Pending, "Docker must be restarted for %s, and %s; %s", what, why, advice)
-	}
-	const force = "when it suits you, run 'sudo safe-ipam protect --restart'"
-	switch hindrance := f.liveRestoreHindrance(); {
-	case !f.running():
-		return step(Restart, OK, "Docker is not running, and takes its settings when it starts")
-	case what == "":
-		return step(Restart, OK, "Docker runs with its settings")
-	case mode == Never:
-		return waits("--no-restart was given", force)
-	case f.unit == "" && (f.daemon.PID == 1 || f.daemon.Flags.Wrapped()):
-		return waits("its container would end with it", "restart that container")
-	case f.unit == "" && mode != Always:
-		return waits("systemd does not run it", "restart it in your usual way, or run 'sudo safe-ipam protect --restart', which starts it again with the same command")
-	case f.containers == 0 && (len(f.dependents) == 0 || mode == Always):
-		return by(plainly, "no container is running")
-	case hindrance == "" && (cold == nil || mode != Always && live != nil):
-		what = strings.Join(live, " and ")
-		return by(liveRestore, "live-restore carries the %s through it", containers)
-	case mode == Always:
-		return by(plainly, "that stops the %s for a moment", containers)
-	case f.containers == 0:
-		return waits(hindrance, force)
-	default:
-		return waits(fmt.Sprintf("that would stop %s, since %s", containers, cmp.Or(hindrance, "docker0 keeps its subnet while any runs")), force)
-	}
+	return reasons
 }
 
-// liveRestoreHindrance says why that cannot carry the containers through a restart, if it cannot.
-func (f facts) liveRestoreHindrance() string {
-	switch configured := f.daemon.IsOn(dockerd.LiveRestore); {
-	case len(f.dependents) > 0:
-		return "systemd would restart " + strings.Join(f.dependents, ", ") + " with it"
-	case f.inSwarm:
-		return "a Swarm's node cannot have live-restore"
-	case !configured && f.daemon.Has(dockerd.LiveRestore) && !f.record.LiveRestore:
-		return "its settings turn live-restore off"
-	case !configured && len(f.mounting) > 0: // dockerd's first start without it again can fail to mount for them.
-		return "live-restore is off, and turning it on for one restart could break the plugin " + strings.Join(f.mounting, ", ")
-	case !f.liveRestore && f.damage != "":
-		return fmt.Sprintf("live-restore is off, and %v", f.damage)
+func (f facts) planRestart(mode RestartMode) Step {
+	reasons := f.restartReasons()
+	switch {
+	case !f.running():
+		return step(restartDocker, OK, "Docker is not running, and takes its settings when it starts")
+	case reasons.all() == nil:
+		return step(restartDocker, OK, "Docker runs with its settings")
 	}
-	return ""
+	s := f.restart.plan(reasons, mode, "protect")
+	if s.State != Pending || len(f.pending.Pools) == 0 {
+		return s
+	}
+	if room := f.report.CountRoom(); room != nil {
+		return s.with("until then the agent steers Docker, which has room for " + text.Count(*room, "more network"))
+	}
+	return s
 }
 
 func (f facts) planMoves() (steps []Step) {
 	add := func(network string, state State, format string, args ...any) {
-		s := step(Move, state, "network %s: %s", network, fmt.Sprintf(format, args...))
+		s := step(moveNetwork, state, "network %s: %s", network, fmt.Sprintf(format, args...))
 		s.Network = network
 		steps = append(steps, s)
 	}
@@ -310,6 +220,7 @@ func (f facts) planMoves() (steps []Step) {
 			add(m.Network, Pending, "%s, but this SSH session passes through it; from another, run: %s", m.finding.Message, command)
 		case m.Outcome == move.Planned:
 			add(m.Network, Todo, "%s, because %s", strings.TrimPrefix(m.String(), "would "), m.finding.Message)
+			steps[len(steps)-1] = steps[len(steps)-1].with(m.Notes...).within(m.scope()...)
 		case m.NeedsRenumber:
 			add(m.Network, Pending, "%s, but it is not moved: %s; run: %s", m.finding.Message, m.Problem, move.Command("--renumber ", m.Network))
 			steps[len(steps)-1].Effects = m.Notes
@@ -343,7 +254,16 @@ func (f facts) planMoves() (steps []Step) {
 	case steps != nil:
 		return steps
 	case !f.running():
-		return []Step{step(Move, OK, "networks are looked at once Docker runs")}
+		return []Step{step(moveNetwork, OK, "networks are looked at once Docker runs")}
 	}
-	return []Step{step(Move, OK, "no network has to be moved")}
+	return []Step{step(moveNetwork, OK, "no network has to be moved")}
+}
+
+// scope lists the subnets that the move leaves, and the containers that feel it. It goes to the subnets that were shown.
+func (m plannedMove) scope() []string {
+	scope := append([]string{m.Network}, m.Members...)
+	for _, shift := range m.Subnets {
+		scope = append(scope, shift.From.String())
+	}
+	return scope
 }

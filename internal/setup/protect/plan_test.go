@@ -1,14 +1,17 @@
 package protect
 
 import (
-	"cmp"
+	"fmt"
 	"net/netip"
 	"os"
 	"path/filepath"
-	"slices"
+	"strings"
 	"testing"
 
+	"safe-ipam/internal/docker"
 	"safe-ipam/internal/setup/dockerd"
+	"safe-ipam/internal/setup/systemd"
+	"safe-ipam/ipam/state"
 	"safe-ipam/test/lab"
 )
 
@@ -16,48 +19,99 @@ func config(t *testing.T, content string) dockerd.Config {
 	return dockerd.ReadConfig(dockerd.Flags{}, lab.WriteFile(t, filepath.Join(t.TempDir(), "daemon.json"), content))
 }
 
+// busyHost has systemd, three running containers, and new pools in its daemon.json.
+func busyHost(t *testing.T) facts {
+	return facts{
+		daemon: dockerd.Daemon{Config: config(t, "{}"), PID: 100}, run: "run", agentHeard: true,
+		pending: state.EngineRanges{Pools: []netip.Prefix{netip.MustParsePrefix("172.18.0.0/16")}},
+		restart: restartFacts{service: systemd.Service{Unit: "docker.service"}, version: "29.7", containers: running("db", "vpn", "web")},
+	}
+}
+
+func running(names ...string) (all docker.Containers) {
+	for _, name := range names {
+		all = append(all, docker.Container{ID: name + "-0123456789ab", Name: name, Running: true})
+	}
+	return all
+}
+
+func stepOf(t *testing.T, steps []Step, wanted task) Step {
+	t.Helper()
+	found := stepsOf(wanted, steps)
+	if len(found) != 1 {
+		t.Fatalf("%d steps have the task %d in %v", len(found), wanted, steps)
+	}
+	return found[0]
+}
+
 func TestWhenDockerIsRestarted(t *testing.T) {
-	subnet := []netip.Prefix{netip.MustParsePrefix("10.73.0.0/24")}
-	docker0 := func(f *facts) { f.pending.Docker0 = subnet }
+	type change func(*facts)
+	var (
+		idle        change = func(f *facts) { f.restart.containers = nil }
+		liveRestore change = func(f *facts) { f.restart.leavesRunning, f.restart.restores = true, true }
+		docker0     change = func(f *facts) { f.pending.Docker0 = []netip.Prefix{netip.MustParsePrefix("172.16.128.0/24")} }
+		autoRemove  change = func(f *facts) { f.restart.containers[0].AutoRemove = true }
+		docker20    change = func(f *facts) { f.restart.version = "20.10" }
+		noSystemd   change = func(f *facts) { f.restart.service = systemd.Service{} }
+		hostGateway change = func(f *facts) { f.restart.containers[1].Needs.HostGateway = true }
+		sidecar     change = func(f *facts) { f.restart.containers[2].Shares = []string{"vpn"} }
+		dependent   change = func(f *facts) { f.restart.service.Dependents = []string{"shop.service"} }
+	)
+	const stopsAll = "stops 3 containers for a moment: db, vpn, web"
 	for name, c := range map[string]struct {
-		change func(*facts)
-		file   string
-		mode   RestartMode
-		state  State
-		method restartMethod
-		says   string
+		changes []change
+		mode    RestartMode
+		state   State
+		says    string
 	}{
-		"no container":               {change: func(f *facts) { f.containers = 0 }, state: Todo, method: plainly, says: "no container is running"},
-		"containers":                 {state: Todo, method: liveRestore, says: "the 3 running containers"},
-		"--restart spares them too":  {mode: Always, state: Todo, method: liveRestore},
-		"--no-restart":               {change: func(f *facts) { f.containers = 0 }, mode: Never, state: Pending, says: "protect --restart"},
-		"nothing is pending":         {change: func(f *facts) { f.pending.Pools = nil }, mode: Always, state: OK},
-		"Docker is stopped":          {change: func(f *facts) { f.run = "" }, mode: Always, state: OK},
-		"docker0 and the pools":      {change: docker0, state: Todo, method: liveRestore, says: "for the new address pools;"},
-		"docker0 alone":              {change: func(f *facts) { docker0(f); f.pending.Pools = nil }, state: Pending, says: "docker0 keeps its subnet"},
-		"docker0 with --restart":     {change: docker0, mode: Always, state: Todo, method: plainly, says: "stops the 3 running containers"},
-		"a Swarm":                    {change: func(f *facts) { f.inSwarm = true }, state: Pending, says: "Swarm"},
-		"live-restore is refused":    {file: `{"live-restore": false}`, state: Pending, says: "turn live-restore off"},
-		"a reload would do damage":   {change: func(f *facts) { f.damage = "it breaks" }, state: Pending, says: "it breaks"},
-		"a volume plugin":            {change: func(f *facts) { f.mounting = []string{"nfs:latest"} }, state: Pending, says: "nfs:latest"},
-		"no reload is needed":        {change: func(f *facts) { f.damage, f.liveRestore = "it breaks", true }, state: Todo, method: liveRestore},
-		"a unit depends on it":       {change: func(f *facts) { f.containers, f.dependents = 0, []string{"shop.service"} }, state: Pending, says: "shop.service"},
-		"no systemd":                 {change: func(f *facts) { f.containers, f.unit = 0, "" }, state: Pending, says: "systemd does not run it"},
-		"a container's only process": {change: func(f *facts) { f.unit, f.daemon.PID = "", 1 }, mode: Always, state: Pending, says: "restart that container"},
-		"killed after the restart":   {change: func(f *facts) { f.pending.Pools, f.record.Restart = nil, &restart{} }, mode: Never, state: Todo, method: onlyTidy},
+		"no container":             {changes: []change{idle}, state: Todo, says: "no container is running"},
+		"containers":               {state: Pending, says: "at its next restart or a reboot; it has 3 running containers"},
+		"even under live-restore":  {changes: []change{liveRestore}, state: Pending, says: "3 running containers"},
+		"--no-restart":             {changes: []change{idle}, mode: Never, state: Pending, says: "protect --restart"},
+		"nothing is pending":       {changes: []change{func(f *facts) { f.pending.Pools = nil }}, mode: Always, state: OK},
+		"Docker is stopped":        {changes: []change{func(f *facts) { f.run = "" }}, mode: Always, state: OK},
+		"a unit depends on it":     {changes: []change{idle, dependent}, state: Pending, says: "shop.service"},
+		"that with --restart":      {changes: []change{idle, dependent}, mode: Always, state: Todo, says: "systemd restarts shop.service"},
+		"a newer dockerd":          {changes: []change{idle, func(f *facts) { f.restart.replaced = true }}, state: Pending, says: "newer dockerd"},
+		"no systemd":               {changes: []change{idle, noSystemd}, state: Pending, says: "systemd does not run it"},
+		"started by hand":          {changes: []change{noSystemd}, mode: Always, state: Todo, says: stopsAll},
+		"OpenRC":                   {changes: []change{noSystemd, func(f *facts) { f.restart.supervisor = dockerd.OpenRC }}, mode: Always, state: Pending, says: "rc-service docker restart"},
+		"runit":                    {changes: []change{noSystemd, func(f *facts) { f.restart.supervisor = "runsv" }}, mode: Always, state: Pending, says: "runsv supervises it"},
+		"a unit's wrapper":         {changes: []change{func(f *facts) { f.restart.service.Indirect = true }}, mode: Always, state: Pending, says: "by way of another program"},
+		"--restart":                {mode: Always, state: Todo, says: stopsAll},
+		"--rm":                     {changes: []change{autoRemove}, mode: Always, state: Pending, says: "would delete db"},
+		"the owner's live-restore": {changes: []change{liveRestore, autoRemove}, mode: Always, state: Todo, says: "keeps 3 containers running"},
+		"that with --rm on 20.10":  {changes: []change{liveRestore, autoRemove, docker20}, mode: Always, state: Pending, says: "would delete db"},
+		"that with docker0":        {changes: []change{liveRestore, docker0}, mode: Always, state: Todo, says: stopsAll},
+		"docker0 waits for more":   {changes: []change{liveRestore, docker0}, state: Pending, says: "with no container running"},
+		"that with host-gateway":   {changes: []change{liveRestore, hostGateway, sidecar}, mode: Always, state: Todo, says: "stops 2 containers for a moment: vpn, web; Docker's own"},
+		"host-gateway on 20.10":    {changes: []change{liveRestore, hostGateway, docker20}, mode: Always, state: Todo, says: "keeps 3 containers running"},
+		"the snap's unit":          {changes: []change{liveRestore, func(f *facts) { f.restart.service.KillsShims = true }}, mode: Always, state: Todo, says: stopsAll},
+		"live-restore is going":    {changes: []change{liveRestore, func(f *facts) { f.restart.restores = false }}, mode: Always, state: Todo, says: stopsAll},
+		"a socket that goes stale": {changes: []change{liveRestore, func(f *facts) {
+			f.restart.staleSockets, f.restart.containers[0].Binds = []string{"/run/docker.sock"}, []string{"/srv", "/run/docker.sock"}
+		}}, mode: Always, state: Todo, says: "stops 1 container for a moment: db;"},
+		"an NFS volume on 20.10": {changes: []change{liveRestore, docker20, func(f *facts) {
+			f.restart.mountedVolumes, f.restart.containers[0].Volumes = []string{"nfs"}, []string{"nfs"}
+		}}, mode: Always, state: Todo, says: "stops 1 container for a moment: db;"},
 	} {
 		t.Run(name, func(t *testing.T) {
-			f := facts{daemon: dockerd.Daemon{Config: config(t, cmp.Or(c.file, "{}")), PID: 100}, run: "run", unit: "docker.service", dependents: []string{}, containers: 3}
-			if f.pending.Pools = subnet; c.change != nil {
-				c.change(&f)
+			f := busyHost(t)
+			for _, change := range c.changes {
+				change(&f)
 			}
-			steps := f.plan(c.mode).Steps
-			got := steps[slices.IndexFunc(steps, func(s Step) bool { return s.Name == Restart })]
+			got := stepOf(t, f.plan(c.mode).Steps, restartDocker)
 			lab.Equal(t, "state of "+got.Detail, got.State, c.state)
-			lab.Equal(t, "method", got.method, c.method)
-			lab.Contains(t, got.Detail, c.says)
+			lab.Contains(t, got.Detail+strings.Join(got.Effects, "\n"), c.says)
 		})
 	}
+}
+
+func TestAnUnfinishedRestartComesFirst(t *testing.T) {
+	f := busyHost(t)
+	f.pending.Pools, f.record.Restart, f.unstarted = nil, &restartRecord{}, running("web")
+	first := f.plan(Never).Steps[0]
+	lab.Equal(t, "the first step", fmt.Sprint(first.State, ": ", first.Detail), "todo: finish the restart that was begun: start web")
 }
 
 // Every later release must open this file whole.

@@ -11,6 +11,8 @@ import (
 	"net/netip"
 	"os"
 	"path/filepath"
+	"slices"
+	"time"
 
 	"safe-ipam/internal/audit"
 	"safe-ipam/internal/docker"
@@ -39,9 +41,10 @@ type record struct {
 	Guard    bool                     `json:"guard,omitempty"`
 	// Deferred is what was asked for while dockerd was not running.
 	Deferred *Request `json:"deferred,omitempty"`
-	// Restart is there during one, and LiveRestore says that this is turned on only for that.
-	Restart     *restart `json:"restart,omitempty"`
-	LiveRestore bool     `json:"live_restore,omitempty"`
+	// Restart is there from just before one until all containers run again.
+	Restart *restartRecord `json:"restart,omitempty"`
+	// LiveRestore says that release 8ba3abb has turned that on for the restart.
+	LiveRestore bool `json:"live_restore,omitempty"`
 }
 
 // A part is the driver or the agent.
@@ -62,12 +65,20 @@ type change struct {
 	After  string `json:"after"`
 }
 
-type restart struct {
-	// Of names the run of dockerd that it ends.
+type restartRecord struct {
+	// Of names the run of dockerd that it ends. Unit is to be started if no dockerd runs.
 	Of   string       `json:"of"`
 	Unit systemd.Unit `json:"unit,omitempty"`
-	// Stopped holds the containers to start afterwards.
+	// Time is after the last start of each container that is to be started again.
+	Time time.Time `json:"time,omitzero"`
+	// Stopped holds the containers to start afterwards, and Carried those that are to run on. Paused holds those of both that were.
 	Stopped []string `json:"stopped,omitempty"`
+	Carried []string `json:"carried,omitempty"`
+	Paused  []string `json:"paused,omitempty"`
+}
+
+func (r restartRecord) containers() []string {
+	return slices.Concat(r.Stopped, r.Carried)
 }
 
 // readRecord returns one with no format if there is none.

@@ -5,129 +5,161 @@ import (
 	"errors"
 	"fmt"
 	"slices"
-	"sync"
+	"strings"
 	"time"
 
-	"github.com/sethvargo/go-retry"
-
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/audit"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/setup"
 	"safe-ipam/internal/setup/dockerd"
-	"safe-ipam/plugin"
+	"safe-ipam/internal/text"
 	"safe-ipam/routes/host"
 )
 
 // patience is how long dockerd may take to stop and to start.
 const patience = 10 * time.Minute
 
-var errPutBack = errors.New("its settings are put back")
+// A restarter restarts dockerd, or starts one that has stopped.
+type restarter func(context.Context) error
 
-func (s *session) doRestart(ctx context.Context, p *Step) error {
-	if p.method == onlyTidy && s.running() {
-		return s.tidy(ctx)
+// restartDocker restarts it, and brings back the containers. PutBack undoes the changes that the restart is for.
+func (s *session) restartDocker(ctx context.Context, p *Step, putBack func(context.Context) error) error {
+	restart, err := s.prepareRestart(ctx, *p)
+	if errors.As(err, new(postponed)) {
+		return err
+	} else if err != nil {
+		return fmt.Errorf("%w; Docker was not restarted", err)
 	}
-	start := s.record.Restart.starter()
-	if p.method != onlyTidy {
-		var err error
-		if start, err = s.prepareRestart(ctx, p.method); err != nil {
-			return errors.Join(fmt.Errorf("%w; Docker was not restarted", err), s.tidy(ctx))
+	stopping := s.restart.stopping(p.reasons)
+	if len(stopping) > 0 {
+		s.Progress("stopping " + strings.Join(stopping.Names(), ", "))
+	}
+	if s.restart.leavesRunning { // Otherwise dockerd stops them, and they keep their restart policies in case this process is killed.
+		stopAll(ctx, s.engine, stopping)
+	}
+	if s.swarmBridge == onlyIngress {
+		s.moveSwarmBridge(ctx)
+	}
+	s.Progress("restarting Docker")
+	// dockerd has just started some of the containers by their restart policies, so any that is down now has failed.
+	err = s.bringUp(ctx, restart, putBack, func(r restartRecord, all docker.Containers) docker.Containers { return all.Where(r.hasEnded) })
+	if err != nil || len(stopping) == 0 {
+		return err
+	}
+	now, err := s.engine.Containers(ctx, stopping.IDs())
+	back := now.Where(func(c docker.Container) bool { return c.Running })
+	p.Detail, p.Effects = fmt.Sprintf("Docker has %s, with %d of the %s running again", p.reasons, len(back), text.Count(len(stopping), "stopped container")), nil
+	for _, c := range stopping.Where(func(c docker.Container) bool { return !slices.Contains(back.IDs(), c.ID) }) {
+		if c.Task {
+			p.Effects = append(p.Effects, fmt.Sprintf("the Swarm replaces its task %s", c.Name))
+		} else {
+			p.Effects = append(p.Effects, fmt.Sprintf("container %s has ended without an error, or someone has removed it", c.Name))
 		}
 	}
-	ended := s.record.Restart.Of
-	failure := s.startWith(ctx, start, ended)
-	if failure == nil {
-		return s.tidy(ctx)
-	}
-	err := s.putBack(ctx, ended)
-	if err == nil {
-		err = s.startWith(ctx, start, ended)
-	}
-	if err != nil {
-		return fmt.Errorf("dockerd did not come back (%w); %w, but it does not start with those either (%w); see its log, as with 'journalctl -u docker'", failure, errPutBack, err)
-	}
-	return errors.Join(fmt.Errorf("dockerd did not come back (%w); %w, and it runs again; its log has the reason, as in 'journalctl -u docker'", failure, errPutBack), s.tidy(ctx))
+	return err
 }
 
-// A starter restarts dockerd, or starts one that has stopped.
-type starter func(context.Context) error
-
-func (r *restart) starter() starter {
-	if r == nil {
-		return nil
-	}
-	return r.Unit.Restart
-}
-
-// prepareRestart does all that comes before dockerd is stopped.
-func (s *session) prepareRestart(ctx context.Context, method restartMethod) (starter, error) {
+// prepareRestart makes all checks, and records the restart.
+func (s *session) prepareRestart(ctx context.Context, p Step) (restarter, error) {
 	report := s.report
 	report.AddDaemon(ctx, s.daemon)
 	if i := slices.IndexFunc(report.Findings, func(f api.Finding) bool { return f.Code == api.BadDaemonConfig }); i >= 0 {
 		return nil, fmt.Errorf("%s; 'safe-ipam doctor' prints the fix", report.Findings[i].Message)
 	}
-	start := s.unit.Restart
-	if s.unit == "" {
+	restart := s.restart.service.Unit.Restart
+	if s.restart.service.Unit == "" {
 		command, err := s.daemon.Command()
 		if err != nil {
 			return nil, err
 		}
-		start = command.Restart
+		restart = command.Restart
 	}
-	running, tasks, err := s.engine.Running(ctx)
-	if err != nil {
+
+	// This look at the containers comes as late as it can.
+	var err error
+	if s.restart.containers, err = s.engine.Running(ctx); err != nil {
 		return nil, err
 	}
-	if method == plainly && len(running) > 0 && s.Restart != Always {
-		return nil, errors.New("a container has just been started, so run this again")
+	if now := s.restart.plan(p.reasons, s.Restart, s.command); now.State != Todo {
+		return nil, postponed(now.Detail)
+	} else if !p.covers(now) {
+		return nil, postponed(now.leftUndone(outdated).Detail)
 	}
-	begun := restart{Of: s.run, Unit: s.unit}
-	if s.record.Restart != nil {
-		begun.Stopped = s.record.Restart.Stopped
-	}
-	if method == plainly {
-		begun.Stopped = append(begun.Stopped, slices.DeleteFunc(slices.Clone(running), func(id string) bool { return slices.Contains(tasks, id) })...)
-	}
-	if err := s.save(func(r *record) { r.Restart = &begun }); err != nil {
-		return nil, err
-	}
-	switch {
-	case method == liveRestore:
-		return start, s.borrowLiveRestore(ctx)
-	case s.swarmBridge == onlyIngress:
-		return start, s.moveSwarmBridge(ctx)
-	case s.liveRestore: // They would run on, and keep docker0 where it is.
-		var wg sync.WaitGroup
-		for _, id := range running {
-			// After a failure the restart must go on: the others are down, and it may be what ends a deadlock of Docker 20.10's.
-			wg.Go(func() { _ = s.engine.Stop(ctx, id) })
+	return restart, s.save(func(r *record) {
+		r.Restart = new(s.restart.record(p.reasons, s.run))
+		if s.swarmBridge == onlyIngress {
+			r.Due = s.run
 		}
-		wg.Wait()
-	}
-	return start, nil
+	})
 }
 
-func (s *session) moveSwarmBridge(ctx context.Context) error {
-	if err := s.save(func(r *record) { r.Due = s.run }); err != nil {
-		return err
+// record returns that of a restart which is about to end a run of dockerd.
+func (f restartFacts) record(reasons restartReasons, run string) restartRecord {
+	r := restartRecord{Of: run, Unit: f.service.Unit, Time: time.Now()}
+	stopping := f.stopping(reasons).IDs()
+	for _, c := range f.containers.Where(func(c docker.Container) bool { return !c.Task }) {
+		if slices.Contains(stopping, c.ID) {
+			r.Stopped = append(r.Stopped, c.ID)
+		} else {
+			r.Carried = append(r.Carried, c.ID)
+		}
+		if c.Paused {
+			r.Paused = append(r.Paused, c.ID)
+		}
 	}
+	return r
+}
+
+// moveSwarmBridge reports a failure as a note. The restart must go on, for it brings ingress back.
+func (s *session) moveSwarmBridge(ctx context.Context) {
 	for _, n := range s.report.Seen.Named(host.SwarmBridge) {
 		_ = s.engine.RemoveEndpoint(ctx, n, ingressEndpoint) // If there is one still, the move says so.
 	}
 	result := s.mover().Move(ctx, move.Request{Network: host.SwarmBridge, Leave: move.Colliding(s.report.Findings)[host.SwarmBridge], SwarmBridge: true})
-	if result.Problem != "" { // The restart must go on, for it brings ingress back.
-		s.Progress(step(Move, Failed, "network %s: %s", host.SwarmBridge, result.Problem))
+	if result.Problem != "" {
+		s.lastingNotes = append(s.lastingNotes, fmt.Sprintf("network %s is not moved: %s", host.SwarmBridge, result.Problem))
 	}
-	return nil
 }
 
-// startWith returns once a run of dockerd answers that is not the one which has ended.
-func (s *session) startWith(ctx context.Context, start starter, ended string) error {
+// finishRestart does what is left of one whose run was killed, or has failed.
+func (s *session) finishRestart(ctx context.Context) error {
+	if s.running() {
+		return s.restoreContainers(ctx, restartRecord.due)
+	}
+	s.Progress("starting Docker")
+	return s.bringUp(ctx, s.record.Restart.Unit.Restart, s.putBackRanges, restartRecord.due)
+}
+
+// A selector returns the containers that are to be started, of all that ran before a restart.
+type selector func(restartRecord, docker.Containers) docker.Containers
+
+// bringUp has dockerd and the containers run, with the old settings if dockerd does not start with the new.
+func (s *session) bringUp(ctx context.Context, restart restarter, putBack func(context.Context) error, due selector) error {
+	failure := s.startWith(ctx, restart)
+	if failure == nil {
+		return s.restoreContainers(ctx, due)
+	}
+	s.Progress("Docker has not come back; starting it with the settings that it had")
+	if err := putBack(ctx); err != nil {
+		return fmt.Errorf("dockerd did not come back (%w), and its settings cannot be put back (%w); see its log, as with 'journalctl -u docker'", failure, err)
+	}
+	if err := s.startWith(ctx, restart); err != nil {
+		return fmt.Errorf("dockerd did not come back (%w); %w, but it does not start with those either (%w); see its log, as with 'journalctl -u docker'", failure, errPutBack, err)
+	}
+	failure = fmt.Errorf("dockerd did not come back (%w); %w, and it runs again; its log has the reason, as in 'journalctl -u docker'", failure, errPutBack)
+	if err := s.restoreContainers(ctx, due); err != nil {
+		return fmt.Errorf("%w; %w", failure, err)
+	}
+	return failure
+}
+
+// startWith returns once a run of dockerd answers that is not the one which the recorded restart ends.
+func (s *session) startWith(ctx context.Context, restart restarter) error {
 	limited, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
-	if err := start(limited); err != nil {
+	ended := s.record.Restart.Of
+	if err := restart(limited); err != nil {
 		return err
 	}
 	if err := s.findDaemon(ctx, ended); err != nil {
@@ -136,102 +168,51 @@ func (s *session) startWith(ctx context.Context, start starter, ended string) er
 	if !s.running() {
 		return errors.New("it has exited")
 	}
-	return s.connect(ctx)
+	return s.connectEngine(ctx)
 }
 
-// putBack takes out of daemon.json what the run of dockerd that has ended did without.
-func (s *session) putBack(ctx context.Context, ended string) error {
-	unread, read := s.record.during(ended)
+// putBackRanges takes out of daemon.json what the run of dockerd that has ended did without.
+func (s *session) putBackRanges(ctx context.Context) error {
+	unread, read := s.record.during(s.record.Restart.Of)
 	if err := s.record.undo(s.daemon.Config, unread); err != nil {
 		return err
 	}
 	if s.daemon.Config = dockerd.ReadConfig(s.daemon.Flags, s.daemon.Path); s.record.Guard && s.daemon.Guard() != "" {
 		if _, err := setup.GuardOff(ctx, dockerd.Daemon{Config: s.daemon.Config, Engine: s.daemon.Engine}, true); err != nil {
-			s.Progress(step(Guard, Failed, "%v", err))
+			s.lastingNotes = append(s.lastingNotes, fmt.Sprintf("the guard is not turned off: %v", err))
 		}
 	}
 	return s.save(func(r *record) { r.Edits = read })
 }
 
-// tidy does all that comes after a restart, or after one that was given up.
-func (s *session) tidy(ctx context.Context) (failure error) {
-	if s.record.Restart == nil {
-		return nil
-	}
-	s.awaitAgent(ctx)
-	for _, id := range s.record.Restart.Stopped {
-		if err := s.engine.Start(ctx, id); err != nil && !docker.IsGone(err) {
-			failure = errors.Join(failure, fmt.Errorf("container %.12s ran before the restart, and does not start: %w", id, err))
-		}
-	}
-	if err := s.returnLiveRestore(ctx); err != nil {
-		return errors.Join(failure, err)
-	}
-	return errors.Join(failure, s.save(func(r *record) { r.Restart, r.LiveRestore = nil, false }))
-}
-
-// awaitAgent waits until that has reached this run of dockerd, and so has seen its pools. A reload hides them.
-func (s *session) awaitAgent(ctx context.Context) {
-	agent := plugin.NewClient(api.AgentSocket(s.daemon.Engine.Socket()))
-	defer agent.Close()
-	_ = retry.Do(ctx, retry.WithMaxDuration(30*time.Second, retry.NewConstant(200*time.Millisecond)), func(ctx context.Context) error { // The last audit says if it has not.
-		_, err := plugin.Call(ctx, agent, audit.Method, audit.Caller{})
-		return retry.RetryableError(err)
-	})
-}
-
-// borrowLiveRestore turns that on for one restart. Left on, it would keep a Swarm from being made, and containers from stopping with Docker.
-func (s *session) borrowLiveRestore(ctx context.Context) error {
-	if !s.daemon.IsOn(dockerd.LiveRestore) {
-		if err := s.save(func(r *record) { r.LiveRestore = true }); err != nil {
-			return err
-		}
-		if err := s.writeLiveRestore(new(true)); err != nil {
-			return err
-		}
-	}
-	return s.reloadUntil(ctx, true)
-}
-
-func (s *session) returnLiveRestore(ctx context.Context) error {
-	if !s.record.LiveRestore {
-		return nil
-	}
-	if s.running() { // A reload leaves alone what the file does not name.
-		if err := s.writeLiveRestore(new(false)); err != nil {
-			return err
-		}
-		if err := s.reloadUntil(ctx, false); errors.As(err, new(dockerd.Damage)) {
-			s.Progress(step(Restart, OK, "live-restore stays on until Docker's next restart, since %v", err))
-		} else if err != nil {
-			return err
-		}
-	}
-	return s.writeLiveRestore(nil)
-}
-
-func (s *session) writeLiveRestore(on *bool) error {
-	config := dockerd.ReadConfig(s.daemon.Flags, s.daemon.Path)
-	content, err := config.File.WithSwitch(dockerd.LiveRestore, on)
-	if err = errors.Join(config.FileErr, err); err != nil {
+// restoreContainers ends the recorded restart. The record keeps the containers that do not run, for the next run to start.
+func (s *session) restoreContainers(ctx context.Context, due selector) error {
+	r := *s.record.Restart
+	all, err := s.engine.Containers(ctx, r.containers())
+	if err != nil {
 		return err
 	}
-	return config.File.Write(content)
-}
-
-func (s *session) reloadUntil(ctx context.Context, liveRestore bool) error {
-	isSo := func(ctx context.Context) error {
-		info, err := s.engine.Info(ctx)
-		if err == nil && info.LiveRestoreEnabled != liveRestore {
-			err = fmt.Errorf("dockerd has not taken up live-restore from %s; its log has the reason", s.daemon.Path)
-		}
-		return retry.RetryableError(err)
-	}
-	if isSo(ctx) == nil {
-		return nil
-	}
-	if err := s.asItRuns().Reload(ctx); err != nil {
+	starter := &starter{engine: s.engine, progress: s.Progress, all: all, failures: map[string]error{}}
+	down, err := starter.bringBack(ctx, due(r, all))
+	if err != nil {
 		return err
 	}
-	return retry.Do(ctx, retry.WithMaxDuration(30*time.Second, retry.NewConstant(100*time.Millisecond)), isSo)
+	for _, c := range starter.all {
+		if c.Running && !c.Paused && slices.Contains(r.Paused, c.ID) {
+			if err := s.engine.Pause(ctx, c.ID); err != nil {
+				s.lastingNotes = append(s.lastingNotes, fmt.Sprintf("container %s was paused, and now runs: %v", c.Name, err))
+			}
+		}
+	}
+	if s.record.LiveRestore {
+		if err := s.turnLiveRestoreOff(ctx); err != nil {
+			return err
+		}
+	}
+	if len(down) == 0 {
+		return s.save(func(r *record) { r.Restart = nil })
+	}
+	stillPaused := down.Where(func(c docker.Container) bool { return slices.Contains(r.Paused, c.ID) })
+	left := restartRecord{Of: r.Of, Time: time.Now(), Stopped: down.IDs(), Paused: stillPaused.IDs()}
+	return errors.Join(starter.explain(down), s.save(func(r *record) { r.Restart = &left }))
 }

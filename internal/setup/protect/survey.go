@@ -16,6 +16,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
+	"safe-ipam/internal/audit/compose"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/move"
@@ -46,8 +47,9 @@ type facts struct {
 	stored                   settings.Stored
 	loaded, files            settings.Files
 
-	install                setup.Result
+	installation           setup.Result
 	hostDriver, agentHeard bool
+	driverIsAway           bool
 	canDefer, deferred     bool
 
 	ranges    dockerd.Update
@@ -62,13 +64,15 @@ type facts struct {
 	guard        setup.Guard
 	canSupervise bool
 
-	unit                 systemd.Unit
-	dependents           []string
-	damage               dockerd.Damage
-	containers           int
-	liveRestore, inSwarm bool
-	// mounting names the plugins of others that have a propagated mount.
-	mounting []string
+	damage dockerd.Damage
+	info   docker.Info
+	// restart is known only if one is called for. Unstarted holds the containers that an unfinished one has left down.
+	restart   restartFacts
+	unstarted docker.Containers
+
+	// These are for unprotect.
+	networks     docker.Networks
+	steeringLeft bool
 
 	moves       []plannedMove
 	swarmBridge swarmBridge
@@ -117,6 +121,12 @@ func (f facts) unloaded() (work []string) {
 type session struct {
 	Options
 	facts
+	// command is protect or unprotect.
+	command string
+	// confirmed holds the choices of the plan that is being carried out.
+	confirmed choices
+	// lastingNotes are those that no later survey would make again.
+	lastingNotes []string
 	// These are as of the last survey. The first two are nil where they cannot be reached.
 	engine  *docker.Client
 	driver  *plugin.Client
@@ -134,7 +144,7 @@ func (s *session) close() {
 }
 
 // connect finds the daemon, and reaches it and the driver if they run.
-func (s *session) connect(ctx context.Context) (err error) {
+func (s *session) connect(ctx context.Context) error {
 	s.close()
 	if os.Geteuid() != 0 {
 		return errors.New("this reads and changes dockerd's settings, so run it with sudo")
@@ -147,8 +157,8 @@ func (s *session) connect(ctx context.Context) (err error) {
 		return err
 	}
 	if s.running() {
-		if s.engine, err = docker.Connect(ctx, s.daemon.Engine); err != nil {
-			return fmt.Errorf("%w; see 'safe-ipam doctor'", err)
+		if err := s.connectEngine(ctx); err != nil {
+			return err
 		}
 	} else if target := s.daemon.Engine; !target.IsDefault() || !systemd.Booted() { // There a call would start it.
 		if engine, err := docker.Connect(ctx, target); err == nil {
@@ -157,6 +167,7 @@ func (s *session) connect(ctx context.Context) (err error) {
 		}
 	}
 	if s.driver, _ = plugin.Dial(s.Socket); s.driver == nil {
+		s.driverIsAway = true
 		s.inForce, s.loaded = s.LastSettings()
 		s.stored = settings.Stored{File: s.loaded.Settings, Set: s.inForce}
 		return nil
@@ -166,6 +177,15 @@ func (s *session) connect(ctx context.Context) (err error) {
 	stored, loaded, storedErr := s.driver.Stored(ctx)
 	s.stored, s.loaded, s.inForce, s.agentHeard, s.hostDriver = stored, loaded, status.InForce(), status.Agent, !activity.Managed
 	return errors.Join(err, activityErr, storedErr)
+}
+
+// connectEngine reaches the run of dockerd that findDaemon has found.
+func (s *session) connectEngine(ctx context.Context) (err error) {
+	s.close()
+	if s.engine, err = docker.Connect(ctx, s.daemon.Engine); err != nil {
+		return fmt.Errorf("%w; see 'safe-ipam doctor'", err)
+	}
+	return nil
 }
 
 // findDaemon waits for one that is starting, or that a restart is about to start. Ended names a run that does not count.
@@ -178,7 +198,11 @@ func (s *session) findDaemon(ctx context.Context, ended string) (err error) {
 			return err
 		}
 		if s.run = s.daemon.Run(); !s.running() {
-			if next := dockerd.NextConfigs(systemd.DockerSettings(ctx)); len(next) > 0 {
+			command, err := systemd.DockerSettings(ctx)
+			if err != nil {
+				return err
+			}
+			if next := dockerd.NextConfigs(command); len(next) > 0 {
 				s.daemon.Config = dockerd.ReadConfig(next[0].Flags, cmp.Or(s.Daemon.ConfigFile, next[0].Path))
 			}
 		}
@@ -225,7 +249,7 @@ func (s *session) survey(ctx context.Context) error {
 	s.guard.Configured = s.daemon.Guard() != ""
 	if s.running() && !s.hostDriver {
 		var err error
-		if s.install, err = setup.Survey(ctx, s.engine); err != nil {
+		if s.installation, err = setup.Survey(ctx, s.engine); err != nil {
 			return err
 		}
 	}
@@ -238,13 +262,16 @@ func (s *session) survey(ctx context.Context) error {
 	if err := s.surveyEngine(ctx); err != nil {
 		return err
 	}
-	return s.surveyMoves(ctx)
+	if err := s.surveyMoves(ctx); err != nil {
+		return err
+	}
+	return s.surveyRestart(ctx, s.restartReasons())
 }
 
 // driverIsReady reports whether the driver that runs would choose as the one that the plan installs.
 func (s *session) driverIsReady() bool {
 	isDrivers := func(name settings.Name) bool { return slices.Contains(settings.Names(), name) }
-	return s.driver != nil && s.install.Driver.Action != setup.Replaced && s.unloaded() == nil && !slices.ContainsFunc(s.unset(), isDrivers)
+	return s.driver != nil && s.installation.Driver.Action != setup.Replaced && s.unloaded() == nil && !slices.ContainsFunc(s.unset(), isDrivers)
 }
 
 // surveyFiles fails if one is bad. Pools that were chosen without its ranges would last.
@@ -282,8 +309,14 @@ func (s *session) surveyRanges(ctx context.Context) error {
 	}
 	s.next, s.presumesLAN = s.daemon.NextRanges(), slices.ContainsFunc(snap.PresumedLAN(), host.LowerLANRange().Overlaps)
 	s.ranges, s.rangesErr = s.daemon.SafeRanges(h)
+	if s.rangesErr == nil && s.confirmed.stillHold(s.daemon, s.ranges, h) {
+		s.ranges = s.confirmed.ranges
+	}
 	if problem := cmp.Or(s.ranges.Refusal, s.ranges.Unusable); s.rangesErr == nil && problem != "" {
 		s.rangesErr = errors.New(problem)
+	}
+	if s.rangesErr == nil && len(s.ranges.Changes) > 0 {
+		s.rangesErr = s.daemon.Validate(ctx, s.ranges.Content)
 	}
 	if s.rangesErr == nil {
 		s.surveyReferences(ctx, h)
@@ -296,30 +329,66 @@ func (s *session) surveyRanges(ctx context.Context) error {
 	return nil
 }
 
-func (s *session) surveyEngine(ctx context.Context) error {
-	info, err := s.engine.Info(ctx)
-	if err != nil {
+// stillHold reports whether the confirmed ranges can stand in for others that a later survey has chosen: the file is as it was, and they are safe.
+func (c choices) stillHold(d dockerd.Daemon, later dockerd.Update, h dockerd.Host) bool {
+	if len(c.ranges.Changes) == 0 || slices.Equal(c.ranges.Changes, later.Changes) || c.file.EditsTo(d.File) != nil {
+		return false
+	}
+	var err error
+	if d.Config, err = d.With(c.ranges.Content); err != nil {
+		return false
+	}
+	again, err := d.SafeRanges(h)
+	return err == nil && again.Refusal == "" && len(again.Changes) == 0
+}
+
+func (s *session) surveyEngine(ctx context.Context) (err error) {
+	if s.info, err = s.engine.Info(ctx); err != nil {
 		return err
 	}
-	plugins, err := s.engine.AllPlugins(ctx)
-	if err != nil {
-		return err
-	}
-	for _, p := range plugins {
-		if p.Enabled && p.Config.PropagatedMount != "" && !p.IsDriver() && !docker.NamesAgent(p.Name) {
-			s.mounting = append(s.mounting, p.Name)
+	if r := s.record.Restart; r != nil {
+		ran, err := s.engine.Containers(ctx, r.containers())
+		if err != nil {
+			return err
 		}
+		s.unstarted = r.due(ran)
 	}
-	running, _, err := s.engine.Running(ctx)
-	if err == nil && s.wanted.Guard {
-		s.guard, err = setup.GuardStatus(ctx, s.Daemon)
-		s.canSupervise = setup.CanSupervise(ctx, s.daemon)
+	if !s.wanted.Guard {
+		return nil
 	}
-	s.containers, s.liveRestore, s.inSwarm = len(running), info.LiveRestoreEnabled, info.InSwarm()
-	s.damage = s.asItRuns().ReloadDamage(ctx)
-	if s.unit = systemd.UnitOf(ctx, s.daemon.PID); s.unit != "" {
-		s.dependents = s.unit.Dependents(ctx)
+	services, err := systemd.ReadServices(ctx)
+	if err != nil {
+		return err
 	}
+	s.canSupervise, s.damage = setup.CanSupervise(services, s.daemon), s.asItRuns().ReloadDamage(ctx)
+	s.guard, err = setup.GuardStatus(ctx, s.Daemon)
+	return err
+}
+
+// surveyRestart finds out what one would cost, if there is any reason for it.
+func (s *session) surveyRestart(ctx context.Context, reasons restartReasons) (err error) {
+	if reasons.all() == nil {
+		return nil
+	}
+	f := restartFacts{
+		version: s.daemon.Version(ctx), replaced: s.daemon.IsReplaced(), staleSockets: s.daemon.OwnSockets(),
+		leavesRunning: s.info.LiveRestoreEnabled, restores: s.daemon.IsOn(dockerd.LiveRestore) && !s.record.LiveRestore,
+	}
+	f.service, err = systemd.ServiceOf(ctx, s.daemon.PID)
+	if err == nil && f.service.Unit == "" {
+		f.supervisor, err = s.daemon.Supervisor()
+	}
+	if err != nil {
+		return fmt.Errorf("it cannot be told what runs dockerd: %w", err)
+	}
+	if f.containers, err = s.engine.Running(ctx); err != nil {
+		return err
+	}
+	f.containers = append(f.containers, s.unstarted...) // They run again before any restart.
+	if f.leavesRunning {
+		f.mountedVolumes, err = s.engine.MountedVolumes(ctx)
+	}
+	s.restart = f
 	return err
 }
 
@@ -331,7 +400,7 @@ func (s *session) asItRuns() dockerd.Daemon {
 }
 
 func (s *session) mover() *move.Mover {
-	return &move.Mover{Docker: s.engine, Advisor: s.advisor, Taken: slices.Clone(s.next.Docker0), Waiting: s.Waiting}
+	return &move.Mover{Docker: s.engine, Advisor: s.advisor, Taken: slices.Clone(s.next.Docker0), Progress: s.Progress}
 }
 
 func (s *session) surveyMoves(ctx context.Context) error {
@@ -351,18 +420,26 @@ func (s *session) surveyMoves(ctx context.Context) error {
 			}
 		}
 		if !m.request.SwarmBridge || s.swarmBridge == unhindered {
-			m.Result = mover.Move(ctx, m.request)
+			m.Result = withStalePins(ctx, mover.Move(ctx, m.request))
 			s.moves = append(s.moves, m)
 		}
 	}
 	return nil
 }
 
+// withStalePins adds a note on each Compose file that would bring the old subnet back.
+func withStalePins(ctx context.Context, r move.Result) move.Result {
+	if r.Outcome == move.Planned || r.Outcome == move.Moved {
+		r.Notes = append(r.Notes, compose.StalePins(ctx, r.Labels, r.Subnets)...)
+	}
+	return r
+}
+
 const ingressEndpoint = "gateway_ingress-sbox"
 
 func (s *session) surveySwarmBridge(ctx context.Context, n docker.Network) error {
 	n, err := s.engine.InspectNetwork(ctx, n.ID)
-	if s.inSwarm {
+	if s.info.InSwarm() {
 		s.swarmBridge = onlyIngress
 	}
 	for _, endpoint := range n.Containers {

@@ -34,29 +34,29 @@ const (
 	pluginDropIn    = dockerUnit + ".d/ipam-plugin.conf"
 )
 
-// HasAgent reports whether the agent is a service here, in whatever state.
-func HasAgent(ctx context.Context) bool {
+// AgentIsInstalled reports whether the files of the agent's service are there.
+func AgentIsInstalled() bool {
 	_, enabled := os.Lstat(enabledLink)
 	_, installed := os.Lstat(adminDir + "/" + pluginDropIn)
-	return enabled == nil || installed == nil || isActive(ctx, AgentUnit)
+	return enabled == nil || installed == nil
 }
 
 // AgentRuns reports whether the service is enabled, and runs this program.
-func AgentRuns(ctx context.Context, binary []byte) bool {
+func (s Services) AgentRuns(binary []byte) bool {
 	_, enabled := os.Lstat(enabledLink)
 	program, _ := os.ReadFile(Program())
-	running, err := os.ReadFile("/proc/" + show(ctx, AgentUnit, "MainPID") + "/exe")
-	return enabled == nil && isActive(ctx, AgentUnit) && bytes.Equal(program, binary) && (errors.Is(err, os.ErrPermission) || bytes.Equal(running, binary))
+	running, err := s.agent.program()
+	return enabled == nil && s.agent.active && bytes.Equal(program, binary) && (errors.Is(err, os.ErrPermission) || bytes.Equal(running, binary))
+}
+
+// program returns the one that a unit's main process runs.
+func (s status) program() ([]byte, error) {
+	return os.ReadFile(fmt.Sprintf("/proc/%d/exe", s.mainPID))
 }
 
 // Writable reports whether root could install the service, as it cannot on an immutable system.
 func Writable() bool {
 	return unix.Access(adminDir, unix.W_OK) == nil && unix.Access("/usr/local", unix.W_OK) == nil
-}
-
-// HasDriver reports whether the driver is one too.
-func HasDriver(ctx context.Context) bool {
-	return isActive(ctx, "safe-ipam.service")
 }
 
 // Program returns the path of the service's program, if that is there.
@@ -81,8 +81,12 @@ type Agent struct {
 // Install makes the service so, and has it run now and before each start of dockerd.
 // If a new program does not start, the one that ran before is put back.
 func (a Agent) Install(ctx context.Context) (changed bool, _ error) {
-	former, _ := os.ReadFile("/proc/" + show(ctx, AgentUnit, "MainPID") + "/exe")
-	changed, err := a.write()
+	before, err := Unit(AgentUnit).status(ctx)
+	if err != nil {
+		return false, err
+	}
+	former, _ := before.program() // It need not be running.
+	changed, err = a.write()
 	if _, missing := os.Lstat(enabledLink); err == nil && (changed || missing != nil) {
 		changed, err = true, do(ctx, "enable", "--no-reload", AgentUnit)
 	}
@@ -102,7 +106,7 @@ func (a Agent) Install(ctx context.Context) (changed bool, _ error) {
 }
 
 func restartAgent(ctx context.Context) error {
-	if err := errors.Join(do(ctx, "daemon-reload"), do(ctx, "restart", AgentUnit)); err != nil {
+	if err := reloadAndRestart(ctx, AgentUnit); err != nil {
 		return fmt.Errorf("the agent's service does not start: %w", err)
 	}
 	return nil
@@ -147,7 +151,9 @@ func (a Agent) inherit() (changed bool, _ error) {
 
 // RemoveAgent undoes Install, and deletes the service's copy of the settings. What the .deb has stays.
 func RemoveAgent(ctx context.Context) error {
-	_ = do(ctx, "stop", AgentUnit) // Its unit may be gone.
+	if err := stop(ctx, AgentUnit); err != nil {
+		return err
+	}
 	_, err := remove(enabledLink, localUnit, localProgram, engineDropIn, adminDir+"/"+pluginDropIn)
 	return errors.Join(err, os.RemoveAll(StateDir), do(ctx, "daemon-reload"))
 }

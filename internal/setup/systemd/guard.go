@@ -22,9 +22,13 @@ func guardFiles() []string {
 
 // Supervise has the guard of the agent's service fail open, from now on and after each boot.
 func Supervise(ctx context.Context) (changed bool, _ error) {
-	if show(ctx, AgentUnit, "WatchdogUSec") == "0" {
+	agent, err := Unit(AgentUnit).status(ctx)
+	if err != nil {
+		return false, err
+	}
+	if !agent.hasWatchdog {
 		return false, fmt.Errorf("%s has no watchdog, so nothing would end an agent that hangs; remove what 'systemctl cat %s' shows to be yours, and run this again",
-			show(ctx, AgentUnit, "FragmentPath"), AgentUnit)
+			agent.fragmentPath, AgentUnit)
 	}
 	for _, name := range guardFiles() {
 		did, err := put(filepath.Join(adminDir, name), unitFile(name), 0o644)
@@ -32,14 +36,21 @@ func Supervise(ctx context.Context) (changed bool, _ error) {
 			return changed, err
 		}
 	}
-	if !changed && isActive(ctx, linkUnit) && fallback.Ready() {
-		return false, nil
+	link, err := Unit(linkUnit).status(ctx)
+	if err != nil || !changed && link.active && fallback.Ready() {
+		return changed, err
 	}
-	if err := errors.Join(do(ctx, "daemon-reload"), do(ctx, "restart", fallbackUnit)); err != nil {
+	if err := reloadAndRestart(ctx, fallbackUnit); err != nil {
 		return true, err
 	}
-	// The agent may have the engine's path itself, and the guard be in force already.
-	return true, errors.Join(fallback.Link(fallback.Socket), do(ctx, "restart", AgentUnit), do(ctx, "start", linkUnit))
+	// The agent may have the engine's path itself, and the guard be in force already. So the fallback answers there before the agent stops.
+	if err := fallback.Link(fallback.Socket); err != nil {
+		return true, err
+	}
+	if err := do(ctx, "restart", AgentUnit); err != nil {
+		return true, err
+	}
+	return true, do(ctx, "start", linkUnit)
 }
 
 // Unsupervise undoes Supervise, once dockerd does without the guard.
@@ -47,7 +58,9 @@ func Unsupervise(ctx context.Context) error {
 	if changed, err := removeGuardFiles(adminDir, runtimeDir); !changed || err != nil {
 		return err
 	}
-	_ = do(ctx, "stop", linkUnit, fallbackUnit) // They may never have been loaded.
+	if err := stop(ctx, linkUnit, fallbackUnit); err != nil {
+		return err
+	}
 	_, err := remove(fallback.Path())
 	err = errors.Join(err, do(ctx, "daemon-reload"))
 	_ = do(ctx, "try-restart", AgentUnit) // It goes back to its usual socket, if it is there.

@@ -44,11 +44,15 @@ func Defer(ctx context.Context, flags []string) error {
 	if err == nil && !IsDeferred() {
 		err = errors.Join(os.MkdirAll(filepath.Dir(protectLink), 0o755), os.Symlink(adminDir+"/"+protectUnit, protectLink))
 	}
-	if err == nil && Booted() {
-		err = do(ctx, "daemon-reload")
+	if err != nil || !Booted() {
+		return err
 	}
-	if err == nil && show(ctx, dockerUnit, "Job") != "" { // A start that is queued, as early in a boot, takes no new unit along.
-		err = do(ctx, "start", "--no-block", protectUnit)
+	if err := do(ctx, "daemon-reload"); err != nil {
+		return err
+	}
+	docker, err := Unit(dockerUnit).status(ctx)
+	if docker.queued { // A start that is queued, as early in a boot, takes no new unit along.
+		return do(ctx, "start", "--no-block", protectUnit)
 	}
 	return err
 }
@@ -58,11 +62,15 @@ func Undefer(ctx context.Context) error {
 	if _, err := os.Lstat(adminDir + "/" + protectUnit); err != nil {
 		return nil
 	}
-	_, err := remove(protectLink, adminDir+"/"+protectUnit)
+	services, err := ReadServices(ctx)
 	if err != nil {
 		return err
 	}
-	if _ = os.Remove(filepath.Dir(protectLink)); !HasAgent(ctx) {
+	if _, err := remove(protectLink, adminDir+"/"+protectUnit); err != nil {
+		return err
+	}
+	_ = os.Remove(filepath.Dir(protectLink)) // It stays if it holds other links.
+	if !services.HasAgent() {
 		_, err = remove(localProgram)
 	}
 	if Booted() {

@@ -12,6 +12,7 @@ import (
 	"os"
 	"os/exec"
 	"path/filepath"
+	"slices"
 	"strconv"
 	"strings"
 
@@ -29,14 +30,20 @@ const (
 	runtimeDir = "/run/systemd/system"
 
 	dockerUnit = "docker.service"
+	driverUnit = "safe-ipam.service"
 )
 
+// systemctl returns the standard output of a call.
 func systemctl(ctx context.Context, args ...string) (string, error) {
-	output, err := exec.CommandContext(ctx, "systemctl", args...).CombinedOutput()
+	var complaint strings.Builder
+	cmd := exec.CommandContext(ctx, "systemctl", args...)
+	cmd.Stderr = &complaint
+	output, err := cmd.Output()
 	if err != nil {
-		err = fmt.Errorf("'systemctl %s' has failed: %s (%w)", strings.Join(args, " "), strings.Join(strings.Fields(string(output)), " "), err)
+		operands := slices.DeleteFunc(slices.Clone(args), func(arg string) bool { return strings.HasPrefix(arg, "--") })
+		return "", fmt.Errorf("'systemctl %s' has failed: %s (%w)", strings.Join(operands, " "), strings.Join(strings.Fields(complaint.String()), " "), err)
 	}
-	return strings.TrimSpace(string(output)), err
+	return string(output), nil
 }
 
 // do is systemctl for a change.
@@ -45,62 +52,32 @@ func do(ctx context.Context, args ...string) error {
 	return err
 }
 
+// reloadAndRestart restarts a unit whose files have changed.
+func reloadAndRestart(ctx context.Context, unit string) error {
+	if err := do(ctx, "daemon-reload"); err != nil {
+		return err
+	}
+	return do(ctx, "restart", unit)
+}
+
+// stop stops units. It is no failure that one does not exist, unless that is still running.
+func stop(ctx context.Context, units ...Unit) error {
+	for _, unit := range units {
+		failure := do(ctx, "stop", string(unit))
+		if failure == nil {
+			continue
+		}
+		if s, err := unit.status(ctx); err != nil || s.active {
+			return failure
+		}
+	}
+	return nil
+}
+
 // Booted reports whether systemd runs this machine.
 func Booted() bool {
 	_, err := os.Stat(runtimeDir)
 	return err == nil
-}
-
-// show returns properties of a unit, or nothing where systemd does not run.
-func show(ctx context.Context, unit string, properties ...string) string {
-	if !Booted() {
-		return ""
-	}
-	values, err := systemctl(ctx, "show", "--value", "--property="+strings.Join(properties, ","), unit)
-	if err != nil {
-		return ""
-	}
-	return values
-}
-
-func isActive(ctx context.Context, unit string) bool {
-	return show(ctx, unit, "ActiveState") == "active"
-}
-
-// RunsDocker reports whether a process is the dockerd of docker.service.
-func RunsDocker(ctx context.Context, pid int) bool {
-	return pid != 0 && show(ctx, dockerUnit, "MainPID") == strconv.Itoa(pid)
-}
-
-// DockerRuns reports whether docker.service has a process.
-func DockerRuns(ctx context.Context) bool {
-	return show(ctx, dockerUnit, "MainPID") != "0"
-}
-
-// DockerCommand returns text that holds the arguments that docker.service would start dockerd with, among
-// them those in its variables. It is empty if there is no such unit.
-func DockerCommand(ctx context.Context) string {
-	if show(ctx, dockerUnit, "LoadState") != "loaded" {
-		return ""
-	}
-	command := show(ctx, dockerUnit, "ExecStart", "Environment")
-	for entry := range strings.Lines(show(ctx, dockerUnit, "EnvironmentFiles")) {
-		path, _, _ := strings.Cut(entry, " (")
-		command += uncommented(path)
-	}
-	return command
-}
-
-// DockerSettings is DockerCommand also where systemd does not run, as in an image. There it goes by the usual files.
-func DockerSettings(ctx context.Context) (command string) {
-	if Booted() {
-		return DockerCommand(ctx)
-	}
-	dropIns, _ := filepath.Glob(filepath.Join(adminDir, dockerUnit+".d", "*.conf"))
-	for _, path := range append(dropIns, filepath.Join(adminDir, dockerUnit), "/etc/default/docker", "/etc/sysconfig/docker") {
-		command += uncommented(path)
-	}
-	return command
 }
 
 // uncommented returns the lines of a file that count. It need not exist.

@@ -3,7 +3,6 @@ package wrap
 import (
 	"cmp"
 	"context"
-	"errors"
 	"os"
 	"time"
 
@@ -57,7 +56,10 @@ func serveConfig(given dockerd.Flags, notef func(string, ...any)) (stop func(), 
 	const path = dockerd.WrapConfigFile
 	renew := func() error {
 		_ = os.Remove(path + ".new") // A killed run may have left it.
-		return errors.Join(unix.Mkfifo(path+".new", 0o600), os.Rename(path+".new", path))
+		if err := unix.Mkfifo(path+".new", 0o600); err != nil {
+			return err
+		}
+		return os.Rename(path+".new", path)
 	}
 	if err := renew(); err != nil {
 		return nil, err
@@ -73,8 +75,8 @@ func serveConfig(given dockerd.Flags, notef func(string, ...any)) (stop func(), 
 				config = dockerd.ReadConfig(given, "")
 			}
 			content, err := config.File.WithList(string(dockerd.Authorizers), append(config.OtherAuthorizers(), docker.HostAgentName))
-			// The next reader gets a pipe of its own, or this one might never see an end.
-			if err = cmp.Or(config.FileErr, err, renew()); err != nil {
+			renewal := renew() // Whatever else has failed, the next reader gets a pipe of its own, or this one might never see an end.
+			if err = cmp.Or(config.FileErr, err, renewal); err != nil {
 				notef("%v", err)
 				content = []byte(err.Error()) // It is no JSON, so dockerd keeps the settings that it has.
 			}

@@ -1,0 +1,153 @@
+package agent
+
+import (
+	"context"
+	"errors"
+	"fmt"
+	"net/netip"
+	"slices"
+	"time"
+
+	"safe-ipam/internal/agent/metrics"
+	"safe-ipam/internal/agent/rescue"
+	"safe-ipam/internal/docker"
+	"safe-ipam/internal/job"
+	"safe-ipam/internal/move"
+	"safe-ipam/routes"
+	"safe-ipam/routes/host"
+)
+
+const (
+	// rescueSettle lets a new lease or a new network be set up whole before it is judged.
+	rescueSettle = time.Second / 4
+	// nameServerLag is how long after a new default route the name servers are read again. They come with it, but the kernel does not announce them.
+	nameServerLag = time.Second
+	// engineCheckTime is left to dockerd, which checks an address just after it has added it, and does not start if that of docker0 is gone.
+	engineCheckTime = time.Second / 4
+	// enginePatience is how long a rescue waits for the engine's list of networks.
+	enginePatience = time.Second
+)
+
+// A rescuer isolates the bridges that cut the host off, and gives them their addresses back.
+type rescuer struct {
+	*agent
+	watcher  routes.Watcher
+	defaults []host.DefaultRoute // as last seen
+}
+
+func (r *rescuer) run(ctx context.Context) {
+	r.watcher.Run(ctx, r.look, func(err error) {
+		r.log.Errorf("the default gateway may not be rescued: %v; see 'safe-ipam doctor'", err)
+	})
+}
+
+func (r *rescuer) look(ctx context.Context) error {
+	r.steering.Kick()
+	snap, err := r.watcher.Tracker.Snapshot(host.Query{})
+	if err != nil {
+		return err
+	}
+	if !slices.Equal(snap.Defaults, r.defaults) {
+		r.defaults = snap.Defaults
+		r.watcher.KickAfter(nameServerLag)
+	}
+	nameServers := routes.NameServersInUse()
+	suspects := rescue.Suspects(snap, nameServers)
+	r.hasSuspects.Store(len(suspects) > 0)
+	if len(suspects) == 0 {
+		r.unenforced.would(r.log, metrics.Rescue)
+		return nil
+	}
+	egress, err := routes.ReadEgress(snap, nameServers)
+	if err != nil {
+		return err
+	}
+	site := rescue.Site{Egress: egress, Addresses: snap.Addresses}
+	isolate, restore := site.Decide(suspects)
+	var networks docker.Networks
+	if len(isolate) > 0 || slices.ContainsFunc(suspects, func(b rescue.Bridge) bool { return b.Withheld.IsValid() }) { // The engine's word can only clear a bridge.
+		networks = r.networks(ctx)
+		site.Servers, site.ServersUnknown = r.possibleServers(networks), networks == nil
+		isolate, restore = site.Decide(suspects)
+	}
+	// A bridge with a name of its own and no container looks like any other.
+	isolate = slices.DeleteFunc(isolate, func(b rescue.Bridge) bool { return !b.Dockers && networkOn(networks, b.Name) == "" })
+	return errors.Join(r.isolate(ctx, isolate, networks), r.restore(restore))
+}
+
+// networks returns the engine's, or else those of the last audit. It returns nil if there has been none.
+func (r *rescuer) networks(ctx context.Context) docker.Networks {
+	if healer := r.healer.Load(); healer != nil {
+		briefly, cancel := context.WithTimeout(ctx, enginePatience)
+		defer cancel()
+		if now, err := healer.Docker.Networks(briefly); err == nil {
+			return now
+		}
+	}
+	return r.report.Load().Seen
+}
+
+// possibleServers returns the addresses at which a container may be the host's name server, now or when it runs again.
+func (r *rescuer) possibleServers(networks docker.Networks) []netip.Addr {
+	servers := slices.Clone(*r.serving.Load())
+	for _, n := range networks {
+		servers = slices.Concat(servers, n.Addresses(), n.LikelyNextAddresses())
+	}
+	return servers
+}
+
+func networkOn(networks docker.Networks, bridge string) string {
+	if i := slices.IndexFunc(networks, func(n docker.Network) bool { return n.Bridge() == bridge }); i >= 0 {
+		return networks[i].Name
+	}
+	return ""
+}
+
+func (r *rescuer) isolate(ctx context.Context, bridges []rescue.Bridge, networks docker.Networks) (failure error) {
+	var undone []string
+	if r.unenforced.warns.Load() {
+		for _, b := range bridges {
+			undone = append(undone, fmt.Sprintf("%s, by taking the address %s off %s", b.Harm, b.Address, b.Name))
+		}
+		bridges = nil
+	}
+	r.unenforced.would(r.log, metrics.Rescue, undone...)
+	if len(bridges) == 0 {
+		return nil
+	}
+	if job.Sleep(ctx, engineCheckTime); ctx.Err() != nil {
+		return nil
+	}
+	for _, b := range bridges {
+		if err := b.Isolate(); err != nil {
+			failure = errors.Join(failure, err)
+			continue
+		}
+		r.log.WithField("bridge", b.Name).Errorf("the address %s has cut off %s, and is taken off the host; %s", b.Address, b.Harm, r.outlook(b.Name, networkOn(networks, b.Name)))
+	}
+	return failure
+}
+
+// outlook says how an isolated network gets back on the air. Its name is empty if the engine has not said.
+func (r *rescuer) outlook(bridge, network string) string {
+	switch {
+	case bridge == host.DefaultBridge || network == "bridge" || bridge == host.SwarmBridge:
+		return "its containers reach nothing outside until 'sudo safe-ipam protect --yes --restart' gives it another subnet"
+	case r.moving.currentScope() != movesNone:
+		return "its network is moved in a few seconds, or this log says why not"
+	case network == "":
+		return "its containers reach nothing outside until 'safe-ipam move --colliding' is run"
+	}
+	return fmt.Sprintf("its containers reach nothing outside until '%s' is run", move.Command("", network))
+}
+
+func (r *rescuer) restore(bridges []rescue.Bridge) (failure error) {
+	for _, b := range bridges {
+		if err := b.Restore(); err != nil {
+			failure = errors.Join(failure, err)
+			continue
+		}
+		r.log.WithField("bridge", b.Name).Infof("the address %s is in nobody's way any more, and is given back", b.Address)
+	}
+	return failure
+}

@@ -1,0 +1,85 @@
+package move
+
+import (
+	"context"
+	"fmt"
+
+	"safe-ipam/internal/docker"
+	"safe-ipam/internal/text"
+)
+
+// A trial is a network that is like the next one, but stands beside the present one. Whatever would
+// keep the engine from making the next network, or a container from joining it, shows before any harm.
+
+func (r record) trialName() string {
+	return r.name() + "-trial"
+}
+
+// An unconnectable is the error of a container that could leave its network, and would not get it back.
+type unconnectable struct {
+	member docker.Member
+	cause  error
+}
+
+func (u unconnectable) Error() string {
+	cause := u.cause.Error()
+	if u.member.Needs.HostGateway && docker.LostSandboxFiles(u.cause) {
+		cause = "it uses host-gateway, and has run through a restart of Docker under live-restore"
+	}
+	return fmt.Sprintf("container %s could not be connected again (%s), so nothing was changed; run 'docker restart %s', and this again",
+		u.member.Name, cause, text.ShellWord(u.member.Name))
+}
+
+// try makes a trial of a network's successor, and removes it again.
+func (r *run) try(ctx context.Context, now docker.Network, successor layout) (err error) {
+	if err := r.removeTrial(ctx); err != nil {
+		return err
+	}
+	trial := successor.Trial(r.trialName(), now)
+	if trial.ID, err = r.docker.CreateNetwork(ctx, trial); err != nil {
+		return err
+	}
+	// Once containers are off the network, they need it back at once, and a trial can no longer spare them anything.
+	if now.ID == r.Network.ID && r.cut.IsZero() {
+		if err := r.tryMembers(ctx, now, trial); err != nil {
+			return err
+		}
+	}
+	return r.docker.RemoveNetwork(ctx, trial)
+}
+
+// tryMembers has each container of a network join the trial for a moment.
+func (r *run) tryMembers(ctx context.Context, now, trial docker.Network) error {
+	connected, err := r.connected(ctx, r.docker, now)
+	if err != nil || len(connected) == 0 {
+		return err
+	}
+	r.say("checking that %s can be connected", text.Count(len(connected), "container"))
+	return each(r.docker.EndpointsAtOnce(), connected, func(m docker.Member) error {
+		switch attached, err := r.docker.AttachIfUp(ctx, trial, m); {
+		case err != nil:
+			return unconnectable{m, err}
+		case attached:
+			return r.docker.Detach(ctx, trial, m)
+		}
+		return nil
+	})
+}
+
+// removeTrial removes one that has failed, or whose move was killed. Docker 20.10 may have several of one name.
+func (r *run) removeTrial(ctx context.Context) error {
+	all, err := r.docker.ListNetworks(ctx)
+	for _, trial := range all.Named(r.trialName()) {
+		connected, err := r.connected(ctx, r.docker, trial)
+		if err != nil {
+			return err
+		}
+		if err := each(1, connected, func(m docker.Member) error { return r.docker.Detach(ctx, trial, m) }); err != nil {
+			return err
+		}
+		if err := r.docker.RemoveNetwork(ctx, trial); err != nil {
+			return err
+		}
+	}
+	return err
+}
