@@ -150,7 +150,6 @@ func TestMoveDualStack(t *testing.T) {
 			}
 			d.Container("paused", "--network vault")
 			d.Docker("pause paused")
-			defer d.TryDocker("unpause paused") // A frozen process would outlast the host.
 			d.Docker("create --name unborn --network vault --network-alias late " + lab.Image + " sleep 999")
 			before := inspection(d)
 

@@ -16,7 +16,7 @@ func bridgeNamed(name string) string {
 }
 
 func isIsolated(d *lab.Docker, bridge string) bool {
-	return strings.Contains(d.Run("ip", "link", "show", bridge), "withholds") && d.Run("ip", "-4", "-o", "addr", "show", bridge) == ""
+	return strings.Contains(d.Run("ip", "link", "show", "dev", bridge), "withholds") && d.Run("ip", "-4", "-o", "addr", "show", "dev", bridge) == ""
 }
 
 func awaitIsolation(d *lab.Docker, bridge string) {
@@ -27,7 +27,7 @@ func awaitIsolation(d *lab.Docker, bridge string) {
 func awaitAddress(d *lab.Docker, bridge, address string) {
 	d.T.Helper()
 	lab.Await(d.T, "the address of "+bridge+" to be back", func() bool {
-		shown := d.Run("ip", "addr", "show", bridge) + d.Run("ip", "link", "show", bridge)
+		shown := d.Run("ip", "addr", "show", "dev", bridge) + d.Run("ip", "link", "show", "dev", bridge)
 		return strings.Contains(shown, "inet "+address) && !strings.Contains(shown, "withholds")
 	})
 }
@@ -36,9 +36,9 @@ func awaitAddress(d *lab.Docker, bridge, address string) {
 func awaitRescuer(d *lab.Docker) {
 	d.T.Helper()
 	d.Docker("network create --subnet 10.251.0.0/24" + bridgeNamed("witness"))
-	d.IP("route add default via 10.251.0.1 dev witness-lan onlink table 251", "rule add fwmark 251 lookup 251 pref 251")
+	d.IP("addr add 10.251.0.50/24 dev witness-lan", "route add default via 10.251.0.1 dev witness-lan table 251", "rule add fwmark 251 lookup 251 pref 251")
 	awaitIsolation(d, "witness")
-	d.IP("rule del pref 251", "route flush table 251")
+	d.IP("rule del pref 251", "addr flush dev witness-lan")
 	d.Docker("network rm witness")
 }
 
@@ -95,30 +95,35 @@ services: {web: {container_name: web, image: `+lab.Image+`, command: sleep 999, 
 	lab.Equal(t, "the container", processes(l.Docker), before)
 }
 
-func TestAWorkingNetworkIsNotIsolated(t *testing.T) {
-	t.Parallel()
-	for name, routes := range map[string][]string{
-		"a gateway that is on-link": {"addr flush dev eth0", "addr add 203.0.113.20/32 dev eth0", "route add default via 172.31.1.1 dev eth0 onlink"},
-		"a table that no rule uses": {"route add default via 172.31.0.1 dev eth1 onlink table 100", "route add default via 172.31.0.9 dev eth1 onlink table 101"},
-		"a worse metric":            {"route add default via 172.31.0.1 dev eth1 onlink metric 600", "route add default via 172.31.0.9 dev eth1 onlink metric 700"},
-	} {
-		t.Run(name, func(t *testing.T) {
-			d, router := bareDocker(t)
-			router.IP("addr add 172.31.1.1/32 dev lan", "route add 203.0.113.20 dev lan")
-			d.Docker("network create --subnet 172.31.0.0/16" + bridgeNamed("app"))
-			d.Container("web", "--network app")
-			d.IP(routes...)
-			lab.Equal(t, "the container's egress on the bare host", d.Reaches("web", lab.Beyond), true)
+func TestAGatewayThatIsOnLink(t *testing.T) {
+	d, router := bareDocker(t)
+	router.IP("addr add 172.31.1.1/32 dev lan", "route add 203.0.113.20 dev lan")
+	d.IP("addr flush dev eth0", "addr add 203.0.113.20/32 dev eth0", "route add default via 172.31.1.1 dev eth0 onlink")
+	d.Docker("network create --subnet 172.31.0.0/16" + bridgeNamed("app"))
+	d.Container("web", "--network app")
+	lab.Equal(t, "the container's egress on the bare host", d.Reaches("web", lab.Beyond), true)
 
-			r := runProtect(d.Host, 0, "--yes", "--auto-move", "false")
-			awaitRescuer(d)
-			lab.Equal(t, "steps", states(r), "install:done daemon-config:done restart:pending")
-			lab.Equal(t, "it is isolated", isIsolated(d, "app"), false)
-			lab.Equal(t, "the container's egress", d.Reaches("web", lab.Beyond), true)
-			lab.Equal(t, "the host's", d.PingsAfresh(router, lab.Beyond), true)
-			d.CLI("doctor").Expect(t, 0, "note [gateway-swallowed]", "takes nothing")
-		})
+	r := runProtect(d.Host, 0, "--yes", "--auto-move", "false")
+	awaitRescuer(d)
+	lab.Equal(t, "steps", states(r), "install:done daemon-config:done restart:pending")
+	lab.Equal(t, "the container's egress", d.Reaches("web", lab.Beyond), true)
+	lab.Equal(t, "the host's", d.PingsAfresh(router, lab.Beyond), true)
+	d.CLI("doctor").Expect(t, 0, "note [gateway-swallowed]", "takes nothing")
+}
+
+func TestADefaultRouteThatIsNotUsed(t *testing.T) {
+	d, _ := bareDocker(t)
+	runProtect(d.Host, 0, "--yes", "--auto-move", "false")
+	d.Docker("network create --subnet 10.50.0.0/16" + bridgeNamed("app"))
+	d.Container("web", "--network app")
+	d.IP("route add 10.50.0.1 dev eth1")
+	for _, spare := range []string{"table 100", "metric 600"} {
+		d.IP("route add default via 10.50.0.1 dev eth1 " + spare)
+		awaitRescuer(d)
+		lab.Equal(t, "the container's egress beside a route with "+spare, d.Reaches("web", lab.Beyond), true)
 	}
+	d.IP("rule add from " + lab.HostAddr + " lookup 100")
+	awaitIsolation(d, "app")
 }
 
 // With a strict filter the host drops the router's ARP requests while the LAN's route is away, and so has to be rescued.
@@ -141,7 +146,7 @@ func TestARouteThatIsAwayForAMoment(t *testing.T) {
 }
 
 func TestAHiddenNameServer(t *testing.T) {
-	l := newLaptop(t)
+	l := newLaptop(t, "--auto-move", "false")
 	l.wifi.IP("addr add 172.17.0.53 dev lo")
 	l.SetResolvers("172.17.0.53", "9.9.9.9")
 	l.join("172.17.40.20/24", "172.17.40.1")

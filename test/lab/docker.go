@@ -130,6 +130,11 @@ func (d *Docker) Stop(sig syscall.Signal) {
 // remove ends the host, and then removes the one thing that no namespace holds:
 // the control groups of its containers and plugins.
 func (d *Docker) remove() {
+	// Under version 1 of control groups, not even SIGKILL ends a paused container.
+	frozen, _ := filepath.Glob("/sys/fs/cgroup/freezer/" + d.cgroup() + "/*/freezer.state")
+	for _, state := range frozen {
+		_ = os.WriteFile(state, []byte("THAWED"), 0)
+	}
 	d.PowerOff()
 	names := []string{d.cgroup()}
 	plugins, _ := filepath.Glob(filepath.Join(d.DataRoot(), "plugins", strings.Repeat("?", 64)))
