@@ -39,6 +39,7 @@ type twins struct {
 	*testing.T
 	random          *rand.Rand
 	bare, protected site
+	router          string // the address of each one's
 	presumesLAN     bool
 	firewalls       []string
 
@@ -76,8 +77,10 @@ func (w *twins) both(do func(site)) {
 
 func (w *twins) run() {
 	address := draw(w.random, "192.168.1.20/24", "192.168.178.20/24", "172.31.1.20/20", "10.0.0.5/24", "172.20.5.10/24", "10.40.1.20/16", "198.51.100.20/24")
-	w.Logf("the host is %s", address)
-	w.bare, w.protected, w.presumesLAN = newSite(w, address), newSite(w, address), strings.HasPrefix(address, "192.168.")
+	liveRestore := draw(w.random, "--live-restore=false", "--live-restore=false", "--live-restore=true")
+	w.Logf("the host is %s, with %s", address, liveRestore)
+	w.bare, w.protected = newSite(w, address, liveRestore), newSite(w, address, liveRestore)
+	w.router, w.presumesLAN = netip.MustParsePrefix(address).Masked().Addr().Next().String(), strings.HasPrefix(address, "192.168.")
 	for range w.random.IntN(3) {
 		firewall := draw(w.random, slices.Sorted(maps.Keys(firewalls))...)
 		w.Logf("it has the firewall %s", firewall)
@@ -94,29 +97,44 @@ func (w *twins) run() {
 	if w.random.IntN(5) == 0 {
 		w.switchVPN()
 	}
+	if w.random.IntN(3) == 0 {
+		w.addOddRoute()
+	}
 	w.protect()
 	w.compare()
 
-	events := []func(){w.upOne, w.upOne, w.upSeveral, w.downOne, w.downAndUp, w.downAndUp, w.switchVPN, w.switchVPN, w.switchVPN, w.restart, w.killAgent}
+	events := []func(){w.upOne, w.upOne, w.upSeveral, w.downOne, w.downAndUp, w.downAndUp, w.switchVPN, w.switchVPN, w.switchVPN, w.restart, w.killAgent, w.addOddRoute}
 	for i := 0; i < 10 && !w.Failed(); i++ {
 		draw(w.random, events...)()
 		w.compare()
 	}
 }
 
+// protect protects one host, beside containers of every kind if it has a project for those.
 func (w *twins) protect() {
-	restart := draw(w.random, "--restart", "--restart", "--no-restart")
-	r := w.protected.CLI("protect", "--json", "--yes", restart)
+	var p app
+	var names []string
+	if i := slices.IndexFunc(w.projects, func(p app) bool { return p.port != 0 && p.name != "bridge" }); i >= 0 {
+		p = w.projects[i]
+		names = w.startKinds(p)
+	}
+	before := takeCensus(w.protected.Docker)
+	args := append([]string{"protect", "--json", "--yes"}, draw(w.random, nil, []string{"--restart"}, []string{"--restart"})...)
+	r := w.protected.CLI(args...)
+	// Under some VPNs there are no pools to give. That must be said, and must leave the host as it was.
+	if r.Status == 2 && w.vpn != "" && strings.Contains(r.Stderr, "nothing was changed") {
+		lab.Equal(w, "what a refused run has installed", w.protected.Docker.Docker("plugin ls -q"), "")
+		w.switchVPN()
+		r = w.protected.CLI(args...)
+	}
 	result := lab.JSON[protect.Result](w, r)
-	w.Logf("protect %s: %s", restart, states(result))
-	for _, step := range result.Steps {
-		// Under some VPNs there are no pools to give. That must be said, and must do no harm either.
-		if step.State == protect.Failed && (step.Name != protect.DaemonConfig || w.vpn == "") {
-			w.Fatalf("%s", r)
-		}
+	w.Logf("%s: %s", args, states(result))
+	if result.Has(protect.Failed) {
+		w.Fatalf("%s", r)
 	}
 	w.started = true
 	w.pending = !strings.Contains(states(result), "restart:done")
+	w.checkKinds(p, names, before, slices.Contains(args, "--restart"))
 }
 
 func (w *twins) newProject(withContainer bool) app {
