@@ -29,10 +29,19 @@ func TestProtect(t *testing.T) {
 	lab.Must(t, err)
 	lab.Contains(t, strings.Replace(string(readme), "Go ahead? [y/N] y\n", "", 1), "$ sudo safe-ipam protect\n"+output+"\n```")
 	lab.Equal(t, "the containers", vm.Run(processes), before)
-	lab.Equal(t, "the connection", vm.Run(session), connection)
-	lab.Equal(t, "live-restore", vm.Run("docker info --format {{.LiveRestoreEnabled}}"), "false")
-	lab.Equal(t, "a new network", vm.Run(nextSubnet), "172.19.0.0/24")
 	vm.Try("safe-ipam protect").Expect(t, 0, "There is nothing to change")
+
+	const states = "docker ps --all --format '{{.ID}} {{.State}}' | sort"
+	before = vm.Run("docker run --name job --rm --volume /data " + idle + " >/dev/null;" + processes)
+	vm.Try("safe-ipam protect --yes --restart").Expect(t, 0, "would delete job")
+	lab.Equal(t, "the containers beside one with --rm", vm.Run(processes), before)
+	vm.Run("docker rm --force job $(docker ps -q | tail -n 17); docker run --name vpn " + idle + "; docker run --name sidecar --restart always --network container:vpn " + idle)
+	before = vm.Run("docker run --name frozen " + idle + " >/dev/null; docker pause frozen >/dev/null;" + states)
+	vm.Try("safe-ipam protect --yes --restart").Expect(t, 0, "frozen", "done restart", "This host is protected.")
+	lab.Equal(t, "the containers after --restart", vm.Run(states), before)
+	vm.Run("docker exec sidecar ping -c 1 " + lab.Beyond)
+	lab.Equal(t, "the connection", vm.Run(session), connection)
+	lab.Equal(t, "a new network", vm.Run(nextSubnet), "172.19.0.0/24")
 
 	vm.Run("systemctl kill --signal STOP safe-ipam-agent")
 	lab.Equal(t, "one while the agent hangs", vm.Run(nextSubnet), "172.19.1.0/24")
@@ -40,6 +49,7 @@ func TestProtect(t *testing.T) {
 	vm.Await("protection", "safe-ipam protect --check")
 
 	const isolated = `ip link show lab0 | grep withholds; [ -z "$(ip -4 -o addr show lab0)" ]; busybox ping -c 1 ` + lab.Beyond
+	vm.Run("safe-ipam set AUTO_MOVE=false")
 	vm.Run("docker network create --subnet 192.168.1.0/24 --opt com.docker.network.bridge.name=lab0 lab; docker run --name web --restart always --network lab " + idle)
 	vm.Await("the rescue", isolated)
 	vm.Run(restartDocker)
@@ -49,14 +59,15 @@ func TestProtect(t *testing.T) {
 	vm.Reboot()
 	vm.Await("the rescue after a reboot", isolated)
 	vm.Try("safe-ipam doctor").Expect(t, 1, "[network-isolated]", "safe-ipam move lab")
-	vm.Run("safe-ipam move lab; docker exec web ping -c 1 " + lab.Beyond)
+	vm.Run("safe-ipam set AUTO_MOVE=")
+	vm.Await("the agent to move the network", "docker exec web ping -c 1 -W 1 "+lab.Beyond)
 
 	vm.Run("safe-ipam protect --yes --guard\n" + isGuarded)
 	vm.Run("safe-ipam set EXCLUDE=172.20.0.0/16")
 	vm.Await("a steering route", "ip route show proto 213 | grep 172.20.0.0/16")
-	t.Log(vm.Run("safe-ipam unprotect"))
+	t.Log(vm.Run("safe-ipam unprotect --restart"))
 	lab.Equal(t, "what is left", vm.Run(leftovers), "")
-	vm.Run(restartDocker + "; docker exec web true")
+	lab.Equal(t, "Docker's pools", vm.Run("docker exec web true; docker info --format '{{len .DefaultAddressPools}}'"), "0")
 }
 
 func TestProtectAmongOtherUnits(t *testing.T) {
@@ -65,6 +76,16 @@ func TestProtectAmongOtherUnits(t *testing.T) {
 printf '[Service]\nExecStartPre=/bin/sh -c "! grep -qs pools /etc/docker/daemon.json"\n' >/run/systemd/system/docker.service.d/test.conf; systemctl daemon-reload`)
 	vm.Try("safe-ipam protect --yes").Expect(t, 2, "its settings are put back, and it runs again")
 	lab.Equal(t, "what is left of a run that has failed", vm.Run("docker run --rm box true;"+leftovers), "")
+
+	const dockerd = "cat /run/docker.pid"
+	pid := vm.Run(dockerd)
+	vm.Try("mkdir /run/broken; ln -s /bin/false /run/broken/systemctl; PATH=/run/broken:$PATH safe-ipam protect --yes --restart").Expect(t, 2, "'systemctl show docker.service' has failed")
+	lab.Equal(t, "dockerd, and what is left, after systemctl has failed", vm.Run(dockerd+";"+leftovers), pid)
+
+	pid = vm.Run(`printf '[Service]\nNotifyAccess=all\nKillMode=mixed\nExecStart=\nExecStart=/bin/sh -c "/usr/sbin/dockerd -H unix:///run/docker.sock; true"\n' >/run/systemd/system/docker.service.d/test.conf
+systemctl daemon-reload;` + restartDocker + ";" + dockerd)
+	vm.Try("safe-ipam protect --dry-run --restart").Expect(t, 0, "docker.service runs it by way of another program")
+	vm.Run("kill " + pid + "; systemctl stop docker.socket docker; rm /run/systemd/system/docker.service.d/test.conf; systemctl daemon-reload;" + restartDocker)
 
 	const shop = "systemctl show --property MainPID shop"
 	before := vm.Run("rm -r /run/systemd/system/docker.service.d; systemctl daemon-reload; systemd-run --quiet --unit shop --property Requires=docker.service sleep 86400;" + shop)
