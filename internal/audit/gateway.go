@@ -87,8 +87,12 @@ func (a *audit) judgeGateway(s networkSubnet, gateway host.Obstacle) gatewayVerd
 	return gatewayVerdict{severity: api.Note, message: fmt.Sprintf("contains %s; that takes nothing from this host's way out as it is now", gateway)}
 }
 
-// losesAllReplies reports whether a subnet has containers, and the host sends the packets for each elsewhere.
+// losesAllReplies reports whether a subnet has containers that need the host to reach the outside, and the host sends the packets for each elsewhere.
 func (a *audit) losesAllReplies(s networkSubnet) bool {
+	hasOnlyContainers := func(l host.Link) bool { return l.Name == s.Bridge && routes.ServesOnlyContainers(a.snap, l) }
+	if s.network.Internal || !slices.ContainsFunc(a.snap.Links, hasOnlyContainers) {
+		return false
+	}
 	containers := slices.DeleteFunc(slices.Clone(s.InUse), func(addr netip.Addr) bool { return slices.Contains(s.Auxiliary, addr) })
 	for _, addr := range containers {
 		if way, err := routes.Lookup(a.snap.Links, netip.Addr{}, addr); err != nil || way.Link == s.Bridge {

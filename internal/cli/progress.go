@@ -1,6 +1,7 @@
 package cli
 
 import (
+	"os"
 	"os/signal"
 	"syscall"
 	"time"
@@ -28,7 +29,7 @@ type update struct {
 }
 
 func (c *cli) startProgress() *progress {
-	signal.Ignore(syscall.SIGPIPE)
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) // Unlike ignoring the signal, this is not inherited by a dockerd that is started.
 	p := &progress{cli: c, updates: make(chan update, maxQueued), ended: make(chan struct{})}
 	go p.run(reminderInterval)
 	return p

@@ -225,3 +225,11 @@ func TestRescue(t *testing.T) {
 	d.CLI("protect", "--yes", "--guard", "--unsupervised", "--restart").Expect(t, 0, "done guard")
 	d.TryDocker("network create --subnet 192.168.1.0/24 again").Expect(t, 1, "default gateway")
 }
+
+// Such a network needs no way out, so it works although the LAN's route beats its own.
+func TestAnInternalNetworkIsNotOffTheAir(t *testing.T) {
+	d, _ := bareDocker(t)
+	d.Docker("network create --internal --subnet 192.168.1.0/24 --gateway 192.168.1.254 backend")
+	d.Container("db", "--network backend --ip 192.168.1.99")
+	d.CLI("doctor").Expect(t, 1, "warning [gateway-swallowed]")
+}

@@ -163,7 +163,7 @@ func TestOnlyTheConfirmedPlanRuns(t *testing.T) {
 	d, _ := bareDocker(t)
 	d.Docker("network create --subnet 10.50.0.0/24 shown")
 	d.Docker("network create --subnet 10.60.0.0/24 unseen")
-	d.IP("route add 10.50.0.0/16 via " + lab.RouterAddr)
+	d.IP("route add 10.50.0.0/16 via "+lab.RouterAddr, "route add 172.18.0.0/16 via "+lab.RouterAddr)
 	cmd := d.Command("script", "--quiet", "--return", "--command", lab.StaticBinary(t)+" protect --restart", "/dev/null")
 	keyboard, err := cmd.StdinPipe()
 	lab.Must(t, err)
@@ -172,7 +172,7 @@ func TestOnlyTheConfirmedPlanRuns(t *testing.T) {
 	lab.Contains(t, p.Log(), "no container is running")
 
 	d.Container("late", "")
-	d.IP("route add 10.60.0.0/16 via " + lab.RouterAddr)
+	d.IP("route add 10.60.0.0/16 via "+lab.RouterAddr, "route del 172.18.0.0/16")
 	before, pid := processes(d), dockerdPID(d)
 	_, err = io.WriteString(keyboard, "y\n")
 	lab.Must(t, err)
@@ -181,6 +181,8 @@ func TestOnlyTheConfirmedPlanRuns(t *testing.T) {
 	lab.Equal(t, "the container", processes(d), before)
 	lab.Equal(t, "the network that was not shown", d.Subnet("unseen").String(), "10.60.0.0/24")
 	plan, outcome, _ := strings.Cut(p.Log(), "Go ahead?")
+	pools, _ := daemonFile(d.Host).Pools()
+	lab.Contains(t, plan, "becomes "+pools[0].Base.String())
 	lab.Contains(t, plan, "from 10.50.0.0/24 to "+d.Subnet("shown").String())
 	lab.Equal(t, "steps that are left for a new plan, in "+outcome, strings.Count(outcome, "the host has changed since the plan was shown"), 2)
 }

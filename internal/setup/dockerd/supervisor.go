@@ -35,7 +35,7 @@ var (
 	isShell   = regexp.MustCompile(`^(sh|ash|bash|dash|ksh|zsh|busybox)$`).MatchString
 	// isLauncher matches the programs that wait for a child, and then only end.
 	isLauncher = regexp.MustCompile(`^(sudo|su|doas|runuser|nsenter|unshare|setsid|timeout|flock|script|screen|SCREEN|tmux.*|sshd.*|login|tini|docker-init|dumb-init|catatonit)$`).MatchString
-	hasLoop    = regexp.MustCompile(`(?s)\b(while|until|for)\b.*\bdo\b.*\bdockerd\b.*\bdone\b`).MatchString
+	hasLoop    = regexp.MustCompile(`(?s)\b(while|until)\b.*\bdo\b|\bfor\b.*\bdo\b.*\bdockerd\b.*\bdone\b`).MatchString
 )
 
 // Supervisor finds that of the running daemon. It takes root.
@@ -87,7 +87,7 @@ func (t processTree) supervisorOf(pid int, script func(pid int) string) Supervis
 			return Unsupervised
 		case isManager(parent.name):
 			return Supervisor(parent.name)
-		case t.hasSibling(pid):
+		case t.hasSibling(pid), len(strings.Fields(text)) == 1: // A shell with no argument is a person's.
 			return Unsupervised
 		case hasLoop(text):
 			return Script

@@ -74,7 +74,8 @@ func (s *session) surveyReferences(ctx context.Context, h dockerd.Host) {
 	change := rangeChange{next: s.ranges.Ranges, docker0: append(containers, cmp.Or(own, dockerd.BuiltInBIP()).Addr()), networks: s.report.Seen}
 	change.configured, _ = s.daemon.Pools() // SafeRanges has read them.
 	effects, referenced := change.leavesBehind(references.Find(ctx, s.engine, s.report.Seen))
-	s.ranges.Effects, s.referenced = append(s.ranges.Effects, effects...), referenced
+	isKnown := func(effect string) bool { return slices.Contains(s.ranges.Effects, effect) } // The confirmed ranges have theirs.
+	s.ranges.Effects, s.referenced = slices.Concat(s.ranges.Effects, slices.DeleteFunc(effects, isKnown)), referenced
 }
 
 // leavesBehind words the references that matter to the change, and returns the addresses of networks that they name.
