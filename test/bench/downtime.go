@@ -9,8 +9,8 @@ import (
 	"safe-ipam/test/lab"
 )
 
-// restart compares how long containers are down under protect --restart, and in a bare host's restart with a restart policy.
-func (b bench) restart() {
+// downtime compares how long containers are down under protect --restart, and in a bare host's restart with a restart policy.
+func (b bench) downtime() {
 	const containers = 20
 	host := func(flags string) *lab.Docker {
 		h, _ := b.lanHost()
