@@ -24,8 +24,8 @@ type progress struct {
 
 // An update is either what the work has come to, or a function that prints a result.
 type update struct {
-	doing string
-	print func()
+	doing  string
+	output func()
 }
 
 func (c *cli) startProgress() *progress {
@@ -41,8 +41,8 @@ func (p *progress) say(doing string) {
 }
 
 // show calls a function that prints, in its turn.
-func (p *progress) show(print func()) {
-	p.queue(update{print: print})
+func (p *progress) show(output func()) {
+	p.queue(update{output: output})
 }
 
 func (p *progress) queue(u update) {
@@ -68,8 +68,8 @@ func (p *progress) run(interval time.Duration) {
 				return
 			}
 			last, since = u, time.Now()
-			if u.print != nil {
-				u.print()
+			if u.output != nil {
+				u.output()
 			} else {
 				p.cli.notef("%s", u.doing)
 			}

@@ -113,12 +113,12 @@ func (r *runner) add(s Step) {
 	r.ended(s)
 }
 
-// objectionTo says why a step goes beyond a plan that a person has confirmed, if it does.
-func (confirmed Result) objectionTo(s Step) string {
+// objectionTo says why a step goes beyond this plan, which a person has confirmed, if it does.
+func (r Result) objectionTo(s Step) string {
 	switch {
-	case slices.ContainsFunc(confirmed.Steps, func(shown Step) bool { return shown.covers(s) }):
+	case slices.ContainsFunc(r.Steps, func(shown Step) bool { return shown.covers(s) }):
 		return ""
-	case confirmed.Has(Failed):
+	case r.Has(Failed):
 		return refusal
 	case s.scope != nil:
 		return outdated
@@ -133,13 +133,13 @@ const (
 )
 
 // refuseIfFailed leaves all work undone if any step of a plan is bound to fail. Containers that are down are started all the same.
-func (plan *Result) refuseIfFailed() {
-	if !plan.Has(Failed) {
+func (r *Result) refuseIfFailed() {
+	if !r.Has(Failed) {
 		return
 	}
-	for i, s := range plan.Steps {
+	for i, s := range r.Steps {
 		if s.State == Todo && s.task != finishRestart {
-			plan.Steps[i] = s.leftUndone(refusal)
+			r.Steps[i] = s.leftUndone(refusal)
 		}
 	}
 }
