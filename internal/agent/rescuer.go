@@ -33,6 +33,8 @@ type rescuer struct {
 	*agent
 	watcher  routes.Watcher
 	defaults []host.DefaultRoute // as last seen
+	// answering holds the name servers that have answered on a bridge, as a virtual address that containers share does.
+	answering []netip.Addr
 }
 
 func (r *rescuer) run(ctx context.Context) {
@@ -65,14 +67,31 @@ func (r *rescuer) look(ctx context.Context) error {
 	site := rescue.Site{Egress: egress, Addresses: snap.Addresses}
 	isolate, restore := site.Decide(suspects)
 	var networks docker.Networks
-	if len(isolate) > 0 || slices.ContainsFunc(suspects, func(b rescue.Bridge) bool { return b.Withheld.IsValid() }) { // The engine's word can only clear a bridge.
+	isIsolated := func(b rescue.Bridge) bool { return b.Withheld.IsValid() }
+	if len(isolate) > 0 || slices.ContainsFunc(suspects, isIsolated) { // What follows can only clear a bridge.
 		networks = r.networks(ctx)
 		site.Servers, site.ServersUnknown = r.possibleServers(networks), networks == nil
+		isolate, _ = site.Decide(suspects)
+		site.Servers = append(site.Servers, r.askBridges(isolate, nameServers)...)
 		isolate, restore = site.Decide(suspects)
 	}
 	// A bridge with a name of its own and no container looks like any other.
-	isolate = slices.DeleteFunc(isolate, func(b rescue.Bridge) bool { return !b.Dockers && networkOn(networks, b.Name) == "" })
+	isolate = slices.DeleteFunc(isolate, func(b rescue.Bridge) bool { return !b.Dockers && len(networks.On(b.Name)) == 0 })
 	return errors.Join(r.isolate(ctx, isolate, networks), r.restore(restore))
+}
+
+// askBridges returns the name servers that answer on a bridge which is about to be isolated for hiding them.
+func (r *rescuer) askBridges(bridges []rescue.Bridge, nameServers []netip.Addr) (found []netip.Addr) {
+	for _, b := range bridges {
+		if !b.HidesNameServers {
+			continue
+		}
+		if i := slices.IndexFunc(nameServers, b.Answers); i >= 0 {
+			found = append(found, nameServers[i])
+		}
+	}
+	r.answering = append(r.answering, found...)
+	return found
 }
 
 // networks returns the engine's, or else those of the last audit. It returns nil if there has been none.
@@ -89,18 +108,11 @@ func (r *rescuer) networks(ctx context.Context) docker.Networks {
 
 // possibleServers returns the addresses at which a container may be the host's name server, now or when it runs again.
 func (r *rescuer) possibleServers(networks docker.Networks) []netip.Addr {
-	servers := slices.Clone(*r.serving.Load())
+	servers := slices.Concat(*r.serving.Load(), r.answering)
 	for _, n := range networks {
 		servers = slices.Concat(servers, n.Addresses(), n.LikelyNextAddresses())
 	}
 	return servers
-}
-
-func networkOn(networks docker.Networks, bridge string) string {
-	if i := slices.IndexFunc(networks, func(n docker.Network) bool { return n.Bridge() == bridge }); i >= 0 {
-		return networks[i].Name
-	}
-	return ""
 }
 
 func (r *rescuer) isolate(ctx context.Context, bridges []rescue.Bridge, networks docker.Networks) (failure error) {
@@ -123,22 +135,23 @@ func (r *rescuer) isolate(ctx context.Context, bridges []rescue.Bridge, networks
 			failure = errors.Join(failure, err)
 			continue
 		}
-		r.log.WithField("bridge", b.Name).Errorf("the address %s has cut off %s, and is taken off the host; %s", b.Address, b.Harm, r.outlook(b.Name, networkOn(networks, b.Name)))
+		r.log.WithField("bridge", b.Name).Errorf("the address %s has cut off %s, and is taken off the host; %s", b.Address, b.Harm, r.outlook(b.Name, networks.On(b.Name)))
 	}
 	return failure
 }
 
-// outlook says how an isolated network gets back on the air. Its name is empty if the engine has not said.
-func (r *rescuer) outlook(bridge, network string) string {
+// outlook says how an isolated bridge's containers get back on the air. It has no network if the engine has not said.
+func (r *rescuer) outlook(bridge string, networks docker.Networks) string {
+	const until = "its containers reach nothing outside until "
 	switch {
-	case bridge == host.DefaultBridge || network == "bridge" || bridge == host.SwarmBridge:
-		return "its containers reach nothing outside until 'sudo safe-ipam protect --yes --restart' gives it another subnet"
-	case r.moving.currentScope() != movesNone:
-		return "its network is moved in a few seconds, or this log says why not"
-	case network == "":
-		return "its containers reach nothing outside until 'safe-ipam move --colliding' is run"
+	case bridge == host.DefaultBridge || bridge == host.SwarmBridge:
+		return until + "'sudo safe-ipam protect --yes --restart' gives it another subnet"
+	case len(networks) == 0 || move.Movable(networks[0]) != nil:
+		return until + "it has another subnet; 'safe-ipam doctor' says how"
+	case r.moving.currentScope() == movesNone:
+		return until + "'" + move.Command("", networks[0].Name) + "' is run"
 	}
-	return fmt.Sprintf("its containers reach nothing outside until '%s' is run", move.Command("", network))
+	return "network " + networks[0].Name + " is moved in a few seconds, or this log says why not"
 }
 
 func (r *rescuer) restore(bridges []rescue.Bridge) (failure error) {

@@ -327,6 +327,11 @@ func (n Network) Trial(name string, other Network) Network {
 // Networks are those of one engine.
 type Networks []Network
 
+// On returns those that have a bridge.
+func (ns Networks) On(bridge string) Networks {
+	return ns.Where(func(n Network) bool { return n.Bridge() == bridge })
+}
+
 // Bridges stands in for the list of an engine that does not answer, by the host's addresses.
 func Bridges(addresses []host.Address) (networks Networks) {
 	for _, own := range addresses {

@@ -167,6 +167,14 @@ func TestAHiddenNameServer(t *testing.T) {
 	l.IP("route add 10.9.0.0/16 via 192.168.1.1") // Any change has the name servers read again.
 	awaitRescuer(l.Docker)
 	lab.Equal(t, "the network of the host's own name server is isolated", isIsolated(l.Docker, "dns"), false)
+
+	// Docker does not know of an address that a container has given itself.
+	shared := strings.TrimSuffix(l.Subnet("dns").Addr().String(), "0") + "200"
+	l.Container("balancer", "--network dns --cap-add NET_ADMIN")
+	l.Docker.Docker("exec balancer ip addr add " + shared + " dev eth0")
+	l.SetResolvers(shared)
+	awaitRescuer(l.Docker)
+	lab.Equal(t, "the name server at a virtual address", l.Pings(shared), true)
 }
 
 func TestAdviceForAGatewayInsideDocker0(t *testing.T) {

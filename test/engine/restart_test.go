@@ -256,6 +256,18 @@ func TestAnOldSystemdRestartsDocker(t *testing.T) {
 	p.AwaitLog("This host is protected.")
 }
 
+func TestARestartThatSystemdRefuses(t *testing.T) {
+	d := dockerWith(t, `{"live-restore": true}`)
+	d.Container("proxy", "--volume /run/docker.sock:/docker.sock")
+	withSystemctl(d, `case "$*" in
+		show*docker.service) printf 'MainPID=%s\nKillMode=process\nLoadState=loaded\n' "$(cat /run/docker.pid)" ;;
+		show*) echo LoadState=not-found ;;
+		*) echo Operation refused >&2; exit 1 ;;
+		esac`)
+	d.CLI("protect", "--yes", "--restart").Expect(t, 2, "stopping proxy", "Operation refused", "Docker was not restarted")
+	lab.Equal(t, "the container", containerStates(d), "proxy:running")
+}
+
 // That release turned live-restore on for its restart.
 func TestARestartThatAnEarlierReleaseBegan(t *testing.T) {
 	t.Parallel()

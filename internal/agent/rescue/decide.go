@@ -18,6 +18,8 @@ type Bridge struct {
 	Dockers bool
 	// Harm says what the address takes from the host, for use inside a sentence.
 	Harm string
+	// HidesNameServers says that those are all that it takes.
+	HidesNameServers bool
 
 	// lacksAddress says that the address is off the bridge now. dockerd puts it back at each start, and leaves the mark.
 	lacksAddress bool
@@ -67,7 +69,7 @@ type Site struct {
 // Both go by one judgement, so that no bridge is taken up and down in turn.
 func (s Site) Decide(suspects []Bridge) (isolate, restore []Bridge) {
 	for _, b := range suspects {
-		b.Harm = s.harm(b)
+		b.Harm, b.HidesNameServers = s.harm(b)
 		switch {
 		case b.Harm != "" && !b.lacksAddress:
 			if !slices.ContainsFunc(isolate, func(other Bridge) bool { return other.Name == b.Name }) {
@@ -80,18 +82,18 @@ func (s Site) Decide(suspects []Bridge) (isolate, restore []Bridge) {
 	return isolate, restore
 }
 
-func (s Site) harm(b Bridge) string {
+func (s Site) harm(b Bridge) (_ string, nameServers bool) {
 	address := host.BridgeAddress{Bridge: b.Name, Address: b.Address, Withheld: b.lacksAddress}
 	if gateway, cut := s.CutGateway(address); cut {
-		return fmt.Sprintf("this host's default gateway %s (%s)", gateway.Addr, text.Plain(gateway.Uplink))
+		return fmt.Sprintf("this host's default gateway %s (%s)", gateway.Addr, text.Plain(gateway.Uplink)), false
 	}
 	// The host itself may serve names at the bridge's address.
 	own := append(slices.Clone(s.Servers), b.Address.Addr())
 	judgedBefore := b.Withheld.IsValid()
 	if (judgedBefore || !s.ServersUnknown) && s.HidesNameServers(address, own) {
-		return fmt.Sprintf("every name server that this host has, such as %s", s.NameServers[0].Addr)
+		return fmt.Sprintf("every name server that this host has, such as %s", s.NameServers[0].Addr), true
 	}
-	return ""
+	return "", false
 }
 
 // awaitsGateway reports whether the host is still on the LAN that has the bridge's address, and between two leases.

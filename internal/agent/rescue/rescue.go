@@ -5,6 +5,9 @@ package rescue
 import (
 	"errors"
 	"fmt"
+	"net/netip"
+	"slices"
+	"time"
 
 	"github.com/vishvananda/netlink"
 	"go4.org/netipx"
@@ -12,6 +15,19 @@ import (
 
 	"safe-ipam/routes"
 )
+
+// answerTime is how long a container may take to answer ARP or neighbour discovery. It takes microseconds.
+const answerTime = 100 * time.Millisecond
+
+// Answers has the kernel look for an address on the bridge, and reports whether anything there has it. If that cannot be told, something may.
+func (b Bridge) Answers(addr netip.Addr) bool {
+	if err := netlink.NeighSet(&netlink.Neigh{LinkIndex: b.Index, IP: addr.AsSlice(), Flags: netlink.NTF_USE}); err != nil {
+		return true
+	}
+	time.Sleep(answerTime)
+	neighbours, err := routes.Neighbours()
+	return err != nil || slices.Contains(neighbours, routes.Neighbour{Addr: addr, Link: b.Index, Answered: true})
+}
 
 // Isolate takes the address off the host. It marks the bridge first, so that none is isolated without a trace.
 func (b Bridge) Isolate() error {

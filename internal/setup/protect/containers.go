@@ -131,7 +131,8 @@ type starter struct {
 func (s *starter) bringBack(ctx context.Context, due docker.Containers) (down docker.Containers, err error) {
 	for round := 0; round < startRounds && len(due) > 0; round++ {
 		s.progress("starting " + text.Count(len(due), "container"))
-		due = withSharers(due, s.all.Where(func(c docker.Container) bool { return c.Running || slices.Contains(due.IDs(), c.ID) }))
+		restartable := s.all.Where(func(c docker.Container) bool { return c.Running && !c.AutoRemove })
+		due = withSharers(due, slices.Concat(due, restartable))
 		stopAll(ctx, s.engine, due.Where(func(c docker.Container) bool { return c.Running }))
 		s.startAll(ctx, due)
 		job.Sleep(ctx, settleTime)

@@ -140,6 +140,9 @@ func (s *session) bringUp(ctx context.Context, restart restarter, putBack func(c
 	if failure == nil {
 		return s.restoreContainers(ctx, due)
 	}
+	if s.running() && s.daemon.Run() == s.record.Restart.Of { // Its service manager has not taken the order.
+		return errors.Join(fmt.Errorf("%w; Docker was not restarted", failure), s.restoreContainers(ctx, due))
+	}
 	s.Progress("Docker has not come back; starting it with the settings that it had")
 	if err := putBack(ctx); err != nil {
 		return fmt.Errorf("dockerd did not come back (%w), and its settings cannot be put back (%w); see its log, as with 'journalctl -u docker'", failure, err)
