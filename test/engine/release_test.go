@@ -86,7 +86,7 @@ func TestRelease(t *testing.T) {
 	// An upgrade leaves an enabled unit so, and a purge removes its links.
 	d.Run("systemctl", "enable", "safe-ipam-agent")
 	// From here the scripts take systemd to be running, and a stand-in notes their calls.
-	d.Run("sh", "-ec", `mkdir -p /run/systemd/system; rm -f /usr/sbin/policy-rc.d; printf '#!/bin/sh\necho "$*" >>/run/calls\n' >/run/systemctl
+	d.Run("sh", "-ec", `mkdir -p /run/systemd/system; rm -f /usr/sbin/policy-rc.d; printf '#!/bin/sh\necho "$*" >>/run/calls\n[ $1 != show ] || echo LoadState=not-found\n' >/run/systemctl
 		chmod +x /run/systemctl; mount --bind /run/systemctl "$(command -v systemctl)"`)
 	d.Run("dpkg", "--install", filepath.Join(clone, "dist", "safe-ipam_1.2.3_"+arch+".deb"))
 	lab.Contains(t, d.Run("cat", "/run/calls"), "daemon-reload\ntry-restart safe-ipam.service safe-ipam-agent.service")

@@ -105,7 +105,7 @@ func TestDockerGroupGetsRootsAnswers(t *testing.T) {
 func TestInstallTakesListsAsTheyAreMeant(t *testing.T) {
 	d, _ := bareDocker(t)
 	installed(d, "--exclude", "10.1.0.0/16", "--exclude", "10.2.0.0/16")
-	for _, same := range []string{"--exclude=10.2.0.0/16,10.1.0.0/16", "--exclude=", "--log-level=info", "--auto-move=false"} {
+	for _, same := range []string{"--exclude=10.2.0.0/16,10.1.0.0/16", "--exclude=", "--log-level=info", "--protect-host=false"} {
 		lab.Equal(t, "changed by "+same, installed(d, same).Changed, false)
 	}
 	lab.Equal(t, "settings", sources(d), "EXCLUDE=10.1.0.0/16,10.2.0.0/16 (environment)")

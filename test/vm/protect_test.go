@@ -130,6 +130,10 @@ printf 'datasource_list: [NoCloud]\nnetwork: {config: disabled}\ncloud_init_modu
 	// In the build of an image, nothing shows that systemd runs.
 	vm.Run("docker network prune --force; safe-ipam unprotect\n" + wipe + "touch /etc/cloud/cloud-init.disabled; date +%s >/var/began")
 	vm.Run("unshare --mount sh -ec 'mount -t tmpfs none /run; " + protect + "'")
+	// Or the build has a chroot, with the builder's own /run.
+	vm.Try(`mkdir -p /var/tmp/image/upper /var/tmp/image/root; cd /var/tmp/image; unshare --mount sh -ec '
+mount -t tmpfs none upper; mkdir upper/files upper/work; mount -t overlay -o lowerdir=/,upperdir=upper/files,workdir=upper/work overlay root
+for dir in run proc sys dev; do mount --rbind /$dir root/$dir; done; chroot root `+protect+" --exclude 172.30.0.0/16'").Expect(t, 0, "done install")
 	vm.Reboot()
 	protected()
 }

@@ -74,10 +74,14 @@ func stop(ctx context.Context, units ...Unit) error {
 	return nil
 }
 
-// Booted reports whether systemd runs this machine.
+// Booted reports whether systemd runs this machine. In a chroot, as in the build of an image, systemctl ignores it.
 func Booted() bool {
-	_, err := os.Stat(runtimeDir)
-	return err == nil
+	if _, err := os.Stat(runtimeDir); err != nil {
+		return false
+	}
+	ours, _ := os.Stat("/")
+	systemds, err := os.Stat("/proc/1/root") // Only root may look, and only root builds images.
+	return err != nil || os.SameFile(ours, systemds)
 }
 
 // uncommented returns the lines of a file that count. It need not exist.
