@@ -9,14 +9,14 @@ import (
 	"strings"
 
 	"github.com/vishvananda/netlink"
-	"golang.org/x/sys/unix"
+	"github.com/vishvananda/netlink/nl"
 
 	"safe-ipam/routes/host"
 )
 
-// outside returns an address of each family that stands for the internet. The kernel is asked about them, and nothing is sent.
-func outside() map[byte]netip.Addr {
-	return map[byte]netip.Addr{unix.AF_INET: netip.MustParseAddr("64.0.0.1"), unix.AF_INET6: netip.MustParseAddr("2600::1")}
+// outside returns addresses that stand for the internet, with one in each half of IPv4. The kernel is asked about them, and nothing is sent.
+func outside() []netip.Addr {
+	return []netip.Addr{netip.MustParseAddr("64.0.0.1"), netip.MustParseAddr("200.0.0.1"), netip.MustParseAddr("2600::1")}
 }
 
 // ReadEgress asks the kernel which of a snapshot's default routes it really uses, and where it sends packets for their gateways and for some name servers.
@@ -54,10 +54,11 @@ func waysOut(snap *host.Snapshot) (ways []wayOut, _ error) {
 	if err != nil {
 		return nil, fmt.Errorf("cannot read the host's policy rules: %w", err)
 	}
-	for family, to := range outside() {
+	for _, to := range outside() {
 		if !slices.ContainsFunc(snap.Defaults, func(r host.DefaultRoute) bool { return r.Dst.Addr().Is6() == to.Is6() }) {
 			continue // The kernel may lack the family.
 		}
+		family := byte(nl.GetIPFamily(to.AsSlice()))
 		packets := []netlink.RouteGetOptions{{}}
 		for _, rule := range rules[family] {
 			if rule.Mark != 0 {

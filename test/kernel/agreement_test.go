@@ -172,10 +172,14 @@ func (tr trial) collisionsLogged(p *lab.Plugin) (obstacles []string) {
 	return obstacles
 }
 
-// gravestFinding returns doctor's first complaint of an overlap, if it has one.
+// gravestFinding returns doctor's first complaint of an overlap, if it has one. A gateway comes first, even where that is only a note since the host stays online.
 func (tr trial) gravestFinding() api.Finding {
-	overlaps := []api.Code{api.GatewaySwallowed, api.RouteShadowed, api.ResolverShadowed, api.ExcludeShadowed, api.PeerShadowed, api.SubnetUnusable}
-	for _, f := range lab.JSON[audit.Report](tr.t, tr.CLI("doctor", "--json")).Findings {
+	overlaps := []api.Code{api.RouteShadowed, api.ResolverShadowed, api.ExcludeShadowed, api.PeerShadowed, api.SubnetUnusable}
+	findings := lab.JSON[audit.Report](tr.t, tr.CLI("doctor", "--json")).Findings
+	if i := slices.IndexFunc(findings, func(f api.Finding) bool { return f.Code == api.GatewaySwallowed }); i >= 0 {
+		return findings[i]
+	}
+	for _, f := range findings {
 		if f.Severity != api.Note && slices.Contains(overlaps, f.Code) {
 			return f
 		}

@@ -49,7 +49,7 @@ func (s *session) restartDocker(ctx context.Context, p *Step, putBack func(conte
 	}
 	now, err := s.engine.Containers(ctx, stopping.IDs())
 	back := now.Where(func(c docker.Container) bool { return c.Running })
-	p.Detail, p.Effects = fmt.Sprintf("Docker has %s, with %d of the %s running again", p.reasons, len(back), text.Count(len(stopping), "stopped container")), nil
+	p.Detail, p.Effects = fmt.Sprintf("Docker has %s, with %s running again", p.reasons, text.Count(len(back), "container")), nil
 	for _, c := range stopping.Where(func(c docker.Container) bool { return !slices.Contains(back.IDs(), c.ID) }) {
 		if c.Task {
 			p.Effects = append(p.Effects, fmt.Sprintf("the Swarm replaces its task %s", c.Name))
