@@ -258,8 +258,8 @@ func Lookup(links []host.Link, from, to netip.Addr) (Way, error) {
 // lookup also returns the length of the route's prefix, if the packet has FIBMatch.
 func lookup(links []host.Link, to netip.Addr, packet netlink.RouteGetOptions) (_ Way, bits int, _ error) {
 	found, err := netlink.RouteGetWithOptions(to.AsSlice(), &packet)
-	// These are the verdicts of unreachable, prohibit and blackhole.
-	for _, verdict := range []error{unix.ENETUNREACH, unix.EHOSTUNREACH, unix.EACCES, unix.EINVAL} {
+	// These are the verdicts of unreachable, prohibit and blackhole, and of a kernel without IPv6.
+	for _, verdict := range []error{unix.ENETUNREACH, unix.EHOSTUNREACH, unix.EACCES, unix.EINVAL, unix.EOPNOTSUPP} {
 		if errors.Is(err, verdict) {
 			return Way{}, 0, nil
 		}

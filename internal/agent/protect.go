@@ -6,7 +6,7 @@ import (
 	"safe-ipam/routes"
 )
 
-// This file is what PROTECT_HOST has the agent do. Both jobs must be prompt, so
+// This file and rescuer.go are what PROTECT_HOST has the agent do. Both jobs must be prompt, so
 // neither waits for an audit, and neither calls the engine in the usual case.
 
 // protect turns that on or off. Its calls must not overlap.

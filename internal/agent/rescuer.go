@@ -64,11 +64,15 @@ func (r *rescuer) look(ctx context.Context) error {
 	if err != nil {
 		return err
 	}
-	site := rescue.Site{Egress: egress, Addresses: snap.Addresses}
+	return r.judge(ctx, rescue.Site{Egress: egress, Addresses: snap.Addresses}, suspects, nameServers)
+}
+
+// judge isolates and restores. It asks the engine, and then the bridges, only if the host alone speaks against a suspect.
+func (r *rescuer) judge(ctx context.Context, site rescue.Site, suspects []rescue.Bridge, nameServers []netip.Addr) error {
 	isolate, restore := site.Decide(suspects)
 	var networks docker.Networks
 	isIsolated := func(b rescue.Bridge) bool { return b.Withheld.IsValid() }
-	if len(isolate) > 0 || slices.ContainsFunc(suspects, isIsolated) { // What follows can only clear a bridge.
+	if len(isolate) > 0 || slices.ContainsFunc(suspects, isIsolated) {
 		networks = r.networks(ctx)
 		site.Servers, site.ServersUnknown = r.possibleServers(networks), networks == nil
 		isolate, _ = site.Decide(suspects)

@@ -47,6 +47,11 @@ func (s *session) restartDocker(ctx context.Context, p *Step, putBack func(conte
 	if err != nil || len(stopping) == 0 {
 		return err
 	}
+	return s.compareContainers(ctx, p, stopping)
+}
+
+// compareContainers rewords the step of a restart, by what has become of the containers that it has stopped.
+func (s *session) compareContainers(ctx context.Context, p *Step, stopping docker.Containers) error {
 	now, err := s.engine.Containers(ctx, stopping.IDs())
 	back := now.Where(func(c docker.Container) bool { return c.Running })
 	p.Detail, p.Effects = fmt.Sprintf("Docker has %s, with %s running again", p.reasons, text.Count(len(back), "container")), nil
