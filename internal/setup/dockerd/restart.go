@@ -65,10 +65,10 @@ func (d Daemon) Command() (*Command, error) {
 }
 
 // Restart stops that dockerd if it still runs, and starts another in the same way. A process of its own does both, so
-// that Docker comes back whatever becomes of this one. It pauses in between, in case a supervisor starts one.
+// that Docker comes back whatever becomes of this one. It pauses in between, for a supervisor that no process shows, such as an inittab line.
 // Restart returns when the new one has written its pid file, or has exited.
 func (c *Command) Restart(ctx context.Context) error {
-	const script = `if [ "$0" != 0 ] && kill "$0"; then while [ -e "/proc/$0/exe" ]; do sleep 0.1; done; sleep 2; fi; exec "$@"`
+	const script = `if [ "$0" != 0 ] && kill "$0"; then while [ -e "/proc/$0/exe" ]; do sleep 0.1; done; sleep 0.5; fi; exec "$@"`
 	pid := 0
 	if c.daemon.Running() {
 		pid = c.daemon.PID
