@@ -104,6 +104,7 @@ func (b bench) steeringDelay(d *lab.Docker, on string) {
 
 func (b bench) rescue(d *lab.Docker, router *lab.Host, on string) {
 	router.EchoUDP()
+	d.CLI("set", "AUTO_MOVE=false").Expect(b, 0) // The network has to stay for the restart.
 	isolated := func() {
 		lab.Await(b, "the rescue", func() bool {
 			return strings.Contains(d.Run("ip", "link", "show", "lab0"), "withholds") && d.Run("ip", "-4", "-o", "addr", "show", "lab0") == ""
