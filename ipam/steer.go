@@ -24,6 +24,7 @@ type harm int
 // The harms, from the least.
 const (
 	harmless harm = iota
+	keptForRestart
 	inPresumedLAN
 	nearUsedRange
 	isRemembered
@@ -36,6 +37,7 @@ const (
 // String says where such a block lies, for use inside a sentence.
 func (h harm) String() string {
 	return [harms]string{
+		keptForRestart:  "the pool that is kept free for Docker's next start",
 		inPresumedLAN:   "the upper half of " + host.PresumedLANName,
 		nearUsedRange:   "the neighbourhood of ranges in use",
 		isRemembered:    "ranges that this host has used before",
@@ -95,13 +97,32 @@ func (d decider) engineSpace(builtIn api.BuiltInRequest) engineSpace {
 	}
 	s.skipped = ranges.Of(skipped...)
 	s.lastResorts = [harms]*ranges.Set{
-		harmless: {}, inPresumedLAN: presumed, nearUsedRange: near, isRemembered: remembered,
+		harmless: {}, keptForRestart: {}, inPresumedLAN: presumed, nearUsedRange: near, isRemembered: remembered,
 		awaitsKey: d.keys.awaitingOthers(Request{}, &d.local.subnets), underWholeRoute: d.wholeRoutes(), isCaptured: d.deadSpace(),
 	}
 	if builtIn.Standing {
+		d.keepForRestart(s)
 		d.spareOwnPools(s)
 	}
 	return s
+}
+
+// keepForRestart sets aside the highest free pool of those that wait for dockerd's next start. A restart may be
+// months away, and each network that is made meanwhile takes a whole /16, so four would leave the new pools no room.
+func (d decider) keepForRestart(s engineSpace) {
+	inForce := settings.Bases(s.pools)
+	isTaken := func(pool netip.Prefix) bool {
+		return s.skipped.Overlaps(pool) || s.closed.Overlaps(pool) || !ranges.Covers(host.DockerRange(), pool)
+	}
+	free := slices.DeleteFunc(slices.Clone(d.meta.Engine.Pools), isTaken)
+	isAtRisk := func(next netip.Prefix) bool {
+		return slices.ContainsFunc(s.pools, func(now settings.Pool) bool { return now.Size <= next.Bits() && now.Base.Overlaps(next) })
+	}
+	isPending := !slices.Equal(ranges.Of(inForce...).Prefixes(), ranges.Of(d.meta.Engine.Pools...).Prefixes())
+	hasSafeRoom := slices.ContainsFunc(free, func(next netip.Prefix) bool { return !isAtRisk(next) })
+	if isPending && len(free) > 0 && !hasSafeRoom {
+		s.lastResorts[keptForRestart].Add(slices.MaxFunc(free, netip.Prefix.Compare))
+	}
 }
 
 func inDockerRange(pools []settings.Pool) []settings.Pool {
@@ -129,7 +150,7 @@ func (d decider) needsFirewall(builtIn api.BuiltInRequest) bool {
 
 // spareOwnPools keeps a guess from closing this driver's own blocks for good. The engine rejects those under a standing route too.
 func (d decider) spareOwnPools(s engineSpace) {
-	for _, h := range []harm{nearUsedRange, isRemembered, awaitsKey, isCaptured} {
+	for _, h := range []harm{keptForRestart, nearUsedRange, isRemembered, awaitsKey, isCaptured} {
 		givesWay := h == nearUsedRange || h == awaitsKey
 		if givesWay || settings.FreeBlocks(d.candidates(Request{}), 1, s.closed, s.skipped, d.wholeRoutes(), s.lastResorts[h]) == 0 {
 			for _, pool := range d.Settings.Pools {
@@ -276,6 +297,7 @@ func (d decider) steer(builtIn api.BuiltInRequest) (verdict api.Verdict) {
 	}
 	for _, pool := range space.pools {
 		blocks, reserve := avoid.Blocks(pool.Base, pool.Size), space.lastResorts[inPresumedLAN].Blocks(pool.Base, pool.Size)
+		reserve.Merge(space.lastResorts[keptForRestart].Blocks(pool.Base, pool.Size))
 		if !slices.Contains(space.preferred, pool) {
 			reserve.Add(pool.Base)
 		}

@@ -140,6 +140,22 @@ func TestARestartUnderTheOwnersLiveRestore(t *testing.T) {
 	d.CLI("move", "app").Expect(t, 0, "moved")
 }
 
+// While the restart is pending, each network takes a whole /16.
+func TestThePendingPoolsKeepRoom(t *testing.T) {
+	s := siteAt(t, home)
+	s.raise("allow-list")
+	s.Container("web", "")
+	s.CLI("protect", "--yes").Expect(t, 0, "pending restart")
+	s.awaitSteering("172.21.0.0/16")
+	for i := range 8 {
+		liesIn(t, s.create(fmt.Sprint("net", i)), "172.16.0.0/12")
+	}
+	s.Restart(syscall.SIGTERM)
+	s.AwaitAgent()
+	lab.Await(t, "that pool to be opened", func() bool { return !s.SteersAround("172.21.0.0/24") })
+	lab.Equal(t, "the first network after the restart", s.create("later").String(), "172.21.0.0/24")
+}
+
 func TestNoRestartForAFileThatCannotBeWritten(t *testing.T) {
 	d, _ := bareDocker(t)
 	setDaemonJSON(d.Host, "{}")

@@ -50,6 +50,8 @@ type twins struct {
 	used, given *ranges.Set
 	// started says that protect has run. Until the restart that is pending, Docker has its default pools.
 	started, pending bool
+	// madeWhilePending counts the networks that have got one of those pools' large blocks since protect.
+	madeWhilePending int
 }
 
 // An app is a project. It has a network, and may have a container that publishes a port.
@@ -189,6 +191,9 @@ func (w *twins) up(p app) {
 		w.Logf("allowed: %s fails, since %s", create, w.mayLackRoom(p))
 		w.bare.Docker.Docker("network rm", p.name)
 	default:
+		if w.pending {
+			w.madeWhilePending++
+		}
 		if w.started {
 			w.Logf("%s gives %s and %s", create, subnet, w.protected.Subnet(p.name))
 		}
@@ -335,8 +340,11 @@ func (w *twins) mayLackRoom(p app) string {
 		return len(slices.DeleteFunc(bridgeSubnets(s.Docker), func(subnet netip.Prefix) bool { return !w.shut().Overlaps(subnet) }))
 	}
 	if p.pin == "" {
-		if full := strings.Contains(w.protected.CLI("doctor").Stdout, "[engine-pools-exhausted]"); full && w.pending && inShut(w.bare) > inShut(w.protected) {
+		switch full := strings.Contains(w.protected.CLI("doctor").Stdout, "[engine-pools-exhausted]"); {
+		case full && w.pending && inShut(w.bare) > inShut(w.protected):
 			return "Docker still has its default pools, and the bare one has used blocks that stay shut"
+		case full && w.madeWhilePending >= 14:
+			return "networks used up Docker's usual range before the restart, and the new pools with it, as doctor says"
 		}
 		return ""
 	}
