@@ -355,6 +355,8 @@ func (w *twins) mayLackRoom(p app) string {
 			return fmt.Sprintf("a network has %s, and the bare Docker has put one there too", other)
 		case w.isDisplaced():
 			return fmt.Sprintf("a network has %s, in place of a range that is in use", other)
+		case w.madeWhilePending > 0 && other.Bits() == 16 && w.given.Contains(other.Addr().Prev()):
+			return fmt.Sprintf("a network has %s, the bare Docker's next block, in place of the pool that is kept for the restart", other)
 		}
 	}
 	return ""
