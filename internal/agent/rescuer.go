@@ -114,7 +114,8 @@ func (r *rescuer) networks(ctx context.Context) docker.Networks {
 func (r *rescuer) possibleServers(networks docker.Networks) []netip.Addr {
 	servers := slices.Concat(*r.serving.Load(), r.answering)
 	for _, n := range networks {
-		servers = slices.Concat(servers, n.Addresses(), n.LikelyNextAddresses())
+		servers = append(servers, n.Addresses()...)
+		servers = append(servers, n.LikelyNextAddresses()...)
 	}
 	return servers
 }

@@ -7,6 +7,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/ipam"
+	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
@@ -72,7 +73,7 @@ func (a *audit) judgeGateway(s networkSubnet, gateway host.Obstacle) gatewayVerd
 	own, joinsLAN := netip.PrefixFrom(s.Gateway, s.Subnet.Bits()), routes.JoinsLAN(a.snap, s.Bridge)
 	cutGateway, cut := egress.CutGateway(host.BridgeAddress{Bridge: s.Bridge, Address: own})
 	if cut {
-		gateway = host.Obstacle{Prefix: netip.PrefixFrom(cutGateway.Addr, cutGateway.Addr.BitLen()), Kind: host.KindGateway, Link: cutGateway.Uplink}
+		gateway = host.Obstacle{Prefix: ranges.Single(cutGateway.Addr), Kind: host.KindGateway, Link: cutGateway.Uplink}
 	}
 	overlapsLAN := slices.ContainsFunc(a.snap.Addresses, func(other host.Address) bool { return other.Link == gateway.Link && other.Subnet.Overlaps(s.Subnet) })
 	switch {

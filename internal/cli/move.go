@@ -125,9 +125,7 @@ func (c *cli) move(cmd *cobra.Command, req move.Request, networks []string) ([]m
 	}
 	logrus.SetOutput(io.Discard) // What compose-go has to say of the files is beside the point.
 	for i, result := range results {
-		if result.Outcome == move.Moved || result.Outcome == move.Planned {
-			results[i].Notes = append(results[i].Notes, compose.StalePins(ctx, result.Labels, result.Subnets)...)
-		}
+		results[i] = compose.WithStalePins(ctx, result)
 	}
 	return results, nil
 }

@@ -327,7 +327,7 @@ func (n Network) Trial(name string, other Network) Network {
 // Networks are those of one engine.
 type Networks []Network
 
-// On returns those that have a bridge.
+// On returns the networks whose bridge has this name.
 func (ns Networks) On(bridge string) Networks {
 	return ns.Where(func(n Network) bool { return n.Bridge() == bridge })
 }

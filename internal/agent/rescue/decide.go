@@ -10,7 +10,7 @@ import (
 	"safe-ipam/routes/host"
 )
 
-// A Bridge is one with one of its addresses.
+// A Bridge is a container bridge, with the one of its addresses that is being judged.
 type Bridge struct {
 	host.Link
 	Address netip.Prefix
@@ -18,7 +18,7 @@ type Bridge struct {
 	Dockers bool
 	// Harm says what the address takes from the host, for use inside a sentence.
 	Harm string
-	// HidesNameServers says that those are all that it takes.
+	// HidesNameServers says that the harm is to the name servers, and not to a gateway.
 	HidesNameServers bool
 
 	// lacksAddress says that the address is off the bridge now. dockerd puts it back at each start, and leaves the mark.

@@ -10,8 +10,17 @@ import (
 	"strings"
 
 	"safe-ipam/internal/docker"
+	"safe-ipam/internal/move"
 	"safe-ipam/ipam/ranges"
 )
+
+// WithStalePins adds to a move, made or planned, a note on each pin that would bring the old subnet back.
+func WithStalePins(ctx context.Context, r move.Result) move.Result {
+	if r.Outcome == move.Planned || r.Outcome == move.Moved {
+		r.Notes = append(r.Notes, StalePins(ctx, r.Labels, r.Subnets)...)
+	}
+	return r
+}
 
 // StalePins says which pins would bring a moved network's old subnets back. It takes the labels of
 // the network and then those of its containers, which alone name the project's files.

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"safe-ipam/internal/audit/compose"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/settings"
@@ -168,7 +169,11 @@ func (s *session) writeRanges() error {
 	if err = s.tellDriver(s.next); err == nil {
 		err = s.daemon.File.Write(s.ranges.Content)
 	}
-	if now := dockerd.ReadConfig(s.daemon.Flags, s.daemon.Path); err == nil || s.daemon.File.EditsTo(now.File) != nil { // Only the sync may have failed.
+	if err == nil {
+		return nil
+	}
+	now := dockerd.ReadConfig(s.daemon.Flags, s.daemon.Path)
+	if s.daemon.File.EditsTo(now.File) != nil { // The file is replaced and only its sync has failed, so the record must keep the edits.
 		return err
 	}
 	_ = s.tellDriver(s.daemon.NextRanges()) // Each command that chooses a block does so again.
@@ -198,7 +203,7 @@ func (s *session) moveNetwork(ctx context.Context, p *Step) error {
 	for _, shift := range s.confirmed.moves[p.Network].Subnets {
 		request.Subnets = append(request.Subnets, shift.To)
 	}
-	result := withStalePins(ctx, s.mover().Move(ctx, request))
+	result := compose.WithStalePins(ctx, s.mover().Move(ctx, request))
 	p.Detail, p.Effects = fmt.Sprintf("network %s: %s", p.Network, result), result.Notes
 	switch result.Outcome {
 	case move.Moved, move.Unchanged:

@@ -190,15 +190,19 @@ func (f facts) restartReasons() (reasons restartReasons) {
 	return reasons
 }
 
-func (f facts) planRestart(mode RestartMode) Step {
-	reasons := f.restartReasons()
+// planRestartFor returns the restart step of a command, protect or unprotect.
+func (f facts) planRestartFor(reasons restartReasons, mode RestartMode, command string) Step {
 	switch {
 	case !f.running():
 		return step(restartDocker, OK, "Docker is not running, and takes its settings when it starts")
 	case reasons.all() == nil:
 		return step(restartDocker, OK, "Docker runs with its settings")
 	}
-	s := f.restart.plan(reasons, mode, "protect")
+	return f.restart.plan(reasons, mode, command)
+}
+
+func (f facts) planRestart(mode RestartMode) Step {
+	s := f.planRestartFor(f.restartReasons(), mode, "protect")
 	if s.State != Pending || len(f.pending.Pools) == 0 {
 		return s
 	}

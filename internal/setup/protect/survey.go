@@ -420,19 +420,11 @@ func (s *session) surveyMoves(ctx context.Context) error {
 			}
 		}
 		if !m.request.SwarmBridge || s.swarmBridge == unhindered {
-			m.Result = withStalePins(ctx, mover.Move(ctx, m.request))
+			m.Result = compose.WithStalePins(ctx, mover.Move(ctx, m.request))
 			s.moves = append(s.moves, m)
 		}
 	}
 	return nil
-}
-
-// withStalePins adds a note on each Compose file that would bring the old subnet back.
-func withStalePins(ctx context.Context, r move.Result) move.Result {
-	if r.Outcome == move.Planned || r.Outcome == move.Moved {
-		r.Notes = append(r.Notes, compose.StalePins(ctx, r.Labels, r.Subnets)...)
-	}
-	return r
 }
 
 const ingressEndpoint = "gateway_ingress-sbox"

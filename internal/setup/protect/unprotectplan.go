@@ -23,7 +23,7 @@ func (f facts) planUndoing(mode RestartMode) []Step {
 	undoing := f.planUndoRanges(mode)
 	steps = append(steps, undoing)
 	if mode == Always && undoing.State != Pending {
-		steps = append(steps, f.planRestartToUndo())
+		steps = append(steps, f.planRestartFor(f.reasonsToUndo(), Always, "unprotect"))
 	}
 	return append(steps, f.planUninstall()...)
 }
@@ -78,17 +78,6 @@ func (f facts) reasonsToUndo() (reasons restartReasons) {
 
 func sameSet(a, b []netip.Prefix) bool {
 	return slices.Equal(ranges.Of(a...).Prefixes(), ranges.Of(b...).Prefixes())
-}
-
-func (f facts) planRestartToUndo() Step {
-	if !f.running() {
-		return step(restartDocker, OK, "Docker is not running, and takes its settings when it starts")
-	}
-	reasons := f.reasonsToUndo()
-	if reasons.all() == nil {
-		return step(restartDocker, OK, "Docker runs with its settings")
-	}
-	return f.restart.plan(reasons, Always, "unprotect")
 }
 
 // formerSettings returns the values to go back to, of those that nobody else has changed since.
