@@ -46,7 +46,7 @@ func TestImportBoundaries(t *testing.T) {
 		"github.com/docker/go-plugins-helpers": "internal/agent/guard plugin test/bench/idle test/lab",
 		"github.com/moby/moby/client":          "internal/docker internal/setup/dockerd test/bench",
 		"github.com/prometheus/client_golang":  "internal/agent/metrics",
-		"github.com/compose-spec":              "internal/audit/compose",
+		"github.com/compose-spec":              "internal/compose",
 		"github.com/spf13/cobra":               "internal/cli",
 		"safe-ipam/internal/steering":          "internal/agent/guard internal/setup internal/setup/protect",
 	} {

@@ -9,7 +9,7 @@ import (
 	"github.com/spf13/cobra"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/audit/compose"
+	"safe-ipam/internal/compose"
 	"safe-ipam/internal/settings"
 	"safe-ipam/ipam"
 )

@@ -12,7 +12,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
-	"safe-ipam/internal/audit/compose"
+	"safe-ipam/internal/compose"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/settings"

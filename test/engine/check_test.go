@@ -12,7 +12,7 @@ import (
 
 	"go.yaml.in/yaml/v4"
 
-	"safe-ipam/internal/audit/compose"
+	"safe-ipam/internal/compose"
 	"safe-ipam/test/lab"
 )
 

@@ -16,7 +16,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
-	"safe-ipam/internal/audit/compose"
+	"safe-ipam/internal/compose"
 	"safe-ipam/ipam/state"
 	"safe-ipam/plugin/store"
 	"safe-ipam/test/lab"

@@ -8,7 +8,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
-	"safe-ipam/internal/audit/compose"
+	"safe-ipam/internal/compose"
 	"safe-ipam/test/lab"
 )
 

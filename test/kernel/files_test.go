@@ -9,7 +9,7 @@ import (
 
 	"golang.org/x/text/encoding/unicode"
 
-	"safe-ipam/internal/audit/compose"
+	"safe-ipam/internal/compose"
 	"safe-ipam/test/lab"
 )
 

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"time"
 
-	"safe-ipam/internal/audit/compose"
+	"safe-ipam/internal/compose"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/settings"
