@@ -13,6 +13,8 @@ import (
 	"net/http/httputil"
 	"net/netip"
 	"net/url"
+	"os"
+	"regexp"
 	"slices"
 	"time"
 
@@ -62,12 +64,22 @@ func Dial(socket string) (*Client, error) {
 		return c, nil
 	}
 	switch c.Close(); {
+	case errors.Is(err, fs.ErrNotExist), errors.Is(err, fs.ErrPermission) && socket == DefaultSocket && !Listens():
+		return nil, fmt.Errorf("%s %w", socket, ErrNoSocket)
 	case errors.Is(err, fs.ErrPermission):
 		return nil, fmt.Errorf("%s needs root: %w", socket, fs.ErrPermission)
-	case errors.Is(err, fs.ErrNotExist):
-		return nil, fmt.Errorf("%s does not exist", socket)
 	}
 	return nil, fmt.Errorf("%s does not answer", socket)
+}
+
+// ErrNoSocket ends the error for a socket that is not there.
+var ErrNoSocket = errors.New("does not exist")
+
+// Listens reports whether a driver runs here. Only root can look into its socket's
+// directory, but the kernel lists the socket for everyone.
+func Listens() bool {
+	sockets, _ := os.ReadFile("/proc/net/unix")
+	return regexp.MustCompile(`(?m)/docker/plugins/(\w+/)?safe-ipam\.sock$`).Match(sockets)
 }
 
 func (c *Client) post(ctx context.Context, path string, body []byte) ([]byte, error) {

@@ -257,25 +257,30 @@ func Lookup(links []host.Link, from, to netip.Addr) (Way, error) {
 
 // lookup also returns the length of the route's prefix, if the packet has FIBMatch.
 func lookup(links []host.Link, to netip.Addr, packet netlink.RouteGetOptions) (_ Way, bits int, _ error) {
+	route, way, err := getRoute(links, to, packet)
+	if route.Dst != nil {
+		bits, _ = route.Dst.Mask.Size()
+	}
+	return way, bits, err
+}
+
+func getRoute(links []host.Link, to netip.Addr, packet netlink.RouteGetOptions) (netlink.Route, Way, error) {
 	found, err := netlink.RouteGetWithOptions(to.AsSlice(), &packet)
-	// These are the verdicts of unreachable, prohibit and blackhole, and of a kernel without IPv6.
-	for _, verdict := range []error{unix.ENETUNREACH, unix.EHOSTUNREACH, unix.EACCES, unix.EINVAL, unix.EOPNOTSUPP} {
+	// These are the verdicts of unreachable, prohibit and blackhole, of rp_filter, and of a kernel without IPv6.
+	for _, verdict := range []error{unix.ENETUNREACH, unix.EHOSTUNREACH, unix.EACCES, unix.EINVAL, unix.EXDEV, unix.EOPNOTSUPP} {
 		if errors.Is(err, verdict) {
-			return Way{}, 0, nil
+			return netlink.Route{}, Way{}, nil
 		}
 	}
 	if err != nil || len(found) == 0 {
-		return Way{}, 0, fmt.Errorf("looking up the route to %s: %w", to, err)
+		return netlink.Route{}, Way{}, fmt.Errorf("looking up the route to %s: %w", to, err)
 	}
 	route := found[0]
 	way := Way{Link: fmt.Sprintf("interface %d", route.LinkIndex), Table: uint32(route.Table)}
 	if i := slices.IndexFunc(links, func(l host.Link) bool { return l.Index == route.LinkIndex }); i >= 0 {
 		way.Link = links[i].Name
 	}
-	if route.Dst != nil {
-		bits, _ = route.Dst.Mask.Size()
-	}
-	return way, bits, nil
+	return route, way, nil
 }
 
 // A Rule is a routing policy rule.

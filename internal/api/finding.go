@@ -32,6 +32,8 @@ const (
 	SubnetPublic     Code = "subnet-public"
 	NetworkIsolated  Code = "network-isolated"
 
+	NetworkNearlyFull Code = "network-nearly-full"
+
 	OverlayShadowed Code = "overlay-shadowed"
 	OverlayEmpty    Code = "overlay-empty"
 
@@ -69,9 +71,14 @@ const (
 	ProbeFirewall Code = "probe-firewall"
 )
 
-// IsCollision reports whether another subnet is the cure for such a finding.
+// CollisionCodes lists the findings for which another subnet is the cure.
+func CollisionCodes() []Code {
+	return []Code{GatewaySwallowed, NetworkIsolated, RouteShadowed, ResolverShadowed, ExcludeShadowed, PeerShadowed, HintShadowed, SubnetUnusable}
+}
+
+// IsCollision reports whether the code is one of those.
 func (c Code) IsCollision() bool {
-	return slices.Contains([]Code{GatewaySwallowed, NetworkIsolated, RouteShadowed, ResolverShadowed, ExcludeShadowed, PeerShadowed, HintShadowed, SubnetUnusable}, c)
+	return slices.Contains(CollisionCodes(), c)
 }
 
 // A Severity says how much a finding matters.
@@ -84,22 +91,61 @@ const (
 	Note    Severity = "note"
 )
 
-// A Finding is one thing that is wrong, and how to mend it.
+// An Impact says in a word what a finding does to a network or to the host.
+type Impact string
+
+// The impacts on a network, which status shows as its state, and those on the host.
+const (
+	Isolated   Impact = "isolated"
+	CutOff     Impact = "cut off"
+	Collides   Impact = "collides"
+	NearlyFull Impact = "nearly full"
+	Faulty     Impact = "faulty"
+
+	APIBlocked  Impact = "API blocked"
+	NoRoom      Impact = "no room"
+	LittleRoom  Impact = "little room"
+	DriverFails Impact = "driver fails"
+	NoRestart   Impact = "no restart"
+	HostFaulty  Impact = "faulty set-up"
+)
+
+// A Consequence is a finding that follows from another, and goes when that one does.
+type Consequence struct {
+	Code    Code   `json:"code"`
+	Message string `json:"message"`
+}
+
+// A Finding is one thing that is wrong, and how to mend it. Package finding makes them.
 type Finding struct {
-	Code     Code         `json:"code"`
-	Severity Severity     `json:"severity"`
-	File     string       `json:"file,omitempty"`
-	Network  string       `json:"network,omitempty"`
-	Subnet   netip.Prefix `json:"subnet,omitzero"`
-	Message  string       `json:"message"`
+	Code         Code          `json:"code"`
+	Severity     Severity      `json:"severity"`
+	File         string        `json:"file,omitempty"`
+	Network      string        `json:"network,omitempty"`
+	Subnet       netip.Prefix  `json:"subnet,omitzero"`
+	Message      string        `json:"message"`
+	Impact       Impact        `json:"impact,omitempty"`
+	Consequences []Consequence `json:"consequences,omitempty"`
+	// FollowsFrom holds the codes of the findings that would be its cause.
+	FollowsFrom []Code `json:"-"`
 	// Fix holds lines of shell, or of a Compose file.
 	Fix []string `json:"fix,omitempty"`
+	// SharesFix says that the one command of its report cures it.
+	SharesFix bool `json:"-"`
 	// Unproven says that forged packets could have made the evidence. Only a person acts on it.
 	Unproven bool `json:"unproven,omitempty"`
 	// Futile says that the collision is likely to follow the network to any subnet.
 	Futile bool `json:"-"`
 	// OffTheAir says that none of the network's containers reaches anything outside, so that a move costs them nothing.
 	OffTheAir bool `json:"-"`
+}
+
+// NoteIf returns the finding as a note if the condition holds, as it does for an overlap that was asked for.
+func (f Finding) NoteIf(harmless bool) Finding {
+	if harmless {
+		f.Severity = Note
+	}
+	return f
 }
 
 // AnyOf reports whether a finding has one of the severities.

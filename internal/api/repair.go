@@ -2,9 +2,12 @@ package api
 
 import (
 	"cmp"
+	"math/big"
 	"net/netip"
 	"slices"
 	"time"
+
+	"go4.org/netipx"
 
 	"safe-ipam/routes/host"
 )
@@ -64,6 +67,52 @@ type EngineSubnet struct {
 // Addresses returns the network's own: its gateway's and its containers'.
 func (s EngineSubnet) Addresses() []netip.Addr {
 	return slices.DeleteFunc(slices.Concat([]netip.Addr{s.Gateway}, s.InUse, s.Fixed), func(a netip.Addr) bool { return !a.IsValid() })
+}
+
+// HasNarrowRange reports whether automatic addresses come from only a part of the subnet.
+func (s EngineSubnet) HasNarrowRange() bool {
+	return s.Range.IsValid() && s.Range.Bits() > s.Subnet.Bits()
+}
+
+// An AddressUse counts the addresses that a subnet gives out unasked. The gateway is one of them.
+type AddressUse struct {
+	Used     int      `json:"addresses_used"`
+	Capacity *big.Int `json:"addresses"`
+}
+
+// AddressUse counts within the subnet's range, if it has one.
+func (s EngineSubnet) AddressUse() AddressUse {
+	within := cmp.Or(s.Range, s.Subnet).Masked()
+	hostBits := within.Addr().BitLen() - within.Bits()
+	use := AddressUse{Capacity: new(big.Int).Lsh(big.NewInt(1), uint(hostBits))}
+	if within.Contains(s.Subnet.Addr()) && hostBits > 1 {
+		use.Capacity.Sub(use.Capacity, big.NewInt(1))
+	}
+	if within.Addr().Is4() && within.Contains(netipx.PrefixLastIP(s.Subnet)) && hostBits > 1 {
+		use.Capacity.Sub(use.Capacity, big.NewInt(1))
+	}
+	for _, addr := range s.InUse {
+		if within.Contains(addr) {
+			use.Used++
+		}
+	}
+	if within.Contains(s.Gateway) || !s.Gateway.IsValid() && !s.NoGateway {
+		use.Used++
+	}
+	return use
+}
+
+// IsNearlyFull reports whether at most a tenth of those addresses is left. A subnet that
+// only serves fixed addresses, or a single container, has been cut to size and is never full.
+func (s EngineSubnet) IsNearlyFull() bool {
+	const single = 2 // The gateway and one container.
+	use := s.AddressUse()
+	if !use.Capacity.IsInt64() || use.Capacity.Int64() <= single {
+		return false
+	}
+	left := use.Capacity.Int64() - int64(use.Used)
+	isAutomatic := func(addr netip.Addr) bool { return !slices.Contains(s.Fixed, addr) }
+	return left <= use.Capacity.Int64()/10 && slices.ContainsFunc(s.InUse, isAutomatic)
 }
 
 // Completed fills in, from the network's bridge, what the engine does not show.

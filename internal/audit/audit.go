@@ -3,7 +3,6 @@
 package audit
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -12,10 +11,13 @@ import (
 	"slices"
 	"time"
 
+	"golang.org/x/sync/errgroup"
+
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
+	"safe-ipam/internal/finding"
+	"safe-ipam/internal/job"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/internal/site"
 	"safe-ipam/ipam"
 	"safe-ipam/ipam/ranges"
@@ -29,8 +31,6 @@ import (
 type Caller struct {
 	// Given adds to the plugin's settings.
 	Given settings.Given `json:"given"`
-	// ConfigFile is the daemon.json to name in a fix, if it is not the usual one.
-	ConfigFile string `json:"config_file"`
 	// Guarded says that the built-in driver is kept off all that is in use.
 	Guarded bool `json:"guarded,omitempty"`
 	// EnginePools holds those that are in force, for an engine that no longer shows its own.
@@ -39,6 +39,8 @@ type Caller struct {
 	Next *state.EngineRanges `json:"next,omitempty"`
 	// Protecting says that the host is meant to be protected.
 	Protecting bool `json:"protecting,omitempty"`
+	// Brief leaves out the search for leaks, and spares the driver a look at the routes.
+	Brief bool `json:"brief,omitempty"`
 }
 
 // Method is the call by which the agent audits for the command line.
@@ -79,6 +81,12 @@ type Report struct {
 	Protection
 	Networks int           `json:"networks_checked"`
 	Findings []api.Finding `json:"findings"`
+	// Fix is the one command that cures several of the findings, if there is one.
+	Fix string `json:"fix,omitempty"`
+	// DockerPools is the room in the built-in driver's pools, if those are known.
+	DockerPools DockerPools `json:"docker_pools,omitzero"`
+	// DriverProblems says why the driver is refusing requests, if it is.
+	DriverProblems []string `json:"driver_problems,omitempty"`
 	// Probe describes a probe that succeeded.
 	Probe string `json:"probe,omitempty"`
 	// Skipped says what could not be examined, and why.
@@ -109,14 +117,16 @@ type Report struct {
 // An audit holds all that is known, and what has been found.
 type audit struct {
 	Report
-	configFile string
-	settings   settings.Settings
+	// stored holds the driver's settings, and settings has the given ones too.
+	stored, settings settings.Settings
+	given            settings.Given
 
-	docker    *docker.Client // nil if it cannot be reached
-	networks  docker.Networks
-	installed []docker.Plugin
-	info      docker.Info
-	infoErr   error
+	docker *docker.Client // nil if it cannot be reached
+	// networks holds those that have addresses, and listed all.
+	networks, listed docker.Networks
+	installed        []docker.Plugin
+	info             docker.Info
+	infoErr          error
 
 	plugin      *plugin.Client // nil if it cannot be reached
 	unreachable error
@@ -129,54 +139,45 @@ type audit struct {
 
 // Run examines the host. It does what it can without root, Docker or the plugin.
 func Run(ctx context.Context, opts Options) (Report, error) {
-	a := &audit{Report: Report{Findings: []api.Finding{}, Skipped: []string{}}}
-	a.configFile = cmp.Or(opts.ConfigFile, dockerd.DefaultConfigFile)
+	a := &audit{Report: Report{Skipped: []string{}}, given: opts.Given}
+	if opts.Brief {
+		opts.Sampled, opts.Leaks = true, NoLeaks
+	}
+
+	// The engine, the driver and the kernel's table of flows each take milliseconds, so they are all asked at once.
+	var readers errgroup.Group
+	readers.Go(func() error { return a.askEngine(ctx, opts) })
+	readers.Go(func() error { a.askPlugin(ctx, opts); return nil })
 	interfaces, err := routes.NewTracker().Interfaces()
+	var kernel traffic
+	if err == nil {
+		kernel = readTraffic(interfaces)
+	}
+	err = errors.Join(err, readers.Wait())
+	if a.docker != nil && opts.Docker == nil {
+		defer a.docker.Close()
+	}
+	if a.plugin != nil {
+		defer a.plugin.Close()
+	}
 	if err != nil {
 		return Report{}, err
 	}
-	addresses := interfaces.Addresses
-	engine := opts.Docker
-	if opts.Stopped {
-		err = errors.New("dockerd is not running")
-	} else if engine == nil {
-		if engine, err = docker.Connect(ctx, opts.Engine); err == nil {
-			defer engine.Close()
-		}
+
+	if a.docker == nil {
+		a.networks = docker.Bridges(interfaces.Addresses)
 	}
-	if err == nil {
-		a.networks, err = engine.Networks(ctx)
-	}
-	if err == nil {
-		a.installed, err = engine.Plugins(ctx)
-	}
-	switch {
-	case err == nil:
-		a.docker = engine
-		if a.info, a.infoErr = engine.Info(ctx); a.infoErr == nil {
-			a.enginePools, a.InSwarm, a.SwarmPools = a.info.Pools(), a.info.InSwarm(), a.info.SwarmPools()
-		}
-		if a.infoErr == nil && len(a.enginePools) == 0 {
-			a.enginePools = opts.EnginePools
-		}
-	case opts.Docker != nil:
-		return Report{}, err
-	default:
-		a.Skipped, a.Inconclusive = append(a.Skipped, fmt.Sprintf("Docker's networks, apart from their bridges: %v", err)), true
-		a.networks = docker.Bridges(addresses)
-		a.enginePools = opts.EnginePools
-	}
-	if a.askPlugin(ctx, opts); a.plugin != nil {
-		defer a.plugin.Close()
+	if a.plugin == nil && (len(a.installed) > 0 || errors.Is(a.unreachable, fs.ErrPermission)) {
+		a.Skipped = append(a.Skipped, fmt.Sprintf("the plugin's state, pools and memory: %v", a.unreachable))
 	}
 	if err := a.readSettings(ctx, opts); err != nil {
 		return Report{}, err
 	}
-	if err := a.readHost(addresses); err != nil {
+	if err := a.readHost(interfaces.Addresses); err != nil {
 		return Report{}, err
 	}
 
-	a.auditNetworks()
+	a.auditNetworks(kernel)
 	a.auditInstallation(ctx, opts)
 	a.auditProtection(opts)
 	if opts.Probe != "" {
@@ -187,17 +188,79 @@ func Run(ctx context.Context, opts Options) (Report, error) {
 	if ctx.Err() != nil {
 		return Report{}, errors.New("interrupted")
 	}
-	a.Seen, a.Time = a.networks, time.Now()
+	a.Seen, a.Time, a.DriverProblems = a.networks, time.Now(), a.status.Problems()
 	return a.finished(), nil
 }
 
-func (a *audit) finished() Report {
-	order := []api.Severity{api.Error, api.Warning, api.Note}
-	slices.SortStableFunc(a.Findings, func(f, g api.Finding) int {
-		return slices.Index(order, f.Severity) - slices.Index(order, g.Severity)
-	})
-	a.Complete = len(a.Skipped) == 0
-	return a.Report
+// finished returns the report with each cause once, in the words that a person knows, and with its summary.
+func (r Report) finished() Report {
+	nameNetworks := r.Seen.BridgeNamer()
+	for i, f := range r.Findings {
+		r.Findings[i].Message = nameNetworks(f.Message)
+	}
+	r.Findings = finding.Fold(r.Findings)
+	r.Complete = len(r.Skipped) == 0
+	r.Summary = r.summary()
+	return r
+}
+
+// Ask has the agent make the audit, for someone who is not root and so could not see all.
+func Ask(ctx context.Context, agent *plugin.Client, opts Options) (Report, error) {
+	engine := docker.NewClient(opts.Engine)
+	defer engine.Close()
+	seen := job.Go(func() (docker.Networks, error) { return engine.Networks(ctx) })
+	report, err := plugin.Call(ctx, agent, Method, opts.Caller)
+	if err != nil {
+		return report, err
+	}
+	networks := <-seen
+	interfaces, err := routes.NewTracker().Interfaces()
+	if err = errors.Join(err, networks.Err); err != nil {
+		return report, err
+	}
+	networks.Value.Complete(interfaces.Addresses)
+	report.Seen = networks.Value
+	return report.finished(), nil
+}
+
+// askEngine fails only for a connection that the caller has given. Any other engine that does not answer is skipped.
+func (a *audit) askEngine(ctx context.Context, opts Options) (err error) {
+	engine := opts.Docker
+	switch {
+	case opts.Stopped:
+		err = errors.New("dockerd is not running")
+	case engine == nil:
+		engine, err = docker.Connect(ctx, opts.Engine)
+	}
+	if err == nil {
+		err = a.readEngine(ctx, engine)
+	}
+	if err == nil {
+		a.docker = engine
+		if a.infoErr == nil && len(a.enginePools) == 0 {
+			a.enginePools = opts.EnginePools
+		}
+		return nil
+	}
+	if opts.Docker != nil {
+		return err
+	}
+	if engine != nil {
+		engine.Close()
+	}
+	a.Skipped, a.Inconclusive = append(a.Skipped, fmt.Sprintf("Docker's networks, apart from their bridges: %v", err)), true
+	a.enginePools = opts.EnginePools
+	return nil
+}
+
+func (a *audit) readEngine(ctx context.Context, engine *docker.Client) error {
+	var calls errgroup.Group
+	calls.Go(func() (err error) { a.networks, a.listed, err = engine.NetworksAndList(ctx); return err })
+	calls.Go(func() (err error) { a.installed, err = engine.Plugins(ctx); return err })
+	if a.info, a.infoErr = engine.Info(ctx); a.infoErr == nil {
+		a.enginePools, a.InSwarm, a.SwarmPools = a.info.Pools(), a.info.InSwarm(), a.info.SwarmPools()
+	}
+	return calls.Wait()
 }
 
 func (a *audit) askPlugin(ctx context.Context, opts Options) {
@@ -213,9 +276,6 @@ func (a *audit) askPlugin(ctx context.Context, opts Options) {
 	}
 	if a.unreachable != nil {
 		a.plugin = nil
-		if len(a.installed) > 0 || errors.Is(a.unreachable, fs.ErrPermission) {
-			a.Skipped = append(a.Skipped, fmt.Sprintf("the plugin's state, pools and memory: %v", a.unreachable))
-		}
 	}
 }
 
@@ -239,7 +299,7 @@ func (a *audit) readSettings(ctx context.Context, opts Options) (err error) {
 	if a.plugin == nil && a.settings.Err != nil {
 		a.status.BadSetting, a.status.BadNames, a.status.Settings = a.settings.Err.Error(), a.settings.Bad, a.settings
 	}
-	a.settings = a.settings.Plus(opts.Given)
+	a.stored, a.settings = a.settings, a.settings.Plus(opts.Given)
 	return err
 }
 
@@ -248,13 +308,13 @@ func (a *audit) readSettings(ctx context.Context, opts Options) (err error) {
 func (a *audit) readHost(addresses []host.Address) (err error) {
 	query := host.Query{Settings: a.settings, Areas: settings.Settings{Pools: a.enginePools}.Neighbourhoods().Prefixes()}
 	query.Firewall = slices.ContainsFunc(a.networks.Where(docker.Network.IsBridge).Prefixes(), host.BenchmarkRange().Overlaps)
+	a.networks.Complete(addresses)
 	for _, n := range a.networks {
 		if n.Bridge() != "" {
 			query.Bridges = append(query.Bridges, n.Bridge())
 		}
-		for i := range n.Subnets {
-			n.Subnets[i] = n.Subnets[i].Completed(addresses)
-			query.Subnets = append(query.Subnets, n.Subnets[i].Subnet)
+		for _, s := range n.Subnets {
+			query.Subnets = append(query.Subnets, s.Subnet)
 		}
 	}
 	if a.snap, err = routes.NewTracker().Snapshot(query); err != nil {
@@ -274,10 +334,14 @@ func (a *audit) readHost(addresses []host.Address) (err error) {
 	return nil
 }
 
-func (a *audit) found(code api.Code, severity api.Severity, message string, fix ...string) {
-	a.Findings = append(a.Findings, api.Finding{Code: code, Severity: severity, Message: message, Fix: fix})
+// add notes a finding about the host or the installation.
+func (a *audit) add(f api.Finding, fix ...string) {
+	f.Fix = fix
+	a.Findings = append(a.Findings, f)
 }
 
-func (a *audit) errorAt(s networkSubnet, code api.Code, message string, fix ...string) {
-	a.Findings = append(a.Findings, api.Finding{Code: code, Severity: api.Error, Network: s.Network, Subnet: s.Subnet, Message: message, Fix: fix})
+// addAt notes a finding about a subnet.
+func (a *audit) addAt(s networkSubnet, f api.Finding, fix ...string) {
+	f.Network, f.Subnet = s.Network, s.Subnet
+	a.add(f, fix...)
 }

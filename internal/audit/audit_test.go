@@ -56,7 +56,7 @@ func TestOverlaps(t *testing.T) {
 		want             string
 	}{
 		"healthy":            {},
-		"gateway":            {obstacles: append(obstacle(host.KindGateway, "172.20.0.1/32", "eth0"), vpn...), want: "error gateway-swallowed"},
+		"gateway":            {obstacles: append(obstacle(host.KindGateway, "172.20.0.1/32", "eth0"), vpn...), want: "error gateway-swallowed, warning route-shadowed"},
 		"own-gateway":        {obstacles: obstacle(host.KindGateway, "172.20.0.2/32", "br-app")},
 		"two-routes":         {obstacles: append(obstacle(host.KindRule, "172.20.0.0/16", ""), vpn...), want: "warning route-shadowed"},
 		"allowed":            {obstacles: vpn, raw: settings.Raw{settings.AllowOverlap: "172.20.0.0/16"}, want: "note route-shadowed"},
@@ -111,19 +111,21 @@ func TestEvidenceOfAHiddenPeer(t *testing.T) {
 
 func TestPlugin(t *testing.T) {
 	for name, c := range map[string]struct {
-		installed   []docker.Plugin
-		unreachable error
-		want        string
+		installed     []docker.Plugin
+		unreachable   error
+		findsBareName bool
+		want          string
 	}{
-		"missing":     {nil, fs.ErrNotExist, "error plugin-missing"},
-		"disabled":    {[]docker.Plugin{{Name: "safe-ipam:v1"}}, fs.ErrNotExist, "error plugin-off"},
-		"no-socket":   {[]docker.Plugin{{Name: "safe-ipam:v1", Enabled: true}}, fs.ErrNotExist, "error plugin-off"},
-		"not-root":    {[]docker.Plugin{{Name: "safe-ipam:v1", Enabled: true}}, fs.ErrPermission, ""},
-		"wrong-alias": {[]docker.Plugin{{Name: "safe-ipam:latest", Enabled: true}}, fs.ErrPermission, "error wrong-alias"},
+		"missing":     {nil, fs.ErrNotExist, false, "error plugin-missing"},
+		"disabled":    {[]docker.Plugin{{Name: "safe-ipam:v1"}}, fs.ErrNotExist, false, "error plugin-off"},
+		"no-socket":   {[]docker.Plugin{{Name: "safe-ipam:v1", Enabled: true}}, fs.ErrNotExist, false, "error plugin-off"},
+		"not-root":    {[]docker.Plugin{{Name: "safe-ipam:v1", Enabled: true}}, fs.ErrPermission, false, ""},
+		"wrong-alias": {[]docker.Plugin{{Name: "safe-ipam:latest", Enabled: true}}, fs.ErrPermission, false, "error wrong-alias"},
+		"alias-works": {[]docker.Plugin{{Name: "safe-ipam:latest", Enabled: true}}, fs.ErrPermission, true, "note wrong-alias"},
 	} {
 		a, _ := app()
 		a.installed, a.unreachable = c.installed, c.unreachable
-		a.auditPlugin()
+		a.auditPlugin(func() bool { return c.findsBareName })
 		lab.Equal(t, name, a.summary(), c.want)
 	}
 }

@@ -11,6 +11,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
+	"safe-ipam/internal/finding"
 	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/internal/setup/fallback"
 	"safe-ipam/internal/setup/systemd"
@@ -21,6 +22,8 @@ import (
 const (
 	guardOn  = "sudo safe-ipam guard on"
 	guardOff = "sudo safe-ipam guard off"
+
+	restartDocker = "sudo systemctl restart docker  # stops every container for a moment, unless live-restore is on"
 )
 
 // AddDaemon adds what dockerd's process and its daemon.json show: whether the guard is in force,
@@ -39,30 +42,28 @@ func (r *Report) AddDaemon(ctx context.Context, d dockerd.Daemon) {
 func (a *audit) auditGuard(ctx context.Context, d dockerd.Daemon) bool {
 	if d.Guard() == "" {
 		if d.Paused() {
-			a.found(api.GuardInactive, api.Warning, "an upgrade has turned the guard off and not yet on again, so networks that name no driver are not protected", "sudo safe-ipam install")
+			a.add(finding.GuardPaused.With(), "sudo safe-ipam install")
 		}
 		return true
 	}
 	switch p := docker.ProbeGuard(ctx, d.Engine); {
 	case p.State == docker.Blocked:
-		a.found(api.GuardInactive, api.Error, fmt.Sprintf("the guard is on and Docker's API is blocked: %v", p.Err), guardOff)
+		a.add(finding.GuardBlocks.With(p.Err), guardOff)
 		return false
 	case p.State == docker.Unknown && d.PID == 0 && !fallback.Ready():
-		a.found(api.BadDaemonConfig, api.Warning,
-			fmt.Sprintf("dockerd is not running, and %s names the guard, so it does not start if the agent is disabled or gone", d.Path), guardOff, "sudo systemctl restart docker")
+		a.add(finding.StartNeedsGuard.With(d.Path), guardOff, "sudo systemctl restart docker")
 	case p.State == docker.Unguarded && fallback.Lapsing() && !d.Flags.Wrapped():
-		a.found(api.GuardInactive, api.Warning, "the guard's agent is away, so Docker's calls pass unjudged; 'systemctl status safe-ipam-agent' says why", guardOn)
+		a.add(finding.GuardAway.With(), guardOn)
 	case p.State == docker.Unguarded && fallback.Lapsing():
-		a.found(api.GuardInactive, api.Warning, "the guard's agent is away, so Docker's calls pass unjudged until wrap has started it again; wrap's log says why")
+		a.add(finding.GuardAwayUnderWrap.With())
 	case p.State == docker.Unguarded && !d.Flagged() && os.Geteuid() == 0 && d.ReloadDamage(ctx) != "":
-		a.found(api.GuardInactive, api.Warning, fmt.Sprintf("%s names the guard, but that waits for a restart, since %v", d.Path, d.ReloadDamage(ctx)), restartDocker)
+		a.add(finding.GuardWaits.With(d.Path, d.ReloadDamage(ctx)), restartDocker)
 	case p.State == docker.Guarded && (p.Plugin != docker.HostAgentName || !fallback.Ready()) && a.runsUnderSystemd(ctx, d):
-		a.found(api.GuardUnsupervised, api.Warning, "the guard does not fail open, so Docker would stop if its agent hung or was gone", guardOn)
+		a.add(finding.GuardUnsupervised.With(), guardOn)
 	case p.State == docker.Unguarded && d.Flagged():
-		a.found(api.GuardInactive, api.Warning, "dockerd has the guard as a flag, but a reload has dropped it, so networks that name no driver are not protected",
-			"sudo systemctl restart docker  # or its container")
+		a.add(finding.GuardDropped.With(), "sudo systemctl restart docker  # or its container")
 	case p.State == docker.Unguarded:
-		a.found(api.GuardInactive, api.Warning, fmt.Sprintf("%s names the guard, but calls do not pass through it, so networks that name no driver are not protected", d.Path), guardOn)
+		a.add(finding.GuardBypassed.With(d.Path), guardOn)
 	}
 	return true
 }
@@ -79,14 +80,13 @@ func (a *audit) runsUnderSystemd(ctx context.Context, d dockerd.Daemon) bool {
 // auditLapse notes for a day that the guard has failed open.
 func (a *audit) auditLapse() {
 	if last := fallback.LastLapse(); time.Since(last) < 24*time.Hour {
-		a.found(api.GuardLapsed, api.Note, fmt.Sprintf("the guard was away, and Docker's calls passed unjudged, the last at %s; "+
-			"a network that does harm would be a finding of its own", last.UTC().Format(time.DateTime+" MST")))
+		a.add(finding.GuardLapsed.With(last.UTC().Format(time.DateTime + " MST")))
 	}
 }
 
 func (a *audit) auditNextStart(ctx context.Context, d dockerd.Daemon) {
 	stops := func(cause string, fix ...string) {
-		a.found(api.BadDaemonConfig, api.Error, "dockerd would not start again: "+cause, fix...)
+		a.add(finding.StartFails.With(cause), fix...)
 	}
 	edit := "sudoedit " + text.ShellWord(d.Path)
 	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
@@ -130,8 +130,7 @@ func (a *audit) auditNextDocker0(d dockerd.Daemon) {
 	for _, n := range a.Seen.Where(func(n docker.Network) bool { return n.IsBridge() && n.Name != "bridge" }) {
 		for _, s := range subnetsOf(n) {
 			if i := slices.IndexFunc(docker0, s.Subnet.Overlaps); i >= 0 {
-				a.errorAt(s, api.BadDaemonConfig, fmt.Sprintf("dockerd would not start again: subnet %s overlaps %s, which %s gives to docker0", s.Subnet, docker0[i], d.Path),
-					a.cure(s, ipam.Conflict{})...)
+				a.addAt(s, finding.Docker0Taken.With(s.Subnet, docker0[i], d.Path), a.cure(s, ipam.Conflict{})...)
 			}
 		}
 	}

@@ -1,9 +1,7 @@
 package audit
 
 import (
-	"fmt"
-
-	"safe-ipam/internal/api"
+	"safe-ipam/internal/finding"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/site"
 	"safe-ipam/internal/text"
@@ -22,26 +20,27 @@ func (a *audit) auditFiles(opts Options) {
 	if unfollowed && opts.SeesFiles && opts.Wanted == nil {
 		_, now := site.Load(a.status.InForce(), files)
 		if now.Differ(files.Digest) {
-			a.found(api.FilesNotLoaded, api.Warning, "the driver has not been given the settings file and the range files as they are now, since only an agent that runs on the host follows them", loadCommand)
+			a.add(finding.FilesNotLoaded.With(), loadCommand)
 		}
 		files = now
 	}
 	if files.SettingsProblem != "" {
-		a.Findings = append(a.Findings, api.Finding{
-			Code: api.BadSettingsFile, Severity: api.Error, File: settings.File,
-			Message: files.SettingsProblem + "; the values that it had last still hold", Fix: then,
-		})
+		bad := finding.BadSettingsFile.With(files.SettingsProblem)
+		bad.File = settings.File
+		a.add(bad, then...)
 	}
 	for _, f := range files.Ranges {
-		finding := api.Finding{Code: api.BadRangeFile, Severity: api.Error, File: f.Path, Message: f.Problem + "; none of its ranges counts", Fix: then}
+		if f.Problem == "" {
+			continue
+		}
+		bad, fix := finding.BadRangeFile.With(f.Problem), then
 		if len(f.Ranges) > 0 {
-			finding.Message = fmt.Sprintf("%s; it still counts with the %s that it had last", f.Problem, text.Count(len(f.Ranges), "range"))
+			bad = finding.OutdatedRangeFile.With(f.Problem, text.Count(len(f.Ranges), "range"))
 		}
 		if f.Gone {
-			finding.Fix = []string{site.ForgetCommand(f.Path) + "  # if it is not to count any more; otherwise put it back"}
+			fix = []string{site.ForgetCommand(f.Path) + "  # if it is not to count any more; otherwise put it back"}
 		}
-		if f.Problem != "" {
-			a.Findings = append(a.Findings, finding)
-		}
+		bad.File = f.Path
+		a.add(bad, fix...)
 	}
 }

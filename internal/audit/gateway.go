@@ -6,6 +6,7 @@ import (
 	"slices"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/finding"
 	"safe-ipam/ipam"
 	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes"
@@ -50,24 +51,15 @@ func (a *audit) auditIsolation(s networkSubnet) {
 	} else if egress.HidesNameServers(address, nil) {
 		took = fmt.Sprintf("hid every name server that this host has, such as %s", egress.NameServers[0].Addr)
 	}
-	a.Findings = append(a.Findings, api.Finding{
-		Code: api.NetworkIsolated, Severity: api.Error, Network: s.Network, Subnet: s.Subnet, OffTheAir: true, Fix: a.cure(s, ipam.Conflict{}),
-		Message: fmt.Sprintf("subnet %s %s, so the agent has taken its address off %s; "+
-			"its containers reach each other and nothing else, and their published ports do not work", s.Subnet, took, s.Bridge),
-	})
+	isolated := finding.Isolated.With(s.Subnet, took)
+	isolated.OffTheAir = true
+	a.addAt(s, isolated, a.cure(s, ipam.Conflict{})...)
 }
 
-// A gatewayVerdict is the part of a finding that depends on what happens to packets. Its message follows the subnet.
-type gatewayVerdict struct {
-	severity  api.Severity
-	message   string
-	offTheAir bool
-}
-
-// judgeGateway judges a subnet that holds the gateway of some default route.
-func (a *audit) judgeGateway(s networkSubnet, gateway host.Obstacle) gatewayVerdict {
+// judgeGateway judges a subnet that holds the gateway of some default route, by what happens to packets.
+func (a *audit) judgeGateway(s networkSubnet, gateway host.Obstacle) api.Finding {
 	if s.Bridge == "" {
-		return gatewayVerdict{severity: api.Error, message: fmt.Sprintf("contains %s, which cuts its containers off from the network", gateway)}
+		return finding.GatewayCutsContainers.With(s.Subnet, gateway)
 	}
 	egress, known := a.readEgress()
 	own, joinsLAN := netip.PrefixFrom(s.Gateway, s.Subnet.Bits()), routes.JoinsLAN(a.snap, s.Bridge)
@@ -78,14 +70,15 @@ func (a *audit) judgeGateway(s networkSubnet, gateway host.Obstacle) gatewayVerd
 	overlapsLAN := slices.ContainsFunc(a.snap.Addresses, func(other host.Address) bool { return other.Link == gateway.Link && other.Subnet.Overlaps(s.Subnet) })
 	switch {
 	case cut || joinsLAN || !known || !own.IsValid():
-		return gatewayVerdict{severity: api.Error, message: fmt.Sprintf("contains %s, which cuts this host and its containers off from the network", gateway)}
+		return finding.GatewayCutsHost.With(s.Subnet, gateway)
 	case overlapsLAN && a.losesAllReplies(s):
-		return gatewayVerdict{api.Error, fmt.Sprintf("contains %s, and replies to its containers go to that LAN, so they reach nothing outside", gateway), true}
+		f := finding.GatewayTakesReplies.With(s.Subnet, gateway)
+		f.OffTheAir = true
+		return f
 	case overlapsLAN:
-		return gatewayVerdict{severity: api.Warning,
-			message: fmt.Sprintf("contains %s; traffic still gets out, but where the two subnets overlap this host reaches only one of them", gateway)}
+		return finding.GatewaysLANOverlaps.With(s.Subnet, gateway)
 	}
-	return gatewayVerdict{severity: api.Note, message: fmt.Sprintf("contains %s; that takes nothing from this host's way out as it is now", gateway)}
+	return finding.GatewayUnused.With(s.Subnet, gateway)
 }
 
 // losesAllReplies reports whether a subnet has containers that need the host to reach the outside, and the host sends the packets for each elsewhere.

@@ -12,6 +12,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
+	"safe-ipam/internal/finding"
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/reconcile"
 	"safe-ipam/internal/text"
@@ -22,11 +23,11 @@ const repairCommand = "sudo safe-ipam repair"
 func (a *audit) auditInstallation(ctx context.Context, opts Options) {
 	if a.status.BadSetting != "" {
 		name := cmp.Or(a.status.BadNames...)
-		a.found(api.BadSetting, api.Error, a.status.BadSetting+"; every new network is refused",
+		a.add(finding.BadSetting.With(a.status.BadSetting),
 			append(a.set(string(name)+"="+a.status.Settings.GoodPart(name)), "# that leaves out what is bad; to keep it, add it mended at the end")...)
 	}
 	if a.status.BadState != "" {
-		a.found(api.BadState, api.Error, a.status.BadState, repairCommand)
+		a.add(finding.BadState.With(a.status.BadState), repairCommand)
 	}
 	a.auditFiles(opts)
 	a.auditPools()
@@ -34,7 +35,7 @@ func (a *audit) auditInstallation(ctx context.Context, opts Options) {
 	if a.docker == nil {
 		return
 	}
-	a.auditPlugin()
+	a.auditPlugin(func() bool { return a.docker.FindsDriver(ctx, docker.DriverName) })
 	a.auditView()
 	a.auditRoom(a.isSteered(opts), opts.Guarded)
 	a.auditMoves(ctx)
@@ -60,7 +61,8 @@ func (a *audit) set(assignment string) []string {
 	return []string{"docker plugin disable --force " + name, "docker plugin set " + name + " " + assignment, "docker plugin enable " + name}
 }
 
-func (a *audit) auditPlugin() {
+// auditPlugin calls findsBareName only under the one alias for which the answer is in doubt.
+func (a *audit) auditPlugin(findsBareName func() bool) {
 	users := a.networks.Where(docker.Network.Ours).Names()
 	consequence := "no network can use it"
 	if len(users) > 0 {
@@ -71,27 +73,39 @@ func (a *audit) auditPlugin() {
 	for _, p := range a.installed {
 		name := text.ShellWord(p.Name)
 		switch {
-		case p.Name == docker.DriverName+":latest":
-			install := "safe-ipam install"
-			// One that was made here has its own name for a reference, which would lead to a stranger's.
-			if p.Reference != "" && strings.TrimPrefix(p.Reference, "docker.io/library/") != p.Name {
-				install = "docker plugin install --alias " + docker.PluginName + " " + text.ShellWord(p.Reference)
-			}
-			a.found(api.WrongAlias, api.Error,
-				"the plugin is installed as safe-ipam:latest, the one name under which --ipam-driver safe-ipam fails; install it as "+docker.PluginName+", with the same settings",
-				"docker plugin rm --force "+name, install, repairCommand)
+		case p.Name == docker.DriverName+":latest" && p.Enabled:
+			a.auditAlias(p, findsBareName)
 		case !running:
-			a.found(api.PluginOff, api.Error, fmt.Sprintf("plugin %s is disabled, so %s", p.Name, consequence), "docker plugin enable "+name)
+			a.add(finding.PluginDisabled.With(p.Name, consequence), "docker plugin enable "+name)
 		case p.Enabled && a.plugin == nil && !errors.Is(a.unreachable, fs.ErrPermission) && a.networks.AreHere(a.snap.Links):
-			a.found(api.PluginOff, api.Error,
-				fmt.Sprintf("plugin %s is enabled, but %v, so the name safe-ipam leads nowhere", p.Name, a.unreachable),
-				"docker plugin disable --force "+name, "docker plugin enable "+name)
+			a.add(finding.PluginUnreachable.With(p.Name, a.unreachable), "docker plugin disable --force "+name, "docker plugin enable "+name)
 		}
 	}
 	if len(a.installed) == 0 && !running && len(users) > 0 && !errors.Is(a.unreachable, fs.ErrPermission) {
-		a.found(api.PluginMissing, api.Error, fmt.Sprintf("safe-ipam is not installed and %v, so %s", a.unreachable, consequence),
-			"safe-ipam install  # or, for the .deb's service: sudo systemctl start safe-ipam", repairCommand)
+		a.add(finding.PluginMissing.With(a.unreachable, consequence), "safe-ipam install  # or, for the .deb's service: sudo systemctl start safe-ipam", repairCommand)
 	}
+}
+
+// auditAlias judges a plugin called safe-ipam:latest. The engine takes the bare name to mean that plugin, and so never looks for the
+// socket of that name, but has the driver only under its tagged name. Any scan of the host's plugins finds the socket, until the next restart.
+func (a *audit) auditAlias(p docker.Plugin, findsBareName func() bool) {
+	isNamed := func(driver string) bool {
+		return slices.ContainsFunc(a.networks, func(n docker.Network) bool { return n.IPAMDriver() == driver })
+	}
+	if isNamed(p.Name) && !isNamed(docker.DriverName) || findsBareName() {
+		a.add(finding.AliasWorks.With(), "# have networks name safe-ipam:latest, or install it as "+docker.PluginName+" before Docker's next restart")
+		return
+	}
+	if isNamed(p.Name) { // Removing the plugin would leave those networks with no driver.
+		a.add(finding.AliasFails.With(), "docker volume ls  # has Docker find the bare name, until its next restart")
+		return
+	}
+	install := "safe-ipam install"
+	// One that was made here has its own name for a reference, which would lead to a stranger's.
+	if p.Reference != "" && strings.TrimPrefix(p.Reference, "docker.io/library/") != p.Name {
+		install = "docker plugin install --alias " + docker.PluginName + " " + text.ShellWord(p.Reference)
+	}
+	a.add(finding.AliasFails.With(), "docker plugin rm --force "+p.Name, install, repairCommand)
 }
 
 func (a *audit) auditView() {
@@ -104,30 +118,23 @@ func (a *audit) auditView() {
 		a.Skipped = append(a.Skipped, fmt.Sprintf("the kind of engine: %v", err))
 	case confinement != "":
 		// EXCLUDE is all that can be done, so with it this is no longer a failure.
-		severity := api.Warning
-		if !a.settings.Excluded.Set().Empty() {
-			severity = api.Note
-		}
-		a.found(api.HostHidden, severity,
-			fmt.Sprintf("under %s the plugin does not see this host's routes, so only POOLS and EXCLUDE protect it", confinement),
-			"ip route  # add what this host uses to the plugin's EXCLUDE")
+		hasExclusions := !a.settings.Excluded.Set().Empty()
+		a.add(finding.HostConfined.With(confinement).NoteIf(hasExclusions), "ip route  # add what this host uses to the plugin's EXCLUDE")
 	case !a.networks.AreHere(a.snap.Links):
-		a.found(api.HostHidden, api.Warning,
-			fmt.Sprintf("the bridges of the engine at %s are not on this host, so its networks were compared with the wrong routes", a.docker.Target.Host()),
-			"safe-ipam doctor  # on the engine's own host")
+		a.add(finding.HostElsewhere.With(a.docker.Target.Host()), "safe-ipam doctor  # on the engine's own host")
 	}
 }
 
 func (a *audit) auditMoves(ctx context.Context) {
+	if !move.AnyBegun(a.listed) {
+		return
+	}
 	names, underWay, err := move.Unfinished(ctx, a.docker)
 	if a.Unsettled = a.Unsettled || underWay; err != nil {
 		a.Skipped = append(a.Skipped, fmt.Sprintf("unfinished moves: %v", err))
 	}
 	for _, name := range names {
-		a.Findings = append(a.Findings, api.Finding{
-			Code: api.MoveUnfinished, Severity: api.Error, Network: name,
-			Message: "its move was begun and not finished, so its containers may be disconnected", Fix: []string{move.Command("", name)},
-		})
+		a.addAt(wholeNetwork(name), finding.MoveUnfinished.With(), move.Command("", name))
 	}
 }
 
@@ -137,27 +144,26 @@ func (a *audit) auditState(ctx context.Context, opts Options) {
 	}
 	steps, err := opts.Leaks(ctx)
 	if errors.Is(err, reconcile.ErrOtherEngine) {
-		if !slices.ContainsFunc(a.Findings, func(f api.Finding) bool { return f.Code == api.WrongAlias }) {
-			a.found(api.OtherEngine, api.Warning, fmt.Sprintf("no IPAM driver of the engine at %s leads to the plugin on %s", a.docker.Target.Host(), opts.Socket),
-				"docker context ls  # then point DOCKER_HOST or --socket at the right one")
-		}
+		a.add(finding.OtherEngine.With(a.docker.Target.Host(), opts.Socket), "docker context ls  # then point DOCKER_HOST or --socket at the right one")
 		return
 	}
 	if err != nil {
 		a.Skipped = append(a.Skipped, fmt.Sprintf("leaks: %v", err))
 	}
-	report := func(action api.Action, code api.Code, severity api.Severity, message string) {
-		if those := slices.DeleteFunc(slices.Clone(steps), func(s api.Step) bool { return s.Action != action }); len(those) > 0 {
-			a.found(code, severity, fmt.Sprintf("%s; a repair would make %s, the first being to %s", message, text.Count(len(those), "change"), those[0]), repairCommand)
-		}
+	stepsTo := func(action api.Action) []api.Step {
+		return slices.DeleteFunc(slices.Clone(steps), func(s api.Step) bool { return s.Action != action })
 	}
-	report(api.Restore, api.StateLost, api.Error, "the plugin has lost records that the engine has")
-	report(api.Free, api.StateLeaked, api.Warning, "the plugin holds what the engine has let go")
+	if lost := stepsTo(api.Restore); len(lost) > 0 {
+		a.add(finding.RecordsLost.With(text.Count(len(lost), "change"), lost[0]), repairCommand)
+	}
+	if leaked := stepsTo(api.Free); len(leaked) > 0 {
+		a.add(finding.RecordsLeaked.With(text.Count(len(leaked), "change"), leaked[0]), repairCommand)
+	}
 	for _, step := range steps {
 		if a.Unsettled = a.Unsettled || step.Young; step.Doubled {
 			a.foundDoubled(step)
 		} else if step.Lost {
-			a.errorAt(networkSubnet{EngineSubnet: api.EngineSubnet{Subnet: step.Subnet}}, api.StateLost, step.Reason, "sudo systemctl restart docker  # stops this node's containers for a moment")
+			a.addAt(networkSubnet{EngineSubnet: api.EngineSubnet{Subnet: step.Subnet}}, finding.OverlayLost.With(step.Reason), "sudo systemctl restart docker  # stops this node's containers for a moment")
 		}
 	}
 }
@@ -169,10 +175,10 @@ func (a *audit) foundDoubled(step api.Step) {
 	for _, n := range a.networks {
 		for _, s := range subnetsOf(n) {
 			if s.Subnet == step.Subnet && n.Global() {
-				a.errorAt(s, api.AddressDoubled, fmt.Sprintf("address %s: %s", step.Address, step.Reason),
+				a.addAt(s, finding.Doubled.With(step.Address, step.Reason),
 					"docker network inspect --verbose -- "+text.ShellWord(n.Name)+"  # shows the services that have it")
 			} else if s.Subnet == step.Subnet && slices.Contains(s.InUse, step.Address) {
-				a.errorAt(s, api.AddressDoubled, fmt.Sprintf("address %s: %s", step.Address, step.Reason),
+				a.addAt(s, finding.Doubled.With(step.Address, step.Reason),
 					"docker network inspect "+text.ShellWord(n.Name)+"  # shows the container to restart")
 			}
 		}
@@ -191,9 +197,7 @@ func (a *audit) auditPools() {
 			}
 		}
 		if pools > 0 && a.status.BadSetting == "" && new(big.Int).Mul(left, big.NewInt(9)).Cmp(given) <= 0 {
-			a.found(api.PoolNearlyFull, api.Warning,
-				fmt.Sprintf("the %s pools are nearly full: %s of their blocks are given out and %s left; 'safe-ipam status' shows what fills them", family, given, left),
-				a.morePools(family == "IPv6")...)
+			a.add(finding.DriverPoolsNearlyFull.With(family, given, left), a.morePools(family == "IPv6")...)
 		}
 	}
 }

@@ -5,27 +5,25 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-	"time"
 
 	"go4.org/netipx"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
-	"safe-ipam/internal/move"
+	"safe-ipam/internal/finding"
 	"safe-ipam/internal/pools"
-	"safe-ipam/internal/settings"
-	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
 	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
 
-func (a *audit) auditNetworks() {
+func (a *audit) auditNetworks(kernel traffic) {
 	var audited, overlays []networkSubnet
 	for _, n := range a.networks {
 		a.Networks++
 		a.auditAllocation(n)
+		a.auditAddressUse(n)
 		for _, s := range subnetsOf(n) {
 			switch {
 			case n.Global():
@@ -39,7 +37,7 @@ func (a *audit) auditNetworks() {
 			}
 		}
 	}
-	peers := a.shadowedPeers(audited, traffic{routes.Sockets, routes.Flows, routes.Neighbours})
+	peers := a.shadowedPeers(audited, kernel)
 	for i, s := range audited {
 		a.auditOverlaps(s, peers[i])
 		a.auditPolicy(s)
@@ -51,15 +49,27 @@ func (a *audit) auditNetworks() {
 	}
 }
 
+// auditAddressUse finds a network that has hardly any address left to give, whichever IPAM driver it has.
+func (a *audit) auditAddressUse(n docker.Network) {
+	for _, s := range subnetsOf(n) {
+		if !n.IsNearlyFull(s.EngineSubnet) {
+			continue
+		}
+		source := fmt.Sprint("subnet ", s.Subnet)
+		if s.HasNarrowRange() {
+			source = fmt.Sprintf("the range %s of %s", s.Range, source)
+		}
+		use := s.AddressUse()
+		a.addAt(s, finding.NearlyFull.With(source, use.Used, use.Capacity), a.cureFullness(s)...)
+	}
+}
+
 // auditPresumedLAN notes a block of Docker's default pools that lies there. It may have been pinned, and nothing proves a collision.
 func (a *audit) auditPresumedLAN(s networkSubnet) {
 	const dockersSize = 20
 	if s.Subnet.Bits() == dockersSize && !s.network.Ours() && slices.ContainsFunc(a.snap.PresumedLAN(), s.Subnet.Overlaps) &&
 		!slices.ContainsFunc(a.Findings, func(f api.Finding) bool { return f.Network == s.Network && f.Subnet == s.Subnet }) {
-		a.Findings = append(a.Findings, api.Finding{
-			Code: api.HintShadowed, Severity: api.Note, Network: s.Network, Subnet: s.Subnet,
-			Message: fmt.Sprintf("subnet %s lies in %s", s.Subnet, host.PresumedLANName), Fix: a.cure(s, ipam.Conflict{}),
-		})
+		a.addAt(s, finding.InPresumedLAN.With(s.Subnet, host.PresumedLANName), a.cure(s, ipam.Conflict{})...)
 	}
 }
 
@@ -94,59 +104,63 @@ func (a *audit) judge(s networkSubnet, peer evidence) []ipam.Conflict {
 	return ipam.Judge(n, ipam.View{Settings: a.snap.Settings, Obstacles: obstacles, Addresses: a.snap.Addresses, Hints: a.status.Hints})
 }
 
-// auditOverlaps words the gravest conflict of each code.
+// auditOverlaps reports the gravest conflict of each code.
 func (a *audit) auditOverlaps(s networkSubnet, peer evidence) {
+	reported := map[api.Code]bool{}
+	for _, c := range a.judge(s, peer) {
+		isGuess := c.Code == api.HintShadowed || c.Code == api.PeerShadowed && peer.weight == doubtful
+		if reported[c.Code] || isGuess && len(reported) > 0 {
+			continue
+		}
+		f, isOverlap := a.describeConflict(s, c, peer)
+		if !isOverlap {
+			continue
+		}
+		reported[c.Code] = true
+		f.Unproven = c.Code == api.PeerShadowed && peer.weight == attempted
+		// A real network hardly repeats a subnet of the pools by chance, even where there is too little evidence of a copy.
+		f.Futile = c.With.Kind == host.KindRoute && c.With.Prefix == c.Subnet && pools.MayHaveGiven(a.settings, c.Subnet)
+		a.addAt(s, f.NoteIf(c.Lifted), a.cure(s, c)...) // An overlap that was asked for is reported, but is no failure.
+	}
+}
+
+// describeConflict returns the finding for a conflict, unless another part of the audit sees to its code.
+func (a *audit) describeConflict(s networkSubnet, c ipam.Conflict, peer evidence) (_ api.Finding, isOverlap bool) {
 	victim := "this host and its containers"
 	if s.Bridge == "" {
 		victim = "its containers"
 	}
-	reported := map[api.Code]bool{}
-	for _, c := range a.judge(s, peer) {
-		severity, message, offTheAir := api.Warning, "", false
-		if c.Lifted { // An overlap that was asked for is reported, but is no failure.
-			severity = api.Note
-		}
-		switch {
-		case reported[c.Code]:
-		case c.Code == api.GatewaySwallowed:
-			verdict := a.judgeGateway(s, c.With)
-			severity, message, offTheAir = verdict.severity, verdict.message, verdict.offTheAir
-			reported[api.RouteShadowed] = severity != api.Note // The gateway's subnet is the same fault.
-		case c.Code == api.SubnetUnusable:
-			severity, message = api.Error, fmt.Sprintf("overlaps %s, where no network can work", c.With)
-		case c.Code == api.ExcludeShadowed:
-			message = "overlaps " + c.With.Exclusion.Against(s.Subnet)
-		case c.Code == api.RouteShadowed && c.With.Prefix.Bits() < s.Subnet.Bits():
-			message = fmt.Sprintf("overlaps %s, so it clashes with any machine there that has an address in this subnet; the rest of that range is not affected", c.With)
-		case c.Code == api.RouteShadowed:
-			message = fmt.Sprintf("overlaps %s, so %s can reach only one of the two", c.With, victim)
-		case c.Code == api.ResolverShadowed:
-			message = fmt.Sprintf("contains %s, which %s therefore cannot reach", c.With, victim)
-		case c.Code == api.PeerShadowed && peer.weight == attempted:
-			message = fmt.Sprintf("hides %s, which is trying to connect to this host from outside; the replies go to %s, where nothing has that address", peer.addr, s.Bridge)
-		case c.Code == api.PeerShadowed && peer.weight == sure:
-			message = fmt.Sprintf("hides %s, a machine outside this host with which it has %s", peer.addr, peer.source)
-		case len(reported) > 0: // What follows is too uncertain to add anything.
-		case c.Code == api.PeerShadowed:
-			severity, message = api.Note, fmt.Sprintf("contains %s, the far end of %s; unless that was a container that has been disconnected, this host cannot reach it", peer.addr, peer.source)
-		case c.Code == api.HintShadowed:
-			message = "overlaps " + c.With.String()
-		}
-		if message != "" {
-			reported[c.Code] = true
-			a.Findings = append(a.Findings, api.Finding{
-				Code: c.Code, Severity: severity, Network: s.Network, Subnet: s.Subnet, Message: fmt.Sprintf("subnet %s %s", s.Subnet, message),
-				OffTheAir: offTheAir, Fix: a.cure(s, c), Unproven: c.Code == api.PeerShadowed && peer.weight == attempted,
-				// A real network hardly repeats a subnet of the pools by chance, even where there is too little evidence of a copy.
-				Futile: c.With.Kind == host.KindRoute && c.With.Prefix == c.Subnet && pools.MayHaveGiven(a.settings, c.Subnet),
-			})
-		}
+	switch {
+	case c.Code == api.GatewaySwallowed:
+		return a.judgeGateway(s, c.With), true
+	case c.Code == api.SubnetUnusable:
+		return finding.Unusable.With(s.Subnet, c.With), true
+	case c.Code == api.ExcludeShadowed:
+		return finding.Excluded.With(s.Subnet, c.With.Exclusion.Against(s.Subnet)), true
+	case c.Code == api.RouteShadowed && c.With.Prefix.Bits() < s.Subnet.Bits():
+		return finding.InsideRoute.With(s.Subnet, c.With), true
+	case c.Code == api.RouteShadowed:
+		return finding.OverlapsRoute.With(s.Subnet, c.With, victim), true
+	case c.Code == api.ResolverShadowed:
+		return finding.HidesResolver.With(s.Subnet, c.With, victim), true
+	case c.Code == api.PeerShadowed && peer.weight == attempted:
+		return finding.HidesCaller.With(s.Subnet, peer.addr), true
+	case c.Code == api.PeerShadowed && peer.weight == sure:
+		return finding.HidesPeer.With(s.Subnet, peer.addr, peer.source), true
+	case c.Code == api.PeerShadowed:
+		return finding.MayHidePeer.With(s.Subnet, peer.addr, peer.source), true
+	case c.Code == api.HintShadowed:
+		return finding.OverlapsHint.With(s.Subnet, c.With), true
 	}
+	return api.Finding{}, false
 }
 
 // auditPolicy asks the kernel where the network's traffic goes. Rules, marks and
 // throw routes are too many to reason about from outside.
 func (a *audit) auditPolicy(s networkSubnet) {
+	if len(a.snap.Detours)+len(a.snap.Captures) == 0 {
+		return
+	}
 	if !slices.ContainsFunc(a.snap.Addresses, func(own host.Address) bool { return own.Link == s.Bridge && own.Subnet == s.Subnet }) {
 		return
 	}
@@ -166,14 +180,21 @@ func (a *audit) auditPolicy(s networkSubnet) {
 			return
 		}
 		if rule, captured := a.detour(s, target, way); captured {
-			message := fmt.Sprintf("policy rule %d %s before the main table can send it to %s", rule.Ahead, describe(s, way), s.Bridge)
-			if rule.Copy {
-				message = fmt.Sprintf("%s is a copy of the network's own, as some VPN clients make, and takes its traffic from %s", rule, s.Bridge)
-			}
-			a.errorAt(s, api.PolicyCapture, message+", so replies never reach the containers", bypass(s, rule)...)
+			a.addAt(s, a.describeCapture(s, rule, way), bypass(s, rule)...)
 			return
 		}
 	}
+}
+
+func (a *audit) describeCapture(s networkSubnet, rule host.Obstacle, way routes.Way) api.Finding {
+	takesTraffic := func(o host.Obstacle) bool { return o.Ahead != 0 && o.Table == way.Table && o.Prefix.Overlaps(s.Subnet) }
+	switch {
+	case rule.Copy:
+		return finding.CapturedByCopy.With(rule)
+	case slices.ContainsFunc(a.snap.Obstacles, takesTraffic):
+		return finding.CapturedByOverlap.With(rule.Ahead, describe(way))
+	}
+	return finding.Captured.With(rule.Ahead, describe(way))
 }
 
 func bypass(s networkSubnet, detour host.Obstacle) (fix []string) {
@@ -202,17 +223,23 @@ func (a *audit) detour(s networkSubnet, target netip.Addr, way routes.Way) (host
 	return host.Obstacle{}, false
 }
 
-func describe(s networkSubnet, way routes.Way) string {
+// describe says what becomes of a network's traffic.
+func describe(way routes.Way) string {
 	if way.Link == "" {
-		return fmt.Sprintf("drops traffic for %s", s.Subnet)
+		return "drops its traffic"
 	}
-	return fmt.Sprintf("sends traffic for %s to %s by way of table %d", s.Subnet, way.Link, way.Table)
+	return fmt.Sprintf("sends its traffic to %s by way of table %d", way.Link, way.Table)
 }
 
 // A networkSubnet is one subnet of one network.
 type networkSubnet struct {
 	network docker.Network
 	api.EngineSubnet
+}
+
+// wholeNetwork stands for a network in a finding that is about none of its subnets.
+func wholeNetwork(name string) networkSubnet {
+	return networkSubnet{EngineSubnet: api.EngineSubnet{Network: name}}
 }
 
 func subnetsOf(n docker.Network) []networkSubnet {
@@ -253,111 +280,4 @@ func (s networkSubnet) wasLikelyGiven(addr netip.Addr) bool {
 		at = at.Next()
 	}
 	return false
-}
-
-// cure returns the commands that put a network on a safe subnet.
-func (a *audit) cure(s networkSubnet, c ipam.Conflict) []string {
-	switch {
-	case s.Network == "bridge" && s.Subnet.Addr().Is6():
-		return []string{"safe-ipam pick --ipv6  # make that dockerd's fixed-cidr-v6, and restart Docker"}
-	case s.Network == "bridge":
-		return a.cureDocker0(c)
-	case move.Movable(s.network) != nil:
-		return []string{"safe-ipam pick  # only a plain bridge network can be moved: create this one again on that subnet"}
-	case len(s.Fixed) > 0:
-		return []string{move.Command("--renumber ", s.Network) + "  # its fixed addresses keep their offsets; --dry-run lists them"}
-	}
-	return []string{move.Command("", s.Network)}
-}
-
-const restartDocker = "sudo systemctl restart docker  # stops every container for a moment, unless live-restore is on"
-
-func (a *audit) cureDocker0(c ipam.Conflict) (fix []string) {
-	write := "sudo safe-ipam daemon-config --merge " + text.ShellWord(a.configFile) + " --write"
-	// daemon-config keeps what looks safe, and sees neither a hidden peer nor this command's flags.
-	avoid := c.With.Prefix
-	if c.Code == api.PeerShadowed {
-		avoid = host.PeerRange(avoid.Addr())
-	}
-	switch {
-	case c.Code != api.PeerShadowed && c.Code != api.ExcludeShadowed:
-	case c.Code == api.ExcludeShadowed && c.With.Exclusion.File != "":
-		write += " --exclude-from " + text.ShellWord(c.With.Exclusion.File)
-	case a.plugin == nil:
-		write += " --exclude " + avoid.String()
-	case !slices.Contains(a.status.Settings.Exclude, avoid):
-		fix = a.set("EXCLUDE+=" + avoid.String())
-	}
-	if a.status.InForce().IsOn(settings.ProtectHost) {
-		return append(fix, protectCommand+restartFlag)
-	}
-	if !a.info.LiveRestoreEnabled {
-		return append(fix, write, restartDocker)
-	}
-	return append(fix, write,
-		`running=$(docker ps --quiet); [ -z "$running" ] || docker stop $running  # under live-restore, docker0 keeps its address while any container runs`,
-		"sudo systemctl restart docker", `[ -z "$running" ] || docker start $running`)
-}
-
-// morePools returns the commands that add a range which nothing is known to use.
-func (a *audit) morePools(v6 bool) []string {
-	used := slices.Concat(settings.Bases(a.settings.Pools), host.Prefixes(a.status.Obstacles))
-	for _, hint := range a.status.Hints {
-		used = append(used, hint.Prefix)
-	}
-	for _, span := range []string{"10.80.0.0/12", "172.24.0.0/13"} {
-		free, ok := ranges.FirstFree(netipx.RangeOfPrefix(netip.MustParsePrefix(span)), 16, ranges.Of(used...), a.settings.Excluded.Set())
-		if ok && !v6 && a.canSet() {
-			return a.set("POOLS+=" + free.String())
-		}
-	}
-	return []string{"# remove the networks that are not needed, or add a range that your site does not use to POOLS"}
-}
-
-// auditAllocation finds a network that the leader's driver has refused, which Swarm does not say.
-func (a *audit) auditAllocation(n docker.Network) {
-	switch {
-	case !n.Unallocated():
-	case time.Since(n.Created) < api.Grace:
-		a.Unsettled = true
-	default:
-		a.errorAt(networkSubnet{EngineSubnet: api.EngineSubnet{Network: n.Name}}, api.OverlayEmpty,
-			"the Swarm's leader has given it no subnet, so its tasks cannot start; its IPAM driver has refused it there, or is not enabled",
-			"docker node ls  # on the leader, Docker's log has the reason, after 'Failed allocation'")
-	}
-}
-
-// auditOverlay reports the gravest thing that a subnet hides. An overlay puts no route on the host.
-// Its containers take its whole subnet for their own link, so they alone lose whatever else is there.
-func (a *audit) auditOverlay(s networkSubnet, earlier []networkSubnet) {
-	const hides = "subnet %s overlaps %s, so its containers on this node cannot reach what is in both"
-	n := ipam.Network{Subnet: s.Subnet, Driver: ipam.OverlayDriver, Options: s.network.PinOptions()}
-	conflicts := ipam.Judge(n, ipam.View{Settings: a.snap.Settings, Obstacles: host.Overlapping(a.snap.Obstacles, s.Subnet), Hints: a.status.Hints})
-	conflicts = slices.DeleteFunc(conflicts, func(c ipam.Conflict) bool { return c.Code == api.SubnetPublic })
-	twin := slices.IndexFunc(earlier, func(other networkSubnet) bool { return other.Subnet.Overlaps(s.Subnet) })
-
-	f := api.Finding{Code: api.OverlayShadowed, Severity: api.Warning, Network: s.Network, Subnet: s.Subnet, Fix: []string{replaceOverlay(s.network)}}
-	switch grave := slices.IndexFunc(conflicts, func(c ipam.Conflict) bool { return !c.Lifted }); {
-	case grave >= 0:
-		c := conflicts[grave]
-		if f.Message = fmt.Sprintf(hides, s.Subnet, c.With); slices.Contains([]api.Code{api.GatewaySwallowed, api.ResolverShadowed, api.SubnetUnusable}, c.Code) {
-			f.Severity = api.Error
-		}
-	case twin >= 0:
-		f.Message = fmt.Sprintf("subnet %s overlaps that of the overlay %s, so no container can use both", s.Subnet, earlier[twin].Network)
-	case len(conflicts) > 0:
-		f.Severity, f.Message = api.Note, fmt.Sprintf(hides, s.Subnet, conflicts[0].With)
-	default:
-		return
-	}
-	a.Findings = append(a.Findings, f)
-}
-
-// replaceOverlay only shows things, for no overlay can be replaced while its services run.
-func replaceOverlay(n docker.Network) string {
-	section := "Replace an overlay"
-	if n.Ingress {
-		section = "Replace ingress"
-	}
-	return fmt.Sprintf("docker network inspect --verbose -- %s  # lists what uses it; then see '%s' in the Swarm manual", text.ShellWord(n.Name), section)
 }

@@ -1,7 +1,9 @@
 package audit
 
 import (
+	"cmp"
 	"fmt"
+	"maps"
 	"net/netip"
 	"slices"
 
@@ -31,6 +33,37 @@ type traffic struct {
 	sockets    func(routes.TCPState) ([]routes.Socket, error)
 	flows      func(func(routes.Flow)) error
 	neighbours func() ([]routes.Neighbour, error)
+}
+
+// readTraffic reads the tracked flows at once, since that takes the kernel longest. It keeps only those that could
+// show a hidden machine: answered from outside or still opening, with the far end in the subnet of a bridge.
+func readTraffic(interfaces *host.Snapshot) traffic {
+	isBridge := map[string]bool{}
+	for _, l := range interfaces.Links {
+		isBridge[l.Name] = l.Bridge
+	}
+	bridged, elsewhere := &ranges.Set{}, map[netip.Addr]bool{}
+	for _, own := range interfaces.Addresses {
+		if isBridge[own.Link] {
+			bridged.Add(own.Subnet)
+		}
+		elsewhere[own.Addr] = !own.Container
+	}
+
+	kept := map[routes.Flow]bool{}
+	err := routes.Flows(func(f routes.Flow) {
+		if f.Left(elsewhere) && bridged.Contains(f.Dst) || f.Opening && bridged.Contains(f.Src) {
+			f.ID = 0 // One stands for all between the same two ends.
+			kept[f] = true
+		}
+	})
+	replay := func(yield func(routes.Flow)) error {
+		for _, f := range slices.SortedFunc(maps.Keys(kept), func(f, g routes.Flow) int { return cmp.Or(f.Dst.Compare(g.Dst), f.Src.Compare(g.Src)) }) {
+			yield(f)
+		}
+		return err
+	}
+	return traffic{routes.Sockets, replay, routes.Neighbours}
 }
 
 // A search collects the weightiest evidence for each subnet.

@@ -10,7 +10,6 @@ import (
 	"os"
 	"runtime"
 	"slices"
-	"strconv"
 	"strings"
 	"syscall"
 	"time"
@@ -20,8 +19,8 @@ import (
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
+	"safe-ipam/internal/finding"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
@@ -54,14 +53,12 @@ func (a *audit) probe(ctx context.Context, name string) error {
 		if rule, captured := a.detour(s, from, way); captured {
 			fix = bypass(s, rule)
 		}
-		a.errorAt(s, api.ProbeRouting, fmt.Sprintf("%s fails because of routing: the host %s, not to %s", attempt, describe(s, way), s.Bridge), fix...)
+		a.addAt(s, finding.ProbeRouting.With(attempt, describe(way)), fix...)
 	case !outcome.Resolved:
-		a.errorAt(s, api.ProbeLink,
-			fmt.Sprintf("%s fails before it is sent: the host does not answer on %s, which is down or filters ARP", attempt, s.Bridge),
-			"sudo ip link set "+text.ShellWord(s.Bridge)+" up")
+		a.addAt(s, finding.ProbeLink.With(attempt), "sudo ip link set "+text.ShellWord(s.Bridge)+" up")
 	default:
-		a.errorAt(s, api.ProbeFirewall,
-			fmt.Sprintf("%s is stopped by the host's firewall, %s; use the line for your firewall", attempt, a.trust(ctx, s)), firewallFixes(s)...)
+		allowed := a.lastingMatch(s)
+		a.addAt(s, finding.ProbeFirewall.With(attempt, a.trust(ctx, s), allowed), allowed.firewallFixes(s.Subnet.Addr().Is6())...)
 	}
 	return nil
 }
@@ -113,24 +110,10 @@ func connect(ctx context.Context, s networkSubnet) (from netip.Addr, _ dialResul
 func (a *audit) trust(ctx context.Context, s networkSubnet) string {
 	if standard, err := a.probeSubnet("bridge"); err == nil && s.Network != "bridge" {
 		if _, outcome, err := connect(ctx, standard); err == nil && outcome.Err == nil {
-			return fmt.Sprintf("which trusts %s but not %s", standard.Bridge, s.Bridge)
+			return fmt.Sprintf("trusts %s but not this network", standard.Bridge)
 		}
 	}
-	return "which does not trust " + s.Bridge
-}
-
-func firewallFixes(s networkSubnet) []string {
-	bridge, iptables := text.ShellWord(s.Bridge), "iptables"
-	if s.Gateway.Is6() {
-		iptables = "ip6tables"
-	}
-	return []string{
-		fmt.Sprintf("sudo nft insert rule inet filter input iifname %s accept  # nftables", text.ShellWord(`"`+s.Bridge+`"`)),
-		fmt.Sprintf("sudo %s -I INPUT -i %s -j ACCEPT  # iptables", iptables, bridge),
-		fmt.Sprintf("sudo ufw allow in on %s  # ufw", bridge),
-		fmt.Sprintf("sudo firewall-cmd --permanent --zone=trusted --add-source=%s && sudo firewall-cmd --reload  # firewalld", s.Subnet),
-		fmt.Sprintf("networking.firewall.trustedInterfaces = [ %s ];  # NixOS", strings.ReplaceAll(strconv.Quote(s.Bridge), "${", `\${`)),
-	}
+	return "does not trust this network"
 }
 
 // A dialResult says how far a connection got.

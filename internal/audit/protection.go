@@ -6,6 +6,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
+	"safe-ipam/internal/finding"
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
@@ -13,14 +14,11 @@ import (
 	"safe-ipam/routes/host"
 )
 
-const (
-	protectCommand = "sudo safe-ipam protect --yes"
-	restartFlag    = " --restart  # stops the containers for a moment; --dry-run names them"
-)
-
 // A Protection says whether a network that names neither a driver nor a subnet could cut off a range that safe-ipam would avoid.
 type Protection struct {
-	Protected bool `json:"protected"`
+	// Summary says in one sentence how the host stands.
+	Summary   string `json:"summary"`
+	Protected bool   `json:"protected"`
 	// Exposure says how it could. If that is empty and the host is not protected, it cannot be told.
 	Exposure string `json:"exposure,omitempty"`
 	// Pending says what waits for a restart of Docker.
@@ -31,26 +29,71 @@ type Protection struct {
 	Protecting bool `json:"protecting"`
 	// WarnOnly says that MODE is warn.
 	WarnOnly bool `json:"warn_only,omitempty"`
+	// DockerDown says that dockerd is not running.
+	DockerDown bool `json:"docker_down,omitempty"`
 }
 
-// Healthy reports whether nothing is wrong. That a host is unprotected is wrong only if it is meant to be protected.
+// Healthy reports whether nothing is wrong.
 func (r Report) Healthy() bool {
-	return !api.AnyOf(slices.DeleteFunc(slices.Clone(r.Findings), func(f api.Finding) bool { return f.Code == api.Unprotected && !r.Protecting }), api.Error, api.Warning)
+	return !slices.ContainsFunc(r.Findings, r.counts)
+}
+
+// counts reports whether a finding is a failure. That a host is unprotected is one only if it is meant to be protected.
+func (r Report) counts(f api.Finding) bool {
+	return f.Severity != api.Note && (f.Code != api.Unprotected || r.Protecting)
+}
+
+// summary says whether the host is protected, and all else that its owner must not miss.
+func (r Report) summary() string {
+	sentence, link := "This host is not protected", ", and "
+	switch {
+	case r.Protected:
+		sentence, link = "This host is protected", ", but "
+	case r.WarnOnly:
+		sentence = "This host is not protected, since MODE is warn"
+	case r.Exposure == "" && r.DockerDown:
+		sentence = "It cannot be told whether this host is protected"
+	case r.Exposure == "":
+		sentence = "It cannot be told whether this host is protected: Docker is not seen on it"
+	}
+	if r.Pending != "" {
+		sentence += ", and a restart of Docker is pending"
+	}
+	if r.Pending != "" && !r.Protected {
+		link = "; "
+	}
+	troubles := finding.Clauses(r.Findings)
+	if r.DockerDown {
+		troubles = slices.Insert(troubles, 0, "Docker is not running")
+	}
+	if len(troubles) > 0 {
+		sentence += link + text.And(troubles)
+	}
+	return sentence + "."
+}
+
+// ownNetworkCollision returns the finding by which docker0 or docker_gwbridge collides, if one does.
+func (r Report) ownNetworkCollision() (_ api.Finding, found bool) {
+	for _, f := range r.Findings {
+		if isOwn := f.Network == "bridge" || f.Network == host.SwarmBridge; isOwn && move.Collides(f) {
+			return f, true
+		}
+	}
+	return api.Finding{}, false
 }
 
 // OwnNetworkCollides reports whether docker0 or docker_gwbridge does.
 func (r Report) OwnNetworkCollides() bool {
-	colliding := move.Colliding(r.Findings)
-	return colliding["bridge"] != nil || colliding[host.SwarmBridge] != nil
+	_, found := r.ownNetworkCollision()
+	return found
 }
 
 // CountRoom returns for how many more networks Docker's present pools have a block, or nil if those are not known or have ample room.
 func (r Report) CountRoom() *int {
-	const ample = 1000
 	if len(r.enginePools) == 0 {
 		return nil
 	}
-	if blocks := r.room.Blocks(ample); blocks < ample {
+	if blocks := r.room.Blocks(AmpleRoom); blocks < AmpleRoom {
 		return &blocks
 	}
 	return nil
@@ -76,6 +119,7 @@ func (a *audit) isSteered(opts Options) bool {
 func (a *audit) auditProtection(opts Options) {
 	asked := a.status.InForce().IsOn(settings.ProtectHost)
 	a.Protecting, a.WarnOnly = opts.Protecting || asked, a.settings.Mode == settings.Warn
+	a.DockerDown = opts.Stopped
 	next := opts.Next
 	if next == nil && asked && a.plugin != nil { // The command that set it has told the driver.
 		next = &a.status.Engine
@@ -97,14 +141,12 @@ func (a *audit) auditProtection(opts Options) {
 	if a.Protected = a.Exposure == ""; a.Protected {
 		return
 	}
-	fix := protectCommand
-	if a.WarnOnly {
-		fix += " --mode enforce"
+	unprotected := finding.Unprotected.With(a.Exposure)
+	if collision, found := a.ownNetworkCollision(); found && a.docker != nil && !a.WarnOnly {
+		unprotected = finding.UnprotectedByOwnNetwork.With(collision.Network)
+		unprotected.Network, unprotected.Subnet = collision.Network, collision.Subnet
 	}
-	if a.Pending != "" {
-		fix += restartFlag
-	}
-	a.found(api.Unprotected, api.Warning, a.Exposure+"; 'safe-ipam protect' ends that", fix)
+	a.add(unprotected, a.protectCommand(a.Pending != ""))
 }
 
 // exposure says why the host is not protected, if it is not. Next is nil if it is not known.

@@ -8,6 +8,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
+	"safe-ipam/internal/finding"
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/pools"
 	"safe-ipam/internal/references"
@@ -44,12 +45,6 @@ func (r *Report) AddReferences(ctx context.Context, target docker.Target, former
 		return // The audit has said so.
 	}
 	defer engine.Close()
-	if r.Seen == nil { // The agent has made the audit.
-		if r.Seen, err = engine.Networks(ctx); err != nil {
-			r.Skipped, r.Complete = append(r.Skipped, "references to old addresses: "+err.Error()), false
-			return
-		}
-	}
 	changes := r.pastChanges(former)
 	if len(changes) == 0 && !slices.ContainsFunc(r.Findings, advisesPlainMove) {
 		return
@@ -102,14 +97,10 @@ func (a *audit) auditReferences(list references.List, changes []pastChange) {
 				continue
 			}
 			reported[m.String()] = true
-			f := api.Finding{
-				Code: api.StaleReference, Severity: api.Warning, Network: change.network, Message: fmt.Sprintf("%s, %s", m, change.outcome),
-				Fix: []string{fmt.Sprintf("%s  # shows it; have it name %s instead, or too", m.Command, text.List(change.New))},
-			}
-			if !m.Written.IsSingleIP() && a.excluded != nil && a.excluded.Covers(m.Written) {
-				f.Severity = api.Note // That range is the site's, so the reference may well be about the site.
-			}
-			a.Findings = append(a.Findings, f)
+			// A range that is excluded is the site's, so the reference may well be about the site.
+			meansSite := !m.Written.IsSingleIP() && a.excluded != nil && a.excluded.Covers(m.Written)
+			a.addAt(wholeNetwork(change.network), finding.StaleReference.With(m, change.outcome).NoteIf(meansSite),
+				fmt.Sprintf("%s  # shows it; have it name %s instead, or too", m.Command, text.List(change.New)))
 		}
 	}
 }

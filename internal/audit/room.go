@@ -5,7 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"safe-ipam/internal/api"
+	"safe-ipam/internal/finding"
 	"safe-ipam/internal/pools"
 	"safe-ipam/internal/settings"
 	"safe-ipam/ipam"
@@ -16,7 +16,15 @@ import (
 
 // This file audits the room in the pools of Docker's built-in driver.
 
-const restartForPools = protectCommand + restartFlag
+// DockerPools describes the built-in driver's.
+type DockerPools struct {
+	Pools []settings.Pool `json:"pools"`
+	// Room is for how many more networks Docker has a block, counted up to AmpleRoom.
+	Room int `json:"room"`
+}
+
+// AmpleRoom is more networks than a host has.
+const AmpleRoom = 1000
 
 // auditRoom finds that the built-in driver has no block left, or only those of the last resort.
 func (a *audit) auditRoom(steered, guarded bool) {
@@ -24,29 +32,31 @@ func (a *audit) auditRoom(steered, guarded bool) {
 		return
 	}
 	enforcing := a.settings.Mode != settings.Warn
+	a.DockerPools = DockerPools{a.enginePools, a.engineBlocks(AmpleRoom)}
+	isExhausted := a.DockerPools.Room == 0
+	if (steered || guarded) && enforcing && !isExhausted {
+		a.DockerPools.Room = a.room.Blocks(AmpleRoom)
+	}
 	route, rejected := a.rejectingRoute()
 	switch {
-	case rejected && !a.engineFindsBlock():
-		a.found(api.EnginePoolsExhausted, api.Warning,
-			fmt.Sprintf("Docker rejects every subnet of its pools under %s, so no network can be made that has no subnet of its own", route), a.cureRejection(route))
-	case !a.engineFindsBlock() || guarded && enforcing && a.room.Full:
-		a.found(api.EnginePoolsExhausted, api.Warning,
-			"Docker's own address pools have no block left, so no network can be made that has neither a subnet nor the IPAM driver safe-ipam", restartForPools)
+	case rejected && isExhausted:
+		a.add(finding.PoolsRejected.With(route), a.cureRejection(route))
+	case isExhausted || guarded && enforcing && a.room.Full:
+		a.add(finding.PoolsExhausted.With(), a.protectCommand(WithRestart))
 	case (steered || guarded) && enforcing && a.room.LastResort != "":
-		a.found(api.LastResortBlock, api.Warning,
-			fmt.Sprintf("Docker's address pools have no clear block left, so new networks get their subnets in %s", a.room.LastResort), a.cureLastResort()...)
+		a.add(finding.LastResort.With(a.room.LastResort), a.cureLastResort()...)
 	}
 }
 
-// engineFindsBlock goes by what the built-in driver skips: other networks, the host's links, name servers and link-scope routes.
-func (a *audit) engineFindsBlock() bool {
+// engineBlocks counts up to a limit. It goes by what the built-in driver skips: other networks, the host's links, name servers and link-scope routes.
+func (a *audit) engineBlocks(limit int) int {
 	taken := slices.Concat(a.networks.BuiltIn().Prefixes(), a.snap.Steering)
 	for _, o := range slices.Concat(a.snap.Obstacles, a.snap.Waived) {
 		if o.OnLink && !o.Prefix.Addr().IsUnspecified() || o.Kind == host.KindInterface || o.Kind == host.KindResolver {
 			taken = append(taken, o.Prefix)
 		}
 	}
-	return settings.FreeBlocks(a.enginePools, 1, ranges.Of(taken...)) > 0
+	return settings.FreeBlocks(a.enginePools, limit, ranges.Of(taken...))
 }
 
 // rejectingRoute returns a link-scope route that covers all the pools and is no obstacle, such as a VPN's 128.0.0.0/1. No choice of protect's heeds it.
@@ -62,7 +72,7 @@ func (a *audit) rejectingRoute() (host.Obstacle, bool) {
 func (a *audit) cureRejection(route host.Obstacle) string {
 	for _, pool := range settings.Bases(a.settings.Pools) {
 		if pool.Addr().Is4() && !pool.Overlaps(route.Prefix) && !a.docker.CountsRoutesFromZero() {
-			return fmt.Sprintf("%s --restart --pools %s", protectCommand, pool)
+			return a.protectCommand(WithRestart, "--pools", pool.String())
 		}
 	}
 	return "safe-ipam pick  # pin what that prints, or disconnect the VPN while you make networks"
@@ -73,7 +83,7 @@ func (a *audit) cureLastResort() []string {
 		return []string{fmt.Sprintf("sudo %s  # names %s; add its like for %s, and Docker can use that", rule.Command(), host.DockerRange(), host.ReserveRange())}
 	}
 	if a.protectCanGiveRoom() {
-		return []string{restartForPools}
+		return []string{a.protectCommand(WithRestart)}
 	}
 	if open := a.room.OpenInPresumedLAN; len(open) > 0 && a.canSet() {
 		return []string{fmt.Sprintf("sudo safe-ipam set POOLS+=%s  # if your site has no LAN there", a.widestPoolAround(open[0]))}
@@ -107,9 +117,5 @@ func (a *audit) auditBenchmarkRange(s networkSubnet) {
 	if !host.BenchmarkRange().Overlaps(s.Subnet) || s.network.Internal || a.snap.Firewall.SinglesOut == "" || a.settings.NamesBenchmarkRange() {
 		return
 	}
-	a.Findings = append(a.Findings, api.Finding{
-		Code: api.SubnetPublic, Severity: api.Warning, Network: s.Network, Subnet: s.Subnet,
-		Message: fmt.Sprintf("subnet %s is not private space, and %s, so its published ports may be open to outsiders", s.Subnet, a.snap.Firewall.SinglesOut),
-		Fix:     a.cure(s, ipam.Conflict{}),
-	})
+	a.addAt(s, finding.Public.With(s.Subnet, a.snap.Firewall.SinglesOut), a.cure(s, ipam.Conflict{})...)
 }

@@ -5,6 +5,7 @@ import (
 	"errors"
 	"io/fs"
 	"maps"
+	"os"
 	"slices"
 	"time"
 
@@ -29,6 +30,17 @@ func (c *cli) agentSocket() string {
 		return ""
 	}
 	return api.AgentSocket(c.target.Socket())
+}
+
+// hasAgent reports whether one listens beside the engine's socket.
+func (c *cli) hasAgent() bool {
+	_, err := os.Stat(c.agentSocket())
+	return err == nil
+}
+
+// isExpected reports whether a failure to reach the driver shows that there is meant to be one. Most commands work with nothing installed.
+func (c *cli) isExpected(unreachable error) bool {
+	return c.socket != plugin.DefaultSocket || !errors.Is(unreachable, plugin.ErrNoSocket) || c.hasAgent()
 }
 
 // dial reaches the plugin: directly, or by way of the agent for someone who may use
@@ -56,7 +68,9 @@ func (c *cli) advisor(cmd *cobra.Command) (_ api.Advisor, reached bool, _ error)
 		return client, true, nil
 	}
 	theirs, files, unseen := c.lastSettings(cmd.Context())
-	c.notef("the plugin cannot be reached (%v), so %sits memory and its networks without a bridge are not seen", unreachable, unseen)
+	if isInstalled := theirs != nil; c.socket != "" && (isInstalled || c.isExpected(unreachable)) {
+		c.notef("the plugin cannot be reached (%v), so %sits memory and its networks without a bridge are not seen", unreachable, unseen)
+	}
 	theirs, files = site.Load(theirs, files)
 	files.Ranges = slices.Concat(files.Ranges, given.Files)
 	return plugin.StandIn(settings.Start{Values: given.Lists.Over(theirs), Flagged: c.start.Flagged}, files), false, nil
@@ -97,16 +111,6 @@ func (c *cli) tellEngineRanges(advisor api.Advisor) {
 		c.untold = next.Docker0
 		c.notef("the plugin was not told that docker0 is to have %v: %v", next.Docker0, err)
 	}
-}
-
-// networks returns those of the engine.
-func (c *cli) networks(ctx context.Context) (docker.Networks, error) {
-	engine, err := docker.Connect(ctx, c.target)
-	if err != nil {
-		return nil, err
-	}
-	defer engine.Close()
-	return engine.Networks(ctx)
 }
 
 func withSettings(cmd *cobra.Command, names []settings.Name) *cobra.Command {

@@ -6,7 +6,6 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io"
 	"net/netip"
 	"os"
 	"os/signal"
@@ -21,7 +20,7 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/text"
+	"safe-ipam/internal/terminal"
 	"safe-ipam/plugin"
 )
 
@@ -38,7 +37,7 @@ func (e exit) Error() string { return fmt.Sprintf("exit status %d", int(e)) }
 
 // A cli holds what all commands share.
 type cli struct {
-	stdout, stderr io.Writer
+	stdout, stderr terminal.Printer
 	socket         string
 	json           bool
 	target         docker.Target
@@ -52,7 +51,7 @@ type cli struct {
 
 // Run runs a command line, which starts with the program's name, and returns its exit status.
 func Run(args []string, version, commit string) int {
-	c := &cli{stdout: os.Stdout, stderr: os.Stderr, target: docker.NewTarget()}
+	c := &cli{stdout: terminal.NewPrinter(os.Stdout), stderr: terminal.NewPrinter(os.Stderr), target: docker.NewTarget()}
 	c.build = build{cmp.Or(version, "devel"), cmp.Or(commit, "unknown"), runtime.Version(), runtime.GOOS + "/" + runtime.GOARCH}
 	root := c.rootCommand()
 	if filepath.Base(args[0]) == dockerPluginName {
@@ -91,8 +90,8 @@ func (c *cli) rootCommand() *cobra.Command {
 
 Exit status: 0 fine, 1 a refusal or a finding, 2 bad usage or could not tell.`,
 		Example: `  sudo safe-ipam protect
-  safe-ipam doctor
-  safe-ipam check -f compose.yaml`,
+  safe-ipam doctor 10.20.0.5
+  safe-ipam check --fix`,
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
@@ -178,20 +177,19 @@ func (c *cli) versionCommand() *cobra.Command {
 	return c.withJSON(cmd)
 }
 
-// printf writes one line of the result. Names and values come from users and
-// from the engine, so nothing in the line can drive the terminal.
+// printf writes one line of the result.
 func (c *cli) printf(format string, args ...any) {
-	_, _ = fmt.Fprintln(c.stdout, text.Plain(fmt.Sprintf(format, args...)))
+	c.stdout.Line(terminal.Plain.Span(fmt.Sprintf(format, args...)))
 }
 
 // notef writes one line of diagnostics.
 func (c *cli) notef(format string, args ...any) {
-	_, _ = fmt.Fprintln(c.stderr, "safe-ipam:", text.Plain(fmt.Sprintf(format, args...)))
+	c.stderr.Line(terminal.Plain.Span("safe-ipam: " + fmt.Sprintf(format, args...)))
 }
 
 func (c *cli) noteEach(lead string, lines ...string) {
 	for _, line := range lines {
-		c.notef("%s%s", lead, line)
+		c.stderr.Text("safe-ipam: ", lead+line)
 	}
 }
 
@@ -219,33 +217,6 @@ func report[Result any](c *cli, result Result, fine bool, asText func()) error {
 		return exit(exitFinding)
 	}
 	return nil
-}
-
-func (c *cli) printFindings(findings []api.Finding) {
-	for _, f := range findings {
-		c.printFinding("", f)
-	}
-}
-
-func (c *cli) printFinding(lead string, f api.Finding) {
-	if strings.HasPrefix(f.Message, f.File) {
-		f.File = ""
-	}
-	c.printf("%s%s [%s]: %s%s", lead, f.Severity, f.Code, place(f.File, f.Network), f.Message)
-	for _, line := range f.Fix {
-		c.printf("    %s", line)
-	}
-}
-
-// place says where something was found, as the start of a line.
-func place(file, network string) (s string) {
-	if file != "" {
-		s = file + ": "
-	}
-	if network != "" {
-		s += "network " + network + ": "
-	}
-	return s
 }
 
 // noteVerdict prints all of a verdict on a picked subnet but the subnet.

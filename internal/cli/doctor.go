@@ -2,6 +2,7 @@ package cli
 
 import (
 	"context"
+	"errors"
 	"fmt"
 	"os"
 	"slices"
@@ -19,6 +20,7 @@ import (
 	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/internal/setup/protect"
 	"safe-ipam/internal/setup/systemd"
+	"safe-ipam/internal/terminal"
 	"safe-ipam/internal/text"
 	"safe-ipam/plugin"
 )
@@ -27,20 +29,33 @@ func (c *cli) doctorCommand() *cobra.Command {
 	var probe string
 	var watch bool
 	cmd := &cobra.Command{
-		Use:   "doctor",
-		Short: "Audit every Docker network on this host, and the installation",
-		Long: `Audit every Docker network, whichever driver made it, against the host as it is
-now, and check the installation. It works with no plugin installed, and sees
-the most as root or with the agent running. Each finding has a code and the commands that mend it.
+		Use:   "doctor [ADDRESS...]",
+		Short: "Say why a machine is out of reach, or audit this host",
+		Long: `Given an address, a range or a host name, say where its packets go from this host
+and from containers. If a Docker network hides it, exit with 1 and print the cure.
+It sends nothing to that address.
 
+Given none, audit every Docker network, whichever driver made it, and the
+installation. Each finding has a code and the commands that mend it.
+
+It needs nothing installed, and sees the most as root or with the agent running.
 --probe makes a real connection from a network to the host, and says whether
-routing or the firewall stops it. It needs root, but no image.`,
-		Example: `  sudo safe-ipam doctor
+routing or the firewall stops it. That needs root, but no image.`,
+		Example: `  safe-ipam doctor 10.20.0.5
+  sudo safe-ipam doctor
   safe-ipam doctor --watch
   safe-ipam doctor --exclude-from netbox.csv
   sudo safe-ipam doctor --probe myapp_default`,
-		Args: cobra.NoArgs,
-		RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
+		Args: func(_ *cobra.Command, addresses []string) error {
+			if len(addresses) > 0 && (watch || probe != "") {
+				return errors.New("an address goes with neither --watch nor --probe")
+			}
+			return nil
+		},
+		RunE: interruptible(func(cmd *cobra.Command, addresses []string) error {
+			if len(addresses) > 0 {
+				return c.explainAddresses(cmd.Context(), addresses)
+			}
 			given, err := c.ownSettings(cmd)
 			if err != nil {
 				return err
@@ -71,32 +86,46 @@ func (c *cli) doctor(ctx context.Context, opts audit.Options) error {
 	if elsewhere == nil && !result.Inconclusive {
 		result.AddReferences(ctx, c.target, protect.FormerRanges(daemon))
 	}
+	result.ShareFix(opts.Given)
 	c.noteEach("could not examine ", result.Skipped...)
-	healthy := result.Healthy()
-	err = report(c, result, healthy, func() {
-		c.printProtection(result.Protection)
-		c.printFindings(result.Findings)
-		if result.Probe != "" {
-			c.printf("ok: %s", result.Probe)
-		}
-		switch networks := text.Count(result.Networks, "network"); {
-		case healthy && result.Complete:
-			c.printf("ok: no problem with %s", networks)
-		case healthy && !result.Inconclusive:
-			c.printf("ok: no problem with %s, in what could be examined", networks)
-		}
-	})
+	err = report(c, result, result.Healthy(), func() { c.printDiagnosis(result) })
 	if err == nil && result.Inconclusive {
 		return exit(exitTrouble)
 	}
 	return err
 }
 
+func (c *cli) printDiagnosis(result audit.Report) {
+	c.printSummary(result.Protection)
+	c.printReport(result)
+	if result.Probe != "" {
+		c.printOK(result.Probe)
+	}
+	if !result.Healthy() || result.Inconclusive {
+		return
+	}
+	verdict := "no problem with " + text.Count(result.Networks, "network")
+	if !result.Complete {
+		verdict += ", in what could be examined"
+	}
+	c.printOK(verdict)
+	c.stdout.Text("", "This host cannot see what lies behind its router. If a machine is out of reach, ask 'safe-ipam doctor ADDRESS'.")
+}
+
+func (c *cli) printOK(what string) {
+	c.stdout.Hanging(terminal.Good.Span("ok"), terminal.Plain.Span(": "+what))
+}
+
+// isStopped reports whether the engine is this machine's usual one, and does not run. A call would have systemd start it.
+func (c *cli) isStopped() bool {
+	return c.target.IsDefault() && (systemd.Booted() || c.target.Socket() == "") && !dockerd.AnyRunning()
+}
+
 // inform adds to an audit's options what dockerd's process and files show, if the engine is this machine's.
 func (c *cli) inform(ctx context.Context, opts *audit.Options) (_ dockerd.Daemon, elsewhere error) {
 	daemon, elsewhere := dockerd.Find(dockerd.Search{Engine: c.target})
 	if elsewhere == nil {
-		opts.Stopped = daemon.PID == 0 && c.target.IsDefault() && !dockerd.AnyRunning() && (systemd.Booted() || c.target.Socket() == "")
+		opts.Stopped = daemon.PID == 0 && c.isStopped()
 		protect.Inform(ctx, daemon, opts)
 	}
 	return daemon, elsewhere
@@ -104,10 +133,10 @@ func (c *cli) inform(ctx context.Context, opts *audit.Options) (_ dockerd.Daemon
 
 // audit has the agent do the work for someone who is not root, and so could not see all.
 func (c *cli) audit(ctx context.Context, opts audit.Options) (audit.Report, error) {
-	if os.Geteuid() != 0 && opts.Probe == "" {
+	if os.Geteuid() != 0 && opts.Probe == "" && !opts.Stopped && c.hasAgent() {
 		agent := plugin.NewClient(c.agentSocket())
 		defer agent.Close()
-		if result, err := plugin.Call(ctx, agent, audit.Method, opts.Caller); err == nil {
+		if result, err := audit.Ask(ctx, agent, opts); err == nil {
 			return result, nil
 		}
 	}
@@ -160,7 +189,7 @@ func (c *cli) printEvent(e audit.Event) {
 	}
 	at := e.Time.Format(time.TimeOnly) + " "
 	if e.Change == audit.Raised {
-		c.printFinding(at, e.Finding)
+		c.printGroup(at, e.Finding)
 		return
 	}
 	c.printf("%scleared [%s]: %s%s", at, e.Code, place("", e.Network), e.Message)
@@ -232,7 +261,7 @@ audit made now. To have them served, set METRICS=HOST:PORT.`,
 				_, err = c.stdout.Write(text)
 				return err
 			}
-			if _, err := plugin.Dial(c.socket); err != nil {
+			if _, err := plugin.Dial(c.socket); err != nil && c.isExpected(err) {
 				c.notef("the plugin cannot be reached: %v", err)
 			}
 			opts := audit.Options{Socket: c.socket, Engine: c.target, Sampled: true}

@@ -2,6 +2,7 @@ package cli
 
 import (
 	"errors"
+	"fmt"
 	"io"
 	"maps"
 	"net/netip"
@@ -16,6 +17,7 @@ import (
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/settings"
+	"safe-ipam/internal/terminal"
 	"safe-ipam/ipam"
 )
 
@@ -30,7 +32,7 @@ func (c *cli) moveCommand() *cobra.Command {
 		Short: "Give a network a safe subnet while its containers run",
 		Long: `Give a bridge network of any IPAM driver a safe subnet. It keeps its name, labels
 and options. Its containers keep running, and keep their aliases and published
-ports, but lose their open connections on it.
+ports, but lose their open connections on it. One that is nearly full gets more room.
 
 A move that fails is undone. One that is killed is finished by running it again.`,
 		Example: `  safe-ipam move --colliding --dry-run
@@ -104,7 +106,7 @@ func (c *cli) move(cmd *cobra.Command, req move.Request, networks []string) ([]m
 	if err != nil {
 		return nil, err
 	}
-	found, err := c.audit(ctx, audit.Options{Caller: audit.Caller{Given: given}, Socket: c.socket, Docker: engine, Leaks: audit.NoLeaks})
+	found, err := c.audit(ctx, audit.Options{Caller: audit.Caller{Given: given}, Socket: c.socket, Engine: c.target, Docker: engine, Leaks: audit.NoLeaks})
 	if err != nil {
 		return nil, err
 	}
@@ -125,6 +127,7 @@ func (c *cli) move(cmd *cobra.Command, req move.Request, networks []string) ([]m
 	}
 	logrus.SetOutput(io.Discard) // What compose-go has to say of the files is beside the point.
 	for i, result := range results {
+		result.Problem = found.Seen.BridgeNamer()(result.Problem)
 		results[i] = compose.WithStalePins(ctx, result)
 	}
 	return results, nil
@@ -132,16 +135,16 @@ func (c *cli) move(cmd *cobra.Command, req move.Request, networks []string) ([]m
 
 func (c *cli) printMoves(results []move.Result) {
 	if len(results) == 0 {
-		c.printf("ok: no network collides")
+		c.printOK("no network collides")
 	}
 	for _, r := range results {
-		lead := string(r.Outcome)
+		lead := terminal.Bad.Span(string(r.Outcome))
 		if r.Problem == "" {
-			lead = "ok"
+			lead = terminal.Good.Span("ok")
 		}
-		c.printf("%s: %s%s", lead, place("", r.Network), r)
+		c.stdout.Hanging(lead, terminal.Plain.Span(fmt.Sprintf(": %s%s", place("", r.Network), r)))
 		for _, note := range r.Notes {
-			c.printf("    %s", note)
+			c.stdout.Text("    ", note)
 		}
 	}
 }

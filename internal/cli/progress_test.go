@@ -6,17 +6,19 @@ import (
 	"strings"
 	"testing"
 	"time"
+
+	"safe-ipam/internal/terminal"
 )
 
 // The terminal takes nothing until all is said.
 func TestProgressNeverHoldsUpTheWork(t *testing.T) {
-	terminal, stderr := io.Pipe()
-	p := &progress{cli: &cli{stderr: stderr}, updates: make(chan update, 2), ended: make(chan struct{})}
+	screen, stderr := io.Pipe()
+	p := &progress{cli: &cli{stderr: terminal.Printer{Writer: stderr}}, updates: make(chan update, 2), ended: make(chan struct{})}
 	go p.run(time.Millisecond)
 	for range 100 {
 		p.say("restarting Docker")
 	}
-	lines := bufio.NewScanner(terminal)
+	lines := bufio.NewScanner(screen)
 	for lines.Scan() && !strings.HasSuffix(lines.Text(), " s)") {
 		if lines.Text() != "safe-ipam: restarting Docker" {
 			t.Fatalf("got %q", lines.Text())
@@ -25,6 +27,6 @@ func TestProgressNeverHoldsUpTheWork(t *testing.T) {
 	if reminder := lines.Text(); !strings.HasPrefix(reminder, "safe-ipam: restarting Docker (") {
 		t.Errorf("the reminder is %q", reminder)
 	}
-	_ = terminal.Close()
+	_ = screen.Close()
 	p.end()
 }

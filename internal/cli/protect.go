@@ -13,10 +13,9 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 
-	"safe-ipam/internal/audit"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/setup/protect"
-	"safe-ipam/internal/text"
+	"safe-ipam/internal/terminal"
 )
 
 func (c *cli) protectCommand() *cobra.Command {
@@ -106,7 +105,7 @@ func (c *cli) confirm(plan protect.Result, yes bool) error {
 		dialogue.stdout = c.stderr
 	}
 	if !c.json || !yes {
-		dialogue.printProtectSteps(plan.Steps)
+		dialogue.printPlan(plan)
 	}
 	switch {
 	case yes:
@@ -143,11 +142,13 @@ func (c *cli) applyPlan(cmd *cobra.Command, opts protect.Options, plan protect.R
 	if err != nil {
 		return err
 	}
-	return c.reportProtect(result, func() { c.printProtection(result.Protection) })
+	return c.reportProtect(result, func() {
+		c.printNotes(slices.DeleteFunc(result.Notes, func(note string) bool { return slices.Contains(plan.Notes, note) }))
+		c.printSummary(result.Protection)
+	})
 }
 
 func (c *cli) reportProtect(result protect.Result, asText func()) error {
-	c.noteEach("", result.Notes...)
 	err := report(c, result, result.AsAsked(), asText)
 	if result.Has(protect.Failed) {
 		return exit(exitTrouble)
@@ -156,43 +157,37 @@ func (c *cli) reportProtect(result protect.Result, asText func()) error {
 }
 
 func (c *cli) printPlan(plan protect.Result) {
+	c.printSummary(plan.Protection)
+	c.printf("")
 	c.printProtectSteps(plan.Steps)
-	if c.printf(""); !plan.Has(protect.Todo, protect.Failed) {
+	c.printNotes(plan.Notes)
+	if !plan.Has(protect.Todo, protect.Failed) {
+		c.printf("")
 		c.printf("There is nothing to change.")
 	}
-	c.printProtection(plan.Protection)
 }
 
+// printProtectSteps gives each clause of a step a line of its own.
 func (c *cli) printProtectSteps(steps []protect.Step) {
+	styles := map[protect.State]terminal.Style{protect.Done: terminal.Good, protect.Todo: terminal.Strong, protect.Pending: terminal.Caution, protect.Failed: terminal.Bad}
 	for _, s := range steps {
-		c.printf("%s", strings.TrimSpace(fmt.Sprintf("%-8s %-14s %s", s.State, s.Name, s.Detail)))
+		label := []terminal.Span{styles[s.State].Span(fmt.Sprintf("%-8s", s.State)), {Text: fmt.Sprintf(" %-14s ", s.Name)}}
+		for clause := range strings.SplitAfterSeq(s.Detail, "; ") {
+			c.stdout.Paragraph(label, terminal.Plain.Span(clause))
+			label = []terminal.Span{{Text: stepIndent}}
+		}
 		for _, effect := range s.Effects {
-			c.printf("%23s - %s", "", effect)
+			c.stdout.Text(stepIndent+"- ", effect)
 		}
 	}
 }
 
-// printProtection answers in one line whether the host is protected.
-func (c *cli) printProtection(p audit.Protection) {
-	switch {
-	case p.Protected && p.Pending != "":
-		c.printf("This host is protected, and a restart of Docker is pending.")
-	case p.Protected:
-		c.printf("This host is protected.")
-	case p.WarnOnly:
-		c.printf("This host is not protected, since MODE is warn.")
-	case p.Exposure == "":
-		c.printf("It cannot be told whether this host is protected: Docker is not seen on it.")
-	case p.Pending != "":
-		c.printf("This host is not protected, and a restart of Docker is pending.")
-	default:
-		c.printf("This host is not protected; 'sudo safe-ipam protect' sees to that.")
-	}
-	switch next := "The next restart or reboot brings " + p.Pending + "."; {
-	case p.Room != nil:
-		c.wrap("  ", fmt.Sprintf("Docker has room for %s now. %s", text.Count(*p.Room, "more network"), next))
-	case p.Pending != "":
-		c.wrap("  ", next)
+// stepIndent is as wide as a step's state and name.
+const stepIndent = "                        "
+
+func (c *cli) printNotes(notes []string) {
+	for _, note := range notes {
+		c.stdout.Text("note     ", note)
 	}
 }
 

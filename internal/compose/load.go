@@ -19,12 +19,28 @@ import (
 	"github.com/compose-spec/compose-go/v2/types"
 
 	"safe-ipam/internal/docker"
+	"safe-ipam/internal/text"
 )
 
 // Options are those of the docker compose command that shape a project.
 type Options struct {
 	Files, EnvFiles  []string
 	ProjectName, Dir string
+}
+
+// FixCommand returns the command that moves the pins of this project which do not fit.
+func (o Options) FixCommand() string {
+	words := []string{"safe-ipam check --fix --write"}
+	for _, path := range o.Files {
+		words = append(words, "-f", text.ShellWord(path))
+	}
+	for _, path := range o.EnvFiles {
+		words = append(words, "--env-file", text.ShellWord(path))
+	}
+	if o.ProjectName != "" {
+		words = append(words, "-p", text.ShellWord(o.ProjectName))
+	}
+	return strings.Join(words, " ")
 }
 
 // A Project is the networks that a Compose project would create.
@@ -52,6 +68,12 @@ type Subnet struct {
 	Subnet, Range string
 	// Within holds its gateway and its auxiliary addresses, by what they are.
 	Within map[string]string
+}
+
+// prefix returns the subnet without host bits. It is invalid if the text is no subnet.
+func (s Subnet) prefix() netip.Prefix {
+	p, _ := netip.ParsePrefix(s.Subnet)
+	return p.Masked()
 }
 
 // gateway is its key in Subnet.Within.

@@ -4,9 +4,7 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
-	"os"
 	"os/exec"
-	"regexp"
 	"slices"
 	"strings"
 	"sync"
@@ -15,6 +13,7 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
+	"safe-ipam/plugin"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
@@ -43,7 +42,7 @@ type Site struct {
 // Survey returns the site of an engine, for the caller to add the advisor. It asks the engine
 // only if askEngine is set, and is of use even if that fails.
 func Survey(ctx context.Context, target docker.Target, askEngine bool) (*Site, error) {
-	s := &Site{Elsewhere: target.Elsewhere(), Installed: driverListens(), Dropping: sync.OnceValue(func() string { return installedDropping(ctx) })}
+	s := &Site{Elsewhere: target.Elsewhere(), Installed: plugin.Listens(), Dropping: sync.OnceValue(func() string { return installedDropping(ctx) })}
 	var info docker.Info
 	s.SwarmCovered = sync.OnceValue(func() bool { return s.areSafe(info.SwarmPools(), true) })
 	s.Covered = sync.OnceValue(func() bool {
@@ -73,13 +72,6 @@ func Survey(ctx context.Context, target docker.Target, askEngine bool) (*Site, e
 	plugins, err := engine.Plugins(ctx)
 	s.TakesHostBits, s.Installed = engine.TakesHostBits(), s.Installed || len(plugins) > 0
 	return s, err
-}
-
-// driverListens reports whether a driver runs here. Only root can look into its socket's
-// directory, but the kernel lists the socket for everyone.
-func driverListens() bool {
-	sockets, _ := os.ReadFile("/proc/net/unix")
-	return regexp.MustCompile(`(?m)/docker/plugins/(\w+/)?safe-ipam\.sock$`).Match(sockets)
 }
 
 // areSafe reports whether there are pools, and they hold nothing but Docker's own networks.

@@ -17,6 +17,7 @@ import (
 	"github.com/moby/moby/client"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/job"
 	"safe-ipam/ipam"
 )
 
@@ -100,16 +101,25 @@ func (c *Client) Networks(ctx context.Context) (Networks, error) {
 	return c.Inspected(ctx, func(Network) bool { return false })
 }
 
+// NetworksAndList is Networks and ListNetworks, for the price of the first.
+func (c *Client) NetworksAndList(ctx context.Context) (networks, all Networks, _ error) {
+	return c.inspected(ctx, func(Network) bool { return false })
+}
+
 // Inspected is Networks with every endpoint of the chosen ones, even one that has no container.
-func (c *Client) Inspected(ctx context.Context, chosen func(Network) bool) (networks Networks, _ error) {
+func (c *Client) Inspected(ctx context.Context, chosen func(Network) bool) (Networks, error) {
+	networks, _, err := c.inspected(ctx, chosen)
+	return networks, err
+}
+
+func (c *Client) inspected(ctx context.Context, chosen func(Network) bool) (networks, all Networks, _ error) {
+	attachments := job.Go(func() (map[string][]attachment, error) { return c.attachments(ctx) })
 	all, err := c.ListNetworks(ctx)
-	if err != nil {
-		return nil, err
+	listing := <-attachments
+	if err = cmp.Or(err, listing.Err); err != nil {
+		return nil, nil, err
 	}
-	attached, err := c.attachments(ctx)
-	if err != nil {
-		return nil, err
-	}
+	attached := listing.Value
 	for _, n := range all.Where(func(n Network) bool { return !n.ConfigOnly && n.Driver != "host" && n.Driver != "null" }) {
 		// The list has the Swarm's record of a network, which lacks what a node has added.
 		inspect := chosen(n) || n.Scope == "swarm" && !n.Global() || n.Global() && n.IPAMDriver() != BuiltInDriver && (n.Ingress || n.Enabled(true))
@@ -117,7 +127,7 @@ func (c *Client) Inspected(ctx context.Context, chosen func(Network) bool) (netw
 			if n, err = c.InspectNetwork(ctx, n.ID); errdefs.IsNotFound(err) {
 				continue
 			} else if err != nil {
-				return nil, err
+				return nil, nil, err
 			}
 			n.granted = granted
 		} else if n.Global() {
@@ -140,7 +150,34 @@ func (c *Client) Inspected(ctx context.Context, chosen func(Network) bool) (netw
 		networks = append(networks, n)
 	}
 	slices.SortFunc(networks, func(a, b Network) int { return cmp.Compare(a.Name, b.Name) })
-	return networks, nil
+	return networks, all, nil
+}
+
+// An Endpoint is a container's place on one network, as far as a listing shows it.
+type Endpoint struct {
+	Container string
+	Running   bool
+	// Addresses holds those that it has now, and Fixed those that it asks for by value.
+	Addresses, Fixed []netip.Addr
+	Labels           map[string]string
+}
+
+// Endpoints returns those of one network, of stopped containers too. It costs nothing for the containers of other networks.
+func (c *Client) Endpoints(ctx context.Context, n Network) (endpoints []Endpoint, _ error) {
+	list, err := c.api.ContainerList(ctx, client.ContainerListOptions{All: true, Filters: client.Filters{}.Add("network", n.Name, n.ID)})
+	for _, summary := range list.Items {
+		settings := cmp.Or(networksOf(summary)[n.Name], networksOf(summary)[n.ID])
+		if settings == nil || len(summary.Names) == 0 {
+			continue
+		}
+		name := slices.MinFunc(summary.Names, func(a, b string) int { return strings.Count(a, "/") - strings.Count(b, "/") }) // The others are links.
+		e := Endpoint{Container: strings.TrimPrefix(name, "/"), Running: isUp(summary.State), Fixed: fixedIn(settings), Labels: summary.Labels}
+		if e.Running {
+			e.Addresses = slices.DeleteFunc([]netip.Addr{settings.IPAddress, settings.GlobalIPv6Address}, func(addr netip.Addr) bool { return !addr.IsValid() })
+		}
+		endpoints = append(endpoints, e)
+	}
+	return endpoints, doing(err, "listing the containers of network %s", n.Name)
 }
 
 // An attachment is a container's settings for one network.
@@ -203,18 +240,31 @@ func (c *Client) RemoveNetwork(ctx context.Context, n Network) error {
 // Challenge reports whether the driver name leads to the plugin that issued
 // token. It fails if the engine's answer does not say. See api.ChallengeOption.
 func (c *Client) Challenge(ctx context.Context, driver string, token api.Token) (bool, error) {
+	code, err := c.challenge(ctx, driver, token)
+	return code == api.OwnChallenge, err
+}
+
+// FindsDriver reports whether a name leads to any safe-ipam.
+func (c *Client) FindsDriver(ctx context.Context, driver string) bool {
+	code, _ := c.challenge(ctx, driver, "name")
+	return code != ""
+}
+
+// challenge returns the code with which safe-ipam has answered, or none if the name leads elsewhere.
+func (c *Client) challenge(ctx context.Context, driver string, token api.Token) (api.Code, error) {
 	created, err := c.api.NetworkCreate(ctx, "safe-ipam-check-"+string(token), client.NetworkCreateOptions{
 		Driver: "bridge",
 		IPAM:   &network.IPAM{Driver: driver, Options: map[string]string{api.ChallengeOption: string(token)}},
 	})
 	if err == nil { // Some other driver has this name.
 		_ = c.RemoveNetwork(context.WithoutCancel(ctx), Network{ID: created.ID})
-		return false, nil
+		return "", nil
 	}
-	code := api.ParseTag(err.Error()).Code
-	unknown := strings.Contains(err.Error(), fmt.Sprintf("plugin %q not found", driver)) || strings.Contains(err.Error(), "invalid ipam driver")
-	if code == api.OwnChallenge || code == api.OtherChallenge || unknown {
-		return code == api.OwnChallenge, nil
+	if code := api.ParseTag(err.Error()).Code; code == api.OwnChallenge || code == api.OtherChallenge {
+		return code, nil
 	}
-	return false, doing(err, "asking Docker whether it uses this plugin")
+	if strings.Contains(err.Error(), fmt.Sprintf("plugin %q not found", driver)) || strings.Contains(err.Error(), "invalid ipam driver") {
+		return "", nil
+	}
+	return "", doing(err, "asking Docker whether it uses this plugin")
 }

@@ -200,18 +200,26 @@ func isID(reference string, n docker.Network) bool {
 	return reference != "" && strings.HasPrefix(n.ID, reference)
 }
 
-// Command returns the one that moves a network. Flags is empty, or ends in a space.
-func Command(flags, network string) string {
-	if strings.HasPrefix(network, "-") {
+// Command returns the one that moves some networks. Flags is empty, or ends in a space.
+func Command(flags string, networks ...string) string {
+	var words []string
+	for _, name := range networks {
+		words = append(words, text.ShellWord(name))
+	}
+	if slices.ContainsFunc(networks, func(name string) bool { return strings.HasPrefix(name, "-") }) {
 		flags += "-- "
 	}
-	return "safe-ipam move " + flags + text.ShellWord(network)
+	return "safe-ipam move " + flags + strings.Join(words, " ")
 }
 
-// Colliding returns the subnets that the findings show to collide, by network, and the networks
-// whose move is unfinished. What could be forged does not count, nor an overlap that was asked for.
+// Collides reports whether a finding calls for a move. What could be forged does not, nor an overlap that was asked for.
+func Collides(f api.Finding) bool {
+	return (f.Code == api.MoveUnfinished || f.Code.IsCollision()) && f.Severity != api.Note && !f.Unproven
+}
+
+// Colliding returns the subnets that the findings show to collide, by network, and the networks whose move is unfinished.
 func Colliding(findings []api.Finding) map[string][]netip.Prefix {
-	return Suspected(slices.DeleteFunc(slices.Clone(findings), func(f api.Finding) bool { return f.Severity == api.Note || f.Unproven }))
+	return Suspected(slices.DeleteFunc(slices.Clone(findings), func(f api.Finding) bool { return !Collides(f) }))
 }
 
 // Suspected is Colliding on any evidence, for networks that a person has chosen to move.

@@ -80,7 +80,7 @@ func (p *plan) decide(snap *host.Snapshot) error {
 func Movable(n docker.Network) error {
 	switch {
 	case n.Name == "bridge":
-		return api.Refuse(api.Declined, "only dockerd's settings move docker0; run 'sudo safe-ipam protect', or else 'sudo safe-ipam daemon-config --merge /etc/docker/daemon.json --write' and restart Docker")
+		return api.Refuse(api.Declined, "only dockerd's settings move docker0; run 'sudo safe-ipam protect --restart'")
 	case n.Driver != "bridge" || n.ConfigOnly:
 		return api.Refuse(api.Declined, "only a bridge network can be moved; create this one again, on a subnet that 'safe-ipam check' accepts")
 	case n.Scope == "swarm" || n.ConfigFrom.Network != "" || n.Name == host.SwarmBridge:

@@ -96,6 +96,11 @@ func (r record) name() string {
 	return fmt.Sprintf("safe-ipam-move-%.12s", r.Network.ID)
 }
 
+// AnyBegun reports whether a list of networks has the record of a move.
+func AnyBegun(all docker.Networks) bool {
+	return slices.ContainsFunc(all, func(n docker.Network) bool { return n.Labels[recordLabel] != "" })
+}
+
 // Unfinished returns the networks whose move has begun, or else reports that a move is under way.
 func Unfinished(ctx context.Context, engine *docker.Client) (names []string, underWay bool, _ error) {
 	if _, begun, err := records(ctx, engine); len(begun) == 0 {

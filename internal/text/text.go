@@ -4,13 +4,11 @@ package text
 import (
 	"fmt"
 	"regexp"
+	"slices"
 	"strconv"
 	"strings"
 	"unicode"
 	"unicode/utf8"
-
-	"github.com/muesli/reflow/wordwrap"
-	"github.com/muesli/reflow/wrap"
 )
 
 // Plain escapes whatever in s could break a line or drive a terminal. Letters
@@ -63,12 +61,29 @@ func List[T fmt.Stringer](items []T) string {
 	return strings.Join(words, ", ")
 }
 
-// Wrap breaks s into lines of at most the given number of columns, at spaces
-// where it can. It returns at least one line.
-func Wrap(s string, columns int) []string {
-	words := wordwrap.NewWriter(columns)
-	words.Breakpoints = nil // Not at hyphens, which names and flags have.
-	_, _ = words.Write([]byte(s))
-	_ = words.Close()
-	return strings.Split(wrap.String(words.String(), columns), "\n")
+// And returns "a", "a and b" or "a, b and c".
+func And(words []string) string {
+	last := len(words) - 1
+	if last < 1 {
+		return strings.Join(words, "")
+	}
+	return strings.Join(words[:last], ", ") + " and " + words[last]
+}
+
+// Some is And for a list that may be long. It counts the words that it leaves out.
+func Some(words []string) string {
+	const most = 8
+	if len(words) > most {
+		words = append(slices.Clip(words[:most-1]), fmt.Sprintf("%d more", len(words)-most+1))
+	}
+	return And(words)
+}
+
+// CutComment takes the comment off a line of advice. It follows two spaces, or is the whole line.
+func CutComment(line string) (command, comment string) {
+	if comment, found := strings.CutPrefix(line, "# "); found {
+		return "", comment
+	}
+	command, comment, _ = strings.Cut(line, "  # ")
+	return command, comment
 }

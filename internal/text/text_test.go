@@ -1,7 +1,6 @@
 package text
 
 import (
-	"strings"
 	"testing"
 )
 
@@ -14,19 +13,6 @@ func TestPlain(t *testing.T) {
 	} {
 		if got := Plain(in); got != want {
 			t.Errorf("Plain(%q) = %q, want %q", in, got, want)
-		}
-	}
-}
-
-func TestWrap(t *testing.T) {
-	for in, want := range map[string]string{
-		"":               "",
-		"one two three":  "one two|three",
-		"a abcdefghijkl": "a|abcdefg|hijkl",
-		"网络网络网络":         "网络网|络网络",
-	} {
-		if got := strings.Join(Wrap(in, 7), "|"); got != want {
-			t.Errorf("Wrap(%q) = %q, want %q", in, got, want)
 		}
 	}
 }

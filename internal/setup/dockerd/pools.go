@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
@@ -146,9 +147,7 @@ func flaggedPools(configured, next []settings.Pool, flaws map[settings.Pool]stri
 func (m *updater) describePools(configured []settings.Pool, flaws map[settings.Pool]string) {
 	next := m.Ranges.Pools
 	gone, added := without(configured, next), without(next, configured)
-	for _, pool := range gone {
-		m.changed("pool %s is taken out, because %s", pool.Base, flaws[pool])
-	}
+	m.describeGonePools(gone, flaws)
 	main := slices.DeleteFunc(slices.Clone(added), pools.IsReserve)
 	switch {
 	case len(main) == 0:
@@ -175,6 +174,27 @@ func (m *updater) describePools(configured []settings.Pool, flaws map[settings.P
 	}
 	if networks := settings.Blocks(next); networks < pools.Room {
 		m.Notes = append(m.Notes, fmt.Sprintf("there is room for only %s of Docker's; if you need more, run this again with a wider --pools", text.Count(networks, "network")))
+	}
+}
+
+// describeGonePools names each cause once, however many pools it takes out.
+func (m *updater) describeGonePools(gone []settings.Pool, flaws map[settings.Pool]string) {
+	var causes []string
+	bases := map[string][]netip.Prefix{}
+	for _, pool := range gone {
+		cause := strings.Replace(flaws[pool], "subnet "+pool.Base.Masked().String(), "each", 1)
+		if bases[cause] == nil {
+			causes = append(causes, cause)
+		}
+		bases[cause] = append(bases[cause], pool.Base)
+	}
+	for _, cause := range causes {
+		if len(bases[cause]) > 1 {
+			m.changed("the pools %s are taken out, because %s", text.List(bases[cause]), cause)
+			continue
+		}
+		only := gone[slices.Index(settings.Bases(gone), bases[cause][0])]
+		m.changed("pool %s is taken out, because %s", only.Base, flaws[only])
 	}
 }
 

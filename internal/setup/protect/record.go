@@ -190,7 +190,7 @@ func (r *Request) equal(other Request) bool {
 // Inform adds to an audit's options what a daemon's process and files show.
 func Inform(ctx context.Context, d dockerd.Daemon, opts *audit.Options) {
 	r, err := readRecord(d.Config)
-	opts.ConfigFile, opts.Protecting = d.Path, r.exists() || err != nil && !errors.Is(err, fs.ErrPermission)
+	opts.Protecting = r.exists() || err != nil && !errors.Is(err, fs.ErrPermission)
 	if opts.Guarded = d.Guard() != ""; opts.Guarded && d.PID != 0 {
 		opts.Guarded = docker.ProbeGuard(ctx, d.Engine).State == docker.Guarded
 	}

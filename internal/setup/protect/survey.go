@@ -408,7 +408,7 @@ func (s *session) surveyMoves(ctx context.Context) error {
 	delete(colliding, "bridge") // Only dockerd's settings move that.
 	for _, name := range slices.Sorted(maps.Keys(colliding)) {
 		m := plannedMove{request: move.Request{Network: name, Leave: colliding[name], Resolvers: s.report.Resolvers, SwarmBridge: name == host.SwarmBridge, DryRun: true}}
-		m.finding = s.report.Findings[slices.IndexFunc(s.report.Findings, func(f api.Finding) bool { return f.Network == name && len(move.Colliding([]api.Finding{f})) > 0 })]
+		m.finding = s.report.Findings[slices.IndexFunc(s.report.Findings, func(f api.Finding) bool { return f.Network == name && move.Collides(f) })]
 		for _, n := range s.report.Seen.Named(name) {
 			for _, subnet := range n.Subnets {
 				m.carriesSession = m.carriesSession || slices.ContainsFunc(ends, func(end netip.Addr) bool { return slices.Contains(subnet.InUse, end) })

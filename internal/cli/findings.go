@@ -1,0 +1,123 @@
+package cli
+
+import (
+	"fmt"
+	"slices"
+	"strings"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/audit"
+	"safe-ipam/internal/terminal"
+	"safe-ipam/internal/text"
+)
+
+// This file prints findings, and the summary that comes before them.
+
+// printSummary answers in one sentence how the host stands, and then says what a pending restart means.
+func (c *cli) printSummary(p audit.Protection) {
+	c.stdout.Paragraph(nil, terminal.Strong.Span(p.Summary))
+	switch next := "The next restart or reboot brings " + p.Pending + "."; {
+	case p.Room != nil:
+		c.stdout.Text("  ", fmt.Sprintf("Docker has room for %s now. %s", text.Count(*p.Room, "more network"), next))
+	case p.Pending != "":
+		c.stdout.Text("  ", next)
+	}
+}
+
+// printReport prints first the one command that cures several findings, with those, and then the others.
+func (c *cli) printReport(r audit.Report) {
+	sharesFix := func(f api.Finding) bool { return f.SharesFix }
+	others := slices.DeleteFunc(slices.Clone(r.Findings), sharesFix)
+	if r.Fix == "" {
+		c.printFindings(others)
+		return
+	}
+	c.printf("")
+	if len(others) == 0 {
+		c.printf("One command cures all that follows:")
+	} else {
+		c.printf("One command cures what follows:")
+	}
+	c.stdout.Command(r.Fix)
+	c.printFindings(slices.DeleteFunc(slices.Clone(r.Findings), func(f api.Finding) bool { return !sharesFix(f) }))
+	if len(others) > 0 {
+		c.printf("")
+		c.printf("That leaves:")
+		c.printFindings(others)
+	}
+}
+
+// printFindings says once what several networks have in common.
+func (c *cli) printFindings(findings []api.Finding) {
+	var groups [][]api.Finding
+	indexes := map[string]int{}
+	for _, f := range findings {
+		rest, isAboutSubnet := afterSubnet(f)
+		key := fmt.Sprint(f.Severity, f.Code, f.File, rest)
+		if i, known := indexes[key]; known && isAboutSubnet {
+			groups[i] = append(groups[i], f)
+			continue
+		}
+		indexes[key] = len(groups)
+		groups = append(groups, []api.Finding{f})
+	}
+	for _, group := range groups {
+		c.printGroup("", group...)
+	}
+}
+
+// afterSubnet returns what a message says of a network's subnet, if it starts with that.
+func afterSubnet(f api.Finding) (rest string, found bool) {
+	rest, found = strings.CutPrefix(f.Message, fmt.Sprintf("subnet %s ", f.Subnet))
+	return rest, found && f.Network != ""
+}
+
+// printGroup prints findings that differ only in their network and its subnet.
+func (c *cli) printGroup(lead string, group ...api.Finding) {
+	first := group[0]
+	if strings.HasPrefix(first.Message, first.File) {
+		first.File = ""
+	}
+	message := place(first.File, first.Network) + first.Message
+	if len(group) > 1 {
+		var names []string
+		for _, f := range group {
+			names = append(names, f.Network)
+		}
+		rest, _ := afterSubnet(first)
+		message = fmt.Sprintf("%snetworks %s: each subnet %s", place(first.File, ""), text.Some(names), rest)
+	}
+	style := map[api.Severity]terminal.Style{api.Error: terminal.Bad, api.Warning: terminal.Caution}[first.Severity]
+	c.stdout.Hanging(terminal.Plain.Span(lead), style.Span(string(first.Severity)), terminal.Plain.Span(fmt.Sprintf(" [%s]: %s", first.Code, message)))
+
+	said := map[api.Code]bool{}
+	for _, f := range group {
+		for _, follows := range f.Consequences {
+			if !said[follows.Code] {
+				said[follows.Code] = true
+				c.stdout.Text("  - ", fmt.Sprintf("hence [%s]: %s", follows.Code, follows.Message))
+			}
+		}
+	}
+	var last []string
+	for _, f := range group {
+		if f.SharesFix || slices.Equal(f.Fix, last) {
+			continue
+		}
+		last = f.Fix
+		for _, line := range f.Fix {
+			c.stdout.Command(line)
+		}
+	}
+}
+
+// place says where something was found, as the start of a line.
+func place(file, network string) (s string) {
+	if file != "" {
+		s = file + ": "
+	}
+	if network != "" {
+		s += "network " + network + ": "
+	}
+	return s
+}
