@@ -41,7 +41,7 @@ func (a *Allocator) Check(req Request, snap *host.Snapshot) api.Verdict {
 func verdictOn(req Request, grant Grant, err error) api.Verdict {
 	if refused, ok := errors.AsType[*refusal](err); ok {
 		cause, _ := refused.explain()
-		return api.Verdict{Subnet: req.pin.Subnet, Refusal: err.Error(), Code: refused.Code, Cause: cause}
+		return api.Verdict{Subnet: req.pin.Subnet, Refusal: err.Error(), Code: refused.Code, Cause: cause, Alternatives: refused.alternatives()}
 	}
 	if err != nil {
 		return api.Verdict{Subnet: req.pin.Subnet, Refusal: err.Error()}

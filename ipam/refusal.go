@@ -27,7 +27,7 @@ func (r *refusal) Unwrap() error { return api.Refusal{Code: r.Code, Message: r.E
 
 // Error is one line that says what to do.
 func (r *refusal) Error() string {
-	cause, advice := r.explain()
+	cause, _ := r.explain()
 	line := fmt.Sprintf("subnet %s %s; omit the subnet", r.Subnet, cause)
 	if r.made {
 		line = fmt.Sprintf("subnet %s %s, so the network is removed again; try again with no subnet", r.Subnet, cause)
@@ -37,14 +37,23 @@ func (r *refusal) Error() string {
 	} else {
 		line += ", or pin one that 'safe-ipam pick' prints"
 	}
-	if advice != "" {
-		line += "; " + advice
-	}
-	if r.mayBeLAN && !r.foreign {
-		line += "; a macvlan or ipvlan network on this subnet needs the IPAM option network-driver=macvlan or ipvlan, " +
-			"or else no IPAM driver, as with Compose 2.0 to 5.5.0, which drops options"
+	if alternatives := r.alternatives(); alternatives != "" {
+		line += "; " + alternatives
 	}
 	return line
+}
+
+// alternatives says how the subnet could be kept, if it could.
+func (r *refusal) alternatives() string {
+	var ways []string
+	if _, advice := r.explain(); advice != "" {
+		ways = append(ways, advice)
+	}
+	if r.mayBeLAN && !r.foreign {
+		ways = append(ways, "a macvlan or ipvlan network on this subnet needs the IPAM option network-driver=macvlan or ipvlan, "+
+			"or else no IPAM driver, as with Compose 2.0 to 5.5.0, which drops options")
+	}
+	return strings.Join(ways, "; ")
 }
 
 // explain returns the words that follow "subnet X", and any advice beyond

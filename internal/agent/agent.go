@@ -44,6 +44,8 @@ type Config struct {
 
 	// KeepDriver has it put back a managed driver that is gone, and end one that hangs.
 	KeepDriver bool
+	// Wrapped says that wrap has started it, together with the driver and the engine.
+	Wrapped bool
 
 	// SupervisedSocket is where to listen as a guard that fails open, if this is one.
 	SupervisedSocket string
@@ -162,7 +164,7 @@ func isLinked(supervisedSocket string) bool {
 // session heals, audits and moves for as long as one connection to the engine lasts.
 func (a *agent) session(ctx context.Context, engine *docker.Client) {
 	healer := &reconcile.Healer{
-		Reconciler: &reconcile.Reconciler{Plugin: a.driver, Socket: a.Socket, Docker: engine, Unattended: true, OnProof: a.noteProof},
+		Reconciler: &reconcile.Reconciler{Plugin: a.driver, Socket: a.Socket, Docker: engine, Unattended: true, Wrapped: a.Wrapped, OnProof: a.noteProof},
 		Job:        a.healing, Log: a.log, Changed: a.watcher.Kick, Stopped: a.stopped,
 	}
 	a.healer.Store(healer)

@@ -122,8 +122,10 @@ type Verdict struct {
 	// Code is that of the conflict behind the refusal, if there is one.
 	Code Code `json:"code,omitempty"`
 	// Cause says what the subnet does that is refused, captured, hinted or public, with no advice.
-	Cause    string   `json:"cause,omitempty"`
-	Warnings []string `json:"warnings,omitempty"`
+	Cause string `json:"cause,omitempty"`
+	// Alternatives is the part of a refusal that says how to keep the subnet, if that can be done.
+	Alternatives string   `json:"alternatives,omitempty"`
+	Warnings     []string `json:"warnings,omitempty"`
 	// Hinted says that the subnet overlaps something remembered.
 	Hinted bool `json:"hinted,omitempty"`
 	// Captured says that its traffic would not reach its bridge.

@@ -6,19 +6,14 @@ import (
 	"context"
 	"errors"
 	"fmt"
-	"io/fs"
 	"net/netip"
-	"slices"
 	"time"
-
-	"golang.org/x/sync/errgroup"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/finding"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/site"
 	"safe-ipam/ipam"
 	"safe-ipam/ipam/ranges"
 	"safe-ipam/ipam/state"
@@ -132,7 +127,8 @@ type audit struct {
 	unreachable error
 	status      api.Status
 
-	snap *host.Snapshot
+	snap    *host.Snapshot
+	traffic traffic
 	// egress is read only if a network holds a gateway, or is isolated.
 	egress *host.Egress
 }
@@ -144,40 +140,12 @@ func Run(ctx context.Context, opts Options) (Report, error) {
 		opts.Sampled, opts.Leaks = true, NoLeaks
 	}
 
-	// The engine, the driver and the kernel's table of flows each take milliseconds, so they are all asked at once.
-	var readers errgroup.Group
-	readers.Go(func() error { return a.askEngine(ctx, opts) })
-	readers.Go(func() error { a.askPlugin(ctx, opts); return nil })
-	interfaces, err := routes.NewTracker().Interfaces()
-	var kernel traffic
-	if err == nil {
-		kernel = readTraffic(interfaces)
-	}
-	err = errors.Join(err, readers.Wait())
-	if a.docker != nil && opts.Docker == nil {
-		defer a.docker.Close()
-	}
-	if a.plugin != nil {
-		defer a.plugin.Close()
-	}
-	if err != nil {
+	defer a.close(opts)
+	if err := a.read(ctx, opts); err != nil {
 		return Report{}, err
 	}
 
-	if a.docker == nil {
-		a.networks = docker.Bridges(interfaces.Addresses)
-	}
-	if a.plugin == nil && (len(a.installed) > 0 || errors.Is(a.unreachable, fs.ErrPermission)) {
-		a.Skipped = append(a.Skipped, fmt.Sprintf("the plugin's state, pools and memory: %v", a.unreachable))
-	}
-	if err := a.readSettings(ctx, opts); err != nil {
-		return Report{}, err
-	}
-	if err := a.readHost(interfaces.Addresses); err != nil {
-		return Report{}, err
-	}
-
-	a.auditNetworks(kernel)
+	a.auditNetworks()
 	a.auditInstallation(ctx, opts)
 	a.auditProtection(opts)
 	if opts.Probe != "" {
@@ -221,117 +189,6 @@ func Ask(ctx context.Context, agent *plugin.Client, opts Options) (Report, error
 	networks.Value.Complete(interfaces.Addresses)
 	report.Seen = networks.Value
 	return report.finished(), nil
-}
-
-// askEngine fails only for a connection that the caller has given. Any other engine that does not answer is skipped.
-func (a *audit) askEngine(ctx context.Context, opts Options) (err error) {
-	engine := opts.Docker
-	switch {
-	case opts.Stopped:
-		err = errors.New("dockerd is not running")
-	case engine == nil:
-		engine, err = docker.Connect(ctx, opts.Engine)
-	}
-	if err == nil {
-		err = a.readEngine(ctx, engine)
-	}
-	if err == nil {
-		a.docker = engine
-		if a.infoErr == nil && len(a.enginePools) == 0 {
-			a.enginePools = opts.EnginePools
-		}
-		return nil
-	}
-	if opts.Docker != nil {
-		return err
-	}
-	if engine != nil {
-		engine.Close()
-	}
-	a.Skipped, a.Inconclusive = append(a.Skipped, fmt.Sprintf("Docker's networks, apart from their bridges: %v", err)), true
-	a.enginePools = opts.EnginePools
-	return nil
-}
-
-func (a *audit) readEngine(ctx context.Context, engine *docker.Client) error {
-	var calls errgroup.Group
-	calls.Go(func() (err error) { a.networks, a.listed, err = engine.NetworksAndList(ctx); return err })
-	calls.Go(func() (err error) { a.installed, err = engine.Plugins(ctx); return err })
-	if a.info, a.infoErr = engine.Info(ctx); a.infoErr == nil {
-		a.enginePools, a.InSwarm, a.SwarmPools = a.info.Pools(), a.info.InSwarm(), a.info.SwarmPools()
-	}
-	return calls.Wait()
-}
-
-func (a *audit) askPlugin(ctx context.Context, opts Options) {
-	if a.plugin, a.unreachable = plugin.Dial(opts.Socket); a.unreachable == nil {
-		if opts.Sampled {
-			a.status, a.unreachable = plugin.Call(ctx, a.plugin, api.SampledMethod, api.None{})
-		} else {
-			a.status, a.unreachable = plugin.Call(ctx, a.plugin, api.StatusMethod, api.Asker{})
-		}
-		if a.unreachable != nil {
-			a.plugin.Close()
-		}
-	}
-	if a.unreachable != nil {
-		a.plugin = nil
-	}
-}
-
-// readSettings takes the plugin's from the plugin, or else from what is known of it.
-func (a *audit) readSettings(ctx context.Context, opts Options) (err error) {
-	var files settings.Files
-	switch {
-	case opts.Wanted != nil:
-		a.settings = *opts.Wanted
-	case a.plugin == nil && opts.LastKnown != nil:
-		a.settings = opts.LastKnown(a.installed)
-	case a.plugin == nil:
-		values, files := site.Load(docker.Environment(a.installed), files)
-		a.settings = settings.Parse(values).With(files)
-	case opts.AddFiles != nil:
-		a.settings = opts.AddFiles(a.status.Settings)
-	default:
-		_, files, err = a.plugin.Stored(ctx)
-		a.settings = a.status.Settings.With(files)
-	}
-	if a.plugin == nil && a.settings.Err != nil {
-		a.status.BadSetting, a.status.BadNames, a.status.Settings = a.settings.Err.Error(), a.settings.Bad, a.settings
-	}
-	a.stored, a.settings = a.settings, a.settings.Plus(opts.Given)
-	return err
-}
-
-// readHost takes a snapshot around the networks' subnets. Where the engine does
-// not show one, its bridge's address does.
-func (a *audit) readHost(addresses []host.Address) (err error) {
-	query := host.Query{Settings: a.settings, Areas: settings.Settings{Pools: a.enginePools}.Neighbourhoods().Prefixes()}
-	query.Firewall = slices.ContainsFunc(a.networks.Where(docker.Network.IsBridge).Prefixes(), host.BenchmarkRange().Overlaps)
-	a.networks.Complete(addresses)
-	for _, n := range a.networks {
-		if n.Bridge() != "" {
-			query.Bridges = append(query.Bridges, n.Bridge())
-		}
-		for _, s := range n.Subnets {
-			query.Subnets = append(query.Subnets, s.Subnet)
-		}
-	}
-	if a.snap, err = routes.NewTracker().Snapshot(query); err != nil {
-		return err
-	}
-	a.snap.EnginePools = settings.Bases(a.enginePools)
-	a.room = ipam.RoomIn(a.enginePools, a.snap, a.status.Hints, a.networks.BuiltIn().Prefixes(), routes.ReadFirewall)
-	a.Skipped, a.excluded = append(a.Skipped, a.snap.Skipped...), a.settings.Excluded.Set()
-	if why := a.snap.Firewall.Unreadable; why != "" {
-		a.Skipped = append(a.Skipped, "whether the firewall covers "+host.BenchmarkRange().String()+": "+why)
-	}
-	for _, o := range a.snap.Obstacles {
-		if o.Kind == host.KindResolver {
-			a.Resolvers = append(a.Resolvers, o.Prefix.Addr())
-		}
-	}
-	return nil
 }
 
 // add notes a finding about the host or the installation.

@@ -18,7 +18,7 @@ import (
 	"safe-ipam/routes/host"
 )
 
-func (a *audit) auditNetworks(kernel traffic) {
+func (a *audit) auditNetworks() {
 	var audited, overlays []networkSubnet
 	for _, n := range a.networks {
 		a.Networks++
@@ -37,7 +37,7 @@ func (a *audit) auditNetworks(kernel traffic) {
 			}
 		}
 	}
-	peers := a.shadowedPeers(audited, kernel)
+	peers := a.shadowedPeers(audited, a.traffic)
 	for i, s := range audited {
 		a.auditOverlaps(s, peers[i])
 		a.auditPolicy(s)

@@ -7,6 +7,7 @@ import (
 	"net/netip"
 	"slices"
 
+	"safe-ipam/internal/job"
 	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
@@ -35,35 +36,30 @@ type traffic struct {
 	neighbours func() ([]routes.Neighbour, error)
 }
 
-// readTraffic reads the tracked flows at once, since that takes the kernel longest. It keeps only those that could
-// show a hidden machine: answered from outside or still opening, with the far end in the subnet of a bridge.
-func readTraffic(interfaces *host.Snapshot) traffic {
-	isBridge := map[string]bool{}
-	for _, l := range interfaces.Links {
-		isBridge[l.Name] = l.Bridge
-	}
-	bridged, elsewhere := &ranges.Set{}, map[netip.Addr]bool{}
-	for _, own := range interfaces.Addresses {
-		if isBridge[own.Link] {
-			bridged.Add(own.Subnet)
+// readTraffic begins to read the tracked flows, since that takes the kernel longest. It keeps only those
+// that could show a machine hidden in these subnets: answered from there, or still opening from there.
+func readTraffic(subnets *ranges.Set) traffic {
+	read := job.Go(func() (map[routes.Flow]bool, error) {
+		kept := map[routes.Flow]bool{}
+		if subnets.Empty() || routes.FlowCount() == 0 {
+			return kept, nil
 		}
-		elsewhere[own.Addr] = !own.Container
-	}
-
-	kept := map[routes.Flow]bool{}
-	err := routes.Flows(func(f routes.Flow) {
-		if f.Left(elsewhere) && bridged.Contains(f.Dst) || f.Opening && bridged.Contains(f.Src) {
-			f.ID = 0 // One stands for all between the same two ends.
-			kept[f] = true
-		}
+		return kept, routes.Flows(func(f routes.Flow) {
+			if f.Replied && f.Dst == f.ReplySrc && subnets.Contains(f.Dst) || f.Opening && subnets.Contains(f.Src) {
+				f.ID = 0 // One stands for all between the same two ends.
+				kept[f] = true
+			}
+		})
 	})
-	replay := func(yield func(routes.Flow)) error {
-		for _, f := range slices.SortedFunc(maps.Keys(kept), func(f, g routes.Flow) int { return cmp.Or(f.Dst.Compare(g.Dst), f.Src.Compare(g.Src)) }) {
+	flows := func(yield func(routes.Flow)) error {
+		kept := <-read
+		byEnds := func(f, g routes.Flow) int { return cmp.Or(f.Dst.Compare(g.Dst), f.Src.Compare(g.Src)) }
+		for _, f := range slices.SortedFunc(maps.Keys(kept.Value), byEnds) {
 			yield(f)
 		}
-		return err
+		return kept.Err
 	}
-	return traffic{routes.Sockets, replay, routes.Neighbours}
+	return traffic{routes.Sockets, flows, routes.Neighbours}
 }
 
 // A search collects the weightiest evidence for each subnet.

@@ -112,14 +112,8 @@ func advisesPlainMove(f api.Finding) bool {
 // adviseRenumbering adds the flag that a move needs if a reference names the network's addresses.
 func (a *audit) adviseRenumbering(list references.List) {
 	for i, f := range a.Findings {
-		if !advisesPlainMove(f) {
-			continue
-		}
-		var addresses []netip.Addr
-		for _, n := range a.Seen.Named(f.Network) {
-			addresses = append(addresses, n.Addresses()...)
-		}
-		if len(list.Naming(references.Singles(addresses...)...)) > 0 {
+		needsFlag := func(n docker.Network) bool { return move.NeedsRenumber(n, list) }
+		if advisesPlainMove(f) && slices.ContainsFunc(a.Seen.Named(f.Network), needsFlag) {
 			a.Findings[i].Fix = []string{move.Command("--renumber ", f.Network) + "  # its addresses are written down elsewhere; --dry-run lists the places"}
 		}
 	}

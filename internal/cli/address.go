@@ -14,6 +14,7 @@ import (
 
 // explainAddresses is doctor ADDRESS.
 func (c *cli) explainAddresses(ctx context.Context, addresses []string) error {
+	collectRarely()
 	targets, err := reach.ParseTargets(ctx, addresses)
 	if err != nil {
 		return err

@@ -120,6 +120,16 @@ func withSettings(cmd *cobra.Command, names []settings.Name) *cobra.Command {
 	return cmd
 }
 
+// settingFlags returns the settings that a command was given, for another command to repeat.
+func settingFlags(cmd *cobra.Command) (flags []string) {
+	for _, name := range settings.Names() {
+		if flag := cmd.Flags().Lookup(name.Flag()); flag.Changed {
+			flags = append(flags, "--"+flag.Name, text.ShellWord(flag.Value.String()))
+		}
+	}
+	return flags
+}
+
 func addSetting(cmd *cobra.Command, name settings.Name, usageEnd string) {
 	usage := name.Description()
 	if name.IsList() {

@@ -10,23 +10,28 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/compose"
+	"safe-ipam/internal/compose/repin"
 	"safe-ipam/internal/settings"
 	"safe-ipam/ipam"
 )
 
 func (c *cli) checkCommand() *cobra.Command {
 	var (
-		opts    compose.Options
-		options []string
-		strict  bool
+		opts               compose.Options
+		options            []string
+		strict, fix, write bool
 	)
 	cmd := &cobra.Command{
 		Use:   "check [SUBNET... | -f FILE...]",
 		Short: "Judge subnets or a Compose file before they are deployed",
 		Long: `Judge subnets, or the networks of a Compose project whichever driver they name, as
 the plugin would. With no argument it finds the project as Compose does. It
-reserves nothing, and exits with 1 if any is refused.`,
+reserves nothing, and exits with 1 if any is refused.
+
+--fix shows the smallest local change that moves a refused pin and every mention of
+its addresses: variables in .env, or else an override file. --write makes it.`,
 		Example: `  safe-ipam check 172.30.0.0/16
+  safe-ipam check --fix --write
   safe-ipam check --strict -f compose.yaml -f compose.prod.yaml`,
 		Args: func(_ *cobra.Command, subnets []string) error {
 			switch {
@@ -34,17 +39,25 @@ reserves nothing, and exits with 1 if any is refused.`,
 				return errors.New("give either subnets or -f FILE")
 			case len(subnets) == 0 && len(options) > 0:
 				return errors.New("--ipam-opt is for subnets; a Compose file has its own options")
+			case write && !fix:
+				return errors.New("--write goes with --fix")
+			case len(subnets) > 0 && fix:
+				return errors.New("--fix is for a Compose project; 'safe-ipam pick' prints a free subnet")
 			}
 			return nil
 		},
 		RunE: func(cmd *cobra.Command, subnets []string) error {
+			logrus.SetOutput(io.Discard)
+			logrus.AddHook(&composeNotes{c, map[string]bool{}})
+			opts.MoreFlags = settingFlags(cmd)
+			if fix {
+				return c.fixProject(cmd, opts, strict, write)
+			}
 			var project *compose.Project
 			var err error
 			if len(subnets) > 0 {
 				project, err = subnetProject(subnets, options)
 			} else {
-				logrus.SetOutput(io.Discard)
-				logrus.AddHook(&composeNotes{c, map[string]bool{}})
 				project, err = compose.Load(cmd.Context(), opts)
 			}
 			if err != nil {
@@ -58,18 +71,43 @@ reserves nothing, and exits with 1 if any is refused.`,
 	cmd.Flags().StringVarP(&opts.ProjectName, "project-name", "p", "", "the Compose project's name")
 	cmd.Flags().StringArrayVar(&options, "ipam-opt", nil, "an option for the subnets, such as network-driver=macvlan")
 	cmd.Flags().BoolVar(&strict, "strict", false, "fail on warnings too, and if the plugin's settings or the engine's host cannot be seen")
+	cmd.Flags().BoolVar(&fix, "fix", false, "show the change that moves the project's refused pins")
+	cmd.Flags().BoolVar(&write, "write", false, "with --fix, make that change")
 	cmd.MarkFlagsMutuallyExclusive("file", "ipam-opt")
 	return withSettings(c.withJSON(cmd), settings.Names())
 }
 
 func (c *cli) check(cmd *cobra.Command, project *compose.Project, strict bool) error {
-	site, err := compose.Survey(cmd.Context(), c.target, strict || project.Name != "") // Subnets alone do not need the engine.
+	site, err := c.surveySite(cmd, project, strict)
 	if err != nil {
-		c.notef("Docker cannot be reached, so a project that is already up may seem to collide with itself: %v", err)
-	}
-	if site.Advisor, site.IsPlugin, err = c.chooser(cmd); err != nil {
 		return err
 	}
+	result, err := compose.Check(project, *site)
+	if err != nil {
+		return err
+	}
+	return c.reportCheck(site, checkResult{Report: result}, strict, func() { c.printCheck(result) })
+}
+
+// A checkResult is the JSON of check.
+type checkResult struct {
+	compose.Report
+	// Change is there with --fix.
+	Change *repin.Plan `json:"change,omitempty"`
+}
+
+// surveySite finds out where a project would be deployed. Subnets alone need the engine only for the names of its networks.
+func (c *cli) surveySite(cmd *cobra.Command, project *compose.Project, strict bool) (*compose.Site, error) {
+	needsEngine := strict || project.Name != ""
+	site, err := compose.Survey(cmd.Context(), c.target, needsEngine || c.target.Socket() != "" && !c.isStopped())
+	if err != nil && needsEngine {
+		c.notef("Docker cannot be reached, so a project that is already up may seem to collide with itself: %v", err)
+	}
+	site.Advisor, site.IsPlugin, err = c.chooser(cmd)
+	return site, err
+}
+
+func (c *cli) reportCheck(site *compose.Site, result checkResult, strict bool, asText func()) error {
 	var unseen []string // why a deployment might not go as the check did
 	if site.Elsewhere != nil {
 		unseen = append(unseen, "the engine's host: "+site.Elsewhere.Error())
@@ -77,15 +115,12 @@ func (c *cli) check(cmd *cobra.Command, project *compose.Project, strict bool) e
 	if site.Installed && !site.IsPlugin && c.socket != "" {
 		unseen = append(unseen, "the installed plugin's settings: run this as root, or in the docker group with the agent installed, and see that the plugin is enabled")
 	}
-	result, err := compose.Check(project, *site)
-	if err != nil {
-		return err
-	}
 	result.Skipped = append(result.Skipped, unseen...)
 	c.noteEach("could not read ", result.Skipped...)
 	c.noteEach("a file cannot be used as it is now: ", result.BadFiles...)
 	failed := api.AnyOf(result.Findings, api.Error) || strict && api.AnyOf(result.Findings, api.Warning)
-	if err = report(c, result, !failed, func() { c.printCheck(result) }); err == nil && strict && len(unseen)+len(result.BadFiles) > 0 {
+	err := report(c, result, !failed, asText)
+	if err == nil && strict && len(unseen)+len(result.BadFiles) > 0 {
 		return exit(exitTrouble)
 	}
 	return err
@@ -128,12 +163,12 @@ func (n *composeNotes) Fire(entry *logrus.Entry) error {
 func (c *cli) printCheck(result compose.Report) {
 	for _, s := range result.Subnets {
 		if s.Accepted {
-			c.printf("ok: %s%s", place(s.File, s.Network), s.Subnet)
+			c.printOK(place(s.File, s.Network) + s.Subnet.String())
 		}
 	}
-	c.printFindings(result.Findings)
+	c.printReport(result.Fix, result.Findings)
 	if len(result.Subnets)+len(result.Findings) == 0 {
-		c.printf("ok: no subnet is pinned, and no network is left unprotected")
+		c.printOK("no subnet is pinned, and no network is left unprotected")
 	}
 }
 

@@ -11,6 +11,7 @@ import (
 	"os/signal"
 	"path/filepath"
 	"runtime"
+	"runtime/debug"
 	"strings"
 	"syscall"
 
@@ -127,6 +128,11 @@ func interruptible(run func(*cobra.Command, []string) error) func(*cobra.Command
 		cmd.SetContext(ctx)
 		return run(cmd, args)
 	}
+}
+
+// collectRarely suits a command that ends at once. Its heap stays small, and each collection takes a core from dockerd's answers.
+func collectRarely() {
+	debug.SetGCPercent(800)
 }
 
 // dockerPluginName is the file name under which the docker command finds us.

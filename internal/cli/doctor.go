@@ -75,6 +75,7 @@ routing or the firewall stops it. That needs root, but no image.`,
 }
 
 func (c *cli) doctor(ctx context.Context, opts audit.Options) error {
+	collectRarely()
 	daemon, elsewhere := c.inform(ctx, &opts)
 	result, err := c.audit(ctx, opts)
 	if err != nil {
@@ -97,7 +98,7 @@ func (c *cli) doctor(ctx context.Context, opts audit.Options) error {
 
 func (c *cli) printDiagnosis(result audit.Report) {
 	c.printSummary(result.Protection)
-	c.printReport(result)
+	c.printReport(result.Fix, result.Findings)
 	if result.Probe != "" {
 		c.printOK(result.Probe)
 	}

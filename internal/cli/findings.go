@@ -25,10 +25,10 @@ func (c *cli) printSummary(p audit.Protection) {
 }
 
 // printReport prints first the one command that cures several findings, with those, and then the others.
-func (c *cli) printReport(r audit.Report) {
+func (c *cli) printReport(fix string, findings []api.Finding) {
 	sharesFix := func(f api.Finding) bool { return f.SharesFix }
-	others := slices.DeleteFunc(slices.Clone(r.Findings), sharesFix)
-	if r.Fix == "" {
+	others := slices.DeleteFunc(slices.Clone(findings), sharesFix)
+	if fix == "" {
 		c.printFindings(others)
 		return
 	}
@@ -38,8 +38,8 @@ func (c *cli) printReport(r audit.Report) {
 	} else {
 		c.printf("One command cures what follows:")
 	}
-	c.stdout.Command(r.Fix)
-	c.printFindings(slices.DeleteFunc(slices.Clone(r.Findings), func(f api.Finding) bool { return !sharesFix(f) }))
+	c.stdout.Command(fix)
+	c.printFindings(slices.DeleteFunc(slices.Clone(findings), func(f api.Finding) bool { return !sharesFix(f) }))
 	if len(others) > 0 {
 		c.printf("")
 		c.printf("That leaves:")

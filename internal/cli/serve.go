@@ -90,7 +90,7 @@ func (c *cli) logger(managed bool) *logrus.Logger {
 
 func (c *cli) agentCommand() *cobra.Command {
 	var pluginSocket, stateDir string
-	var keepDriver bool
+	var keepDriver, wrapped bool
 	cmd := &cobra.Command{
 		Use:   "agent",
 		Short: "Run the agent as a host process",
@@ -109,13 +109,15 @@ It waits for the engine and the driver, and outlasts their restarts.`,
 
 			return agent.Run(cmd.Context(), agent.Config{
 				Socket: c.socket, Engine: c.target, Start: settings.ReadStart(settings.AgentNames(), cmd.Flags(), settings.OwnEnv),
-				StateDir: stateDir, KeepDriver: keepDriver, SupervisedSocket: os.Getenv(fallback.Variable), PluginSocket: pluginSocket,
+				StateDir: stateDir, KeepDriver: keepDriver, Wrapped: wrapped, SupervisedSocket: os.Getenv(fallback.Variable), PluginSocket: pluginSocket,
 				Version: c.build.Version, Commit: c.build.Commit,
 			}, c.logger(pluginSocket != ""))
 		}),
 	}
 	cmd.Flags().StringVar(&stateDir, "state-dir", "/run/safe-ipam-agent", "where a copy of the driver's settings is kept")
 	cmd.Flags().BoolVar(&keepDriver, "keep-driver", false, "put the managed driver back if it is removed, and end it if it hangs")
+	cmd.Flags().BoolVar(&wrapped, wrap.AgentFlag, false, "")
+	cmd.Flags().Lookup(wrap.AgentFlag).Hidden = true
 	addManagedFlag(cmd, &pluginSocket, "plugin-socket")
 	addManagedFlag(cmd, new(string), setup.IDFlag)
 	return withSettings(cmd, settings.AgentNames())

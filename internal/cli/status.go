@@ -64,6 +64,7 @@ whoever may use Docker.`,
 }
 
 func (c *cli) status(cmd *cobra.Command, verbose bool) error {
+	collectRarely()
 	given, err := c.ownSettings(cmd)
 	if err != nil {
 		return err

@@ -11,6 +11,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
+	"safe-ipam/internal/finding"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
 	"safe-ipam/ipam/state"
@@ -22,8 +23,16 @@ type Report struct {
 	Findings []api.Finding `json:"findings"`
 	Skipped  []string      `json:"skipped,omitempty"`
 	BadFiles []string      `json:"bad_files,omitempty"`
+	// Fix is the one command that cures several of the findings, if there is one.
+	Fix string `json:"fix,omitempty"`
+}
 
-	grants []state.Grant // what Subnets would become
+// A checker judges one project.
+type checker struct {
+	Report
+	project *Project
+	site    Site
+	grants  []state.Grant // what Subnets would become
 }
 
 // Judged is the verdict on one pin.
@@ -32,6 +41,8 @@ type Judged struct {
 	Network  string       `json:"network,omitempty"`
 	Subnet   netip.Prefix `json:"subnet"`
 	Accepted bool         `json:"accepted"`
+	// Repin says that the cure is another subnet, which check --fix finds.
+	Repin bool `json:"-"`
 }
 
 // FromSubnets returns a project of nameless networks, one for each subnet.
@@ -47,12 +58,12 @@ func FromSubnets(subnets []string, options map[string]string) *Project {
 
 // Check judges a project's networks, whichever IPAM driver they name.
 func Check(project *Project, site Site) (Report, error) {
-	report := Report{Subnets: []Judged{}, Findings: []api.Finding{}}
+	c := &checker{Report: Report{Subnets: []Judged{}, Findings: []api.Finding{}}, project: project, site: site}
 	var pins []api.Pin
 	var owners []Network
 	for _, n := range project.Networks {
 		if n.File != "" {
-			n = report.review(n, site)
+			n = c.review(n)
 		}
 		for _, pin := range project.pins(n, site) {
 			pins, owners = append(pins, pin), append(owners, n)
@@ -64,31 +75,56 @@ func Check(project *Project, site Site) (Report, error) {
 		return Report{}, err
 	}
 	for i, verdict := range verdicts {
-		report.add(owners[i], pins[i], verdict)
+		if err := c.add(owners[i], pins[i], verdict); err != nil {
+			return Report{}, err
+		}
 	}
-	return report, nil
+	c.finish()
+	return c.Report, nil
+}
+
+// finish names the networks, and notes a fix that several findings share.
+func (c *checker) finish() {
+	nameNetworks, fix := c.site.Existing.BridgeNamer(), []string{c.project.Source.Options.FixCommand()}
+	var sharing []int
+	for i, f := range c.Findings {
+		if c.Findings[i].Message = nameNetworks(f.Message); slices.Equal(f.Fix, fix) {
+			sharing = append(sharing, i)
+		}
+	}
+	if len(sharing) < 2 {
+		return
+	}
+	for _, i := range sharing {
+		c.Fix, c.Findings[i].SharesFix = fix[0], true
+	}
+}
+
+// found notes a finding about a network.
+func (c *checker) found(n Network, f api.Finding, fix ...string) {
+	f.File, f.Network, f.Fix = n.File, n.Key, append(f.Fix, fix...)
+	c.Findings = append(c.Findings, f)
 }
 
 // review reports what a file's network has wrong by itself, and returns it as the engine would get it.
-func (r *Report) review(n Network, site Site) Network {
-	const unnamed = "it has no pinned IPv4 subnet and does not name safe-ipam, so "
-	r.Findings = append(r.Findings, n.rejections(site.TakesHostBits)...)
+func (c *checker) review(n Network) Network {
+	for _, f := range n.rejections(c.site.TakesHostBits) {
+		c.found(n, f)
+	}
 	pinsIPv4 := slices.ContainsFunc(n.Written, func(s Subnet) bool { return s.isIPv4() && s.pinned() })
 	switch automatic := !n.Ours() && !pinsIPv4; {
-	case automatic && n.Routes(false) && !site.Covered():
-		r.Findings = append(r.Findings, n.finding(api.Unprotected, api.Warning,
-			unnamed+"Docker may give it a range that is in use; run 'sudo safe-ipam protect', or add these lines", n.naming(docker.DriverName)...))
-	case automatic && n.IsOverlay() && !site.SwarmCovered():
-		r.Findings = append(r.Findings, n.finding(api.Unprotected, api.Warning,
-			unnamed+"Swarm may give it a range that its containers need; add these lines", n.naming(docker.PluginName)...))
+	case automatic && n.Routes(false) && !c.site.Covered():
+		c.found(n, finding.UnpinnedBridge.With(), n.naming(docker.DriverName)...)
+	case automatic && n.IsOverlay() && !c.site.SwarmCovered():
+		c.found(n, finding.UnpinnedOverlay.With(), n.naming(docker.PluginName)...)
 	case n.IsOverlay() && n.IPAM.Driver == docker.DriverName:
-		r.Findings = append(r.Findings, n.finding(api.PinInvalid, api.Error,
-			"Swarm takes only the plugin's tagged name, so Docker rejects the network; write this", n.naming(docker.PluginName)...))
+		c.found(n, finding.OverlayNeedsTag.With(), n.naming(docker.PluginName)...)
 	}
 	bare := n
 	bare.IPAM.Options = nil
-	if !n.IsOverlay() && !maps.Equal(n.effectiveOptions(), bare.effectiveOptions()) && site.Dropping() != "" {
-		r.Findings, n = append(r.Findings, n.dropped(site.Dropping())), bare
+	if !n.IsOverlay() && !maps.Equal(n.effectiveOptions(), bare.effectiveOptions()) && c.site.Compose().DropsOptions() {
+		c.found(n, n.dropped(c.site.Compose()))
+		n = bare
 	}
 	if n.Ours() && n.Enabled(false) && !slices.ContainsFunc(n.Written, Subnet.isIPv4) {
 		n.Written = append(slices.Clip(n.Written), Subnet{}) // Its options can still be wrong, and the pools full.
@@ -113,46 +149,55 @@ func (p *Project) pins(n Network, site Site) (pins []api.Pin) {
 	return pins
 }
 
-func (r *Report) add(n Network, pin api.Pin, verdict api.Verdict) {
-	r.Skipped, r.BadFiles = verdict.Skipped, verdict.BadFiles
-	found := func(code api.Code, severity api.Severity, message string) {
-		r.Findings = append(r.Findings, api.Finding{Code: code, Severity: severity, File: n.File, Network: n.Key, Subnet: verdict.Subnet, Message: message})
-	}
-	if !verdict.Accepted {
-		found(api.PinRefused, api.Error, verdict.Refusal)
+func (c *checker) add(n Network, pin api.Pin, verdict api.Verdict) error {
+	c.Skipped, c.BadFiles = verdict.Skipped, verdict.BadFiles
+	judged := Judged{File: n.File, Network: n.Key, Subnet: verdict.Subnet, Accepted: verdict.Accepted}
+	found := func(f api.Finding, repin bool) {
+		if f.Subnet = verdict.Subnet; repin {
+			f.Fix, judged.Repin = []string{c.project.Source.Options.FixCommand()}, true
+		}
+		c.found(n, f)
 	}
 	pinned := Subnet{Subnet: pin.Subnet}.pinned()
+	if !verdict.Accepted {
+		f, repin, err := c.advise(n, pin, verdict)
+		if err != nil {
+			return err
+		}
+		found(f, repin)
+	}
 	for _, warning := range verdict.Warnings {
 		if pinned || verdict.Captured {
-			found(api.PinRisky, api.Warning, warning)
+			found(finding.PinRisky.With(warning), false)
 		}
 	}
 	if !pinned || !verdict.Subnet.IsValid() {
-		return
+		return nil
 	}
-	judged, network := Judged{n.File, n.Key, verdict.Subnet, verdict.Accepted}, ipam.Network{Subnet: verdict.Subnet, Options: pin.Options}
+	network := ipam.Network{Subnet: verdict.Subnet, Options: pin.Options}
 	within, _ := netip.ParsePrefix(pin.Range)
 	id, _ := state.NewGrantID(verdict.Subnet, within)
 	if (ipam.Network{Driver: n.Driver}).OnLAN() { // The engine lets no two bridges split a subnet.
 		network.Range = id.Range
 	}
-	if earlier, taken := r.takenBy(network); taken {
+	if earlier, taken := c.takenBy(network); taken {
 		other := earlier.Subnet.String()
 		if earlier.Network != "" {
 			other += fmt.Sprintf(" of network %s in %s", earlier.Network, earlier.File)
 		}
-		found(api.PinsOverlap, api.Error, fmt.Sprintf("subnet %s overlaps %s, so only one of them can be created; change or omit one", judged.Subnet, other))
+		found(finding.PinsOverlap.With(judged.Subnet, other), false)
 		judged.Accepted = false
 	}
-	r.Subnets = append(r.Subnets, judged)
-	r.grants = append(r.grants, state.Grant{ID: state.GrantID{Subnet: judged.Subnet, Range: id.Range}, LAN: network.OnLAN()})
+	c.Subnets = append(c.Subnets, judged)
+	c.grants = append(c.grants, state.Grant{ID: state.GrantID{Subnet: judged.Subnet, Range: id.Range}, LAN: network.OnLAN()})
+	return nil
 }
 
 // takenBy returns an earlier pin that would be in the network's way once granted.
-func (r *Report) takenBy(n ipam.Network) (Judged, bool) {
-	for _, c := range ipam.Judge(n, ipam.View{Grants: r.grants}) {
-		if c.Code == api.SubnetTaken {
-			return r.Subnets[slices.IndexFunc(r.Subnets, func(j Judged) bool { return j.Subnet == c.With.Prefix })], true
+func (c *checker) takenBy(n ipam.Network) (Judged, bool) {
+	for _, conflict := range ipam.Judge(n, ipam.View{Grants: c.grants}) {
+		if conflict.Code == api.SubnetTaken {
+			return c.Subnets[slices.IndexFunc(c.Subnets, func(j Judged) bool { return j.Subnet == conflict.With.Prefix })], true
 		}
 	}
 	return Judged{}, false
@@ -187,7 +232,12 @@ func (p *Project) pin(n Network, s Subnet, existing docker.Networks) api.Pin {
 // owns reports whether an existing network is n. Unless a stack's name is given, it may be any.
 func (p *Project) owns(n Network, e docker.Network) bool {
 	project, key := e.ComposeKey()
-	return e.Name == n.Name || key == n.Key && (project == p.Name || !p.named && e.Labels[docker.StackLabel] != "")
+	return e.Name == n.Name || key == n.Key && key != "" && (project == p.Name || !p.named && e.Labels[docker.StackLabel] != "")
+}
+
+// Deployed returns those of the existing networks that are n.
+func (p *Project) Deployed(n Network, existing docker.Networks) docker.Networks {
+	return existing.Where(func(e docker.Network) bool { return p.owns(n, e) })
 }
 
 func (s Subnet) pinned() bool {
@@ -209,10 +259,6 @@ func (n Network) effectiveOptions() map[string]string {
 	return options
 }
 
-func (n Network) finding(code api.Code, severity api.Severity, message string, fix ...string) api.Finding {
-	return api.Finding{Code: code, Severity: severity, File: n.File, Network: n.Key, Message: message, Fix: fix}
-}
-
 // naming returns the lines that give the network an IPAM driver.
 func (n Network) naming(driver string) []string {
 	key := n.Key
@@ -224,9 +270,6 @@ func (n Network) naming(driver string) []string {
 
 // rejections returns what the engine itself would not take, whatever the host looks like.
 func (n Network) rejections(takesHostBits bool) (found []api.Finding) {
-	rejected := func(format string, args ...any) {
-		found = append(found, n.finding(api.PinInvalid, api.Error, fmt.Sprintf(format, args...)))
-	}
 	var pinned []netip.Prefix
 	for _, s := range n.Written {
 		subnet, err := netip.ParsePrefix(s.Subnet)
@@ -235,11 +278,8 @@ func (n Network) rejections(takesHostBits bool) (found []api.Finding) {
 		}
 		within, _ := netip.ParsePrefix(s.Range)
 		for _, p := range []netip.Prefix{subnet, within} {
-			if p == p.Masked() {
-				continue
-			}
-			if rejected("%s has host bits set, which Docker rejects from version 25; write %s", p, p.Masked()); takesHostBits {
-				found[len(found)-1].Severity = api.Note
+			if p != p.Masked() {
+				found = append(found, finding.HostBits.With(p, p.Masked()).NoteIf(takesHostBits))
 			}
 		}
 		if !s.pinned() {
@@ -248,30 +288,30 @@ func (n Network) rejections(takesHostBits bool) (found []api.Finding) {
 		pinned = append(pinned, subnet)
 		for _, what := range slices.Sorted(maps.Keys(s.Within)) {
 			if addr, _ := netip.ParseAddr(s.Within[what]); s.Within[what] != "" && !subnet.Contains(addr) {
-				rejected("%s, %s, is not an address of subnet %s, so Docker rejects the network; change or omit it", what, text.Quote(s.Within[what]), subnet.Masked())
+				found = append(found, finding.OutsideSubnet.With(what, text.Quote(s.Within[what]), subnet.Masked()))
 			}
 		}
 	}
 	for _, addr := range n.Fixed {
 		if !slices.ContainsFunc(pinned, func(p netip.Prefix) bool { return p.Contains(addr) }) {
-			rejected("the fixed address %s is in none of its pinned subnets, so Docker does not start that service; change the address, or pin a subnet around it", addr)
+			found = append(found, finding.FixedOutsideSubnets.With(addr))
 		}
 	}
 	return found
 }
 
 // dropped warns of IPAM options that would never reach the engine, and says what does.
-func (n Network) dropped(version string) api.Finding {
+func (n Network) dropped(version Version) api.Finding {
 	instead := map[string]string{
 		"allow-overlap":  "add the subnet to the setting ALLOW_OVERLAP",
 		"network-driver": "leave out ipam.driver, since Docker's own serves a LAN well",
 		"size":           "write 'config: [{subnet: 0.0.0.0/N}]'",
 	}
-	message := fmt.Sprintf("Compose %s drops ipam.options, so the network is judged without them; use Compose 5.5.1 or later", version)
+	var otherwise string
 	for _, name := range slices.Sorted(maps.Keys(n.effectiveOptions())) {
 		if _, given := n.IPAM.Options[name]; given && instead[name] != "" {
-			message += fmt.Sprintf(", or for %s, %s", name, instead[name])
+			otherwise += fmt.Sprintf(", or for %s, %s", name, instead[name])
 		}
 	}
-	return n.finding(api.OptionsDropped, api.Warning, message)
+	return finding.OptionsDropped.With(version, otherwise)
 }

@@ -99,7 +99,7 @@ func TestCheck(t *testing.T) {
 	} {
 		project, err := load(t, "networks:\n"+c.networks, "")
 		lab.Must(t, err)
-		report, err := Check(project, Site{Advisor: h, IsPlugin: true, Existing: existing, Covered: func() bool { return false }})
+		report, err := Check(project, Site{Advisor: h, IsPlugin: true, Existing: existing, Covered: func() bool { return false }, IsAutomatic: func(docker.Network) bool { return false }})
 		lab.Must(t, err)
 		var got []string
 		for _, f := range report.Findings {

@@ -34,10 +34,13 @@ const (
 // to its resource loaders, so files poses as one, and claims only what is to be
 // refused.
 type files struct {
-	list    []projectFile
-	given   int      // how many of list were named on the command line
-	dirs    []string // where a relative path may lead
-	refusal error
+	list      []projectFile
+	given     int      // how many of list were named on the command line
+	dirs      []string // where a relative path may lead
+	refusal   error
+	envFiles  []string          // that have been read, in the order in which each overrules those before it
+	drafts    map[string][]byte // as in Options
+	templates map[string]string // as in Source
 
 	services       map[string]service // of all files, by name
 	extendingFiles int                // how many of those extend one in another file
@@ -51,8 +54,24 @@ type projectFile struct {
 	networks map[string]bool
 }
 
+// content returns a file, or its draft.
+func (fs *files) content(path string) ([]byte, error) {
+	if draft, found := fs.drafts[path]; found {
+		return draft, nil
+	}
+	return file.Read(path)
+}
+
+// regularContent is content for a file that the user has not named here, and that must not be a pipe to wait for.
+func (fs *files) regularContent(path string) ([]byte, error) {
+	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() && path != os.DevNull {
+		return nil, fmt.Errorf("%s is not a regular file", path)
+	}
+	return fs.content(path)
+}
+
 func (fs *files) read(path string) ([]byte, error) {
-	content, err := file.Read(path)
+	content, err := fs.content(path)
 	if err != nil {
 		return nil, err
 	}

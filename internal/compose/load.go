@@ -26,6 +26,10 @@ import (
 type Options struct {
 	Files, EnvFiles  []string
 	ProjectName, Dir string
+	// MoreFlags holds the other flags of the command, quoted for a shell. They only go into FixCommand.
+	MoreFlags []string
+	// Drafts holds contents to read in place of some files, which need not exist.
+	Drafts map[string][]byte
 }
 
 // FixCommand returns the command that moves the pins of this project which do not fit.
@@ -40,15 +44,29 @@ func (o Options) FixCommand() string {
 	if o.ProjectName != "" {
 		words = append(words, "-p", text.ShellWord(o.ProjectName))
 	}
-	return strings.Join(words, " ")
+	return strings.Join(append(words, o.MoreFlags...), " ")
 }
 
 // A Project is the networks that a Compose project would create.
 type Project struct {
 	Name     string
 	Networks []Network
+	// Source is empty for one that has no files.
+	Source Source
 
 	named bool // The user has given Name. A stack's is in no file.
+}
+
+// Pinned returns the subnets that it pins.
+func (p *Project) Pinned() (subnets []netip.Prefix) {
+	for _, n := range p.Networks {
+		for _, s := range n.Written {
+			if s.pinned() && s.Prefix().IsValid() {
+				subnets = append(subnets, s.Prefix())
+			}
+		}
+	}
+	return subnets
 }
 
 // A Network is one of them, after merging and interpolation, as Compose would ask for it.
@@ -70,8 +88,8 @@ type Subnet struct {
 	Within map[string]string
 }
 
-// prefix returns the subnet without host bits. It is invalid if the text is no subnet.
-func (s Subnet) prefix() netip.Prefix {
+// Prefix returns the subnet without host bits. It is invalid if the text is no subnet.
+func (s Subnet) Prefix() netip.Prefix {
 	p, _ := netip.ParsePrefix(s.Subnet)
 	return p.Masked()
 }
@@ -81,7 +99,8 @@ const gateway = "the gateway"
 
 // Load reads a project as Compose would.
 func Load(ctx context.Context, opts Options) (_ *Project, err error) {
-	seen := &files{services: map[string]service{}}
+	seen := &files{services: map[string]service{}, drafts: opts.Drafts, templates: map[string]string{}}
+	source := Source{Options: opts, Templates: seen.templates, files: seen}
 	found, err := locate(opts, seen)
 	if err != nil {
 		return nil, err
@@ -127,7 +146,8 @@ func Load(ctx context.Context, opts Options) (_ *Project, err error) {
 		return nil, seen.blame(err)
 	}
 	project := convert(loaded, seen)
-	project.named = opts.ProjectName != ""
+	source.Dir, source.Files, source.EnvFiles, source.Variables, source.loaded = dir, opts.Files, seen.envFiles, env, loaded
+	project.Source, project.named = source, opts.ProjectName != ""
 	return project, nil
 }
 

@@ -4,11 +4,8 @@ import (
 	"context"
 	"fmt"
 	"net/netip"
-	"os/exec"
 	"slices"
-	"strings"
 	"sync"
-	"time"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
@@ -31,8 +28,12 @@ type Site struct {
 	Covered func() bool
 	// SwarmCovered reports whether the pool of a Swarm's own driver is known to be safe.
 	SwarmCovered func() bool
-	// Dropping returns the version of the installed Compose, if that drops IPAM options.
-	Dropping func() string
+	// Compose returns the version that is installed.
+	Compose func() Version
+	// EnginePools holds those of the built-in driver, which are taken to be its defaults if the engine is not asked.
+	EnginePools []settings.Pool
+	// IsAutomatic reports whether one of Existing has its subnet by Docker's choice, and can be moved with no more ado.
+	IsAutomatic func(docker.Network) bool
 	// Elsewhere says why the engine is not on this host, if it is not.
 	Elsewhere error
 	// Installed says that a driver is installed here, whether or not it answers.
@@ -42,7 +43,9 @@ type Site struct {
 // Survey returns the site of an engine, for the caller to add the advisor. It asks the engine
 // only if askEngine is set, and is of use even if that fails.
 func Survey(ctx context.Context, target docker.Target, askEngine bool) (*Site, error) {
-	s := &Site{Elsewhere: target.Elsewhere(), Installed: plugin.Listens(), Dropping: sync.OnceValue(func() string { return installedDropping(ctx) })}
+	s := &Site{Elsewhere: target.Elsewhere(), Installed: plugin.Listens(), EnginePools: docker.DefaultPools()}
+	s.Compose = sync.OnceValue(func() Version { return installedVersion(ctx) })
+	s.IsAutomatic = func(n docker.Network) bool { return isAutomatic(ctx, target, n, s) }
 	var info docker.Info
 	s.SwarmCovered = sync.OnceValue(func() bool { return s.areSafe(info.SwarmPools(), true) })
 	s.Covered = sync.OnceValue(func() bool {
@@ -65,7 +68,9 @@ func Survey(ctx context.Context, target docker.Target, askEngine bool) (*Site, e
 	if s.Existing, err = engine.Networks(ctx); err != nil {
 		return s, err
 	}
-	info, _ = engine.Info(ctx) // Without it, no pool is known to be safe.
+	if info, err = engine.Info(ctx); err == nil { // Without it, no pool is known to be safe.
+		s.EnginePools = info.Pools()
+	}
 	if snap, err := routes.NewTracker().Interfaces(); err == nil && !s.Existing.AreHere(snap.Links) {
 		s.Elsewhere = fmt.Errorf("the bridges of the engine at %s are not on this host; run this where they are", engine.Target.Host())
 	}
@@ -91,25 +96,11 @@ func (s *Site) areSafe(pools []netip.Prefix, overlay bool) bool {
 	})
 }
 
-// installedDropping returns the version of the Compose that this user would run, if it does not pass
-// ipam.options to the engine.
-func installedDropping(ctx context.Context) string {
-	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
-	defer cancel()
-	for _, command := range [][]string{{"docker", "compose"}, {"docker-compose"}} {
-		output, err := exec.CommandContext(ctx, command[0], append(command[1:], "version", "--short")...).Output()
-		if err == nil {
-			return dropping(string(output))
-		}
+// Judge returns the verdict on another subnet for one of a project's networks.
+func (s *Site) Judge(project *Project, n Network, subnet netip.Prefix) (api.Verdict, error) {
+	verdicts, err := s.Advisor.Check([]api.Pin{project.pin(n, Subnet{Subnet: subnet.String()}, s.Existing)})
+	if err != nil {
+		return api.Verdict{}, err
 	}
-	return ""
-}
-
-func dropping(version string) string {
-	var major, minor, patch int
-	_, err := fmt.Sscanf(strings.TrimPrefix(version, "v"), "%d.%d.%d", &major, &minor, &patch)
-	if err != nil || major < 2 || slices.Compare([]int{major, minor, patch}, []int{5, 5, 0}) > 0 {
-		return ""
-	}
-	return fmt.Sprintf("%d.%d.%d", major, minor, patch)
+	return verdicts[0], nil
 }

@@ -50,7 +50,7 @@ type Deployed struct {
 
 // Pins reports whether the files give the network this subnet.
 func (d Deployed) Pins(subnet netip.Prefix) bool {
-	return slices.ContainsFunc(d.Written, func(s Subnet) bool { return s.prefix() == subnet })
+	return slices.ContainsFunc(d.Written, func(s Subnet) bool { return s.Prefix() == subnet })
 }
 
 // LoadDeployed takes the labels of a network and then those of its containers, which alone name the project's files.

@@ -8,6 +8,7 @@ import (
 	"os"
 	"path/filepath"
 	"regexp"
+	"slices"
 	"strings"
 
 	"github.com/compose-spec/compose-go/v2/cli"
@@ -16,8 +17,6 @@ import (
 	"github.com/compose-spec/compose-go/v2/template"
 	"github.com/compose-spec/compose-go/v2/tree"
 	"github.com/compose-spec/compose-go/v2/types"
-
-	"safe-ipam/internal/file"
 )
 
 // maxText bounds all that a project's aliases and variables expand to. Eight variables
@@ -79,7 +78,7 @@ func (fs *files) parseEnv(path string, content []byte, outer, vars types.Mapping
 func (fs *files) readEnvFiles(o *cli.ProjectOptions) error {
 	fromFiles := types.Mapping{}
 	for _, path := range o.EnvFiles {
-		content, err := file.Read(path)
+		content, err := fs.content(path)
 		if err == nil {
 			err = fs.parseEnv(path, content, o.Environment, fromFiles)
 		}
@@ -88,6 +87,8 @@ func (fs *files) readEnvFiles(o *cli.ProjectOptions) error {
 		}
 	}
 	o.Environment.Merge(fromFiles)
+	isKnown := func(path string) bool { return slices.Contains(fs.envFiles, path) }
+	fs.envFiles = append(slices.DeleteFunc(slices.Clone(o.EnvFiles), isKnown), fs.envFiles...)
 	return nil
 }
 
@@ -98,10 +99,7 @@ func (fs *files) checkEnvFile(path string) error {
 	if err != nil || info.IsDir() || path == os.DevNull {
 		return nil
 	}
-	if !info.Mode().IsRegular() {
-		return fmt.Errorf("%s is not a regular file", path)
-	}
-	content, err := file.Read(path)
+	content, err := fs.regularContent(path)
 	if err != nil && !errors.Is(err, os.ErrPermission) {
 		return err
 	}
@@ -124,6 +122,9 @@ func (fs *files) bound(options *interpolation.Options) {
 		result, err := substitute(text, fs.counted(lookup))
 		if fs.text > maxText {
 			return "", errTooMuchText
+		}
+		if result != text {
+			fs.templates[result] = text
 		}
 		return result, err
 	}

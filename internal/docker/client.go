@@ -52,6 +52,7 @@ func NewClient(target Target) *Client {
 	c := &Client{Target: target, http: &http.Client{Transport: &http.Transport{
 		DialContext:           func(ctx context.Context, _, _ string) (net.Conn, error) { return target.dial(ctx) },
 		ResponseHeaderTimeout: time.Minute,
+		MaxIdleConnsPerHost:   inspectsAtOnce,
 	}}}
 	c.version.Store(new(string))
 	// This fails only for a host that cannot be dialled either, which Connect reports.

@@ -4,7 +4,6 @@ import (
 	"bytes"
 	"cmp"
 	"context"
-	"fmt"
 	"maps"
 	"net/netip"
 	"slices"
@@ -16,6 +15,7 @@ import (
 	"github.com/moby/moby/api/types/container"
 	"github.com/moby/moby/api/types/network"
 	"github.com/moby/moby/client"
+	"golang.org/x/sync/errgroup"
 
 	"safe-ipam/ipam/ranges"
 )
@@ -29,18 +29,38 @@ func networksOf(ctr container.Summary) map[string]*network.EndpointSettings {
 	return cmp.Or(ctr.NetworkSettings, &container.NetworkSettingsSummary{}).Networks
 }
 
-// inspectEach inspects the wanted containers that still exist.
+// inspectsAtOnce keeps a long list from taking the sum of its round trips.
+const inspectsAtOnce = 4
+
+// inspectEach inspects the wanted containers, and yields those that still exist in the order of the list.
 func (c *Client) inspectEach(ctx context.Context, wanted func(container.Summary) bool, yield func(container.InspectResponse)) error {
 	all, err := c.containers(ctx)
-	for _, ctr := range slices.DeleteFunc(all, func(ctr container.Summary) bool { return !wanted(ctr) }) {
-		result, err := c.api.ContainerInspect(ctx, ctr.ID, client.ContainerInspectOptions{})
-		if err == nil {
-			yield(result.Container)
-		} else if !errdefs.IsNotFound(err) {
-			return fmt.Errorf("inspecting container %.12s: %w", ctr.ID, err)
+	if err != nil {
+		return err
+	}
+	all = slices.DeleteFunc(all, func(ctr container.Summary) bool { return !wanted(ctr) })
+	inspected := make([]*container.InspectResponse, len(all))
+	var calls errgroup.Group
+	calls.SetLimit(inspectsAtOnce)
+	for i, ctr := range all {
+		calls.Go(func() error {
+			result, err := c.api.ContainerInspect(ctx, ctr.ID, client.ContainerInspectOptions{})
+			if errdefs.IsNotFound(err) {
+				return nil
+			}
+			inspected[i] = &result.Container
+			return doing(err, "inspecting container %.12s", ctr.ID)
+		})
+	}
+	if err := calls.Wait(); err != nil {
+		return err
+	}
+	for _, ctr := range inspected {
+		if ctr != nil {
+			yield(*ctr)
 		}
 	}
-	return err
+	return nil
 }
 
 // Settle returns once the engine has finished every start, stop, connect and
@@ -199,7 +219,8 @@ func needsOf(ctr container.InspectResponse) Needs {
 
 // ContainerSettings are those of a container in which an address can be written.
 type ContainerSettings struct {
-	Name                       string
+	// Project is the Compose project that it belongs to, if any.
+	Name, Project              string
 	Env                        []string
 	ExtraHosts, DNS, Published []netip.Addr
 }
@@ -211,6 +232,7 @@ func (c *Client) ContainerSettings(ctx context.Context) (all []ContainerSettings
 			return
 		}
 		s := ContainerSettings{Name: strings.TrimPrefix(ctr.Name, "/"), Env: ctr.Config.Env, DNS: ctr.HostConfig.DNS, Published: needsOf(ctr).Bindings}
+		s.Project = ctr.Config.Labels[ComposeLabel+"project"]
 		for _, entry := range ctr.HostConfig.ExtraHosts {
 			if addr, err := netip.ParseAddr(entry[strings.IndexAny(entry, ":=")+1:]); err == nil {
 				s.ExtraHosts = append(s.ExtraHosts, addr)

@@ -114,9 +114,14 @@ func (i Info) SwarmPools() []netip.Prefix {
 	return swarmPools(i.Swarm.Cluster.DefaultAddrPool)
 }
 
+// DefaultSwarmPool returns that of a Swarm which is given none.
+func DefaultSwarmPool() netip.Prefix {
+	return netip.MustParsePrefix("10.0.0.0/8")
+}
+
 func swarmPools(given []netip.Prefix) []netip.Prefix {
 	if len(given) == 0 {
-		return []netip.Prefix{netip.MustParsePrefix("10.0.0.0/8")}
+		return []netip.Prefix{DefaultSwarmPool()}
 	}
 	return given
 }

@@ -101,33 +101,49 @@ func (c *Client) Networks(ctx context.Context) (Networks, error) {
 	return c.Inspected(ctx, func(Network) bool { return false })
 }
 
-// NetworksAndList is Networks and ListNetworks, for the price of the first.
-func (c *Client) NetworksAndList(ctx context.Context) (networks, all Networks, _ error) {
-	return c.inspected(ctx, func(Network) bool { return false })
-}
-
 // Inspected is Networks with every endpoint of the chosen ones, even one that has no container.
 func (c *Client) Inspected(ctx context.Context, chosen func(Network) bool) (Networks, error) {
-	networks, _, err := c.inspected(ctx, chosen)
-	return networks, err
+	listing, err := c.BeginListing(ctx)
+	if err != nil {
+		return nil, err
+	}
+	return listing.inspected(ctx, chosen)
 }
 
-func (c *Client) inspected(ctx context.Context, chosen func(Network) bool) (networks, all Networks, _ error) {
-	attachments := job.Go(func() (map[string][]attachment, error) { return c.attachments(ctx) })
-	all, err := c.ListNetworks(ctx)
-	listing := <-attachments
-	if err = cmp.Or(err, listing.Err); err != nil {
-		return nil, nil, err
+// A Listing is the engine's networks, while their containers are still being listed. Docker 29 takes about a millisecond for each of those.
+type Listing struct {
+	// All is what ListNetworks returns.
+	All         Networks
+	client      *Client
+	attachments <-chan job.Result[map[string][]attachment]
+}
+
+// BeginListing is the first half of Networks, for a caller who has other work to do meanwhile.
+func (c *Client) BeginListing(ctx context.Context) (_ Listing, err error) {
+	l := Listing{client: c, attachments: job.Go(func() (map[string][]attachment, error) { return c.attachments(ctx) })}
+	l.All, err = c.ListNetworks(ctx)
+	return l, err
+}
+
+// Networks is the second half. It may be called once.
+func (l Listing) Networks(ctx context.Context) (Networks, error) {
+	return l.inspected(ctx, func(Network) bool { return false })
+}
+
+func (l Listing) inspected(ctx context.Context, chosen func(Network) bool) (networks Networks, _ error) {
+	containers := <-l.attachments
+	attached, err := containers.Value, containers.Err
+	if err != nil {
+		return nil, err
 	}
-	attached := listing.Value
-	for _, n := range all.Where(func(n Network) bool { return !n.ConfigOnly && n.Driver != "host" && n.Driver != "null" }) {
+	for _, n := range l.All.Where(func(n Network) bool { return !n.ConfigOnly && n.Driver != "host" && n.Driver != "null" }) {
 		// The list has the Swarm's record of a network, which lacks what a node has added.
 		inspect := chosen(n) || n.Scope == "swarm" && !n.Global() || n.Global() && n.IPAMDriver() != BuiltInDriver && (n.Ingress || n.Enabled(true))
 		if granted := n.granted; inspect {
-			if n, err = c.InspectNetwork(ctx, n.ID); errdefs.IsNotFound(err) {
+			if n, err = l.client.InspectNetwork(ctx, n.ID); errdefs.IsNotFound(err) {
 				continue
 			} else if err != nil {
-				return nil, nil, err
+				return nil, err
 			}
 			n.granted = granted
 		} else if n.Global() {
@@ -150,7 +166,7 @@ func (c *Client) inspected(ctx context.Context, chosen func(Network) bool) (netw
 		networks = append(networks, n)
 	}
 	slices.SortFunc(networks, func(a, b Network) int { return cmp.Compare(a.Name, b.Name) })
-	return networks, all, nil
+	return networks, nil
 }
 
 // An Endpoint is a container's place on one network, as far as a listing shows it.
@@ -178,6 +194,29 @@ func (c *Client) Endpoints(ctx context.Context, n Network) (endpoints []Endpoint
 		endpoints = append(endpoints, e)
 	}
 	return endpoints, doing(err, "listing the containers of network %s", n.Name)
+}
+
+// With returns a copy whose subnets have the addresses of these endpoints.
+func (n Network) With(endpoints []Endpoint) Network {
+	n.Subnets = slices.Clone(n.Subnets)
+	for i := range n.Subnets {
+		s := &n.Subnets[i]
+		for _, e := range endpoints {
+			s.InUse, s.Fixed = slices.Concat(s.InUse, e.Addresses), slices.Concat(s.Fixed, e.Fixed)
+		}
+		outside := func(addr netip.Addr) bool { return !s.Subnet.Contains(addr) }
+		s.InUse, s.Fixed = slices.DeleteFunc(s.InUse, outside), slices.DeleteFunc(s.Fixed, outside)
+	}
+	return n
+}
+
+// LabelsWith returns its own labels, and then those of each endpoint's container.
+func (n Network) LabelsWith(endpoints []Endpoint) []map[string]string {
+	labels := []map[string]string{n.Labels}
+	for _, e := range endpoints {
+		labels = append(labels, e.Labels)
+	}
+	return labels
 }
 
 // An attachment is a container's settings for one network.

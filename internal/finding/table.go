@@ -190,7 +190,7 @@ var (
 	PinDoesNotFit = Kind{api.PinRefused, api.Error, "",
 		"subnet %s %s", nil}
 	PinTaken = Kind{api.PinRefused, api.Error, "",
-		"subnet %s cannot be had, because %s in the way; Docker chose its subnet, so it can have another while its containers run", nil}
+		"subnet %s is taken: %s in the way, only by Docker's own choice, and can be moved while the containers run", nil}
 	PinRisky = Kind{api.PinRisky, api.Warning, "",
 		"%s", nil}
 	PinsOverlap = Kind{api.PinsOverlap, api.Error, "",

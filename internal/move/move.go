@@ -212,6 +212,12 @@ func Command(flags string, networks ...string) string {
 	return "safe-ipam move " + flags + strings.Join(words, " ")
 }
 
+// NeedsRenumber reports whether a move may take that flag, because the network has fixed addresses or a reference names its own.
+func NeedsRenumber(n docker.Network, list references.List) bool {
+	hasFixed := slices.ContainsFunc(n.Subnets, func(s api.EngineSubnet) bool { return len(s.Fixed) > 0 })
+	return hasFixed || len(list.Naming(references.Singles(n.Addresses()...)...)) > 0
+}
+
 // Collides reports whether a finding calls for a move. What could be forged does not, nor an overlap that was asked for.
 func Collides(f api.Finding) bool {
 	return (f.Code == api.MoveUnfinished || f.Code.IsCollision()) && f.Severity != api.Note && !f.Unproven

@@ -4,7 +4,6 @@ import (
 	"context"
 	"fmt"
 	"maps"
-	"math/bits"
 	"net/netip"
 	"slices"
 
@@ -12,7 +11,6 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
-	"safe-ipam/internal/pools"
 	"safe-ipam/internal/references"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
@@ -234,7 +232,7 @@ func (p *plan) choose() error {
 		if err != nil {
 			return err
 		}
-		if !verdict.Accepted {
+		if !verdict.Accepted || len(p.req.Subnets) == 0 && p.isNearlyFull(subnet) {
 			leaving = append(leaving, subnet)
 		}
 	}
@@ -262,6 +260,7 @@ func (p *plan) choose() error {
 			return api.Refuse(api.Declined, "%s", verdict.Refusal)
 		case verdict.Subnet != from:
 			p.Shifts = append(p.Shifts, ranges.Shift{From: from, To: verdict.Subnet})
+			p.widenRange(from, verdict.Subnet)
 			if verdict.Captured {
 				p.risks = append(p.risks, verdict.Warnings...)
 			} else {
@@ -296,64 +295,4 @@ func (p *plan) judgeGiven(from, to netip.Prefix) (api.Verdict, error) {
 		return api.Verdict{}, api.Refuse(api.Declined, "%s overlaps %s, which another network has; give another, or leave out --subnet", to, p.taken[i])
 	}
 	return p.check(to)
-}
-
-// pick takes a block as a new network would get it, or a smaller one if the network is smaller,
-// or a larger one if it needs that to grow fourfold. A dozen /16s would use up the default pools.
-func (p *plan) pick(from netip.Prefix) (api.Verdict, error) {
-	verdict, err := p.pickOfSize(from, 0)
-	block := verdict.Subnet.Bits() // -1 if there is none
-	size := min(max(block, from.Bits()), p.room(from, 4))
-	if err != nil || size == block {
-		return verdict, err
-	}
-	return p.pickOfSize(from, size)
-}
-
-// pickOfSize keeps the network in its private range if that has a safe block, since firewalls name those ranges.
-func (p *plan) pickOfSize(from netip.Prefix, size int) (api.Verdict, error) {
-	req := api.PickRequest{Size: size, IPv6: from.Addr().Is6(), Avoid: slices.Concat(p.taken, p.Network.Prefixes())}
-	private := host.PrivateRangeOf(from)
-	switch {
-	case req.IPv6:
-	case p.IPAMDriver == docker.BuiltInDriver:
-		space, err := p.advisor.Space()
-		if err != nil {
-			return api.Verdict{}, err
-		}
-		if subnet, found := (pools.Site{Space: space, Avoid: req.Avoid, Stay: private}).Subnet(size); found {
-			return p.check(subnet)
-		}
-	case private.IsValid():
-		within := req
-		within.Avoid = slices.Concat(req.Avoid, slices.DeleteFunc(host.Private(), private.Overlaps))
-		if verdict, err := p.advisor.Pick(within); err != nil || verdict.Accepted && len(verdict.Warnings) == 0 {
-			return verdict, err
-		}
-	}
-	return p.advisor.Pick(req)
-}
-
-// room returns the longest prefix that holds the containers, so many times over, and keeps every
-// offset. It never asks for more than the network has.
-func (p *plan) room(from netip.Prefix, times int) int {
-	const overhead = 3 // The first address, the gateway and the last.
-	longest := from.Addr().BitLen() - bits.Len(uint(len(p.Members)*times+overhead-1))
-	var needed []netip.Addr
-	for _, m := range p.Members {
-		needed = append(needed, m.Fixed()...)
-	}
-	for _, config := range p.Network.IPAM.Config {
-		needed = slices.AppendSeq(append(needed, config.Gateway), maps.Values(config.AuxAddress))
-		if config.IPRange.IsValid() && config.IPRange.Masked() != from {
-			needed = append(needed, netipx.PrefixLastIP(config.IPRange).Prev())
-		}
-	}
-	for _, addr := range needed {
-		// The next one must fit too, since a subnet's last address is for broadcasts.
-		for from.Contains(addr) && longest > from.Bits() && !netip.PrefixFrom(from.Addr(), longest).Contains(addr.Next()) {
-			longest--
-		}
-	}
-	return max(longest, from.Bits())
 }

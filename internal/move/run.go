@@ -42,6 +42,8 @@ type record struct {
 	IPAMDriver string          `json:"ipam_driver"`
 	// LeftBehind holds the old addresses that references name.
 	LeftBehind []netip.Addr `json:"left_behind,omitempty"`
+	// Ranges holds the address ranges that are not shifted but new, each for the new subnet in which it lies.
+	Ranges []netip.Prefix `json:"ranges,omitempty"`
 }
 
 // leftBehindLabel is on a network whose move has left references behind, and holds the addresses that those name.
@@ -81,6 +83,11 @@ func (r record) after() layout {
 		l.Network = l.Shifted(shift)
 		for i, m := range l.members {
 			l.members[i] = m.Shifted(shift)
+		}
+	}
+	for i, config := range l.IPAM.Config {
+		if at := slices.IndexFunc(r.Ranges, config.Subnet.Overlaps); at >= 0 {
+			l.IPAM.Config[i].IPRange = r.Ranges[at] // Shifted has made the copy.
 		}
 	}
 	return l

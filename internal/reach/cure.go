@@ -9,7 +9,6 @@ import (
 
 	"safe-ipam/internal/audit"
 	"safe-ipam/internal/compose"
-	"safe-ipam/internal/docker"
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/references"
 	"safe-ipam/internal/text"
@@ -92,17 +91,11 @@ func (q *inquiry) addToCure(ctx context.Context, c *cure, h Holder, list referen
 	if err != nil {
 		q.Skipped = append(q.Skipped, err.Error())
 	}
-	addresses, isFixed := n.Addresses(), slices.ContainsFunc(n.IPAM.Config, func(config docker.IPAMConfig) bool { return len(config.AuxAddress) > 0 })
-	labels := []map[string]string{n.Labels}
-	for _, e := range endpoints {
-		addresses, isFixed = slices.Concat(addresses, e.Addresses, e.Fixed), isFixed || len(e.Fixed) > 0
-		labels = append(labels, e.Labels)
-	}
-	if isFixed || len(list.Naming(references.Singles(addresses...)...)) > 0 {
+	if move.NeedsRenumber(n.With(endpoints), list) {
 		c.renumber = append(c.renumber, n.Name)
 	}
 
-	switch deployed, err := compose.LoadDeployed(ctx, labels); {
+	switch deployed, err := compose.LoadDeployed(ctx, n.LabelsWith(endpoints)); {
 	case h.Project == "":
 	case err != nil:
 		c.unread = append(c.unread, h.Project)

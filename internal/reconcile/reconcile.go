@@ -29,6 +29,8 @@ type Reconciler struct {
 	Docker *docker.Client
 	// Unattended is as in api.RepairRequest.
 	Unattended bool
+	// Wrapped says that wrap has started both the plugin and the engine, so that its bare name needs no proof.
+	Wrapped bool
 	// OnProof, if set, hears in each repair whether the engine uses the plugin.
 	OnProof func(bool)
 
@@ -191,6 +193,9 @@ func (r *Reconciler) provenDrivers(ctx context.Context, networks docker.Networks
 	}
 	if r.proof.leads == nil || r.proof.instance != activity.Instance {
 		r.proof = proof{activity.Instance, map[string]bool{}, map[string]time.Time{}}
+	}
+	if r.Wrapped && r.Socket == plugin.DefaultSocket {
+		r.proof.leads[docker.DriverName] = true
 	}
 	installed, err := r.Docker.Plugins(ctx)
 	if err != nil {

@@ -9,6 +9,7 @@ import (
 	"slices"
 
 	"safe-ipam/internal/docker"
+	"safe-ipam/internal/job"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes"
@@ -24,6 +25,8 @@ type Reference struct {
 	Command string
 	// Group is the same for references that do one job together, as three rules do for the three private ranges.
 	Group string
+	// Project is the Compose project of the container that has it, if there is one.
+	Project string
 }
 
 // A List is the references of a host.
@@ -35,15 +38,20 @@ type List struct {
 
 // Find reads the firewall, and the containers of an engine unless that is nil.
 func Find(ctx context.Context, engine *docker.Client, networks docker.Networks) (list List) {
+	containers := job.Go(func() ([]docker.ContainerSettings, error) {
+		if engine == nil {
+			return nil, nil
+		}
+		return engine.ContainerSettings(ctx)
+	})
 	rules, err := routes.FirewallRules()
 	list.References = InFirewall(rules)
 	list.noteUnread(err)
-	if engine != nil {
-		containers, err := engine.ContainerSettings(ctx)
-		list.References = append(list.References, InContainers(containers)...)
-		list.noteUnread(err)
-	}
 	snap, err := routes.NewTracker().Interfaces()
+
+	settings := <-containers
+	list.References = append(list.References, InContainers(settings.Value)...)
+	list.noteUnread(settings.Err)
 	if list.noteUnread(err); err == nil {
 		list.leaveOut(lans(snap.Addresses, networks))
 	}

@@ -53,6 +53,10 @@ func Find(s Search) (Daemon, error) {
 		p, _ := s.procs().Proc(pidIn(s.PIDFile)) // It may not be running.
 		return s.describe(p), nil
 	}
+	// Looking through all processes would take longer than the rest of a status.
+	if d := s.describe(s.usual()); d.PID != 0 && d.PID == pidIn(d.pidFile) && d.listensAt(s.Engine.Socket()) {
+		return d, nil
+	}
 	all := s.running()
 	if i := slices.IndexFunc(all, func(d Daemon) bool { return d.listensAt(s.Engine.Socket()) }); i >= 0 {
 		return all[i], nil
@@ -73,6 +77,15 @@ func (s Search) procs() procfs.FS {
 	return procs
 }
 
+// usualPIDFile is dockerd's, unless it is told otherwise.
+const usualPIDFile = "/var/run/docker.pid"
+
+// usual returns the process that the usual pid file names. It need not be a dockerd.
+func (s Search) usual() procfs.Proc {
+	p, _ := s.procs().Proc(pidIn(usualPIDFile))
+	return p
+}
+
 // candidates returns the processes that are a dockerd.
 func (s Search) candidates() procfs.Procs {
 	all, _ := s.procs().AllProcs()
@@ -81,7 +94,7 @@ func (s Search) candidates() procfs.Procs {
 
 // AnyRunning reports whether any process here is a dockerd.
 func AnyRunning() bool {
-	return len(Search{}.candidates()) > 0
+	return commandLine(Search{}.usual()) != nil || len(Search{}.candidates()) > 0
 }
 
 // running returns those that are named by their own pid files, which a child that is
@@ -120,7 +133,7 @@ func (s Search) describe(p procfs.Proc) Daemon {
 	if sockets := d.Sockets(); len(sockets) > 0 && !d.listensAt(s.Engine.Socket()) && d.listensAt(sockets[0]) {
 		d.Engine = s.Engine.At(sockets[0])
 	}
-	d.pidFile = cmp.Or(s.PIDFile, absolute(p, cmp.Or(last(d.Values(pidFile)), "/var/run/docker.pid")))
+	d.pidFile = cmp.Or(s.PIDFile, absolute(p, cmp.Or(last(d.Values(pidFile)), usualPIDFile)))
 	return d
 }
 

@@ -256,7 +256,10 @@ func (s *session) survey(ctx context.Context) error {
 	if s.advisor = s.driver; !s.driverIsReady() {
 		s.advisor = plugin.StandIn(settings.Start{Values: s.target}, s.files)
 	}
-	if err := s.surveyRanges(ctx); err != nil || !s.running() {
+	if err := s.surveyRanges(ctx); err != nil {
+		return err
+	}
+	if err := s.surveySwarmPool(); err != nil || !s.running() {
 		return err
 	}
 	if err := s.surveyEngine(ctx); err != nil {

@@ -30,6 +30,9 @@ import (
 	"safe-ipam/routes/host"
 )
 
+// AgentFlag tells the agent that wrap has started it.
+const AgentFlag = "wrapped"
+
 // Options say what to run.
 type Options struct {
 	// Command is dockerd, or a program that passes its last arguments on to dockerd.
@@ -69,7 +72,7 @@ func Run(opts Options) (status int, _ error) {
 	namesDockerRange := func() bool { return references.Find(context.Background(), nil, nil).MayNameDockerRange() }
 	pools, err := poolFlags(config, driver, view{snap.Addresses, namesDockerRange}, opts.Notef)
 	if err = cmp.Or(err, checkFiles(driver)); err == nil {
-		err = opts.startHelper(children, fallback.AgentSocket, socket, "agent")
+		err = opts.startHelper(children, fallback.AgentSocket, socket, "agent", "--"+AgentFlag)
 	}
 	if err != nil {
 		return 0, err
@@ -149,7 +152,16 @@ func checkFiles(driver *plugin.Client) error {
 
 // isGuarded waits for the engine, and reports false only if it answers without the guard.
 func isGuarded(ctx context.Context, target docker.Target) bool {
+	engine := docker.NewClient(target)
+	defer engine.Close()
 	for ; ctx.Err() == nil; job.Sleep(ctx, 200*time.Millisecond) {
+		if !engine.Serving(ctx) {
+			continue
+		}
+		// The probe leaves an error in the log, so it is made only if dockerd is not seen to have the flags.
+		if d, err := dockerd.Find(dockerd.Search{Engine: target}); err == nil && (d.Flags.Wrapped() || d.Flagged() && d.Guard() != "") {
+			return true
+		}
 		if p := docker.ProbeGuard(ctx, target); p.State == docker.Guarded || p.State == docker.Unguarded {
 			return p.State == docker.Guarded || fallback.Lapsing() || !fallback.LastLapse().IsZero()
 		}
