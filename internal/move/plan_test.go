@@ -40,6 +40,13 @@ func TestPlans(t *testing.T) {
 	needing := func(needs docker.Needs) []docker.Member {
 		return []docker.Member{{Name: "web", Running: true, Needs: needs}}
 	}
+	running := func(first string, n int) (members []docker.Member) {
+		for at := addr(first); len(members) < n; at = at.Next() {
+			members = append(members, docker.Member{Running: true})
+			members[len(members)-1].Endpoint.IPAddress = at
+		}
+		return members
+	}
 	for name, c := range map[string]struct {
 		subnets, trusted string
 		members          []docker.Member
@@ -48,6 +55,9 @@ func TestPlans(t *testing.T) {
 	}{
 		"a /16 becomes a block":       {want: "default [{172.18.0.0/16 10.72.1.0/24}]"},
 		"a small one keeps its size":  {subnets: `{"Subnet": "172.18.0.0/28"}`, want: "[{172.18.0.0/28 10.72.1.0/28}]"},
+		"a full one becomes a block":  {subnets: `{"Subnet": "172.18.0.0/29"}`, members: running("172.18.0.2", 5), want: "[{172.18.0.0/29 10.72.1.0/24}] []"},
+		"a full block grows":          {subnets: `{"Subnet": "172.18.0.0/24"}`, members: running("172.18.0.2", 240), want: "[{172.18.0.0/24 10.72.4.0/22}] []"},
+		"a full range grows":          {subnets: `{"Subnet": "172.18.0.0/24", "IPRange": "172.18.0.200/29", "Gateway": "172.18.0.1"}`, members: running("172.18.0.200", 8), want: "[{172.18.0.0/24 10.72.2.0/23}] [10.72.3.0/24]"},
 		"room to grow fourfold":       {members: make([]docker.Member, 100), want: "[{172.18.0.0/16 10.72.2.0/23}]"},
 		"only IPv4 leaves by default": {subnets: `{"Subnet": "fd18::/64"}, {"Subnet": "172.18.0.0/16"}`, want: "[{172.18.0.0/16 10.72.1.0/24}]"},
 		"it has changed meanwhile":    {req: Request{Leave: []netip.Prefix{prefix("172.19.0.0/16")}}, want: "default []"},
@@ -72,7 +82,7 @@ func TestPlans(t *testing.T) {
 		got := fmt.Sprint("refused: ", err)
 		if api.CodeOf(err) != api.Declined {
 			lab.Must(t, err)
-			got = fmt.Sprint(p.IPAMDriver, " ", p.Shifts)
+			got = fmt.Sprint(p.IPAMDriver, " ", p.Shifts, p.Ranges)
 		}
 		lab.Contains(t, name+": "+got, c.want)
 	}

@@ -4,6 +4,8 @@ import (
 	"net/netip"
 	"regexp"
 	"strings"
+	"unicode"
+	"unicode/utf8"
 
 	"safe-ipam/ipam/ranges"
 )
@@ -29,8 +31,8 @@ func MentionsIn(text string) (found []Mention) {
 		}
 		start, addrEnd, end := at+match[0], at+match[3], at+match[1]
 		addr, err := netip.ParseAddr(text[start:addrEnd])
-		if isHeadOfIPv4 := strings.HasPrefix(text[addrEnd:], ".") && strings.Contains(text[start:addrEnd], ":"); err != nil || isHeadOfIPv4 && isDigitAt(text, addrEnd+1) {
-			// An address may follow a colon, as in db:fd00::5 and in tcp:80:10.0.0.5.
+		if err != nil || addr.Is6() && !standsAlone(text, start, addrEnd) {
+			// An address may follow a colon, as in web:fd00::5 and in tcp:80:10.0.0.5.
 			at = end
 			if colon := strings.IndexByte(text[start:addrEnd], ':'); colon >= 0 {
 				at = start + colon + 1
@@ -48,8 +50,12 @@ func MentionsIn(text string) (found []Mention) {
 	return found
 }
 
-func isDigitAt(text string, i int) bool {
-	return i < len(text) && '0' <= text[i] && text[i] <= '9'
+// standsAlone reports whether what looks like an IPv6 address neither ends a word nor runs into an IPv4 address.
+func standsAlone(text string, start, end int) bool {
+	before, _ := utf8.DecodeLastRuneInString(text[:start])
+	rest, hasDot := strings.CutPrefix(text[end:], ".")
+	after, _ := utf8.DecodeRuneInString(rest)
+	return !unicode.IsLetter(before) && !unicode.IsDigit(before) && (!hasDot || !unicode.IsDigit(after))
 }
 
 func rangesIn(value string) (found []netip.Prefix) {

@@ -96,7 +96,7 @@ func TestIncidentFirewall(t *testing.T) {
 		typed(d, firewall)
 		lab.Equal(t, "a container reaches the host", d.Reaches("web", "172.18.0.1"), false)
 		f := diagnose(d, "probe-firewall", "--probe", "app")[0]
-		lab.Contains(t, f.Message+fmt.Sprint(f.Fix), "trusts docker0 but not br-", "nft ", "iptables", "ufw", "firewall-cmd", "NixOS")
+		lab.Contains(t, f.Message+fmt.Sprint(f.Fix), "trusts docker0 but not this network", "nft ", "iptables", "ufw", "firewall-cmd", "NixOS")
 		typed(d, f.Fix[i])
 		lab.Equal(t, "a container reaches the host after the fix", d.Reaches("web", "172.18.0.1"), true)
 	}
@@ -112,8 +112,9 @@ func TestIncidentFirewall(t *testing.T) {
 
 	d.Run("iptables", "-P", "INPUT", "ACCEPT")
 	d.IP("route add default dev tun0 table 52", "rule add pref 5270 lookup 52")
-	findings := diagnose(d, "policy-capture policy-capture probe-routing", "--probe", "app")
-	typed(d, slices.Concat(findings[1].Fix, findings[2].Fix)...)
+	findings := diagnose(d, "policy-capture policy-capture", "--probe", "app")
+	lab.Equal(t, "what follows from it", findings[0].Consequences[0].Code, api.ProbeRouting)
+	typed(d, slices.Concat(findings[0].Fix, findings[1].Fix)...)
 	diagnose(d, "", "--probe", "app")
 }
 
@@ -123,7 +124,7 @@ func TestIncidentChangedRange(t *testing.T) {
 	d.Container("web", "--network old")
 	reconfigure(d, "POOLS=172.24.0.0/16")
 	d.Network("new", "")
-	d.CLI("status").Expect(t, 0, "Networks 172.24.0.0/24 1 of 254 used new", "left to drain 10.200.0.0/24 2 of 254 used old")
+	d.CLI("status", "--verbose").Expect(t, 0, "networks 172.24.0.0/24 1 of 254 used new", "left to drain 10.200.0.0/24 2 of 254 used old")
 }
 
 func TestDoctorOnNetworks(t *testing.T) {
@@ -190,7 +191,7 @@ func TestDoctorOnTheInstallation(t *testing.T) {
 	d.Docker("plugin disable --force", lab.PluginName)
 	lab.Must(t, os.Truncate(filepath.Join(stateDir(d), store.FileName), 0))
 	d.Docker("plugin enable", lab.PluginName)
-	typed(d, diagnose(d, "bad-state state-lost")[0].Fix...)
+	typed(d, diagnose(d, "bad-state")[0].Fix...)
 	diagnose(d, "")
 
 	d.Docker("plugin rm --force", lab.PluginName)

@@ -113,7 +113,7 @@ func TestGuardSteersAroundTheHiddenLAN(t *testing.T) {
 	conn, daemon, reloads := d.Dial(lanPeer), d.Daemon, takesAReload(d)
 	fill(d, "192.168.48.0/20", "192.168.64.0/18", "192.168.128.0/17")
 	d.Guard()
-	d.CLI("status").Expect(t, 0, lanPeer)
+	d.CLI("status", "--verbose").Expect(t, 0, lanPeer)
 
 	// Two blocks are left, and Docker 20.10 takes them in turn.
 	all := clients(d)

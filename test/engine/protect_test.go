@@ -354,7 +354,7 @@ func TestUnprotectKeepsWhatIsOthers(t *testing.T) {
 	lab.Equal(t, "daemon.json", strings.Join(strings.Fields(d.Run("cat", lab.DaemonJSON)), ""),
 		`{"bip":"10.98.0.1/24","mtu":1400,"default-address-pools":[{"base":"192.168.64.0/18","size":24},{"base":"10.97.0.0/16","size":24}]}`)
 	lab.Equal(t, "steering", d.Steering(), "")
-	d.CLI("status").Expect(t, 0, "This host is not protected", "10.20.0.0/16", "LOG_LEVEL set warning", "agent connected")
+	d.CLI("status", "--verbose").Expect(t, 0, "This host is not protected", "10.20.0.0/16", "LOG_LEVEL set warning", "agent connected")
 	d.CLI("doctor").Expect(t, 0, "[unprotected]")
 	d.CLI("unprotect").Expect(t, 0, "There is nothing to take back")
 
@@ -391,7 +391,7 @@ func TestProtectBeforeTheFirstStart(t *testing.T) {
 	r := runProtect(h, 0, "--yes", "--exclude", "10.73.0.0/16")
 	lab.Equal(t, "steps", states(r), "install:done install:pending daemon-config:done")
 	lab.Equal(t, "changed by a second run", runProtect(h, 0, "--yes").Changed, false)
-	h.CLI("status").Expect(t, 0, "This host is protected.")
+	h.CLI("status").Expect(t, 0, "This host is protected, but Docker is not running.")
 
 	d := h.StartDocker()
 	d.Docker("network create first")

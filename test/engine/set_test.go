@@ -60,10 +60,10 @@ func TestTheLastChangeOfASettingWins(t *testing.T) {
 	lab.Equal(t, "the old address answers", fetch(d, "127.0.0.1:9001/metrics") != "", false)
 	lab.Equal(t, "block", d.Network("app", "").String(), "10.200.0.0/24")
 	lab.Await(t, "the agent and its repair", func() bool {
-		status := d.CLI("status")
+		status := d.CLI("status", "--verbose")
 		return status.Status == 0 && strings.Contains(status.Stdout, "connected")
 	})
-	d.CLI("status").Expect(t, 0, "POOLS set base=10.200.0.0/16", "LOG_LEVEL default info", "driver devel")
+	d.CLI("status", "--verbose").Expect(t, 0, "POOLS set base=10.200.0.0/16", "LOG_LEVEL default info", "driver devel")
 
 	reconfigure(d, "EXCLUDE=10.40.0.0/16")
 	reconfigure(d, "EXCLUDE=10.20.0.0/16")
@@ -123,7 +123,7 @@ func TestOnlyRootGetsPastASitesAuthorizer(t *testing.T) {
 	d.Daemon.Signal(syscall.SIGHUP)
 	d.CLIAs(group, "set", "EXCLUDE=").Expect(t, 2, `authorization plugin "site"`, "as root")
 	d.CLIAs(group, "repair").Expect(t, 2, "as root")
-	d.CLIAs(group, "status").Expect(t, 0, "10.1.0.0/16")
+	d.CLIAs(group, "status", "--verbose").Expect(t, 0, "10.1.0.0/16")
 	d.CLIAs(group, "doctor").Expect(t, 0)
 	d.CLI("set", "--socket", "/run/docker-ipam.sock", "EXCLUDE+=10.2.0.0/16").Expect(t, 0)
 }

@@ -65,7 +65,7 @@ func TestSwarm(t *testing.T) {
 	// The gateway, the service, and a task and a load balancer on each node.
 	lab.Equal(t, "on the leader", overlayUse(leader), "[app] 10.79.255.0/24 10")
 	lab.Equal(t, "on the worker", overlayUse(worker), "[app] 10.79.255.0/24 3")
-	leader.CLI("status").Expect(t, 0, "10 of 254 used app (overlay, on all nodes)")
+	leader.CLI("status", "--verbose").Expect(t, 0, "10 of 254 used app (overlay, on all nodes)")
 	leader.CLI("metrics").Expect(t, 0, `safe_ipam_network_addresses{network="app",state="used"} 10`)
 
 	// A duplicate waits for the address, until Docker gives up.

@@ -40,7 +40,8 @@ func TestHelpAndUsage(t *testing.T) {
 func TestPick(t *testing.T) {
 	h := lanHost(t)
 	h.IP("route add 10.72.0.0/16 dev tun0")
-	lab.Equal(t, "alone", h.CLI("pick").Expect(t, 0, "plugin cannot be reached").Stdout, "10.73.0.0/24\n")
+	lab.Equal(t, "alone", h.CLI("pick").Expect(t, 0).String(), "10.73.0.0/24")
+	h.CLI("pick", "--socket", "/run/other.sock").Expect(t, 0, "plugin cannot be reached")
 	lab.Equal(t, "without root", h.CLIAsNobody("pick", "--size", "20").Expect(t, 0, "could not read IPsec").Stdout, "10.73.0.0/20\n")
 	lab.Equal(t, "IPv6", h.CLI("pick", "--ipv6", "--pools", "fd10::/48").Stdout, "fd10::/64\n")
 	lab.Equal(t, "refused", h.CLI("pick", "--pools", "10.72.0.0/20").Expect(t, 1, "tun0", "IGNORE_ROUTES").Stdout, "")
@@ -75,7 +76,7 @@ func TestCheckSubnets(t *testing.T) {
 func TestStatus(t *testing.T) {
 	h := lanHost(t)
 	h.IP("route add 10.1.4.0/22 dev tun0 table 52", "route add 10.1.12.0/23 dev tun1", "addr add fd12:3456:789a:bcde:f012:3456:789a:1/128 dev a-very-long-one nodad")
-	h.CLIAsNobody("status").Expect(t, 0, "unknown without the plugin", "10.1.4.0/22 route tun0, table 52", "Could not be read")
+	h.CLIAsNobody("status", "--verbose").Expect(t, 0, "unknown without the plugin", "10.1.4.0/22 route tun0, table 52", "Could not be read")
 
 	p := h.Serve("POOLS=10.1.0.0/20 base=fd00::/8,size=120", "EXCLUDE=10.1.8.0/23 "+strings.Repeat("172.30.0.0/16 ", 9))
 	p.AwaitHint(t, "10.1.12.0/23")
@@ -84,14 +85,16 @@ func TestStatus(t *testing.T) {
 	pin(t, p, "10.9.0.0/24")
 	pin(t, p, "fd99:1111:2222:3333:4444:5555::/96")
 
-	r := h.CLI("status").Expect(t, 0,
+	r := h.CLIOnTerminal(80, "NO_COLOR=1", "status", "--verbose").Expect(t, 0,
 		"10.1.0.0/20 in /24: 1 given out, 4 routed, 2 excluded, 2 remembered, 7 free [#...rrrrxx..mm..]",
-		"Networks 10.1.0.0/24 1 of 254 used", "left to drain 10.9.0.0/24 0 of 254 used", "Docker cannot be reached")
+		"networks 10.1.0.0/24 1 of 254 used", "left to drain 10.9.0.0/24 0 of 254 used", "Docker is not running")
 	for line := range strings.SplitSeq(r.Stdout, "\n") {
 		if utf8.RuneCountInString(line) > 80 || strings.Contains(line, "\x1b") {
 			t.Errorf("not plain text in 80 columns: %q", line)
 		}
 	}
+	lab.Contains(t, h.CLIOnTerminal(80, "NO_COLOR=", "status").Stdout, "\x1b[")
+	lab.Omits(t, h.CLIOnTerminal(80, "NO_COLOR=", "status", "--json").Stdout+h.CLI("status", "--verbose").Stdout, "\x1b")
 	status := lab.JSON[api.Status](t, h.CLI("status", "--json"))
 	lab.Equal(t, "JSON", fmt.Sprint(status.Pools[0].Map, status.Pools[0].Free, status.Networks[1].Draining), "#...rrrrxx..mm..7 true")
 

@@ -97,7 +97,7 @@ func TestALabelStaysText(t *testing.T) {
 	h := siteHost(t)
 	lab.WriteFile(t, h.Path(settings.RangeDir+"/a\x1b[1m\xff\"\n.csv"), "Prefix,Name\n10.20.0.0/16,\"\x1b[2J\u202e$(id) %s\nlevel=error \"\"x\"\"\"\n")
 	p := h.Serve()
-	for _, output := range []string{refusal(t, p, "10.20.0.0/16"), p.Log(), h.CLI("check", "10.20.0.0/16").String(), h.CLI("status").String(), h.CLI("metrics").Expect(t, 0).String()} {
+	for _, output := range []string{refusal(t, p, "10.20.0.0/16"), p.Log(), h.CLI("check", "10.20.0.0/16").String(), h.CLI("status", "--verbose").String(), h.CLI("metrics").Expect(t, 0).String()} {
 		lab.Contains(t, output, `x1b[1m`)
 		lab.Omits(t, output, "\x1b", "\u202e", "\xff", "\nlevel=error", "%!")
 	}

@@ -41,7 +41,7 @@ func TestAnsibleRole(t *testing.T) {
 	checkMode(playbook)
 	play(playbook)
 	lab.Contains(t, play(playbook), "changed=0")
-	vm.Try("safe-ipam status").Expect(t, 0, "not protected, since MODE is warn", "10.40.0.0/16 10.50.0.0/16")
+	vm.Try("safe-ipam status --verbose").Expect(t, 0, "not protected, since MODE is warn", "10.40.0.0/16 10.50.0.0/16")
 
 	// The agent follows the settings file, and so it is only protect that has work left.
 	playbook = strings.Replace(playbook, "      MODE: warn\n", "", 1)

@@ -122,7 +122,7 @@ printf 'datasource_list: [NoCloud]\nnetwork: {config: disabled}\ncloud_init_modu
 	vm.Try("systemctl stop docker.socket docker;"+protect+"; systemctl start docker").Expect(t, 0, "There is nothing to change") // as at each later boot
 
 	vm.Run("docker network prune --force; safe-ipam unprotect\n" + wipe + "mv /lib/systemd/system/docker.s* /usr/sbin/dockerd /var/tmp; systemctl daemon-reload; date +%s >/var/began")
-	vm.Try(protect+" --guard").Expect(t, 0, "pending install", "This host is protected.")
+	vm.Try(protect+" --guard").Expect(t, 0, "pending install", "This host is protected, but Docker is not running.")
 	vm.Run("mv /var/tmp/docker.s* /lib/systemd/system; mv /var/tmp/dockerd /usr/sbin; systemctl daemon-reload; systemctl start docker")
 	protected()
 	vm.Run(isGuarded)
