@@ -44,7 +44,7 @@ func (a *audit) auditRoom(steered, guarded bool) {
 	case isExhausted || guarded && enforcing && a.room.Full:
 		a.add(finding.PoolsExhausted.With(), a.protectCommand(WithRestart))
 	case (steered || guarded) && enforcing && a.room.LastResort != "":
-		a.add(finding.LastResort.With(a.room.LastResort), a.cureLastResort()...)
+		a.auditLastResort()
 	}
 }
 
@@ -78,17 +78,19 @@ func (a *audit) cureRejection(route host.Obstacle) string {
 	return "safe-ipam pick  # pin what that prints, or disconnect the VPN while you make networks"
 }
 
-func (a *audit) cureLastResort() []string {
-	if rule := a.room.HeldBy; rule != nil {
-		return []string{fmt.Sprintf("sudo %s  # names %s; add its like for %s, and Docker can use that", rule.Command(), host.DockerRange(), host.ReserveRange())}
+// auditLastResort makes a mere note where Docker can do no better, and only a guess speaks against its blocks. That is every laptop on a company's VPN.
+func (a *audit) auditLastResort() {
+	f := finding.LastResort.With(a.room.LastResort)
+	switch rule, open := a.room.HeldBy, a.room.OpenInPresumedLAN; {
+	case rule != nil:
+		a.add(f, fmt.Sprintf("sudo %s  # names %s; add its like for %s, and Docker can use that", rule.Command(), host.DockerRange(), host.ReserveRange()))
+	case a.protectCanGiveRoom():
+		a.add(f, a.protectCommand(WithRestart))
+	case len(open) > 0 && a.canSet():
+		a.add(f.NoteIf(true), fmt.Sprintf("sudo safe-ipam set POOLS+=%s  # if your site has no LAN there", a.widestPoolAround(open[0])))
+	default:
+		a.add(f, "# ask your network's administrators for a range that is unused, and give it as in 'A laptop with a VPN' in the recipes")
 	}
-	if a.protectCanGiveRoom() {
-		return []string{a.protectCommand(WithRestart)}
-	}
-	if open := a.room.OpenInPresumedLAN; len(open) > 0 && a.canSet() {
-		return []string{fmt.Sprintf("sudo safe-ipam set POOLS+=%s  # if your site has no LAN there", a.widestPoolAround(open[0]))}
-	}
-	return []string{"# ask your network's administrators for a range that is unused, and give it as in 'A laptop with a VPN' in the recipes"}
 }
 
 // protectCanGiveRoom looks beyond Docker's pools, and so takes a snapshot of its own. If that fails, protect will say why.

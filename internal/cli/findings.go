@@ -33,18 +33,20 @@ func (c *cli) printReport(fix string, findings []api.Finding) {
 		return
 	}
 	c.printf("")
-	if len(others) == 0 {
-		c.printf("One command cures all that follows:")
-	} else {
-		c.printf("One command cures what follows:")
-	}
+	c.printf("One command cures what follows:")
 	c.stdout.Command(fix)
 	c.printFindings(slices.DeleteFunc(slices.Clone(findings), func(f api.Finding) bool { return !sharesFix(f) }))
-	if len(others) > 0 {
-		c.printf("")
-		c.printf("That leaves:")
-		c.printFindings(others)
+	if len(others) == 0 {
+		return
 	}
+	c.printf("")
+	c.printf("Apart from that:")
+	for i, f := range others {
+		if f.Severity == api.Note && f.File == "" { // Its advice can wait, and may be another by then.
+			others[i].Fix = nil
+		}
+	}
+	c.printFindings(others)
 }
 
 // printFindings says once what several networks have in common.

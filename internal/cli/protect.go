@@ -167,27 +167,40 @@ func (c *cli) printPlan(plan protect.Result) {
 	}
 }
 
-// printProtectSteps gives each clause of a step a line of its own.
 func (c *cli) printProtectSteps(steps []protect.Step) {
 	styles := map[protect.State]terminal.Style{protect.Done: terminal.Good, protect.Todo: terminal.Strong, protect.Pending: terminal.Caution, protect.Failed: terminal.Bad}
 	for _, s := range steps {
-		label := []terminal.Span{styles[s.State].Span(fmt.Sprintf("%-8s", s.State)), {Text: fmt.Sprintf(" %-14s ", s.Name)}}
-		for clause := range strings.SplitAfterSeq(s.Detail, "; ") {
-			c.stdout.Paragraph(label, terminal.Plain.Span(clause))
-			label = []terminal.Span{{Text: stepIndent}}
-		}
+		state, name := fmt.Sprintf("%-8s", s.State), fmt.Sprintf(" %-14s ", s.Name)
+		c.printClauses([]terminal.Span{styles[s.State].Span(state), {Text: name}}, s.Detail)
 		for _, effect := range s.Effects {
-			c.stdout.Text(stepIndent+"- ", effect)
+			c.stdout.Text(strings.Repeat(" ", len(state+name))+"- ", effect)
 		}
 	}
 }
 
-// stepIndent is as wide as a step's state and name.
-const stepIndent = "                        "
-
 func (c *cli) printNotes(notes []string) {
 	for _, note := range notes {
-		c.stdout.Text("note     ", note)
+		c.printClauses([]terminal.Span{{Text: "note     "}}, note)
+	}
+}
+
+// printClauses starts a line for each clause of a message, and gives a line of its own to a command at its end.
+func (c *cli) printClauses(label []terminal.Span, message string) {
+	const beforeCommand = "run: "
+	var width int
+	for _, span := range label {
+		width += len(span.Text)
+	}
+	prose, command, hasCommand := strings.Cut(message, beforeCommand)
+	if hasCommand {
+		prose += beforeCommand
+	}
+	for clause := range strings.SplitAfterSeq(prose, "; ") {
+		c.stdout.Paragraph(label, terminal.Plain.Span(clause))
+		label = []terminal.Span{{Text: strings.Repeat(" ", width)}}
+	}
+	if hasCommand {
+		c.stdout.Command(command)
 	}
 }
 

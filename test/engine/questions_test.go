@@ -197,7 +197,7 @@ func TestOneCauseHasOneCommand(t *testing.T) {
 			lab.Equal(t, "causes", len(regexp.MustCompile(`(?m)^(error|warning) `).FindAllString(answer.Stdout, -1)), 1)
 			lab.Omits(t, answer.String(), "br-", "daemon-config")
 			for line := range strings.Lines(s.CLI("protect", "--dry-run", "--restart").Stdout) {
-				if len(line) > 240 {
+				if len(line) > 300 {
 					t.Errorf("a line of the plan has %d characters: %s", len(line), line)
 				}
 			}

@@ -240,5 +240,5 @@ func giveToCompose(files []string) string {
 	for _, path := range files {
 		flags = append(flags, "-f", text.ShellWord(path))
 	}
-	return "where you name the files to Compose, name the override too: " + strings.Join(flags, " ")
+	return "where you name the files to Compose, name the override too, and run: docker compose " + strings.Join(flags, " ") + " up -d"
 }

@@ -28,7 +28,7 @@ func (s *session) surveySwarmPool() error {
 	cure := "give it a --default-addr-pool that your site does not use"
 	flags, verdict, err := dockerd.SwarmFlags(s.advisor)
 	if verdict.Accepted {
-		cure = "use: docker swarm init " + strings.Join(flags, " ")
+		cure = "run: docker swarm init " + strings.Join(flags, " ")
 	}
 	s.notes = append(s.notes, fmt.Sprintf("a plain 'docker swarm init' would do harm, since the start of Swarm's default pool %s %s; if you make a Swarm here, %s", pool, verdicts[0].Cause, cure))
 	return err
