@@ -47,6 +47,7 @@ func TestImportBoundaries(t *testing.T) {
 		"github.com/moby/moby/client":          "internal/docker internal/setup/dockerd test/bench",
 		"github.com/prometheus/client_golang":  "internal/agent/metrics",
 		"github.com/compose-spec":              "internal/compose",
+		"github.com/jedib0t/go-pretty/v6":      "internal/terminal",
 		"github.com/spf13/cobra":               "internal/cli",
 		"safe-ipam/internal/steering":          "internal/agent/guard internal/setup internal/setup/protect",
 	} {

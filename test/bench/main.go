@@ -25,7 +25,7 @@ func main() {
 		name string
 		run  func(bench)
 	}{
-		{"unedited", bench.unedited}, {"protect", bench.protect}, {"ranges", bench.ranges}, {"engine", bench.engine}, {"guard", bench.guard}, {"agent", bench.agent}, {"heal", bench.heal}, {"move", bench.move},
+		{"unedited", bench.unedited}, {"answers", bench.answers}, {"protect", bench.protect}, {"ranges", bench.ranges}, {"engine", bench.engine}, {"guard", bench.guard}, {"agent", bench.agent}, {"heal", bench.heal}, {"move", bench.move},
 		{"laptop", bench.laptop}, {"downtime", bench.downtime}, {"tasks", bench.tasks}, {"failover", bench.failover}, {"replay", bench.replay},
 		{"state", bench.state}, {"flows", bench.flows},
 		{"bridges", bench.bridges}, {"sockets", bench.sockets}, {"notice", bench.notice}, {"routes", bench.routes},
@@ -40,7 +40,7 @@ func main() {
 			}
 		}
 		if ran < len(os.Args)-1 {
-			t.Errorf("The sections are unedited, protect, ranges, engine, guard, agent, heal, move, laptop, downtime, tasks, failover, replay, state, flows, bridges, sockets, notice and routes.")
+			t.Errorf("The sections are unedited, answers, protect, ranges, engine, guard, agent, heal, move, laptop, downtime, tasks, failover, replay, state, flows, bridges, sockets, notice and routes.")
 		}
 		if missed > 0 {
 			t.Errorf("Targets missed: %d.", missed)
