@@ -52,7 +52,7 @@ func (d *Driver) setForeign(subnets []api.ForeignSubnet) (none api.None, _ error
 	return none, d.do(func(a *ipam.Allocator) { a.NoteServing(serving) })
 }
 
-// addForeign adds to a snapshot the networks that no address of the host shows.
+// addForeign adds to a snapshot the networks that no address of the host shows, and the names of all.
 //
 // The list is a moment old, and a network that has just been removed must refuse no
 // pin. So one with a bridge counts only while the bridge is there, and one without
@@ -71,7 +71,9 @@ func (n *agentNews) addForeign(snap *host.Snapshot) *host.Snapshot {
 	for _, own := range snap.Addresses {
 		shown[host.Address{Subnet: own.Subnet, Link: own.Link}] = true
 	}
+	names := map[string]string{}
 	for _, f := range *foreign {
+		names[f.Bridge] = f.Network
 		switch {
 		case f.Overlay:
 			snap.Overlays = append(snap.Overlays, f.Subnet)
@@ -79,6 +81,11 @@ func (n *agentNews) addForeign(snap *host.Snapshot) *host.Snapshot {
 			snap.Bulk = append(snap.Bulk, f.Subnet)
 		case exists[f.Bridge] && !shown[host.Address{Subnet: f.Subnet, Link: f.Bridge}]:
 			snap.Obstacles = append(snap.Obstacles, host.Obstacle{Prefix: f.Subnet, Kind: host.KindInterface, Link: f.Bridge, Container: true})
+		}
+	}
+	for i, o := range snap.Obstacles {
+		if o.Container && o.Link != "" {
+			snap.Obstacles[i].Network = names[o.Link]
 		}
 	}
 	return snap

@@ -134,7 +134,7 @@ func (d *Driver) sampled(api.None) (status api.Status, _ error) {
 		return d.Status()
 	}
 	snap := *latest
-	snap.Obstacles, snap.Bulk = slices.Clip(snap.Obstacles), slices.Clip(snap.Bulk)
+	snap.Obstacles, snap.Bulk = slices.Clone(snap.Obstacles), slices.Clip(snap.Bulk)
 	if err := d.do(func(a *ipam.Allocator) {
 		snap.Settings = a.Query(d.config.Load().Settings).Settings
 		status = a.Status(d.agent.addForeign(&snap))

@@ -139,7 +139,7 @@ func (t *Tracker) noteLink(l host.Link, served bool) {
 }
 
 func (l trackedLink) isDocker() bool {
-	return l.Bridge && (l.served || hasDockerName(l.Name))
+	return l.Bridge && (l.served || HasDockerName(l.Name))
 }
 
 // dockerBridges names the bridges that are Docker's, and not a br0, vmbr0 or
@@ -170,7 +170,7 @@ func (t *Tracker) dockerBridges(b *builder, granted *subnetIndex, recorded []str
 	for _, l := range b.links {
 		// The host may route through a container, so a default route outweighs only the
 		// weak signs. A port that is no container's outweighs all but both strong ones.
-		named, given := hasDockerName(l.Name), hasGrant[l.Name]
+		named, given := HasDockerName(l.Name), hasGrant[l.Name]
 		weak := (containerPort[l.Index] || t.links[l.Index].served || hasFormer[l.Name]) &&
 			!slices.ContainsFunc(b.defaults, func(way host.Obstacle) bool { return way.Link == l.Name && way.Table == host.TableMain })
 		bridges[l.Name] = l.Bridge && (named && given || !otherPort[l.Index] && (named || given || weak))
@@ -192,6 +192,12 @@ func ServesOnlyContainers(snap *host.Snapshot, l host.Link) bool {
 	return l.Bridge && !hasHostPort(snap, l) && !hasGateway(snap, l)
 }
 
+// HasPorts reports whether anything is plugged into a bridge.
+func HasPorts(snap *host.Snapshot, bridge string) bool {
+	i := slices.IndexFunc(snap.Links, func(l host.Link) bool { return l.Name == bridge })
+	return i >= 0 && slices.ContainsFunc(snap.Links, func(port host.Link) bool { return port.Master == snap.Links[i].Index })
+}
+
 func hasHostPort(snap *host.Snapshot, bridge host.Link) bool {
 	return slices.ContainsFunc(snap.Links, func(port host.Link) bool { return port.Master == bridge.Index && !isContainerPort(port.Name) })
 }
@@ -201,9 +207,14 @@ func hasGateway(snap *host.Snapshot, l host.Link) bool {
 }
 
 var (
-	isContainerPort = regexp.MustCompile(`^veth[0-9a-f]{7}$`).MatchString
-	hasDockerName   = regexp.MustCompile(`^(docker0|` + host.SwarmBridge + `|br-[0-9a-f]{12})$`).MatchString
+	isContainerPort  = regexp.MustCompile(`^veth[0-9a-f]{7}$`).MatchString
+	dockerBridgeName = regexp.MustCompile(`^(docker0|` + host.SwarmBridge + `|br-[0-9a-f]{12})$`)
 )
+
+// HasDockerName reports whether a bridge has a name that only Docker gives.
+func HasDockerName(bridge string) bool {
+	return dockerBridgeName.MatchString(bridge)
+}
 
 // Sockets, and flows for up to five days, outlive the container network that
 // they belong to, and then look like peers behind the gateway. So a connection

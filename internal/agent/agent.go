@@ -291,7 +291,7 @@ func (a *agent) audited(report audit.Report) {
 				foreign = append(foreign, api.ForeignSubnet{Subnet: s.Subnet, Overlay: true})
 			} else if !n.Ours() && !s.Subnet.Addr().IsUnspecified() {
 				serving := slices.DeleteFunc(s.Addresses(), func(addr netip.Addr) bool { return !slices.Contains(report.Resolvers, addr) })
-				foreign, all = append(foreign, api.ForeignSubnet{Subnet: s.Subnet, Bridge: n.Bridge(), Serving: serving}), append(all, serving...)
+				foreign, all = append(foreign, api.ForeignSubnet{Subnet: s.Subnet, Network: n.Name, Bridge: n.Bridge(), Serving: serving}), append(all, serving...)
 			}
 		}
 	}

@@ -384,7 +384,9 @@ type Activity struct {
 // A ForeignSubnet belongs to a network of another IPAM driver, or of a Swarm.
 type ForeignSubnet struct {
 	Subnet netip.Prefix `json:"subnet"`
-	Bridge string       `json:"bridge,omitempty"`
+	// Network is its name, for a refusal to say.
+	Network string `json:"network,omitempty"`
+	Bridge  string `json:"bridge,omitempty"`
 	// Overlay marks a Swarm's network, which may be this driver's on another node.
 	Overlay bool `json:"overlay,omitempty"`
 	// Serving holds those of its containers that are name servers of the host.

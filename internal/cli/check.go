@@ -78,11 +78,19 @@ its addresses: variables in .env, or else an override file. --write makes it.`,
 }
 
 func (c *cli) check(cmd *cobra.Command, project *compose.Project, strict bool) error {
-	site, err := c.surveySite(cmd, project, strict)
+	needsEngine := strict || project.Name != ""
+	site, err := c.surveySite(cmd, needsEngine)
 	if err != nil {
 		return err
 	}
 	result, err := compose.Check(project, *site)
+	// Subnets alone need the engine only to name the network that is in their way.
+	if err == nil && !needsEngine && api.AnyOf(result.Findings, api.Error) && c.target.Socket() != "" && !c.isStopped() {
+		named, unreachable := compose.Survey(cmd.Context(), c.target, true)
+		if named.Advisor, named.IsPlugin = site.Advisor, site.IsPlugin; unreachable == nil {
+			result, err = compose.Check(project, *named)
+		}
+	}
 	if err != nil {
 		return err
 	}
@@ -96,11 +104,10 @@ type checkResult struct {
 	Change *repin.Plan `json:"change,omitempty"`
 }
 
-// surveySite finds out where a project would be deployed. Subnets alone need the engine only for the names of its networks.
-func (c *cli) surveySite(cmd *cobra.Command, project *compose.Project, strict bool) (*compose.Site, error) {
-	needsEngine := strict || project.Name != ""
-	site, err := compose.Survey(cmd.Context(), c.target, needsEngine || c.target.Socket() != "" && !c.isStopped())
-	if err != nil && needsEngine {
+// surveySite finds out where a project would be deployed.
+func (c *cli) surveySite(cmd *cobra.Command, askEngine bool) (*compose.Site, error) {
+	site, err := compose.Survey(cmd.Context(), c.target, askEngine)
+	if err != nil {
 		c.notef("Docker cannot be reached, so a project that is already up may seem to collide with itself: %v", err)
 	}
 	site.Advisor, site.IsPlugin, err = c.chooser(cmd)

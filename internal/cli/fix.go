@@ -22,7 +22,7 @@ func (c *cli) fixProject(cmd *cobra.Command, opts compose.Options, strict, write
 	if err != nil {
 		return err
 	}
-	site, err := c.surveySite(cmd, project, strict)
+	site, err := c.surveySite(cmd, true)
 	if err != nil {
 		return err
 	}

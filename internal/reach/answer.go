@@ -90,13 +90,13 @@ func (q *inquiry) summary(a Answer) string {
 	hiders := a.hiders()
 	switch {
 	case len(hiders) > 0 && q.Inconclusive && a.Range.IsSingleIP():
-		return fmt.Sprintf("%s hides %s, unless one of its containers has that address.", capitalised(hiders[0].network.Title()), a.Target)
+		return fmt.Sprintf("%s hides %s, unless one of its containers has that address.", capitalised(q.title(hiders[0].network)), a.Target)
 	case len(hiders) == 1 && hiders[0].Subnet.Bits() > a.Range.Bits():
-		return fmt.Sprintf("%s hides %s, a part of %s.", capitalised(hiders[0].network.Title()), hiders[0].Subnet, a.Target)
+		return fmt.Sprintf("%s hides %s, a part of %s.", capitalised(q.title(hiders[0].network)), hiders[0].Subnet, a.Target)
 	case len(hiders) == 1 && !a.entersNetwork:
-		return fmt.Sprintf("%s hides %s from its containers.", capitalised(hiders[0].network.Title()), a.Target)
+		return fmt.Sprintf("%s hides %s from its containers.", capitalised(q.title(hiders[0].network)), a.Target)
 	case len(hiders) == 1:
-		return fmt.Sprintf("%s hides %s.", capitalised(hiders[0].network.Title()), a.Target)
+		return fmt.Sprintf("%s hides %s.", capitalised(q.title(hiders[0].network)), a.Target)
 	case len(hiders) > 1 && a.Range.IsSingleIP():
 		return fmt.Sprintf("Networks %s hide %s.", text.Some(namesOf(hiders)), a.Target)
 	case len(hiders) > 1:
@@ -106,10 +106,10 @@ func (q *inquiry) summary(a Answer) string {
 	}
 	for _, h := range a.Networks {
 		if h.Container != "" {
-			return fmt.Sprintf("%s is the address of container %s, on %s.", a.Target, h.Container, h.network.Title())
+			return fmt.Sprintf("%s is the address of container %s, on %s.", a.Target, h.Container, q.title(h.network))
 		}
 		if q.isGateway(a.Target, h) {
-			return fmt.Sprintf("%s is this host's own address on %s.", a.Target, h.network.Title())
+			return fmt.Sprintf("%s is this host's own address on %s.", a.Target, q.title(h.network))
 		}
 	}
 	return fmt.Sprintf("No Docker network hides %s.", a.Target)

@@ -13,6 +13,7 @@ import (
 	"safe-ipam/internal/references"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam/ranges"
+	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
 
@@ -21,6 +22,8 @@ type cure struct {
 	// exclude holds the ranges that are to stay free.
 	exclude []netip.Prefix
 	restart audit.Restart
+	// stray holds the bridges to delete.
+	stray []string
 	// renumber holds the networks whose addresses are written down, and fixPins the commands for those that a Compose file pins.
 	renumber, fixPins []string
 	// moved holds all networks that are moved, and unread the projects that may pin one.
@@ -58,7 +61,7 @@ func (q *inquiry) findCure(ctx context.Context) {
 	if len(c.unread) > 0 {
 		q.Effects = append(q.Effects, fmt.Sprintf("If a Compose file of %s pins the subnet, also run 'safe-ipam check --fix --write' in its directory.", text.Some(slices.Compact(c.unread))))
 	}
-	if len(c.renumber)+len(c.fixPins) == 0 && q.knowsSettings {
+	if !strings.Contains(q.Fix, " && ") {
 		q.Effects = append(q.Effects, "Without --yes, it shows its whole plan and asks.")
 	}
 }
@@ -74,6 +77,13 @@ func rangeToKeepFree(t Target) netip.Prefix {
 func (q *inquiry) addToCure(ctx context.Context, c *cure, h Holder, list references.List) {
 	n := h.network
 	switch {
+	case q.isStray(n) && routes.HasPorts(q.snap, n.Bridge()):
+		c.effects = append(c.effects, fmt.Sprintf("%s is in use, perhaps by another dockerd; move its network there.", n.Bridge()))
+		return
+	case q.isStray(n):
+		c.stray = append(c.stray, n.Bridge())
+		c.effects = append(c.effects, fmt.Sprintf("It deletes %s, which has no container and belongs to no network of this Docker's.", n.Bridge()))
+		return
 	case n.Name == "bridge" && h.Subnet.Addr().Is6():
 		c.effects = append(c.effects, "Then make what 'safe-ipam pick --ipv6' prints dockerd's fixed-cidr-v6, and restart Docker.")
 		return
@@ -110,6 +120,9 @@ func (q *inquiry) addToCure(ctx context.Context, c *cure, h Holder, list referen
 // command puts the move first. After protect it would move again a network that protect has found no reason to leave.
 func (q *inquiry) command(c cure) string {
 	var parts []string
+	for _, bridge := range c.stray {
+		parts = append(parts, "sudo ip link delete "+bridge)
+	}
 	exclude := strings.Join(audit.ExcludeFlags(nil, c.exclude...), " ")
 	if len(c.renumber) > 0 {
 		parts = append(parts, "sudo "+move.Command("--renumber "+exclude+" ", c.renumber...))

@@ -68,7 +68,7 @@ func (q *inquiry) describe(a Answer, path routes.Path) string {
 	case path.Local:
 		return "to this host itself"
 	case network != nil && path.Via.IsValid():
-		return fmt.Sprintf("by %s, to the router %s in %s", describeRoute(path), path.Via, network.Title())
+		return fmt.Sprintf("by %s, to the router %s in %s", describeRoute(path), path.Via, q.title(*network))
 	case network != nil:
 		return q.describeDelivery(a, *network, path.Route)
 	case path.Via.IsValid():
@@ -89,13 +89,13 @@ func describeRoute(path routes.Path) string {
 }
 
 func (q *inquiry) describeDelivery(a Answer, n docker.Network, subnet netip.Prefix) string {
-	into := fmt.Sprintf("into %s (%s)", n.Title(), subnet)
+	into := fmt.Sprintf("into %s (%s)", q.title(n), subnet)
 	for _, h := range a.Networks {
 		if h.Name == n.Name && h.Container != "" {
 			return fmt.Sprintf("%s, to container %s", into, h.Container)
 		}
 	}
-	if a.Range.IsSingleIP() && q.engine != nil {
+	if a.Range.IsSingleIP() && n.ID != "" {
 		return into + ", where no container has that address"
 	}
 	return into
@@ -110,7 +110,7 @@ func (q *inquiry) fromContainers(a Answer) (ways []string, _ error) {
 	for _, h := range a.Networks {
 		if q.isOnLAN(h.network) {
 			onLAN = append(onLAN, h)
-		} else {
+		} else if !q.isStray(h.network) {
 			inside = append(inside, h)
 		}
 	}

@@ -112,6 +112,7 @@ func Explain(ctx context.Context, opts Options, targets []Target) (Report, error
 		return Report{}, fmt.Errorf("the bridges of the engine at %s are not on this host, as under rootless Docker or Docker Desktop, so they hide nothing from it; run this where they are", opts.Engine.Host())
 	}
 	q.networks.Complete(snap.Addresses)
+	q.networks = append(q.networks, q.strayBridges()...)
 
 	for _, t := range targets {
 		answer, err := q.answer(ctx, t)
@@ -136,6 +137,26 @@ func (q *inquiry) listNetworks(ctx context.Context, opts Options) (_ docker.Netw
 	all, err := q.engine.ListNetworks(ctx)
 	slices.SortFunc(all, func(a, b docker.Network) int { return cmp.Compare(a.Name, b.Name) })
 	return all.Where(func(n docker.Network) bool { return !n.ConfigOnly }), err
+}
+
+// strayBridges returns stand-ins for the bridges that a Docker has made, and that this one has no network for. One stays when Docker's data is wiped.
+func (q *inquiry) strayBridges() docker.Networks {
+	return docker.Bridges(q.snap.Addresses).Where(func(n docker.Network) bool {
+		return routes.HasDockerName(n.Bridge()) && len(q.networks.On(n.Bridge())) == 0
+	})
+}
+
+// isStray reports whether a network is one of those.
+func (q *inquiry) isStray(n docker.Network) bool {
+	return n.ID == "" && q.engine != nil
+}
+
+// title names a network, for use inside a sentence.
+func (q *inquiry) title(n docker.Network) string {
+	if q.isStray(n) {
+		return "the stray bridge " + n.Bridge()
+	}
+	return n.Title()
 }
 
 // holders returns the networks that overlap a target, and reads their containers.
@@ -169,7 +190,7 @@ func (q *inquiry) holders(ctx context.Context, t Target) ([]Holder, error) {
 }
 
 func (q *inquiry) endpointsOf(ctx context.Context, n docker.Network) (_ []docker.Endpoint, err error) {
-	if _, known := q.endpoints[n.ID]; !known && q.engine != nil {
+	if _, known := q.endpoints[n.ID]; !known && n.ID != "" {
 		q.endpoints[n.ID], err = q.engine.Endpoints(ctx, n)
 	}
 	return q.endpoints[n.ID], err

@@ -65,7 +65,9 @@ type Obstacle struct {
 	Prefix netip.Prefix `json:"prefix"`
 	Kind   Kind         `json:"kind"`
 	Link   string       `json:"link,omitempty"`
-	Table  uint32       `json:"table,omitempty"`
+	// Network is the one whose bridge Link is, if the agent has told of it.
+	Network string `json:"network,omitempty"`
+	Table   uint32 `json:"table,omitempty"`
 	// Ahead is the priority of a rule that reaches this before the main table.
 	Ahead uint32 `json:"rule_priority,omitempty"`
 	// OnLink marks an IPv4 link-scope route of the main table. The engine
@@ -131,6 +133,8 @@ func (o Obstacle) Source() string {
 		where = append(where, "resolv.conf")
 	case o.Kind == KindPeer:
 		where = append(where, "an open TCP connection")
+	case o.Network != "":
+		where = append(where, "network "+text.Plain(o.Network))
 	case o.Link != "":
 		where = append(where, text.Plain(o.Link))
 	}

@@ -92,6 +92,16 @@ func TestAMachineIsOutOfReach(t *testing.T) {
 	for _, subnet := range []string{"10.20.0.0/24", "10.30.0.0/24"} {
 		d.CLI("check", subnet).Expect(t, 1, "EXCLUDE")
 	}
+
+	// Docker has forgotten this one.
+	d.IP("link add br-0123456789ab up type bridge", "addr add 10.40.0.1/24 dev br-0123456789ab")
+	typed(d, onlyCommand(t, d.CLI("doctor", "10.40.0.5").Expect(t, 1, "The stray bridge br-0123456789ab hides 10.40.0.5")))
+	d.CLI("doctor", "10.40.0.5").Expect(t, 0)
+
+	// The driver names a network too, once the agent has told it.
+	lab.Await(t, "a refusal with the name", func() bool {
+		return strings.Contains(d.TryDocker("network create --ipam-driver safe-ipam --subnet "+d.Subnet("legacy").String()+" twin").Stderr, "(network legacy)")
+	})
 }
 
 func TestAnAddressStaysFree(t *testing.T) {

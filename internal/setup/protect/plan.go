@@ -57,6 +57,10 @@ func (f facts) plan(mode RestartMode) Result {
 		steps = append(steps, f.planGuard())
 	}
 	steps = slices.Concat(steps, []Step{f.planRestart(mode)}, f.planMoves())
+	nameNetworks := f.report.Seen.BridgeNamer()
+	for i, s := range steps {
+		steps[i].Detail = nameNetworks(s.Detail)
+	}
 	for i, s := range steps {
 		// Each of these would change how a request ends.
 		if f.target.Warns() && s.State != OK && s.Name != Install && s.Name != Guard {
