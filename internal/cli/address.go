@@ -55,7 +55,7 @@ func (c *cli) printAnswers(result reach.Report) {
 		if a.Hidden {
 			style = terminal.Bad
 		}
-		c.stdout.Paragraph(nil, style.Span(a.Summary))
+		c.stdout.Heading(style.Span(a.Summary))
 		c.printWays("Packets from this host go", a.FromHost)
 		c.printWays("Packets from containers go", a.FromContainers)
 		for _, note := range a.Notes {

@@ -15,7 +15,7 @@ import (
 
 // printSummary answers in one sentence how the host stands, and then says what a pending restart means.
 func (c *cli) printSummary(p audit.Protection) {
-	c.stdout.Paragraph(nil, terminal.Strong.Span(p.Summary))
+	c.stdout.Heading(terminal.Strong.Span(p.Summary))
 	switch next := "The next restart or reboot brings " + p.Pending + "."; {
 	case p.Room != nil:
 		c.stdout.Text("  ", fmt.Sprintf("Docker has room for %s now. %s", text.Count(*p.Room, "more network"), next))
@@ -49,14 +49,14 @@ func (c *cli) printReport(fix string, findings []api.Finding) {
 	c.printFindings(others)
 }
 
-// printFindings says once what several networks have in common.
+// printFindings says once what several networks have in common, unless each has a command of its own.
 func (c *cli) printFindings(findings []api.Finding) {
 	var groups [][]api.Finding
 	indexes := map[string]int{}
 	for _, f := range findings {
 		rest, isAboutSubnet := afterSubnet(f)
 		key := fmt.Sprint(f.Severity, f.Code, f.File, rest)
-		if i, known := indexes[key]; known && isAboutSubnet {
+		if i, known := indexes[key]; known && isAboutSubnet && printsNoFix(f) && printsNoFix(groups[i][0]) {
 			groups[i] = append(groups[i], f)
 			continue
 		}
@@ -66,6 +66,10 @@ func (c *cli) printFindings(findings []api.Finding) {
 	for _, group := range groups {
 		c.printGroup("", group...)
 	}
+}
+
+func printsNoFix(f api.Finding) bool {
+	return f.SharesFix || len(f.Fix) == 0
 }
 
 // afterSubnet returns what a message says of a network's subnet, if it starts with that.
@@ -90,7 +94,7 @@ func (c *cli) printGroup(lead string, group ...api.Finding) {
 		message = fmt.Sprintf("%snetworks %s: each subnet %s", place(first.File, ""), text.Some(names), rest)
 	}
 	style := map[api.Severity]terminal.Style{api.Error: terminal.Bad, api.Warning: terminal.Caution}[first.Severity]
-	c.stdout.Hanging(terminal.Plain.Span(lead), style.Span(string(first.Severity)), terminal.Plain.Span(fmt.Sprintf(" [%s]: %s", first.Code, message)))
+	c.stdout.Hanging(terminal.Plain.Span(lead), style.Span(fmt.Sprintf("%s [%s]:", first.Severity, first.Code)), terminal.Plain.Span(" "+message))
 
 	said := map[api.Code]bool{}
 	for _, f := range group {
@@ -101,15 +105,11 @@ func (c *cli) printGroup(lead string, group ...api.Finding) {
 			}
 		}
 	}
-	var last []string
-	for _, f := range group {
-		if f.SharesFix || slices.Equal(f.Fix, last) {
-			continue
-		}
-		last = f.Fix
-		for _, line := range f.Fix {
-			c.stdout.Command(line)
-		}
+	if printsNoFix(first) {
+		return
+	}
+	for _, line := range first.Fix {
+		c.stdout.Command(line)
 	}
 }
 

@@ -67,7 +67,7 @@ func (c *cli) printFix(plan repin.Plan, result compose.Report, opts compose.Opti
 		return
 	}
 	for _, m := range plan.Moves {
-		c.stdout.Paragraph(nil, terminal.Strong.Span(fmt.Sprintf("Network %s goes from %s to %s.", m.Network, m.From, m.To)))
+		c.stdout.Heading(terminal.Strong.Span(fmt.Sprintf("Network %s goes from %s to %s.", m.Network, m.From, m.To)))
 	}
 	for _, f := range plan.Files {
 		c.printFileChange(f, plan.Written)
@@ -114,7 +114,7 @@ func (c *cli) printLeft(mentions []repin.Mention, kind repin.Kind, heading strin
 	}
 	if len(rows) > 0 {
 		c.printf("")
-		c.stdout.Paragraph(nil, terminal.Caution.Span(heading))
+		c.stdout.Heading(terminal.Caution.Span(heading))
 		c.stdout.Table("  ", []terminal.Column{{Title: "PLACE", Yields: true}, {Title: "OLD"}, {Title: "NEW"}}, rows)
 	}
 }

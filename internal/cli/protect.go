@@ -149,6 +149,9 @@ func (c *cli) applyPlan(cmd *cobra.Command, opts protect.Options, plan protect.R
 }
 
 func (c *cli) reportProtect(result protect.Result, asText func()) error {
+	if c.json {
+		c.noteEach("", result.Notes...)
+	}
 	err := report(c, result, result.AsAsked(), asText)
 	if result.Has(protect.Failed) {
 		return exit(exitTrouble)
@@ -170,34 +173,30 @@ func (c *cli) printPlan(plan protect.Result) {
 func (c *cli) printProtectSteps(steps []protect.Step) {
 	styles := map[protect.State]terminal.Style{protect.Done: terminal.Good, protect.Todo: terminal.Strong, protect.Pending: terminal.Caution, protect.Failed: terminal.Bad}
 	for _, s := range steps {
-		state, name := fmt.Sprintf("%-8s", s.State), fmt.Sprintf(" %-14s ", s.Name)
-		c.printClauses([]terminal.Span{styles[s.State].Span(state), {Text: name}}, s.Detail)
+		label := fmt.Sprintf("%-8s %-14s ", s.State, s.Name)
+		c.printClauses(styles[s.State].Span(label), s.Detail)
 		for _, effect := range s.Effects {
-			c.stdout.Text(strings.Repeat(" ", len(state+name))+"- ", effect)
+			c.stdout.Text(strings.Repeat(" ", len(label))+"- ", effect)
 		}
 	}
 }
 
 func (c *cli) printNotes(notes []string) {
 	for _, note := range notes {
-		c.printClauses([]terminal.Span{{Text: "note     "}}, note)
+		c.printClauses(terminal.Plain.Span("note     "), note)
 	}
 }
 
 // printClauses starts a line for each clause of a message, and gives a line of its own to a command at its end.
-func (c *cli) printClauses(label []terminal.Span, message string) {
+func (c *cli) printClauses(label terminal.Span, message string) {
 	const beforeCommand = "run: "
-	var width int
-	for _, span := range label {
-		width += len(span.Text)
-	}
 	prose, command, hasCommand := strings.Cut(message, beforeCommand)
 	if hasCommand {
 		prose += beforeCommand
 	}
 	for clause := range strings.SplitAfterSeq(prose, "; ") {
 		c.stdout.Paragraph(label, terminal.Plain.Span(clause))
-		label = []terminal.Span{{Text: strings.Repeat(" ", width)}}
+		label = terminal.Plain.Span(strings.Repeat(" ", len(label.Text)))
 	}
 	if hasCommand {
 		c.stdout.Command(command)

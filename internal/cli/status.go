@@ -129,7 +129,7 @@ func (c *cli) printStatus(s statusResult, found audit.Report) {
 	}
 	for _, problem := range found.DriverProblems {
 		c.printf("")
-		c.stdout.Paragraph([]terminal.Span{terminal.Bad.Span("PROBLEM: ")}, terminal.Plain.Span(problem))
+		c.stdout.Paragraph(terminal.Bad.Span("PROBLEM: "), terminal.Plain.Span(problem))
 	}
 	c.printNetworks(s.DockerNetworks)
 	c.printDockerPools(s.DockerPools)

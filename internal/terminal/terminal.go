@@ -90,14 +90,19 @@ func (p Printer) Line(spans ...Span) {
 	p.print(p.render(spans...))
 }
 
-// Paragraph prints spans after a label. Where a line is full, it goes on below the end of the label.
-func (p Printer) Paragraph(label []Span, spans ...Span) {
-	lead := p.render(label...)
+// Paragraph prints text after a label. Where a line is full, it goes on below the end of the label.
+func (p Printer) Paragraph(label, paragraph Span) {
+	lead := p.render(label)
 	indent := strings.Repeat(" ", pretty.StringWidthWithoutEscSequences(lead))
-	for _, line := range p.wrap(p.render(spans...), len(indent)) {
+	for _, line := range p.wrap(p.render(paragraph), len(indent)) {
 		p.print(lead + line)
 		lead = indent
 	}
+}
+
+// Heading prints a paragraph with no label.
+func (p Printer) Heading(paragraph Span) {
+	p.Paragraph(Span{}, paragraph)
 }
 
 // Hanging prints a paragraph whose later lines are indented, so that the first stands out in a list.
@@ -108,7 +113,7 @@ func (p Printer) Hanging(spans ...Span) {
 
 // Text prints a paragraph in the plain style, after a label such as "  - ".
 func (p Printer) Text(label, paragraph string) {
-	p.Paragraph([]Span{{Text: label}}, Span{Text: paragraph})
+	p.Paragraph(Plain.Span(label), Plain.Span(paragraph))
 }
 
 // wrap breaks rendered text into lines that leave some columns of the terminal free.

@@ -319,7 +319,7 @@ func TestUpgradeOfAProtectedHost(t *testing.T) {
 	before := fmt.Sprint(bridgeSubnets(s.Docker))
 
 	steps := strings.Split(strings.TrimSpace(snippet(t, "CHANGELOG.md", "Since 8ba3abb", "sh")), "\n")
-	lab.Contains(t, typed(s.Docker, steps[0]), "is taken out", "safe-ipam move exposed")
+	lab.Contains(t, typed(s.Docker, steps[0]), "taken out", "safe-ipam move exposed")
 	lab.Equal(t, "the subnets", fmt.Sprint(bridgeSubnets(s.Docker)), before)
 	s.awaitSteering("198.18.255.0/24")
 	lab.Omits(t, s.Run("ip", "route", "show", "proto", "213"), "dev lo")
