@@ -302,6 +302,10 @@ func TestMoveTakesOneContainerAtATimeOnAnOldEngine(t *testing.T) {
 	var overlapped atomic.Bool
 	cmd := d.SafeIPAM("move", "app")
 	cmd.Env = append(cmd.Env, d.RelayEngine(func(w http.ResponseWriter, r *http.Request, engine http.Handler) {
+		if r.Method == http.MethodGet { // Only changes can deadlock.
+			engine.ServeHTTP(w, r)
+			return
+		}
 		answer := httptest.NewRecorder()
 		if underWay.Add(1) > 1 {
 			overlapped.Store(true)
