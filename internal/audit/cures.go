@@ -138,7 +138,8 @@ func (r *Report) ShareFix(given settings.Given) {
 			moves = append(moves, &r.Findings[i])
 		}
 	}
-	if slices.ContainsFunc(protects, func(f *api.Finding) bool { return r.counts(*f) }) {
+	// Whoever has chosen MODE=warn is not to end that for the sake of a move.
+	if !r.WarnOnly && slices.ContainsFunc(protects, func(f *api.Finding) bool { return r.counts(*f) }) {
 		r.shareProtect(append(protects, moves...))
 	} else {
 		r.shareMove(moves)

@@ -4,7 +4,6 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
-	"strings"
 	"syscall"
 	"testing"
 
@@ -84,21 +83,15 @@ func TestDocker0UnderLiveRestore(t *testing.T) {
 	d.InstallBoth("--exclude", "172.17.0.0/16")
 	d.Container("web", "")
 	d.Docker("network create --subnet 192.168.16.0/21 app")
-	fix := diagnose(d, "exclude-shadowed")[0].Fix
-	typed(d, fix[0])
+	collision := diagnose(d, "exclude-shadowed")[0]
+	d.CLI("daemon-config", "--merge", lab.DaemonJSON, "--write").Expect(t, 0)
 
 	// That has promised a block to docker0, which nothing else may take.
 	d.CLI("move", "app").Expect(t, 0)
 	d.CLI("move", "--subnet", "172.16.128.0/24", "app").Expect(t, 1, "next start")
 	d.Network("ours", "")
 
-	// The lines share a shell, so the lab's restart comes in the middle of it.
-	script := strings.Replace(strings.Join(fix[1:], "\n"), "sudo systemctl restart docker", "echo restart now; until [ -e restarted ]; do sleep 0.1; done", 1)
-	shell := d.Start(d.Command("sh", "-ec", script))
-	shell.AwaitLog("restart now")
-	d.Restart(syscall.SIGTERM)
-	lab.WriteFile(t, d.Dir+"/restarted", "")
-	lab.Await(t, "the rest", shell.Exited)
+	paste(d, collision)
 	diagnose(d, "")
 	lab.Equal(t, "the container", d.Addresses("web"), "172.16.128.2")
 

@@ -152,7 +152,7 @@ func TestWarnEndsEachRequestAsABareHostDoes(t *testing.T) {
 		`safe_ipam_refusals_total{code="gateway-swallowed"} 0`, `safe_ipam_would_act_total{action="rescue"} 1`, "safe_ipam_protected 0", "safe_ipam_enforcing 0")
 	lab.Equal(t, "steering routes", d.Steering(), "")
 	lab.Contains(t, d.Run("ip", "addr", "show", "lab0"), "192.168.1.1/24")
-	d.CLI("doctor").Expect(t, 1, "This host is not protected, since MODE is warn.", "--mode enforce")
+	d.CLI("doctor").Expect(t, 1, "This host is not protected, since MODE is warn, and 2 networks collide.", "--mode enforce")
 
 	lab.WriteFile(t, d.Path(settings.File), "# enforcing\n")
 	lab.Equal(t, "protected without that line", runProtect(d.Host, 0, "--yes", "--restart").Protected, true)
