@@ -192,10 +192,18 @@ func ServesOnlyContainers(snap *host.Snapshot, l host.Link) bool {
 	return l.Bridge && !hasHostPort(snap, l) && !hasGateway(snap, l)
 }
 
-// HasPorts reports whether anything is plugged into a bridge.
-func HasPorts(snap *host.Snapshot, bridge string) bool {
-	i := slices.IndexFunc(snap.Links, func(l host.Link) bool { return l.Name == bridge })
-	return i >= 0 && slices.ContainsFunc(snap.Links, func(port host.Link) bool { return port.Master == snap.Links[i].Index })
+// ContainerPorts counts the containers on each bridge, by its name.
+func ContainerPorts(snap *host.Snapshot) map[string]int {
+	byIndex, byName := map[int]int{}, map[string]int{}
+	for _, l := range snap.Links {
+		if isContainerPort(l.Name) {
+			byIndex[l.Master]++
+		}
+	}
+	for _, l := range snap.Links {
+		byName[l.Name] = byIndex[l.Index]
+	}
+	return byName
 }
 
 func hasHostPort(snap *host.Snapshot, bridge host.Link) bool {

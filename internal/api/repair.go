@@ -47,6 +47,8 @@ type EngineSubnet struct {
 	// Overlay marks a Swarm's. On a node that has a part of it, Unlisted endpoints may be missing from InUse.
 	Overlay  bool `json:"overlay,omitempty"`
 	Unlisted int  `json:"unlisted,omitempty"`
+	// Counted is how many containers it has, for someone who has counted them and not read InUse.
+	Counted int `json:"-"`
 	// Options are the network's IPAM options.
 	Options map[string]string `json:"options,omitempty"`
 	// Docker 20.10 shows Subnet and Gateway as they were asked for, so the one
@@ -84,7 +86,7 @@ type AddressUse struct {
 func (s EngineSubnet) AddressUse() AddressUse {
 	within := cmp.Or(s.Range, s.Subnet).Masked()
 	hostBits := within.Addr().BitLen() - within.Bits()
-	use := AddressUse{Capacity: new(big.Int).Lsh(big.NewInt(1), uint(hostBits))}
+	use := AddressUse{Used: s.Counted, Capacity: new(big.Int).Lsh(big.NewInt(1), uint(hostBits))}
 	if within.Contains(s.Subnet.Addr()) && hostBits > 1 {
 		use.Capacity.Sub(use.Capacity, big.NewInt(1))
 	}
@@ -112,7 +114,7 @@ func (s EngineSubnet) IsNearlyFull() bool {
 	}
 	left := use.Capacity.Int64() - int64(use.Used)
 	isAutomatic := func(addr netip.Addr) bool { return !slices.Contains(s.Fixed, addr) }
-	return left <= use.Capacity.Int64()/10 && slices.ContainsFunc(s.InUse, isAutomatic)
+	return left <= use.Capacity.Int64()/10 && (s.Counted > 0 || slices.ContainsFunc(s.InUse, isAutomatic))
 }
 
 // Completed fills in, from the network's bridge, what the engine does not show.

@@ -34,7 +34,7 @@ type Caller struct {
 	Next *state.EngineRanges `json:"next,omitempty"`
 	// Protecting says that the host is meant to be protected.
 	Protecting bool `json:"protecting,omitempty"`
-	// Brief leaves out the search for leaks, and spares the driver a look at the routes.
+	// Brief is for status. It leaves out the search for leaks, reads as few containers as it can, and lists the networks.
 	Brief bool `json:"brief,omitempty"`
 }
 
@@ -80,6 +80,8 @@ type Report struct {
 	Fix string `json:"fix,omitempty"`
 	// DockerPools is the room in the built-in driver's pools, if those are known.
 	DockerPools DockerPools `json:"docker_pools,omitzero"`
+	// States is there in a brief audit, with an entry for each subnet of each network.
+	States []NetworkState `json:"docker_networks,omitempty"`
 	// DriverProblems says why the driver is refusing requests, if it is.
 	DriverProblems []string `json:"driver_problems,omitempty"`
 	// Probe describes a probe that succeeded.
@@ -119,6 +121,7 @@ type audit struct {
 	docker *docker.Client // nil if it cannot be reached
 	// networks holds those that have addresses, and listed all.
 	networks, listed docker.Networks
+	counted          map[string]bool // the ids of those whose containers a brief audit has only counted
 	installed        []docker.Plugin
 	info             docker.Info
 	infoErr          error
@@ -145,7 +148,11 @@ func Run(ctx context.Context, opts Options) (Report, error) {
 		return Report{}, err
 	}
 
-	a.auditNetworks()
+	if !opts.Brief {
+		a.auditNetworks()
+	} else if err := a.auditNetworksBriefly(ctx); err != nil {
+		return Report{}, err
+	}
 	a.auditInstallation(ctx, opts)
 	a.auditProtection(opts)
 	if opts.Probe != "" {
@@ -157,7 +164,11 @@ func Run(ctx context.Context, opts Options) (Report, error) {
 		return Report{}, errors.New("interrupted")
 	}
 	a.Seen, a.Time, a.DriverProblems = a.networks, time.Now(), a.status.Problems()
-	return a.finished(), nil
+	report := a.finished()
+	if opts.Brief {
+		report.States = report.networkStates()
+	}
+	return report, nil
 }
 
 // finished returns the report with each cause once, in the words that a person knows, and with its summary.
@@ -176,10 +187,17 @@ func (r Report) finished() Report {
 func Ask(ctx context.Context, agent *plugin.Client, opts Options) (Report, error) {
 	engine := docker.NewClient(opts.Engine)
 	defer engine.Close()
-	seen := job.Go(func() (docker.Networks, error) { return engine.Networks(ctx) })
+	list := engine.Networks
+	if opts.Brief {
+		list = engine.ListNetworks
+	}
+	seen := job.Go(func() (docker.Networks, error) { return list(ctx) })
 	report, err := plugin.Call(ctx, agent, Method, opts.Caller)
 	if err != nil {
 		return report, err
+	}
+	if report.Summary == "" {
+		return report, errors.New("the agent is of another version")
 	}
 	networks := <-seen
 	interfaces, err := routes.NewTracker().Interfaces()
@@ -188,7 +206,7 @@ func Ask(ctx context.Context, agent *plugin.Client, opts Options) (Report, error
 	}
 	networks.Value.Complete(interfaces.Addresses)
 	report.Seen = networks.Value
-	return report.finished(), nil
+	return report, nil
 }
 
 // add notes a finding about the host or the installation.

@@ -30,8 +30,9 @@ func (a *audit) lastingMatch(s networkSubnet) match {
 	if name := s.network.NamedBridge(); name != "" {
 		return match{link: name}
 	}
+	dockers := a.networks.Occupied().Bridges
 	isLookalike := func(l host.Link) bool {
-		return strings.HasPrefix(l.Name, bridgePrefix) && len(a.networks.On(l.Name)) == 0
+		return strings.HasPrefix(l.Name, bridgePrefix) && !slices.Contains(dockers, l.Name)
 	}
 	if !slices.ContainsFunc(a.snap.Links, isLookalike) {
 		return match{}

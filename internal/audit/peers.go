@@ -6,6 +6,7 @@ import (
 	"maps"
 	"net/netip"
 	"slices"
+	"sync"
 
 	"safe-ipam/internal/job"
 	"safe-ipam/ipam/ranges"
@@ -51,8 +52,9 @@ func readTraffic(subnets *ranges.Set) traffic {
 			}
 		})
 	})
+	result := sync.OnceValue(func() job.Result[map[routes.Flow]bool] { return <-read })
 	flows := func(yield func(routes.Flow)) error {
-		kept := <-read
+		kept := result()
 		byEnds := func(f, g routes.Flow) int { return cmp.Or(f.Dst.Compare(g.Dst), f.Src.Compare(g.Src)) }
 		for _, f := range slices.SortedFunc(maps.Keys(kept.Value), byEnds) {
 			yield(f)

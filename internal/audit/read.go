@@ -44,7 +44,11 @@ func (a *audit) read(ctx context.Context, opts Options) error {
 	if err := a.readHost(a.listed); err != nil {
 		return err
 	}
-	if engineErr == nil {
+	switch {
+	case engineErr != nil:
+	case opts.Brief:
+		engineErr = a.countContainers(ctx)
+	default:
 		a.networks, engineErr = listing.Networks(ctx)
 	}
 	if engineErr != nil && opts.Docker != nil {
@@ -93,7 +97,14 @@ func (a *audit) askEngine(ctx context.Context, opts Options) (listing docker.Lis
 		}
 	}
 	var calls errgroup.Group
-	calls.Go(func() (err error) { listing, err = a.docker.BeginListing(ctx); return err })
+	calls.Go(func() (err error) {
+		if opts.Brief {
+			listing.All, err = a.docker.ListNetworks(ctx)
+		} else {
+			listing, err = a.docker.BeginListing(ctx)
+		}
+		return err
+	})
 	calls.Go(func() (err error) { a.installed, err = a.docker.Plugins(ctx); return err })
 	if a.info, a.infoErr = a.docker.Info(ctx); a.infoErr == nil {
 		a.enginePools, a.InSwarm, a.SwarmPools = a.info.Pools(), a.info.InSwarm(), a.info.SwarmPools()

@@ -3,8 +3,6 @@ package cli
 import (
 	"cmp"
 	"fmt"
-	"net/netip"
-	"slices"
 
 	"github.com/spf13/cobra"
 
@@ -20,28 +18,13 @@ import (
 type statusResult struct {
 	audit.Protection
 	// DockerNetworks has an entry for each subnet of each network, whichever IPAM driver gave it.
-	DockerNetworks []networkState    `json:"docker_networks"`
-	DockerPools    audit.DockerPools `json:"docker_pools,omitzero"`
+	DockerNetworks []audit.NetworkState `json:"docker_networks"`
+	DockerPools    audit.DockerPools    `json:"docker_pools,omitzero"`
 	// Plugin is false if this command read the host by itself.
 	Plugin bool `json:"plugin"`
 	// Status is the driver's. It is read only for JSON and for --verbose.
 	api.Status
 }
-
-// A networkState says how one subnet of a network stands.
-type networkState struct {
-	Name       string       `json:"name"`
-	Project    string       `json:"project,omitempty"`
-	IPAMDriver string       `json:"ipam_driver"`
-	Subnet     netip.Prefix `json:"subnet,omitzero"`
-	api.AddressUse
-	// Overlay says that only this node's addresses are counted.
-	Overlay bool `json:"overlay,omitempty"`
-	// State is "ok", or the worst impact of a finding on the network.
-	State api.Impact `json:"state"`
-}
-
-const healthy api.Impact = "ok"
 
 func (c *cli) statusCommand() *cobra.Command {
 	var verbose bool
@@ -75,7 +58,7 @@ func (c *cli) status(cmd *cobra.Command, verbose bool) error {
 	if err != nil {
 		return err
 	}
-	result := statusResult{Protection: found.Protection, DockerNetworks: networkStates(found), DockerPools: found.DockerPools}
+	result := statusResult{Protection: found.Protection, DockerNetworks: append([]audit.NetworkState{}, found.States...), DockerPools: found.DockerPools}
 	if verbose || c.json {
 		if result.Status, result.Plugin, err = c.driverStatus(cmd); err != nil {
 			return err
@@ -103,25 +86,6 @@ func (c *cli) driverStatus(cmd *cobra.Command) (_ api.Status, reached bool, _ er
 	return status, reached, err
 }
 
-func networkStates(found audit.Report) []networkState {
-	states, impacts := []networkState{}, finding.WorstImpacts(found.Findings)
-	for _, n := range found.Seen {
-		state := networkState{Name: n.Name, IPAMDriver: n.IPAMDriver(), Overlay: n.Global(), State: cmp.Or(impacts[n.Name], healthy)}
-		state.Project, _ = n.ComposeKey()
-		if !slices.Contains([]api.Impact{healthy, api.Isolated, api.CutOff, api.Collides, api.NearlyFull}, state.State) {
-			state.State = api.Faulty
-		}
-		if len(n.Subnets) == 0 {
-			states = append(states, state)
-		}
-		for _, s := range n.Subnets {
-			state.Subnet, state.AddressUse = s.Subnet, s.AddressUse()
-			states = append(states, state)
-		}
-	}
-	return states
-}
-
 func (c *cli) printStatus(s statusResult, found audit.Report) {
 	c.printSummary(s.Protection)
 	if s.Exposure != "" {
@@ -147,7 +111,7 @@ func (c *cli) printStatus(s statusResult, found audit.Report) {
 	}
 }
 
-func (c *cli) printNetworks(networks []networkState) {
+func (c *cli) printNetworks(networks []audit.NetworkState) {
 	if len(networks) == 0 {
 		return
 	}
@@ -162,7 +126,7 @@ func (c *cli) printNetworks(networks []networkState) {
 		}
 		style := terminal.Bad
 		switch n.State {
-		case healthy:
+		case audit.StateOK:
 			style = terminal.Good
 		case api.NearlyFull:
 			style = terminal.Caution

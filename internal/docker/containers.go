@@ -20,8 +20,13 @@ import (
 	"safe-ipam/ipam/ranges"
 )
 
-func (c *Client) containers(ctx context.Context) ([]container.Summary, error) {
-	list, err := c.api.ContainerList(ctx, client.ContainerListOptions{All: true})
+// containers lists those on some networks, or all if none is given.
+func (c *Client) containers(ctx context.Context, on ...Network) ([]container.Summary, error) {
+	filters := client.Filters{}
+	for _, n := range on {
+		filters.Add("network", n.Name, n.ID)
+	}
+	list, err := c.api.ContainerList(ctx, client.ContainerListOptions{All: true, Filters: filters})
 	return list.Items, doing(err, "listing Docker's containers")
 }
 

@@ -1,6 +1,7 @@
 package docker
 
 import (
+	"cmp"
 	"net/netip"
 	"regexp"
 	"slices"
@@ -36,6 +37,13 @@ func Bridges(addresses []host.Address) (networks Networks) {
 // Where returns those for which keep is true.
 func (ns Networks) Where(keep func(Network) bool) Networks {
 	return slices.DeleteFunc(slices.Clone(ns), func(n Network) bool { return !keep(n) })
+}
+
+// Addressed returns those that hold addresses, sorted by name.
+func (ns Networks) Addressed() Networks {
+	addressed := ns.Where(func(n Network) bool { return !n.ConfigOnly && n.Driver != "host" && n.Driver != "null" })
+	slices.SortFunc(addressed, func(a, b Network) int { return cmp.Compare(a.Name, b.Name) })
+	return addressed
 }
 
 // Named returns those with a name. Docker 20.10 may have several.

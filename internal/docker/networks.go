@@ -120,9 +120,15 @@ type Listing struct {
 
 // BeginListing is the first half of Networks, for a caller who has other work to do meanwhile.
 func (c *Client) BeginListing(ctx context.Context) (_ Listing, err error) {
-	l := Listing{client: c, attachments: job.Go(func() (map[string][]attachment, error) { return c.attachments(ctx) })}
+	l := Listing{client: c, attachments: job.Go(func() (map[string][]attachment, error) { return c.attachments(ctx, nil) })}
 	l.All, err = c.ListNetworks(ctx)
 	return l, err
+}
+
+// WithContainers does for some entries of ListNetworks what Networks does for all. It costs nothing for the containers of the others.
+func (c *Client) WithContainers(ctx context.Context, some Networks) (Networks, error) {
+	l := Listing{All: some, client: c, attachments: job.Go(func() (map[string][]attachment, error) { return c.attachments(ctx, some) })}
+	return l.Networks(ctx)
 }
 
 // Networks is the second half. It may be called once.
@@ -136,7 +142,7 @@ func (l Listing) inspected(ctx context.Context, chosen func(Network) bool) (netw
 	if err != nil {
 		return nil, err
 	}
-	for _, n := range l.All.Where(func(n Network) bool { return !n.ConfigOnly && n.Driver != "host" && n.Driver != "null" }) {
+	for _, n := range l.All.Addressed() {
 		// The list has the Swarm's record of a network, which lacks what a node has added.
 		inspect := chosen(n) || n.Scope == "swarm" && !n.Global() || n.Global() && n.IPAMDriver() != BuiltInDriver && (n.Ingress || n.Enabled(true))
 		if granted := n.granted; inspect {
@@ -165,7 +171,6 @@ func (l Listing) inspected(ctx context.Context, chosen func(Network) bool) (netw
 		}
 		networks = append(networks, n)
 	}
-	slices.SortFunc(networks, func(a, b Network) int { return cmp.Compare(a.Name, b.Name) })
 	return networks, nil
 }
 
@@ -180,8 +185,8 @@ type Endpoint struct {
 
 // Endpoints returns those of one network, of stopped containers too. It costs nothing for the containers of other networks.
 func (c *Client) Endpoints(ctx context.Context, n Network) (endpoints []Endpoint, _ error) {
-	list, err := c.api.ContainerList(ctx, client.ContainerListOptions{All: true, Filters: client.Filters{}.Add("network", n.Name, n.ID)})
-	for _, summary := range list.Items {
+	containers, err := c.containers(ctx, n)
+	for _, summary := range containers {
 		settings := cmp.Or(networksOf(summary)[n.Name], networksOf(summary)[n.ID])
 		if settings == nil || len(summary.Names) == 0 {
 			continue
@@ -193,7 +198,7 @@ func (c *Client) Endpoints(ctx context.Context, n Network) (endpoints []Endpoint
 		}
 		endpoints = append(endpoints, e)
 	}
-	return endpoints, doing(err, "listing the containers of network %s", n.Name)
+	return endpoints, err
 }
 
 // With returns a copy whose subnets have the addresses of these endpoints.
@@ -225,9 +230,9 @@ type attachment struct {
 	up bool // A container that is not may still show its last address.
 }
 
-// attachments returns those of all containers, by the name or the id of the network.
-func (c *Client) attachments(ctx context.Context) (map[string][]attachment, error) {
-	containers, err := c.containers(ctx)
+// attachments returns those of the containers on some networks, or on any, by the name or the id of the network.
+func (c *Client) attachments(ctx context.Context, on Networks) (map[string][]attachment, error) {
+	containers, err := c.containers(ctx, on...)
 	attached := map[string][]attachment{}
 	for _, summary := range containers {
 		for name, endpoint := range networksOf(summary) {

@@ -42,7 +42,7 @@ func (q *inquiry) findCure(ctx context.Context) {
 		}
 	}
 	c := cure{exclude: excluded.Prefixes()}
-	list := references.Find(ctx, q.engine, q.networks)
+	list := q.references().WithoutLANs(q.snap.Addresses, q.networks)
 	for i, h := range hiders {
 		if !slices.Contains(namesOf(hiders[:i]), h.Name) {
 			q.addToCure(ctx, &c, h, list)
@@ -77,7 +77,7 @@ func rangeToKeepFree(t Target) netip.Prefix {
 func (q *inquiry) addToCure(ctx context.Context, c *cure, h Holder, list references.List) {
 	n := h.network
 	switch {
-	case q.isStray(n) && routes.HasPorts(q.snap, n.Bridge()):
+	case q.isStray(n) && routes.ContainerPorts(q.snap)[n.Bridge()] > 0:
 		c.effects = append(c.effects, fmt.Sprintf("%s is in use, perhaps by another dockerd; move its network there.", n.Bridge()))
 		return
 	case q.isStray(n):

@@ -3,16 +3,18 @@
 package reach
 
 import (
-	"cmp"
 	"context"
 	"errors"
 	"fmt"
 	"net/netip"
 	"slices"
+	"sync"
 
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
+	"safe-ipam/internal/references"
 	"safe-ipam/internal/settings"
+	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
@@ -78,6 +80,7 @@ type inquiry struct {
 	settings settings.Settings
 	// knowsSettings is as complete in Options.Settings.
 	knowsSettings bool
+	references    func() references.List
 	// endpoints holds those of the networks that overlap a target, by the network's id.
 	endpoints map[string][]docker.Endpoint
 }
@@ -88,7 +91,10 @@ func Explain(ctx context.Context, opts Options, targets []Target) (Report, error
 		return Report{}, err
 	}
 	q := &inquiry{Report: Report{Skipped: []string{}}, endpoints: map[string][]docker.Endpoint{}}
-	listed := job.Go(func() (docker.Networks, error) { return q.listNetworks(ctx, opts) })
+	ctx, cancel := context.WithCancel(ctx)
+	defer cancel()
+	q.references = sync.OnceValue(func() references.List { return references.Read(ctx, q.engine) })
+	listed := job.Go(func() (docker.Networks, error) { return q.listNetworks(ctx, opts, targets) })
 	q.settings, q.knowsSettings = opts.Settings()
 	query := host.Query{Settings: q.settings}
 	for _, t := range targets {
@@ -105,7 +111,7 @@ func Explain(ctx context.Context, opts Options, targets []Target) (Report, error
 
 	q.snap, q.networks = snap, listing.Value
 	if listing.Err != nil {
-		q.engine, q.networks, q.Inconclusive = nil, docker.Bridges(snap.Addresses), !opts.Stopped
+		q.networks, q.Inconclusive = docker.Bridges(snap.Addresses), !opts.Stopped
 		q.Skipped = append(q.Skipped, fmt.Sprintf("Docker's networks, apart from their bridges: %v", listing.Err))
 	}
 	if !q.networks.AreHere(snap.Links) {
@@ -127,22 +133,32 @@ func Explain(ctx context.Context, opts Options, targets []Target) (Report, error
 	return q.Report, nil
 }
 
-func (q *inquiry) listNetworks(ctx context.Context, opts Options) (_ docker.Networks, err error) {
+func (q *inquiry) listNetworks(ctx context.Context, opts Options, targets []Target) (docker.Networks, error) {
 	if opts.Stopped {
 		return nil, errors.New("dockerd is not running")
 	}
-	if q.engine, err = docker.Connect(ctx, opts.Engine); err != nil {
+	engine, err := docker.Connect(ctx, opts.Engine)
+	if err != nil {
 		return nil, err
 	}
-	all, err := q.engine.ListNetworks(ctx)
-	slices.SortFunc(all, func(a, b docker.Network) int { return cmp.Compare(a.Name, b.Name) })
-	return all.Where(func(n docker.Network) bool { return !n.ConfigOnly }), err
+	all, err := engine.ListNetworks(ctx)
+	if err != nil {
+		engine.Close()
+		return nil, err
+	}
+	q.engine = engine
+	subnets := ranges.Of(all.Prefixes()...)
+	if slices.ContainsFunc(targets, func(t Target) bool { return subnets.Overlaps(t.Range) }) {
+		go q.references() // A cure is likely to need them, and they take longest.
+	}
+	return all.Addressed(), nil
 }
 
 // strayBridges returns stand-ins for the bridges that a Docker has made, and that this one has no network for. One stays when Docker's data is wiped.
 func (q *inquiry) strayBridges() docker.Networks {
+	known := q.networks.Occupied().Bridges
 	return docker.Bridges(q.snap.Addresses).Where(func(n docker.Network) bool {
-		return routes.HasDockerName(n.Bridge()) && len(q.networks.On(n.Bridge())) == 0
+		return !slices.Contains(known, n.Bridge()) && routes.HasDockerName(n.Bridge())
 	})
 }
 

@@ -36,8 +36,18 @@ type List struct {
 	Unread []string
 }
 
-// Find reads the firewall, and the containers of an engine unless that is nil.
-func Find(ctx context.Context, engine *docker.Client, networks docker.Networks) (list List) {
+// Find is Read, without what lies in the host's LANs.
+func Find(ctx context.Context, engine *docker.Client, networks docker.Networks) List {
+	list := Read(ctx, engine)
+	snap, err := routes.NewTracker().Interfaces()
+	if list.noteUnread(err); err != nil {
+		return list
+	}
+	return list.WithoutLANs(snap.Addresses, networks)
+}
+
+// Read reads the firewall, and the containers of an engine unless that is nil.
+func Read(ctx context.Context, engine *docker.Client) (list List) {
 	containers := job.Go(func() ([]docker.ContainerSettings, error) {
 		if engine == nil {
 			return nil, nil
@@ -47,14 +57,10 @@ func Find(ctx context.Context, engine *docker.Client, networks docker.Networks) 
 	rules, err := routes.FirewallRules()
 	list.References = InFirewall(rules)
 	list.noteUnread(err)
-	snap, err := routes.NewTracker().Interfaces()
 
 	settings := <-containers
 	list.References = append(list.References, InContainers(settings.Value)...)
 	list.noteUnread(settings.Err)
-	if list.noteUnread(err); err == nil {
-		list.leaveOut(lans(snap.Addresses, networks))
-	}
 	return list
 }
 
@@ -62,6 +68,13 @@ func (l *List) noteUnread(err error) {
 	if err != nil {
 		l.Unread = append(l.Unread, err.Error())
 	}
+}
+
+// WithoutLANs drops what lies in a LAN. It means the LAN, even where a network has taken the same addresses.
+func (l List) WithoutLANs(addresses []host.Address, networks docker.Networks) List {
+	l.References = slices.Clone(l.References)
+	l.leaveOut(lans(addresses, networks))
+	return l
 }
 
 // lans returns the subnets of the host's own interfaces.
@@ -75,7 +88,6 @@ func lans(addresses []host.Address, networks docker.Networks) *ranges.Set {
 	return subnets
 }
 
-// leaveOut drops what lies in a LAN. It means the LAN, even where a network has taken the same addresses.
 func (l *List) leaveOut(lans *ranges.Set) {
 	for i, r := range l.References {
 		l.References[i].Ranges = slices.DeleteFunc(slices.Clone(r.Ranges), lans.Covers)

@@ -156,7 +156,9 @@ func TestStatusShowsDockersNetworks(t *testing.T) {
 		d.Docker(fmt.Sprintf("network create --label com.docker.compose.project=p%d p%[1]d_default", i))
 		rows = append(rows, fmt.Sprintf("p%d_default p%[1]d %s", i, d.Subnet(fmt.Sprintf("p%d_default", i))))
 	}
-	d.Container("web", "--network p3_default")
+	d.Echo()
+	d.SetResolvers(d.Container("web", "--network p3_default")) // Neither that nor its connection makes it a hidden machine.
+	talk(d, "web", lab.HostAddr)
 	status := d.CLI("status").Expect(t, 0, append(rows, rows[3]+" 2 of 254 ok", "Docker has room for 1000 more networks at least in its pools, 172.18.0.0/16")...)
 	lab.Equal(t, "the first line", firstLine(status), "This host is protected.")
 	lab.Omits(t, status.String(), "10.72.0.0", "Settings", "\x1b")
