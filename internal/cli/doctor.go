@@ -114,7 +114,7 @@ func (c *cli) printDiagnosis(result audit.Report) {
 }
 
 func (c *cli) printOK(what string) {
-	c.stdout.Hanging(terminal.Good.Span("ok"), terminal.Plain.Span(": "+what))
+	c.stdout.Item(terminal.Good.Span("ok:"), what)
 }
 
 // isStopped reports whether the engine is this machine's usual one, and does not run. A call would have systemd start it.

@@ -153,7 +153,7 @@ func (c *cli) printSection(title string, rows [][]string) {
 	}
 	if len(cells) > 0 {
 		columns := make([]terminal.Column, len(cells[0]))
-		columns[len(columns)-1].Yields = true
+		columns[len(columns)-1].YieldsTo = 16
 		c.stdout.Table("  ", columns, cells)
 	}
 	for _, row := range rows {

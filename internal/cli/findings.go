@@ -94,7 +94,7 @@ func (c *cli) printGroup(lead string, group ...api.Finding) {
 		message = fmt.Sprintf("%snetworks %s: each subnet %s", place(first.File, ""), text.Some(names), rest)
 	}
 	style := map[api.Severity]terminal.Style{api.Error: terminal.Bad, api.Warning: terminal.Caution}[first.Severity]
-	c.stdout.Hanging(terminal.Plain.Span(lead), style.Span(fmt.Sprintf("%s [%s]:", first.Severity, first.Code)), terminal.Plain.Span(" "+message))
+	c.stdout.Item(style.Span(fmt.Sprintf("%s%s [%s]:", lead, first.Severity, first.Code)), message)
 
 	said := map[api.Code]bool{}
 	for _, f := range group {

@@ -102,7 +102,7 @@ func (c *cli) printFileChange(f repin.File, written bool) {
 	for _, change := range slices.Compact(f.Changes) {
 		rows = append(rows, []terminal.Span{{Text: change.Place}, {Text: change.From}, {Text: change.To}})
 	}
-	c.stdout.Table("  ", []terminal.Column{{Title: "SETTING", Yields: true}, {Title: "OLD"}, {Title: "NEW"}}, rows)
+	c.stdout.Table("  ", []terminal.Column{{Title: "SETTING", YieldsTo: 20}, {Title: "OLD"}, {Title: "NEW"}}, rows)
 }
 
 func (c *cli) printLeft(mentions []repin.Mention, kind repin.Kind, heading string) {
@@ -115,6 +115,6 @@ func (c *cli) printLeft(mentions []repin.Mention, kind repin.Kind, heading strin
 	if len(rows) > 0 {
 		c.printf("")
 		c.stdout.Heading(terminal.Caution.Span(heading))
-		c.stdout.Table("  ", []terminal.Column{{Title: "PLACE", Yields: true}, {Title: "OLD"}, {Title: "NEW"}}, rows)
+		c.stdout.Table("  ", []terminal.Column{{Title: "PLACE", YieldsTo: 20}, {Title: "OLD"}, {Title: "NEW"}}, rows)
 	}
 }

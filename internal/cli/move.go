@@ -2,7 +2,6 @@ package cli
 
 import (
 	"errors"
-	"fmt"
 	"io"
 	"maps"
 	"net/netip"
@@ -138,11 +137,11 @@ func (c *cli) printMoves(results []move.Result) {
 		c.printOK("no network collides")
 	}
 	for _, r := range results {
-		lead := terminal.Bad.Span(string(r.Outcome))
+		lead := terminal.Bad.Span(string(r.Outcome) + ":")
 		if r.Problem == "" {
-			lead = terminal.Good.Span("ok")
+			lead = terminal.Good.Span("ok:")
 		}
-		c.stdout.Hanging(lead, terminal.Plain.Span(fmt.Sprintf(": %s%s", place("", r.Network), r)))
+		c.stdout.Item(lead, place("", r.Network)+r.String())
 		for _, note := range r.Notes {
 			c.stdout.Text("    ", note)
 		}

@@ -3,6 +3,7 @@ package cli
 import (
 	"cmp"
 	"fmt"
+	"strconv"
 
 	"github.com/spf13/cobra"
 
@@ -102,7 +103,7 @@ func (c *cli) printStatus(s statusResult, found audit.Report) {
 	switch troubles := finding.Clauses(found.Findings); {
 	case len(troubles) > 0:
 		c.printf("")
-		c.stdout.Hanging(terminal.Caution.Span("Look out"), terminal.Plain.Span(": "+text.And(troubles)+". This says why, and prints the cure:"))
+		c.stdout.Item(terminal.Caution.Span("Look out:"), text.And(troubles)+". This says why, and prints the cure:")
 		c.stdout.Command("safe-ipam doctor")
 	case s.Exposure != "":
 		c.printf("")
@@ -119,7 +120,10 @@ func (c *cli) printNetworks(networks []audit.NetworkState) {
 	for _, n := range networks {
 		subnet, use := "-", "-"
 		if n.Subnet.IsValid() {
-			subnet, use = n.Subnet.String(), fmt.Sprintf("%d of %s", n.Used, number(n.Capacity))
+			subnet, use = n.Subnet.String(), strconv.Itoa(n.Used)
+		}
+		if n.Subnet.IsValid() && n.Capacity.BitLen() <= 32 { // Most IPv6 subnets have no end worth a column.
+			use += " of " + n.Capacity.String()
 		}
 		if n.Overlay && n.Subnet.IsValid() {
 			use += " here"
@@ -134,7 +138,7 @@ func (c *cli) printNetworks(networks []audit.NetworkState) {
 		rows = append(rows, []terminal.Span{{Text: n.Name}, {Text: cmp.Or(n.Project, "-")}, {Text: subnet}, {Text: use}, style.Span(string(n.State))})
 	}
 	c.printf("")
-	c.stdout.Table("", []terminal.Column{{Title: "NETWORK", Yields: true}, {Title: "PROJECT", Yields: true}, {Title: "SUBNET"}, {Title: "ADDRESSES"}, {Title: "STATE"}}, rows)
+	c.stdout.Table("", []terminal.Column{{Title: "NETWORK", YieldsTo: 24}, {Title: "PROJECT", YieldsTo: 10}, {Title: "SUBNET"}, {Title: "ADDRESSES"}, {Title: "STATE"}}, rows)
 }
 
 func (c *cli) printDockerPools(p audit.DockerPools) {

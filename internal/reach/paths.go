@@ -89,7 +89,7 @@ func describeRoute(path routes.Path) string {
 }
 
 func (q *inquiry) describeDelivery(a Answer, n docker.Network, subnet netip.Prefix) string {
-	into := fmt.Sprintf("into %s (%s)", q.title(n), subnet)
+	into := fmt.Sprintf("into %s (%s)", q.shortTitle(n), subnet)
 	for _, h := range a.Networks {
 		if h.Name == n.Name && h.Container != "" {
 			return fmt.Sprintf("%s, to container %s", into, h.Container)

@@ -175,6 +175,12 @@ func (q *inquiry) title(n docker.Network) string {
 	return n.Title()
 }
 
+// shortTitle leaves out the project, which the summary has named.
+func (q *inquiry) shortTitle(n docker.Network) string {
+	n.Labels = nil
+	return q.title(n)
+}
+
 // holders returns the networks that overlap a target, and reads their containers.
 func (q *inquiry) holders(ctx context.Context, t Target) ([]Holder, error) {
 	holders := []Holder{}

@@ -12,8 +12,8 @@ import (
 type Column struct {
 	// Title is empty in a table that has no header.
 	Title string
-	// Yields says that its cells are the first to be wrapped on a narrow terminal.
-	Yields bool
+	// YieldsTo is the width down to which its cells are wrapped before those of a column that has none.
+	YieldsTo int
 }
 
 // gap stands between two columns.
@@ -56,24 +56,19 @@ func (p Printer) Table(indent string, columns []Column, rows [][]Span) {
 	_, _ = p.Write([]byte(lines.String()))
 }
 
-// fit narrows the widest column, again and again, until all fit in the room.
+// fit narrows the column that has the most to yield, or else the widest, again and again until all fit in the room.
 func fit(widths []int, columns []Column, room int) []int {
-	// comfortable is as narrow as a column gets before those that do not yield have to.
-	const comfortable = 12
 	for _, width := range widths {
 		room -= width
 	}
 	for ; room < 0; room++ {
-		widest := -1
-		for i, width := range widths {
-			if columns[i].Yields && width > comfortable && (widest < 0 || width > widths[widest]) {
-				widest = i
+		narrowed, most := slices.Index(widths, slices.Max(widths)), 0
+		for i, column := range columns {
+			if spare := widths[i] - column.YieldsTo; column.YieldsTo > 0 && spare > most {
+				narrowed, most = i, spare
 			}
 		}
-		if widest < 0 {
-			widest = slices.Index(widths, slices.Max(widths))
-		}
-		widths[widest]--
+		widths[narrowed]--
 	}
 	return widths
 }

@@ -72,13 +72,17 @@ func NewPrinter(f *os.File) Printer {
 func (p Printer) render(spans ...Span) string {
 	var line strings.Builder
 	for _, span := range spans {
-		escaped := text.Plain(span.Text)
-		if p.colours && span.Style != Plain {
-			escaped = span.Style.colours().Sprint(escaped)
-		}
-		line.WriteString(escaped)
+		line.WriteString(p.paint(span.Style, text.Plain(span.Text)))
 	}
 	return line.String()
+}
+
+// paint takes text that has been escaped. It comes after wrapping, which would carry a colour on to the next line.
+func (p Printer) paint(style Style, escaped string) string {
+	if !p.colours || style == Plain {
+		return escaped
+	}
+	return style.colours().Sprint(escaped)
 }
 
 func (p Printer) print(line string) {
@@ -94,8 +98,8 @@ func (p Printer) Line(spans ...Span) {
 func (p Printer) Paragraph(label, paragraph Span) {
 	lead := p.render(label)
 	indent := strings.Repeat(" ", pretty.StringWidthWithoutEscSequences(lead))
-	for _, line := range p.wrap(p.render(paragraph), len(indent)) {
-		p.print(lead + line)
+	for _, line := range p.wrap(paragraph.Text, len(indent)) {
+		p.print(lead + p.paint(paragraph.Style, line))
 		lead = indent
 	}
 }
@@ -105,10 +109,12 @@ func (p Printer) Heading(paragraph Span) {
 	p.Paragraph(Span{}, paragraph)
 }
 
-// Hanging prints a paragraph whose later lines are indented, so that the first stands out in a list.
-func (p Printer) Hanging(spans ...Span) {
+// Item prints a paragraph that starts with a few words in a style. Its later lines are indented, so that the first stands out in a list.
+func (p Printer) Item(start Span, rest string) {
 	const indent = "  "
-	p.print(strings.Join(p.wrap(p.render(spans...), len(indent)), "\n"+indent))
+	wrapped := strings.Join(p.wrap(start.Text+" "+rest, len(indent)), "\n"+indent)
+	escaped := text.Plain(start.Text)
+	p.print(strings.Replace(wrapped, escaped, p.paint(start.Style, escaped), 1))
 }
 
 // Text prints a paragraph in the plain style, after a label such as "  - ".
@@ -116,13 +122,14 @@ func (p Printer) Text(label, paragraph string) {
 	p.Paragraph(Plain.Span(label), Plain.Span(paragraph))
 }
 
-// wrap breaks rendered text into lines that leave some columns of the terminal free.
-func (p Printer) wrap(rendered string, reserved int) []string {
+// wrap escapes text, and breaks it into lines that leave some columns of the terminal free.
+func (p Printer) wrap(paragraph string, reserved int) []string {
+	escaped := text.Plain(paragraph)
 	if p.columns == 0 {
-		return []string{rendered}
+		return []string{escaped}
 	}
 	var lines []string
-	for line := range strings.SplitSeq(pretty.WrapSoft(rendered, max(p.columns-reserved, 1)), "\n") {
+	for line := range strings.SplitSeq(pretty.WrapSoft(escaped, max(p.columns-reserved, 1)), "\n") {
 		lines = append(lines, strings.TrimRight(line, " "))
 	}
 	return lines
@@ -143,7 +150,7 @@ func (p Printer) Command(line string) {
 	if comment == "" {
 		return
 	}
-	for _, part := range p.wrap(text.Plain(comment), len(indent+marker)) {
-		p.Line(Plain.Span(indent), Faint.Span(marker+part))
+	for _, part := range p.wrap(comment, len(indent+marker)) {
+		p.print(indent + p.paint(Faint, marker+part))
 	}
 }

@@ -4,6 +4,8 @@ import (
 	"strings"
 	"testing"
 
+	pretty "github.com/jedib0t/go-pretty/v6/text"
+
 	"safe-ipam/test/lab"
 )
 
@@ -28,11 +30,18 @@ func TestACommandIsNeverBroken(t *testing.T) {
 
 func TestATableFitsAndLosesNothing(t *testing.T) {
 	table := func(p Printer) {
-		p.Table("", []Column{{Title: "NAME", Yields: true}, {Title: "SUBNET"}}, [][]Span{{{Text: "a_very_long_networks_name"}, {Text: "fd00:1111:2222::/64"}}})
+		p.Table("", []Column{{Title: "NAME", YieldsTo: 12}, {Title: "SUBNET"}}, [][]Span{{{Text: "a_very_long_networks_name"}, {Text: "fd00:1111:2222::/64"}}})
 	}
 	lab.Equal(t, "in a pipe", printed(0, table), "NAME                       SUBNET\na_very_long_networks_name  fd00:1111:2222::/64\n")
 	lab.Equal(t, "the name yields", printed(35, table), "NAME            SUBNET\na_very_long_ne  fd00:1111:2222::/64\ntworks_name\n")
 	for line := range strings.Lines(printed(24, table)) {
 		lab.Equal(t, line+" fits", len(line)-1 <= 24, true)
 	}
+}
+
+func TestAColourEndsWithItsText(t *testing.T) {
+	pretty.EnableColors() // The tests may run under NO_COLOR.
+	var out strings.Builder
+	Printer{Writer: &out, columns: 14, colours: true}.Item(Caution.Span("warning:"), "one two three")
+	lab.Equal(t, "the item", out.String(), "\x1b[33mwarning:\x1b[0m one\n  two three\n")
 }
