@@ -138,7 +138,7 @@ func (c *cli) printNetworks(networks []audit.NetworkState) {
 		rows = append(rows, []terminal.Span{{Text: n.Name}, {Text: cmp.Or(n.Project, "-")}, {Text: subnet}, {Text: use}, style.Span(string(n.State))})
 	}
 	c.printf("")
-	c.stdout.Table("", []terminal.Column{{Title: "NETWORK", YieldsTo: 24}, {Title: "PROJECT", YieldsTo: 10}, {Title: "SUBNET"}, {Title: "ADDRESSES"}, {Title: "STATE"}}, rows)
+	c.stdout.Table("", []terminal.Column{{Title: "NETWORK", YieldsTo: 16}, {Title: "PROJECT", YieldsTo: 10}, {Title: "SUBNET"}, {Title: "ADDRESSES"}, {Title: "STATE"}}, rows)
 }
 
 func (c *cli) printDockerPools(p audit.DockerPools) {

@@ -50,6 +50,7 @@ var comment = regexp.MustCompile(`(?m)^[ \t]*#.*`)
 
 func (p *planner) listLeft(model compose.Model) {
 	search := p.newSearch()
+	p.leftAt = map[string]int{}
 	for v := range valuesIn(model.Settings) {
 		place := v.path.String()
 		if v.path.startsWith("services", "*", "environment", "*") { // An env_file gives it to many.
@@ -74,9 +75,10 @@ func (p *planner) listLeft(model compose.Model) {
 }
 
 func (p *planner) leave(m Mention, place string) {
-	i := slices.IndexFunc(p.Left, func(left Mention) bool { return left.Written == m.Written })
-	if i < 0 {
-		p.Left, i = append(p.Left, m), len(p.Left)
+	i, known := p.leftAt[m.Written]
+	if !known {
+		i = len(p.Left)
+		p.Left, p.leftAt[m.Written] = append(p.Left, m), i
 	}
 	if !slices.Contains(p.Left[i].Places, place) {
 		p.Left[i].Places = append(p.Left[i].Places, place)

@@ -59,6 +59,8 @@ type planner struct {
 	// original is the project as it is, and Fixed as it would be with Files.
 	original *compose.Project
 	shifter  shifter
+	// leftAt holds the index in Left of each mention, by its text.
+	leftAt map[string]int
 }
 
 // Prepare plans the moves for the pins that a check has found no other cure for. It writes nothing.
