@@ -9,9 +9,9 @@ import (
 	"safe-ipam/test/lab"
 )
 
-func printed(columns int, print func(Printer)) string {
+func printed(columns int, use func(Printer)) string {
 	var out strings.Builder
-	print(Printer{Writer: &out, columns: columns})
+	use(Printer{Writer: &out, columns: columns})
 	return out.String()
 }
 

@@ -146,7 +146,8 @@ func (p *planner) newSearch() search {
 			s.hints = append(s.hints, []byte(head), []byte(strings.ToUpper(head)))
 			continue
 		}
-		s.hints = append(s.hints, []byte(first[:strings.Index(first, ".")]))
+		head, _, _ := strings.Cut(first, ".")
+		s.hints = append(s.hints, []byte(head))
 		if m.From.Bits() >= 24 {
 			stem := strings.ReplaceAll(firstParts(m.From), ".", `\\?\.`)
 			s.stems[m] = regexp.MustCompile(`(?:^|[^\d.])(` + stem + `)(?:$|[^\d.]|\.$|\.\D)`)
