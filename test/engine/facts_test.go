@@ -4,6 +4,7 @@ import (
 	"fmt"
 	"net/netip"
 	"slices"
+	"strings"
 	"syscall"
 	"testing"
 
@@ -95,7 +96,8 @@ func TestDocker0UnderLiveRestore(t *testing.T) {
 	diagnose(d, "")
 	lab.Equal(t, "the container", d.Addresses("web"), "172.16.128.2")
 
-	lab.WriteFile(t, h.Path(lab.DaemonJSON), fmt.Sprintf(`{"bip": "%s/24"}`, d.Subnet("app").Addr().Next()))
+	taken := d.Subnet("app").Addr().Next()
+	setDaemonJSON(h, strings.Replace(daemonJSON(d), "172.16.128.1/", taken.String()+"/", 1))
 	paste(d, diagnose(d, "bad-daemon-config")[0])
 	diagnose(d, "")
 }
