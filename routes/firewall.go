@@ -66,7 +66,7 @@ type firewallRule struct {
 // isDockers reports whether dockerd has written the rule. It does so in chains and tables of its own, but for
 // masquerading and, from Docker 28, for dropping packets that are routed straight to a container.
 func (r firewallRule) isDockers() bool {
-	if strings.HasPrefix(r.Table, "docker-") || strings.HasPrefix(r.Chain, "DOCKER") && r.Chain != "DOCKER-USER" {
+	if r.isInDockersChain() {
 		return true
 	}
 	shared := r.Table == "nat" && r.Chain == "POSTROUTING" || r.Table == "raw" && r.Chain == "PREROUTING"
@@ -74,6 +74,10 @@ func (r firewallRule) isDockers() bool {
 	aboutBridge := r.sparesLink && !wholeRange
 	hairpin := slices.Equal(r.Sources, r.Destinations)
 	return shared && (aboutBridge || hairpin)
+}
+
+func (r firewallRule) isInDockersChain() bool {
+	return strings.HasPrefix(r.Table, "docker-") || strings.HasPrefix(r.Chain, "DOCKER") && r.Chain != "DOCKER-USER"
 }
 
 // addExtension takes a match or a target of iptables, which both back ends store in the same way.

@@ -66,13 +66,14 @@ func listNftables() (rules []firewallRule, _ error) {
 	err := dumpNftables(unix.NFT_MSG_GETRULE, unix.NFPROTO_UNSPEC, nil, func(family byte, f fields) {
 		var r firewallRule
 		r.Family, r.Table, r.Chain = families[family], f.text(unix.NFTA_RULE_TABLE), f.text(unix.NFTA_RULE_CHAIN)
+		if r.Family == "" || r.isInDockersChain() {
+			return
+		}
 		chain := [3]string{r.Family, r.Table, r.Chain}
 		counted[chain]++
 		r.Number = counted[chain]
-		if r.Family != "" {
-			parser.parse(&r, family, f[unix.NFTA_RULE_EXPRESSIONS])
-			rules = append(rules, r)
-		}
+		parser.parse(&r, family, f[unix.NFTA_RULE_EXPRESSIONS])
+		rules = append(rules, r)
 	})
 	if isUnsupported(err) {
 		return nil, nil
