@@ -1,5 +1,5 @@
 #!/bin/sh
-# Packs the plugins that make has built in dist/ into archives, .debs
+# Packs the plugins that make has built in dist/ into archives, .debs, .rpms
 # and checksums. The same commit and Go release give the same bytes.
 # Usage: dist.sh VERSION ARCH...
 set -eu
@@ -15,13 +15,17 @@ export SOURCE_DATE_EPOCH
 
 GOBIN=$work $go install github.com/goreleaser/nfpm/v2/cmd/nfpm@v2.48.0
 $go build -buildvcs=false -o "$work/native" ./cmd/safe-ipam
-rm -f dist/*.tar.gz dist/*.deb
+rm -f dist/*.tar.gz dist/*.deb dist/*.rpm
 install packaging/postinst packaging/prerm packaging/postrm "$work"
 
 archive() { # NAME DIR
 	tar -C "$2" --sort=name --mtime="@$SOURCE_DATE_EPOCH" --owner=0 --group=0 --numeric-owner \
 		--mode=u+rw,go=u-w,a-s --format=gnu -cf "$work/archive.tar" .
 	gzip -n <"$work/archive.tar" >"dist/$1.tar.gz"
+}
+
+package() { # ARCH FILE, whose extension says which kind
+	(cd "$work/$1" && ARCH=$1 "$work/nfpm" package --config "$root/packaging/nfpm.yaml" --target "$root/dist/$2")
 }
 
 for arch in "$@"; do
@@ -42,8 +46,8 @@ for arch in "$@"; do
 	archive "safe-ipam-plugin_${VERSION}_linux_$arch" "dist/plugin-$arch"
 	archive "safe-ipam-agent-plugin_${VERSION}_linux_$arch" "dist/agent-$arch"
 	archive "safe-ipam_${VERSION}_linux_$arch" "$stage"
-	(cd "$stage" && ARCH=$arch "$work/nfpm" package --config "$root/packaging/nfpm.yaml" --packager deb \
-		--target "$root/dist/safe-ipam_${VERSION}_$arch.deb")
+	package "$arch" "safe-ipam_${VERSION}_$arch.deb"
+	package "$arch" "safe-ipam_${VERSION}_$arch.rpm"
 done
 cd dist
-sha256sum -- *.tar.gz *.deb >SHA256SUMS
+sha256sum -- *.tar.gz *.deb *.rpm >SHA256SUMS

@@ -37,6 +37,7 @@ if [ "$1" = test ]; then
 	need systemd-analyze systemd
 	need prometheus prometheus
 	need promtool promtool
+	need rpm rpm
 	need gcc 'gcc libc6-dev' # for the race detector
 	docker compose version >/dev/null 2>&1 || need docker-compose docker-compose
 fi

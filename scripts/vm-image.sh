@@ -10,7 +10,7 @@ trap 'rm -rf --one-file-system "$root"' EXIT
 chmod 755 "$root"
 
 packages="linux-image-cloud-amd64 systemd-sysv systemd-resolved udev dbus-user-session libpam-systemd apparmor openssh-server cloud-init
-	docker.io iptables iproute2 procps curl busybox-static wireguard-tools rootlesskit slirp4netns uidmap"
+	docker.io iptables iproute2 procps curl busybox-static wireguard-tools rootlesskit slirp4netns uidmap rpm"
 [ "$suite" = bookworm ] || packages="$packages docker-cli"
 mmdebstrap --quiet --variant=apt --include="$packages" "$suite" "$root"
 

@@ -28,7 +28,7 @@ jobs:
       - name: Publish the files
         env:
           GH_TOKEN: ${{ github.token }}
-        run: gh release create "$GITHUB_REF_NAME" --generate-notes dist/*.tar.gz dist/*.deb dist/SHA256SUMS
+        run: gh release create "$GITHUB_REF_NAME" --generate-notes dist/*.tar.gz dist/*.deb dist/*.rpm dist/SHA256SUMS
       # REGISTRY is a repository variable: a registry's host name, a slash and a namespace.
       - name: Publish the plugin
         if: vars.REGISTRY != ''

@@ -82,7 +82,7 @@ func (a *audit) auditPlugin(findsBareName func() bool) {
 		}
 	}
 	if len(a.installed) == 0 && !running && len(users) > 0 && !errors.Is(a.unreachable, fs.ErrPermission) {
-		a.add(finding.PluginMissing.With(a.unreachable, consequence), "safe-ipam install  # or, for the .deb's service: sudo systemctl start safe-ipam", repairCommand)
+		a.add(finding.PluginMissing.With(a.unreachable, consequence), "safe-ipam install  # or, for the package's service: sudo systemctl start safe-ipam", repairCommand)
 	}
 }
 

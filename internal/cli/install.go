@@ -67,7 +67,7 @@ The agent is granted the Engine API, which is as good as root. The driver is not
 	cmd.Flags().BoolVar(&noAgent, "no-agent", false, "leave out the agent, or remove it")
 	cmd.Flags().StringVar(&binary, "binary", "", "install this `FILE` and not this binary, as for an engine of another architecture")
 	cmd.Flags().StringArrayVar(&fromMake, "from-make", nil, "for the Makefile: a variable on its command line, whose value is in the environment")
-	cmd.Flags().BoolVar(&fromPackage, "from-package", false, "for the .deb: upgrade the service and its driver, and install nothing new")
+	cmd.Flags().BoolVar(&fromPackage, "from-package", false, "for the .deb and the .rpm: upgrade the service and its driver, and install nothing new")
 	_, _ = cmd.Flags().MarkHidden("from-make"), cmd.Flags().MarkHidden("from-package")
 	for _, name := range settings.AllNames() {
 		addSetting(cmd, name, "")

@@ -5,6 +5,7 @@ import (
 	"cmp"
 	"context"
 	"errors"
+	"fmt"
 	"io"
 	"net"
 	"os"
@@ -47,9 +48,16 @@ func Kill(path string) error {
 	return syscall.Kill(pid, syscall.SIGKILL)
 }
 
+// stopTime is what the driver and the agent may need to finish their work when they are told to stop.
+// Their units allow less, because an older systemd gives a process that hangs the same time.
+const stopTime = 9 * time.Second
+
 // Notify tells systemd that this process is ready. If its unit has a watchdog, it then
-// keeps that quiet for as long as the process is healthy.
+// keeps that quiet for as long as the process is healthy. When ctx ends, it asks for the time to stop in order.
 func Notify(ctx context.Context, healthy func() bool) {
+	context.AfterFunc(ctx, func() {
+		_, _ = daemon.SdNotify(false, fmt.Sprint("EXTEND_TIMEOUT_USEC=", stopTime.Microseconds()))
+	})
 	_, _ = daemon.SdNotify(false, daemon.SdNotifyReady)
 	if limit, _ := daemon.SdWatchdogEnabled(false); limit > 0 {
 		job.Poll(ctx, limit*2/5, func() {

@@ -185,8 +185,18 @@ func TestVPNRoutesThatTheEngineRejects(t *testing.T) {
 }
 
 // Nothing is sent to the address meanwhile, so only an announcement can bring the entries up to date.
+// dropInvalidARP has the host's bridges drop ARP whose sender is a multicast or broadcast address, or zero, as a stricter kernel would.
+const dropInvalidARP = `table bridge strict {
+	chain out {
+		type filter hook postrouting priority 0
+		arp saddr ether & 01:00:00:00:00:00 == 01:00:00:00:00:00 drop
+		arp saddr ether 00:00:00:00:00:00 drop
+	}
+}`
+
 func TestNeighboursLearnANewMACAddress(t *testing.T) {
 	d, _ := docker(t)
+	d.Run("nft", dropInvalidARP)
 	drivers := []string{"safe-ipam", "default"}
 	if isBefore(d, "28") {
 		drivers = drivers[:1] // The engine announces nothing, since it makes a MAC address of the IPv4 one.

@@ -44,8 +44,8 @@ func TestRelease(t *testing.T) {
 	sums := shell(t, clone, "cd dist; sha256sum --quiet -c SHA256SUMS; cat SHA256SUMS")
 	lab.Equal(t, "a second build", shell(t, work, "cat two/dist/SHA256SUMS"), sums)
 	for _, arch := range []string{"amd64", "arm64"} {
-		lab.Contains(t, sums, "safe-ipam_1.2.3_"+arch+".deb", "safe-ipam_1.2.3_linux_"+arch+".tar.gz", "safe-ipam-plugin_1.2.3_linux_"+arch+".tar.gz",
-			"safe-ipam-agent-plugin_1.2.3_linux_"+arch+".tar.gz")
+		lab.Contains(t, sums, "safe-ipam_1.2.3_"+arch+".deb", "safe-ipam_1.2.3_"+arch+".rpm", "safe-ipam_1.2.3_linux_"+arch+".tar.gz",
+			"safe-ipam-plugin_1.2.3_linux_"+arch+".tar.gz", "safe-ipam-agent-plugin_1.2.3_linux_"+arch+".tar.gz")
 		lab.Contains(t, shell(t, clone, `go version -m "dist/plugin-$1/rootfs/safe-ipam"`, arch), "GOARCH="+arch)
 	}
 	arch := d.Docker("version --format {{.Server.Arch}}")
@@ -100,6 +100,28 @@ func TestRelease(t *testing.T) {
 	lab.Equal(t, "daemon.json without the package", daemonJSON(d), "{}")
 	lab.Contains(t, d.Run("cat", "/run/calls"), "stop safe-ipam-agent.service safe-ipam.service")
 	lab.Equal(t, "enabled units", d.Run("find", "/etc/systemd/system", "-name", "safe-ipam*"), "")
+
+	installAndEraseRPM(d, filepath.Join(clone, "dist", "safe-ipam_1.2.3_"+arch))
+}
+
+// installAndEraseRPM needs the overlay and the stand-in for systemctl. Stem is the path of both packages, less the extension.
+func installAndEraseRPM(d *lab.Docker, stem string) {
+	t := d.T
+	debFiles := d.Run("sh", "-ec", `dpkg-deb --fsys-tarfile "$0" | tar -t | grep -v '/$' | cut -c 2- | sort`, stem+".deb")
+	rpm := func(args ...string) string {
+		return d.Run("rpm", append([]string{"--dbpath", "/run/rpmdb"}, args...)...)
+	}
+	d.Run("sh", "-ec", `: >/run/calls; rm "$(command -v deb-systemd-helper)" "$(command -v deb-systemd-invoke)"`)
+
+	rpm("--install", "--nodeps", "--force-debian", stem+".rpm")
+	lab.Equal(t, "the files", d.Run("sh", "-ec", `rpm -qlp "$0" | while read -r path; do [ -d "$path" ] || echo "$path"; done | sort`, stem+".rpm"), debFiles)
+	lab.Equal(t, "the calls of a first install", d.Run("cat", "/run/calls"), "--system daemon-reload")
+	lab.Contains(t, d.Docker("ipam version"), "1.2.3")
+
+	d.Run("sh", "-ec", `mkdir -p "$0"; ln -s /usr/lib/systemd/system/safe-ipam-agent.service "$0"`, "/etc/systemd/system/docker.service.wants")
+	rpm("--erase", "safe-ipam")
+	lab.Contains(t, d.Run("cat", "/run/calls"), "stop safe-ipam-agent.service safe-ipam.service")
+	lab.Equal(t, "what is left", d.Run("find", "/etc/systemd/system", "/usr/bin", "/usr/share", "-maxdepth", "2", "-name", "safe-ipam*"), "")
 }
 
 // unitCommand returns what systemd would run for an installed unit, with the unit's
@@ -124,7 +146,7 @@ func startUnit(t *testing.T, d *lab.Docker) {
 	notify, err := net.ListenPacket("unixgram", filepath.Join(d.Dir, "notify"))
 	lab.Must(t, err)
 	defer func() { _ = notify.Close() }()
-	cmd := unitCommand(d, "safe-ipam", "Before=docker.service", "Type=notify", "CapabilityBoundingSet=CAP_NET_ADMIN CAP_NET_RAW")
+	cmd := unitCommand(d, "safe-ipam", "Before=docker.service", "Type=notify", "CapabilityBoundingSet=CAP_NET_ADMIN CAP_NET_RAW CAP_LEASE")
 	cmd.Env = append(cmd.Env, "NOTIFY_SOCKET="+notify.LocalAddr().String())
 	d.Start(cmd)
 	lab.Must(t, notify.SetDeadline(time.Now().Add(time.Minute)))

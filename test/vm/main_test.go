@@ -23,14 +23,18 @@ func TestMain(m *testing.M) {
 	os.Exit(lab.Machine.Test(m.Run))
 }
 
-// The versions of the packages. The last release has an agent that is the guard with no supervision.
+// The versions of the packages. The first has an agent that is the guard with no supervision, and the second has its unit under /usr/local.
 const (
 	released = "0.9.0"
+	previous = "0.9.1"
 	current  = "1.0.0"
 	next     = "1.0.1"
-
-	releasedCommit = "efdc2ba"
 )
+
+// commitOf returns that of a version, or nothing for one that is built from the checkout.
+func commitOf(version string) string {
+	return map[string]string{released: "efdc2ba", previous: "8ba3abb"}[version]
+}
 
 var packages sync.Map // a func() error for each version
 
@@ -39,8 +43,8 @@ func deb(t *testing.T, version string) string {
 	dir := filepath.Join(lab.Root(t), "build", "vm", version)
 	once, _ := packages.LoadOrStore(version, sync.OnceValue(func() error {
 		source := "tar -c --exclude=./.git --exclude=./build --exclude=./dist ."
-		if version == released {
-			source = "git archive " + releasedCommit
+		if commit := commitOf(version); commit != "" {
+			source = "git archive " + commit
 		}
 		cmd := exec.Command("sh", "-ec", `rm -rf "$0"; mkdir -p "$0"; `+source+` | tar -x -C "$0"; make -C "$0" dist ARCHES=amd64 VERSION="$1"`, dir, version)
 		cmd.Dir = lab.Root(t)

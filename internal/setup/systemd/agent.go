@@ -24,9 +24,14 @@ const StateDir = "/var/lib/safe-ipam-agent"
 const (
 	packagedProgram = "/usr/bin/safe-ipam"
 	packagedUnit    = "/usr/lib/systemd/system/" + AgentUnit
-	// These stand in where the .deb is not installed, or has another build. An administrator's unit still overrules both.
+	// localProgram and localUnit stand in where the package is not installed, or has another build.
+	// The unit cannot be under /usr/local: systemd reads the units at boot before it has mounted that.
 	localProgram = "/usr/local/libexec/safe-ipam/safe-ipam"
-	localUnit    = "/usr/local/lib/systemd/system/" + AgentUnit
+	localUnit    = adminDir + "/" + AgentUnit
+	// localUnitHeader tells our localUnit from an administrator's, which is left alone.
+	localUnitHeader = "# Written by 'safe-ipam install', and removed by 'uninstall'. To change it, run 'systemctl edit safe-ipam-agent'.\n"
+	// misplacedUnit is where release 8ba3abb has put localUnit.
+	misplacedUnit = "/usr/local/lib/systemd/system/" + AgentUnit
 
 	environmentFile = "/etc/default/safe-ipam-agent"
 	enabledLink     = adminDir + "/" + dockerUnit + ".wants/" + AgentUnit
@@ -87,8 +92,8 @@ func (a Agent) Install(ctx context.Context) (changed bool, _ error) {
 	}
 	former, _ := before.program() // It need not be running.
 	changed, err = a.write()
-	if _, missing := os.Lstat(enabledLink); err == nil && (changed || missing != nil) {
-		changed, err = true, do(ctx, "enable", "--no-reload", AgentUnit)
+	if _, missing := os.Stat(enabledLink); err == nil && (changed || missing != nil) {
+		changed, err = true, do(ctx, "enable", "--force", "--no-reload", AgentUnit) // The link may lead to the unit's former place.
 	}
 	if err != nil {
 		return changed, err
@@ -116,9 +121,9 @@ func (a Agent) write() (changed bool, failure error) {
 	note := func(did bool, err error) { changed, failure = changed || did, errors.Join(failure, err) }
 	packaged, _ := os.ReadFile(packagedProgram)
 	if _, err := os.Stat(packagedUnit); err == nil && bytes.Equal(packaged, a.Binary) {
-		note(remove(localUnit, localProgram))
-	} else if note(put(localProgram, a.Binary, 0o755)); failure == nil {
-		note(put(localUnit, bytes.Replace(safeipam.AgentUnit, []byte("="+packagedProgram), []byte("="+localProgram), 1), 0o644))
+		note(removeLocalCopy())
+	} else {
+		note(putLocalCopy(a.Binary))
 	}
 	if a.EngineSocket == "/run/docker.sock" {
 		note(remove(engineDropIn))
@@ -129,6 +134,35 @@ func (a Agent) write() (changed bool, failure error) {
 	note(put(adminDir+"/"+pluginDropIn, bytes.Replace(unitFile(pluginDropIn), []byte(`"/var/lib/docker"`), []byte(root), 1), 0o644))
 	note(a.inherit())
 	return changed, failure
+}
+
+// putLocalCopy installs a program as the agent's, with a unit that runs it.
+func putLocalCopy(binary []byte) (changed bool, _ error) {
+	changed, err := put(localProgram, binary, 0o755)
+	if err != nil || hasAdministratorsUnit() {
+		return changed, err
+	}
+	unit := localUnitHeader + strings.Replace(string(safeipam.AgentUnit), "="+packagedProgram, "="+localProgram, 1)
+	written, err := put(localUnit, []byte(unit), 0o644)
+	if err != nil {
+		return true, err
+	}
+	removed, err := remove(misplacedUnit)
+	return changed || written || removed, err
+}
+
+// removeLocalCopy undoes putLocalCopy.
+func removeLocalCopy() (changed bool, _ error) {
+	if hasAdministratorsUnit() {
+		return remove(misplacedUnit, localProgram)
+	}
+	return remove(localUnit, misplacedUnit, localProgram)
+}
+
+// hasAdministratorsUnit reports whether someone else has written localUnit, or has masked it.
+func hasAdministratorsUnit() bool {
+	content, err := os.ReadFile(localUnit)
+	return err == nil && !bytes.HasPrefix(content, []byte(localUnitHeader))
 }
 
 // inherit adds to the service's environment what the managed agent had in its own.
@@ -149,11 +183,12 @@ func (a Agent) inherit() (changed bool, _ error) {
 	return put(environmentFile, content, 0o644)
 }
 
-// RemoveAgent undoes Install, and deletes the service's copy of the settings. What the .deb has stays.
+// RemoveAgent undoes Install, and deletes the service's copy of the settings. What the package has stays.
 func RemoveAgent(ctx context.Context) error {
 	if err := stop(ctx, AgentUnit); err != nil {
 		return err
 	}
-	_, err := remove(enabledLink, localUnit, localProgram, engineDropIn, adminDir+"/"+pluginDropIn)
-	return errors.Join(err, os.RemoveAll(StateDir), do(ctx, "daemon-reload"))
+	_, err := remove(enabledLink, engineDropIn, adminDir+"/"+pluginDropIn)
+	_, copyErr := removeLocalCopy()
+	return errors.Join(err, copyErr, os.RemoveAll(StateDir), do(ctx, "daemon-reload"))
 }
