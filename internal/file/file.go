@@ -21,22 +21,54 @@ func Read(path string) ([]byte, error) {
 
 // ReadUpTo is Read with another limit.
 func ReadUpTo(path string, mebibytes int64) ([]byte, error) {
-	limit, f := mebibytes<<20, os.Stdin
-	if path != "-" {
-		var err error
-		if f, err = os.Open(path); err != nil {
-			return nil, fmt.Errorf("%s: %w", path, errors.Unwrap(err))
-		}
-		defer func() { _ = f.Close() }()
+	f, err := Open(path, mebibytes)
+	if err != nil {
+		return nil, err
 	}
-	b, err := io.ReadAll(io.LimitReader(f, limit+1))
-	switch {
-	case err != nil:
+	defer func() { _ = f.Close() }()
+	return io.ReadAll(f)
+}
+
+// Open is ReadUpTo for a file that is read piece by piece. Each error names the file.
+func Open(path string, mebibytes int64) (io.ReadCloser, error) {
+	l := &limited{path: path, file: os.Stdin, mebibytes: mebibytes}
+	if path == "-" {
+		return io.NopCloser(l), nil
+	}
+	if info, err := os.Stat(path); err == nil && info.Size() > mebibytes<<20 {
+		return nil, l.tooLarge()
+	}
+	var err error
+	if l.file, err = os.Open(path); err != nil {
 		return nil, fmt.Errorf("%s: %w", path, errors.Unwrap(err))
-	case int64(len(b)) > limit:
-		return nil, fmt.Errorf("%s is larger than the limit of %d MiB; split it, or check that it is the right file", path, mebibytes)
 	}
-	return b, nil
+	return l, nil
+}
+
+// limited is a file that fails once too much is read from it. The size of a pipe is not known before.
+type limited struct {
+	path      string
+	file      *os.File
+	mebibytes int64
+	size      int64
+}
+
+func (l *limited) Read(p []byte) (int, error) {
+	n, err := l.file.Read(p)
+	l.size += int64(n)
+	switch {
+	case l.size > l.mebibytes<<20:
+		return 0, l.tooLarge()
+	case err != nil && !errors.Is(err, io.EOF):
+		return n, fmt.Errorf("%s: %w", l.path, errors.Unwrap(err))
+	}
+	return n, err
+}
+
+func (l *limited) Close() error { return l.file.Close() }
+
+func (l *limited) tooLarge() error {
+	return fmt.Errorf("%s is larger than the limit of %d MiB; split it, or check that it is the right file", l.path, l.mebibytes)
 }
 
 // Replace puts content at path in one step, which a power cut does not undo. A file that

@@ -93,6 +93,8 @@ type RangeFile struct {
 	Ranges []Range `json:"ranges,omitempty"`
 	// LeftOut counts its default routes, and its containers for a whole private range.
 	LeftOut int `json:"left_out,omitempty"`
+	// Notes say what each rule leaves out of it.
+	Notes []string `json:"notes,omitempty"`
 	// Problem says why it cannot be used as it is now, and Gone that it does not exist.
 	Problem string `json:"problem,omitempty"`
 	Gone    bool   `json:"gone,omitempty"`

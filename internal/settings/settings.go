@@ -2,6 +2,7 @@
 package settings
 
 import (
+	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -230,10 +231,28 @@ func ParseList(list string) (prefixes []netip.Prefix, failure error) {
 // ParseRange parses a CIDR, or a bare address as that one address.
 func ParseRange(s string) (netip.Prefix, error) {
 	p, err := ParseSubnet(s)
-	if err == nil && p != p.Masked() {
+	switch {
+	case err != nil:
+		return netip.Prefix{}, err
+	case p != p.Masked():
 		return netip.Prefix{}, fmt.Errorf("%s has host bits set: did you mean %s?", p, p.Masked())
+	case strings.Contains(s, "/"):
+		return p, nil
+	// To take either of these for one address would leave the rest of its network open.
+	case strings.HasPrefix(s, "255."):
+		return netip.Prefix{}, fmt.Errorf("%s is a netmask: write its range like 10.20.0.0/16", s)
+	case bytes.HasSuffix(p.Addr().AsSlice(), networkEnd(p.Addr())):
+		return netip.Prefix{}, fmt.Errorf("%s has no prefix length: write it like 10.20.0.0/16, or as %s for one address", s, p)
 	}
-	return p, err
+	return p, nil
+}
+
+// networkEnd returns the last part of an address that names a network: .0, or :0 for IPv6.
+func networkEnd(addr netip.Addr) []byte {
+	if addr.Is4() {
+		return []byte{0}
+	}
+	return []byte{0, 0}
 }
 
 // ParseSubnet is ParseRange for what the engine passes on, where host bits are

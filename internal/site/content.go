@@ -2,10 +2,11 @@ package site
 
 import (
 	"bytes"
+	"cmp"
 	"errors"
 	"fmt"
+	"io"
 	"os"
-	"strings"
 	"time"
 
 	"golang.org/x/sys/unix"
@@ -21,45 +22,72 @@ const (
 	maxRangeFile    = 128
 )
 
-// A content is a file's text, with every line break as \n.
-type content struct {
-	text string
-	// unfinished says what suggests that there is more to come, if anything does.
-	unfinished string
-}
-
-// readRegular is read for a file that is read again and again, and so must be no pipe.
-func readRegular(path string, mebibytes int64) (content, error) {
-	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() && !info.IsDir() {
-		return content{}, fmt.Errorf("%s is not a regular file, and so cannot be read again; save it in one", path)
+// checkRegular refuses a pipe or a device, which may wait for ever and cannot be read again.
+func checkRegular(path string) error {
+	info, err := os.Stat(path)
+	if err == nil && !info.Mode().IsRegular() && !info.IsDir() {
+		return fmt.Errorf("%s is not a regular file, and so cannot be read again; save it in one", path)
 	}
-	return read(path, mebibytes)
+	return nil
 }
 
-func read(path string, mebibytes int64) (c content, _ error) {
-	writing := isBeingWritten(path)
-	raw, err := file.ReadUpTo(path, mebibytes)
+// read passes a file's text to parse, in UTF-8. It returns what suggests that there is more to come, if anything does.
+func read(path string, mebibytes int64, parse func(io.Reader) error) (unfinished string, _ error) {
+	writerBefore := writerOf(path)
+	f, err := file.Open(path, mebibytes)
 	switch {
 	case errors.Is(err, os.ErrNotExist):
-		return c, notExist(path)
+		return "", notExist(path)
 	case errors.Is(err, os.ErrPermission):
-		return c, fmt.Errorf("%w; keep it where root may read it, as in /etc/safe-ipam", err)
+		return "", fmt.Errorf("%w; keep it where root may read it, as in /etc/safe-ipam", err)
 	case err != nil:
-		return c, err
+		return "", err
 	}
-	raw, _, _ = transform.Bytes(unicode.BOMOverride(unicode.UTF8.NewDecoder()), raw) // It replaces what it cannot decode.
-	if bytes.IndexByte(raw, 0) >= 0 {
-		return c, fmt.Errorf("%s is not text in UTF-8; if it is a spreadsheet, save it as CSV", path)
+	defer func() { _ = f.Close() }()
+
+	decoded := transform.NewReader(f, unicode.BOMOverride(unicode.UTF8.NewDecoder())) // It replaces what it cannot decode.
+	c := &content{path: path, decoded: decoded, blank: true}
+	err = parse(c)
+	switch {
+	case c.err != nil:
+		return "", c.err
+	case c.blank:
+		return "", fmt.Errorf("%s %w", path, errEmpty)
+	case err != nil:
+		return "", err
+	case c.last != '\n' && c.last != '\r':
+		unfinished = "does not end with a line break; write it again, or if it is whole, add one"
 	}
-	switch c.text = strings.ReplaceAll(strings.ReplaceAll(string(raw), "\r\n", "\n"), "\r", "\n"); {
-	case strings.TrimSpace(c.text) == "":
-		return c, fmt.Errorf("%s %w", path, errEmpty)
-	case writing:
-		c.unfinished = "a program still has it open for writing; let that finish"
-	case !strings.HasSuffix(c.text, "\n"):
-		c.unfinished = "does not end with a line break; write it again, or if it is whole, add one"
+	return cmp.Or(writerBefore, writerOf(path), unfinished), nil
+}
+
+// A content is a file's text, and notes what the text is like while it is read.
+type content struct {
+	path    string
+	decoded io.Reader
+
+	blank bool
+	last  byte
+	// err says why the file cannot be read to its end.
+	err error
+}
+
+func (c *content) Read(p []byte) (int, error) {
+	if c.err != nil {
+		return 0, c.err
 	}
-	return c, nil
+	n, err := c.decoded.Read(p)
+	if bytes.IndexByte(p[:n], 0) >= 0 {
+		n, err = 0, fmt.Errorf("%s is not text in UTF-8; if it is a spreadsheet, save it as CSV", c.path)
+	}
+	if n > 0 {
+		c.blank = c.blank && len(bytes.TrimSpace(p[:n])) == 0
+		c.last = p[n-1]
+	}
+	if !errors.Is(err, io.EOF) {
+		c.err = err
+	}
+	return n, err
 }
 
 var errEmpty = errors.New("is empty; write it again")
@@ -69,18 +97,28 @@ type notExist string
 func (path notExist) Error() string { return string(path) + " does not exist" }
 func (notExist) Unwrap() error      { return os.ErrNotExist }
 
-// isBeingWritten reports whether a process has a file open for writing, for then the kernel grants no read lease.
-// A network file system may never grant one, so that counts only for a while after a change.
-func isBeingWritten(path string) bool {
+// longestPause is how long after a file's last change a program may still be writing it.
+const longestPause = 10 * time.Minute
+
+// writerOf says why a program may still be writing a file, or nothing if none is. The kernel grants a read lease only
+// if nobody has the file open for writing. It tells that only to the owner or with CAP_LEASE, and not on every file system.
+func writerOf(path string) string {
 	info, err := os.Stat(path)
-	if err != nil || !info.Mode().IsRegular() || time.Since(info.ModTime()) > 10*time.Minute {
-		return false
+	if err != nil || !info.Mode().IsRegular() || time.Since(info.ModTime()) > longestPause {
+		return ""
 	}
 	f, err := os.Open(path)
 	if err != nil {
-		return false
+		return "" // The reading names the cause.
 	}
 	defer func() { _ = f.Close() }() // That ends the lease.
 	_, err = unix.FcntlInt(f.Fd(), unix.F_SETLEASE, unix.F_RDLCK)
-	return errors.Is(err, unix.EAGAIN)
+	switch {
+	case err == nil:
+		return ""
+	case errors.Is(err, unix.EAGAIN):
+		return "a program still has it open for writing; let that finish"
+	}
+	return fmt.Sprintf("a program may still be writing it, which the kernel does not tell here (%v); if it is whole, it counts %.0f minutes after its last change",
+		err, longestPause.Minutes())
 }

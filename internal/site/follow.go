@@ -55,7 +55,7 @@ func stamp(values settings.Raw) string {
 	for _, path := range append(expand(roots(values)), settings.File) {
 		var stat unix.Stat_t
 		err := unix.Stat(path, &stat)
-		fmt.Fprintln(&b, path, stat.Ino, stat.Size, stat.Ctim, err, err == nil && isBeingWritten(path))
+		fmt.Fprintln(&b, path, stat.Ino, stat.Size, stat.Ctim, err, writerOf(path))
 	}
 	return b.String()
 }

@@ -3,6 +3,7 @@ package site
 import (
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"path/filepath"
 	"regexp"
@@ -14,7 +15,7 @@ import (
 
 // ReadSettings returns the values of a settings file, or with an error those that it had last.
 func ReadSettings(path string, last settings.Raw) (settings.Raw, error) {
-	c, err := readRegular(path, maxSettingsFile)
+	content, unfinished, err := readSettingsText(path)
 	switch isEmpty := errors.Is(err, fs.ErrNotExist) || errors.Is(err, errEmpty); {
 	case isEmpty && len(last) == 0:
 		return nil, nil
@@ -23,18 +24,31 @@ func ReadSettings(path string, last settings.Raw) (settings.Raw, error) {
 	case err != nil:
 		return last, err
 	}
-	values, final, err := parseSettings(c.text)
+	values, final, err := parseSettings(content)
 	if err != nil {
 		return last, fmt.Errorf("%s %w", path, err)
 	}
 	for _, name := range settings.AllNames() {
 		was, had := last[name]
 		now, has := values[name]
-		if cut := had && !has || name == final && now != was && strings.HasPrefix(was, now); cut && c.unfinished != "" {
-			return last, fmt.Errorf("%s looks half written, since it no longer has all of %s and %s", path, name, c.unfinished)
+		if cut := had && !has || name == final && now != was && strings.HasPrefix(was, now); cut && unfinished != "" {
+			return last, fmt.Errorf("%s looks half written, since it no longer has all of %s and %s", path, name, unfinished)
 		}
 	}
 	return values, nil
+}
+
+// readSettingsText returns the file's text with every line break as \n, and what suggests that there is more to come.
+func readSettingsText(path string) (content, unfinished string, _ error) {
+	if err := checkRegular(path); err != nil {
+		return "", "", err
+	}
+	var raw []byte
+	unfinished, err := read(path, maxSettingsFile, func(r io.Reader) (err error) {
+		raw, err = io.ReadAll(r)
+		return err
+	})
+	return strings.NewReplacer("\r\n", "\n", "\r", "\n").Replace(string(raw)), unfinished, err
 }
 
 var (

@@ -5,6 +5,7 @@ package site
 import (
 	"errors"
 	"fmt"
+	"io"
 	"io/fs"
 	"net/netip"
 	"os"
@@ -13,6 +14,7 @@ import (
 	"slices"
 
 	"safe-ipam/internal/settings"
+	"safe-ipam/internal/site/rangefile"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam/ranges"
 )
@@ -110,34 +112,48 @@ func forgetRenamed(files []settings.RangeFile, named []string) []settings.RangeF
 
 // rereadRanges reads a file that had other ranges before, or none.
 func rereadRanges(path string, before settings.RangeFile, room int) (settings.RangeFile, error) {
-	c, err := readRegular(path, maxRangeFile)
-	if err != nil {
+	if err := checkRegular(path); err != nil {
 		return before, err
 	}
-	f, err := parseRanges(path, c.text, room)
-	if n := len(before.Ranges); err == nil && n > 0 && !isJSON(c.text) && c.unfinished != "" {
-		// Text has no end mark, and its last range stands in for one.
-		end := before.Ranges[n-1].Prefix
-		if !slices.ContainsFunc(f.Ranges, func(r settings.Range) bool { return r.Prefix == end }) {
-			err = fmt.Errorf("%s looks half written, since it no longer has %s and %s", path, end, c.unfinished)
-		}
+	f, unfinished, err := readRanges(path, room)
+	if err != nil || unfinished == "" || len(before.Ranges) == 0 {
+		return f, err
 	}
-	return f, err
+	// Text has no end mark, and its last range stands in for one.
+	end := before.Ranges[len(before.Ranges)-1].Prefix
+	if !slices.ContainsFunc(f.Ranges, func(r settings.Range) bool { return r.Prefix == end }) {
+		return f, fmt.Errorf("%s looks half written, since it no longer has %s and %s", path, end, unfinished)
+	}
+	return f, nil
 }
 
-// ReadGiven reads the files of a value of EXCLUDE_FROM for one command. They may be pipes, and all must be good.
+// readRanges returns a file's ranges, and what suggests that there are more to come, if anything does.
+func readRanges(path string, room int) (f settings.RangeFile, unfinished string, _ error) {
+	var format rangefile.Format
+	unfinished, err := read(path, maxRangeFile, func(content io.Reader) (err error) {
+		f, format, err = rangefile.Read(path, content, room)
+		return err
+	})
+	if format == rangefile.JSON { // It is whole if it parses.
+		unfinished = ""
+	}
+	return f, unfinished, err
+}
+
+// ReadGiven reads the files of a value of EXCLUDE_FROM for one command. All must be good. One that is named itself may be a pipe.
 func ReadGiven(list string) (files []settings.RangeFile, _ error) {
+	named := settings.SplitPaths(list)
 	room := settings.MaxEntries
-	for _, path := range expand(settings.SplitPaths(list)) {
-		c, err := read(path, maxRangeFile)
+	for _, path := range expand(named) {
+		if err := checkRegular(path); err != nil && !slices.Contains(named, path) {
+			return nil, err
+		}
+		f, _, err := readRanges(path, room)
 		if err != nil {
 			return nil, err
 		}
-		f, err := parseRanges(path, c.text, room)
-		if err != nil {
-			return nil, err
-		}
-		files, room = append(files, f), room-len(f.Ranges)
+		files = append(files, f)
+		room -= len(f.Ranges)
 	}
 	return files, nil
 }

@@ -1,0 +1,167 @@
+package rangefile
+
+import (
+	"fmt"
+	"net/netip"
+	"regexp"
+	"slices"
+	"strings"
+
+	"safe-ipam/internal/text"
+	"safe-ipam/ipam/ranges"
+)
+
+// A row is a line of text, a row of a table, or a field of JSON. Its mentions explain each other:
+// a mask belongs to an address, and a gateway lies inside its network.
+type row struct {
+	// mentions are those that must count, in the order in which they are written.
+	mentions []mention
+	leftOut  []omission
+	label    func(mention) string
+	role     role
+}
+
+// An omission is a mention that a rule leaves out.
+type omission struct {
+	mention
+	// reason ends the sentence "It is left out".
+	reason string
+}
+
+func (r *row) leaveOut(mentions []mention, reason string) {
+	for _, m := range mentions {
+		if m.kind != mask {
+			r.leftOut = append(r.leftOut, omission{m, reason})
+		}
+	}
+}
+
+// addTo puts a row's ranges on a list, or says which mention is in doubt.
+func (r *row) addTo(l *list) error {
+	r.applyMasks()
+	r.dropCovered()
+	for i, m := range r.mentions {
+		if err := r.doubt(i); err != nil {
+			return err
+		}
+		if err := l.add(m.addresses.Prefixes(), r.label(m), r.role); err != nil {
+			return err
+		}
+	}
+	for _, o := range r.leftOut {
+		l.leaveOut(o.text, o.reason)
+	}
+	return nil
+}
+
+// applyMasks joins each mask to the addresses before it, or if there are none, to those after it.
+func (r *row) applyMasks() {
+	start := 0
+	for i, m := range r.mentions {
+		if m.kind != mask {
+			continue
+		}
+		candidates := r.mentions[start:i]
+		if len(candidates) == 0 {
+			candidates = untilMask(r.mentions[i+1:])
+		}
+		applyMask(m, candidates)
+		start = i + 1
+	}
+	r.mentions = slices.DeleteFunc(r.mentions, isMask)
+}
+
+func isMask(m mention) bool { return m.kind == mask }
+
+func untilMask(mentions []mention) []mention {
+	if i := slices.IndexFunc(mentions, isMask); i >= 0 {
+		return mentions[:i]
+	}
+	return mentions
+}
+
+// applyMask makes a network of each address that is the first of one. The others are gateways and servers.
+// If the mask fits no address, it was meant for the nearest, which then has a fault.
+func applyMask(netmask mention, candidates []mention) {
+	fits, nearest := false, -1
+	for i, m := range candidates {
+		if m.kind == single {
+			m, nearest = m.withLength(netmask.text), i
+			if m.column == netmask.column {
+				m.after = netmask.after
+			}
+		}
+		if m.fault == nil && strings.HasSuffix(m.text, "/"+lengthOf(netmask.text)) {
+			candidates[i], fits = m, true
+		}
+	}
+	if !fits && nearest >= 0 {
+		candidates[nearest] = candidates[nearest].withLength(netmask.text)
+	}
+}
+
+// dropCovered drops what only describes a network of the row, such as its gateway, its DHCP pool or its name.
+func (r *row) dropCovered() {
+	if len(r.mentions)+len(r.leftOut) < 2 {
+		return
+	}
+	var networks []netip.Prefix
+	for _, m := range r.mentions {
+		if isSoundNetwork(m) {
+			networks = append(networks, m.addresses.Prefixes()...)
+		}
+	}
+	set := ranges.Of(networks...)
+	covered := func(m mention) bool {
+		isOutside := func(p netip.Prefix) bool { return !set.Covers(p) }
+		return m.addresses.IsValid() && !slices.ContainsFunc(m.addresses.Prefixes(), isOutside)
+	}
+	r.mentions = slices.DeleteFunc(r.mentions, func(m mention) bool { return !isSoundNetwork(m) && covered(m) })
+	r.leftOut = slices.DeleteFunc(r.leftOut, func(o omission) bool { return covered(o.mention) })
+}
+
+// isSoundNetwork is false of a default route, which is left out and so covers nothing.
+func isSoundNetwork(m mention) bool {
+	prefix, _ := m.addresses.Prefix()
+	return m.kind == network && m.fault == nil && !isDefaultRoute(prefix)
+}
+
+// sizeFollows matches the text after an address that may give its network's size, or its last address in short.
+var sizeFollows = regexp.MustCompile(`(?i)^[^\pL\d]*(\pL*(mas[kq]|len|prefix|bits|cidr)\pL*|to)?[^\pL\d]*(\d+|0x\w+)\b`)
+
+// doubt says why a mention cannot be taken as it is written, if there is a reason.
+func (r *row) doubt(i int) error {
+	m := r.mentions[i]
+	if m.fault != nil {
+		return m.fault
+	}
+	if i+1 < len(r.mentions) {
+		if next := r.mentions[i+1]; r.mayBeSpan(m, next) {
+			return fmt.Errorf("it is unclear whether %s and %s have all between them in use; join the two with a hyphen, or write each as a CIDR on a line of its own",
+				m.text, text.Plain(next.text))
+		}
+	}
+	if m.kind == single && len(r.mentions) == 1 && sizeFollows.MatchString(m.after+" "+m.nextCell) {
+		return fmt.Errorf("%s has no prefix length, and a number follows it; write it like 10.20.0.0/16, or with /32 for one address", m.text)
+	}
+	return nil
+}
+
+// mayBeSpan reports whether two mentions in a row may be the ends of one range, joined by a word of any language or by none.
+func (r *row) mayBeSpan(first, last mention) bool {
+	if first.isIPv6() != last.isIPv6() {
+		return false
+	}
+	between := last.before
+	if first.kind == single && last.kind == single {
+		// Beside a network, addresses that are further apart are like those of "via A dev eth0 src B".
+		const longestJoint = 2
+		isNear := len(strings.Fields(between)) <= longestJoint || !slices.ContainsFunc(r.mentions, mention.isRange)
+		return isNear && first.addresses.From().Less(last.addresses.From())
+	}
+	if first.column != last.column || last.kind == single {
+		return false
+	}
+	isList := strings.TrimSpace(between) == "" || strings.ContainsAny(between, ",;|&\t\n")
+	return !isList || strings.Contains(between, "..")
+}
