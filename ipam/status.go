@@ -32,7 +32,7 @@ func (a *Allocator) Status(snap *host.Snapshot) api.Status {
 		RangeFiles: []api.RangeFileUse{},
 	}
 	for _, f := range s.Files.Ranges {
-		status.RangeFiles = append(status.RangeFiles, api.RangeFileUse{Path: f.Path, Ranges: len(f.Ranges), LeftOut: f.LeftOut, Problem: f.Problem})
+		status.RangeFiles = append(status.RangeFiles, api.RangeFileUse{Path: f.Path, Ranges: len(f.Ranges), LeftOut: f.LeftOut, Notes: f.Notes, Problem: f.Problem})
 	}
 	slices.SortFunc(status.Obstacles, host.Compare)
 	slices.SortFunc(status.Hints, lowestFirst)

@@ -126,6 +126,7 @@ func (f queryFunc) by(asker api.Asker) queryFunc {
 
 func (d *Driver) query(f queryFunc) (query host.Query, err error) {
 	err = d.do(func(a *ipam.Allocator) { query = f(a, d.config.Load().Settings) })
+	query.Settings.Excluded.Sort() // No address request waits for that here.
 	query.NameServers = slices.Concat(query.NameServers, d.agent.latest().NameServers)
 	return query, err
 }

@@ -3,6 +3,8 @@ package plugin
 import (
 	"fmt"
 	"io"
+	"net/netip"
+	"runtime"
 	"testing"
 
 	protocol "github.com/docker/go-plugins-helpers/ipam"
@@ -61,5 +63,38 @@ func TestAReleaseIsStoredWithItsFormerSubnet(t *testing.T) {
 	defer s.Close()
 	if _, err := s.beginRepair(api.None{}); err != nil || fmt.Sprint(s.tracker.Former()) != "[10.72.0.0/24]" || !s.meta.ULA.IsValid() {
 		t.Errorf("after a restart the tracker has %v and the state %+v, %v", s.tracker.Former(), s.meta, err)
+	}
+}
+
+// allocatedBy returns the MiB that f allocates. A sort of the longest lists takes over 10.
+func allocatedBy(f func()) uint64 {
+	var before, after runtime.MemStats
+	runtime.ReadMemStats(&before)
+	f()
+	runtime.ReadMemStats(&after)
+	return (after.TotalAlloc - before.TotalAlloc) >> 20
+}
+
+func TestLongListsAreNotSortedUnderTheLock(t *testing.T) {
+	var list settings.RangeFile
+	for addr := netip.MustParseAddr("10.0.0.0"); len(list.Ranges) < settings.MaxEntries; addr = addr.Next().Next() {
+		list.Ranges = append(list.Ranges, settings.Range{Prefix: netip.PrefixFrom(addr, 32)})
+	}
+	d := StandIn(settings.Start{}, settings.Files{Ranges: []settings.RangeFile{list}})
+	if size := allocatedBy(func() { _, _ = d.set(exclude("10.200.0.0/16")) }); size > 0 {
+		t.Errorf("a change of a setting allocates %d MiB", size)
+	}
+
+	asker := api.Asker{Given: settings.Given{Lists: settings.Raw{settings.Exclude: "10.201.0.0/16"}}}
+	query, err := d.query(func(a *ipam.Allocator, s settings.Settings) (query host.Query) {
+		if size := allocatedBy(func() { query = queryFor().by(asker)(a, s) }); size > 0 {
+			t.Errorf("the query allocates %d MiB under the lock", size)
+		}
+		return query
+	})
+	var excluded bool
+	size := allocatedBy(func() { _, excluded = query.Settings.Excluded.Find(netip.MustParsePrefix("10.201.0.0/24")) })
+	if err != nil || !excluded || size > 0 {
+		t.Errorf("the decision allocates %d MiB, and finds %v, %v", size, excluded, err)
 	}
 }

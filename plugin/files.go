@@ -43,6 +43,9 @@ func (d *Driver) takeFiles(files settings.Files) error {
 	changed, dropped := files.Unlike(old.Files)
 	for _, f := range changed {
 		d.log.WithField("file", f.Path).WithField("ranges", len(f.Ranges)).Info("a range file is loaded")
+		for _, note := range f.Notes {
+			d.log.WithField("file", f.Path).Info(note)
+		}
 	}
 	for _, path := range dropped {
 		d.log.WithField("file", path).Info("a range file counts no more")

@@ -237,6 +237,8 @@ type RangeFileUse struct {
 	Path    string `json:"path"`
 	Ranges  int    `json:"ranges"`
 	LeftOut int    `json:"left_out"`
+	// Notes say what each rule leaves out of it.
+	Notes []string `json:"notes,omitempty"`
 	// Problem says why it cannot be used as it is now.
 	Problem string `json:"problem,omitempty"`
 }

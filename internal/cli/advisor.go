@@ -147,6 +147,11 @@ func (c *cli) ownSettings(cmd *cobra.Command) (_ settings.Given, err error) {
 		if err = c.given.Lists.Check(); err == nil {
 			c.given.Files, err = site.ReadGiven(c.given.Lists[settings.ExcludeFrom])
 		}
+		for _, f := range c.given.Files {
+			for _, note := range f.Notes {
+				c.notef("%s: %s", text.Plain(f.Path), note)
+			}
+		}
 	}
 	return c.given, err
 }

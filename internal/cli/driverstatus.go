@@ -83,13 +83,13 @@ func (c *cli) printDriverStatus(s statusResult) {
 func fileRows(files []api.RangeFileUse) (rows [][]string) {
 	for _, f := range files {
 		about := f.Path
-		if f.LeftOut > 0 {
-			about += fmt.Sprintf(", less %d that would shut everything", f.LeftOut)
-		}
 		if f.Problem != "" {
 			about = "from before: " + f.Problem
 		}
 		rows = append(rows, []string{text.Count(f.Ranges, "range"), about})
+		for _, note := range f.Notes {
+			rows = append(rows, []string{"", note})
+		}
 	}
 	return rows
 }

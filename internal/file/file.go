@@ -16,12 +16,7 @@ import (
 // Read returns the bytes of a user's file of at most 1 MiB. The path "-" is
 // standard input. Errors name the file.
 func Read(path string) ([]byte, error) {
-	return ReadUpTo(path, 1)
-}
-
-// ReadUpTo is Read with another limit.
-func ReadUpTo(path string, mebibytes int64) ([]byte, error) {
-	f, err := Open(path, mebibytes)
+	f, err := Open(path, 1)
 	if err != nil {
 		return nil, err
 	}
@@ -29,7 +24,7 @@ func ReadUpTo(path string, mebibytes int64) ([]byte, error) {
 	return io.ReadAll(f)
 }
 
-// Open is ReadUpTo for a file that is read piece by piece. Each error names the file.
+// Open is Read with another limit, for a file that is read piece by piece. Each error names the file.
 func Open(path string, mebibytes int64) (io.ReadCloser, error) {
 	l := &limited{path: path, file: os.Stdin, mebibytes: mebibytes}
 	if path == "-" {

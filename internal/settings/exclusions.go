@@ -5,6 +5,7 @@ import (
 	"net/netip"
 	"path/filepath"
 	"slices"
+	"sync"
 
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam/ranges"
@@ -42,18 +43,37 @@ func (e Exclusion) Against(subnet netip.Prefix) string {
 // Exclusions are all that is excluded, less the holes. No question to them costs more with more
 // entries elsewhere. They are never changed, and the zero value excludes nothing.
 type Exclusions struct {
+	// sorted does its work on first use, since settings are made under the driver's lock.
+	sorted func() *sortedExclusions
+}
+
+type sortedExclusions struct {
 	set     ranges.Set
-	entries []Exclusion // sorted
+	entries []Exclusion
 }
 
 func newExclusions(listed []netip.Prefix, files []RangeFile, holes []netip.Prefix) Exclusions {
+	return Exclusions{sync.OnceValue(func() *sortedExclusions { return sortExclusions(listed, files, holes) })}
+}
+
+// Sort makes ready for the first question, which would otherwise take long with long lists.
+func (x Exclusions) Sort() { x.get() }
+
+func (x Exclusions) get() *sortedExclusions {
+	if x.sorted == nil {
+		return &sortedExclusions{}
+	}
+	return x.sorted()
+}
+
+func sortExclusions(listed []netip.Prefix, files []RangeFile, holes []netip.Prefix) *sortedExclusions {
 	all := slices.Clone(listed)
 	for _, f := range files {
 		for _, r := range f.Ranges {
 			all = append(all, r.Prefix)
 		}
 	}
-	x := Exclusions{set: *ranges.Of(all...), entries: make([]Exclusion, 0, len(all))}
+	x := &sortedExclusions{set: *ranges.Of(all...), entries: make([]Exclusion, 0, len(all))}
 	for _, hole := range holes {
 		x.set.Remove(hole)
 	}
@@ -77,12 +97,16 @@ func newExclusions(listed []netip.Prefix, files []RangeFile, holes []netip.Prefi
 
 // Set returns the addresses. The caller must not change it.
 func (x Exclusions) Set() *ranges.Set {
-	return &x.set
+	return &x.get().set
 }
 
 // Find returns the entry that best explains why a subnet is excluded, if any of it is:
 // the narrowest around it, or else the widest inside it.
-func (x Exclusions) Find(subnet netip.Prefix) (best Exclusion, found bool) {
+func (x Exclusions) Find(subnet netip.Prefix) (_ Exclusion, found bool) {
+	return x.get().find(subnet)
+}
+
+func (x *sortedExclusions) find(subnet netip.Prefix) (best Exclusion, found bool) {
 	if !x.set.Overlaps(subnet) {
 		return best, false
 	}
@@ -100,6 +124,6 @@ func (x Exclusions) Find(subnet netip.Prefix) (best Exclusion, found bool) {
 	return best, found
 }
 
-func (x Exclusions) search(p netip.Prefix) (int, bool) {
+func (x *sortedExclusions) search(p netip.Prefix) (int, bool) {
 	return slices.BinarySearchFunc(x.entries, p, func(e Exclusion, p netip.Prefix) int { return e.Prefix.Compare(p) })
 }

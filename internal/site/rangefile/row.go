@@ -81,22 +81,28 @@ func untilMask(mentions []mention) []mention {
 }
 
 // applyMask makes a network of each address that is the first of one. The others are gateways and servers.
-// If the mask fits no address, it was meant for the nearest, which then has a fault.
+// But one that follows the networks, and is in none of them, was meant to have the mask too, and so has a fault.
 func applyMask(netmask mention, candidates []mention) {
-	fits, nearest := false, -1
+	var networks ranges.Set
+	stray := -1
 	for i, m := range candidates {
+		masked := m
 		if m.kind == single {
-			m, nearest = m.withLength(netmask.text), i
-			if m.column == netmask.column {
-				m.after = netmask.after
-			}
+			masked = m.withLength(netmask.text)
 		}
-		if m.fault == nil && strings.HasSuffix(m.text, "/"+lengthOf(netmask.text)) {
-			candidates[i], fits = m, true
+		if m.kind == single && m.column == netmask.column {
+			masked.after = netmask.after
+		}
+		switch {
+		case isSoundNetwork(masked) && strings.HasSuffix(masked.text, "/"+lengthOf(netmask.text)):
+			candidates[i], stray = masked, -1
+			networks.Add(masked.addresses.Prefixes()[0])
+		case m.kind == single && !networks.Contains(m.addresses.From()):
+			stray = i
 		}
 	}
-	if !fits && nearest >= 0 {
-		candidates[nearest] = candidates[nearest].withLength(netmask.text)
+	if stray >= 0 {
+		candidates[stray] = candidates[stray].withLength(netmask.text)
 	}
 }
 
@@ -136,8 +142,8 @@ func (r *row) doubt(i int) error {
 		return m.fault
 	}
 	if i+1 < len(r.mentions) {
-		if next := r.mentions[i+1]; r.mayBeSpan(m, next) {
-			return fmt.Errorf("it is unclear whether %s and %s have all between them in use; join the two with a hyphen, or write each as a CIDR on a line of its own",
+		if next := r.mentions[i+1]; mayBeSpan(m, next) {
+			return fmt.Errorf("it is unclear whether %s and %s have all between them in use; join the two with a hyphen, give each a line of its own, or put \"# \" before a remark",
 				m.text, text.Plain(next.text))
 		}
 	}
@@ -148,20 +154,17 @@ func (r *row) doubt(i int) error {
 }
 
 // mayBeSpan reports whether two mentions in a row may be the ends of one range, joined by a word of any language or by none.
-func (r *row) mayBeSpan(first, last mention) bool {
+func mayBeSpan(first, last mention) bool {
 	if first.isIPv6() != last.isIPv6() {
 		return false
 	}
-	between := last.before
 	if first.kind == single && last.kind == single {
-		// Beside a network, addresses that are further apart are like those of "via A dev eth0 src B".
-		const longestJoint = 2
-		isNear := len(strings.Fields(between)) <= longestJoint || !slices.ContainsFunc(r.mentions, mention.isRange)
-		return isNear && first.addresses.From().Less(last.addresses.From())
+		return first.addresses.From().Next().Less(last.addresses.From())
 	}
 	if first.column != last.column || last.kind == single {
 		return false
 	}
+	between := last.before
 	isList := strings.TrimSpace(between) == "" || strings.ContainsAny(between, ",;|&\t\n")
 	return !isList || strings.Contains(between, "..")
 }

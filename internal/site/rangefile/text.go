@@ -29,10 +29,17 @@ func readText(l *list, lines *lines) error {
 // entryOf returns a line without the spaces and quotes before it, or nothing if the line is a comment.
 func entryOf(line string) string {
 	line = strings.TrimLeft(strings.TrimSpace(line), "\"'\ufeff")
-	if strings.HasPrefix(line, "#") {
+	if strings.HasPrefix(line, "#") && !isRow(line) {
 		return ""
 	}
 	return line
+}
+
+var markedCell = regexp.MustCompile(`^#[^\s,;]+[,;\t]`)
+
+// isRow reports whether a line that starts with # has cells and an address, as after a spreadsheet's #N/A.
+func isRow(line string) bool {
+	return markedCell.MatchString(line) && !isComment(line) && len(scan(line)) > 0
 }
 
 func readLine(l *list, line string) error {
