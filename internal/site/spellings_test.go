@@ -108,7 +108,8 @@ func (w *writer) table(rows int) string {
 		}
 		if !w.tidy && w.sometimes() { // as from a script that quotes nothing
 			out.Flush()
-			content.WriteString(strings.Join(append(cells, "", "x"), string(out.Comma)) + "\n")
+			line := strings.Join(append(cells, "", "x"), string(out.Comma))
+			content.WriteString(strings.ReplaceAll(line, "\n", " ") + "\n")
 			continue
 		}
 		if len(cells) > 3 { // A range in the column of notes is left out by a rule, unless the row is shifted.

@@ -5,7 +5,10 @@ import (
 	"net/netip"
 	"regexp"
 	"slices"
+	"strconv"
 	"strings"
+
+	"go4.org/netipx"
 
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam/ranges"
@@ -80,30 +83,35 @@ func untilMask(mentions []mention) []mention {
 	return mentions
 }
 
-// applyMask makes a network of each address that is the first of one. The others are gateways and servers.
-// But one that follows the networks, and is in none of them, was meant to have the mask too, and so has a fault.
+// applyMask gives a mask to one address: the last that starts a network of that size. The others are gateways and servers.
+// But an address that follows that network, and is not in it, was meant to have the mask, and so has a fault.
 func applyMask(netmask mention, candidates []mention) {
-	var networks ranges.Set
-	stray := -1
-	for i, m := range candidates {
-		masked := m
-		if m.kind == single {
-			masked = m.withLength(netmask.text)
-		}
-		if m.kind == single && m.column == netmask.column {
-			masked.after = netmask.after
-		}
-		switch {
-		case isSoundNetwork(masked) && strings.HasSuffix(masked.text, "/"+lengthOf(netmask.text)):
-			candidates[i], stray = masked, -1
-			networks.Add(masked.addresses.Prefixes()[0])
-		case m.kind == single && !networks.Contains(m.addresses.From()):
-			stray = i
+	var owner netipx.IPRange
+	for i, m := range slices.Backward(candidates) {
+		masked := m.withMask(netmask)
+		if isSoundNetwork(masked) && strings.HasSuffix(masked.text, "/"+lengthOf(netmask.text)) {
+			candidates[i], owner = masked, masked.addresses
+			candidates = candidates[i+1:]
+			break
 		}
 	}
-	if stray >= 0 {
-		candidates[stray] = candidates[stray].withLength(netmask.text)
+	for i, m := range slices.Backward(candidates) {
+		if m.kind == single && !owner.Contains(m.addresses.From()) {
+			candidates[i] = m.withMask(netmask)
+			return
+		}
 	}
+}
+
+// withMask returns the network of a single address, and any other mention as it is.
+func (m mention) withMask(netmask mention) mention {
+	if m.kind != single {
+		return m
+	}
+	if m.column == netmask.column {
+		m.after = netmask.after
+	}
+	return m.withLength(netmask.text)
 }
 
 // dropCovered drops what only describes a network of the row, such as its gateway, its DHCP pool or its name.
@@ -132,9 +140,6 @@ func isSoundNetwork(m mention) bool {
 	return m.kind == network && m.fault == nil && !isDefaultRoute(prefix)
 }
 
-// sizeFollows matches the text after an address that may give its network's size, or its last address in short.
-var sizeFollows = regexp.MustCompile(`(?i)^[^\pL\d]*(\pL*(mas[kq]|len|prefix|bits|cidr)\pL*|to)?[^\pL\d]*(\d+|0x\w+)\b`)
-
 // doubt says why a mention cannot be taken as it is written, if there is a reason.
 func (r *row) doubt(i int) error {
 	m := r.mentions[i]
@@ -147,10 +152,23 @@ func (r *row) doubt(i int) error {
 				m.text, text.Plain(next.text))
 		}
 	}
-	if m.kind == single && len(r.mentions) == 1 && sizeFollows.MatchString(m.after+" "+m.nextCell) {
+	if m.kind == single && r.mayHaveSize(m) {
 		return fmt.Errorf("%s has no prefix length, and a number follows it; write it like 10.20.0.0/16, or with /32 for one address", m.text)
 	}
 	return nil
+}
+
+var numberFollows = regexp.MustCompile(`(?i)^[^\pL\d]*(?:\pL*(?:mas[kq]|len|prefix|bits|cidr)\pL*|to)?[^\pL\d]*(?:(\d+)|0x\w+)\b`)
+
+// mayHaveSize reports whether a number after a single address may give its network's size, or its last address in short.
+// Beside other mentions an address is more often a server's, so there the number must be fit for a prefix length.
+func (r *row) mayHaveSize(m mention) bool {
+	match := numberFollows.FindStringSubmatch(m.after + " " + m.nextCell)
+	if match == nil {
+		return false
+	}
+	number, _ := strconv.Atoi(match[1]) // A netmask in hex gives zero.
+	return len(r.mentions) == 1 || number <= m.addresses.From().BitLen()
 }
 
 // mayBeSpan reports whether two mentions in a row may be the ends of one range, joined by a word of any language or by none.

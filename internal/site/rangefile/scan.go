@@ -115,6 +115,9 @@ var meantAsAddress = regexp.MustCompile(`(?i)` + strings.Join([]string{
 	`\b(172|192)\.\d+\.\d+`,
 }, "|"))
 
+// octetRanges matches the notation of port scanners, as in 10.30.0-255.0-255.
+var octetRanges = regexp.MustCompile(`^(10|100|172|192)(\.\d{1,3}(-\d{1,3})?){3}($|[^\d.])`)
+
 // nextAddress finds the first word of a cell, from an offset on, that is meant for an address.
 func nextAddress(cell string, at int) (_ addressWord, found bool) {
 	for at < len(cell) {
@@ -127,6 +130,9 @@ func nextAddress(cell string, at int) (_ addressWord, found bool) {
 		hasLength := strings.HasPrefix(cell[end:], "/")
 		if addr, err := netip.ParseAddr(word); err == nil && (hasLength || !isOtherNotation(word)) {
 			return addressWord{start, end, addr, true}, true
+		}
+		if strings.HasPrefix(cell[end:], "-") && octetRanges.MatchString(cell[start:]) {
+			return addressWord{start: start, end: end}, true
 		}
 		if hasLength {
 			word += "/"

@@ -89,8 +89,8 @@ func mentionsIn(cells []string, i int, c column) []mention {
 	for j := range mentions {
 		mentions[j].column = i
 	}
-	if len(mentions) == 1 && mentions[0].kind == single && i+1 < len(cells) {
-		mentions[0].nextCell = cells[i+1]
+	if len(mentions) > 0 && i+1 < len(cells) {
+		mentions[len(mentions)-1].nextCell = cells[i+1]
 	}
 	return mentions
 }
