@@ -340,7 +340,9 @@ func (b *builder) finish(bridges map[string]bool, peers func(*host.Snapshot) []n
 	for i, o := range snap.Obstacles {
 		// A resolver or a next hop inside a container network is a container.
 		snap.Obstacles[i].Container = bridges[o.Link] || o.Kind == host.KindResolver && networks.Covers(o.Prefix)
-		snap.Obstacles[i].Sparse = o.Sparse && !bridges[o.Link] // The engine lets no two bridges overlap.
+		// The engine lets no two bridges' subnets overlap. A route for all link-local space is no subnet, whichever link it is on.
+		isSubnet := o.Kind != host.KindRoute || !host.AllLinkLocal4(o.Prefix)
+		snap.Obstacles[i].Sparse = o.Sparse && !(bridges[o.Link] && isSubnet)
 	}
 	return &snap
 }

@@ -56,6 +56,7 @@ const (
 	OtherEngine          Code = "other-engine"
 	PoolNearlyFull       Code = "pool-nearly-full"
 	EnginePoolsExhausted Code = "engine-pools-exhausted"
+	EnginePoolsMissing   Code = "engine-pools-missing"
 	LastResortBlock      Code = "last-resort-block"
 	StaleReference       Code = "stale-reference"
 	HostHidden           Code = "host-hidden"

@@ -32,6 +32,8 @@ type Caller struct {
 	EnginePools []settings.Pool `json:"engine_pools,omitempty"`
 	// Next is what dockerd takes at its next start, if its settings can be read.
 	Next *state.EngineRanges `json:"next,omitempty"`
+	// WrotePools says that protect has put pools in daemon.json, and counts on them.
+	WrotePools bool `json:"wrote_pools,omitempty"`
 	// Protecting says that the host is meant to be protected.
 	Protecting bool `json:"protecting,omitempty"`
 	// Brief is for status. It leaves out the search for leaks, reads as few containers as it can, and lists the networks.

@@ -1,6 +1,7 @@
 package audit
 
 import (
+	"cmp"
 	"context"
 	"errors"
 	"fmt"
@@ -91,9 +92,9 @@ func (a *audit) auditNextStart(ctx context.Context, d dockerd.Daemon) {
 	edit := "sudoedit " + text.ShellWord(d.Path)
 	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
 	defer cancel()
-	switch {
-	case d.FileErr != nil:
-		stops(d.FileErr.Error(), edit)
+	switch fault := cmp.Or(d.FileErr, d.RangeFault()); {
+	case fault != nil:
+		stops(fault.Error(), edit)
 	case d.Flagged() && d.File.Has(string(dockerd.Authorizers)):
 		stops(fmt.Sprintf("%s sets %s, which it has as a flag too; keep only one", d.Path, dockerd.Authorizers), edit)
 	default:

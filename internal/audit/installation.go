@@ -38,6 +38,7 @@ func (a *audit) auditInstallation(ctx context.Context, opts Options) {
 	a.auditPlugin(func() bool { return a.docker.FindsDriver(ctx, docker.DriverName) })
 	a.auditView()
 	a.auditRoom(a.isSteered(opts), opts.Guarded)
+	a.auditIPv6Pools()
 	a.auditMoves(ctx)
 	if a.plugin != nil {
 		a.auditState(ctx, opts)

@@ -137,6 +137,9 @@ func (a *audit) auditProtection(opts Options) {
 			a.Room = a.CountRoom()
 		}
 	}
+	if next != nil && next.Pools == nil && a.isSteered(opts) && !a.WarnOnly {
+		a.auditMissingPools(opts.WrotePools)
+	}
 	a.Exposure = a.exposure(opts.Guarded, a.isSteered(opts), next)
 	if a.Protected = a.Exposure == ""; a.Protected {
 		return
@@ -147,6 +150,15 @@ func (a *audit) auditProtection(opts Options) {
 		unprotected.Network, unprotected.Subnet = collision.Network, collision.Subnet
 	}
 	a.add(unprotected, a.protectCommand(a.Pending != ""))
+}
+
+// auditMissingPools says that only steering protects the host, since daemon.json has no pools. That is a fault if it had them.
+func (a *audit) auditMissingPools(written bool) {
+	if written || a.InForce.Pools != nil {
+		a.add(finding.PoolsGone.With(), a.protectCommand(WithoutRestart)+"  # if another program writes that file, add --no-daemon-config")
+		return
+	}
+	a.add(finding.PoolsNotSet.With(), a.protectCommand(WithoutRestart)+"  # writes them, or prints them for the file's owner")
 }
 
 // exposure says why the host is not protected, if it is not. Next is nil if it is not known.
@@ -166,7 +178,7 @@ func (a *audit) exposure(guarded, steered bool, next *state.EngineRanges) string
 	switch {
 	case a.InForce.Pools == nil && !steered:
 		return "Docker has its default address pools, and could give a new network any range in 172.16.0.0/12 or 192.168.0.0/16 that lies behind this host's router"
-	case next != nil && next.Pools == nil:
+	case next != nil && next.Pools == nil && !steered:
 		return "Docker's settings give it no address pools, so from its next start it could give a new network a range that is in use"
 	}
 	return ""

@@ -8,6 +8,7 @@ import (
 	"safe-ipam/internal/finding"
 	"safe-ipam/internal/pools"
 	"safe-ipam/internal/settings"
+	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/ipam"
 	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes"
@@ -45,6 +46,23 @@ func (a *audit) auditRoom(steered, guarded bool) {
 		a.add(finding.PoolsExhausted.With(), a.protectCommand(WithRestart))
 	case (steered || guarded) && enforcing && a.room.LastResort != "":
 		a.auditLastResort()
+	}
+}
+
+// auditIPv6Pools finds one from which the built-in driver cuts a single subnet. Before 27 it adds a block's offset as a number of 64 bits.
+func (a *audit) auditIPv6Pools() {
+	version := dockerd.VersionIn(a.info.ServerVersion)
+	if !version.Before("27") {
+		return
+	}
+	taken := ranges.Of(a.networks.BuiltIn().Prefixes()...)
+	for _, pool := range a.info.IPv6Pools() {
+		if pool.Size > 64 || pool.Size <= pool.Base.Bits() || pool == dockerd.StartPool() {
+			continue
+		}
+		only := netip.PrefixFrom(pool.Base.Addr(), pool.Size)
+		f := finding.OneIPv6Subnet.With(version, only, pool.Base).NoteIf(!taken.Overlaps(only))
+		a.add(f, "docker network create --ipv6 --ipam-driver safe-ipam NAME  # or ipam.driver in Compose")
 	}
 }
 

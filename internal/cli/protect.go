@@ -22,6 +22,7 @@ func (c *cli) protectCommand() *cobra.Command {
 	var (
 		opts                                   protect.Options
 		dryRun, check, yes, restart, noRestart bool
+		noDaemonConfig                         bool
 	)
 	names := slices.DeleteFunc(settings.AllNames(), func(name settings.Name) bool { return name == settings.ProtectHost })
 	cmd := &cobra.Command{
@@ -52,6 +53,9 @@ It works before Docker's first start too. If it is interrupted, run it again.
 			} else if noRestart {
 				opts.Restart = protect.Never
 			}
+			if cmd.Flags().Changed("no-daemon-config") {
+				opts.LeaveFile = &noDaemonConfig
+			}
 			c.completeOptions(cmd, &opts)
 			plan, err := protect.Plan(cmd.Context(), opts)
 			switch {
@@ -78,6 +82,7 @@ It works before Docker's first start too. If it is interrupted, run it again.
 	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
 	cmd.Flags().BoolVar(&restart, "restart", false, "restart Docker even if that stops containers, and start those again")
 	cmd.Flags().BoolVar(&noRestart, "no-restart", false, "never restart Docker")
+	cmd.Flags().BoolVar(&noDaemonConfig, "no-daemon-config", false, "leave daemon.json to its owner from now on, and print the keys for it; =false ends that")
 	cmd.MarkFlagsMutuallyExclusive("dry-run", "check")
 	cmd.MarkFlagsMutuallyExclusive("restart", "no-restart")
 	addDaemonFlags(cmd.Flags(), &opts.Daemon)
@@ -131,7 +136,7 @@ func (c *cli) applyPlan(cmd *cobra.Command, opts protect.Options, plan protect.R
 	opts.Progress = progress.say
 	opts.StepEnded = func(s protect.Step) {
 		if slices.ContainsFunc(plan.Steps, func(planned protect.Step) bool { return planned.Detail == s.Detail }) {
-			s.Detail, s.Effects = "", nil
+			s.Detail, s.Effects, s.DaemonJSON = "", nil, nil
 		}
 		if !c.json && (s.State != protect.OK || s.Detail != "") {
 			progress.show(func() { c.printProtectSteps([]protect.Step{s}) })
@@ -175,6 +180,9 @@ func (c *cli) printProtectSteps(steps []protect.Step) {
 	for _, s := range steps {
 		label := fmt.Sprintf("%-8s %-14s ", s.State, s.Name)
 		c.printClauses(styles[s.State].Span(label), s.Detail)
+		if s.DaemonJSON != nil {
+			c.stdout.Command(string(s.DaemonJSON))
+		}
 		for _, effect := range s.Effects {
 			c.stdout.Text(strings.Repeat(" ", len(label))+"- ", effect)
 		}

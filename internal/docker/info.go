@@ -55,12 +55,21 @@ func (i Info) Confinement() string {
 
 // Pools returns the built-in driver's IPv4 pools, or none if the engine does not say. After
 // a reload, Docker 27 to 29 show no base for a configured pool, until their next start.
-func (i Info) Pools() (pools []settings.Pool) {
+func (i Info) Pools() []settings.Pool {
 	if len(i.DefaultAddressPools) == 0 {
 		return DefaultPools()
 	}
+	return i.poolsWhere(netip.Addr.Is4)
+}
+
+// IPv6Pools returns those that the engine is given.
+func (i Info) IPv6Pools() []settings.Pool {
+	return i.poolsWhere(netip.Addr.Is6)
+}
+
+func (i Info) poolsWhere(isOfFamily func(netip.Addr) bool) (pools []settings.Pool) {
 	for _, p := range i.DefaultAddressPools {
-		if base := parseCIDR(p.Base); base.Addr().Is4() {
+		if base := parseCIDR(p.Base); isOfFamily(base.Addr()) {
 			pools = append(pools, settings.Pool{Base: base.Masked(), Size: max(p.Size, base.Bits())})
 		}
 	}

@@ -107,6 +107,12 @@ var (
 		"Docker rejects every subnet of its pools under %s, so no network can be made that has no subnet of its own", nil}
 	PoolsExhausted = Kind{api.EnginePoolsExhausted, api.Warning, api.NoRoom,
 		"Docker's own address pools have no block left, so no network can be made that has neither a subnet nor the IPAM driver safe-ipam", nil}
+	OneIPv6Subnet = Kind{api.EnginePoolsExhausted, api.Warning, api.HostFaulty,
+		"Docker %s cuts only one subnet, %s, from its IPv6 pool %s, so a second IPv6 network fails unless it names the IPAM driver safe-ipam or pins a subnet", nil}
+	PoolsGone = Kind{api.EnginePoolsMissing, api.Warning, api.HostFaulty,
+		"the address pools are gone from daemon.json; Docker starts with its default ones, and only the agent's steering keeps those off the ranges in use", nil}
+	PoolsNotSet = Kind{api.EnginePoolsMissing, api.Note, "",
+		"daemon.json has no address pools, so only the agent's steering keeps Docker off the ranges in use, and each network takes a /16", nil}
 	LastResort = Kind{api.LastResortBlock, api.Warning, api.LittleRoom,
 		"Docker's address pools have no clear block left, so new networks get their subnets in %s", nil}
 	HostConfined = Kind{api.HostHidden, api.Warning, api.HostFaulty,

@@ -185,7 +185,7 @@ func putBack(ctx context.Context, d dockerd.Daemon, cause error) error {
 	}
 	done := "the guard is off"
 	if err == nil && d.Guard() == "" {
-		err, done = d.File.Restore(), "everything is put back"
+		err, done = d.File.Save(), "everything is put back"
 	}
 	if err != nil {
 		return fmt.Errorf("%w; undoing that failed too: %w; run 'sudo safe-ipam guard off'", cause, err)
@@ -218,11 +218,7 @@ func reloadable(d dockerd.Daemon, plugins []docker.Plugin) error {
 }
 
 func writeAuthorizers(d dockerd.Daemon, names []string) error {
-	content, err := d.File.WithList(string(dockerd.Authorizers), names)
-	if err == nil {
-		err = d.File.Write(content)
-	}
-	if err != nil {
+	if err := d.File.WithList(string(dockerd.Authorizers), names).Save(); err != nil {
 		return fmt.Errorf("%s cannot be replaced: %w; set %q to %q where that file comes from, and restart Docker", d.Path, err, dockerd.Authorizers, names)
 	}
 	return nil

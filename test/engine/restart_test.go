@@ -156,10 +156,9 @@ func TestThePendingPoolsKeepRoom(t *testing.T) {
 	lab.Equal(t, "the first network after the restart", s.create("later").String(), "172.21.0.0/24")
 }
 
-func TestNoRestartForAFileThatCannotBeWritten(t *testing.T) {
+func TestNoRestartForAFileThatFailsToBeWritten(t *testing.T) {
 	d, _ := bareDocker(t)
-	setDaemonJSON(d.Host, "{}")
-	d.Run("mount", "--bind", lab.WriteFile(t, filepath.Join(d.Dir, "daemon.json"), "{}"), lab.DaemonJSON)
+	d.Run("sh", "-ec", `mkdir /run/full; mount -t tmpfs -o size=4k tmpfs /run/full; echo {} >/run/full/daemon.json; ln -s /run/full/daemon.json "$0"`, lab.DaemonJSON)
 	pid := dockerdPID(d)
 	lab.Equal(t, "steps", states(runProtect(d.Host, 2, "--yes", "--restart")), "install:done daemon-config:failed restart:pending")
 	lab.Equal(t, "steps again", states(runProtect(d.Host, 2, "--yes", "--restart")), "daemon-config:failed restart:pending")
@@ -169,7 +168,7 @@ func TestNoRestartForAFileThatCannotBeWritten(t *testing.T) {
 
 func TestARefusedRunLeavesNothing(t *testing.T) {
 	d, _ := bareDocker(t)
-	for _, flags := range [][]string{{"--pools", "192.168.1.0/24"}, {"--guard", "--exclude", "10.20.0.0/16"}} {
+	for _, flags := range [][]string{{"--pools", "192.168.1.0/24"}, {"--pools", "169.254.0.0/16"}, {"--guard", "--exclude", "10.20.0.0/16"}} {
 		d.CLI(append([]string{"protect", "--yes", "--restart"}, flags...)...).Expect(t, 2, "failed", "nothing was changed")
 		lab.Equal(t, "what is there", d.Run("sh", "-c", "ls /etc/docker | grep daemon || true")+d.Docker("plugin ls -q"), "")
 	}

@@ -46,6 +46,8 @@ func TestLinkLocalSpace(t *testing.T) {
 	h.CLI("check", "169.254.0.0/16").Expect(t, 0, "[pin-risky]", "metadata")
 	h.IP("route add 169.254.0.0/16 dev eth0 scope link metric 1000")
 	lab.Equal(t, "under a catch-all route", h.CLI("check", "169.254.170.0/24").Stdout, "ok: 169.254.170.0/24\n")
+	h.IP("link add docker0 up type bridge", "addr add 172.17.0.1/16 dev docker0", "route replace 169.254.0.0/16 dev docker0 scope link metric 1000")
+	lab.Equal(t, "with that route on docker0", h.CLI("check", "169.254.170.0/24").Stdout, "ok: 169.254.170.0/24\n")
 	h.IP("addr add 169.254.170.7/16 dev eth1")
 	h.CLI("check", "169.254.170.0/24").Expect(t, 1, "169.254.170.7")
 }

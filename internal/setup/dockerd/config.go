@@ -160,9 +160,26 @@ func (c Config) Paused() bool {
 	return err == nil
 }
 
-// ProtectFile returns the file that records what the protect command has changed.
+// ProtectFile returns the file that records what the protect command has changed, or would.
 func (c Config) ProtectFile() string {
+	if _, err := os.Stat(c.protectFileApart()); err == nil {
+		return c.protectFileApart()
+	}
 	return c.Path + ".safe-ipam-protect"
+}
+
+// NextProtectFile returns where that record is written. It is not beside daemon.json if nothing can be written there.
+func (c Config) NextProtectFile() string {
+	if dir := filepath.Dir(c.Path); isReadOnly(dir) || isImmutable(dir) {
+		return c.protectFileApart()
+	}
+	return c.ProtectFile()
+}
+
+// protectFileApart is named after the pid file, since on NixOS each build gives daemon.json another path.
+func (c Config) protectFileApart() string {
+	daemon := strings.TrimSuffix(filepath.Base(cmp.Or(c.given(pidFile), usualPIDFile)), ".pid")
+	return "/var/lib/safe-ipam-protect-" + daemon + ".json"
 }
 
 // Flags is what a dockerd command line says on the settings that matter here.

@@ -201,12 +201,12 @@ func (d Daemon) Objection(ctx context.Context) string {
 	return objection
 }
 
-// Validate returns an error if dockerd objects to this content of its file. If none runs, the one on the PATH is asked.
-func (d Daemon) Validate(ctx context.Context, content []byte) error {
+// Validate returns an error if dockerd objects to another file in place of its own. If none runs, the one on the PATH is asked.
+func (d Daemon) Validate(ctx context.Context, next *File) error {
 	ctx, cancel := context.WithTimeout(ctx, 20*time.Second)
 	defer cancel()
 	var objection string
-	if err := file.WithTemp(content, func(draft string) {
+	if err := file.WithTemp(next.Bytes(), func(draft string) {
 		objection, _ = d.validate(ctx, "--"+configFile.Flag(), draft)
 		objection = strings.ReplaceAll(objection, draft, d.Path)
 	}); err != nil || objection == "" {
@@ -215,21 +215,21 @@ func (d Daemon) Validate(ctx context.Context, content []byte) error {
 	return fmt.Errorf("dockerd would not start with the result; mend what it says, and run this again: %s", objection)
 }
 
-// Install replaces the file and returns the name of the old one, unless dockerd objects to the content.
-func (d Daemon) Install(ctx context.Context, content []byte) (backup string, _ error) {
-	if err := d.Validate(ctx, content); err != nil {
+// Install replaces the file and returns the name of the old one, unless dockerd objects to the next.
+func (d Daemon) Install(ctx context.Context, next *File) (backup string, _ error) {
+	if err := d.Validate(ctx, next); err != nil {
 		return "", err
 	}
 	// Put back after the guard is off, a backup that named it would keep dockerd from starting.
 	var kept []byte
 	if len(d.OtherAuthorizers()) < len(d.InFile(Authorizers)) {
-		kept, _ = d.File.WithList(string(Authorizers), d.OtherAuthorizers()) // It has been parsed.
+		kept = d.File.WithList(string(Authorizers), d.OtherAuthorizers()).Bytes()
 	}
 	backup, err := d.File.BackUp(kept)
 	if err != nil {
 		return "", err
 	}
-	return backup, d.File.Write(content)
+	return backup, next.Save()
 }
 
 // program returns the one that runs, if this user may run it, and else the one on the PATH.

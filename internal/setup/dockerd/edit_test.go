@@ -9,7 +9,7 @@ import (
 
 func TestUndoneKeepsOthersEdits(t *testing.T) {
 	file := func(content string) *File {
-		f, err := parse("daemon.json", []byte(content))
+		f, err := Parse("daemon.json", []byte(content))
 		lab.Must(t, err)
 		return f
 	}
@@ -27,8 +27,7 @@ func TestUndoneKeepsOthersEdits(t *testing.T) {
 		"a list that was empty":    {`{"p":[]}`, `{"p":[3,4]}`, `{"p":[4]}`, `{"p":[]}`},
 		"an old entry is put back": {`{"p":[1]}`, `{"p":[3]}`, `{"p":[3,1]}`, `{"p":[1]}`},
 	} {
-		got, err := file(c.now).Undone(file(c.before).EditsTo(file(c.after)))
-		lab.Must(t, err)
+		got := file(c.now).Undone(file(c.before).EditsTo(file(c.after))).JSON()
 		lab.Equal(t, name, strings.Join(strings.Fields(string(got)), ""), c.want)
 	}
 }

@@ -5,14 +5,11 @@ import (
 	"encoding/json"
 	"errors"
 	"fmt"
-	"io/fs"
-	"maps"
 	"net/netip"
-	"os"
-	"path/filepath"
 	"regexp"
 	"slices"
 
+	"github.com/tailscale/hujson"
 	"golang.org/x/text/encoding"
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
@@ -21,13 +18,15 @@ import (
 	"safe-ipam/internal/settings"
 )
 
-// A File is a daemon.json. Its members keep their order and their spelling.
+// A File is a daemon.json. An edit returns a copy, with the owner's layout and encoding.
 type File struct {
-	path   string
-	keys   []string
-	values map[string]json.RawMessage // Of several members with one key, the last counts.
-	// original is nil if there was no file.
-	original []byte
+	path string
+	// text is UTF-8. It is nil if there is no file.
+	text []byte
+	// encoding is nil unless the file has a byte-order mark.
+	encoding encoding.Encoding
+	keys     []string
+	values   map[string]json.RawMessage // Of several members with one key, the last counts.
 }
 
 // Read parses the file at path. One that does not exist yields an empty File
@@ -37,46 +36,87 @@ func Read(path string) (*File, error) {
 	if err != nil {
 		return &File{path: path}, err
 	}
-	return parse(path, content)
+	return Parse(path, content)
 }
 
-func parse(path string, content []byte) (_ *File, err error) {
-	f := &File{path: path, original: content}
-	// As for dockerd, it is UTF-8 unless a byte-order mark says otherwise.
-	if content, _, err = transform.Bytes(transform.Chain(unicode.BOMOverride(transform.Nop), encoding.UTF8Validator), content); err != nil {
+// Parse returns the file that has these bytes. As for dockerd, they are UTF-8 unless a byte-order mark says otherwise.
+func Parse(path string, content []byte) (*File, error) {
+	text, _, err := transform.Bytes(transform.Chain(unicode.BOMOverride(transform.Nop), encoding.UTF8Validator), content)
+	if err != nil {
 		return nil, fmt.Errorf("%s is not valid UTF-8, so dockerd cannot read it either; save it as UTF-8", path)
 	}
-	if len(bytes.TrimSpace(content)) == 0 {
-		return f, nil
+	empty := &File{path: path, encoding: markedEncoding(content)}
+	trimmed := bytes.TrimSpace(text)
+	if len(trimmed) == 0 {
+		return empty.withText(text), nil
 	}
 	var syntax *json.SyntaxError
-	if err := json.Unmarshal(content, new(json.RawMessage)); errors.As(err, &syntax) {
-		line := 1 + bytes.Count(content[:max(syntax.Offset-1, 0)], []byte("\n"))
+	if err := json.Unmarshal(text, new(json.RawMessage)); errors.As(err, &syntax) {
+		line := 1 + bytes.Count(text[:max(syntax.Offset-1, 0)], []byte("\n"))
 		return nil, fmt.Errorf("%s is not valid JSON at line %d: %w; dockerd takes UTF-8 with no comments or trailing commas", path, line, err)
 	}
-	decoder := json.NewDecoder(bytes.NewReader(content))
-	if open, _ := decoder.Token(); open != json.Delim('{') {
+	if trimmed[0] != '{' {
 		return nil, fmt.Errorf("%s is not a JSON object; it must begin with {", path)
 	}
-	for decoder.More() {
-		name, err := decoder.Token()
-		var value json.RawMessage
-		if err := errors.Join(err, decoder.Decode(&value)); err != nil {
-			return nil, fmt.Errorf("%s: %w", path, err)
+	return empty.withText(text), nil
+}
+
+// markedEncoding returns the one whose byte-order mark a file starts with, if any.
+func markedEncoding(content []byte) encoding.Encoding {
+	for mark, marked := range map[string]encoding.Encoding{
+		"\xef\xbb\xbf": unicode.UTF8BOM,
+		"\xff\xfe":     unicode.UTF16(unicode.LittleEndian, unicode.UseBOM),
+		"\xfe\xff":     unicode.UTF16(unicode.BigEndian, unicode.UseBOM),
+	} {
+		if bytes.HasPrefix(content, []byte(mark)) {
+			return marked
 		}
-		f.set(fmt.Sprint(name), value)
 	}
-	return f, nil
+	return nil
+}
+
+// withText returns a copy with another text, which is a JSON object or blank.
+func (f *File) withText(text []byte) *File {
+	edited := &File{path: f.path, text: append([]byte{}, text...), encoding: f.encoding, values: map[string]json.RawMessage{}}
+	for _, member := range parseDocument(text).object.Members {
+		key := keyOf(member)
+		if !edited.Has(key) {
+			edited.keys = append(edited.keys, key)
+		}
+		edited.values[key] = spellingOf(member.Value)
+	}
+	return edited
+}
+
+// JSON returns the file's text in UTF-8, or an empty object if the file is blank or absent.
+func (f *File) JSON() []byte {
+	return parseDocument(f.text).root.Pack()
+}
+
+// Bytes returns the file's text in its own encoding.
+func (f *File) Bytes() []byte {
+	if f.encoding == nil {
+		return f.text
+	}
+	encoded, _ := f.encoding.NewEncoder().Bytes(f.text) // Each of them has all of Unicode.
+	return encoded
 }
 
 // IsBareJSON reports whether the file is absent, or JSON with no byte-order mark.
 func (f *File) IsBareJSON() bool {
-	return f.IsAbsent() || json.Valid(f.original)
+	return f.IsAbsent() || json.Valid(f.Bytes())
 }
 
-// IsAbsent reports whether there was no file.
+// withoutMark returns a copy that is saved as UTF-8 with no byte-order mark.
+func (f *File) withoutMark() *File {
+	unmarked := *f
+	unmarked.encoding = nil
+	return &unmarked
+}
+
+// IsAbsent reports whether there is no file.
 func (f *File) IsAbsent() bool {
-	return f == nil || f.original == nil
+	return f == nil || f.text == nil
 }
 
 // Has reports whether the file has a key.
@@ -100,42 +140,31 @@ func (f *File) List(name string) (list []string, _ error) {
 	return list, nil
 }
 
-// WithList returns the file's text with a key set to list. An empty one takes the key out,
+// WithList returns a copy with a key set to list. An empty one takes the key out,
 // since dockerd would not start with that and its flag.
-func (f *File) WithList(name string, list []string) ([]byte, error) {
+func (f *File) WithList(name string, list []string) *File {
 	if len(list) == 0 {
-		return f.with(name, nil).render()
+		return f.with(name, nil)
 	}
-	return f.with(name, marshal(list)).render()
-}
-
-func (f *File) set(key string, value json.RawMessage) {
-	if f.values == nil {
-		f.values = map[string]json.RawMessage{}
-	}
-	if _, known := f.values[key]; !known {
-		f.keys = append(f.keys, key)
-	}
-	f.values[key] = value
+	return f.with(name, marshal(list))
 }
 
 // with returns a copy in which a key has another value, or none.
 func (f *File) with(key string, value json.RawMessage) *File {
-	edited := &File{f.path, slices.Clip(f.keys), maps.Clone(f.values), f.original}
-	edited.set(key, value)
-	return edited
+	doc := parseDocument(f.text)
+	if value == nil {
+		doc.remove(key)
+	} else if !f.Has(key) || !same(f.values[key], value) {
+		doc.set(key, value)
+	}
+	return f.withText(doc.root.Pack())
 }
 
-func (f *File) render() ([]byte, error) {
-	var members [][]byte
-	for _, key := range f.keys {
-		if f.Has(key) {
-			members = append(members, slices.Concat(marshal(key), []byte(":"), f.values[key]))
-		}
-	}
-	var out bytes.Buffer
-	err := json.Indent(&out, slices.Concat([]byte("{"), bytes.Join(members, []byte(",")), []byte("}\n")), "", "  ")
-	return out.Bytes(), err
+// withSpelling is with for a value whose layout is to stay as it is.
+func (f *File) withSpelling(key string, value hujson.Value) *File {
+	doc := parseDocument(f.text)
+	doc.member(key).Value.Value = value.Value
+	return f.withText(doc.root.Pack())
 }
 
 func marshal[T any](v T) json.RawMessage {
@@ -143,24 +172,28 @@ func marshal[T any](v T) json.RawMessage {
 	return b
 }
 
-// Pools returns the file's IPv4 pools.
-func (f *File) Pools() ([]settings.Pool, error) {
+func (f *File) allPools() ([]settings.Pool, error) {
 	var pools []settings.Pool
 	if f.Has(string(Pools)) && json.Unmarshal(f.values[string(Pools)], &pools) != nil {
 		return nil, fmt.Errorf(`%s sets %q to something other than a list of pools; write each like {"base": "10.80.0.0/16", "size": 24}`, f.path, string(Pools))
 	}
-	return slices.DeleteFunc(pools, func(p settings.Pool) bool { return !p.Base.Addr().Is4() }), nil
+	return pools, nil
+}
+
+// Pools returns the file's IPv4 pools.
+func (f *File) Pools() ([]settings.Pool, error) {
+	pools, err := f.allPools()
+	return slices.DeleteFunc(pools, func(p settings.Pool) bool { return !p.Base.Addr().Is4() }), err
 }
 
 // HasIPv6Pool reports whether any of the file's pools is one.
 func (f *File) HasIPv6Pool() bool {
-	var pools []settings.Pool
-	_ = json.Unmarshal(f.values[string(Pools)], &pools) // Pools says what is wrong.
+	pools, _ := f.allPools() // Pools says what is wrong.
 	return slices.ContainsFunc(pools, func(p settings.Pool) bool { return p.Base.Addr().Is6() })
 }
 
-// Merge returns the file's text with ranges in it. What those leave empty stays, and so do IPv6 pools.
-func (f *File) Merge(r Ranges) ([]byte, error) {
+// Merge returns a copy with ranges in it. What those leave empty stays, and so do IPv6 pools.
+func (f *File) Merge(r Ranges) *File {
 	if r.Pools != nil {
 		var pools []json.RawMessage
 		_ = json.Unmarshal(f.values[string(Pools)], &pools) // Pools has said what is wrong.
@@ -176,12 +209,13 @@ func (f *File) Merge(r Ranges) ([]byte, error) {
 	if r.BIP.IsValid() {
 		f = f.with(string(BIP), marshal(r.BIP))
 	}
-	return f.render()
+	return f
 }
 
 // Readdressed returns a copy in which a key has another address in its value.
 func (f *File) Readdressed(key string, old, next netip.Addr) *File {
-	return f.with(key, addressPattern(old).ReplaceAll(f.values[key], []byte("${1}"+next.String()+"${2}")))
+	value := addressPattern(old).ReplaceAll(f.values[key], []byte("${1}"+next.String()+"${2}"))
+	return f.withSpelling(key, parseValue(value))
 }
 
 // Mentioning returns the keys, other than the ranges themselves, whose values hold an address.
@@ -194,69 +228,4 @@ func (f *File) Mentioning(addr netip.Addr) []string {
 // addressPattern matches an IPv4 address, alone or with a port, and not as part of a range.
 func addressPattern(addr netip.Addr) *regexp.Regexp {
 	return regexp.MustCompile(`(^|[^\d.])` + regexp.QuoteMeta(addr.String()) + `($|[^\d./]|/\D)`)
-}
-
-// Restore puts back the file as it was read.
-func (f *File) Restore() error {
-	if f.IsAbsent() {
-		return f.Remove()
-	}
-	return f.Write(f.original)
-}
-
-// Remove deletes the file, and leaves any link to it.
-func (f *File) Remove() error {
-	path, err := filepath.EvalSymlinks(f.path)
-	if err != nil {
-		return err
-	}
-	return os.Remove(path)
-}
-
-// realPath follows links, and makes the directory of a file that does not exist yet.
-func (f *File) realPath() (string, error) {
-	path, err := filepath.EvalSymlinks(f.path)
-	if !errors.Is(err, fs.ErrNotExist) {
-		return path, err
-	}
-	if path, err = os.Readlink(f.path); err != nil {
-		path = f.path
-	} else if !filepath.IsAbs(path) {
-		path = filepath.Join(filepath.Dir(f.path), path)
-	}
-	return path, os.MkdirAll(filepath.Dir(path), 0o755)
-}
-
-// Write puts content in the file's place in one step, which a power cut does not undo.
-func (f *File) Write(content []byte) error {
-	path, err := f.realPath()
-	if err != nil {
-		return err
-	}
-	if info, err := os.Stat(path); err == nil && !info.Mode().IsRegular() {
-		return fmt.Errorf("%s is not a regular file", path)
-	}
-	return file.Replace(path, content, 0o644)
-}
-
-// BackUp keeps the file under a new name, which it returns, with other content if that is given.
-// It does nothing if there is no file.
-func (f *File) BackUp(content []byte) (backup string, _ error) {
-	path, err := filepath.EvalSymlinks(f.path)
-	if err != nil {
-		return "", nil
-	}
-	backup = path + ".bak"
-	for n := 1; ; n++ {
-		if err = os.Link(path, backup); !errors.Is(err, fs.ErrExist) {
-			break
-		}
-		backup = fmt.Sprintf("%s.bak.%d", path, n)
-	}
-	if err == nil && content != nil {
-		if err = file.Replace(backup, content, 0o644); err != nil {
-			err = errors.Join(err, os.Remove(backup))
-		}
-	}
-	return backup, err
 }

@@ -31,7 +31,7 @@ func TestMerge(t *testing.T) {
 		labelled:                        merged,
 		"\ufeff" + labelled:             merged,
 		utf16(labelled, unicode.UseBOM): merged,
-		`{"bip": "", "z": 1e400, "bip": "x", "default-address-pools": [{"base": "fd00::/48"}, {"base": "10.0.0.0/8"}]}`: `{` + bip + `,"z":1e400,` + pool + `,{"base":"fd00::/48"}]}`,
+		`{"bip": "", "z": 1e400, "bip": "x", "default-address-pools": [{"base": "fd00::/48"}, {"base": "10.0.0.0/8"}]}`: `{"bip":"","z":1e400,` + bip + `,` + pool + `,{"base":"fd00::/48"}]}`,
 
 		// dockerd would not start with these.
 		utf16("{}", unicode.IgnoreBOM):   "is not valid JSON at line 1",
@@ -39,15 +39,11 @@ func TestMerge(t *testing.T) {
 		"\ufeff{\"labels\": [\"\xe9\"]}": "is not valid UTF-8",
 		"{\n// no\n}":                    "is not valid JSON at line 2",
 	} {
-		var got []byte
 		given, err := Read(lab.WriteFile(t, filepath.Join(t.TempDir(), "daemon.json"), content))
-		if err == nil {
-			got, err = given.Merge(config)
-		}
 		if err != nil {
 			lab.Contains(t, err.Error(), "daemon.json "+want)
 		} else {
-			lab.Equal(t, content, strings.Join(strings.Fields(string(got)), ""), want)
+			lab.Equal(t, content, strings.Join(strings.Fields(string(given.Merge(config).JSON())), ""), want)
 		}
 	}
 }
@@ -60,9 +56,9 @@ func TestReplaceKeepsLinkModeAndOldText(t *testing.T) {
 	lab.Must(t, errors.Join(os.WriteFile(target, []byte("old"), 0o600), os.Chmod(target, 0o640), os.Symlink(target, link)))
 
 	backup, err := given.BackUp(nil)
-	lab.Must(t, given.Write([]byte("new")))
+	lab.Must(t, given.withText([]byte("{}")).Save())
 	lab.Must(t, err)
-	for path, want := range map[string]string{link: "new", target: "new", backup: "old"} {
+	for path, want := range map[string]string{link: "{}", target: "{}", backup: "old"} {
 		content, _ := os.ReadFile(path)
 		info, err := os.Stat(path)
 		lab.Must(t, err)

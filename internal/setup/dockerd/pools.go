@@ -16,12 +16,12 @@ import (
 	"safe-ipam/routes/host"
 )
 
-// startPool returns an IPv6 pool that lets Docker before 24 start under any routes.
+// StartPool returns an IPv6 pool that lets Docker before 24 start under any routes.
 //
 // With pools in its settings, that Docker removes docker0 at each start, and then looks through all its pools for a block under
 // no link-scope route. If there is none it exits, though bip makes the block needless (moby/moby commit cc19eba579 ended that).
 // A bare Docker keeps docker0, and so starts. No IPv4 route covers an IPv6 block.
-func startPool() settings.Pool {
+func StartPool() settings.Pool {
 	return settings.Pool{Base: netip.MustParsePrefix("fd5a:fe1b:a400::/56"), Size: 64}
 }
 
@@ -114,9 +114,9 @@ func (m *updater) updatePools(configured []settings.Pool) error {
 			return err
 		}
 	}
-	if allOurs && m.Host.Version.Before("24") && m.current.IsValid() && m.given(Bridge) == "" && !m.File.HasIPv6Pool() {
-		m.Ranges.Pools = append(slices.Clip(next), startPool())
-		m.changed("the IPv6 pool %s is added, without which Docker %s would not start while a VPN's routes cover the others", startPool().Base, m.Host.Version)
+	if allOurs && m.Host.Version.Before("24") && m.current.IsValid() && m.given(Bridge) == "" && !m.edited.HasIPv6Pool() {
+		m.Ranges.Pools = append(slices.Clip(next), StartPool())
+		m.changed("the IPv6 pool %s is added, without which Docker %s would not start while a VPN's routes cover the others", StartPool().Base, m.Host.Version)
 	}
 	return nil
 }

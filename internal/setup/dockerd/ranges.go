@@ -46,12 +46,15 @@ func (c Config) MentionsDocker0() bool {
 
 // NextRanges returns what dockerd would take if it started now.
 func (c Config) NextRanges() (next state.EngineRanges) {
-	given := []Setting{BIP, FixedCIDR}
+	given := []Setting{BIP}
+	if c.given(BIP) == "" {
+		given = append(given, FixedCIDR)
+	}
 	if c.File.Has("ipv6") && string(c.File.values["ipv6"]) == "true" || slices.Contains(c.Flags.args, "--ipv6") {
 		given = append(given, BIP6, FixedCIDR6)
 	}
 	for _, s := range given {
-		if p, err := netip.ParsePrefix(c.given(s)); err == nil && cmp.Or(c.given(Bridge), host.DefaultBridge) == host.DefaultBridge {
+		if p := c.prefix(s); p.IsValid() && cmp.Or(c.given(Bridge), host.DefaultBridge) == host.DefaultBridge {
 			next.Docker0 = append(next.Docker0, p.Masked())
 		}
 	}
@@ -82,6 +85,12 @@ func (c Config) Pools() ([]settings.Pool, error) {
 		}
 	}
 	return pools, err
+}
+
+// prefix returns the value of a setting, if that is a CIDR.
+func (c Config) prefix(s Setting) netip.Prefix {
+	p, _ := netip.ParsePrefix(c.given(s)) // RangeFault says what is wrong.
+	return p
 }
 
 // given returns the value of a setting that is text.

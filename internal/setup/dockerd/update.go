@@ -5,15 +5,12 @@ import (
 	"errors"
 	"fmt"
 	"net/netip"
-	"slices"
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/pools"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes/host"
 )
 
@@ -52,7 +49,7 @@ func (h Host) Docker0() (own netip.Prefix, containers []netip.Addr) {
 
 // An Update is a daemon.json whose ranges are safe.
 type Update struct {
-	Content []byte
+	File *File
 	// Ranges holds those that it sets anew.
 	Ranges Ranges
 	// Changes says what differs from the file and why, Effects what the workloads will notice of that, and Notes what else there is to know.
@@ -69,6 +66,8 @@ type updater struct {
 	Daemon
 	Host
 	Update
+	// edited is the file with the changes so far, but for Ranges.
+	edited  *File
 	site    pools.Site
 	current netip.Prefix // docker0's address at the next start, if that is known
 	// leaves says that Docker is to leave its usual range, because the host lives there.
@@ -84,7 +83,7 @@ func (d Daemon) SafeRanges(h Host) (Update, error) {
 		return Update{}, err
 	}
 	space.Networks = append(space.Networks, h.Networks.Prefixes()...)
-	m := &updater{Daemon: d, Host: h, site: pools.Site{Space: space, Avoid: h.SwarmPools, Steered: h.Steered}}
+	m := &updater{Daemon: d, Host: h, edited: d.File, site: pools.Site{Space: space, Avoid: h.SwarmPools, Steered: h.Steered}}
 	for _, source := range space.Skipped {
 		m.Notes = append(m.Notes, "could not read "+source)
 	}
@@ -94,19 +93,14 @@ func (d Daemon) SafeRanges(h Host) (Update, error) {
 	if len(space.Uplinks) == 0 {
 		m.Notes = append(m.Notes, "this host has no uplink yet, so its LAN cannot be avoided; run this again once it has a default route")
 	}
-	m.current, _ = h.Docker0()
-	if bip := d.given(BIP); bip != "" {
-		if m.current, err = netip.ParsePrefix(bip); err != nil || !m.current.Addr().Is4() {
-			return Update{}, fmt.Errorf("bip %s is not an IPv4 address with a prefix length; write it like 10.80.0.1/24, or remove it", text.Quote(bip))
-		}
+	if err := m.mendBIP(); err != nil {
+		return Update{}, err
 	}
 	configured, err := d.Pools()
 	if err != nil {
 		return Update{}, err
 	}
-	if len(configured) == 0 && !m.current.IsValid() && m.fitsBuiltInBIP() {
-		m.current = BuiltInBIP()
-	}
+	m.current = m.nextDocker0(configured)
 	m.decideOnLeaving(configured)
 	if err = m.updateBIP(); err == nil && m.Refusal == "" {
 		err = m.updatePools(configured)
@@ -114,16 +108,15 @@ func (d Daemon) SafeRanges(h Host) (Update, error) {
 	if err != nil || m.Refusal != "" {
 		return m.Update, err
 	}
-	// With no bip, dockerd takes docker0's subnet from the pools at its next start.
-	if m.Ranges.Pools != nil && !m.Ranges.BIP.IsValid() && m.current.IsValid() && !d.Has(BIP) && m.given(Bridge) == "" {
-		m.Ranges.BIP = m.current
-		m.changed("bip is set to %s, so that docker0 keeps it", m.current)
-	}
+	m.keepDocker0()
 	if now, _ := h.Docker0(); now.IsValid() && now != cmp.Or(m.Ranges.BIP, m.current) {
 		m.PendingBIP = cmp.Or(m.Ranges.BIP, m.current)
 	}
-	m.Content, err = m.File.Merge(m.Ranges)
-	return m.Update, err
+	if h.Version.Before("23") { // It would not start with a byte-order mark.
+		m.edited = m.edited.withoutMark()
+	}
+	m.Update.File = m.edited.Merge(m.Ranges)
+	return m.Update, nil
 }
 
 // Choose returns the ranges for a dockerd that has no settings of its own.
@@ -148,17 +141,6 @@ func (m *updater) decideOnLeaving(configured []settings.Pool) {
 	}
 }
 
-// fitsBuiltInBIP reports whether the settings go with docker0's usual subnet.
-func (m *updater) fitsBuiltInBIP() bool {
-	fixed, err := netip.ParsePrefix(m.given(FixedCIDR))
-	return m.given(Bridge) == "" && (err != nil || ranges.Covers(BuiltInBIP().Masked(), fixed))
-}
-
-// placesDocker0 reports whether another setting ties docker0 to its subnet.
-func (m *updater) placesDocker0() bool {
-	return m.given(Bridge)+m.given(FixedCIDR)+m.given(DefaultGateway) != ""
-}
-
 // judge returns the verdict on a range, and the cause of its flaw in a few words.
 func (m *updater) judge(subnet netip.Prefix, pin api.Pin) (_ api.Verdict, cause string, _ error) {
 	pin.Subnet = subnet.Masked().String()
@@ -170,26 +152,6 @@ func (m *updater) judge(subnet netip.Prefix, pin api.Pin) (_ api.Verdict, cause 
 		return v, "", errors.New(v.Refusal) // It is not about this range.
 	}
 	return verdicts[0], fmt.Sprintf("subnet %s %s", pin.Subnet, verdicts[0].Cause), nil
-}
-
-// flawOfDocker0 says why that bridge should have another subnet, if it should, and whether it must.
-func (m *updater) flawOfDocker0() (cause string, must bool, _ error) {
-	_, containers := m.Docker0()
-	verdict, cause, err := m.judge(m.current, api.Pin{Bridges: []string{host.DefaultBridge}, Fixed: append(containers, m.current.Addr())})
-	dockersChoice := !m.Has(BIP) && !m.placesDocker0()
-	switch {
-	case err != nil || !verdict.Accepted:
-		return cause, true, err
-	case verdict.Public, verdict.Captured && m.site.CanGiveRoom():
-		return cause, false, nil
-	case verdict.Presumed && dockersChoice && host.LowerLANRange().Overlaps(m.current):
-		return cause, false, nil
-	case m.opensPorts(m.current):
-		return m.site.Firewall.Objection(), false, nil
-	case m.leaves && dockersChoice && host.DockerRange().Overlaps(m.current):
-		return "this host itself lives in " + host.DockerRange().String(), false, nil
-	}
-	return "", false, nil
 }
 
 // opensPorts reports whether the firewall lets outsiders through to a range, which nobody has asked for.
@@ -215,59 +177,4 @@ func (m *updater) refuse() {
 	if m.site.UsesOwnRanges() && m.site.Firewall.Objection() != "" {
 		m.Refusal += "; " + ipam.AdviseBenchmarkRange(m.site.Firewall)
 	}
-}
-
-func (m *updater) updateBIP() error {
-	if m.given(Bridge) == "none" || len(m.Flags.Values(Bridge)) > 0 || !m.current.IsValid() {
-		return nil
-	}
-	cause, must, err := m.flawOfDocker0()
-	if err != nil || cause == "" {
-		return err
-	}
-	site := m.site
-	site.Avoid = append(slices.Clip(site.Avoid), m.current.Masked())
-	if !site.LivesInDockerRange() {
-		site.Stay = host.PrivateRangeOf(m.current.Masked())
-	}
-	subnet, found := site.Docker0()
-	if !found {
-		if must {
-			m.refuse()
-		}
-		return nil
-	}
-	bip := netip.PrefixFrom(subnet.Addr().Next(), subnet.Bits())
-	if len(m.Flags.Values(BIP)) > 0 {
-		return fmt.Errorf("%s; dockerd has bip as a flag and would not start with it in the file too, so make that flag --bip=%s", cause, bip)
-	}
-	for _, s := range []Setting{Bridge, FixedCIDR, DefaultGateway} {
-		if where := m.Path + " sets"; m.given(s) != "" {
-			if len(m.Flags.Values(s)) > 0 {
-				where = "dockerd has the flag"
-			}
-			return fmt.Errorf("%s %q, which does not go with a new bip; remove it first, or copy only %s from 'safe-ipam daemon-config'", where, s, Pools)
-		}
-	}
-	m.Ranges.BIP = bip
-	m.changed("bip becomes %s, because %s", bip, cause)
-	return m.follow()
-}
-
-// follow takes along the settings in which docker0's address only says where dockerd itself is.
-// Any other leads to a program that may listen on the old address alone.
-func (m *updater) follow() error {
-	old, next := m.current.Addr(), m.Ranges.BIP.Addr()
-	if arg := m.Flags.Mentioning(old); arg != "" {
-		return fmt.Errorf("docker0 must leave %s, which dockerd's flags name in %s; write %s there, or move that setting to %s, and run this again", old, text.Quote(arg), next, m.Path)
-	}
-	for _, key := range m.File.Mentioning(old) {
-		if !slices.Contains([]string{"host-gateway-ip", "host-gateway-ips", "metrics-addr", "hosts", "ip"}, key) {
-			return fmt.Errorf("docker0 must leave %s, which %s names in %s; have whatever listens there listen on %s too, write that address in its place, and run this again",
-				old, m.Path, text.Quote(key), next)
-		}
-		m.File = m.File.Readdressed(key, old, next)
-		m.changed("%s follows docker0 from %s to %s; change whatever connects to the old address", key, old, next)
-	}
-	return nil
 }

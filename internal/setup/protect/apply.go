@@ -152,22 +152,22 @@ func (s *session) deferInstall(ctx context.Context) error {
 
 // writeRanges changes daemon.json, or else leaves the record and the driver as they were.
 func (s *session) writeRanges() error {
-	next, err := s.daemon.With(s.ranges.Content)
-	if err != nil {
-		return err
+	if s.withheld != "" || len(s.ranges.Changes) == 0 {
+		return s.save(func(r *record) { r.LeavesFile = s.leavesFile })
 	}
 	before := s.record
 	if err := s.save(func(r *record) {
-		for _, e := range s.daemon.File.EditsTo(next.File) {
+		for _, e := range s.daemon.File.EditsTo(s.ranges.File) {
 			r.Edits = append(r.Edits, edit{e, s.run})
 		}
-		r.Referenced = append(r.Referenced, s.referenced...)
+		r.Referenced, r.LeavesFile = append(r.Referenced, s.referenced...), false
 	}); err != nil {
 		return err
 	}
 	// The driver hears first, so that it never gives away what the file has promised to docker0.
-	if err = s.tellDriver(s.next); err == nil {
-		err = s.daemon.File.Write(s.ranges.Content)
+	err := s.tellDriver(s.next)
+	if err == nil {
+		err = s.ranges.File.Save()
 	}
 	if err == nil {
 		return nil

@@ -37,11 +37,7 @@ func (s *session) writeLiveRestore(on *bool) error {
 	if config.FileErr != nil {
 		return config.FileErr
 	}
-	content, err := config.File.WithSwitch(dockerd.LiveRestore, on)
-	if err != nil {
-		return err
-	}
-	return config.File.Write(content)
+	return config.File.WithSwitch(dockerd.LiveRestore, on).Save()
 }
 
 func (s *session) reloadWithoutLiveRestore(ctx context.Context) error {

@@ -21,6 +21,8 @@ import (
 type Options struct {
 	Request
 	Restart RestartMode
+	// LeaveFile says whether daemon.json is its owner's to edit. Without it, that stays as the last run had it.
+	LeaveFile *bool
 	Daemon  dockerd.Search
 	// Socket is the driver's.
 	Socket string
@@ -134,7 +136,7 @@ func (f facts) effectsOfSteering() []string {
 // planDeferral leaves the install to the start of a dockerd that is not running.
 func (f facts) planDeferral() Step {
 	waiting := f.record.Deferred != nil && f.record.Deferred.equal(f.wanted)
-	switch settled := f.record.Deferred == nil && f.record.Agent.InUse && len(f.unset())+len(f.unloaded()) == 0 && (!f.wanted.Guard || f.guard.Configured); {
+	switch settled := f.record.Deferred == nil && f.record.Agent.InUse && len(f.unset())+len(f.unloaded()) == 0 && (!f.wanted.Guard || f.guard.Configured || f.withheld != ""); {
 	case settled:
 		return step(install, OK, "the driver and the agent were installed when Docker last ran")
 	case f.canDefer && (!waiting || !f.deferred):
@@ -149,16 +151,38 @@ func (f facts) planDeferral() Step {
 
 func (f facts) planDaemonConfig() Step {
 	switch {
+	case f.leavesFile && !f.record.LeavesFile:
+		return f.withKeys(step(writeRanges, Todo, "leave %s to its owner from now on", f.daemon.Path))
+	case f.withheld != "" && f.record.LeavesFile && !f.leavesFile:
+		return step(writeRanges, Todo, "write %s again from now on, when it can be", f.daemon.Path)
+	case f.awaitsOwner() && f.rangesErr != nil:
+		return step(writeRanges, Pending, "%s %s; %v", f.daemon.Path, f.withheld, f.rangesErr)
+	case f.awaitsOwner():
+		return f.withKeys(step(writeRanges, Pending, "%s %s, so the agent steers Docker in its present pools", f.daemon.Path, f.withheld))
 	case f.rangesErr != nil:
 		return step(writeRanges, Failed, "%v", f.rangesErr)
 	case len(f.ranges.Changes) > 0:
 		return step(writeRanges, Todo, "in %s, %s", f.daemon.Path, strings.Join(f.ranges.Changes, "; ")).with(f.ranges.Effects...).within(f.ranges.Changes...)
+	case f.record.LeavesFile && !f.leavesFile:
+		return step(writeRanges, Todo, "write %s again from now on", f.daemon.Path)
 	}
 	return step(writeRanges, OK, "Docker's settings give it safe ranges")
 }
 
+// withKeys adds to a step the keys that daemon.json's owner should set, if there are any.
+func (f facts) withKeys(s Step) Step {
+	if f.rangesErr != nil || len(f.ranges.Changes) == 0 {
+		return s
+	}
+	s.Detail += "; to give Docker safe ranges of its own, set these keys where that file comes from"
+	s.DaemonJSON = f.daemon.File.KeysFor(f.ranges.File)
+	return s.with(f.ranges.Effects...)
+}
+
 func (f facts) planGuard() Step {
 	switch {
+	case f.withheld != "" && !f.guard.Configured:
+		return step(turnGuardOn, Pending, "the guard needs a key in %s, which %s; to have that key added or named, run: sudo safe-ipam guard on", f.daemon.Path, f.withheld)
 	case !f.running() && f.guard.Configured:
 		return step(turnGuardOn, OK, "the guard is on from Docker's start")
 	case !f.running():
@@ -182,7 +206,7 @@ func (f facts) restartReasons() (reasons restartReasons) {
 	if len(f.pending.Pools) > 0 {
 		reasons.live = append(reasons.live, "the new address pools")
 	}
-	if f.wanted.Guard && !f.guard.Active && f.damage != "" && f.planGuard().State != Failed {
+	if f.wanted.Guard && !f.guard.Active && f.damage != "" && (f.guard.Configured || f.planGuard().State == Todo) {
 		reasons.live = append(reasons.live, "the guard")
 	}
 	if len(f.pending.Docker0) > 0 {

@@ -29,8 +29,12 @@ const recordFormat = 1
 type record struct {
 	Format int `json:"format"`
 	// NoFile says that there was no daemon.json.
-	NoFile bool   `json:"no_file,omitempty"`
-	Edits  []edit `json:"edits,omitempty"`
+	NoFile bool `json:"no_file,omitempty"`
+	// EmptyFile holds the bytes of a daemon.json that set nothing, whose layout no edit can keep.
+	EmptyFile []byte `json:"empty_file,omitzero"`
+	Edits     []edit `json:"edits,omitempty"`
+	// LeavesFile says that daemon.json is its owner's to edit.
+	LeavesFile bool `json:"leaves_file,omitempty"`
 	// Referenced holds the addresses that references named when the pools were changed, and that networks may not get again.
 	Referenced []netip.Addr `json:"referenced,omitempty"`
 	// Due names a run of dockerd that has to end, since ingress was taken off docker_gwbridge.
@@ -85,7 +89,7 @@ func (r restartRecord) containers() []string {
 func readRecord(c dockerd.Config) (r record, _ error) {
 	content, err := os.ReadFile(c.ProtectFile())
 	if errors.Is(err, fs.ErrNotExist) {
-		return record{NoFile: c.File.IsAbsent()}, nil
+		return firstRecord(c.File), nil
 	}
 	if err == nil {
 		err = json.Unmarshal(content, &r)
@@ -100,12 +104,21 @@ func readRecord(c dockerd.Config) (r record, _ error) {
 	return r, nil
 }
 
+func firstRecord(f *dockerd.File) record {
+	r := record{NoFile: f.IsAbsent()}
+	if !f.IsAbsent() && f.IsEmpty() {
+		r.EmptyFile = f.Bytes()
+	}
+	return r
+}
+
 func (r record) exists() bool { return r.Format != 0 }
 
 func (r *record) write(c dockerd.Config) error {
 	r.Format = recordFormat
 	content, _ := json.MarshalIndent(r, "", "  ") // None of its types can fail.
-	if err := errors.Join(os.MkdirAll(filepath.Dir(c.Path), 0o755), file.Replace(c.ProtectFile(), append(content, '\n'), 0o644)); err != nil {
+	path := c.NextProtectFile()
+	if err := errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), file.Replace(path, append(content, '\n'), 0o644)); err != nil {
 		return fmt.Errorf("nothing is changed without a record, and that cannot be written: %w", err)
 	}
 	return nil
@@ -137,38 +150,35 @@ func (r record) during(run string) (those, others []edit) {
 // readBy returns a daemon's settings without the edits that it has yet to read.
 func (r record) readBy(d dockerd.Daemon) dockerd.Config {
 	unread, _ := r.during(d.Run())
-	if read, _, err := without(d.Config, unread); err == nil {
-		return read
-	}
-	return d.Config
+	return without(d.Config, unread)
 }
 
-func without(c dockerd.Config, edits []edit) (_ dockerd.Config, content []byte, err error) {
+func without(c dockerd.Config, edits []edit) dockerd.Config {
 	var plain []dockerd.Edit
 	for _, e := range edits {
 		plain = append(plain, e.Edit)
 	}
-	if content, err = c.File.Undone(plain); err != nil {
-		return c, nil, err
-	}
-	c, err = c.With(content)
-	return c, content, err
+	return c.With(c.File.Undone(plain))
 }
 
-// undo takes edits out of daemon.json, and removes that file if it was not there before and is now empty.
+// undo takes edits out of daemon.json. A file that sets nothing then becomes what it was before: absent, or the same bytes.
 func (r record) undo(c dockerd.Config, edits []edit) error {
 	if c = dockerd.ReadConfig(c.Flags, c.Path); c.FileErr != nil || c.File.IsAbsent() {
 		return c.FileErr
 	}
-	switch undone, content, err := without(c, edits); {
-	case err != nil:
-		return err
-	case r.NoFile && undone.File.IsEmpty():
+	switch undone := without(c, edits).File; {
+	case undone.IsEmpty() && r.NoFile:
 		return c.File.Remove()
-	case c.File.EditsTo(undone.File) == nil:
+	case c.File.EditsTo(undone) == nil:
 		return nil
+	case undone.IsEmpty() && r.EmptyFile != nil:
+		empty, err := dockerd.Parse(c.Path, r.EmptyFile)
+		if err != nil {
+			return err
+		}
+		return empty.Save()
 	default:
-		return c.File.Write(content)
+		return undone.Save()
 	}
 }
 
@@ -198,5 +208,6 @@ func Inform(ctx context.Context, d dockerd.Daemon, opts *audit.Options) {
 		return
 	}
 	opts.Next = new(d.NextRanges())
+	opts.WrotePools = !r.LeavesFile && slices.ContainsFunc(r.Edits, func(e edit) bool { return e.Key == string(dockerd.Pools) })
 	opts.EnginePools, _ = r.readBy(d).Pools()
 }

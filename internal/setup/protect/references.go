@@ -27,10 +27,7 @@ func usualRange(configured []settings.Pool) netip.Prefix {
 
 // former returns what Docker had before the record's edits.
 func (r record) former(c dockerd.Config) (f audit.Former) {
-	before, _, err := without(c, r.Edits)
-	if err != nil {
-		return f
-	}
+	before := without(c, r.Edits)
 	poolsBefore, _ := before.Pools() // With bad ones dockerd did not start.
 	poolsNow, _ := c.Pools()
 	f.Range, f.Referenced = usualRange(poolsBefore), r.Referenced

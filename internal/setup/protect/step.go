@@ -1,6 +1,7 @@
 package protect
 
 import (
+	"encoding/json"
 	"fmt"
 	"slices"
 
@@ -92,6 +93,8 @@ type Step struct {
 	Effects []string `json:"effects,omitempty"`
 	// Network is the one that a move is about.
 	Network string `json:"network,omitempty"`
+	// DaemonJSON holds the keys to set in that file, where protect does not write it.
+	DaemonJSON json.RawMessage `json:"daemon_json,omitempty"`
 
 	task task
 	// scope lists what the step does to the workloads. A step without one follows from the flags alone.

@@ -52,6 +52,10 @@ type facts struct {
 	driverIsAway           bool
 	canDefer, deferred     bool
 
+	// leavesFile says that daemon.json is its owner's to edit. Withheld says why protect does not write it, for that reason or another.
+	leavesFile bool
+	withheld   string
+
 	ranges    dockerd.Update
 	rangesErr error
 	// referenced holds the addresses that references name, and that networks may not get again from the new pools.
@@ -96,6 +100,11 @@ const (
 )
 
 func (f facts) running() bool { return f.run != "" }
+
+// awaitsOwner reports whether daemon.json lacks something that only its owner can give it. A restart has to wait for that.
+func (f facts) awaitsOwner() bool {
+	return f.withheld != "" && (f.rangesErr != nil || len(f.ranges.Changes) > 0)
+}
 
 // unset returns the wanted settings that are not in force.
 func (f facts) unset() []settings.Name {
@@ -240,6 +249,7 @@ func (s *session) survey(ctx context.Context) error {
 	s.wanted = s.record.Deferred.plus(s.Request)
 	s.wanted.Settings[settings.ProtectHost] = "true"
 	s.canDefer, s.deferred = systemd.CanDefer(), systemd.IsDeferred()
+	s.surveyOwnership()
 	if err := s.surveyFiles(); err != nil {
 		return fmt.Errorf("%w; then run this again", err)
 	}
@@ -269,6 +279,15 @@ func (s *session) survey(ctx context.Context) error {
 		return err
 	}
 	return s.surveyRestart(ctx, s.restartReasons())
+}
+
+// surveyOwnership finds out whether daemon.json is protect's to write.
+func (s *session) surveyOwnership() {
+	s.leavesFile = *cmp.Or(s.LeaveFile, &s.record.LeavesFile)
+	s.withheld = s.daemon.File.Unwritable()
+	if s.leavesFile {
+		s.withheld = "is left to its owner"
+	}
 }
 
 // driverIsReady reports whether the driver that runs would choose as the one that the plan installs.
@@ -319,14 +338,16 @@ func (s *session) surveyRanges(ctx context.Context) error {
 		s.rangesErr = errors.New(problem)
 	}
 	if s.rangesErr == nil && len(s.ranges.Changes) > 0 {
-		s.rangesErr = s.daemon.Validate(ctx, s.ranges.Content)
+		s.rangesErr = s.daemon.Validate(ctx, s.ranges.File)
 	}
 	if s.rangesErr == nil {
 		s.surveyReferences(ctx, h)
-		next, err := s.daemon.With(s.ranges.Content)
-		s.next, s.rangesErr, s.notes = next.NextRanges(), err, append(s.notes, slices.Compact(s.ranges.Notes)...)
+		s.notes = append(s.notes, slices.Compact(s.ranges.Notes)...)
 	}
-	if s.running() && s.rangesErr == nil {
+	if s.rangesErr == nil && s.withheld == "" {
+		s.next = s.daemon.With(s.ranges.File).NextRanges()
+	}
+	if s.running() && s.rangesErr == nil && !s.awaitsOwner() {
 		s.pending = s.next.Less(s.report.InForce)
 	}
 	return nil
@@ -337,10 +358,7 @@ func (c choices) stillHold(d dockerd.Daemon, later dockerd.Update, h dockerd.Hos
 	if len(c.ranges.Changes) == 0 || slices.Equal(c.ranges.Changes, later.Changes) || c.file.EditsTo(d.File) != nil {
 		return false
 	}
-	var err error
-	if d.Config, err = d.With(c.ranges.Content); err != nil {
-		return false
-	}
+	d.Config = d.With(c.ranges.File)
 	again, err := d.SafeRanges(h)
 	return err == nil && again.Refusal == "" && len(again.Changes) == 0
 }

@@ -146,7 +146,7 @@ func (u *undoer) redoRanges(context.Context) error {
 	if u.protected == nil {
 		return errors.New("an earlier run has changed them")
 	}
-	return u.protected.Restore()
+	return u.protected.Save()
 }
 
 // sweepPatience is how long an agent may take to remove its own routes.

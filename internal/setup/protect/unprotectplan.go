@@ -29,10 +29,7 @@ func (f facts) planUndoing(mode RestartMode) []Step {
 }
 
 func (f facts) planUndoRanges(mode RestartMode) Step {
-	undone, _, err := without(f.daemon.Config, f.record.Edits)
-	if err != nil {
-		return step(undoRanges, Failed, "%v", err)
-	}
+	undone := without(f.daemon.Config, f.record.Edits)
 	var keys []string
 	for _, e := range f.daemon.File.EditsTo(undone.File) {
 		keys = append(keys, e.Key)
@@ -44,12 +41,14 @@ func (f facts) planUndoRanges(mode RestartMode) Step {
 				docker0[i], n.Name, text.ShellWord(n.Name))
 		}
 	}
-	switch {
+	switch unwritable := f.daemon.File.Unwritable(); {
+	case keys != nil && unwritable != "":
+		return step(undoRanges, Pending, "%s %s; put back %s where that file comes from, and run this again", f.daemon.Path, unwritable, strings.Join(keys, " and "))
 	case keys != nil && mode == Always:
 		return step(undoRanges, Todo, "in %s, put back %s", f.daemon.Path, strings.Join(keys, " and "))
 	case keys != nil:
 		return step(undoRanges, Todo, "in %s, put back %s; a running Docker keeps its ranges until its next restart", f.daemon.Path, strings.Join(keys, " and "))
-	case f.record.exists() && f.record.NoFile && !f.daemon.File.IsAbsent():
+	case f.record.exists() && f.record.NoFile && !f.daemon.File.IsAbsent() && unwritable == "" && !f.record.LeavesFile:
 		return step(undoRanges, Todo, "remove %s, if it sets nothing", f.daemon.Path)
 	}
 	return step(undoRanges, OK, "%s has nothing of protect's", f.daemon.Path)
@@ -57,7 +56,7 @@ func (f facts) planUndoRanges(mode RestartMode) Step {
 
 // reasonsToUndo returns what the running dockerd has of protect's, by comparing that with its settings without protect's edits.
 func (f facts) reasonsToUndo() (reasons restartReasons) {
-	undone, _, _ := without(f.daemon.Config, f.record.Edits) // The step daemon-config reports a failure.
+	undone := without(f.daemon.Config, f.record.Edits)
 	pools, _ := undone.Pools()
 	if len(pools) == 0 {
 		pools = docker.DefaultPools()

@@ -92,8 +92,9 @@ func (a Agent) Install(ctx context.Context) (changed bool, _ error) {
 	}
 	former, _ := before.program() // It need not be running.
 	changed, err = a.write()
-	if _, missing := os.Stat(enabledLink); err == nil && (changed || missing != nil) {
-		changed, err = true, do(ctx, "enable", "--force", "--no-reload", AgentUnit) // The link may lead to the unit's former place.
+	if _, missing := os.Stat(enabledLink); err == nil && missing != nil {
+		_ = os.Remove(enabledLink) // systemctl would keep a link to the unit's former place.
+		changed, err = true, do(ctx, "enable", "--no-reload", AgentUnit)
 	}
 	if err != nil {
 		return changed, err

@@ -74,9 +74,9 @@ func serveConfig(given dockerd.Flags, notef func(string, ...any)) (stop func(), 
 			if !found {
 				config = dockerd.ReadConfig(given, "")
 			}
-			content, err := config.File.WithList(string(dockerd.Authorizers), append(config.OtherAuthorizers(), docker.HostAgentName))
+			content := config.File.WithList(string(dockerd.Authorizers), append(config.OtherAuthorizers(), docker.HostAgentName)).JSON()
 			renewal := renew() // Whatever else has failed, the next reader gets a pipe of its own, or this one might never see an end.
-			if err = cmp.Or(config.FileErr, err, renewal); err != nil {
+			if err = cmp.Or(config.FileErr, renewal); err != nil {
 				notef("%v", err)
 				content = []byte(err.Error()) // It is no JSON, so dockerd keeps the settings that it has.
 			}

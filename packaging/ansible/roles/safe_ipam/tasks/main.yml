@@ -45,7 +45,7 @@
 # Its exit status is 1 also while a step waits for a person, which is no reason to run protect.
 - name: See what is missing
   ansible.builtin.command:
-    argv: "{{ ['safe-ipam', 'protect', '--check', '--json'] + safe_ipam_flags }}"
+    argv: "{{ ['safe-ipam', 'protect', '--check', '--json', safe_ipam_file_flag] + safe_ipam_flags }}"
   check_mode: false
   when: not (ansible_check_mode and safe_ipam_command is changed)
   register: safe_ipam_plan
@@ -58,7 +58,7 @@
 
 - name: Protect the host
   ansible.builtin.command:
-    argv: "{{ ['safe-ipam', 'protect', '--yes', '--json'] + safe_ipam_flags }}"
+    argv: "{{ ['safe-ipam', 'protect', '--yes', '--json', safe_ipam_file_flag] + safe_ipam_flags }}"
   when: safe_ipam_plan is changed and not ansible_check_mode
   register: safe_ipam_run
   failed_when: safe_ipam_run.rc not in [0, 1]
@@ -72,3 +72,12 @@
       {{ (safe_ipam_run.stdout | default(safe_ipam_plan.stdout) | from_json).steps
          | selectattr('state', 'in', ['todo', 'pending']) | map(attribute='detail') | list }}
   when: safe_ipam_plan is not skipped and safe_ipam_left | length > 0
+
+- name: Show the keys that daemon.json should get from its owner
+  ansible.builtin.debug:
+    msg: "{{ safe_ipam_keys | first }}"
+  vars:
+    safe_ipam_keys: >-
+      {{ (safe_ipam_run.stdout | default(safe_ipam_plan.stdout) | from_json).steps
+         | selectattr('daemon_json', 'defined') | map(attribute='daemon_json') | list }}
+  when: safe_ipam_plan is not skipped and safe_ipam_keys | length > 0
