@@ -12,8 +12,10 @@ import (
 	managed "github.com/moby/moby/api/types/plugin"
 	"github.com/sethvargo/go-retry"
 
+	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
+	"safe-ipam/plugin"
 	"safe-ipam/plugin/store"
 )
 
@@ -44,6 +46,9 @@ func (in *installer) converge(ctx context.Context, s spec, renew bool, outcome *
 	u := &upgrade{installer: in, spec: s, renew: renew, action: outcome.Action, old: found.current}
 	serving := s.hasState() && u.old != nil && u.old.Enabled
 	if serving && s.plan(found, renew) == Replaced {
+		if err := in.checkInherited(ctx, *u.old); err != nil {
+			return err
+		}
 		in.Progress("trying the new driver beside the old one")
 		if err := in.try(ctx, s, *u.old); err != nil {
 			return fmt.Errorf("the new driver does not start, so the old one goes on unchanged: %w; Docker's log has the reason", err)
@@ -61,6 +66,25 @@ func (in *installer) converge(ctx context.Context, s spec, renew bool, outcome *
 		return err
 	}
 	return fmt.Errorf("%w; the old driver runs, with its settings and its state", err)
+}
+
+// checkInherited fails if a driver works with a setting for which this build would refuse every new network.
+func (in *installer) checkInherited(ctx context.Context, old docker.Plugin) error {
+	client := in.reach(ctx, old)
+	if client == nil {
+		return nil
+	}
+	defer client.Close()
+	status, err := plugin.Call(ctx, client, api.SampledMethod, api.None{})
+	if err != nil || status.BadSetting != "" {
+		return nil // An upgrade can make that no worse.
+	}
+	values := status.InForce()
+	maps.Copy(values, in.Settings)
+	if err := values.Check(); err != nil {
+		return fmt.Errorf("the old driver goes on unchanged, since this version finds a %w; mend that with 'sudo safe-ipam set', and run this again", err)
+	}
+	return nil
 }
 
 func (u *upgrade) attempt(ctx context.Context) error {

@@ -168,10 +168,17 @@ func TestNoRestartForAFileThatFailsToBeWritten(t *testing.T) {
 
 func TestARefusedRunLeavesNothing(t *testing.T) {
 	d, _ := bareDocker(t)
+	d.IP("route add 169.254.0.0/16 dev docker0 scope link metric 1000") // Docker rejects every subnet under it.
 	for _, flags := range [][]string{{"--pools", "192.168.1.0/24"}, {"--pools", "169.254.0.0/16"}, {"--guard", "--exclude", "10.20.0.0/16"}} {
 		d.CLI(append([]string{"protect", "--yes", "--restart"}, flags...)...).Expect(t, 2, "failed", "nothing was changed")
 		lab.Equal(t, "what is there", d.Run("sh", "-c", "ls /etc/docker | grep daemon || true")+d.Docker("plugin ls -q"), "")
 	}
+
+	runProtect(d.Host, 0, "--yes")
+	before := daemonJSON(d)
+	d.CLI("protect", "--yes", "--pools", "169.254.0.0/16").Expect(t, 2, "nothing was changed")
+	lab.Equal(t, "daemon.json", daemonJSON(d), before)
+	lab.Equal(t, "the driver's next block", d.CLI("pick").Expect(t, 0).Stdout[:3], "10.")
 }
 
 func TestOnlyTheConfirmedPlanRuns(t *testing.T) {

@@ -234,6 +234,17 @@ func TestRollBackPastAFormatIsRefused(t *testing.T) {
 func TestUpgradeFromFormat1(t *testing.T) { upgradeFrom(t, "bafb6d2", "installed") }
 func TestUpgradeFromFormat2(t *testing.T) { upgradeFrom(t, "efdc2ba", "replaced") }
 
+func TestAnUpgradeWaitsForASettingThatItWouldRefuse(t *testing.T) {
+	src := releaseSource(t, "8ba3abb")
+	d, _ := bareDocker(t)
+	d.Run("make", "-C", src, "install", "EXCLUDE=10.20.0.0")
+	d.CLI("install").Expect(t, 2, "goes on unchanged", "10.20.0.0 has no prefix length", "safe-ipam set")
+	d.Network("before", "")
+	d.CLI("set", "EXCLUDE=10.20.0.0/16").Expect(t, 0)
+	d.CLI("install").Expect(t, 0, "replaced")
+	d.Network("after", "")
+}
+
 // releaseSource returns a directory with the source of a release.
 func releaseSource(t *testing.T, release string) string {
 	if exec.Command("git", "cat-file", "-e", release).Run() != nil {

@@ -148,20 +148,24 @@ func TestDaemonConfig(t *testing.T) {
   "labels": ["стойка=<1>"], "bip": "172.17.0.1/16", "big": 12345678901234567890,
   "default-address-pools": [{"base": "172.16.0.0/12", "size": 20}, {"base": "fd00::/48", "size": 64}]
 }`
-	const after = `{ "labels": [ "стойка=<1>" ], "bip": "172.16.128.1/24", "big": 12345678901234567890, "default-address-pools": [ ` +
-		`{ "base": "172.24.0.0/13", "size": 20 }, { "base": "172.20.0.0/14", "size": 20 }, { "base": "172.18.0.0/15", "size": 20 }, ` +
-		`{ "base": "192.168.224.0/19", "size": 24 }, { "base": "fd00::/48", "size": 64 } ] }`
+	const after = `{
+  "labels": ["стойка=<1>"], "bip": "172.16.128.1/24", "big": 12345678901234567890,
+  "default-address-pools": [{"base": "172.24.0.0/13", "size": 20}, {"base": "172.20.0.0/14", "size": 20}, {"base": "172.18.0.0/15", "size": 20}, ` +
+		`{"base": "192.168.224.0/19", "size": 24}, {"base": "fd00::/48", "size": 64}]
+}`
 	read := func(path string) string {
 		b, _ := os.ReadFile(path)
 		return string(b)
 	}
 	for name, save := range saved() {
 		path := lab.WriteFile(t, filepath.Join(h.Dir, name, "daemon.json"), save(before))
-		merged := h.CLI("daemon-config", "--merge", path).Expect(t, 0, after).Stdout
+		merged := h.CLI("daemon-config", "--merge", path).Expect(t, 0).Stdout
+		lab.Equal(t, name+" printed", strings.Join(strings.Fields(merged), " "), strings.Join(strings.Fields(after), " "))
 		lab.Equal(t, name+" unasked", read(path), save(before))
 		h.CLI("daemon-config", "--merge", path, "--write").Expect(t, 0, "restart Docker")
 		h.CLI("daemon-config", "--merge", path, "--write").Expect(t, 0, "need no change")
-		lab.Equal(t, name+" written", read(path), merged)
+		// A byte-order mark stays, unless this machine's dockerd is too old for one.
+		lab.Equal(t, name+" written", read(path) == save(after) || read(path) == merged, true)
 		lab.Equal(t, name+" kept", read(path+".bak"), save(before))
 		lab.WriteFile(t, path, save(before))
 		h.CLI("daemon-config", "--merge", path, "--write").Expect(t, 0, "daemon.json.bak.1")

@@ -36,7 +36,8 @@ func TestSystemdWithoutTimeoutAbortSec(t *testing.T) {
 	vm.Run(`cd /etc/systemd/system; mkdir safe-ipam-agent.service.d; printf '[Service]\nTimeoutAbortSec=\n' >safe-ipam-agent.service.d/old.conf`)
 	install(vm)
 	vm.Run("safe-ipam guard on")
-	silence := measure(vm, agent+"STOP")
+	// systemd sends SIGCONT with its SIGABRT, so that ends a process that is merely stopped.
+	silence := measure(vm, "echo 1 >/sys/fs/cgroup/system.slice/safe-ipam-agent.service/cgroup.freeze")
 	t.Logf("with the agent hung, the API is silent for %.1f s", silence.Seconds())
 	lab.Equal(t, "the API answers within 10 s", silence < 10*time.Second, true)
 	vm.Await("the guard to be back", isGuarded)

@@ -55,6 +55,12 @@ func TestAnsibleRole(t *testing.T) {
 
 	play(strings.Replace(playbook, "safe_ipam_range_files", "safe_ipam_retired_range_files", 1))
 	vm.Run(pin + "; safe-ipam doctor")
+
+	// Another role takes daemon.json over.
+	vm.Run("echo {} >/etc/docker/daemon.json")
+	lab.Contains(t, play(playbook, "--extra-vars", "safe_ipam_edits_daemon_json=false"), `"default-address-pools"`)
+	lab.Contains(t, play(playbook, "--extra-vars", "safe_ipam_edits_daemon_json=false"), "changed=0")
+	lab.Equal(t, "daemon.json", vm.Run("cat /etc/docker/daemon.json"), "{}")
 }
 
 func TestCloudInitExampleAndTheServiceThatFollowsItsFiles(t *testing.T) {

@@ -23,7 +23,7 @@ type Options struct {
 	Restart RestartMode
 	// LeaveFile says whether daemon.json is its owner's to edit. Without it, that stays as the last run had it.
 	LeaveFile *bool
-	Daemon  dockerd.Search
+	Daemon    dockerd.Search
 	// Socket is the driver's.
 	Socket string
 	// LastSettings returns those of a driver that does not answer.
