@@ -208,7 +208,11 @@ func (in *jsonInput) Read(p []byte) (int, error) {
 	if in.entrySize > maxEntry {
 		return 0, errLargeEntry
 	}
-	n, err := in.Reader.Read(p)
+	// After each read the decoder goes over all white space again, so short reads would take quadratic time.
+	n, err := io.ReadFull(in.Reader, p)
+	if errors.Is(err, io.ErrUnexpectedEOF) {
+		err = nil
+	}
 	in.lineBreaks += bytes.Count(p[:n], []byte("\n"))
 	in.entrySize += n
 	return n, err
