@@ -98,7 +98,7 @@ func (c *cli) printDaemonConfig(cmd *cobra.Command, asFlags bool) error {
 	if asFlags {
 		return c.printFlags(update.Ranges.Flags())
 	}
-	_, err = c.stdout.Write(update.File.JSON())
+	_, err = c.stdout.Write(update.Edited.JSON())
 	return err
 }
 
@@ -172,11 +172,11 @@ func (c *cli) mergeDaemonFile(cmd *cobra.Command, path string, write bool) error
 		return exit(exitFinding)
 	}
 	c.noteEach("", update.Changes...)
-	result := writeResult{File: path, Changes: append([]string{}, update.Changes...), Config: update.File.JSON()}
+	result := writeResult{File: path, Changes: append([]string{}, update.Changes...), Config: update.Edited.JSON()}
 	if len(update.Changes) == 0 {
 		c.notef("dockerd's ranges need no change, so %s stays as it is", path)
 	} else if write {
-		backup, err := daemon.Install(cmd.Context(), update.File)
+		backup, err := daemon.Install(cmd.Context(), update.Edited)
 		if err != nil {
 			return fmt.Errorf("%s is unchanged: %w", path, err)
 		}
@@ -192,6 +192,6 @@ func (c *cli) mergeDaemonFile(cmd *cobra.Command, path string, write bool) error
 	if write && c.json {
 		return report(c, result, true, func() {})
 	}
-	_, err = c.stdout.Write(update.File.JSON())
+	_, err = c.stdout.Write(update.Edited.JSON())
 	return err
 }

@@ -42,6 +42,7 @@ func TestFormats(t *testing.T) {
 		"text-two-on-a-line":          {"10.20.0.0/16, 10.30.0.0/16 Lyon\n", "10.20.0.0/16|10.30.0.0/16 Lyon"},
 		"text-harmless-labels": {"10.20.0.0/16 v1.2.3 since 01.02.2026 12:30:00\n10.30.0.0/20 Hall #2 aa:bb:cc:dd:ee:ff gw 10.30.0.1\n",
 			"10.20.0.0/16 v1.2.3 since 01.02.2026 12:30:00|10.30.0.0/20 Hall #2 aa:bb:cc:dd:ee:ff gw 10.30.0.1"},
+		"csv-mask-first":                  {"Pool,Mask,Network\n10.1.0.4-10.1.0.9,255.255.255.0,10.1.0.0\n", "10.1.0.0/24"},
 		"csv-two-columns":                 {"Site,LAN,Voice\nBerlin,10.1.0.0/24,10.2.0.0/24\n", "10.1.0.0/24 Berlin|10.2.0.0/24 Berlin"},
 		"csv-a-container-in-any-language": {"Netz;Zustand\n172.16.0.0/12;Behälter\n172.20.0.0/16;Köln\n", "172.20.0.0/16 Köln"},
 		"netbox-brief":                    {`[{"prefix": "10.0.0.0/8"}, {"prefix": "10.20.0.0/16"}]`, "10.20.0.0/16"},

@@ -216,3 +216,18 @@ func TestPoolsThatVanish(t *testing.T) {
 
 	lab.Equal(t, "steps once it is ours again", states(runProtect(d.Host, 0, "--yes", "--no-daemon-config=false")), "daemon-config:done restart:pending")
 }
+
+func TestAnAgentOnTheHostSeesThePoolsVanish(t *testing.T) {
+	d, _ := bareDocker(t)
+	d.Serve()
+	agent := d.Agent()
+	d.AwaitAgent()
+	runProtect(d.Host, 0, "--yes", "--restart")
+	d.AwaitAgent()
+	lab.Omits(t, agent.Log(), "are gone")
+	setDaemonJSON(d.Host, "{}")
+	lab.Await(t, "the finding", func() bool {
+		d.Run("sh", "-c", "docker network create prompt && docker network rm prompt") // That spares the wait for the next audit.
+		return strings.Contains(agent.Log(), "code=engine-pools-missing severity=warning")
+	})
+}

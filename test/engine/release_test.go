@@ -108,8 +108,8 @@ func TestRelease(t *testing.T) {
 func installAndEraseRPM(d *lab.Docker, stem string) {
 	t := d.T
 	debFiles := d.Run("sh", "-ec", `dpkg-deb --fsys-tarfile "$0" | tar -t | grep -v '/$' | cut -c 2- | sort`, stem+".deb")
-	rpm := func(args ...string) string {
-		return d.Run("rpm", append([]string{"--dbpath", "/run/rpmdb"}, args...)...)
+	rpm := func(args ...string) {
+		d.Run("rpm", append([]string{"--dbpath", "/run/rpmdb"}, args...)...)
 	}
 	d.Run("sh", "-ec", `: >/run/calls; rm "$(command -v deb-systemd-helper)" "$(command -v deb-systemd-invoke)"`)
 

@@ -16,18 +16,18 @@ import (
 // mendBIP gives docker0 the first address of a subnet that stands in the place of an address. Any other fault is an error.
 func (m *updater) mendBIP() error {
 	bip := m.prefix(BIP)
-	if bip.Addr().Is4() && !isHostAddress(bip) && m.edited.Has(string(BIP)) {
-		m.edited = m.edited.with(string(BIP), marshal(firstAddress(bip)))
+	if bip.Addr().Is4() && !isHostAddress(bip) && m.Edited.Has(string(BIP)) {
+		m.Edited = m.Edited.with(string(BIP), marshal(firstAddress(bip)))
 		m.changed("bip becomes %s, because %s is %s", firstAddress(bip), bip.Addr(), noHostAddress)
 	}
-	return m.With(m.edited).RangeFault()
+	return m.With(m.Edited).RangeFault()
 }
 
 // nextDocker0 returns the address that docker0 would have after a start with the present settings, if that is known.
 func (m *updater) nextDocker0(configured []settings.Pool) netip.Prefix {
 	own, _ := m.Docker0()
 	fixed := m.prefix(FixedCIDR)
-	switch bip := m.With(m.edited).prefix(BIP); {
+	switch bip := m.With(m.Edited).prefix(BIP); {
 	case bip.IsValid():
 		return bip
 	case m.given(Bridge) != "":
@@ -97,8 +97,8 @@ func (m *updater) updateBIP() error {
 	m.Ranges.BIP = bip
 	m.changed("bip becomes %s, because %s", bip, cause)
 	old := m.current.Addr()
-	for _, key := range m.edited.Mentioning(old) {
-		m.edited = m.edited.Readdressed(key, old, bip.Addr())
+	for _, key := range m.Edited.Mentioning(old) {
+		m.Edited = m.Edited.Readdressed(key, old, bip.Addr())
 		m.changed("%s follows docker0 from %s to %s; change whatever connects to the old address", key, old, bip.Addr())
 	}
 	return nil
@@ -122,7 +122,7 @@ func (m *updater) tieOfDocker0(bip netip.Prefix) string {
 	if arg := m.Flags.Mentioning(old); arg != "" {
 		return fmt.Sprintf("it would leave %s, which dockerd's flags name in %s; write %s there, or move that setting to %s, and run this again", old, text.Quote(arg), next, m.Path)
 	}
-	for _, key := range m.edited.Mentioning(old) {
+	for _, key := range m.Edited.Mentioning(old) {
 		// In these keys the address only says where dockerd itself is. Any other leads to a program that may listen on the old address alone.
 		if !slices.Contains([]string{"host-gateway-ip", "host-gateway-ips", "metrics-addr", "hosts", "ip"}, key) {
 			return fmt.Sprintf("it would leave %s, which %s names in %s; have whatever listens there listen on %s too, write that address in its place, and run this again",
@@ -145,9 +145,9 @@ func (m *updater) keepDocker0() {
 	}
 	m.Ranges.BIP = m.current
 	m.changed("bip is set to %s, so that docker0 keeps it", m.current)
-	if isAstray && m.edited.Has(string(FixedCIDR)) {
+	if isAstray && m.Edited.Has(string(FixedCIDR)) {
 		inForce := sameOffsets(fixed, m.current)
-		m.edited = m.edited.with(string(FixedCIDR), marshal(inForce))
+		m.Edited = m.Edited.with(string(FixedCIDR), marshal(inForce))
 		m.changed("fixed-cidr becomes %s, which is what this Docker makes of %s; from 28 it would give docker0's containers no address", inForce, fixed)
 	}
 }

@@ -114,7 +114,7 @@ func (m *updater) updatePools(configured []settings.Pool) error {
 			return err
 		}
 	}
-	if allOurs && m.Host.Version.Before("24") && m.current.IsValid() && m.given(Bridge) == "" && !m.edited.HasIPv6Pool() {
+	if allOurs && m.Host.Version.Before("24") && m.current.IsValid() && m.given(Bridge) == "" && !m.Edited.HasIPv6Pool() {
 		m.Ranges.Pools = append(slices.Clip(next), StartPool())
 		m.changed("the IPv6 pool %s is added, without which Docker %s would not start while a VPN's routes cover the others", StartPool().Base, m.Host.Version)
 	}

@@ -49,7 +49,8 @@ func (h Host) Docker0() (own netip.Prefix, containers []netip.Addr) {
 
 // An Update is a daemon.json whose ranges are safe.
 type Update struct {
-	File *File
+	// Edited is the file with all changes.
+	Edited *File
 	// Ranges holds those that it sets anew.
 	Ranges Ranges
 	// Changes says what differs from the file and why, Effects what the workloads will notice of that, and Notes what else there is to know.
@@ -66,8 +67,6 @@ type updater struct {
 	Daemon
 	Host
 	Update
-	// edited is the file with the changes so far, but for Ranges.
-	edited  *File
 	site    pools.Site
 	current netip.Prefix // docker0's address at the next start, if that is known
 	// leaves says that Docker is to leave its usual range, because the host lives there.
@@ -83,7 +82,7 @@ func (d Daemon) SafeRanges(h Host) (Update, error) {
 		return Update{}, err
 	}
 	space.Networks = append(space.Networks, h.Networks.Prefixes()...)
-	m := &updater{Daemon: d, Host: h, edited: d.File, site: pools.Site{Space: space, Avoid: h.SwarmPools, Steered: h.Steered}}
+	m := &updater{Daemon: d, Host: h, Update: Update{Edited: d.File}, site: pools.Site{Space: space, Avoid: h.SwarmPools, Steered: h.Steered}}
 	for _, source := range space.Skipped {
 		m.Notes = append(m.Notes, "could not read "+source)
 	}
@@ -113,9 +112,9 @@ func (d Daemon) SafeRanges(h Host) (Update, error) {
 		m.PendingBIP = cmp.Or(m.Ranges.BIP, m.current)
 	}
 	if h.Version.Before("23") { // It would not start with a byte-order mark.
-		m.edited = m.edited.withoutMark()
+		m.Edited = m.Edited.withoutMark()
 	}
-	m.Update.File = m.edited.Merge(m.Ranges)
+	m.Edited = m.Edited.Merge(m.Ranges)
 	return m.Update, nil
 }
 

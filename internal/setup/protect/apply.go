@@ -157,7 +157,7 @@ func (s *session) writeRanges() error {
 	}
 	before := s.record
 	if err := s.save(func(r *record) {
-		for _, e := range s.daemon.File.EditsTo(s.ranges.File) {
+		for _, e := range s.daemon.File.EditsTo(s.ranges.Edited) {
 			r.Edits = append(r.Edits, edit{e, s.run})
 		}
 		r.Referenced, r.LeavesFile = append(r.Referenced, s.referenced...), false
@@ -167,7 +167,7 @@ func (s *session) writeRanges() error {
 	// The driver hears first, so that it never gives away what the file has promised to docker0.
 	err := s.tellDriver(s.next)
 	if err == nil {
-		err = s.ranges.File.Save()
+		err = s.ranges.Edited.Save()
 	}
 	if err == nil {
 		return nil

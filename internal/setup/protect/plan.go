@@ -175,7 +175,7 @@ func (f facts) withKeys(s Step) Step {
 		return s
 	}
 	s.Detail += "; to give Docker safe ranges of its own, set these keys where that file comes from"
-	s.DaemonJSON = f.daemon.File.KeysFor(f.ranges.File)
+	s.DaemonJSON = f.daemon.File.KeysFor(f.ranges.Edited)
 	return s.with(f.ranges.Effects...)
 }
 

@@ -338,14 +338,14 @@ func (s *session) surveyRanges(ctx context.Context) error {
 		s.rangesErr = errors.New(problem)
 	}
 	if s.rangesErr == nil && len(s.ranges.Changes) > 0 {
-		s.rangesErr = s.daemon.Validate(ctx, s.ranges.File)
+		s.rangesErr = s.daemon.Validate(ctx, s.ranges.Edited)
 	}
 	if s.rangesErr == nil {
 		s.surveyReferences(ctx, h)
 		s.notes = append(s.notes, slices.Compact(s.ranges.Notes)...)
 	}
 	if s.rangesErr == nil && s.withheld == "" {
-		s.next = s.daemon.With(s.ranges.File).NextRanges()
+		s.next = s.daemon.With(s.ranges.Edited).NextRanges()
 	}
 	if s.running() && s.rangesErr == nil && !s.awaitsOwner() {
 		s.pending = s.next.Less(s.report.InForce)
@@ -358,7 +358,7 @@ func (c choices) stillHold(d dockerd.Daemon, later dockerd.Update, h dockerd.Hos
 	if len(c.ranges.Changes) == 0 || slices.Equal(c.ranges.Changes, later.Changes) || c.file.EditsTo(d.File) != nil {
 		return false
 	}
-	d.Config = d.With(c.ranges.File)
+	d.Config = d.With(c.ranges.Edited)
 	again, err := d.SafeRanges(h)
 	return err == nil && again.Refusal == "" && len(again.Changes) == 0
 }

@@ -57,7 +57,7 @@ func (r *row) addTo(l *list) error {
 	return nil
 }
 
-// applyMasks joins each mask to the addresses before it, or if there are none, to those after it.
+// applyMasks joins each mask to the single addresses before it, or if there are none, to those after it.
 func (r *row) applyMasks() {
 	start := 0
 	for i, m := range r.mentions {
@@ -65,7 +65,7 @@ func (r *row) applyMasks() {
 			continue
 		}
 		candidates := r.mentions[start:i]
-		if len(candidates) == 0 {
+		if !slices.ContainsFunc(candidates, isSingle) {
 			candidates = untilMask(r.mentions[i+1:])
 		}
 		applyMask(m, candidates)
@@ -74,7 +74,8 @@ func (r *row) applyMasks() {
 	r.mentions = slices.DeleteFunc(r.mentions, isMask)
 }
 
-func isMask(m mention) bool { return m.kind == mask }
+func isMask(m mention) bool   { return m.kind == mask }
+func isSingle(m mention) bool { return m.kind == single }
 
 func untilMask(mentions []mention) []mention {
 	if i := slices.IndexFunc(mentions, isMask); i >= 0 {
