@@ -231,3 +231,10 @@ func TestAnAgentOnTheHostSeesThePoolsVanish(t *testing.T) {
 		return strings.Contains(agent.Log(), "code=engine-pools-missing severity=warning")
 	})
 }
+
+func TestTheFileStaysItsOwnersAfterATrial(t *testing.T) {
+	d, _ := bareDocker(t)
+	runProtect(d.Host, 0, "--yes", "--mode", "warn", "--no-daemon-config")
+	lab.Equal(t, "steps", states(runProtect(d.Host, 0, "--yes", "--mode", "enforce")), "install:done daemon-config:pending")
+	lab.Equal(t, "there is no daemon.json", daemonFile(d.Host).IsAbsent(), true)
+}

@@ -64,8 +64,9 @@ func (f facts) plan(mode RestartMode) Result {
 		steps[i].Detail = nameNetworks(s.Detail)
 	}
 	for i, s := range steps {
-		// Each of these would change how a request ends.
-		if f.target.Warns() && s.State != OK && s.Name != Install && s.Name != Guard {
+		onlyRecords := s.task == writeRanges && f.beginsToLeaveFile()
+		// Each other step would change how a request ends.
+		if f.target.Warns() && s.State != OK && s.Name != Install && s.Name != Guard && !onlyRecords {
 			steps[i] = s.leftUndone("MODE is warn")
 			steps[i].State = OK
 		}
@@ -151,7 +152,7 @@ func (f facts) planDeferral() Step {
 
 func (f facts) planDaemonConfig() Step {
 	switch {
-	case f.leavesFile && !f.record.LeavesFile:
+	case f.beginsToLeaveFile():
 		return f.withKeys(step(writeRanges, Todo, "leave %s to its owner from now on", f.daemon.Path))
 	case f.withheld != "" && f.record.LeavesFile && !f.leavesFile:
 		return step(writeRanges, Todo, "write %s again from now on, when it can be", f.daemon.Path)
@@ -167,6 +168,10 @@ func (f facts) planDaemonConfig() Step {
 		return step(writeRanges, Todo, "write %s again from now on", f.daemon.Path)
 	}
 	return step(writeRanges, OK, "Docker's settings give it safe ranges")
+}
+
+func (f facts) beginsToLeaveFile() bool {
+	return f.leavesFile && !f.record.LeavesFile
 }
 
 // withKeys adds to a step the keys that daemon.json's owner should set, if there are any.
