@@ -56,7 +56,10 @@ func (d *Driver) takeFiles(files settings.Files) error {
 		}
 	}
 	if slices.ContainsFunc(changed, func(f settings.RangeFile) bool { return len(f.Ranges) > 1000 }) {
-		go debug.FreeOSMemory()
+		go func() {
+			d.config.Load().Excluded.Sort() // That leaves garbage too.
+			debug.FreeOSMemory()
+		}()
 	}
 	return nil
 }
