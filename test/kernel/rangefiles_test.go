@@ -58,6 +58,7 @@ func TestAShortenedFileWaitsWhereNoLeaseIsGranted(t *testing.T) {
 	list := lab.WriteFile(t, h.Path(settings.RangeDir+"/offices"), "10.20.0.0/16 Berlin\n10.30.0.0/16 Lyon\n")
 	lab.Must(t, os.Chown(list, 65534, 65534))
 	p := h.ServeWith(h.Command("setpriv", "--bounding-set", "-lease", lab.StaticBinary(t), "serve", "--state-dir", h.StateDir()))
+	lab.Contains(t, refusal(t, p, "10.30.0.0/24"), "Lyon")
 
 	download, err := os.Create(list)
 	lab.Must(t, err)
