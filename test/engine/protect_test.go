@@ -279,7 +279,7 @@ func TestSteeringFollowsTheHost(t *testing.T) {
 	d.Docker("plugin enable", lab.AgentName)
 	lab.Await(t, "the metric", func() bool { return strings.Contains(d.CLI("metrics").Stdout, "safe_ipam_protected 1") })
 	setDaemonJSON(d.Host, "{}")
-	d.CLI("doctor").Expect(t, 1, "This host is not protected", "from its next start")
+	d.CLI("doctor").Expect(t, 1, "This host is protected, but", "warning [engine-pools-missing]")
 }
 
 // Without a bip, dockerd takes docker0's subnet from its pools at each start.
