@@ -9,6 +9,8 @@ import (
 	"syscall"
 	"testing"
 
+	"golang.org/x/sys/unix"
+
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
 	"safe-ipam/internal/setup/protect"
@@ -180,6 +182,19 @@ func TestAFileThatCannotBeWritten(t *testing.T) {
 			lab.Equal(t, "what is left", d.Run("sh", "-c", "ls /etc/docker /var/lib | grep safe-ipam || true")+d.Docker("plugin ls -q"), "")
 		})
 	}
+}
+
+func TestAnImmutableFile(t *testing.T) {
+	d, _ := bareDocker(t)
+	setDaemonJSON(d.Host, "{}")
+	f, err := os.Open(d.Path(lab.DaemonJSON))
+	lab.Must(t, err)
+	defer func() { _ = f.Close() }()
+	const immutable = 0x10 // FS_IMMUTABLE_FL, as from chattr +i
+	if err := unix.IoctlSetPointerInt(int(f.Fd()), unix.FS_IOC_SETFLAGS, immutable); err != nil {
+		t.Skipf("the lab's /etc/docker takes no such flag before Linux 6.0: %v", err)
+	}
+	d.CLI("protect", "--yes").Expect(t, 0, "daemon.json is immutable", `"default-address-pools"`, "This host is protected.")
 }
 
 func TestUnprotectWaitsForAFileThatCannotBeWritten(t *testing.T) {
