@@ -339,10 +339,10 @@ func (b *builder) finish(bridges map[string]bool, peers func(*host.Snapshot) []n
 	networks := ranges.Of(snap.Networks()...)
 	for i, o := range snap.Obstacles {
 		// A route for all link-local space is the host's, even where avahi has put it on docker0.
-		isBridges := bridges[o.Link] && (o.Kind != host.KindRoute || !host.AllLinkLocal4(o.Prefix))
+		belongsToBridge := bridges[o.Link] && (o.Kind != host.KindRoute || !host.AllLinkLocal4(o.Prefix))
 		// A resolver or a next hop inside a container network is a container.
-		snap.Obstacles[i].Container = isBridges || o.Kind == host.KindResolver && networks.Covers(o.Prefix)
-		snap.Obstacles[i].Sparse = o.Sparse && !isBridges // The engine lets no two bridges overlap.
+		snap.Obstacles[i].Container = belongsToBridge || o.Kind == host.KindResolver && networks.Covers(o.Prefix)
+		snap.Obstacles[i].Sparse = o.Sparse && !belongsToBridge // The engine lets no two bridges overlap.
 	}
 	return &snap
 }

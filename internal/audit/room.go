@@ -49,7 +49,8 @@ func (a *audit) auditRoom(steered, guarded bool) {
 	}
 }
 
-// auditIPv6Pools finds one from which the built-in driver cuts a single subnet. Before 27 it adds a block's offset as a number of 64 bits.
+// auditIPv6Pools finds each pool from which the built-in driver cuts a single subnet.
+// Docker before 27 computes a subnet's offset in 64 bits, which overflows to zero for a /64 or wider.
 func (a *audit) auditIPv6Pools() {
 	version := dockerd.VersionIn(a.info.ServerVersion)
 	if !version.Before("27") {

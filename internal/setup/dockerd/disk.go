@@ -63,7 +63,7 @@ func (f *File) Unwritable() string {
 	return ""
 }
 
-// isReadOnly reports whether the file system is so on which a directory is, or would be made.
+// isReadOnly reports whether a directory is on a read-only file system. For one that does not exist, its nearest parent counts.
 func isReadOnly(dir string) bool {
 	var stat unix.Statfs_t
 	err := unix.Statfs(dir, &stat)
@@ -73,7 +73,7 @@ func isReadOnly(dir string) bool {
 	return err == nil && stat.Flags&unix.ST_RDONLY != 0
 }
 
-// isImmutable reports whether chattr has made a file or a directory so, or append-only.
+// isImmutable reports whether chattr has made a file or a directory immutable or append-only.
 func isImmutable(path string) bool {
 	var stat unix.Statx_t
 	err := unix.Statx(unix.AT_FDCWD, path, 0, 0, &stat)

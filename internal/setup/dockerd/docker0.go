@@ -13,7 +13,7 @@ import (
 	"safe-ipam/routes/host"
 )
 
-// mendBIP gives docker0 the first address of a subnet that stands in the place of an address. Any other fault is an error.
+// mendBIP turns a bip such as 10.200.0.0/24 into 10.200.0.1/24. Any other fault in the ranges is an error.
 func (m *updater) mendBIP() error {
 	bip := m.prefix(BIP)
 	if bip.Addr().Is4() && !isHostAddress(bip) && m.Edited.Has(string(BIP)) {
@@ -139,13 +139,13 @@ func (m *updater) keepDocker0() {
 		return
 	}
 	fixed := m.prefix(FixedCIDR)
-	isAstray := fixed.IsValid() && !ranges.Covers(m.current.Masked(), fixed)
-	if m.Ranges.Pools == nil && !isAstray {
+	isOutside := fixed.IsValid() && !ranges.Covers(m.current.Masked(), fixed)
+	if m.Ranges.Pools == nil && !isOutside {
 		return
 	}
 	m.Ranges.BIP = m.current
 	m.changed("bip is set to %s, so that docker0 keeps it", m.current)
-	if isAstray && m.Edited.Has(string(FixedCIDR)) {
+	if isOutside && m.Edited.Has(string(FixedCIDR)) {
 		inForce := sameOffsets(fixed, m.current)
 		m.Edited = m.Edited.with(string(FixedCIDR), marshal(inForce))
 		m.changed("fixed-cidr becomes %s, which is what this Docker makes of %s; from 28 it would give docker0's containers no address", inForce, fixed)

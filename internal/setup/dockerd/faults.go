@@ -10,7 +10,7 @@ import (
 )
 
 // RangeFault says why dockerd would not start with the ranges of its settings, if it would not.
-// 'dockerd --validate' finds none of these faults.
+// It does not rest on 'dockerd --validate', which is missing before 23 and makes no network.
 func (c Config) RangeFault() error {
 	pools, err := c.File.allPools()
 	if err != nil {
@@ -37,7 +37,7 @@ func (c Config) bipFault() error {
 	case !bip.Addr().Is4():
 		return fmt.Errorf("bip %s is not an IPv4 address with a prefix length; write it like 10.80.0.1/24, or remove it", text.Quote(c.given(BIP)))
 	case c.given(Bridge) != "":
-		return fmt.Errorf("it takes only one of %s and %s; remove the other", BIP, Bridge)
+		return fmt.Errorf("dockerd takes only one of %s and %s; remove the other", BIP, Bridge)
 	case !isHostAddress(bip):
 		return fmt.Errorf("bip %s is %s; write %s", bip, noHostAddress, firstAddress(bip))
 	case gateway.IsValid() && (!bip.Contains(gateway) || gateway == bip.Addr()):

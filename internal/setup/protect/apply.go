@@ -160,7 +160,8 @@ func (s *session) writeRanges() error {
 		for _, e := range s.daemon.File.EditsTo(s.ranges.Edited) {
 			r.Edits = append(r.Edits, edit{e, s.run})
 		}
-		r.Referenced, r.LeavesFile = append(r.Referenced, s.referenced...), false
+		r.Referenced = append(r.Referenced, s.referenced...)
+		r.LeavesFile = false
 	}); err != nil {
 		return err
 	}

@@ -137,7 +137,9 @@ func (f facts) effectsOfSteering() []string {
 // planDeferral leaves the install to the start of a dockerd that is not running.
 func (f facts) planDeferral() Step {
 	waiting := f.record.Deferred != nil && f.record.Deferred.equal(f.wanted)
-	switch settled := f.record.Deferred == nil && f.record.Agent.InUse && len(f.unset())+len(f.unloaded()) == 0 && (!f.wanted.Guard || f.guard.Configured || f.withheld != ""); {
+	needsGuard := f.wanted.Guard && !f.guard.Configured && f.withheld == ""
+	settled := f.record.Deferred == nil && f.record.Agent.InUse && len(f.unset())+len(f.unloaded()) == 0 && !needsGuard
+	switch {
 	case settled:
 		return step(install, OK, "the driver and the agent were installed when Docker last ran")
 	case f.canDefer && (!waiting || !f.deferred):
@@ -154,7 +156,7 @@ func (f facts) planDaemonConfig() Step {
 	switch {
 	case f.beginsToLeaveFile():
 		return f.withKeys(step(writeRanges, Todo, "leave %s to its owner from now on", f.daemon.Path))
-	case f.withheld != "" && f.record.LeavesFile && !f.leavesFile:
+	case f.takesFileBack() && f.withheld != "":
 		return step(writeRanges, Todo, "write %s again from now on, when it can be", f.daemon.Path)
 	case f.awaitsOwner() && f.rangesErr != nil:
 		return step(writeRanges, Pending, "%s %s; %v", f.daemon.Path, f.withheld, f.rangesErr)
@@ -164,14 +166,20 @@ func (f facts) planDaemonConfig() Step {
 		return step(writeRanges, Failed, "%v", f.rangesErr)
 	case len(f.ranges.Changes) > 0:
 		return step(writeRanges, Todo, "in %s, %s", f.daemon.Path, strings.Join(f.ranges.Changes, "; ")).with(f.ranges.Effects...).within(f.ranges.Changes...)
-	case f.record.LeavesFile && !f.leavesFile:
+	case f.takesFileBack():
 		return step(writeRanges, Todo, "write %s again from now on", f.daemon.Path)
 	}
 	return step(writeRanges, OK, "Docker's settings give it safe ranges")
 }
 
+// beginsToLeaveFile reports whether this run is the first with --no-daemon-config.
 func (f facts) beginsToLeaveFile() bool {
 	return f.leavesFile && !f.record.LeavesFile
+}
+
+// takesFileBack reports whether this run ends --no-daemon-config.
+func (f facts) takesFileBack() bool {
+	return !f.leavesFile && f.record.LeavesFile
 }
 
 // withKeys adds to a step the keys that daemon.json's owner should set, if there are any.
@@ -187,7 +195,8 @@ func (f facts) withKeys(s Step) Step {
 func (f facts) planGuard() Step {
 	switch {
 	case f.withheld != "" && !f.guard.Configured:
-		return step(turnGuardOn, Pending, "the guard needs a key in %s, which %s; to have that key added or named, run: sudo safe-ipam guard on", f.daemon.Path, f.withheld)
+		return step(turnGuardOn, Pending, "the guard needs %s in %s, which %s; to set it, or to see its value if it cannot be set, run: sudo safe-ipam guard on",
+			dockerd.Authorizers, f.daemon.Path, f.withheld)
 	case !f.running() && f.guard.Configured:
 		return step(turnGuardOn, OK, "the guard is on from Docker's start")
 	case !f.running():

@@ -283,7 +283,10 @@ func (s *session) survey(ctx context.Context) error {
 
 // surveyOwnership finds out whether daemon.json is protect's to write.
 func (s *session) surveyOwnership() {
-	s.leavesFile = *cmp.Or(s.LeaveFile, &s.record.LeavesFile)
+	s.leavesFile = s.record.LeavesFile
+	if s.LeaveFile != nil {
+		s.leavesFile = *s.LeaveFile
+	}
 	s.withheld = s.daemon.File.Unwritable()
 	if s.leavesFile {
 		s.withheld = "is left to its owner"
