@@ -10,6 +10,9 @@ if [ -z "${CI:-}" ] && [ "$($go env CGO_ENABLED)" != 1 ]; then
 	race=
 fi
 
+# A race ends the run, so that its report comes last. Otherwise it would fail every test that waits for a daemon.
+export GORACE="halt_on_error=1 ${GORACE:-}"
+
 # shellcheck disable=SC2046 # one argument for each package
 $go test $race $($go list ./... | grep -v -e /test/kernel -e /test/engine -e /test/vm)
 [ "${1:-}" != all ] || $go test $race -count=1 -p 1 -parallel 4 -timeout 60m ./test/kernel ./test/engine

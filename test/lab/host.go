@@ -11,6 +11,7 @@ import (
 	"runtime"
 	"slices"
 	"strings"
+	"sync/atomic"
 	"syscall"
 
 	"golang.org/x/sys/unix"
@@ -27,6 +28,9 @@ type Host struct {
 	init  *exec.Cmd
 	alive io.Closer
 	links map[string]bool
+	// initPID is the process id of init, or 0 while the host is off. The handlers of the lab's
+	// servers read it on goroutines of their own, also while the host is being powered off.
+	initPID atomic.Int64
 }
 
 // initScript is a host's first process. It hides all that a Docker daemon shares
@@ -87,6 +91,7 @@ func (h *Host) boot(netns string) {
 		Must(h.T, within([]string{netns}, cmd.Start))
 	}
 	h.init, h.alive, h.links = cmd, alive, map[string]bool{"lo": true}
+	h.initPID.Store(int64(cmd.Process.Pid))
 	if line, _ := bufio.NewReader(ready).ReadString('\n'); line != "ready\n" {
 		h.PowerOff()
 		h.T.Fatalf("cannot set up a host: %s", complaints.String())
@@ -100,11 +105,15 @@ func (h *Host) boot(netns string) {
 
 // PowerOff kills all of the host's processes at once.
 func (h *Host) PowerOff() {
-	if h.init != nil {
-		_ = h.alive.Close()
-		_ = h.init.Wait()
-		h.init = nil
+	if h.initPID.Swap(0) == 0 {
+		return
 	}
+	_ = h.alive.Close()
+	_ = h.init.Wait()
+}
+
+func (h *Host) isOn() bool {
+	return h.initPID.Load() != 0
 }
 
 // Reboot cuts the power, and starts again with the same disk and a new boot id.
@@ -141,11 +150,11 @@ func (h *Host) SetResolvers(servers ...string) {
 
 // Path returns the name by which this process reaches one of the host's files.
 func (h *Host) Path(path string) string {
-	return fmt.Sprintf("/proc/%d/root%s", h.init.Process.Pid, path)
+	return fmt.Sprintf("/proc/%d/root%s", h.initPID.Load(), path)
 }
 
 func (h *Host) namespace(kind string) string {
-	return fmt.Sprintf("/proc/%d/ns/%s", h.init.Process.Pid, kind)
+	return fmt.Sprintf("/proc/%d/ns/%s", h.initPID.Load(), kind)
 }
 
 // within runs f on a thread that has joined the namespaces, and then dies.

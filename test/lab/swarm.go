@@ -61,7 +61,7 @@ func (s *Swarm) Leader() (leader *Docker) {
 	s.T.Helper()
 	Await(s.T, "a leader", func() bool {
 		i := slices.IndexFunc(s.Nodes[:s.managers], func(d *Docker) bool {
-			return d.init != nil && !d.Daemon.Exited() && d.TryDocker("node inspect self --format {{.ManagerStatus.Leader}}").String() == "true"
+			return d.isOn() && !d.Daemon.Exited() && d.TryDocker("node inspect self --format {{.ManagerStatus.Leader}}").String() == "true"
 		})
 		if i >= 0 {
 			leader = s.Nodes[i]
