@@ -85,13 +85,18 @@ func TestAgentHealsAfterKills(t *testing.T) {
 		for _, name := range all { // Docker 20.10 can deadlock when containers on one network stop at the same moment.
 			d.Docker("stop", name)
 		}
-		if round == 0 { // Not every kill loses an answer of the driver's, so one is lost here for certain.
+		starting := all
+		if round == 0 {
+			// Not every kill loses an answer of the driver's, so the address of ours4 is leaked here for certain.
+			// Only the next dockerd starts ours4, because a start that the kill cuts short can leave a task in
+			// containerd, which fails every later start.
 			_, err := d.Client().RequestAddress("10.9.0.0/24", "10.9.0.104")
 			lab.Must(t, err)
+			starting = slices.DeleteFunc(slices.Clone(all), func(name string) bool { return name == "ours4" })
 		}
 		asked := func() int { return strings.Count(d.Daemon.Log(), "address given out") }
 		enough := asked() + 1 + random.IntN(4)
-		d.Start(d.Command("sh", append([]string{"-c", `for name; do docker start "$name" & done >/dev/null 2>&1; wait`, "sh"}, all...)...))
+		d.Start(d.Command("sh", append([]string{"-c", `for name; do docker start "$name" & done >/dev/null 2>&1; wait`, "sh"}, starting...)...))
 		lab.Await(t, "containers to be starting", func() bool { return asked() >= enough })
 		d.Restart(syscall.SIGKILL)
 
