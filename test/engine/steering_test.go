@@ -83,9 +83,14 @@ func TestSteeringRoutes(t *testing.T) {
 	router.IP("addr add 10.200.0.5 dev lo", "route replace 192.168.1.0/24 dev lan src 10.200.0.5")
 	router.EchoUDP()
 	var meanwhile atomic.Pointer[func()]
+	var running sync.Mutex // held while meanwhile runs, so that create returns only after all of its writes
 	h.ServeAuthorizer("after", func(_, uri string) {
-		if f := meanwhile.Load(); f != nil && strings.HasSuffix(uri, "/networks/create") {
-			meanwhile.Store(nil)
+		if !strings.HasSuffix(uri, "/networks/create") {
+			return
+		}
+		running.Lock()
+		defer running.Unlock()
+		if f := meanwhile.Swap(nil); f != nil {
 			(*f)()
 		}
 	})
@@ -94,7 +99,10 @@ func TestSteeringRoutes(t *testing.T) {
 	agent.AwaitLog(lab.AgentReady)
 	create := func(name string, f func()) lab.Result {
 		meanwhile.Store(&f)
-		return d.TryDocker("network create", name)
+		result := d.TryDocker("network create", name)
+		running.Lock()
+		defer running.Unlock()
+		return result
 	}
 	steered := func(name string) (routes string) {
 		create(name, func() { routes = h.Steering() }).Expect(t, 0)
