@@ -34,6 +34,7 @@ if [ "$1" = test ]; then
 	need git git
 	need setfacl acl
 	need pkill procps
+	need /usr/bin/time time
 	need systemd-analyze systemd
 	need prometheus prometheus
 	need promtool promtool

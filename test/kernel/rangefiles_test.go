@@ -4,15 +4,15 @@ import (
 	"fmt"
 	"os"
 	"path/filepath"
+	"strconv"
 	"strings"
-	"syscall"
 	"testing"
 
 	"safe-ipam/internal/settings"
 	"safe-ipam/test/lab"
 )
 
-// writeLarge writes a file of nearly the size limit, whose middle repeats. It holds little in memory, since a child's peak counts its parent's.
+// writeLarge writes a file of nearly the size limit, whose middle repeats.
 func writeLarge(t *testing.T, path, head, middle, tail string) {
 	f, err := os.Create(path)
 	lab.Must(t, err)
@@ -25,6 +25,17 @@ func writeLarge(t *testing.T, path, head, middle, tail string) {
 	_, err = f.WriteString(tail)
 	lab.Must(t, err)
 	lab.Must(t, f.Close())
+}
+
+// peakMemory runs safe-ipam, and returns its peak resident size too. GNU time starts the command,
+// because Linux counts the peak of a parent in that of its child, and the test process is large.
+func peakMemory(h *lab.Host, args ...string) (result lab.Result, megabytes int) {
+	report := filepath.Join(h.Dir, "peak")
+	timed := []string{"--quiet", "--format", "%M", "--output", report, lab.StaticBinary(h.T)}
+	result = h.Try("time", append(timed, args...)...)
+	kibibytes, err := strconv.Atoi(h.Run("cat", report))
+	lab.Must(h.T, err)
+	return result, kibibytes * 1024 / 1e6
 }
 
 func TestAFileAtTheSizeLimitNeedsLittleMemory(t *testing.T) {
@@ -43,10 +54,9 @@ func TestAFileAtTheSizeLimitNeedsLittleMemory(t *testing.T) {
 		"one entry of blanks": {`[{"prefix": "10.20.0.0/16"}`, " ", "]", 2, "larger than the limit"},
 	} {
 		writeLarge(t, path, c.head, c.middle, c.tail)
-		cmd := h.SafeIPAM("check", "10.20.0.0/24", "--exclude-from", path)
-		h.Exec(cmd).Expect(t, c.status, c.says)
-		usage, _ := cmd.ProcessState.SysUsage().(*syscall.Rusage)
-		if megabytes := usage.Maxrss * 1024 / 1e6; megabytes > 300 {
+		result, megabytes := peakMemory(h, "check", "10.20.0.0/24", "--exclude-from", path)
+		result.Expect(t, c.status, c.says)
+		if megabytes > 300 {
 			t.Errorf("%s takes %d MB", name, megabytes)
 		}
 	}
