@@ -88,8 +88,8 @@ func TestAgentHealsAfterKills(t *testing.T) {
 		starting := all
 		if round == 0 {
 			// Not every kill loses an answer of the driver's, so the address of ours4 is leaked here for certain.
-			// Only the next dockerd starts ours4, because a start that the kill cuts short can leave a task in
-			// containerd, which fails every later start.
+			// ours4 is not started before the kill: a start that is cut short can leave a task in containerd,
+			// and the agent's start of ours4 would then fail.
 			_, err := d.Client().RequestAddress("10.9.0.0/24", "10.9.0.104")
 			lab.Must(t, err)
 			starting = slices.DeleteFunc(slices.Clone(all), func(name string) bool { return name == "ours4" })

@@ -82,27 +82,31 @@ func TestSteeringRoutes(t *testing.T) {
 	router := h.Connect()
 	router.IP("addr add 10.200.0.5 dev lo", "route replace 192.168.1.0/24 dev lan src 10.200.0.5")
 	router.EchoUDP()
-	var meanwhile atomic.Pointer[func()]
-	var running sync.Mutex // held while meanwhile runs, so that create returns only after all of its writes
+	var mu sync.Mutex // guards meanwhile, and the variables that meanwhile writes
+	var meanwhile func()
+	setMeanwhile := func(f func()) {
+		mu.Lock()
+		defer mu.Unlock()
+		meanwhile = f
+	}
 	h.ServeAuthorizer("after", func(_, uri string) {
 		if !strings.HasSuffix(uri, "/networks/create") {
 			return
 		}
-		running.Lock()
-		defer running.Unlock()
-		if f := meanwhile.Swap(nil); f != nil {
-			(*f)()
+		mu.Lock()
+		defer mu.Unlock()
+		if f := meanwhile; f != nil {
+			meanwhile = nil
+			f()
 		}
 	})
 	p, agent := h.Serve(), h.Agent()
 	d := h.StartDocker("--bridge=none", "--default-address-pool=base=10.200.0.0/22,size=24", "--authorization-plugin=safe-ipam-agent", "--authorization-plugin=after")
 	agent.AwaitLog(lab.AgentReady)
 	create := func(name string, f func()) lab.Result {
-		meanwhile.Store(&f)
-		result := d.TryDocker("network create", name)
-		running.Lock()
-		defer running.Unlock()
-		return result
+		setMeanwhile(f)
+		defer setMeanwhile(nil)
+		return d.TryDocker("network create", name)
 	}
 	steered := func(name string) (routes string) {
 		create(name, func() { routes = h.Steering() }).Expect(t, 0)

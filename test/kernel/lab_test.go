@@ -8,7 +8,7 @@ import (
 	"safe-ipam/test/lab"
 )
 
-// The lab's servers outlive their host, and the race detector fails every waiting test for one of their handlers.
+// A handler of one of the lab's servers may call Path during PowerOff, which must be no data race.
 func TestAHandlerMayReachAHostThatIsPoweredOff(t *testing.T) {
 	h := lab.NewHost(t)
 	isReachable := func() bool {
