@@ -82,7 +82,7 @@ lint:
 plugins:
 	for arch in $(ARCHES); do \
 		install -D -m 644 config.json dist/plugin-$$arch/config.json && \
-		install -D -m 644 internal/setup/agent.json dist/agent-$$arch/config.json && \
+		install -D -m 644 internal/install/agent.json dist/agent-$$arch/config.json && \
 		GOARCH=$$arch $(GOBUILD) -o dist/plugin-$$arch/rootfs/safe-ipam ./cmd/safe-ipam && \
 		install -D dist/plugin-$$arch/rootfs/safe-ipam dist/agent-$$arch/rootfs/safe-ipam || exit; \
 	done

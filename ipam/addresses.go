@@ -8,7 +8,7 @@ import (
 	"go4.org/netipx"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/ipam/ranges"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -122,14 +122,14 @@ func dynamic(id state.GrantID) netipx.IPRange {
 }
 
 // firstFreeAddress returns the lowest, or if serial the first from the cursor on, and says which.
-func firstFreeAddress(id state.GrantID, cursor netip.Addr, serial bool, avoid ...*ranges.Set) (_ netip.Addr, reason string, ok bool) {
+func firstFreeAddress(id state.GrantID, cursor netip.Addr, serial bool, avoid ...*cidr.Set) (_ netip.Addr, reason string, ok bool) {
 	span, reason := dynamic(id), "the lowest free address"
 	spans := []netipx.IPRange{span}
 	if serial && span.Contains(cursor) {
 		spans, reason = []netipx.IPRange{netipx.IPRangeFrom(cursor, span.To()), span}, "the next free address"
 	}
 	for _, span := range spans {
-		if free, ok := ranges.FirstFree(span, id.Subnet.Addr().BitLen(), avoid...); ok {
+		if free, ok := cidr.FirstFree(span, id.Subnet.Addr().BitLen(), avoid...); ok {
 			return free.Addr(), reason, true
 		}
 	}
@@ -171,7 +171,7 @@ func (a *Allocator) checkAddress(e *entry, addr netip.Addr, req AddressRequest, 
 	if cause == "" {
 		return nil
 	}
-	return api.Refusal{Code: api.AddressTaken, Message: fmt.Sprintf("address %s %s", addr, cause), Wanted: ranges.Single(addr)}
+	return api.Refusal{Code: api.AddressTaken, Message: fmt.Sprintf("address %s %s", addr, cause), Wanted: cidr.Single(addr)}
 }
 
 func noAddress(within netip.Prefix, advice string) error {
@@ -240,10 +240,10 @@ func (a *Allocator) withNeighbours(record state.Grant, snap *host.Snapshot) (_ s
 	return record, v, changed
 }
 
-func addrSet(addrs []netip.Addr) *ranges.Set {
-	var set ranges.Set
+func addrSet(addrs []netip.Addr) *cidr.Set {
+	var set cidr.Set
 	for _, addr := range addrs {
-		set.Add(ranges.Single(addr))
+		set.Add(cidr.Single(addr))
 	}
 	return &set
 }

@@ -15,7 +15,7 @@ import (
 	"slices"
 	"time"
 
-	"safe-ipam/ipam/ranges"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/ipam/state"
 )
 
@@ -117,10 +117,10 @@ type ledger struct {
 	leases map[netip.Addr]lease
 
 	// Derived from the records above.
-	subnets  ranges.Set         // of all grants
+	subnets  cidr.Set           // of all grants
 	gateways map[netip.Addr]int // by how many networks each is used
-	taken    ranges.Set         // gateways, and leases that are held or kept
-	recorded ranges.Set         // the same, and fixed addresses that are not held
+	taken    cidr.Set           // gateways, and leases that are held or kept
+	recorded cidr.Set           // the same, and fixed addresses that are not held
 }
 
 // An entry is a grant, with what may be lost at a restart.
@@ -221,11 +221,11 @@ func (l *ledger) setGateways(before, after []netip.Addr) {
 }
 
 func (l *ledger) reindex(addr netip.Addr) {
-	include := func(set *ranges.Set, in bool) {
+	include := func(set *cidr.Set, in bool) {
 		if in {
-			set.Add(ranges.Single(addr))
+			set.Add(cidr.Single(addr))
 		} else {
-			set.Remove(ranges.Single(addr))
+			set.Remove(cidr.Single(addr))
 		}
 	}
 	lease, recorded := l.leases[addr]

@@ -10,8 +10,8 @@ import (
 	"go4.org/netipx"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/settings"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -26,15 +26,15 @@ type searchRange struct {
 // choose returns the first free block that meets the strongest preferences. A preference is
 // given up only if no block in any pool meets both it and those that were kept.
 func (d decider) choose(req Request) (Grant, error) {
-	hard := []*ranges.Set{&d.local.subnets, d.overlays(), d.obstructed(d.candidates(req)), d.Settings.Excluded.Set(), forbidden(req.avoid)}
+	hard := []*cidr.Set{&d.local.subnets, d.overlays(), d.obstructed(d.candidates(req)), d.Settings.Excluded.Set(), forbidden(req.avoid)}
 	if req.engineChecks {
 		hard = append(hard, d.rejected(stopsEveryEngine))
 	}
 	if !d.mayUseBenchmarkRange() {
-		hard = append(hard, ranges.Of(host.BenchmarkRange()))
+		hard = append(hard, cidr.SetOf(host.BenchmarkRange()))
 	}
 	// The copy of a network that is gone is in the way of all but its own key.
-	order, avoid := d.searchOrder(req), append(slices.Clip(hard), ranges.Of(host.Prefixes(d.copies())...))
+	order, avoid := d.searchOrder(req), append(slices.Clip(hard), cidr.SetOf(host.Prefixes(d.copies())...))
 	grant, found := firstBlock(order, avoid)
 	var gaveUp string
 	for _, w := range d.preferences(req) {
@@ -95,12 +95,12 @@ func AdviseBenchmarkRange(f host.Firewall) string {
 	return fmt.Sprintf("%s; if your firewall covers it, name it with POOLS=%s", f.Objection(), host.BenchmarkRange())
 }
 
-func firstBlock(order []searchRange, avoid []*ranges.Set) (Grant, bool) {
+func firstBlock(order []searchRange, avoid []*cidr.Set) (Grant, bool) {
 	for _, s := range order {
-		block, found := ranges.FirstFree(netipx.IPRangeFrom(s.from, netipx.PrefixLastIP(s.Base)), s.Size, avoid...)
+		block, found := cidr.FirstFree(netipx.IPRangeFrom(s.from, netipx.PrefixLastIP(s.Base)), s.Size, avoid...)
 		reason := "the first free block of " + s.Base.String()
 		if !s.from.IsValid() {
-			block, found = ranges.LastFree(s.Base, s.Size, avoid...)
+			block, found = cidr.LastFree(s.Base, s.Size, avoid...)
 			reason = "the last free block of " + s.Base.String()
 		}
 		if found {
@@ -111,8 +111,8 @@ func firstBlock(order []searchRange, avoid []*ranges.Set) (Grant, bool) {
 }
 
 // overlays returns the subnets of all that are known.
-func (d decider) overlays() *ranges.Set {
-	return ranges.Of(slices.Concat(d.cluster.subnets(false), d.Overlays, d.others)...)
+func (d decider) overlays() *cidr.Set {
+	return cidr.SetOf(slices.Concat(d.cluster.subnets(false), d.Overlays, d.others)...)
 }
 
 // candidates returns the pools that can serve req, with its block size.
@@ -141,7 +141,7 @@ func (d decider) searchOrder(req Request) []searchRange {
 		order = append(order, searchRange{Pool: p, from: p.Base.Addr()})
 	}
 	for _, uplink := range d.Uplinks {
-		i := slices.IndexFunc(pools, func(p settings.Pool) bool { return ranges.Covers(p.Base, uplink) })
+		i := slices.IndexFunc(pools, func(p settings.Pool) bool { return cidr.Covers(p.Base, uplink) })
 		if i < 0 || !d.Settings.IsBlock(uplink) {
 			continue
 		}
@@ -174,24 +174,24 @@ func (d decider) overlayPart() netip.Prefix {
 }
 
 // obstructed returns all that the host uses, but for copies.
-func (d decider) obstructed(pools []settings.Pool) *ranges.Set {
+func (d decider) obstructed(pools []settings.Pool) *cidr.Set {
 	used := slices.Clone(d.Bulk)
 	for _, o := range d.Obstacles {
 		if !o.Copy && !slicedBy(pools, o) {
 			used = append(used, o.Prefix)
 		}
 	}
-	return ranges.Of(used...)
+	return cidr.SetOf(used...)
 }
 
 // slicedBy reports whether a pool was put inside a sparse IPv6 range, to cut it up.
 func slicedBy(pools []settings.Pool, o host.Obstacle) bool {
-	return o.Sparse && o.Prefix.Addr().Is6() && slices.ContainsFunc(pools, func(p settings.Pool) bool { return ranges.Covers(o.Prefix, p.Base) && p.Size > o.Prefix.Bits() })
+	return o.Sparse && o.Prefix.Addr().Is6() && slices.ContainsFunc(pools, func(p settings.Pool) bool { return cidr.Covers(o.Prefix, p.Base) && p.Size > o.Prefix.Bits() })
 }
 
 // forbidden returns what is never chosen, whatever the host and the settings look like.
-func forbidden(also []netip.Prefix) *ranges.Set {
-	return ranges.Of(slices.Concat(host.Prefixes(unusable()), also, []netip.Prefix{thisNetwork()})...)
+func forbidden(also []netip.Prefix) *cidr.Set {
+	return cidr.SetOf(slices.Concat(host.Prefixes(unusable()), also, []netip.Prefix{thisNetwork()})...)
 }
 
 // thisNetwork returns the range in which the engine reads 0.0.0.0/N as "any subnet".
@@ -201,7 +201,7 @@ func thisNetwork() netip.Prefix {
 
 // A preference is a set of addresses that a block should be clear of, where there is room.
 type preference struct {
-	avoid *ranges.Set
+	avoid *cidr.Set
 	// what names it in the warning when it is given up. Some need none.
 	what string
 	// weak says that keeping a key's subnet matters more.
@@ -210,7 +210,7 @@ type preference struct {
 
 // preferences lists them from the strongest to the weakest.
 func (d decider) preferences(req Request) []preference {
-	risky := &ranges.Set{}
+	risky := &cidr.Set{}
 	if req.engineChecks {
 		risky = d.rejected(stopsSomeEngine)
 	}
@@ -226,25 +226,25 @@ func (d decider) preferences(req Request) []preference {
 		forOverlays = d.overlayPart()
 	}
 	return []preference{
-		{avoid: ranges.Of(d.cluster.subnets(true)...), what: "the subnets of a former leader's overlays"},
+		{avoid: cidr.SetOf(d.cluster.subnets(true)...), what: "the subnets of a former leader's overlays"},
 		{avoid: d.captured()}, // The judgement warns of it.
 		{avoid: risky, weak: true},
-		{avoid: ranges.Of(d.unnamedBenchmarkRange()), weak: true},
+		{avoid: cidr.SetOf(d.unnamedBenchmarkRange()), weak: true},
 		{avoid: returned, weak: true},
 		{avoid: d.keys.awaitingOthers(req, &d.local.subnets), what: "the subnets of other keys"},
 		{avoid: remembered, what: "ranges that this host has used before"},
 		{avoid: near, what: "the neighbourhood of ranges in use", weak: true},
 		{avoid: suspect, weak: true},
-		{avoid: ranges.Of(d.oftenPinned()...), weak: true},
-		{avoid: ranges.Of(d.enginePools()...), weak: true},
-		{avoid: ranges.Of(builtIn), weak: true},
-		{avoid: ranges.Of(forOverlays), weak: true},
+		{avoid: cidr.SetOf(d.oftenPinned()...), weak: true},
+		{avoid: cidr.SetOf(d.enginePools()...), weak: true},
+		{avoid: cidr.SetOf(builtIn), weak: true},
+		{avoid: cidr.SetOf(forOverlays), weak: true},
 	}
 }
 
 // captured returns the space whose traffic would not reach a bridge.
-func (d decider) captured() *ranges.Set {
-	captured := &ranges.Set{}
+func (d decider) captured() *cidr.Set {
+	captured := &cidr.Set{}
 	for _, c := range d.Captures {
 		if !c.By.Copy { // A copy follows a network wherever it goes.
 			captured.Merge(c.Ranges)
@@ -269,7 +269,7 @@ func (d decider) copies() (found []host.Obstacle) {
 }
 
 // hintSets returns the neighbourhoods and the memory, as far as they touch the areas.
-func (d decider) hintSets(areas []netip.Prefix) (near, remembered *ranges.Set) {
+func (d decider) hintSets(areas []netip.Prefix) (near, remembered *cidr.Set) {
 	outside, sliced := make([]host.Obstacle, 0, len(d.Obstacles)), map[netip.Prefix]bool{}
 	for _, o := range d.Obstacles {
 		if slicedBy(d.Settings.Pools, o) {
@@ -284,13 +284,13 @@ func (d decider) hintSets(areas []netip.Prefix) (near, remembered *ranges.Set) {
 			memory = append(memory, hint.Prefix)
 		}
 	}
-	pools, near := ranges.Of(areas...), &ranges.Set{}
+	pools, near := cidr.SetOf(areas...), &cidr.Set{}
 	for _, p := range slices.Concat(host.Prefixes(outside), d.Bulk, memory) {
-		if p = ranges.Neighbourhood(p); pools.Overlaps(p) && !near.Covers(p) {
+		if p = cidr.Neighbourhood(p); pools.Overlaps(p) && !near.Covers(p) {
 			near.Add(p)
 		}
 	}
-	return near, ranges.Of(slices.DeleteFunc(memory, func(p netip.Prefix) bool { return !pools.Overlaps(p) })...)
+	return near, cidr.SetOf(slices.DeleteFunc(memory, func(p netip.Prefix) bool { return !pools.Overlaps(p) })...)
 }
 
 // The engine tests an automatic block against the IPv4 link-scope routes of the
@@ -304,8 +304,8 @@ func stopsEveryEngine(o host.Obstacle) bool { return o.OnLink && !o.Prefix.Addr(
 
 // rejected returns where such routes make the engine reject a block. Only waived
 // ones and copies matter, for the others are obstacles to every network.
-func (d decider) rejected(stops func(host.Obstacle) bool) *ranges.Set {
-	return ranges.Of(host.Prefixes(slices.DeleteFunc(slices.Concat(d.Waived, d.copies()), func(o host.Obstacle) bool { return !stops(o) }))...)
+func (d decider) rejected(stops func(host.Obstacle) bool) *cidr.Set {
+	return cidr.SetOf(host.Prefixes(slices.DeleteFunc(slices.Concat(d.Waived, d.copies()), func(o host.Obstacle) bool { return !stops(o) }))...)
 }
 
 // rejectingRoute returns such a route that overlaps block.
@@ -356,9 +356,9 @@ func (a *Allocator) noteReturned(change *state.Change, e *entry, onHost []host.A
 	vacant := func(p netip.Prefix) bool {
 		return len(a.local.overlapping(p)) == 1 && !slices.ContainsFunc(onHost, func(own host.Address) bool { return own.Subnet.Overlaps(p) })
 	}
-	suspect := ranges.Neighbourhood(block)
+	suspect := cidr.Neighbourhood(block)
 	for suspect != block && !vacant(suspect) {
-		suspect = ranges.Widen(block, suspect.Bits()+1)
+		suspect = cidr.Widen(block, suspect.Bits()+1)
 	}
 	a.history.add(change, state.WasReturned, a.clock(), block)
 	a.history.add(change, state.WasSuspect, a.clock(), suspect)
@@ -366,10 +366,10 @@ func (a *Allocator) noteReturned(change *state.Change, e *entry, onHost []host.A
 
 // returned gives the blocks that came back unused. While the host has a bridge
 // that could be the cause, it also gives the ranges that this may hold.
-func (d decider) returned(v6 bool) (blocks, suspects *ranges.Set) {
-	blocks, suspects = ranges.Of(d.history.ranges(state.WasReturned, d.now)...), &ranges.Set{}
+func (d decider) returned(v6 bool) (blocks, suspects *cidr.Set) {
+	blocks, suspects = cidr.SetOf(d.history.ranges(state.WasReturned, d.now)...), &cidr.Set{}
 	if noted := d.history.ranges(state.WasSuspect, d.now); len(noted) > 0 && d.BareBridges(v6) > 0 {
-		suspects = ranges.Of(noted...)
+		suspects = cidr.SetOf(noted...)
 	}
 	return blocks, suspects
 }

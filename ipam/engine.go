@@ -4,7 +4,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"safe-ipam/ipam/ranges"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -22,7 +22,7 @@ func (a *Allocator) NoteEngine(engine state.EngineRanges) (news bool) {
 // promised returns the subnets that docker0 is to have, and has not yet.
 func (a *Allocator) promised(snap *host.Snapshot) (obstacles []host.Obstacle) {
 	for _, p := range a.meta.Engine.Docker0 {
-		if !slices.ContainsFunc(snap.Addresses, func(own host.Address) bool { return own.Link == host.DefaultBridge && ranges.Covers(own.Subnet, p) }) {
+		if !slices.ContainsFunc(snap.Addresses, func(own host.Address) bool { return own.Link == host.DefaultBridge && cidr.Covers(own.Subnet, p) }) {
 			obstacles = append(obstacles, host.Obstacle{Prefix: p, Kind: host.KindPromised, Link: host.DefaultBridge, Container: true})
 		}
 	}

@@ -7,8 +7,8 @@ import (
 	"time"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/settings"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -142,7 +142,7 @@ func (d decider) instead(pin Request) netip.Prefix {
 		req = req.AsOverlay()
 	}
 	free, _ := d.choose(req)
-	if slices.ContainsFunc(append(d.enginePools(), settings.Bases(d.Settings.Pools)...), func(pool netip.Prefix) bool { return ranges.Covers(free.ID.Subnet, pool) }) {
+	if slices.ContainsFunc(append(d.enginePools(), settings.Bases(d.Settings.Pools)...), func(pool netip.Prefix) bool { return cidr.Covers(free.ID.Subnet, pool) }) {
 		req.bits = 0
 		free, _ = d.choose(req)
 	}
@@ -230,7 +230,7 @@ func (a *Allocator) ReleasePool(id state.PoolID, onHost []host.Address) (known b
 			continue
 		}
 		if change.Delete.Leases = append(change.Delete.Leases, l); l.Fixed {
-			fixed = append(fixed, ranges.Single(l.Addr))
+			fixed = append(fixed, cidr.Single(l.Addr))
 		}
 	}
 	a.history.add(&change, state.WasFixed, now, fixed...)
@@ -244,7 +244,7 @@ func (a *Allocator) ReleasePool(id state.PoolID, onHost []host.Address) (known b
 // heir returns another grant whose container may have a doubled address of e's.
 func (l *ledger) heir(lease state.Lease, e *entry) *entry {
 	if lease.Use == state.UseDoubled {
-		for _, other := range l.overlapping(ranges.Single(lease.Addr)) {
+		for _, other := range l.overlapping(cidr.Single(lease.Addr)) {
 			if other != e {
 				return other
 			}

@@ -8,8 +8,8 @@ import (
 	"strings"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/settings"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -161,7 +161,7 @@ func Judge(n Network, v View) (conflicts []Conflict) {
 	for _, h := range slices.SortedFunc(slices.Values(remembered), lowestFirst) {
 		found(api.HintShadowed, h.Obstacle(), LiftUnneeded)
 	}
-	if !ranges.Of(localSpace(v.Settings)...).Covers(subnet) && !subnet.Addr().IsLinkLocalUnicast() && !slice {
+	if !cidr.SetOf(localSpace(v.Settings)...).Covers(subnet) && !subnet.Addr().IsLinkLocalUnicast() && !slice {
 		found(api.SubnetPublic, host.Obstacle{Prefix: subnet}, LiftUnneeded)
 	} else if subnet.Overlaps(cloudMetadata()) {
 		found(api.SubnetPublic, host.Obstacle{Prefix: cloudMetadata()}, LiftUnneeded)
@@ -183,7 +183,7 @@ func (n Network) joinsBridge(v View) bool {
 // its interface the subnet's first address, and routes the whole cluster's range there.
 func (n Network) isLeasedBy(o host.Obstacle, v View) bool {
 	first := n.Subnet.Addr()
-	return strings.HasPrefix(o.Link, "flannel") && (o.Prefix == ranges.Single(first) || o.Prefix.Bits() < n.Subnet.Bits()) &&
+	return strings.HasPrefix(o.Link, "flannel") && (o.Prefix == cidr.Single(first) || o.Prefix.Bits() < n.Subnet.Bits()) &&
 		slices.ContainsFunc(v.Addresses, func(own host.Address) bool { return own.Link == o.Link && own.Addr == first })
 }
 
@@ -240,7 +240,7 @@ func (n Network) IsOverlay() bool {
 
 func (n Network) mayOverlap(subnet netip.Prefix, s settings.Settings) bool {
 	allowed, _ := strconv.ParseBool(strings.TrimSpace(n.Options[OverlapOption]))
-	return allowed || ranges.Of(s.AllowOverlap...).Covers(subnet)
+	return allowed || cidr.SetOf(s.AllowOverlap...).Covers(subnet)
 }
 
 // unusable returns the space in which no network can work.

@@ -6,8 +6,8 @@ import (
 	"strings"
 	"testing"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/settings"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -35,7 +35,7 @@ func judgedHost() View {
 			obstacle(host.KindResolver, "172.20.0.2", ""), obstacle(host.KindRoute, "10.3.0.0/16", "tun0"),
 			obstacle(host.KindPeer, "10.5.0.9", ""), obstacle(host.KindInterface, "fe80::/64", ""),
 		},
-		Captures: []host.Capture{{Ranges: ranges.Of(ignored.Prefix), By: ignored}},
+		Captures: []host.Capture{{Ranges: cidr.SetOf(ignored.Prefix), By: ignored}},
 		Grants:   []state.Grant{{ID: whole(prefixes("172.20.0.0/24")[0])}, {ID: whole(prefixes("10.8.0.0/24")[0]), LAN: true}},
 		Hints:    []state.Hint{{Prefix: prefixes("10.7.0.0/16")[0]}, {Prefix: prefixes("10.3.0.0/16")[0]}},
 	}

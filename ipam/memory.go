@@ -7,8 +7,8 @@ import (
 	"slices"
 	"time"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/settings"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -56,7 +56,7 @@ func (a *Allocator) Observe(snap *host.Snapshot) {
 		onLink = append(onLink, own.Subnet)
 		bridges[own.Link] = own.Container
 	}
-	links := ranges.Of(onLink...)
+	links := cidr.SetOf(onLink...)
 
 	var seen []state.Hint
 	servers, copies := a.servers(snap), map[netip.Prefix]bool{}
@@ -103,14 +103,14 @@ func (l *ledger) isHint(o host.Obstacle, servers []netip.Addr) bool {
 		return false
 	}
 	return !slices.ContainsFunc(l.overlapping(o.Prefix), func(e *entry) bool {
-		return e.Bridged() && ranges.Covers(e.ID.Subnet, o.Prefix) && (o.Link == "" || o.Prefix == e.ID.Subnet)
+		return e.Bridged() && cidr.Covers(e.ID.Subnet, o.Prefix) && (o.Link == "" || o.Prefix == e.ID.Subnet)
 	})
 }
 
 // remember returns the change that adds what was seen, and drops what is outdated
 // or has turned out to be Docker's own.
 func (hs hints) remember(seen []state.Hint, now time.Time, s settings.Settings, dockers func(state.Hint) bool) (change state.Change) {
-	areas := ranges.Of(localSpace(s)...)
+	areas := cidr.SetOf(localSpace(s)...)
 	next := maps.Clone(hs)
 	maps.DeleteFunc(next, func(_ netip.Prefix, hint state.Hint) bool { return outdated(hint, now, s) || dockers(hint) })
 	for _, hint := range seen {
@@ -171,7 +171,7 @@ func (hs hints) byWorth(now time.Time, s settings.Settings) func(h, k state.Hint
 // subnets. Of their addresses it lists the ones that snap has as obstacles.
 func (a *Allocator) Networks(subnets []netip.Prefix, snap *host.Snapshot) (networks []Network) {
 	fixed := a.servers(snap)
-	wanted := ranges.Of(subnets...)
+	wanted := cidr.SetOf(subnets...)
 	for _, e := range a.local.sorted() {
 		if subnet := e.ID.Subnet; e.LAN {
 			networks = append(networks, Network{Subnet: subnet, Driver: "macvlan"})
@@ -261,15 +261,15 @@ func nameOf(k state.Key) keyName {
 
 // lastTime returns the subnet that the request's key had, if it still fits and
 // is clear of avoid.
-func (ks keys) lastTime(req Request, pools []settings.Pool, avoid []*ranges.Set) (netip.Prefix, bool) {
+func (ks keys) lastTime(req Request, pools []settings.Pool, avoid []*cidr.Set) (netip.Prefix, bool) {
 	key, ok := ks[keyName{req.key, req.v6}]
 	return key.Subnet, ok && slices.ContainsFunc(pools, func(p settings.Pool) bool {
-		return ranges.Covers(p.Base, key.Subnet) && key.Subnet.Bits() == cmp.Or(req.bits, key.Subnet.Bits())
-	}) && !slices.ContainsFunc(avoid, func(set *ranges.Set) bool { return set.Overlaps(key.Subnet) })
+		return cidr.Covers(p.Base, key.Subnet) && key.Subnet.Bits() == cmp.Or(req.bits, key.Subnet.Bits())
+	}) && !slices.ContainsFunc(avoid, func(set *cidr.Set) bool { return set.Overlaps(key.Subnet) })
 }
 
 // awaitingOthers returns the subnets that wait for other keys to come back.
-func (ks keys) awaitingOthers(req Request, granted *ranges.Set) *ranges.Set {
+func (ks keys) awaitingOthers(req Request, granted *cidr.Set) *cidr.Set {
 	own := ks[keyName{req.key, req.v6}].Subnet
 	var subnets []netip.Prefix
 	for _, key := range ks {
@@ -278,11 +278,11 @@ func (ks keys) awaitingOthers(req Request, granted *ranges.Set) *ranges.Set {
 			subnets = append(subnets, key.Subnet)
 		}
 	}
-	return ranges.Of(subnets...)
+	return cidr.SetOf(subnets...)
 }
 
 // tie returns the change that stores a key, and makes room for it.
-func (ks keys) tie(key state.Key, granted *ranges.Set) (change state.Change) {
+func (ks keys) tie(key state.Key, granted *cidr.Set) (change state.Change) {
 	change.Put.Keys = []state.Key{key}
 	if _, known := ks[nameOf(key)]; !known && len(ks) >= maxKeys {
 		change.Delete.Keys = []state.Key{slices.MinFunc(slices.Collect(maps.Values(ks)), func(k, l state.Key) int {
@@ -318,7 +318,7 @@ const (
 
 // occupantOf says whose an address is that the host relies on.
 func (a *Allocator) occupantOf(addr netip.Addr) occupant {
-	p, now := ranges.Single(addr), a.clock()
+	p, now := cidr.Single(addr), a.clock()
 	l, recorded := a.local.leases[addr]
 	_, justLeft := a.departed[addr]
 	switch {
@@ -336,7 +336,7 @@ func (a *Allocator) occupantOf(addr netip.Addr) occupant {
 
 // tolerates reports whether the host relied on addr before the network was made.
 func (e *entry) tolerates(addr netip.Addr) bool {
-	return slices.Contains(e.Tolerated, ranges.Single(addr))
+	return slices.Contains(e.Tolerated, cidr.Single(addr))
 }
 
 // servers returns the host's name servers and next hops that are containers.
@@ -355,7 +355,7 @@ func (a *Allocator) NoteServing(addrs []netip.Addr) {
 	var change state.Change
 	var serving []netip.Prefix
 	for _, addr := range addrs {
-		serving = append(serving, ranges.Single(addr))
+		serving = append(serving, cidr.Single(addr))
 	}
 	a.history.add(&change, state.WasServing, a.clock(), serving...)
 	a.commit(change)

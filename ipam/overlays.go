@@ -8,7 +8,7 @@ import (
 	"time"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/ipam/ranges"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -37,7 +37,7 @@ type overlay struct {
 	id      state.PoolID
 	gateway netip.Addr
 	leases  map[netip.Addr]overlayLease
-	taken   ranges.Set // the gateway and the leases
+	taken   cidr.Set   // the gateway and the leases
 	cursor  netip.Addr // where serial allocation goes on
 	// retired hides it and lets its block be used last. It is dropped if that happens again.
 	retired bool
@@ -80,10 +80,10 @@ func (c *cluster) apply(events []state.Event, now time.Time) {
 			delete(c.overlays, e.ID)
 		case state.OpGateway:
 			o.gateway = e.Addr
-			o.taken.Add(ranges.Single(e.Addr))
+			o.taken.Add(cidr.Single(e.Addr))
 		case state.OpGive, state.OpReserve:
 			o.leases[e.Addr] = overlayLease{chosen: e.Chosen, since: now, listed: e.Op == state.OpReserve, reserved: e.Op == state.OpReserve}
-			o.taken.Add(ranges.Single(e.Addr))
+			o.taken.Add(cidr.Single(e.Addr))
 			o.cursor = slices.MaxFunc([]netip.Addr{o.cursor, e.Addr.Next()}, netip.Addr.Compare)
 		case state.OpList:
 			if l, held := o.leases[e.Addr]; held {
@@ -92,7 +92,7 @@ func (c *cluster) apply(events []state.Event, now time.Time) {
 			}
 		case state.OpFree:
 			delete(o.leases, e.Addr)
-			o.taken.Remove(ranges.Single(e.Addr))
+			o.taken.Remove(cidr.Single(e.Addr))
 		}
 	}
 }

@@ -14,8 +14,8 @@ import (
 	"pgregory.net/rapid"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/settings"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -215,7 +215,7 @@ func TestRepairOfOverlays(t *testing.T) {
 			o.Joined = start.Add(joined * time.Second)
 		}
 		for _, a := range inUse {
-			o.InUse = append(o.InUse, ranges.Single(addr("10.79.255."+a)))
+			o.InUse = append(o.InUse, cidr.Single(addr("10.79.255."+a)))
 		}
 		return &api.SwarmRecords{Leader: true, Overlays: []api.Overlay{o}}
 	}

@@ -17,8 +17,8 @@ import (
 	"safe-ipam/routes/host"
 )
 
-// A repair works out the change that brings the state in line with the engine.
-type repair struct {
+// A repairer works out the change that brings the state in line with the engine.
+type repairer struct {
 	*Allocator // It is only read.
 	req        api.RepairRequest
 	now        time.Time
@@ -54,7 +54,7 @@ func (a *Allocator) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.St
 	if !a.Issued(req.Token) {
 		return nil, api.Refuse(api.RepairOvertaken, "the plugin was restarted or repaired since this repair began, so nothing was changed; %s again", repairCommand)
 	}
-	r := &repair{
+	r := &repairer{
 		Allocator: a, req: req, now: a.clock(), journal: a.repairs[req.Token], snap: snap, own: snap.Own(),
 		claims: map[state.GrantID]*claim{}, parts: map[state.GrantID]*claim{},
 		users: map[netip.Addr][]string{}, unsure: req.Unsure, steps: []api.Step{},
@@ -105,23 +105,23 @@ func (a *Allocator) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.St
 	return r.steps, nil
 }
 
-func (r *repair) step(action api.Action, subnet netip.Prefix, addr netip.Addr, reason string) {
+func (r *repairer) step(action api.Action, subnet netip.Prefix, addr netip.Addr, reason string) {
 	r.steps = append(r.steps, api.Step{Action: action, Subnet: subnet, Address: addr, Reason: reason})
 }
 
 // keepYoung keeps something for a reason that time alone removes.
-func (r *repair) keepYoung(subnet netip.Prefix, addr netip.Addr, reason string) {
+func (r *repairer) keepYoung(subnet netip.Prefix, addr netip.Addr, reason string) {
 	r.steps = append(r.steps, api.Step{Action: api.Keep, Subnet: subnet, Address: addr, Reason: reason + "; repair again later", Young: true})
 }
 
 const youngGrant = "it was in use under 10 s ago"
 
-func (r *repair) recent(since time.Time) bool {
+func (r *repairer) recent(since time.Time) bool {
 	return r.journal.began.Sub(since) < api.Grace
 }
 
 // doubt says why something of e's that the engine does not list must stay.
-func (r *repair) doubt(e *entry) string {
+func (r *repairer) doubt(e *entry) string {
 	if slices.ContainsFunc(r.unsure, func(shown netip.Prefix) bool { return api.CouldBe(shown, e.ID.Subnet) }) {
 		return "it may belong to a network that cannot be matched for certain"
 	}
@@ -133,14 +133,14 @@ func (r *repair) doubt(e *entry) string {
 
 // beingMade reports whether a network that holds e may be missing from the records
 // only because the engine is slow. Nothing in the Engine API waits for a create.
-func (r *repair) beingMade(e *entry) bool {
+func (r *repairer) beingMade(e *entry) bool {
 	const patience = 10 * time.Minute
 	c := r.claims[e.ID]
 	return (c == nil || len(c.names) < len(e.Holders)) && slices.ContainsFunc(e.Holders, func(h state.Holder) bool { return h.New }) &&
 		e.Since.After(r.started) && r.now.Sub(e.Since) < patience
 }
 
-func (r *repair) freeGrant(e *entry) {
+func (r *repairer) freeGrant(e *entry) {
 	subnet, leases := e.ID.Subnet, r.local.leasesOf(e)
 	busy := func(l state.Lease) bool { return r.journal.addrs[l.Addr] || r.recent(l.Since) }
 	// The host's place on a LAN says nothing about a network on that LAN.
@@ -160,7 +160,7 @@ func (r *repair) freeGrant(e *entry) {
 	}
 }
 
-func (r *repair) freeLeases(e *entry, c *claim) {
+func (r *repairer) freeLeases(e *entry, c *claim) {
 	unclaimed := slices.DeleteFunc(r.local.leasesOf(e), func(l state.Lease) bool {
 		return !l.Held && l.Use != state.UseKept || c.inUse[l.Addr] || r.journal.addrs[l.Addr]
 	})
@@ -183,7 +183,7 @@ func (r *repair) freeLeases(e *entry, c *claim) {
 }
 
 // repairGrant brings one grant's record in line, and reports whether it then exists.
-func (r *repair) repairGrant(id state.GrantID) bool {
+func (r *repairer) repairGrant(id state.GrantID) bool {
 	c, e := r.claims[id], r.local.grants[id]
 	if r.journal.grants[id] {
 		return e != nil
@@ -218,7 +218,7 @@ func overcounted(record state.Grant, c *claim) string {
 }
 
 // gateways returns those that a grant should have, the surest first.
-func (r *repair) gateways(record state.Grant, c *claim, mayFree bool) []netip.Addr {
+func (r *repairer) gateways(record state.Grant, c *claim, mayFree bool) []netip.Addr {
 	subnet, wanted, spare := record.ID.Subnet, slices.Clone(c.gateways), record.Gateways()
 	for _, gateway := range wanted {
 		if i := slices.Index(spare, gateway); i >= 0 {
@@ -257,7 +257,7 @@ func assignGateways(holders []state.Holder, gateways []netip.Addr) {
 	}
 }
 
-func (r *repair) restoreLeases(id state.GrantID) {
+func (r *repairer) restoreLeases(id state.GrantID) {
 	c := r.claims[id]
 	addrs := slices.AppendSeq(slices.Collect(maps.Keys(c.inUse)), maps.Keys(c.fixed))
 	slices.SortFunc(addrs, netip.Addr.Compare)
@@ -326,7 +326,7 @@ func (c *claim) use(addr netip.Addr) state.Use {
 	return state.UseContainer
 }
 
-func (r *repair) addClaim(s api.EngineSubnet) error {
+func (r *repairer) addClaim(s api.EngineSubnet) error {
 	if !s.Subnet.IsValid() {
 		return fmt.Errorf("network %s has no subnet in this repair request", text.Quote(s.Network))
 	}

@@ -8,14 +8,14 @@ import (
 	"time"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/ipam/ranges"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/ipam/state"
 )
 
 // repairCluster brings the global address space in line with Swarm's records, and returns the
 // overlays that those show to be held. It restores no record that is gone: the Engine API does not show
 // the address that each node has in an overlay, so only a replay can.
-func (r *repair) repairCluster(swarm api.SwarmRecords) (held []*overlay) {
+func (r *repairer) repairCluster(swarm api.SwarmRecords) (held []*overlay) {
 	listed := map[state.GrantID][]api.Overlay{}
 	for _, n := range swarm.Overlays {
 		id, _ := state.NewGrantID(n.Subnet, n.Range)
@@ -56,7 +56,7 @@ func (r *repair) repairCluster(swarm api.SwarmRecords) (held []*overlay) {
 }
 
 // noteLost reports an overlay that has no record, unless it is about to get one or has just gone.
-func (r *repair) noteLost(id state.GrantID, n api.Overlay) {
+func (r *repairer) noteLost(id state.GrantID, n api.Overlay) {
 	switch {
 	case r.journal.grants[id] || n.Unsure:
 	case r.recent(r.started):
@@ -67,7 +67,7 @@ func (r *repair) noteLost(id state.GrantID, n api.Overlay) {
 	}
 }
 
-func (r *repair) reportDoubled(o *overlay, n api.Overlay) {
+func (r *repairer) reportDoubled(o *overlay, n api.Overlay) {
 	for _, addr := range n.Doubled {
 		if !r.journal.released[addr] { // It may have passed on while the records were read.
 			r.step(api.Keep, o.id.Subnet, addr, "it is in use twice, on "+networkNames([]string{n.Network})+"; update one of those services with --force")
@@ -78,7 +78,7 @@ func (r *repair) reportDoubled(o *overlay, n api.Overlay) {
 
 // restoreOverlayLeases makes up for a replay that the driver has missed some of. It reserves what Swarm
 // shows, and suspends the overlay until Swarm has asked for the nodes' addresses, which it does not show.
-func (r *repair) restoreOverlayLeases(o *overlay, n api.Overlay, nodesReplayed bool) {
+func (r *repairer) restoreOverlayLeases(o *overlay, n api.Overlay, nodesReplayed bool) {
 	before := len(r.events)
 	for _, p := range n.InUse {
 		for addr := p.Addr(); p.Contains(addr) && o.id.Subnet.Contains(addr); addr = addr.Next() {
@@ -108,12 +108,12 @@ func (r *repair) restoreOverlayLeases(o *overlay, n api.Overlay, nodesReplayed b
 //
 // An address has to be missing from two repairs, well apart. Swarm records it only after it has
 // been given, and releases it only after its task has ended, which would hit the next owner.
-func (r *repair) freeOverlayLeases(o *overlay, n api.Overlay) {
+func (r *repairer) freeOverlayLeases(o *overlay, n api.Overlay) {
 	const absence = 2 * api.Grace
 	if n.Partial {
 		return
 	}
-	inUse := ranges.Of(n.InUse...)
+	inUse := cidr.SetOf(n.InUse...)
 	mayFree := o.freeable(n, inUse)
 	for _, addr := range slices.SortedFunc(maps.Keys(o.leases), netip.Addr.Compare) {
 		l := o.leases[addr]
@@ -139,7 +139,7 @@ func (r *repair) freeOverlayLeases(o *overlay, n api.Overlay) {
 
 // freeable returns a test for a lease that cannot be a node's own: one that Swarm has shown
 // as a task's or a service's, or that was chosen when every node already had its address.
-func (o *overlay) freeable(n api.Overlay, inUse *ranges.Set) func(overlayLease) bool {
+func (o *overlay) freeable(n api.Overlay, inUse *cidr.Set) func(overlayLease) bool {
 	tooLate := func(l overlayLease) bool { return n.Nodes == 0 || !n.Joined.IsZero() && l.chosen.After(n.Joined) }
 	candidates := 0
 	for addr, l := range o.leases {
@@ -153,7 +153,7 @@ func (o *overlay) freeable(n api.Overlay, inUse *ranges.Set) func(overlayLease) 
 
 // addPart takes a node's part of an overlay. It keeps what is on record from being freed, and
 // restores nothing, since a node is given what it asks for with or without a record.
-func (r *repair) addPart(s api.EngineSubnet) {
+func (r *repairer) addPart(s api.EngineSubnet) {
 	id, _ := state.NewGrantID(s.Subnet, s.Range)
 	c := cmp.Or(r.parts[id], &claim{inUse: map[netip.Addr]bool{}})
 	for _, addr := range s.InUse {
@@ -163,13 +163,13 @@ func (r *repair) addPart(s api.EngineSubnet) {
 	r.parts[id] = c
 }
 
-func (r *repair) isPart(e *entry) bool {
+func (r *repairer) isPart(e *entry) bool {
 	return e.Overlay && r.parts[e.ID] != nil && r.claims[e.ID] == nil
 }
 
 // freeFormerHolders frees the holds on a node's part that a killed engine left. Its successor
 // has asked again, so the latest are the live ones.
-func (r *repair) freeFormerHolders(e *entry, c *claim) {
+func (r *repairer) freeFormerHolders(e *entry, c *claim) {
 	switch surplus := len(e.Holders) - len(c.names); {
 	case surplus <= 0 || !r.isPart(e):
 	case r.journal.grants[e.ID] || r.recent(e.Since):

@@ -8,8 +8,8 @@ import (
 	"go4.org/netipx"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/settings"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -44,8 +44,8 @@ func (d decider) space() api.Space {
 	for _, pool := range pools {
 		grain = max(grain, pool.Size)
 	}
-	within := func(set *ranges.Set) []netip.Prefix {
-		blocks := &ranges.Set{}
+	within := func(set *cidr.Set) []netip.Prefix {
+		blocks := &cidr.Set{}
 		for _, area := range areas {
 			blocks.Merge(set.Blocks(area, grain))
 		}
@@ -68,7 +68,7 @@ func (d decider) space() api.Space {
 	}
 	near, remembered := d.hintSets(areas)
 	return api.Space{
-		Pools: pools, Used: within(ranges.Of(used...)), Routed: d.wholeRoutes().Prefixes(), Captured: within(d.captured()),
+		Pools: pools, Used: within(cidr.SetOf(used...)), Routed: d.wholeRoutes().Prefixes(), Captured: within(d.captured()),
 		Remembered: within(remembered), Near: near.Prefixes(), Presumed: d.PresumedLAN(),
 		Networks: networks, Awaited: append(d.oftenPinned(), d.keys.awaitingOthers(Request{}, &d.local.subnets).Prefixes()...),
 		OnLink:  slices.DeleteFunc(slices.Clone(d.Waived), func(o host.Obstacle) bool { return !o.OnLink }),
@@ -132,8 +132,8 @@ func RoomIn(pools []settings.Pool, snap *host.Snapshot, hints []state.Hint, netw
 }
 
 // exposure leaves out the harms that steering itself has to accept, up to the worst.
-func (d decider) exposure(pools []settings.Pool, skipped *ranges.Set, worst harm) string {
-	shut := ranges.Of(d.Steering...)
+func (d decider) exposure(pools []settings.Pool, skipped *cidr.Set, worst harm) string {
+	shut := cidr.SetOf(d.Steering...)
 	shut.Merge(skipped)
 	var used []host.Obstacle
 	for _, o := range d.Obstacles {
@@ -154,15 +154,15 @@ func (d decider) exposure(pools []settings.Pool, skipped *ranges.Set, worst harm
 			if !pool.Base.Overlaps(p) {
 				return false
 			}
-			if ranges.Covers(pool.Base, p) {
-				pool.Base = ranges.Widen(p, pool.Size)
+			if cidr.Covers(pool.Base, p) {
+				pool.Base = cidr.Widen(p, pool.Size)
 			}
 			return settings.FreeBlocks([]settings.Pool{pool}, 1, shut) > 0
 		})
 	}
 	for _, pool := range pools {
 		for _, blocks := range d.Settings.Excluded.Set().Blocks(pool.Base, pool.Size).Prefixes() {
-			if block, open := ranges.FirstFree(netipx.RangeOfPrefix(blocks), pool.Size, shut); open {
+			if block, open := cidr.FirstFree(netipx.RangeOfPrefix(blocks), pool.Size, shut); open {
 				o, _ := host.Excluded(d.Settings, block)
 				return o.String()
 			}
@@ -171,7 +171,7 @@ func (d decider) exposure(pools []settings.Pool, skipped *ranges.Set, worst harm
 	if i := slices.IndexFunc(used, func(o host.Obstacle) bool { return exposed(o.Prefix) }); i >= 0 {
 		return used[i].String()
 	}
-	if slices.ContainsFunc(ranges.Of(d.PresumedLAN()...).Take(host.LowerLANRange()).Prefixes(), exposed) {
+	if slices.ContainsFunc(cidr.SetOf(d.PresumedLAN()...).Take(host.LowerLANRange()).Prefixes(), exposed) {
 		return host.PresumedLANName
 	}
 	return ""

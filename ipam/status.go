@@ -11,8 +11,8 @@ import (
 	"go4.org/netipx"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/settings"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -60,7 +60,7 @@ func (a *Allocator) Status(snap *host.Snapshot) api.Status {
 		}
 	}
 	slices.SortStableFunc(status.Networks, func(u, v api.NetworkUse) int { return u.Subnet.Compare(v.Subnet) })
-	current := ranges.Of(settings.Bases(s.Pools)...)
+	current := cidr.SetOf(settings.Bases(s.Pools)...)
 	for i, use := range status.Networks {
 		status.Networks[i].Draining = s.Err == nil && !use.LAN && !current.Covers(use.Subnet)
 	}
@@ -68,11 +68,11 @@ func (a *Allocator) Status(snap *host.Snapshot) api.Status {
 }
 
 // addressUse counts within the range that automatic addresses come from.
-func addressUse(id state.GrantID, taken *ranges.Set) api.NetworkUse {
+func addressUse(id state.GrantID, taken *cidr.Set) api.NetworkUse {
 	use := api.NetworkUse{Subnet: id.Subnet, Range: id.Range, Names: []string{}, Capacity: new(big.Int)}
 	single := settings.Pool{Base: id.Range, Size: id.Range.Addr().BitLen()}
 	if span := dynamic(id); span.IsValid() {
-		use.Capacity = countBlocks(ranges.Of(span.Prefixes()...), single)
+		use.Capacity = countBlocks(cidr.SetOf(span.Prefixes()...), single)
 	}
 	use.Used = int(countBlocks(taken, single).Int64())
 	return use
@@ -96,12 +96,12 @@ func (d decider) usage(pools []settings.Pool) []api.PoolUse {
 	var uses []api.PoolUse
 	for _, p := range pools {
 		use := api.PoolUse{Pool: p, Blocks: pow2(p.Size - p.Base.Bits()), Map: drawMap(p, layers)}
-		var filled ranges.Set
+		var filled cidr.Set
 		before := new(big.Int)
 		for i, count := range []**big.Int{&use.Given, &use.Routed, &use.Excluded, &use.Remembered} {
 			for r := range layers[i].set.Within(p.Base) {
 				for _, part := range r.Prefixes() {
-					filled.Add(ranges.Widen(part, p.Size))
+					filled.Add(cidr.Widen(part, p.Size))
 				}
 			}
 			sofar := countBlocks(&filled, p)
@@ -114,7 +114,7 @@ func (d decider) usage(pools []settings.Pool) []api.PoolUse {
 }
 
 type layer struct {
-	set  *ranges.Set
+	set  *cidr.Set
 	mark byte
 }
 
@@ -123,7 +123,7 @@ func pow2(n int) *big.Int {
 }
 
 // countBlocks counts the blocks of p in a set of whole blocks.
-func countBlocks(set *ranges.Set, p settings.Pool) *big.Int {
+func countBlocks(set *cidr.Set, p settings.Pool) *big.Int {
 	count := new(big.Int)
 	for r := range set.Within(p.Base) {
 		for _, part := range r.Prefixes() {

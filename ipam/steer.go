@@ -9,8 +9,8 @@ import (
 	"go4.org/netipx"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/settings"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes/host"
 )
 
@@ -60,10 +60,10 @@ type engineSpace struct {
 	// preferred holds the pools in host.DockerRange if the firewall names only that, and else all.
 	preferred []settings.Pool
 	// closed is never opened, and the engine passes over skipped by itself.
-	closed, skipped *ranges.Set
+	closed, skipped *cidr.Set
 	// doubtful is what only some engines pass over.
-	doubtful    *ranges.Set
-	lastResorts [harms]*ranges.Set
+	doubtful    *cidr.Set
+	lastResorts [harms]*cidr.Set
 }
 
 func (d decider) engineSpace(builtIn api.BuiltInRequest) engineSpace {
@@ -77,7 +77,7 @@ func (d decider) engineSpace(builtIn api.BuiltInRequest) engineSpace {
 	if usual := inDockerRange(s.pools); d.Firewall.OnlyDockerRange != nil && len(usual) > 0 {
 		s.preferred = usual
 	}
-	presumed := ranges.Of(d.PresumedLAN()...)
+	presumed := cidr.SetOf(d.PresumedLAN()...)
 	near, remembered := d.hintSets(settings.Bases(s.pools))
 	if !presumed.Empty() {
 		near.Remove(host.LANRange()) // The presumed LAN is the same guess, and POOLS can lift it.
@@ -95,8 +95,8 @@ func (d decider) engineSpace(builtIn api.BuiltInRequest) engineSpace {
 			skipped = append(skipped, o.Prefix)
 		}
 	}
-	s.skipped = ranges.Of(skipped...)
-	s.lastResorts = [harms]*ranges.Set{
+	s.skipped = cidr.SetOf(skipped...)
+	s.lastResorts = [harms]*cidr.Set{
 		harmless: {}, keptForRestart: {}, inPresumedLAN: presumed, nearUsedRange: near, isRemembered: remembered,
 		awaitsKey: d.keys.awaitingOthers(Request{}, &d.local.subnets), underWholeRoute: d.wholeRoutes(), isCaptured: d.deadSpace(),
 	}
@@ -112,13 +112,13 @@ func (d decider) engineSpace(builtIn api.BuiltInRequest) engineSpace {
 func (d decider) keepForRestart(s engineSpace) {
 	inForce := settings.Bases(s.pools)
 	isTaken := func(pool netip.Prefix) bool {
-		return s.skipped.Overlaps(pool) || s.closed.Overlaps(pool) || !ranges.Covers(host.DockerRange(), pool)
+		return s.skipped.Overlaps(pool) || s.closed.Overlaps(pool) || !cidr.Covers(host.DockerRange(), pool)
 	}
 	free := slices.DeleteFunc(slices.Clone(d.meta.Engine.Pools), isTaken)
 	isAtRisk := func(next netip.Prefix) bool {
 		return slices.ContainsFunc(s.pools, func(now settings.Pool) bool { return now.Size <= next.Bits() && now.Base.Overlaps(next) })
 	}
-	isPending := !slices.Equal(ranges.Of(inForce...).Prefixes(), ranges.Of(d.meta.Engine.Pools...).Prefixes())
+	isPending := !slices.Equal(cidr.SetOf(inForce...).Prefixes(), cidr.SetOf(d.meta.Engine.Pools...).Prefixes())
 	hasSafeRoom := slices.ContainsFunc(free, func(next netip.Prefix) bool { return !isAtRisk(next) })
 	if isPending && len(free) > 0 && !hasSafeRoom {
 		s.lastResorts[keptForRestart].Add(slices.MaxFunc(free, netip.Prefix.Compare))
@@ -126,7 +126,7 @@ func (d decider) keepForRestart(s engineSpace) {
 }
 
 func inDockerRange(pools []settings.Pool) []settings.Pool {
-	return slices.DeleteFunc(slices.Clone(pools), func(p settings.Pool) bool { return !ranges.Covers(host.DockerRange(), p.Base) })
+	return slices.DeleteFunc(slices.Clone(pools), func(p settings.Pool) bool { return !cidr.Covers(host.DockerRange(), p.Base) })
 }
 
 // NeedsFirewall reports whether steering turns on the firewall's rules, and the snapshot lacks them. That is so
@@ -163,7 +163,7 @@ func (d decider) spareOwnPools(s engineSpace) {
 // opensPorts reports whether a network in host.BenchmarkRange would get round the firewall, and nobody has asked for that.
 // An administrator who gives Docker no other pool has.
 func (d decider) opensPorts() bool {
-	elsewhere := func(pool netip.Prefix) bool { return !ranges.Covers(host.BenchmarkRange(), pool) }
+	elsewhere := func(pool netip.Prefix) bool { return !cidr.Covers(host.BenchmarkRange(), pool) }
 	return d.Firewall.SinglesOut != "" && !d.Settings.NamesBenchmarkRange() && slices.ContainsFunc(d.enginePools(), elsewhere)
 }
 
@@ -172,8 +172,8 @@ func isWholeRoute(o host.Obstacle) bool {
 	return o.Kind.Ignorable() && host.CoversPrivateRange(o.Prefix)
 }
 
-func (d decider) wholeRoutes() *ranges.Set {
-	routed := &ranges.Set{}
+func (d decider) wholeRoutes() *cidr.Set {
+	routed := &cidr.Set{}
 	for _, o := range d.Obstacles {
 		if isWholeRoute(o) {
 			routed.Add(o.Prefix)
@@ -183,7 +183,7 @@ func (d decider) wholeRoutes() *ranges.Set {
 }
 
 // deadSpace returns the captured space, with the whole routes that would beat a bridge's own.
-func (d decider) deadSpace() *ranges.Set {
+func (d decider) deadSpace() *cidr.Set {
 	dead := d.captured()
 	for _, o := range d.Obstacles {
 		if isWholeRoute(o) && (o.Ahead != 0 || o.Kind == host.KindIPsec) {
@@ -194,8 +194,8 @@ func (d decider) deadSpace() *ranges.Set {
 }
 
 // unseenByEngine returns every obstacle but the whole routes, and the container bridges, which the engine knows.
-func (d decider) unseenByEngine() *ranges.Set {
-	used, bridged := slices.Concat(d.Bulk, d.overlays().Prefixes()), ranges.Of(d.Snapshot.Networks()...)
+func (d decider) unseenByEngine() *cidr.Set {
+	used, bridged := slices.Concat(d.Bulk, d.overlays().Prefixes()), cidr.SetOf(d.Snapshot.Networks()...)
 	for _, o := range d.Obstacles {
 		isBridge := o.Container && o.Kind == host.KindInterface
 		if !isBridge && !isWholeRoute(o) {
@@ -207,12 +207,12 @@ func (d decider) unseenByEngine() *ranges.Set {
 			used = append(used, id.Subnet)
 		}
 	}
-	return ranges.Of(used...)
+	return cidr.SetOf(used...)
 }
 
 // An opening is the blocks that Docker is left with. It lists no more clear ones than mostOpen.
 type opening struct {
-	blocks *ranges.Set
+	blocks *cidr.Set
 	count  int
 	worst  harm
 }
@@ -222,7 +222,7 @@ type opening struct {
 // Any block of a preferred pool that works comes before the other pools. Hiding a /24 of a VPN's million addresses is what
 // a bare Docker does too. Outside the firewall's range, containers would lose what it allows, and outsiders get what it blocks.
 func (s engineSpace) open(wanted int) opening {
-	o := opening{blocks: &ranges.Set{}}
+	o := opening{blocks: &cidr.Set{}}
 	for h := harmless; h < isCaptured && o.count < wanted; h++ {
 		s.openMore(&o, s.preferred, h, wanted)
 	}
@@ -234,7 +234,7 @@ func (s engineSpace) open(wanted int) opening {
 
 // openMore adds blocks whose harm is at most the worst.
 func (s engineSpace) openMore(o *opening, pools []settings.Pool, worst harm, wanted int) {
-	avoid := append([]*ranges.Set{s.closed, s.skipped, s.doubtful, o.blocks}, s.lastResorts[worst+1:]...)
+	avoid := append([]*cidr.Set{s.closed, s.skipped, s.doubtful, o.blocks}, s.lastResorts[worst+1:]...)
 	for _, pool := range pools {
 		enough := max(wanted, fewestOpen)
 		if worst == harmless || pool.Size >= 24 {
@@ -252,16 +252,16 @@ func (s engineSpace) openMore(o *opening, pools []settings.Pool, worst harm, wan
 }
 
 // NextBlock returns the lowest free block of a pool. In host.LANRange it returns the highest, which is furthest from the offices.
-func NextBlock(pool settings.Pool, avoid ...*ranges.Set) (netip.Prefix, bool) {
-	if ranges.Covers(host.LANRange(), pool.Base) {
-		return ranges.LastFree(pool.Base, pool.Size, avoid...)
+func NextBlock(pool settings.Pool, avoid ...*cidr.Set) (netip.Prefix, bool) {
+	if cidr.Covers(host.LANRange(), pool.Base) {
+		return cidr.LastFree(pool.Base, pool.Size, avoid...)
 	}
-	return ranges.FirstFree(netipx.RangeOfPrefix(pool.Base), pool.Size, avoid...)
+	return cidr.FirstFree(netipx.RangeOfPrefix(pool.Base), pool.Size, avoid...)
 }
 
 // has reports whether some engine finds so many blocks in the pools that have no harm beyond the worst.
 func (s engineSpace) has(pools []settings.Pool, blocks int, worst harm) bool {
-	return settings.FreeBlocks(pools, blocks, append([]*ranges.Set{s.closed, s.skipped}, s.lastResorts[worst+1:]...)...) == blocks
+	return settings.FreeBlocks(pools, blocks, append([]*cidr.Set{s.closed, s.skipped}, s.lastResorts[worst+1:]...)...) == blocks
 }
 
 func (s engineSpace) isFull() bool {
@@ -291,7 +291,7 @@ func (d decider) steer(builtIn api.BuiltInRequest) (verdict api.Verdict) {
 	}
 	verdict.Scarce = !space.has(space.preferred, mostOpen, harmless)
 
-	avoid := ranges.Of(space.closed.Prefixes()...)
+	avoid := cidr.SetOf(space.closed.Prefixes()...)
 	for _, set := range space.lastResorts[inPresumedLAN+1:] {
 		avoid.Merge(set)
 	}
@@ -316,7 +316,7 @@ func (d decider) steer(builtIn api.BuiltInRequest) (verdict api.Verdict) {
 }
 
 // avoidBlindly is for an engine that does not show its pools. No guess is followed, for it might cover the whole of them.
-func (d decider) avoidBlindly(space engineSpace) *ranges.Set {
+func (d decider) avoidBlindly(space engineSpace) *cidr.Set {
 	avoid, routed := space.closed, space.lastResorts[underWholeRoute]
 	if slices.ContainsFunc(d.enginePools(), func(pool netip.Prefix) bool { return !routed.Overlaps(pool) }) {
 		avoid.Merge(routed)
@@ -330,7 +330,7 @@ func (d decider) docker0LacksAddress() bool {
 }
 
 // keepWithin takes from a set all that lies in the areas and is not to be kept.
-func keepWithin(set *ranges.Set, areas []netip.Prefix, kept *ranges.Set) {
+func keepWithin(set *cidr.Set, areas []netip.Prefix, kept *cidr.Set) {
 	for _, area := range areas {
 		part := set.Take(area)
 		for r := range kept.Within(area) {
@@ -343,7 +343,7 @@ func keepWithin(set *ranges.Set, areas []netip.Prefix, kept *ranges.Set) {
 
 // excludedFromEngine returns the blocks of the engine's pools that are excluded, of the smallest
 // size that either driver gives. So the routes for them follow the pools, and not the length of a list.
-func (d decider) excludedFromEngine(builtIn api.BuiltInRequest) *ranges.Set {
+func (d decider) excludedFromEngine(builtIn api.BuiltInRequest) *cidr.Set {
 	bits, areas := builtIn.Size, settings.Bases(builtIn.Pools)
 	for _, p := range slices.Concat(builtIn.Pools, d.candidates(Request{})) {
 		bits = max(bits, p.Size)
@@ -356,7 +356,7 @@ func (d decider) excludedFromEngine(builtIn api.BuiltInRequest) *ranges.Set {
 		}
 		areas = d.enginePools()
 	}
-	blocks := &ranges.Set{}
+	blocks := &cidr.Set{}
 	for _, area := range areas {
 		blocks.Merge(d.Settings.Excluded.Set().Blocks(area, bits))
 	}
@@ -368,12 +368,12 @@ func (d decider) excludedFromEngine(builtIn api.BuiltInRequest) *ranges.Set {
 // Docker 29 loses its place in a range that has a narrower one inside, such as a network or
 // a name server, and takes the rest of it for free. So no piece of several blocks has any of
 // inner inside, and a short one goes block by block, for what the engine alone may know.
-func pieces(set *ranges.Set, size int, inner []netip.Prefix) (list []netip.Prefix) {
+func pieces(set *cidr.Set, size int, inner []netip.Prefix) (list []netip.Prefix) {
 	const shortRun = 4 // bits, so 16 blocks
 	around := map[netip.Prefix]bool{}
 	for _, p := range inner {
 		for bits := p.Bits() - 1; bits >= 0 && p.Addr().Is4() && set.Overlaps(p); bits-- {
-			around[ranges.Widen(p, bits)] = true
+			around[cidr.Widen(p, bits)] = true
 		}
 	}
 	var cut func(netip.Prefix)
@@ -398,7 +398,7 @@ func (d decider) explainEngineFull(pools []settings.Pool, presumed []netip.Prefi
 			found = append(found, o)
 		}
 	}
-	space := ranges.Of(settings.Bases(pools)...)
+	space := cidr.SetOf(settings.Bases(pools)...)
 	found = slices.DeleteFunc(found, func(o host.Obstacle) bool { return o.Container || !space.Overlaps(o.Prefix) })
 	cause := "other networks have them all"
 	if slices.ContainsFunc(presumed, space.Overlaps) {

@@ -9,8 +9,8 @@ import (
 	"testing"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/settings"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -74,7 +74,7 @@ func TestSteeringAgainstAModel(t *testing.T) {
 			t.Fatalf("routes %v, memory %v, taken %v, %d wanted: %+v leaves %v, want %v", routes, memory, taken, wanted, verdict, left, want)
 		}
 		for _, piece := range verdict.Avoid {
-			if piece.Bits() < pool.Size && slices.ContainsFunc(slices.Concat(routes, taken), func(p netip.Prefix) bool { return p != piece && ranges.Covers(piece, p) }) {
+			if piece.Bits() < pool.Size && slices.ContainsFunc(slices.Concat(routes, taken), func(p netip.Prefix) bool { return p != piece && cidr.Covers(piece, p) }) {
 				t.Fatalf("%s has one of %v or %v inside", piece, routes, taken)
 			}
 		}
@@ -93,7 +93,7 @@ func TestSteeringGivesUpTheNeighbourhoodFirst(t *testing.T) {
 	for blocks, want := range map[int]string{1: "172.18.0.0/16 192.168.0.0/16", 2: "172.18.0.0/16 192.168.0.0/17 192.168.128.0/18 192.168.192.0/20", 16: "172.18.0.0/16 192.168.16.0/20", 17: "172.18.0.0/16"} {
 		builtIn.Blocks = blocks
 		avoid, _ := settings.ParseList(want)
-		if got := ranges.Of(f.authorize(api.ForeignRequest{Automatic: &builtIn}).Avoid...).Prefixes(); !slices.Equal(got, avoid) {
+		if got := cidr.SetOf(f.authorize(api.ForeignRequest{Automatic: &builtIn}).Avoid...).Prefixes(); !slices.Equal(got, avoid) {
 			t.Errorf("for %d blocks: got %v, want %v", blocks, got, avoid)
 		}
 	}
@@ -115,7 +115,7 @@ func TestThePresumedLAN(t *testing.T) {
 		return f, f.authorize(api.ForeignRequest{Automatic: &builtIn})
 	}
 	f, verdict := steer("192.168.1.20", "")
-	if got := fmt.Sprint(ranges.Of(verdict.Avoid...).Prefixes()); got != "[192.168.0.0/17 192.168.128.0/18]" {
+	if got := fmt.Sprint(cidr.SetOf(verdict.Avoid...).Prefixes()); got != "[192.168.0.0/17 192.168.128.0/18]" {
 		t.Errorf("%s is avoided", got)
 	}
 	builtIn.Taken = []netip.Prefix{host.UpperLANRange()}
@@ -127,7 +127,7 @@ func TestThePresumedLAN(t *testing.T) {
 		t.Errorf("on another site: %+v", verdict)
 	}
 	_, verdict = steer("192.168.1.20", "192.168.128.0/17")
-	if got := ranges.Of(verdict.Avoid...).Prefixes(); !slices.Equal(got, []netip.Prefix{netip.MustParsePrefix("192.168.0.0/17")}) {
+	if got := cidr.SetOf(verdict.Avoid...).Prefixes(); !slices.Equal(got, []netip.Prefix{netip.MustParsePrefix("192.168.0.0/17")}) {
 		t.Errorf("with its upper half in POOLS, %v is avoided", got)
 	}
 }
@@ -162,8 +162,8 @@ func TestTheOrderOfLastResorts(t *testing.T) {
 		if c.allowList {
 			f.snap.Firewall.OnlyDockerRange = &host.FirewallRule{}
 		}
-		open := ranges.Of(settings.Bases(pools)...)
-		open.Subtract(ranges.Of(f.authorize(api.ForeignRequest{Automatic: &api.BuiltInRequest{Pools: pools, Standing: true}}).Avoid...))
+		open := cidr.SetOf(settings.Bases(pools)...)
+		open.Subtract(cidr.SetOf(f.authorize(api.ForeignRequest{Automatic: &api.BuiltInRequest{Pools: pools, Standing: true}}).Avoid...))
 		if got := fmt.Sprint(open.Prefixes()); got != c.open {
 			t.Errorf("%s: %s is open, want %s", name, got, c.open)
 		}

@@ -24,8 +24,8 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/socket"
+	"safe-ipam/internal/systemd/watchdog"
 	"safe-ipam/internal/text"
-	"safe-ipam/internal/watchdog"
 	"safe-ipam/ipam"
 	"safe-ipam/ipam/state"
 )

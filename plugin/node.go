@@ -9,8 +9,8 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/ipam"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
@@ -61,7 +61,7 @@ func (d *Driver) standInGateway(id state.GrantID) netip.Prefix {
 	interfaces, _ := d.tracker.Interfaces()
 	for _, own := range cmp.Or(interfaces, &host.Snapshot{}).Addresses {
 		if own.Link == host.SwarmBridge && own.Addr.Is4() {
-			return ranges.Single(own.Addr)
+			return cidr.Single(own.Addr)
 		}
 	}
 	return netip.MustParsePrefix("192.0.0.8/32")

@@ -7,8 +7,8 @@ import (
 	"strings"
 	"testing"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/settings"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes/host"
 )
 
@@ -121,7 +121,7 @@ func TestAHugeTableIsKeptWithinBounds(t *testing.T) {
 	if len(snap.Obstacles) > maxInAreas+maxPerSubnet || len(snap.Bulk) > 2*maxBulk || len(snap.Obstacles)+snap.Omitted != routes+2 {
 		t.Errorf("%d obstacles, %d omitted and %d in bulk", len(snap.Obstacles), snap.Omitted, len(snap.Bulk))
 	}
-	covered := ranges.Of(append(host.Prefixes(snap.Obstacles), snap.Bulk...)...)
+	covered := cidr.SetOf(append(host.Prefixes(snap.Obstacles), snap.Bulk...)...)
 	for i := range routes {
 		if !covered.Covers(nth(i)) {
 			t.Fatalf("%s looks free", nth(i))

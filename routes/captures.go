@@ -5,7 +5,7 @@ import (
 	"net/netip"
 	"slices"
 
-	"safe-ipam/ipam/ranges"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/routes/host"
 )
 
@@ -47,8 +47,8 @@ func (b *builder) captures(snap *host.Snapshot) (found []host.Capture) {
 
 // follow sends all addresses of one family through its rules.
 func (b *builder) follow(rules []Rule) (found []host.Capture) {
-	all := ranges.Widen(rules[0].To, 0)
-	open, jumped := ranges.Of(all), map[uint32][]*ranges.Set{}
+	all := cidr.Widen(rules[0].To, 0)
+	open, jumped := cidr.SetOf(all), map[uint32][]*cidr.Set{}
 	for _, rule := range rules {
 		for _, set := range jumped[rule.Priority] {
 			open.Merge(set)
@@ -74,12 +74,12 @@ func (b *builder) follow(rules []Rule) (found []host.Capture) {
 }
 
 // take removes from open what the rule matches, and returns it.
-func (rule Rule) take(open *ranges.Set, all netip.Prefix) *ranges.Set {
+func (rule Rule) take(open *cidr.Set, all netip.Prefix) *cidr.Set {
 	switch {
 	case rule.Selective && rule.Inverted:
 		return open.Take(all)
 	case rule.Selective:
-		return &ranges.Set{}
+		return &cidr.Set{}
 	case rule.Inverted:
 		spared, matched := open.Take(rule.To), open.Take(all)
 		open.Merge(spared)
@@ -95,7 +95,7 @@ func (rule Rule) findsBridges() bool {
 
 // lookUp takes from matched what a table has a route for. What the table throws
 // back goes to open.
-func lookUp(rule Rule, tableRoutes []tableRoute, matched, open *ranges.Set) (found []host.Capture) {
+func lookUp(rule Rule, tableRoutes []tableRoute, matched, open *cidr.Set) (found []host.Capture) {
 	for _, t := range tableRoutes {
 		switch part := matched.Take(t.Prefix); {
 		case t.throw || t.Prefix.Bits() < rule.MinBits:

@@ -13,7 +13,7 @@ import (
 	"go4.org/netipx"
 	"golang.org/x/sys/unix"
 
-	"safe-ipam/ipam/ranges"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/routes/host"
 )
 
@@ -140,7 +140,7 @@ func masked(addr, mask []byte) []netip.Prefix {
 
 // local returns the members of a set that could be a container's. A list of banned addresses can have a million others.
 func local(members []netip.Prefix) []netip.Prefix {
-	private := ranges.Of(host.Private()...)
+	private := cidr.SetOf(host.Private()...)
 	return slices.Clone(slices.DeleteFunc(members, func(p netip.Prefix) bool { return !private.Overlaps(p) }))
 }
 

@@ -19,7 +19,7 @@ import (
 	"github.com/vishvananda/netlink/nl"
 	"golang.org/x/sys/unix"
 
-	"safe-ipam/ipam/ranges"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/routes/host"
 )
 
@@ -237,7 +237,7 @@ func parseAddress(msg []byte) linkAddress {
 	}
 	a := linkAddress{Link: int(uint32Of(msg[4:])), Addr: cmp.Or(local, peer), Subnet: netip.PrefixFrom(peer, int(msg[1])).Masked()}
 	if a.Subnet.Bits() == 0 {
-		a.Subnet = ranges.Single(a.Addr) // The kernel adds no route for a /0.
+		a.Subnet = cidr.Single(a.Addr) // The kernel adds no route for a /0.
 	}
 	return a
 }

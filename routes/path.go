@@ -6,7 +6,7 @@ import (
 	"github.com/vishvananda/netlink"
 	"golang.org/x/sys/unix"
 
-	"safe-ipam/ipam/ranges"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/routes/host"
 )
 
@@ -35,5 +35,5 @@ func PathTo(links []host.Link, from Origin, to netip.Addr) (Path, error) {
 	}
 	packet.FIBMatch = true
 	_, bits, err := lookup(links, to, packet)
-	return Path{Way: way, Route: ranges.Widen(ranges.Single(to), bits), Via: addrOf(route.Gw).Unmap(), Local: route.Type == unix.RTN_LOCAL}, err
+	return Path{Way: way, Route: cidr.Widen(cidr.Single(to), bits), Via: addrOf(route.Gw).Unmap(), Local: route.Type == unix.RTN_LOCAL}, err
 }

@@ -17,7 +17,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"safe-ipam/ipam/ranges"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/routes/host"
 )
 
@@ -155,11 +155,11 @@ func (b *builder) Interfaces(links []host.Link, addrs []linkAddress) {
 		}
 		found := []host.Obstacle{{Prefix: a.Subnet, Kind: host.KindInterface, Link: name}}
 		if !a.Subnet.Contains(a.Addr) {
-			found = append(found, host.Obstacle{Prefix: ranges.Single(a.Addr), Kind: host.KindInterface, Link: name})
+			found = append(found, host.Obstacle{Prefix: cidr.Single(a.Addr), Kind: host.KindInterface, Link: name})
 		} else if host.AllLinkLocal4(a.Subnet) || name != "" && a.Addr.Is6() && !a.Subnet.IsSingleIP() && (a.Subnet.Bits() >= 64 || !a.Addr.IsPrivate()) {
 			// A wider private subnet is a VPN's, whose other sites lie in it.
 			found[0].Sparse = true
-			found = append(found, host.Obstacle{Prefix: ranges.Single(a.Addr), Kind: host.KindAddress, Link: name})
+			found = append(found, host.Obstacle{Prefix: cidr.Single(a.Addr), Kind: host.KindAddress, Link: name})
 		}
 		for _, o := range found {
 			if !a.Addr.IsLoopback() && !seen[o] {
@@ -272,7 +272,7 @@ func (b *builder) nextHops(route *Route) {
 	for _, hop := range route.Hops {
 		switch {
 		case isDefault(route.Dst) && route.Action == Forward:
-			way := host.Obstacle{Prefix: ranges.Single(hop.Addr), Kind: host.KindGateway, Link: b.linkName(hop.Link), Table: route.Table}
+			way := host.Obstacle{Prefix: cidr.Single(hop.Addr), Kind: host.KindGateway, Link: b.linkName(hop.Link), Table: route.Table}
 			if !slices.Contains(b.defaults, way) {
 				b.defaults = append(b.defaults, way)
 			}
@@ -281,7 +281,7 @@ func (b *builder) nextHops(route *Route) {
 			if len(b.hops) < maxRemembered {
 				b.hops[hop] = true
 			}
-			b.kept.offer(host.Obstacle{Prefix: ranges.Single(hop.Addr), Kind: host.KindNextHop, Link: b.linkName(hop.Link), Table: route.Table})
+			b.kept.offer(host.Obstacle{Prefix: cidr.Single(hop.Addr), Kind: host.KindNextHop, Link: b.linkName(hop.Link), Table: route.Table})
 		}
 	}
 }
@@ -300,7 +300,7 @@ func (b *builder) destination(o host.Obstacle) {
 
 // Resolver takes a name server. One that runs on this host has a link.
 func (b *builder) Resolver(addr netip.Addr) {
-	o := host.Obstacle{Prefix: ranges.Single(addr), Kind: host.KindResolver}
+	o := host.Obstacle{Prefix: cidr.Single(addr), Kind: host.KindResolver}
 	if i := slices.IndexFunc(b.snap.Addresses, func(own host.Address) bool { return own.Addr == addr }); i >= 0 {
 		o.Link = b.snap.Addresses[i].Link
 	}
@@ -331,12 +331,12 @@ func (b *builder) finish(bridges map[string]bool, peers func(*host.Snapshot) []n
 	}
 	snap.Uplinks = b.uplinks(snap.Addresses)
 	for _, peer := range peers(&snap) {
-		b.kept.offer(host.Obstacle{Prefix: ranges.Single(peer), Kind: host.KindPeer})
+		b.kept.offer(host.Obstacle{Prefix: cidr.Single(peer), Kind: host.KindPeer})
 	}
 	snap.Obstacles, snap.Omitted = b.kept.obstacles, b.kept.omitted
 	snap.Bulk = slices.Concat(b.kept.bulk4.prefixes, b.kept.bulk6.prefixes)
 
-	networks := ranges.Of(snap.Networks()...)
+	networks := cidr.SetOf(snap.Networks()...)
 	for i, o := range snap.Obstacles {
 		// A route for all link-local space is the host's, even where avahi has put it on docker0.
 		belongsToBridge := bridges[o.Link] && (o.Kind != host.KindRoute || !host.AllLinkLocal4(o.Prefix))
@@ -384,9 +384,9 @@ const (
 // its own, so that a flood of one sort never hides another.
 type filter struct {
 	query        host.Query
-	areas, pools *ranges.Set
-	open         *ranges.Set // the subnets whose budget is not spent
-	wanted       *ranges.Set // areas, open and bridged
+	areas, pools *cidr.Set
+	open         *cidr.Set // the subnets whose budget is not spent
+	wanted       *cidr.Set // areas, open and bridged
 	tolerated    map[netip.Prefix]bool
 	bridges      map[string]bool
 	bridged      map[netip.Prefix]bool // the subnets of those
@@ -409,7 +409,7 @@ type subnetBridge struct {
 func newFilter(query host.Query) *filter {
 	f := &filter{
 		query:     query,
-		areas:     ranges.Of(query.Areas...),
+		areas:     cidr.SetOf(query.Areas...),
 		pools:     query.Settings.Neighbourhoods(),
 		tolerated: map[netip.Prefix]bool{},
 		bridges:   map[string]bool{},
@@ -433,8 +433,8 @@ func (f *filter) reindex() {
 			open = append(open, subnet)
 		}
 	}
-	f.open = ranges.Of(open...)
-	f.wanted = ranges.Of(slices.AppendSeq(append(open, f.query.Areas...), maps.Keys(f.bridged))...)
+	f.open = cidr.SetOf(open...)
+	f.wanted = cidr.SetOf(slices.AppendSeq(append(open, f.query.Areas...), maps.Keys(f.bridged))...)
 }
 
 func (f *filter) always(o host.Obstacle) {
@@ -516,7 +516,7 @@ type cover struct {
 }
 
 func (c *cover) add(p netip.Prefix) {
-	p = ranges.Widen(p, c.grain)
+	p = cidr.Widen(p, c.grain)
 	if n := len(c.prefixes); n > 0 && c.prefixes[n-1] == p {
 		return // The kernel lists neighbours together.
 	}
@@ -527,7 +527,7 @@ func (c *cover) add(p netip.Prefix) {
 	for c.prefixes = slices.Compact(c.prefixes); len(c.prefixes) > maxBulk; c.prefixes = slices.Compact(c.prefixes) {
 		c.grain--
 		for i, q := range c.prefixes {
-			c.prefixes[i] = ranges.Widen(q, c.grain)
+			c.prefixes[i] = cidr.Widen(q, c.grain)
 		}
 	}
 }

@@ -12,7 +12,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"safe-ipam/ipam/ranges"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/routes/host"
 )
 
@@ -318,14 +318,14 @@ func (t *Tracker) livePeers(sockets []Socket, snap *host.Snapshot, now pass) []n
 // sample, and need not be fresh.
 func (t *Tracker) SampleFlows(snap *host.Snapshot, query host.Query, read func(func(Flow)) error) ([]netip.Prefix, error) {
 	const maxFound = 4096 // near the pools, and as many again
-	now, areas := newPass(time.Now(), query.Granted, 0), ranges.Of(query.Areas...)
+	now, areas := newPass(time.Now(), query.Granted, 0), cidr.SetOf(query.Areas...)
 	t.mu.Lock()
 	before, sampled := t.flows, t.sockets.started
 	t.mu.Unlock()
 	// All of them count, since snap may lack some that are older than the last pass.
 	others := indexOf(append(t.networksSince(time.Time{}), snap.Networks()...))
 
-	own, networks := snap.Own(), ranges.Of(snap.Networks()...)
+	own, networks := snap.Own(), cidr.SetOf(snap.Networks()...)
 	found, pools, spent := map[netip.Prefix]netip.Addr{}, snap.Settings.Neighbourhoods(), map[bool]int{}
 	err := read(func(f Flow) {
 		end, ok := f.outsideEnd(own, networks)
@@ -358,7 +358,7 @@ func (t *Tracker) SampleFlows(snap *host.Snapshot, query host.Query, read func(f
 //
 // A responder proves that by replying. An initiator can be spoofed, and the
 // host's own answer marks the flow as replied, so it needs a TCP handshake.
-func (f Flow) outsideEnd(own map[netip.Addr]bool, networks *ranges.Set) (netip.Addr, bool) {
+func (f Flow) outsideEnd(own map[netip.Addr]bool, networks *cidr.Set) (netip.Addr, bool) {
 	fromHere, toHere := own[f.ReplyDst], own[f.Dst]
 	switch {
 	case toHere:

@@ -8,7 +8,7 @@ import (
 	"testing/synctest"
 	"time"
 
-	"safe-ipam/ipam/ranges"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/routes/host"
 )
 
@@ -193,7 +193,7 @@ func TestWhichFlowsProveAnOutsider(t *testing.T) {
 		"published-port":  {Flow{Src: there, Dst: here, ReplySrc: container, ReplyDst: there, Replied: true, Handshaken: true}, true},
 		"passing-through": {Flow{Src: there, Dst: addr("10.1.1.1"), ReplySrc: addr("10.1.1.1"), ReplyDst: there, Replied: true, Handshaken: true}, false},
 	} {
-		end, proven := c.flow.outsideEnd(map[netip.Addr]bool{here: true}, ranges.Of(bridgeAddress().Subnet))
+		end, proven := c.flow.outsideEnd(map[netip.Addr]bool{here: true}, cidr.SetOf(bridgeAddress().Subnet))
 		if proven != c.want || proven && end != there {
 			t.Errorf("%s: got %s, %v", name, end, proven)
 		}

@@ -43,13 +43,13 @@ func TestImportBoundaries(t *testing.T) {
 	for library, want := range map[string]string{
 		"github.com/vishvananda/netlink":       "internal/agent/rescue internal/audit internal/steering plugin/arp routes",
 		"go.etcd.io/bbolt":                     "plugin/store",
-		"github.com/docker/go-plugins-helpers": "internal/agent/guard plugin test/bench/idle test/lab",
-		"github.com/moby/moby/client":          "internal/docker internal/setup/dockerd test/bench",
+		"github.com/docker/go-plugins-helpers": "internal/guard plugin test/bench/idle test/lab",
+		"github.com/moby/moby/client":          "internal/docker internal/dockerd test/bench",
 		"github.com/prometheus/client_golang":  "internal/agent/metrics",
 		"github.com/compose-spec":              "internal/compose",
 		"github.com/jedib0t/go-pretty/v6":      "internal/terminal",
 		"github.com/spf13/cobra":               "internal/cli",
-		"safe-ipam/internal/steering":          "internal/agent/guard internal/setup internal/setup/protect",
+		"safe-ipam/internal/steering":          "internal/guard internal/install internal/protect",
 	} {
 		var importers []string
 		for _, p := range all {

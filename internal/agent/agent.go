@@ -17,19 +17,19 @@ import (
 
 	"github.com/sirupsen/logrus"
 
-	"safe-ipam/internal/agent/guard"
 	"safe-ipam/internal/agent/metrics"
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
 	"safe-ipam/internal/docker"
+	"safe-ipam/internal/dockerd"
+	"safe-ipam/internal/guard"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/reconcile"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/setup/dockerd"
-	"safe-ipam/internal/setup/fallback"
 	"safe-ipam/internal/site"
 	"safe-ipam/internal/socket"
-	"safe-ipam/internal/watchdog"
+	"safe-ipam/internal/systemd/fallback"
+	"safe-ipam/internal/systemd/watchdog"
 	"safe-ipam/plugin"
 )
 

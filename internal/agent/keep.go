@@ -8,9 +8,9 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
+	"safe-ipam/internal/install"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/setup"
-	"safe-ipam/internal/watchdog"
+	"safe-ipam/internal/systemd/watchdog"
 	"safe-ipam/plugin"
 )
 
@@ -23,9 +23,9 @@ func (a *agent) keepDriver(ctx context.Context, engine *docker.Client) {
 	started := true
 	a.keeping.Run(ctx, func(ctx context.Context) error {
 		values, instance := a.settings.ofManagedDriver()
-		keeper := setup.Keeper{Engine: a.Engine, Settings: values, Started: started, Gone: func() { a.endOrphan(ctx, instance) }}
+		keeper := install.Keeper{Engine: a.Engine, Settings: values, Started: started, Gone: func() { a.endOrphan(ctx, instance) }}
 		action, err := keeper.Keep(ctx, engine)
-		if started = started && err != nil; action != setup.Unchanged {
+		if started = started && err != nil; action != install.Unchanged {
 			a.log.Warnf("the driver was gone or disabled, and is %s with the same settings; to be rid of it, run 'sudo safe-ipam uninstall'", action)
 			debug.FreeOSMemory() // It has held the whole program.
 		}
@@ -52,7 +52,7 @@ func (a *agent) prepareStart(ctx context.Context) {
 	if values == nil {
 		return
 	}
-	switch afresh, err := setup.StartsAfresh(ctx); {
+	switch afresh, err := install.StartsAfresh(ctx); {
 	case err != nil:
 		a.log.Warnf("a driver that Docker may have left behind is not looked for: %v", err)
 	case afresh:

@@ -10,12 +10,12 @@ import (
 	"time"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/finding"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/settings"
 	"safe-ipam/ipam"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/ipam/state"
 	"safe-ipam/plugin"
 	"safe-ipam/routes"
@@ -108,7 +108,7 @@ type Report struct {
 	Unsettled bool `json:"-"`
 
 	// These are empty if the agent has made the audit.
-	excluded    *ranges.Set
+	excluded    *cidr.Set
 	enginePools []settings.Pool
 	room        ipam.Room
 }

@@ -8,11 +8,11 @@ import (
 	"go4.org/netipx"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes/host"
 )
 
@@ -53,7 +53,7 @@ func (a *audit) protectCommand(restart Restart, flags ...string) string {
 func ExcludeFlags(now []netip.Prefix, more ...netip.Prefix) []string {
 	list := slices.Clone(now)
 	for _, p := range more {
-		if !ranges.Of(list...).Covers(p) {
+		if !cidr.SetOf(list...).Covers(p) {
 			list = append(list, p)
 		}
 	}
@@ -115,7 +115,7 @@ func (a *audit) morePools(v6 bool) []string {
 		used = append(used, hint.Prefix)
 	}
 	for _, span := range []string{"10.80.0.0/12", "172.24.0.0/13"} {
-		free, ok := ranges.FirstFree(netipx.RangeOfPrefix(netip.MustParsePrefix(span)), 16, ranges.Of(used...), a.settings.Excluded.Set())
+		free, ok := cidr.FirstFree(netipx.RangeOfPrefix(netip.MustParsePrefix(span)), 16, cidr.SetOf(used...), a.settings.Excluded.Set())
 		if ok && !v6 && a.canSet() {
 			return a.set("POOLS+=" + free.String())
 		}

@@ -12,10 +12,10 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
+	"safe-ipam/internal/dockerd"
 	"safe-ipam/internal/finding"
-	"safe-ipam/internal/setup/dockerd"
-	"safe-ipam/internal/setup/fallback"
-	"safe-ipam/internal/setup/systemd"
+	"safe-ipam/internal/systemd"
+	"safe-ipam/internal/systemd/fallback"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
 )

@@ -8,8 +8,8 @@ import (
 	"strconv"
 	"strings"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/text"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes/host"
 )
 
@@ -40,9 +40,9 @@ func (a *audit) lastingMatch(s networkSubnet) match {
 	// A bridge such as br-lan must stay shut, and so must what the host uses. Docker is most likely to choose near the present subnet again.
 	source := s.Subnet
 	for wider := source; wider.Bits() > 0; source = wider {
-		wider = ranges.Widen(source, source.Bits()-1)
+		wider = cidr.Widen(source, source.Bits()-1)
 		isInUse := slices.ContainsFunc(host.Overlapping(a.snap.Obstacles, wider), func(o host.Obstacle) bool { return !o.Container })
-		if isInUse || !ranges.Covers(host.PrivateRangeOf(s.Subnet), wider) {
+		if isInUse || !cidr.Covers(host.PrivateRangeOf(s.Subnet), wider) {
 			break
 		}
 	}

@@ -6,9 +6,9 @@ import (
 	"slices"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/finding"
 	"safe-ipam/ipam"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
@@ -65,7 +65,7 @@ func (a *audit) judgeGateway(s networkSubnet, gateway host.Obstacle) api.Finding
 	own, joinsLAN := netip.PrefixFrom(s.Gateway, s.Subnet.Bits()), routes.JoinsLAN(a.snap, s.Bridge)
 	cutGateway, cut := egress.CutGateway(host.BridgeAddress{Bridge: s.Bridge, Address: own})
 	if cut {
-		gateway = host.Obstacle{Prefix: ranges.Single(cutGateway.Addr), Kind: host.KindGateway, Link: cutGateway.Uplink}
+		gateway = host.Obstacle{Prefix: cidr.Single(cutGateway.Addr), Kind: host.KindGateway, Link: cutGateway.Uplink}
 	}
 	overlapsLAN := slices.ContainsFunc(a.snap.Addresses, func(other host.Address) bool { return other.Link == gateway.Link && other.Subnet.Overlaps(s.Subnet) })
 	switch {

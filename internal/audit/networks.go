@@ -9,11 +9,11 @@ import (
 	"go4.org/netipx"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/finding"
 	"safe-ipam/internal/pools"
 	"safe-ipam/ipam"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
@@ -99,7 +99,7 @@ func (a *audit) judge(s networkSubnet, peer evidence) []ipam.Conflict {
 	}
 	obstacles := slices.DeleteFunc(host.Overlapping(a.snap.Obstacles, s.Subnet), func(o host.Obstacle) bool { return o.Kind == host.KindPeer })
 	if peer.addr.IsValid() {
-		obstacles = append(obstacles, host.Obstacle{Prefix: ranges.Single(peer.addr), Kind: host.KindPeer})
+		obstacles = append(obstacles, host.Obstacle{Prefix: cidr.Single(peer.addr), Kind: host.KindPeer})
 	}
 	return ipam.Judge(n, ipam.View{Settings: a.snap.Settings, Obstacles: obstacles, Addresses: a.snap.Addresses, Hints: a.status.Hints})
 }
@@ -169,7 +169,7 @@ func (a *audit) auditPolicy(s networkSubnet) {
 		targets = append(targets, spare)
 	}
 	for _, o := range slices.Concat(host.Overlapping(a.snap.Obstacles, s.Subnet), host.Overlapping(a.snap.Waived, s.Subnet)) {
-		if o.Ahead != 0 && ranges.Covers(s.Subnet, o.Prefix) {
+		if o.Ahead != 0 && cidr.Covers(s.Subnet, o.Prefix) {
 			targets = append(targets, netipx.PrefixLastIP(o.Prefix))
 		}
 	}

@@ -8,8 +8,8 @@ import (
 	"slices"
 	"sync"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/job"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
@@ -39,7 +39,7 @@ type traffic struct {
 
 // readTraffic begins to read the tracked flows, since that takes the kernel longest. It keeps only those
 // that could show a machine hidden in these subnets: answered from there, or still opening from there.
-func readTraffic(subnets *ranges.Set) traffic {
+func readTraffic(subnets *cidr.Set) traffic {
 	read := job.Go(func() (map[routes.Flow]bool, error) {
 		kept := map[routes.Flow]bool{}
 		if subnets.Empty() || routes.FlowCount() == 0 {
@@ -68,7 +68,7 @@ func readTraffic(subnets *ranges.Set) traffic {
 type search struct {
 	subnets []networkSubnet
 	found   []evidence
-	covered *ranges.Set
+	covered *cidr.Set
 	own     map[netip.Addr]bool
 }
 
@@ -91,7 +91,7 @@ func (s search) note(addr netip.Addr, source string, weigh func(networkSubnet) (
 // subnet. No route shows a LAN behind the gateway. The connections that were made before the
 // network existed still do, and so do those that such a machine fails to make now.
 func (a *audit) shadowedPeers(all []networkSubnet, kernel traffic) []evidence {
-	s := search{subnets: all, found: make([]evidence, len(all)), covered: &ranges.Set{}, own: a.snap.Own()}
+	s := search{subnets: all, found: make([]evidence, len(all)), covered: &cidr.Set{}, own: a.snap.Own()}
 	if a.docker == nil {
 		return s.found // Without the engine's records, every container would be one.
 	}

@@ -11,12 +11,12 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/site"
 	"safe-ipam/ipam"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/plugin"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
@@ -61,7 +61,7 @@ func (a *audit) read(ctx context.Context, opts Options) error {
 	}
 
 	// Where the list does not show a subnet, the containers or the bridge's address do.
-	read := ranges.Of(subnetsIn(a.listed)...)
+	read := cidr.SetOf(subnetsIn(a.listed)...)
 	a.networks.Complete(a.snap.Addresses)
 	if slices.ContainsFunc(subnetsIn(a.networks), func(p netip.Prefix) bool { return !read.Covers(p) }) {
 		if err := a.readHost(a.networks); err != nil {
@@ -171,7 +171,7 @@ func (a *audit) readHost(networks docker.Networks) (err error) {
 			query.Bridges = append(query.Bridges, n.Bridge())
 		}
 	}
-	a.traffic = readTraffic(ranges.Of(query.Subnets...))
+	a.traffic = readTraffic(cidr.SetOf(query.Subnets...))
 	a.snap, err = routes.NewTracker().Snapshot(query)
 	return err
 }

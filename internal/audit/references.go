@@ -7,6 +7,7 @@ import (
 	"slices"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/finding"
 	"safe-ipam/internal/move"
@@ -14,7 +15,6 @@ import (
 	"safe-ipam/internal/references"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes/host"
 )
 
@@ -62,9 +62,9 @@ func (r *Report) AddReferences(ctx context.Context, target docker.Target, former
 }
 
 func (r Report) pastChanges(former Former) (changes []pastChange) {
-	written := ranges.Of(settings.Bases(former.Written)...)
+	written := cidr.SetOf(settings.Bases(former.Written)...)
 	for _, n := range r.Seen.Where(docker.Network.IsBridge) {
-		now := ranges.Of(n.Prefixes()...)
+		now := cidr.SetOf(n.Prefixes()...)
 		for _, subnet := range n.Prefixes() {
 			old := move.LeftBehind(n)
 			if n.Name == "bridge" {
@@ -80,7 +80,7 @@ func (r Report) pastChanges(former Former) (changes []pastChange) {
 	}
 
 	// Until the new pools are in force, a network that is down comes back with its old addresses.
-	gone := slices.DeleteFunc(references.Singles(former.Referenced...), ranges.Of(r.Seen.Prefixes()...).Overlaps)
+	gone := slices.DeleteFunc(references.Singles(former.Referenced...), cidr.SetOf(r.Seen.Prefixes()...).Overlaps)
 	next := settings.Bases(slices.DeleteFunc(slices.Clone(former.Written), pools.IsReserve))
 	if len(gone) > 0 && r.Pending == "" {
 		changes = append(changes, pastChange{references.Change{Old: gone, New: next}, "", "and since protect has run, networks get their subnets from " + text.List(next)})

@@ -5,12 +5,12 @@ import (
 	"net/netip"
 	"slices"
 
+	"safe-ipam/internal/cidr"
+	"safe-ipam/internal/dockerd"
 	"safe-ipam/internal/finding"
 	"safe-ipam/internal/pools"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/ipam"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
@@ -56,7 +56,7 @@ func (a *audit) auditIPv6Pools() {
 	if !version.Before("27") {
 		return
 	}
-	taken := ranges.Of(a.networks.BuiltIn().Prefixes()...)
+	taken := cidr.SetOf(a.networks.BuiltIn().Prefixes()...)
 	for _, pool := range a.info.IPv6Pools() {
 		if pool.Size > 64 || pool.Size <= pool.Base.Bits() || pool == dockerd.StartPool() {
 			continue
@@ -75,13 +75,13 @@ func (a *audit) engineBlocks(limit int) int {
 			taken = append(taken, o.Prefix)
 		}
 	}
-	return settings.FreeBlocks(a.enginePools, limit, ranges.Of(taken...))
+	return settings.FreeBlocks(a.enginePools, limit, cidr.SetOf(taken...))
 }
 
 // rejectingRoute returns a link-scope route that covers all the pools and is no obstacle, such as a VPN's 128.0.0.0/1. No choice of protect's heeds it.
 func (a *audit) rejectingRoute() (host.Obstacle, bool) {
 	for _, o := range a.snap.Waived {
-		if o.OnLink && settings.FreeBlocks(a.enginePools, 1, ranges.Of(o.Prefix)) == 0 {
+		if o.OnLink && settings.FreeBlocks(a.enginePools, 1, cidr.SetOf(o.Prefix)) == 0 {
 			return o, true
 		}
 	}
@@ -126,7 +126,7 @@ func (a *audit) protectCanGiveRoom() bool {
 // widestPoolAround returns the part of Docker's pool around a block that lies in the upper half of the presumed LAN.
 func (a *audit) widestPoolAround(block netip.Prefix) netip.Prefix {
 	for _, pool := range a.enginePools {
-		if pool.Base.Overlaps(block) && ranges.Covers(host.UpperLANRange(), pool.Base) {
+		if pool.Base.Overlaps(block) && cidr.Covers(host.UpperLANRange(), pool.Base) {
 			return pool.Base
 		}
 	}

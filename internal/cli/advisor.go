@@ -14,10 +14,10 @@ import (
 	"safe-ipam/internal/agent"
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
+	"safe-ipam/internal/dockerd"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/setup/dockerd"
-	"safe-ipam/internal/setup/systemd"
 	"safe-ipam/internal/site"
+	"safe-ipam/internal/systemd"
 	"safe-ipam/internal/text"
 	"safe-ipam/plugin"
 )

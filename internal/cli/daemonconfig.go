@@ -13,9 +13,9 @@ import (
 	"github.com/spf13/cobra"
 
 	"safe-ipam/internal/docker"
+	"safe-ipam/internal/dockerd"
 	"safe-ipam/internal/references"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/routes"
 )
 

@@ -11,8 +11,8 @@ import (
 
 	"safe-ipam/internal/audit"
 	"safe-ipam/internal/docker"
-	"safe-ipam/internal/setup"
-	"safe-ipam/internal/setup/dockerd"
+	"safe-ipam/internal/dockerd"
+	"safe-ipam/internal/install"
 )
 
 func (c *cli) guardCommand() *cobra.Command {
@@ -74,7 +74,7 @@ func (c *cli) guardOn(ctx context.Context, search dockerd.Search, unsupervised b
 		return err
 	}
 	progress := c.startProgress()
-	r, err := setup.GuardOn(ctx, d, unsupervised, progress.say)
+	r, err := install.GuardOn(ctx, d, unsupervised, progress.say)
 	progress.end()
 	if err != nil {
 		return err
@@ -103,7 +103,7 @@ func (c *cli) guardOff(ctx context.Context, search dockerd.Search) error {
 	if err != nil {
 		return err
 	}
-	g, err := setup.GuardOff(ctx, d, search.ConfigFile != "")
+	g, err := install.GuardOff(ctx, d, search.ConfigFile != "")
 	if err != nil {
 		return err
 	}
@@ -117,14 +117,14 @@ func (c *cli) guardOff(ctx context.Context, search dockerd.Search) error {
 }
 
 func (c *cli) guardStatus(ctx context.Context, search dockerd.Search) error {
-	g, err := setup.GuardStatus(ctx, search)
+	g, err := install.GuardStatus(ctx, search)
 	if err != nil {
 		return err
 	}
 	return report(c, g, g.Active, func() { c.printGuard(g) })
 }
 
-func (c *cli) printGuard(g setup.Guard) {
+func (c *cli) printGuard(g install.Guard) {
 	switch {
 	case g.Pending != "":
 		c.printf("%s is ready, and the change waits for a restart of Docker, since %s: sudo systemctl restart docker", g.ConfigFile, g.Pending)

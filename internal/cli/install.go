@@ -11,8 +11,8 @@ import (
 
 	"github.com/spf13/cobra"
 
+	"safe-ipam/internal/install"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/setup"
 	"safe-ipam/internal/site"
 	"safe-ipam/internal/text"
 )
@@ -40,7 +40,7 @@ The agent is granted the Engine API, which is as good as root. The driver is not
   safe-ipam install --exclude 10.20.0.0/16 --metrics 127.0.0.1:9477 --json`,
 		Args: cobra.NoArgs,
 		RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
-			opts := setup.Options{Engine: c.target, Socket: c.socket, Binary: binary, NoAgent: noAgent, OnlyUpgrade: fromPackage}
+			opts := install.Options{Engine: c.target, Socket: c.socket, Binary: binary, NoAgent: noAgent, OnlyUpgrade: fromPackage}
 			opts.Settings = givenSettings(cmd, settings.AllNames())
 			if err := c.addMakeVariables(opts.Settings, fromMake); err != nil {
 				return err
@@ -53,7 +53,7 @@ The agent is granted the Engine API, which is as good as root. The driver is not
 			}
 			progress := c.startProgress()
 			opts.Progress = progress.say
-			result, err := setup.Install(cmd.Context(), opts)
+			result, err := install.Run(cmd.Context(), opts)
 			progress.end()
 			if err != nil {
 				return err
@@ -115,7 +115,7 @@ func (c *cli) addMakeVariables(given settings.Raw, variables []string) error {
 	return nil
 }
 
-func (c *cli) printInstall(r setup.Result) {
+func (c *cli) printInstall(r install.Result) {
 	c.printOutcomes(r)
 	c.printSettings(r.Set)
 	if r.Driver.Problem != "" {
@@ -132,15 +132,15 @@ func (c *cli) printInstall(r setup.Result) {
 	if r.Agent.Grants != nil {
 		c.printf("The agent is granted %s. --no-agent leaves it out.", strings.Join(r.Agent.Grants, "; "))
 	}
-	if r.Driver.Action == setup.Installed {
+	if r.Driver.Action == install.Installed {
 		c.printf("Try: docker network create --ipam-driver safe-ipam demo")
 		c.printf("That covers only the networks that name the driver. 'sudo safe-ipam protect' covers all.")
 	}
 }
 
-func (c *cli) printOutcomes(r setup.Result) {
-	for _, o := range []setup.Outcome{r.Driver, r.Agent} {
-		c.printf("%s is %s", o.Name, cmp.Or(map[setup.Action]string{setup.Absent: "not installed"}[o.Action], string(o.Action)))
+func (c *cli) printOutcomes(r install.Result) {
+	for _, o := range []install.Outcome{r.Driver, r.Agent} {
+		c.printf("%s is %s", o.Name, cmp.Or(map[install.Action]string{install.Absent: "not installed"}[o.Action], string(o.Action)))
 	}
 }
 
@@ -153,7 +153,7 @@ func (c *cli) uninstallCommand() *cobra.Command {
 		Args:    cobra.NoArgs,
 		RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
 			progress := c.startProgress()
-			result, err := setup.Uninstall(cmd.Context(), setup.Options{Engine: c.target, Socket: c.socket, Progress: progress.say})
+			result, err := install.Uninstall(cmd.Context(), install.Options{Engine: c.target, Socket: c.socket, Progress: progress.say})
 			progress.end()
 			if err != nil {
 				return err

@@ -13,8 +13,8 @@ import (
 	"github.com/spf13/cobra"
 	"golang.org/x/sys/unix"
 
+	"safe-ipam/internal/protect"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/setup/protect"
 	"safe-ipam/internal/terminal"
 )
 

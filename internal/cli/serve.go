@@ -14,10 +14,10 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"safe-ipam/internal/agent"
+	"safe-ipam/internal/install"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/setup"
-	"safe-ipam/internal/setup/fallback"
-	"safe-ipam/internal/setup/wrap"
+	"safe-ipam/internal/systemd/fallback"
+	"safe-ipam/internal/wrap"
 	"safe-ipam/plugin"
 	"safe-ipam/plugin/arp"
 )
@@ -45,11 +45,11 @@ is refused with the reason.`,
 			cfg.Start, cfg.Version, cfg.Socket = settings.ReadStart(settings.Names(), cmd.Flags(), settings.OwnEnv), c.build.Version, c.socket
 			cfg.ReadsFiles = cfg.Alias == ""
 			if cfg.Installation != "" && cfg.Alias != "" {
-				cfg.Inherited, cfg.Former = setup.InheritedDir, setup.FormerSocket(cfg.Alias)
+				cfg.Inherited, cfg.Former = install.InheritedDir, install.FormerSocket(cfg.Alias)
 			}
 			group, ctx := errgroup.WithContext(cmd.Context())
 			if cfg.Installation != "" {
-				group.Go(func() error { return setup.HoldCalls(ctx) })
+				group.Go(func() error { return install.HoldCalls(ctx) })
 			}
 			log := c.logger(cfg.Alias != "")
 			cfg.Announce = arp.NewAnnouncer(func(err error) {
@@ -61,7 +61,7 @@ is refused with the reason.`,
 	}
 	addStateDirFlag(cmd, &cfg.StateDir)
 	addManagedFlag(cmd, &cfg.Alias, "alias-socket")
-	addManagedFlag(cmd, &cfg.Installation, setup.IDFlag)
+	addManagedFlag(cmd, &cfg.Installation, install.IDFlag)
 	return withSettings(cmd, settings.Names())
 }
 
@@ -119,7 +119,7 @@ It waits for the engine and the driver, and outlasts their restarts.`,
 	cmd.Flags().BoolVar(&wrapped, wrap.AgentFlag, false, "")
 	cmd.Flags().Lookup(wrap.AgentFlag).Hidden = true
 	addManagedFlag(cmd, &pluginSocket, "plugin-socket")
-	addManagedFlag(cmd, new(string), setup.IDFlag)
+	addManagedFlag(cmd, new(string), install.IDFlag)
 	return withSettings(cmd, settings.AgentNames())
 }
 

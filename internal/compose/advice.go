@@ -8,6 +8,7 @@ import (
 	"strings"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/finding"
 	"safe-ipam/internal/move"
@@ -15,7 +16,6 @@ import (
 	"safe-ipam/internal/references"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
-	"safe-ipam/ipam/ranges"
 )
 
 // This file says what to do about a pin that is refused: move the network that is in its way, or else move the pin.
@@ -76,7 +76,7 @@ func (c *checker) adviseMove(subnet netip.Prefix, inWay docker.Networks) api.Fin
 
 	var flags string
 	for _, pinned := range c.project.Pinned() {
-		if len(inWay) > 1 || !ranges.Of(inWay.Prefixes()...).Covers(pinned) {
+		if len(inWay) > 1 || !cidr.SetOf(inWay.Prefixes()...).Covers(pinned) {
 			flags += fmt.Sprintf("--exclude %s ", pinned)
 		}
 	}

@@ -10,9 +10,9 @@ import (
 	"slices"
 	"strings"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/move"
-	"safe-ipam/ipam/ranges"
 )
 
 // WithStalePins adds to a move, made or planned, a note on each pin that would bring the old subnet back.
@@ -24,7 +24,7 @@ func WithStalePins(ctx context.Context, r move.Result) move.Result {
 }
 
 // StalePins says which pins would bring a moved network's old subnets back. It takes labels as LoadDeployed does.
-func StalePins(ctx context.Context, labels []map[string]string, shifts []ranges.Shift) (notes []string) {
+func StalePins(ctx context.Context, labels []map[string]string, shifts []cidr.Shift) (notes []string) {
 	name := labels[0][docker.ComposeLabel+"project"]
 	if name == "" || len(shifts) == 0 {
 		return nil

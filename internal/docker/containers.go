@@ -17,7 +17,7 @@ import (
 	"github.com/moby/moby/client"
 	"golang.org/x/sync/errgroup"
 
-	"safe-ipam/ipam/ranges"
+	"safe-ipam/internal/cidr"
 )
 
 // containers lists those on some networks, or all if none is given.
@@ -265,7 +265,7 @@ func (m Member) Has(addr netip.Addr) bool {
 }
 
 // Shifted returns a copy whose fixed address is shifted.
-func (m Member) Shifted(s ranges.Shift) Member {
+func (m Member) Shifted(s cidr.Shift) Member {
 	if config := m.Endpoint.IPAMConfig.Copy(); config != nil {
 		config.IPv4Address, config.IPv6Address = s.Addr(config.IPv4Address), s.Addr(config.IPv6Address)
 		m.Endpoint.IPAMConfig = config

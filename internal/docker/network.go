@@ -18,8 +18,8 @@ import (
 	"go4.org/netipx"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/ipam"
-	"safe-ipam/ipam/ranges"
 )
 
 // The starts of the names of options and labels.
@@ -275,7 +275,7 @@ func (n Network) ForeignPins() []IPAMConfig {
 }
 
 // Shifted returns a copy with a subnet, and all that lies in it, shifted.
-func (n Network) Shifted(s ranges.Shift) Network {
+func (n Network) Shifted(s cidr.Shift) Network {
 	n.IPAM.Config = slices.Clone(n.IPAM.Config)
 	for i, c := range n.IPAM.Config {
 		if c.Subnet.Masked() != s.From {

@@ -15,7 +15,7 @@ import (
 	"github.com/sethvargo/go-retry"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/ipam/ranges"
+	"safe-ipam/internal/cidr"
 )
 
 // SwarmRecords returns what a Swarm holds of the driver that has these names, in these networks.
@@ -49,7 +49,7 @@ func (c *Client) SwarmRecords(ctx context.Context, networks Networks, drivers []
 				o.Nodes, o.Joined = len(use.nodes), use.joined()
 			}
 			o.Doubled = use.doubled(o.Subnet)
-			if inUse := ranges.Of(use.addresses...).Take(o.Subnet).Prefixes(); len(inUse) > budget {
+			if inUse := cidr.SetOf(use.addresses...).Take(o.Subnet).Prefixes(); len(inUse) > budget {
 				o.Partial = true
 			} else {
 				o.InUse, budget = inUse, budget-len(inUse)
@@ -93,7 +93,7 @@ func (u overlayUse) doubled(subnet netip.Prefix) (doubled []netip.Addr) {
 
 func (u overlayUse) with(addresses ...netip.Prefix) overlayUse {
 	for _, p := range addresses {
-		u.addresses = append(u.addresses, ranges.Single(p.Addr()))
+		u.addresses = append(u.addresses, cidr.Single(p.Addr()))
 	}
 	return u
 }

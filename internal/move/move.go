@@ -11,10 +11,10 @@ import (
 	"strings"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/references"
 	"safe-ipam/internal/text"
-	"safe-ipam/ipam/ranges"
 )
 
 // A Request says how to move one network.
@@ -55,10 +55,10 @@ type Result struct {
 	Network string  `json:"network"`
 	Outcome Outcome `json:"outcome"`
 	// Problem says why it was refused or did not succeed.
-	Problem    string         `json:"problem,omitempty"`
-	Subnets    []ranges.Shift `json:"subnets"`
-	IPAMDriver string         `json:"ipam_driver,omitempty"`
-	Containers int            `json:"containers"`
+	Problem    string       `json:"problem,omitempty"`
+	Subnets    []cidr.Shift `json:"subnets"`
+	IPAMDriver string       `json:"ipam_driver,omitempty"`
+	Containers int          `json:"containers"`
 	// Offline is the time from the first disconnect until the last running container was back.
 	Offline float64 `json:"offline_seconds,omitempty"`
 	// Notes say what is left for the user to do.
@@ -113,7 +113,7 @@ type Mover struct {
 
 // Move makes a move, or finishes the one that has begun. Ending ctx does not stop it halfway.
 func (m *Mover) Move(ctx context.Context, req Request) Result {
-	result := Result{Network: req.Network, Outcome: Failed, Subnets: []ranges.Shift{}}
+	result := Result{Network: req.Network, Outcome: Failed, Subnets: []cidr.Shift{}}
 	err := m.move(ctx, req, &result)
 	if api.CodeOf(err) == api.Declined {
 		result.Outcome = Refused

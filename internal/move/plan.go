@@ -10,11 +10,11 @@ import (
 	"go4.org/netipx"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/references"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
@@ -103,7 +103,7 @@ func (p *plan) readHost(snap *host.Snapshot) error {
 		if actual == shown {
 			return api.Refuse(api.Declined, "neither Docker nor the host shows which subnet it has; remove it, and create it again")
 		}
-		p.Network = p.Network.Shifted(ranges.Shift{From: shown, To: actual})
+		p.Network = p.Network.Shifted(cidr.Shift{From: shown, To: actual})
 	}
 	return nil
 }
@@ -182,7 +182,7 @@ func (p *plan) gateway(subnet netip.Prefix) netip.Addr {
 	return netip.Addr{}
 }
 
-func (p *plan) keepsBindings(shift ranges.Shift) error {
+func (p *plan) keepsBindings(shift cidr.Shift) error {
 	gateway := p.gateway(shift.From)
 	for _, m := range p.Members {
 		if slices.Contains(m.Needs.Bindings, gateway) || len(m.Needs.Bindings) > 0 && p.Network.Binding() == gateway {
@@ -259,7 +259,7 @@ func (p *plan) choose() error {
 		case !verdict.Accepted:
 			return api.Refuse(api.Declined, "%s", verdict.Refusal)
 		case verdict.Subnet != from:
-			p.Shifts = append(p.Shifts, ranges.Shift{From: from, To: verdict.Subnet})
+			p.Shifts = append(p.Shifts, cidr.Shift{From: from, To: verdict.Subnet})
 			p.widenRange(from, verdict.Subnet)
 			if verdict.Captured {
 				p.risks = append(p.risks, verdict.Warnings...)

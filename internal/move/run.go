@@ -16,13 +16,13 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/references"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/socket"
 	"safe-ipam/internal/text"
-	"safe-ipam/ipam/ranges"
 )
 
 // recordLabel holds a record. A later format gets another label.
@@ -38,7 +38,7 @@ func lock(engine *docker.Client) socket.Lock {
 type record struct {
 	Network    docker.Network  `json:"network"`
 	Members    []docker.Member `json:"members"`
-	Shifts     []ranges.Shift  `json:"shifts"`
+	Shifts     []cidr.Shift    `json:"shifts"`
 	IPAMDriver string          `json:"ipam_driver"`
 	// LeftBehind holds the old addresses that references name.
 	LeftBehind []netip.Addr `json:"left_behind,omitempty"`

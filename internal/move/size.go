@@ -10,9 +10,9 @@ import (
 	"go4.org/netipx"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/pools"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes/host"
 )
 
@@ -81,7 +81,7 @@ func (p *plan) widenRange(from, to netip.Prefix) {
 	if !use.IsNearlyFull() || !use.HasNarrowRange() || to.Bits() >= p.room(from, 1) {
 		return
 	}
-	upperHalf := ranges.Widen(ranges.Single(netipx.PrefixLastIP(to)), to.Bits()+1)
+	upperHalf := cidr.Widen(cidr.Single(netipx.PrefixLastIP(to)), to.Bits()+1)
 	p.Ranges = append(p.Ranges, upperHalf)
 	p.notes = append(p.notes, fmt.Sprintf("its range %s is nearly full, and becomes %s", use.Range, upperHalf))
 }

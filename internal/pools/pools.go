@@ -12,9 +12,9 @@ import (
 	"go4.org/netipx"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/settings"
 	"safe-ipam/ipam"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes/host"
 )
 
@@ -44,7 +44,7 @@ type Site struct {
 // probably are too. A cloud's default 172.31.0.0/16 says nothing about the rest.
 func (s Site) LivesInDockerRange() bool {
 	cloud := netip.MustParsePrefix("172.31.0.0/16")
-	return slices.ContainsFunc(s.Uplinks, func(p netip.Prefix) bool { return host.DockerRange().Overlaps(p) && !ranges.Covers(cloud, p) })
+	return slices.ContainsFunc(s.Uplinks, func(p netip.Prefix) bool { return host.DockerRange().Overlaps(p) && !cidr.Covers(cloud, p) })
 }
 
 // UsesOwnRanges reports whether POOLS leaves the choice to safe-ipam.
@@ -117,9 +117,9 @@ const (
 )
 
 // below returns the space that does not meet a standard.
-func (s Site) below(std standard) *ranges.Set {
-	presumed := ranges.Of(s.Presumed...)
-	set := ranges.Of(slices.Concat(s.Used, s.Avoid)...)
+func (s Site) below(std standard) *cidr.Set {
+	presumed := cidr.SetOf(s.Presumed...)
+	set := cidr.SetOf(slices.Concat(s.Used, s.Avoid)...)
 	set.Merge(s.unlessStaying(s.Routed))
 	set.Merge(presumed.Take(host.LowerLANRange()))
 	if std <= notCaptured {
@@ -131,7 +131,7 @@ func (s Site) below(std standard) *ranges.Set {
 	if std <= isClear {
 		near := s.unlessStaying(s.Near)
 		if std == isClear {
-			near.Subtract(ranges.Of(settings.Bases(s.Pools)...))
+			near.Subtract(cidr.SetOf(settings.Bases(s.Pools)...))
 		}
 		set.Merge(near)
 		set.Merge(presumed)
@@ -141,8 +141,8 @@ func (s Site) below(std standard) *ranges.Set {
 
 // unlessStaying drops a VPN's claim on the whole of Docker's usual range, if the firewall names only that range.
 // Elsewhere its rules would miss every network, for good. Steering keeps such a host where a bare one would be.
-func (s Site) unlessStaying(claims []netip.Prefix) *ranges.Set {
-	set := ranges.Of(claims...)
+func (s Site) unlessStaying(claims []netip.Prefix) *cidr.Set {
+	set := cidr.SetOf(claims...)
 	if s.Steered && s.Firewall.OnlyDockerRange != nil && set.Covers(host.DockerRange()) {
 		set.Remove(host.DockerRange())
 	}
@@ -151,7 +151,7 @@ func (s Site) unlessStaying(claims []netip.Prefix) *ranges.Set {
 
 // free counts the blocks of the pools that meet a standard and have no network, up to freeRoom.
 func (s Site) free(pools []settings.Pool, std standard) int {
-	return settings.FreeBlocks(pools, freeRoom, s.below(std), ranges.Of(s.Networks...))
+	return settings.FreeBlocks(pools, freeRoom, s.below(std), cidr.SetOf(s.Networks...))
 }
 
 // HasRoom reports whether Docker has a clear block in these pools.
@@ -171,7 +171,7 @@ func (s Site) Allows(pool settings.Pool) bool {
 	}
 	sources := s.sources()
 	best := max(0, slices.IndexFunc(sources, func(src source) bool { return s.free(src, isClear) >= freeRoom }))
-	return slices.ContainsFunc(slices.Concat(sources[:best+1]...), func(p settings.Pool) bool { return p.Size == pool.Size && ranges.Covers(p.Base, pool.Base) })
+	return slices.ContainsFunc(slices.Concat(sources[:best+1]...), func(p settings.Pool) bool { return p.Size == pool.Size && cidr.Covers(p.Base, pool.Base) })
 }
 
 // Fill adds to the given pools until they have room. It turns to a worse source, and then to a lower standard, only
@@ -207,7 +207,7 @@ func (s Site) Fill(pools []settings.Pool) []settings.Pool {
 // add takes pools from one source, until there is room.
 func (s Site) add(pools []settings.Pool, src source, std standard) []settings.Pool {
 	avoid := s.below(std)
-	avoid.Merge(ranges.Of(settings.Bases(pools)...))
+	avoid.Merge(cidr.SetOf(settings.Bases(pools)...))
 	for _, piece := range s.pieces(src, avoid) {
 		if len(pools) >= mostPools || settings.Blocks(pools) >= Room && s.free(pools, std) >= freeRoom {
 			break
@@ -219,10 +219,10 @@ func (s Site) add(pools []settings.Pool, src source, std standard) []settings.Po
 
 // pieces cuts what is left of a source into pools of up to 256 blocks. The widest come first. Among equals, Docker's
 // own ranges come first, and the one in which the safe-ipam driver starts comes last.
-func (s Site) pieces(src source, avoid *ranges.Set) (all []settings.Pool) {
+func (s Site) pieces(src source, avoid *cidr.Set) (all []settings.Pool) {
 	const blocksBits = 8
 	for _, pool := range src {
-		left := ranges.Of(pool.Base)
+		left := cidr.SetOf(pool.Base)
 		left.Subtract(avoid.Blocks(pool.Base, pool.Size))
 		avoid.Add(pool.Base)
 		for _, p := range left.Prefixes() {
@@ -234,7 +234,7 @@ func (s Site) pieces(src source, avoid *ranges.Set) (all []settings.Pool) {
 			}
 		}
 	}
-	own := ranges.Of(settings.Bases(s.ownRanges())...)
+	own := cidr.SetOf(settings.Bases(s.ownRanges())...)
 	place := func(p settings.Pool) int {
 		switch {
 		case own.Covers(p.Base):
@@ -250,13 +250,13 @@ func (s Site) pieces(src source, avoid *ranges.Set) (all []settings.Pool) {
 
 // MayHaveGiven reports whether a subnet is one that a move could have chosen.
 func MayHaveGiven(s settings.Settings, subnet netip.Prefix) bool {
-	inDockersRanges := ranges.Of(host.DockerRange(), host.UpperLANRange()).Covers(subnet)
-	return ranges.Of(settings.Bases(s.Pools)...).Covers(subnet) || inDockersRanges && subnet.Bits() == blockBits
+	inDockersRanges := cidr.SetOf(host.DockerRange(), host.UpperLANRange()).Covers(subnet)
+	return cidr.SetOf(settings.Bases(s.Pools)...).Covers(subnet) || inDockersRanges && subnet.Bits() == blockBits
 }
 
 // IsReserve reports whether a pool is such as WithReserve takes from the top of 192.168.0.0/16.
 func IsReserve(pool settings.Pool) bool {
-	return pool.Base.Bits() >= host.ReserveRange().Bits() && ranges.Covers(host.UpperLANRange(), pool.Base)
+	return pool.Base.Bits() >= host.ReserveRange().Bits() && cidr.Covers(host.UpperLANRange(), pool.Base)
 }
 
 // WithReserve adds a small pool from the other one of Docker's own two private ranges. A VPN that routes all of one leaves
@@ -278,7 +278,7 @@ func (s Site) WithReserve(pools []settings.Pool) []settings.Pool {
 	}
 	for bits := widest; bits <= blockBits; bits++ {
 		for _, avoid := range choices {
-			if base, found := firstBlock(from, bits, ranges.Of(avoid...)); found {
+			if base, found := firstBlock(from, bits, cidr.SetOf(avoid...)); found {
 				return append(slices.Clip(pools), settings.Pool{Base: base, Size: blockBits})
 			}
 		}
@@ -306,7 +306,7 @@ func (s Site) Docker0() (netip.Prefix, bool) {
 }
 
 func (s Site) subnetFrom(sources []source, bits int) (netip.Prefix, bool) {
-	taken := ranges.Of(slices.Concat(s.Networks, s.Awaited)...)
+	taken := cidr.SetOf(slices.Concat(s.Networks, s.Awaited)...)
 	for std := farFromUse; std <= unused; std++ {
 		if subnet, found := firstBlock(slices.Concat(sources...), bits, s.below(std), taken); found {
 			return subnet, true
@@ -315,7 +315,7 @@ func (s Site) subnetFrom(sources []source, bits int) (netip.Prefix, bool) {
 	return netip.Prefix{}, false
 }
 
-func firstBlock(src source, bits int, avoid ...*ranges.Set) (netip.Prefix, bool) {
+func firstBlock(src source, bits int, avoid ...*cidr.Set) (netip.Prefix, bool) {
 	for _, pool := range src {
 		pool.Size = cmp.Or(bits, pool.Size)
 		if block, found := ipam.NextBlock(pool, avoid...); found {

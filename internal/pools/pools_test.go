@@ -9,8 +9,8 @@ import (
 	"testing"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/settings"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes/host"
 	"safe-ipam/test/lab"
 )
@@ -32,7 +32,7 @@ func siteOn(lan, pools string) Site {
 
 func (s *Site) use(list string) {
 	for _, p := range prefixes(list) {
-		s.Used, s.Near = append(s.Used, p), append(s.Near, ranges.Neighbourhood(p))
+		s.Used, s.Near = append(s.Used, p), append(s.Near, cidr.Neighbourhood(p))
 	}
 }
 

@@ -8,11 +8,11 @@ import (
 	"strings"
 
 	"safe-ipam/internal/audit"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/compose"
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/references"
 	"safe-ipam/internal/text"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
@@ -34,7 +34,7 @@ type cure struct {
 // findCure words the command that frees all hidden targets, and keeps them free.
 func (q *inquiry) findCure(ctx context.Context) {
 	var hiders []Holder
-	excluded := &ranges.Set{}
+	excluded := &cidr.Set{}
 	for _, a := range q.Answers {
 		if a.Hidden {
 			excluded.Add(rangeToKeepFree(a.Target))

@@ -8,9 +8,9 @@ import (
 
 	"go4.org/netipx"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/text"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
@@ -40,9 +40,9 @@ func (q *inquiry) samples(a Answer) (samples []netip.Addr) {
 	}
 	parts := host.Prefixes(host.Overlapping(q.snap.Obstacles, a.Range))
 	slices.SortStableFunc(parts, func(p, other netip.Prefix) int { return other.Bits() - p.Bits() })
-	rest := ranges.Of(a.Range)
+	rest := cidr.SetOf(a.Range)
 	for own := range q.snap.Own() {
-		rest.Remove(ranges.Single(own))
+		rest.Remove(cidr.Single(own))
 	}
 	for i, part := range append(parts, a.Range) {
 		pieces := rest.Take(part).Prefixes()

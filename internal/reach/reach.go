@@ -10,11 +10,11 @@ import (
 	"slices"
 	"sync"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/references"
 	"safe-ipam/internal/settings"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
@@ -147,7 +147,7 @@ func (q *inquiry) listNetworks(ctx context.Context, opts Options, targets []Targ
 		return nil, err
 	}
 	q.engine = engine
-	subnets := ranges.Of(all.Prefixes()...)
+	subnets := cidr.SetOf(all.Prefixes()...)
 	if slices.ContainsFunc(targets, func(t Target) bool { return subnets.Overlaps(t.Range) }) {
 		go q.references() // A cure is likely to need them, and they take longest.
 	}

@@ -14,8 +14,8 @@ import (
 
 	"go4.org/netipx"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/text"
-	"safe-ipam/ipam/ranges"
 )
 
 // A Target is an address or a range that someone asks about.
@@ -114,5 +114,5 @@ func hostIn(arg string) string {
 }
 
 func single(addr netip.Addr) netip.Prefix {
-	return ranges.Single(addr.Unmap().WithZone(""))
+	return cidr.Single(addr.Unmap().WithZone(""))
 }

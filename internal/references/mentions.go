@@ -7,7 +7,7 @@ import (
 	"unicode"
 	"unicode/utf8"
 
-	"safe-ipam/ipam/ranges"
+	"safe-ipam/internal/cidr"
 )
 
 // A Mention is an address or a range in a text.
@@ -43,7 +43,7 @@ func MentionsIn(text string) (found []Mention) {
 		if p, err := netip.ParsePrefix(text[start:end]); err == nil && (p.Bits() >= 7 || p == p.Masked()) {
 			found = append(found, Mention{Written: p, HasLength: true, Start: start, End: end})
 		} else {
-			found = append(found, Mention{Written: ranges.Single(addr), Start: start, End: addrEnd})
+			found = append(found, Mention{Written: cidr.Single(addr), Start: start, End: addrEnd})
 		}
 		at = end
 	}

@@ -8,10 +8,10 @@ import (
 	"net/netip"
 	"slices"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/text"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
@@ -78,8 +78,8 @@ func (l List) WithoutLANs(addresses []host.Address, networks docker.Networks) Li
 }
 
 // lans returns the subnets of the host's own interfaces.
-func lans(addresses []host.Address, networks docker.Networks) *ranges.Set {
-	bridges, subnets := networks.Occupied().Bridges, &ranges.Set{}
+func lans(addresses []host.Address, networks docker.Networks) *cidr.Set {
+	bridges, subnets := networks.Occupied().Bridges, &cidr.Set{}
 	for _, a := range addresses {
 		if !a.Container && !slices.Contains(bridges, a.Link) {
 			subnets.Add(a.Subnet)
@@ -88,7 +88,7 @@ func lans(addresses []host.Address, networks docker.Networks) *ranges.Set {
 	return subnets
 }
 
-func (l *List) leaveOut(lans *ranges.Set) {
+func (l *List) leaveOut(lans *cidr.Set) {
 	for i, r := range l.References {
 		l.References[i].Ranges = slices.DeleteFunc(slices.Clone(r.Ranges), lans.Covers)
 	}
@@ -119,7 +119,7 @@ type Change struct {
 func Singles(addresses ...netip.Addr) (old []netip.Prefix) {
 	for _, addr := range addresses {
 		if addr.IsValid() {
-			old = append(old, ranges.Single(addr))
+			old = append(old, cidr.Single(addr))
 		}
 	}
 	return old
@@ -153,7 +153,7 @@ func (l List) Naming(old ...netip.Prefix) (matches []Match) {
 func (r Reference) match(old []netip.Prefix) (Match, bool) {
 	for _, written := range r.Ranges {
 		for _, p := range old {
-			if ranges.Covers(written, p) {
+			if cidr.Covers(written, p) {
 				return Match{Reference: r, Written: written, Old: p}, true
 			}
 		}
@@ -164,13 +164,13 @@ func (r Reference) match(old []netip.Prefix) (Match, bool) {
 // LeftBehindBy returns the references that hold old addresses, and not all of the new.
 func (l List) LeftBehindBy(c Change) []Match {
 	matches := l.Naming(c.Old...)
-	groups := map[string]*ranges.Set{}
+	groups := map[string]*cidr.Set{}
 	for _, m := range matches {
-		groups[m.Group] = &ranges.Set{}
+		groups[m.Group] = &cidr.Set{}
 	}
 	for _, r := range l.References {
 		if held := groups[r.Group]; held != nil {
-			held.Merge(ranges.Of(r.Ranges...))
+			held.Merge(cidr.SetOf(r.Ranges...))
 		}
 	}
 	return slices.DeleteFunc(matches, func(m Match) bool {

@@ -5,9 +5,9 @@ import (
 	"net/netip"
 	"testing"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes/host"
 	"safe-ipam/test/lab"
 )
@@ -39,7 +39,7 @@ func TestWhichReferencesMatter(t *testing.T) {
 		InFirewall([]host.FirewallRule{rule(1, "ssh", "172.16.0.0/12"), rule(2, "ssh", "10.0.0.0/8"), rule(3, "mail", "172.16.0.0/12"), rule(4, "mail", "172.18.9.9")}),
 		InContainers([]docker.ContainerSettings{{Name: "web\x1b", Env: []string{"DB=user:secret@172.18.0.2", "ALL=0.0.0.0/0", "LAN=192.168.1.1"}}})...,
 	)}
-	list.leaveOut(ranges.Of(prefixes("192.168.1.0/24")...))
+	list.leaveOut(cidr.SetOf(prefixes("192.168.1.0/24")...))
 	const variable = `the variable DB of container web\x1b names 172.18.0.2`
 	for change, want := range map[[2]string]string{
 		{"172.18.0.1", "172.19.0.0/24"}:            "[]",

@@ -10,8 +10,8 @@ import (
 
 	"github.com/sirupsen/logrus"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/text"
-	"safe-ipam/ipam/ranges"
 )
 
 // An Op is what an edit does with its value.
@@ -281,7 +281,7 @@ func (d *draft) apply(e Edit) error {
 
 func (d *draft) value() (string, error) {
 	list := slices.DeleteFunc(d.entries, func(e entry) bool { return e.text == "" })
-	left := ranges.Of(spans(list)...)
+	left := cidr.SetOf(spans(list)...)
 	if i := slices.IndexFunc(d.missed, left.Overlaps); i >= 0 {
 		near := list[slices.IndexFunc(spans(list), d.missed[i].Overlaps)]
 		return "", fmt.Errorf("%s has no entry %s, but it has %s; only a whole entry can be removed", d.name, d.missed[i], near.Base)

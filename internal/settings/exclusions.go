@@ -7,8 +7,8 @@ import (
 	"slices"
 	"sync"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/text"
-	"safe-ipam/ipam/ranges"
 )
 
 // An Exclusion is an entry of EXCLUDE, or of a range file.
@@ -48,7 +48,7 @@ type Exclusions struct {
 }
 
 type sortedExclusions struct {
-	set     ranges.Set
+	set     cidr.Set
 	entries []Exclusion
 }
 
@@ -73,7 +73,7 @@ func sortExclusions(listed []netip.Prefix, files []RangeFile, holes []netip.Pref
 			all = append(all, r.Prefix)
 		}
 	}
-	x := &sortedExclusions{set: *ranges.Of(all...), entries: make([]Exclusion, 0, len(all))}
+	x := &sortedExclusions{set: *cidr.SetOf(all...), entries: make([]Exclusion, 0, len(all))}
 	for _, hole := range holes {
 		x.set.Remove(hole)
 	}
@@ -96,7 +96,7 @@ func sortExclusions(listed []netip.Prefix, files []RangeFile, holes []netip.Pref
 }
 
 // Set returns the addresses. The caller must not change it.
-func (x Exclusions) Set() *ranges.Set {
+func (x Exclusions) Set() *cidr.Set {
 	return &x.get().set
 }
 
@@ -111,7 +111,7 @@ func (x *sortedExclusions) find(subnet netip.Prefix) (best Exclusion, found bool
 		return best, false
 	}
 	for bits := subnet.Bits(); bits >= 0; bits-- {
-		if i, exact := x.search(ranges.Widen(subnet, bits)); exact {
+		if i, exact := x.search(cidr.Widen(subnet, bits)); exact {
 			return x.entries[i], true
 		}
 	}

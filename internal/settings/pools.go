@@ -13,8 +13,8 @@ import (
 
 	"go4.org/netipx"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/text"
-	"safe-ipam/ipam/ranges"
 )
 
 // A Pool is a range that is cut into blocks. Its JSON is that of an entry of
@@ -90,12 +90,12 @@ func (s Settings) IsBlock(p netip.Prefix) bool {
 }
 
 // Neighbourhoods returns the space in which an obstacle bears on the choice of a block.
-func (s Settings) Neighbourhoods() *ranges.Set {
+func (s Settings) Neighbourhoods() *cidr.Set {
 	around := Bases(s.Pools)
 	for i, base := range around {
-		around[i] = ranges.Neighbourhood(base)
+		around[i] = cidr.Neighbourhood(base)
 	}
-	return ranges.Of(around...)
+	return cidr.SetOf(around...)
 }
 
 // A poolEntry is a pool as it was typed.
@@ -191,12 +191,12 @@ func decodePools(value string) ([]poolEntry, error) {
 }
 
 // FreeBlocks counts the pools' blocks that overlap none of the sets, up to enough.
-func FreeBlocks(pools []Pool, enough int, avoid ...*ranges.Set) (n int) {
-	counted := &ranges.Set{}
+func FreeBlocks(pools []Pool, enough int, avoid ...*cidr.Set) (n int) {
+	counted := &cidr.Set{}
 	avoid = append(slices.Clip(avoid), counted)
 	for _, pool := range pools {
 		for ; n < enough; n++ {
-			block, ok := ranges.FirstFree(netipx.RangeOfPrefix(pool.Base.Masked()), max(pool.Size, pool.Base.Bits()), avoid...)
+			block, ok := cidr.FirstFree(netipx.RangeOfPrefix(pool.Base.Masked()), max(pool.Size, pool.Base.Bits()), avoid...)
 			if !ok {
 				break
 			}

@@ -13,10 +13,10 @@ import (
 	"regexp"
 	"slices"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/site/rangefile"
 	"safe-ipam/internal/text"
-	"safe-ipam/ipam/ranges"
 )
 
 // Read returns what the files hold for a driver that has these settings, and has last had those files.
@@ -104,7 +104,7 @@ func forgetRenamed(files []settings.RangeFile, named []string) []settings.RangeF
 			present = append(present, f.Ranges[i].Prefix)
 		}
 	}
-	others := ranges.Of(present...)
+	others := cidr.SetOf(present...)
 	return slices.DeleteFunc(files, func(f settings.RangeFile) bool {
 		return f.Gone && !slices.Contains(named, f.Path) && !slices.ContainsFunc(f.Ranges, func(r settings.Range) bool { return !others.Covers(r.Prefix) })
 	})

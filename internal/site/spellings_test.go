@@ -18,8 +18,8 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"pgregory.net/rapid"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/site"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/test/lab"
 )
 
@@ -152,7 +152,7 @@ func TestEveryRangeCountsOrTheFileIsRefused(t *testing.T) {
 			}
 			return
 		}
-		var counted ranges.Set
+		var counted cidr.Set
 		for _, entry := range files[0].Ranges {
 			counted.Add(entry.Prefix)
 			if !slices.ContainsFunc(w.listed, entry.Prefix.Overlaps) {

@@ -11,9 +11,9 @@ import (
 	"strings"
 	"time"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes/host"
 )
 
@@ -186,7 +186,7 @@ func (e EngineRanges) Less(inForce EngineRanges) (pending EngineRanges) {
 		pending.Pools = e.Pools
 	}
 	for _, subnet := range e.Docker0 {
-		if !ranges.Of(inForce.Docker0...).Covers(subnet) {
+		if !cidr.SetOf(inForce.Docker0...).Covers(subnet) {
 			pending.Docker0 = append(pending.Docker0, subnet)
 		}
 	}
@@ -273,9 +273,9 @@ type GrantID struct {
 func NewGrantID(subnet, addrRange netip.Prefix) (GrantID, error) {
 	subnet, addrRange = subnet.Masked(), addrRange.Masked()
 	switch {
-	case !addrRange.IsValid() || ranges.Covers(addrRange, subnet):
+	case !addrRange.IsValid() || cidr.Covers(addrRange, subnet):
 		return GrantID{subnet, subnet}, nil
-	case ranges.Covers(subnet, addrRange):
+	case cidr.Covers(subnet, addrRange):
 		return GrantID{subnet, addrRange}, nil
 	}
 	return GrantID{}, fmt.Errorf("address range %s is outside subnet %s; give a range inside it", addrRange, subnet)

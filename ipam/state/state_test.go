@@ -4,7 +4,7 @@ import (
 	"net/netip"
 	"testing"
 
-	"safe-ipam/ipam/ranges"
+	"safe-ipam/internal/cidr"
 )
 
 // The engine stores these ids, so their spelling can never change.
@@ -41,7 +41,7 @@ func FuzzParsePoolID(f *testing.F) {
 	}
 	f.Fuzz(func(t *testing.T, s string) {
 		id, err := ParsePoolID(s)
-		if err == nil && (id.String() != s || id.Subnet != id.Subnet.Masked() || !ranges.Covers(id.Subnet, id.Range)) {
+		if err == nil && (id.String() != s || id.Subnet != id.Subnet.Masked() || !cidr.Covers(id.Subnet, id.Range)) {
 			t.Fatalf("%q gave %+v", s, id)
 		}
 	})

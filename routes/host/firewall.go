@@ -6,8 +6,8 @@ import (
 	"slices"
 	"strings"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/text"
-	"safe-ipam/ipam/ranges"
 )
 
 // DockerRange returns the private range in which Docker usually puts its networks, and which firewalls therefore name.
@@ -81,18 +81,18 @@ func FirewallOf(rules []FirewallRule, unreadable error) Firewall {
 		f.Unreadable = unreadable.Error()
 		return f
 	}
-	private, holdsLAN := ranges.Of(Summaries()...), map[string]bool{}
+	private, holdsLAN := cidr.SetOf(Summaries()...), map[string]bool{}
 	for _, rule := range rules {
 		for _, p := range slices.Concat(rule.Sources, rule.Destinations) {
 			wide := p.Addr().Is4() && p.Bits() <= 16
-			if f.SinglesOut == "" && wide && private.Overlaps(p) && !ranges.Covers(p, BenchmarkRange()) {
+			if f.SinglesOut == "" && wide && private.Overlaps(p) && !cidr.Covers(p, BenchmarkRange()) {
 				f.SinglesOut = fmt.Sprintf("%s names %s", rule, p)
 			}
-			holdsLAN[rule.Job()] = holdsLAN[rule.Job()] || ranges.Covers(p, ReserveRange())
+			holdsLAN[rule.Job()] = holdsLAN[rule.Job()] || cidr.Covers(p, ReserveRange())
 		}
 	}
 	for _, rule := range rules {
-		if !holdsLAN[rule.Job()] && ranges.Of(slices.Concat(rule.Sources, rule.Destinations)...).Covers(DockerRange()) {
+		if !holdsLAN[rule.Job()] && cidr.SetOf(slices.Concat(rule.Sources, rule.Destinations)...).Covers(DockerRange()) {
 			f.OnlyDockerRange = &rule
 			break
 		}

@@ -10,9 +10,9 @@ import (
 	"strings"
 	"time"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
-	"safe-ipam/ipam/ranges"
 )
 
 // A Kind says why a range is in use.
@@ -146,7 +146,7 @@ func (o Obstacle) Source() string {
 
 // HasRoomFor reports whether subnet is a slice of a sparse range.
 func (o Obstacle) HasRoomFor(subnet netip.Prefix) bool {
-	return o.Sparse && o.Prefix != subnet && ranges.Covers(o.Prefix, subnet)
+	return o.Sparse && o.Prefix != subnet && cidr.Covers(o.Prefix, subnet)
 }
 
 // Compare orders obstacles so that the most telling comes first.
@@ -202,13 +202,13 @@ func Summaries() []netip.Prefix {
 
 // CoversPrivateRange reports whether p holds all of one of the Summaries, as a company VPN's route often does.
 func CoversPrivateRange(p netip.Prefix) bool {
-	return p.Bits() <= 16 && slices.ContainsFunc(Summaries(), func(private netip.Prefix) bool { return ranges.Covers(p, private) })
+	return p.Bits() <= 16 && slices.ContainsFunc(Summaries(), func(private netip.Prefix) bool { return cidr.Covers(p, private) })
 }
 
 // PrivateRangeOf returns the one of the Summaries in which p lies, or the zero prefix.
 func PrivateRangeOf(p netip.Prefix) netip.Prefix {
 	for _, private := range Summaries() {
-		if ranges.Covers(private, p) {
+		if cidr.Covers(private, p) {
 			return private
 		}
 	}
@@ -251,9 +251,9 @@ func (o Obstacle) Bypass(subnet netip.Prefix) []string {
 // never says which machine it was.
 func PeerRange(addr netip.Addr) netip.Prefix {
 	if addr.Is4() {
-		return ranges.Widen(ranges.Single(addr), 24)
+		return cidr.Widen(cidr.Single(addr), 24)
 	}
-	return ranges.Widen(ranges.Single(addr), 64)
+	return cidr.Widen(cidr.Single(addr), 64)
 }
 
 // The bridges that dockerd makes by itself.
@@ -285,7 +285,7 @@ type Link struct {
 // A Capture is space in which a network would be dead, although it hides nothing:
 // its traffic is sent elsewhere before the kernel comes to its bridge's route.
 type Capture struct {
-	Ranges *ranges.Set
+	Ranges *cidr.Set
 	// By is the route or the rule that takes the traffic.
 	By Obstacle
 }
@@ -393,7 +393,7 @@ func (s *Snapshot) PresumedLAN() []netip.Prefix {
 		!slices.ContainsFunc(s.Obstacles, func(o Obstacle) bool { return o.Kind == KindGateway && !o.Container && site.Overlaps(o.Prefix) }) {
 		return nil
 	}
-	rest := ranges.Of(site)
+	rest := cidr.SetOf(site)
 	for _, pool := range s.Settings.Pools {
 		rest.Remove(pool.Base)
 	}

@@ -6,8 +6,8 @@ import (
 	"strings"
 	"time"
 
+	"safe-ipam/internal/dockerd"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/setup/dockerd"
 	"safe-ipam/test/lab"
 )
 

@@ -8,7 +8,7 @@ import (
 	"strings"
 	"testing"
 
-	"safe-ipam/internal/setup/dockerd"
+	"safe-ipam/internal/dockerd"
 	"safe-ipam/test/lab"
 )
 

@@ -13,7 +13,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
-	"safe-ipam/internal/setup/protect"
+	"safe-ipam/internal/protect"
 	"safe-ipam/test/lab"
 )
 

@@ -13,10 +13,10 @@ import (
 	"time"
 
 	"safe-ipam/internal/audit"
+	"safe-ipam/internal/cidr"
+	"safe-ipam/internal/dockerd"
+	"safe-ipam/internal/protect"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/setup/dockerd"
-	"safe-ipam/internal/setup/protect"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/test/lab"
 )
 
@@ -272,7 +272,7 @@ func TestSteeringFollowsTheHost(t *testing.T) {
 	d.IP("route flush proto 213")
 	create()
 	pools, _ := daemonFile(d.Host).Pools()
-	lab.Equal(t, "in the pools with no agent", ranges.Of(settings.Bases(pools)...).Covers(d.Subnet("net9")), true)
+	lab.Equal(t, "in the pools with no agent", cidr.SetOf(settings.Bases(pools)...).Covers(d.Subnet("net9")), true)
 	d.CLI("doctor").Expect(t, 1, "This host is not protected", "[unprotected]: a new network that names no driver could cut off")
 	d.CLI("metrics").Expect(t, 0, "safe_ipam_protected 0")
 

@@ -7,7 +7,7 @@ import (
 	"time"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/setup"
+	"safe-ipam/internal/install"
 	"safe-ipam/test/lab"
 )
 
@@ -27,7 +27,7 @@ func TestReloadsDoNoDamage(t *testing.T) {
 
 			on := d.CLI("guard", "on", "--unsupervised", "--json")
 			lab.Equal(t, "damage by on", damaged(), false)
-			if lab.JSON[setup.Guard](t, on).Pending == "" {
+			if lab.JSON[install.Guard](t, on).Pending == "" {
 				on.Expect(t, 0, `"active": true`)
 				return
 			}

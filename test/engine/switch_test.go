@@ -12,7 +12,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
-	"safe-ipam/internal/setup"
+	"safe-ipam/internal/install"
 	"safe-ipam/test/lab"
 )
 
@@ -69,7 +69,7 @@ func TestGuardOnAndOff(t *testing.T) {
 
 	lab.Omits(t, d.CLI("guard", "on", "--unsupervised").Expect(t, 0, "would refuse", "network legacy: subnet 10.50.1.0/24 overlaps the route").String(), "network bare")
 	lab.Equal(t, "the file", daemonJSON(d), `{"labels":["a=b"],"authorization-plugins":["other","safe-ipam-agent:v1"],"mtu":1400}`)
-	lab.Equal(t, "a second on changes", lab.JSON[setup.Guard](t, d.CLI("guard", "on", "--unsupervised", "--json")).Changed, false)
+	lab.Equal(t, "a second on changes", lab.JSON[install.Guard](t, d.CLI("guard", "on", "--unsupervised", "--json")).Changed, false)
 	d.CLIAs(d.DockerGroup(), "guard", "status").Expect(t, 0, "The guard is on")
 	d.Docker("network rm legacy bare")
 	d.CLI("doctor").Expect(t, 0)

@@ -13,8 +13,8 @@ import (
 	"testing"
 	"time"
 
-	"safe-ipam/internal/setup/protect"
-	"safe-ipam/ipam/ranges"
+	"safe-ipam/internal/cidr"
+	"safe-ipam/internal/protect"
 	"safe-ipam/test/lab"
 )
 
@@ -30,7 +30,7 @@ func TestTwins(t *testing.T) {
 	for seed := *twinFrom; seed < *twinFrom+*twinSeeds; seed++ {
 		t.Run(fmt.Sprint("seed", seed), func(t *testing.T) {
 			parallel(t)
-			(&twins{T: t, random: rand.New(rand.NewPCG(uint64(seed), 34)), used: &ranges.Set{}, given: &ranges.Set{}}).run()
+			(&twins{T: t, random: rand.New(rand.NewPCG(uint64(seed), 34)), used: &cidr.Set{}, given: &cidr.Set{}}).run()
 		})
 	}
 }
@@ -47,7 +47,7 @@ type twins struct {
 	made     int
 	vpn      string // the one that is up, if any
 	// used holds what the VPNs have claimed so far, and given what the bare Docker has chosen so far.
-	used, given *ranges.Set
+	used, given *cidr.Set
 	// started says that protect has run. Until the restart that is pending, Docker has its default pools.
 	started, pending bool
 	// madeWhilePending counts the networks that have got one of those pools' large blocks since protect.
@@ -257,7 +257,7 @@ func (w *twins) switchVPN() {
 	}
 	w.Logf("VPN %s: %s", name, verb)
 	w.both(func(s site) { vpns[name].change(s.Host, verb) })
-	w.used.Merge(ranges.Of(vpns[name].claims()...))
+	w.used.Merge(cidr.SetOf(vpns[name].claims()...))
 	if claims := vpns[name].claims(); w.started && verb == "add" && claims != nil {
 		w.protected.Client().AwaitHint(w, claims[0].String()) // Nobody's VPN is up for only a moment.
 	}
@@ -326,8 +326,8 @@ func (w *twins) describe() string {
 // These are the differences that the design allows.
 
 // shut returns the ranges that a protected host keeps Docker out of at any cost.
-func (w *twins) shut() *ranges.Set {
-	shut := ranges.Of(slices.DeleteFunc(vpns[w.vpn].claims(), func(p netip.Prefix) bool { return p.Bits() <= 12 || p.String() == "192.168.0.0/16" })...)
+func (w *twins) shut() *cidr.Set {
+	shut := cidr.SetOf(slices.DeleteFunc(vpns[w.vpn].claims(), func(p netip.Prefix) bool { return p.Bits() <= 12 || p.String() == "192.168.0.0/16" })...)
 	if w.presumesLAN {
 		shut.Add(netip.MustParsePrefix("192.168.0.0/17"))
 	}

@@ -20,7 +20,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
-	"safe-ipam/internal/setup"
+	"safe-ipam/internal/install"
 	"safe-ipam/plugin/store"
 	"safe-ipam/test/lab"
 )
@@ -51,9 +51,9 @@ func inventory(d *lab.Docker) string {
 	return typed(d, "{ docker plugin ls --format '{{.Name}} {{.Enabled}}'; docker ps -a --format '{{.Names}}'; docker images --format '{{.Repository}}'; docker volume ls -q; } | sort")
 }
 
-func installed(d *lab.Docker, args ...string) setup.Result {
+func installed(d *lab.Docker, args ...string) install.Result {
 	d.T.Helper()
-	return lab.JSON[setup.Result](d.T, d.Exec(d.Installer(append(args, "--json")...)).Expect(d.T, 0))
+	return lab.JSON[install.Result](d.T, d.Exec(d.Installer(append(args, "--json")...)).Expect(d.T, 0))
 }
 
 // Each round kills an upgrade at its next call that changes something. The engine
@@ -195,10 +195,10 @@ func TestInstallChangesOnlyWhatDiffers(t *testing.T) {
 
 	// Without root or the agent, only the Engine API leads to the driver.
 	group := d.DockerGroup()
-	asMember := func(args ...string) setup.Result {
-		return lab.JSON[setup.Result](t, d.CLIAs(group, append([]string{"install", "--json", "--no-agent"}, args...)...).Expect(t, 0))
+	asMember := func(args ...string) install.Result {
+		return lab.JSON[install.Result](t, d.CLIAs(group, append([]string{"install", "--json", "--no-agent"}, args...)...).Expect(t, 0))
 	}
-	lab.Equal(t, "the agent", asMember().Agent.Action, setup.Removed)
+	lab.Equal(t, "the agent", asMember().Agent.Action, install.Removed)
 	lab.Equal(t, "changed by the value in force", asMember("--exclude", "10.30.0.0/16").Changed, false)
 	lab.Equal(t, "changed by the first value", asMember("--exclude", "10.20.0.0/16").Changed, true)
 	lab.Equal(t, "settings", sources(d), "EXCLUDE=10.20.0.0/16 (environment), METRICS=:9477 (set)")
@@ -269,7 +269,7 @@ func upgradeFrom(t *testing.T, release, agent string) {
 	lab.Must(t, os.RemoveAll(src))
 	started := d.Docker("inspect --format {{.State.StartedAt}} fixed1 auto2")
 
-	result := lab.JSON[setup.Result](t, d.CLIAs(d.DockerGroup(), "install", "--json").Expect(t, 0))
+	result := lab.JSON[install.Result](t, d.CLIAs(d.DockerGroup(), "install", "--json").Expect(t, 0))
 	lab.Equal(t, "outcome", fmt.Sprint(result.Driver.Action, " ", result.Agent.Action, result.Agent.Problem), "replaced "+agent)
 	lab.Equal(t, "undisturbed", d.Docker("inspect --format {{.State.StartedAt}} fixed1 auto2"), started)
 	lab.Equal(t, "settings", sources(d), want)

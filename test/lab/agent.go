@@ -34,7 +34,7 @@ func (d *Docker) InstallBoth(args ...string) {
 func (d *Docker) InstallWithAgent() {
 	d.T.Helper()
 	d.Install()
-	d.addPlugin(AgentName, "internal/setup/agent.json")
+	d.addPlugin(AgentName, "internal/install/agent.json")
 	d.AwaitAgent()
 }
 

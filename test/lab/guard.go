@@ -5,7 +5,6 @@ import (
 	"io"
 	"net/http"
 	"net/netip"
-
 	"os"
 	"path/filepath"
 	"strconv"
@@ -13,8 +12,8 @@ import (
 	"syscall"
 	"time"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/settings"
-	"safe-ipam/ipam/ranges"
 )
 
 // DaemonJSON is the lab host's own, on a file system that no other host shares.
@@ -58,7 +57,7 @@ func (h *Host) Steering() string {
 func (h *Host) SteersAround(span string) bool {
 	h.T.Helper()
 	listed, _ := settings.ParseList(h.Steering())
-	return ranges.Of(listed...).Covers(netip.MustParsePrefix(span))
+	return cidr.SetOf(listed...).Covers(netip.MustParsePrefix(span))
 }
 
 // Post calls the Engine API with no client library. The result has the HTTP status, or -1.

@@ -15,9 +15,9 @@ import (
 	dto "github.com/prometheus/client_model/go"
 	"github.com/prometheus/common/expfmt"
 
-	"safe-ipam/internal/agent/guard"
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
+	"safe-ipam/internal/guard"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
 	"safe-ipam/plugin"

@@ -11,11 +11,11 @@ import (
 	"slices"
 	"strings"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/compose"
 	"safe-ipam/internal/file"
 	"safe-ipam/internal/references"
 	"safe-ipam/internal/text"
-	"safe-ipam/ipam/ranges"
 )
 
 // This file lists the mentions of the old subnets that the plan does not change.
@@ -183,13 +183,13 @@ func (s search) judge(m references.Mention, beside []references.Mention) (_ Kind
 		return OutOfReach, replacement
 	}
 	for _, o := range s.shifter {
-		holdsNew := func(other references.Mention) bool { return ranges.Covers(other.Written, o.To) }
+		holdsNew := func(other references.Mention) bool { return cidr.Covers(other.Written, o.To) }
 		switch {
-		case ranges.Covers(o.From, m.Written) && m.HasLength:
+		case cidr.Covers(o.From, m.Written) && m.HasLength:
 			return Doubtful, netip.PrefixFrom(o.Addr(m.Written.Addr()), m.Written.Bits()).String()
-		case ranges.Covers(o.From, m.Written):
+		case cidr.Covers(o.From, m.Written):
 			return Doubtful, o.Addr(m.Written.Addr()).String()
-		case ranges.Covers(m.Written, o.From) && !slices.ContainsFunc(beside, holdsNew):
+		case cidr.Covers(m.Written, o.From) && !slices.ContainsFunc(beside, holdsNew):
 			return Wider, o.To.String()
 		}
 	}

@@ -5,11 +5,11 @@ import (
 	"slices"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/compose"
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/references"
 	"safe-ipam/internal/settings"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes/host"
 )
 
@@ -47,12 +47,12 @@ func mentionedRanges(model compose.Model) (mentioned []netip.Prefix) {
 
 // movesFor returns the move of a pin, and those of the pins that share a variable with it.
 func (p *planner) movesFor(n compose.Network, from netip.Prefix, model compose.Model, avoid []netip.Prefix) ([]Move, error) {
-	smallest := smallestHolding(from, newShifter([]Move{{n.Key, ranges.Shift{From: from, To: from}}}, model).addresses())
+	smallest := smallestHolding(from, newShifter([]Move{{n.Key, cidr.Shift{From: from, To: from}}}, model).addresses())
 	// A network that has been moved already stays where it is.
 	for _, now := range p.original.Deployed(n, p.host.Existing).Prefixes() {
 		if now.Addr().Is4() == from.Addr().Is4() && !now.Overlaps(from) && now.Bits() <= smallest {
 			if verdict, err := p.host.Judge(p.original, n, now); err != nil || verdict.Accepted {
-				return []Move{{n.Key, ranges.Shift{From: from, To: now}}}, err
+				return []Move{{n.Key, cidr.Shift{From: from, To: now}}}, err
 			}
 		}
 	}
@@ -60,7 +60,7 @@ func (p *planner) movesFor(n compose.Network, from netip.Prefix, model compose.M
 	if s, found := p.stemOf(n, from); found && from.Addr().Is4() && s.covers.Bits() < from.Bits() {
 		verdict, err := p.pick(n, s.covers, s.covers.Bits(), avoid)
 		if err != nil || verdict.Accepted {
-			return p.movesUnder(s, ranges.Shift{From: s.covers, To: verdict.Subnet}), err
+			return p.movesUnder(s, cidr.Shift{From: s.covers, To: verdict.Subnet}), err
 		}
 	}
 
@@ -69,7 +69,7 @@ func (p *planner) movesFor(n compose.Network, from netip.Prefix, model compose.M
 	for size := from.Bits(); size <= smallest; size++ {
 		var err error
 		if verdict, err = p.pick(n, from, size, avoid); err != nil || verdict.Accepted {
-			return []Move{{n.Key, ranges.Shift{From: from, To: verdict.Subnet}}}, err
+			return []Move{{n.Key, cidr.Shift{From: from, To: verdict.Subnet}}}, err
 		}
 	}
 	return nil, api.Refuse(api.Declined, "network %s has nowhere to go, so nothing was changed: %s", n.Key, verdict.Refusal)
@@ -88,11 +88,11 @@ func smallestHolding(from netip.Prefix, addresses []netip.Addr) int {
 }
 
 // movesUnder shifts all pins that a stem is part of.
-func (p *planner) movesUnder(s stem, shift ranges.Shift) (moves []Move) {
+func (p *planner) movesUnder(s stem, shift cidr.Shift) (moves []Move) {
 	for _, n := range p.original.Networks {
 		for _, pin := range n.Written {
 			if other, found := p.stemOf(n, pin.Prefix()); found && other == s {
-				moves = append(moves, Move{n.Key, ranges.Shift{From: pin.Prefix(), To: shift.Prefix(pin.Prefix())}})
+				moves = append(moves, Move{n.Key, cidr.Shift{From: pin.Prefix(), To: shift.Prefix(pin.Prefix())}})
 			}
 		}
 	}

@@ -13,9 +13,9 @@ import (
 	"slices"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/compose"
 	"safe-ipam/internal/references"
-	"safe-ipam/ipam/ranges"
 )
 
 // A Plan is the change that makes a project fit.
@@ -35,7 +35,7 @@ type Plan struct {
 type Move struct {
 	// Network is its key in the files.
 	Network string `json:"network"`
-	ranges.Shift
+	cidr.Shift
 }
 
 // A Change replaces an address at one place. It holds nothing else of the value there, which may be a secret.

@@ -7,10 +7,10 @@ import (
 
 	"go4.org/netipx"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/compose"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/references"
-	"safe-ipam/ipam/ranges"
 )
 
 // A shifter rewrites the mentions of what is a moved network's own: its subnet, range, gateway and fixed addresses.
@@ -99,7 +99,7 @@ func (s shifter) replacement(m references.Mention) (_ string, isOwn bool) {
 			return netip.PrefixFrom(o.Addr(addr), o.To.Bits()).String(), addr == o.gateway || slices.Contains(o.fixed, addr)
 		case !m.Written.IsSingleIP() || addr != o.gateway && addr != o.From.Addr() && !slices.Contains(o.fixed, addr):
 		case m.HasLength:
-			return ranges.Single(o.Addr(addr)).String(), true
+			return cidr.Single(o.Addr(addr)).String(), true
 		default:
 			return o.Addr(addr).String(), true
 		}

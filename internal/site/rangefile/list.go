@@ -7,9 +7,9 @@ import (
 	"strings"
 	"unicode"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
-	"safe-ipam/ipam/ranges"
 	"safe-ipam/routes/host"
 )
 
@@ -56,7 +56,7 @@ var errTooMany = fmt.Errorf("that is past the limit of %d ranges in all files; l
 func (l *list) add(prefixes []netip.Prefix, label string, role role) error {
 	label = tidy(label)
 	for _, p := range prefixes {
-		isWide := slices.ContainsFunc(l.private, func(private netip.Prefix) bool { return ranges.Covers(p, private) })
+		isWide := slices.ContainsFunc(l.private, func(private netip.Prefix) bool { return cidr.Covers(p, private) })
 		i, repeated := l.index[p]
 		switch {
 		case isDefaultRoute(p):
@@ -115,7 +115,7 @@ func (l *list) dropContainers() {
 	var containers []netip.Prefix
 	for _, wide := range l.wide {
 		isInside := func(r settings.Range) bool {
-			return r.Prefix != wide && !r.Prefix.IsSingleIP() && ranges.Covers(wide, r.Prefix)
+			return r.Prefix != wide && !r.Prefix.IsSingleIP() && cidr.Covers(wide, r.Prefix)
 		}
 		if slices.ContainsFunc(l.ranges, isInside) {
 			containers = append(containers, wide)

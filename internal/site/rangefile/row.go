@@ -10,8 +10,8 @@ import (
 
 	"go4.org/netipx"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/text"
-	"safe-ipam/ipam/ranges"
 )
 
 // A row is a line of text, a row of a table, or a field of JSON. Its mentions explain each other:
@@ -126,7 +126,7 @@ func (r *row) dropCovered() {
 			networks = append(networks, m.addresses.Prefixes()...)
 		}
 	}
-	set := ranges.Of(networks...)
+	set := cidr.SetOf(networks...)
 	covered := func(m mention) bool {
 		isOutside := func(p netip.Prefix) bool { return !set.Covers(p) }
 		return m.addresses.IsValid() && !slices.ContainsFunc(m.addresses.Prefixes(), isOutside)

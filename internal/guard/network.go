@@ -1,0 +1,262 @@
+package guard
+
+import (
+	"context"
+	"encoding/json"
+	"errors"
+	"fmt"
+	"net/http"
+	"net/netip"
+	"slices"
+	"time"
+
+	"github.com/docker/go-plugins-helpers/authorization"
+	"github.com/sirupsen/logrus"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
+	"safe-ipam/internal/docker"
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/text"
+)
+
+// A create is judged before the engine acts, and what that did not cover is judged afterwards,
+// when the cure is to remove the network. So the first look may miss: an IPv6 subnet cannot be
+// steered, the engine does not show all of some requests, and a crash loses what was under way.
+
+// An approval is what the first look has found to be safe.
+type approval struct {
+	pins []netip.Prefix
+	// left is where the built-in driver was left to choose, if it was steered.
+	left *cidr.Set
+	// complete says that the engine showed the whole request.
+	complete bool
+}
+
+func (c approval) covers(subnet netip.Prefix) bool {
+	return slices.Contains(c.pins, subnet) || c.complete && c.left != nil && c.left.Covers(subnet)
+}
+
+// asked returns the network that a call asks for, and whether that may need judging.
+func (c call) asked() (_ docker.Network, concerns bool) {
+	n, ok := docker.ReadCreate(c.RequestBody, c.version)
+	return n, c.withheld || ok && n.IsForeignBridge()
+}
+
+func (g *Guard) beforeCreate(c call) string {
+	n, concerns := c.asked()
+	if n.IsOverlay() {
+		return g.beforeOverlay(n)
+	}
+	if !concerns {
+		return ""
+	}
+	verdict, err := inTime(func(ctx context.Context) (verdict api.Verdict, err error) {
+		cr := g.creates.open(c.RequestBody, n.Name)
+		var approved approval
+		defer func() {
+			if verdict.Refuses() || ctx.Err() != nil {
+				g.creates.close(cr)
+			} else {
+				g.creates.admit(cr, approved)
+			}
+		}()
+		verdict, approved, err = g.firstLook(ctx, cr, n, c.withheld)
+		return verdict, err
+	})
+	if err != nil {
+		g.logFor(n).WithError(err).Info("a create is let through, to be judged once it is made")
+	}
+	return g.logVerdict(n, verdict)
+}
+
+// networks returns the engine's, if it is quick. Without them, the host still shows most.
+func (g *Guard) networks(ctx context.Context) docker.Networks {
+	briefly, cancel := context.WithTimeout(ctx, engineTimeout)
+	defer cancel()
+	existing, _ := g.cfg.Engine.ListNetworks(briefly)
+	return existing
+}
+
+func (g *Guard) firstLook(ctx context.Context, cr *create, n docker.Network, withheld bool) (api.Verdict, approval, error) {
+	briefly, cancel := context.WithTimeout(ctx, engineTimeout)
+	defer cancel()
+	existing := g.networks(briefly)
+	n, whole := existing.Resolve(n)
+	approved := approval{complete: whole && !withheld}
+	exists := func(name string) bool { return len(existing.Named(name)) > 0 }
+	if exists(n.Name) { // Programs act on the engine's own words for that.
+		return api.Verdict{}, approval{}, nil
+	}
+	req := api.ForeignRequest{Automatic: automatic(n, existing)}
+	for _, c := range n.ForeignPins() {
+		approved.pins, req.Pins = append(approved.pins, c.Subnet), append(req.Pins, n.Pin(c))
+	}
+	if req.Automatic != nil {
+		req.Automatic.Blocks = g.creates.wantBlock(cr, exists)
+		req.Automatic.Pools = g.enginePools(briefly)
+	} else if req.Pins == nil {
+		return api.Verdict{}, approved, nil
+	}
+	verdict, err := g.cfg.Authorize(ctx, req)
+	switch {
+	case err != nil || leavesToEngine(verdict, existing, approved.complete):
+		return api.Verdict{}, approval{}, err
+	case verdict.Unenforced && req.Automatic != nil:
+		g.cfg.WouldSteer(verdict.Avoid)
+		approved.left = left(nil, nil) // Enforcing would have steered that choice, and not refused it.
+		return verdict, approved, nil
+	case verdict.Refusal != "" || req.Automatic == nil:
+		return verdict, approved, nil
+	}
+	if err := g.creates.steer(cr, verdict); err != nil {
+		return api.Verdict{}, approval{}, err
+	}
+	if approved.left = left(req.Automatic.Pools, verdict.Avoid); len(verdict.Avoid) > 0 {
+		g.steered.Add(1)
+		g.logFor(n).WithField("ranges", len(verdict.Avoid)).Info("steering Docker's choice of a subnet")
+	}
+	return verdict, approved, nil
+}
+
+// automatic returns the start of a request, if the built-in driver is to choose an IPv4 subnet that
+// the host will route. A Swarm's bridge is made later: see KeepSteering.
+func automatic(n docker.Network, existing docker.Networks) *api.BuiltInRequest {
+	if n.IPAMDriver() != docker.BuiltInDriver || !n.Routes(false) || n.Scope == "swarm" {
+		return nil
+	}
+	req := &api.BuiltInRequest{Taken: taken(existing)}
+	for _, p := range n.Prefixes() {
+		if p.Addr() == netip.IPv4Unspecified() {
+			req.Size = p.Bits()
+		} else if p.Addr().Is4() {
+			return nil
+		}
+	}
+	return req
+}
+
+func taken(existing docker.Networks) []netip.Prefix {
+	return slices.DeleteFunc(existing.BuiltIn().Prefixes(), func(p netip.Prefix) bool { return p.Addr().Is6() })
+}
+
+func (g *Guard) enginePools(ctx context.Context) []settings.Pool {
+	if pools := g.pools.Load(); pools != nil {
+		return *pools
+	}
+	info, err := g.cfg.Engine.Info(ctx)
+	if err != nil {
+		return nil
+	}
+	return info.Pools()
+}
+
+// leavesToEngine reports whether a refusal is better not made: the request may have a pin that the
+// engine has not shown, or the engine will refuse it for another bridge, in words that programs know.
+func leavesToEngine(v api.Verdict, existing docker.Networks, complete bool) bool {
+	return v.Code == api.NoBlock && !complete ||
+		(v.Code == api.RouteShadowed || v.Code == api.SubnetTaken) && slices.ContainsFunc(existing.Where(docker.Network.IsBridge).Prefixes(), v.Subnet.Overlaps)
+}
+
+// left returns the pools less what is avoided. Unknown pools may be anywhere.
+func left(pools []settings.Pool, avoid []netip.Prefix) *cidr.Set {
+	set := cidr.SetOf(settings.Bases(pools)...)
+	if len(pools) == 0 {
+		set.Add(netip.PrefixFrom(netip.IPv4Unspecified(), 0))
+	}
+	for _, p := range avoid {
+		set.Remove(p)
+	}
+	return set
+}
+
+// afterCreate returns why a call that has been made must be reported as failed, if it must.
+func (g *Guard) afterCreate(req *authorization.Request) string {
+	c := callOf(req)
+	if !c.createsNetwork() {
+		return ""
+	}
+	asked, concerns := c.asked()
+	if !concerns {
+		return ""
+	}
+	var created struct{ ID string }
+	made := c.ResponseStatusCode == http.StatusCreated && json.Unmarshal(c.ResponseBody, &created) == nil
+	type outcome struct {
+		docker.Network
+		api.Verdict
+	}
+	v, err := inTime(func(ctx context.Context) (v outcome, err error) {
+		if approved := g.creates.finish(c.RequestBody); made {
+			v.Network, v.Verdict, err = g.secondLook(ctx, created.ID, approved)
+		}
+		return v, err
+	})
+	if err != nil && made {
+		g.noteUnjudged(g.logFor(asked).WithField("id", created.ID), "a network", err)
+	}
+	refusal := g.logVerdict(v.Network, v.Verdict)
+	if refusal == "" {
+		return ""
+	}
+	ctx, cancel := context.WithTimeout(context.Background(), 20*time.Second) // The engine gives up after 30.
+	defer cancel()
+	if err := g.cfg.Engine.RemoveNetwork(ctx, v.Network); err != nil {
+		g.logFor(v.Network).Errorf("a harmful network could not be removed: %v; remove it yourself", err)
+		return fmt.Sprintf("%s; but removing it failed (%v), so first run 'docker network rm %.12s'", refusal, err, created.ID)
+	}
+	return refusal
+}
+
+func (g *Guard) secondLook(ctx context.Context, id string, approved approval) (docker.Network, api.Verdict, error) {
+	briefly, cancel := context.WithTimeout(ctx, 2*engineTimeout)
+	defer cancel()
+	n, err := g.cfg.Engine.InspectNetwork(briefly, id)
+	if err != nil && approved.complete {
+		return n, api.Verdict{}, nil
+	}
+	var req api.ForeignRequest
+	for _, s := range n.ForeignPins() {
+		if pin := n.Pin(s); !approved.covers(s.Subnet) {
+			pin.Bridge = "" // It has the address now, in any case.
+			pin.Replaces, pin.Bridges, pin.Fixed = []netip.Prefix{s.Subnet}, []string{n.Bridge()}, []netip.Addr{}
+			req.Pins = append(req.Pins, pin)
+		}
+	}
+	if req.Pins == nil {
+		return n, api.Verdict{}, err
+	}
+	verdict, err := g.cfg.Authorize(ctx, req)
+	if n.NamedBridge() != "" && !approved.complete && verdict.Refusal != "" && verdict.Code != api.GatewaySwallowed {
+		return n, api.Verdict{}, errors.New("its bridge may have been on that LAN before")
+	}
+	return n, verdict, err
+}
+
+func (g *Guard) noteUnjudged(log logrus.FieldLogger, what string, why error) {
+	g.unjudged.Add(1)
+	log.Warnf("%s was made unjudged: %v; 'safe-ipam doctor' says whether it does harm", what, why)
+}
+
+// logVerdict logs a verdict, and returns its refusal as the user is to see it.
+func (g *Guard) logVerdict(n docker.Network, verdict api.Verdict) string {
+	for _, warning := range verdict.Warnings {
+		g.logFor(n).Warn("allowed, but " + warning)
+	}
+	if logRefusal(g.logFor(n), verdict); !verdict.Refuses() {
+		return ""
+	}
+	return fmt.Sprintf("network %s: %s", text.ShellWord(fmt.Sprintf("%.128s", n.Name)), verdict.Refusal)
+}
+
+func logRefusal(log logrus.FieldLogger, verdict api.Verdict) {
+	if log = log.WithField("code", verdict.Code); verdict.Refuses() {
+		log.Warn("refused: " + verdict.Refusal)
+	} else if verdict.Refusal != "" {
+		log.Warn("would refuse: " + verdict.Refusal)
+	}
+}
+
+func (g *Guard) logFor(n docker.Network) logrus.FieldLogger {
+	return g.cfg.Log.WithField("network", fmt.Sprintf("%.128s", n.Name))
+}

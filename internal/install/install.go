@@ -1,0 +1,376 @@
+// Package install installs the driver and the agent, and turns the guard on and off. The driver is a managed
+// plugin, and so is the agent unless it can be a service of the host. Plugins take only the Engine API.
+// It may be killed at any step, and is finished by running it again.
+package install
+
+import (
+	"cmp"
+	"context"
+	"crypto/sha256"
+	"errors"
+	"fmt"
+	"path"
+	"slices"
+	"strings"
+	"time"
+
+	"github.com/sethvargo/go-retry"
+
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/docker"
+	"safe-ipam/internal/dockerd"
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/site"
+	"safe-ipam/internal/socket"
+	"safe-ipam/internal/systemd"
+	"safe-ipam/plugin"
+	"safe-ipam/plugin/store"
+)
+
+// Options say what to install.
+type Options struct {
+	Engine docker.Target
+	// Binary is the path of the program to install, if that is not this one.
+	Binary string
+	// Socket is the driver's bare one, for changing settings with no restart.
+	Socket string
+	// Settings holds those that were given. The others stay as they are.
+	Settings settings.Raw
+	NoAgent  bool
+	// KeepDriver has Uninstall remove only the agent.
+	KeepDriver bool
+	// OnlyUpgrade installs nothing that is not in use already, as suits a package's upgrade.
+	OnlyUpgrade bool
+	// Progress is told what the work has come to, or what it waits for.
+	Progress func(doing string)
+}
+
+// An Action is what was done to a plugin.
+type Action string
+
+// The actions.
+const (
+	Unchanged Action = "unchanged"
+	Installed Action = "installed"
+	Replaced  Action = "replaced"
+	Enabled   Action = "enabled"
+	Removed   Action = "removed"
+	Absent    Action = "absent"
+)
+
+// An Outcome is what became of one plugin.
+type Outcome struct {
+	Name   string `json:"name"`
+	Action Action `json:"action"`
+	// Grants lists what the plugin may use.
+	Grants []string `json:"grants,omitempty"`
+	// Problem says why it does not do its work, if it does not.
+	Problem string `json:"problem,omitempty"`
+}
+
+func (o Outcome) changed() bool { return o.Action != "" && o.Action != Unchanged && o.Action != Absent }
+
+// A Result is the outcome of an install or an uninstall.
+type Result struct {
+	Changed bool    `json:"changed"`
+	Driver  Outcome `json:"driver"`
+	Agent   Outcome `json:"agent"`
+	// Guard is there if an upgrade has moved it, or turned it off. Its problem is why that is not finished.
+	Guard *Outcome `json:"guard,omitempty"`
+	// Set holds the given settings, if they were changed with no restart.
+	Set []settings.Value `json:"set,omitempty"`
+}
+
+type installer struct {
+	Options
+	docker *docker.Client
+	info   docker.Info
+	// services is as of readServices.
+	services systemd.Services
+}
+
+// begin connects, and waits for its turn. End gives it up.
+func begin(ctx context.Context, opts Options) (_ *installer, end func(), _ error) {
+	opts.Engine.Anywhere = true
+	engine, err := docker.Connect(ctx, opts.Engine)
+	if err != nil {
+		return nil, nil, fmt.Errorf("cannot reach Docker: %w", err)
+	}
+	info, err := engine.Info(ctx)
+	var unlock func()
+	if err == nil {
+		// Runs from different machines do not see the lock. They go by plugins' ids, and try again.
+		lock := socket.Lock{Name: fmt.Sprintf("safe-ipam-install-%.8x", sha256.Sum256([]byte(info.ID))), Engine: opts.Engine.Socket()}
+		unlock, err = lock.Take(ctx, func() { opts.Progress("waiting for another install to end") })
+	}
+	if err != nil {
+		engine.Close()
+		return nil, nil, err
+	}
+	return &installer{Options: opts, docker: engine, info: info}, func() { engine.RemoveReader(context.WithoutCancel(ctx)); unlock(); engine.Close() }, nil
+}
+
+// Run makes the driver and the agent match this binary and the given settings, and changes
+// nothing else. An agent that cannot run is no error: see Outcome.Problem.
+func Run(ctx context.Context, opts Options) (r Result, err error) {
+	if err = opts.Settings.Check(); err == nil && opts.Engine.Elsewhere() == nil {
+		err = site.Check(opts.Settings[settings.ExcludeFrom])
+	}
+	if err != nil {
+		return r, fmt.Errorf("%w; nothing was changed", err)
+	}
+	in, end, err := begin(ctx, opts)
+	if err != nil {
+		return r, err
+	}
+	defer end()
+	if err := in.readServices(ctx); err != nil {
+		return r, err
+	}
+	binary, err := in.readBinary(ctx)
+	if err != nil {
+		return r, err
+	}
+	// From here Ctrl-C would leave the driver off, and the rest takes seconds.
+	ctx = context.WithoutCancel(ctx)
+	driver, agent := driverSpec(binary), agentSpec(binary, in.engineSocket())
+	r.Driver, r.Agent = Outcome{Name: driver.name, Action: Unchanged}, Outcome{Name: agent.name, Action: Unchanged}
+	if in.OnlyUpgrade {
+		err = in.upgradeService(ctx, driver, agent, &r)
+	} else {
+		err = in.install(ctx, driver, agent, &r)
+	}
+	r.Changed = r.Changed || r.Driver.changed() || r.Agent.changed() || r.Guard != nil && r.Guard.changed()
+	return r, err
+}
+
+func (in *installer) install(ctx context.Context, driver, agent spec, r *Result) error {
+	if err := in.putInPlace(ctx, driver, agent, nil, r); err != nil {
+		return err
+	}
+	// Settings that the driver cannot be told take new plugins.
+	stale, err := in.applySettings(ctx, driver, r)
+	if stale != nil {
+		err = in.putInPlace(ctx, driver, agent, stale, r)
+	}
+	return err
+}
+
+func (in *installer) engineSocket() string {
+	if socket := in.Engine.Socket(); socket != "" && in.info.Confinement() != docker.Desktop {
+		return socket
+	}
+	return "/run/docker.sock"
+}
+
+// putInPlace makes the driver and the agent as they should be, and a plugin anew if it has a stale setting.
+func (in *installer) putInPlace(ctx context.Context, driver, agent spec, stale []settings.Name, r *Result) (err error) {
+	renewAgent := slices.ContainsFunc(stale, func(name settings.Name) bool { return slices.Contains(agent.settings, name) })
+	asService, pause := in.wantsService(ctx), false
+	switch {
+	case in.NoAgent:
+		err = in.mayRemoveAgent(ctx)
+	case asService:
+		err = mayRunService(agent.binary)
+	default:
+		pause, err = in.mustPause(ctx, agent, renewAgent)
+	}
+	if err == nil {
+		err = in.converge(ctx, driver, len(stale) > 0, &r.Driver)
+	}
+	switch {
+	case err != nil:
+		return err
+	case in.NoAgent:
+		r.Agent, err = in.removeAgent(ctx)
+		return err
+	case asService:
+		err = in.runService(ctx, agent, r)
+	default:
+		err = in.runManagedAgent(ctx, agent, pause, renewAgent, r)
+	}
+	if err == nil && agent.engineSocket == in.Engine.Socket() { // That can be seen only from the engine's own machine.
+		err = awaitAgent(ctx, agent.engineSocket)
+	}
+	if r.Agent.Problem = ""; err != nil {
+		r.Agent.Problem = err.Error()
+	}
+	return nil
+}
+
+func (in *installer) runManagedAgent(ctx context.Context, agent spec, pause, renew bool, r *Result) (err error) {
+	r.Agent.Grants = []string{
+		"the Engine API, which is as good as root, through the directory " + path.Dir(agent.engineSocket),
+		"the driver's socket",
+		"the host's network and CAP_NET_ADMIN, to read routes and connections, and for the guard to steer",
+	}
+	if pause {
+		err = in.pause(ctx)
+	}
+	if err == nil {
+		err = in.converge(ctx, agent, renew, &r.Agent)
+	}
+	if d, found := in.localDaemon(); found && d.Paused() {
+		r.Guard = in.resume(ctx, d)
+	}
+	return err
+}
+
+// awaitAgent waits until the agent has reached both the engine and the driver.
+func awaitAgent(ctx context.Context, engineSocket string) error {
+	agent := plugin.NewClient(api.AgentSocket(engineSocket)).Within(5 * time.Second)
+	defer agent.Close()
+	return retry.Do(ctx, retry.WithMaxDuration(20*time.Second, retry.NewConstant(100*time.Millisecond)), func(context.Context) error {
+		switch status, err := plugin.Call(ctx, agent, api.SampledMethod, api.None{}); {
+		case err == nil && status.Agent:
+			return nil
+		case err == nil || errors.As(err, new(api.Refusal)):
+			return retry.RetryableError(fmt.Errorf("it runs, but %w; its log has the reason", cmp.Or(err, errors.New("the driver has not heard from it"))))
+		}
+		return retry.RetryableError(fmt.Errorf("it runs, but does not answer beside %s, so it may not see that socket: that takes a directory that holds the socket itself, "+
+			"and not a mount of it; its log has the reason", engineSocket))
+	})
+}
+
+// applySettings puts the given settings in force with no restart, if the driver can be
+// reached. Otherwise it returns those that are not in force.
+func (in *installer) applySettings(ctx context.Context, driver spec, r *Result) (stale []settings.Name, _ error) {
+	found, err := in.find(ctx, driver.name)
+	if err != nil || found.current == nil {
+		return nil, errors.Join(err, fmt.Errorf("plugin %s is gone again, as if someone had removed it meanwhile; run this again", driver.name))
+	}
+	if client := in.reach(ctx, *found.current); client != nil {
+		defer client.Close()
+		return nil, in.setLive(ctx, client, r)
+	}
+	if len(in.Settings) == 0 {
+		return nil, nil
+	}
+	c, err := in.read(ctx, driver, *found.current, keepRunning)
+	if err == nil {
+		found, err = in.find(ctx, docker.AgentName)
+	}
+	if err != nil {
+		return nil, err
+	}
+	var stored settings.Stored
+	if _, err := store.EditSettings(c.state, func(s settings.Stored) settings.Stored { stored = s; return s }); err != nil {
+		return nil, err
+	}
+
+	inForce := stored.StartedWith(c.env).StartedWith(cmp.Or(found.current, &docker.Plugin{}).Settings).InForce()
+	for name, value := range in.Settings {
+		if !name.Same(value, inForce[name]) || stored.Lost && name == settings.Exclude {
+			stale = append(stale, name)
+		}
+	}
+	return stale, nil
+}
+
+// reach returns a client of this very plugin, or nil. The sockets here may lead to the
+// driver of another engine, or to a host process.
+func (in *installer) reach(ctx context.Context, p docker.Plugin) *plugin.Client {
+	for _, socket := range []string{in.Socket, api.AgentSocket(in.Engine.Socket())} {
+		client := plugin.NewClient(socket).Within(10 * time.Second)
+		if activity, err := plugin.Call(ctx, client, api.ActivityMethod, api.ActivityRequest{}); err == nil && activity.Installation == idOf(p) {
+			return client
+		}
+		client.Close()
+	}
+	return nil
+}
+
+func (in *installer) setLive(ctx context.Context, client *plugin.Client, r *Result) error {
+	result, err := client.Set(ctx, in.Settings.Assignments())
+	if err != nil && (len(in.Settings) > 0 || api.CodeOf(err) != api.BadState) { // That is reported below.
+		return err
+	}
+	if r.Changed = result.Changed; result.Changed {
+		r.Set = result.Settings
+	}
+	_, _ = dockerd.Tell(client, in.Engine) // Each command that chooses a block does so again.
+	status, err := plugin.Call(ctx, client, api.SampledMethod, api.None{})
+	r.Driver.Problem = cmp.Or(status.Problems()...)
+	return err
+}
+
+// Survey returns what Install would do to the driver and the agent, apart from their settings.
+func Survey(ctx context.Context, engine *docker.Client) (r Result, _ error) {
+	in := &installer{Options: Options{Engine: engine.Target}, docker: engine}
+	if err := in.readServices(ctx); err != nil {
+		return r, err
+	}
+	binary, err := in.readBinary(ctx)
+	if err != nil {
+		return r, err
+	}
+	for outcome, s := range map[*Outcome]spec{&r.Driver: driverSpec(binary), &r.Agent: agentSpec(binary, in.engineSocket())} {
+		found, err := in.find(ctx, s.name)
+		if err != nil {
+			return r, err
+		}
+		if *outcome = (Outcome{Name: s.name, Action: s.plan(found, false)}); outcome.Action == Unchanged && (found.backup != nil || found.trial != nil) {
+			outcome.Action = Replaced // An upgrade was killed at its end.
+		}
+	}
+	if in.wantsService(ctx) {
+		switch r.Agent.Name = systemd.AgentUnit; {
+		case in.services.AgentRuns(binary):
+			r.Agent.Action = Unchanged
+		case in.services.HasAgent() || r.Agent.Action != Installed:
+			r.Agent.Action = Replaced
+		}
+	}
+	r.Changed = r.Driver.changed() || r.Agent.changed()
+	return r, nil
+}
+
+// Uninstall removes the driver, its state and the agent, unless a network or dockerd still needs them.
+// Docker's own check misses the bare name, and every name after a daemon restart.
+func Uninstall(ctx context.Context, opts Options) (r Result, err error) {
+	in, end, err := begin(ctx, opts)
+	if err != nil {
+		return r, err
+	}
+	defer end()
+	if err := in.readServices(ctx); err != nil {
+		return r, err
+	}
+	if err := in.mayRemoveAgent(ctx); err != nil {
+		return r, err
+	}
+	networks, err := in.docker.ListNetworks(ctx)
+	if err != nil {
+		return r, err
+	}
+	if users := Users(networks); len(users) > 0 && !opts.KeepDriver {
+		return r, api.Refuse(api.Declined, "these networks use safe-ipam, and their containers could not start without it: %s"+
+			". Remove them first, with 'docker network rm' or 'docker compose down'", strings.Join(users, ", "))
+	}
+	if r.Agent, err = in.removeAgent(ctx); err == nil && !opts.KeepDriver { // The service goes first, or it would put the driver back.
+		r.Driver, err = in.uninstall(ctx, docker.PluginName)
+	}
+	r.Changed = r.Driver.changed() || r.Agent.changed()
+	return r, err
+}
+
+// Users returns the names of the networks that need the installed driver.
+func Users(networks docker.Networks) []string {
+	return networks.Where(func(n docker.Network) bool {
+		return n.IPAM.Driver == docker.DriverName || n.IPAM.Driver == docker.PluginName
+	}).Names()
+}
+
+// uninstall deletes a plugin. Its backup goes first, or that would bring it back.
+func (in *installer) uninstall(ctx context.Context, name string) (Outcome, error) {
+	found, err := in.find(ctx, name)
+	if err != nil || found == (installation{}) {
+		return Outcome{Name: name, Action: Absent}, err
+	}
+	for _, p := range []*docker.Plugin{found.backup, found.trial, found.current} {
+		if err := in.docker.Remove(ctx, p); err != nil {
+			return Outcome{Name: name, Action: Removed}, err
+		}
+	}
+	return Outcome{Name: name, Action: Removed}, nil
+}

@@ -1,0 +1,131 @@
+package protect
+
+import (
+	"cmp"
+	"context"
+	"fmt"
+	"net/netip"
+	"slices"
+
+	"safe-ipam/internal/audit"
+	"safe-ipam/internal/docker"
+	"safe-ipam/internal/dockerd"
+	"safe-ipam/internal/pools"
+	"safe-ipam/internal/references"
+	"safe-ipam/internal/settings"
+	"safe-ipam/internal/text"
+	"safe-ipam/routes/host"
+)
+
+// usualRange returns the part of some pools from which most networks come, as a reference must name it to hold them.
+func usualRange(configured []settings.Pool) netip.Prefix {
+	if len(configured) == 0 {
+		return netip.MustParsePrefix("172.18.0.0/15")
+	}
+	return configured[0].Base.Masked()
+}
+
+// former returns what Docker had before the record's edits.
+func (r record) former(c dockerd.Config) (f audit.Former) {
+	before := without(c, r.Edits)
+	poolsBefore, _ := before.Pools() // With bad ones dockerd did not start.
+	poolsNow, _ := c.Pools()
+	f.Range, f.Referenced = usualRange(poolsBefore), r.Referenced
+	f.Written = slices.DeleteFunc(poolsNow, func(p settings.Pool) bool { return slices.Contains(poolsBefore, p) })
+
+	bipBefore := before.File.Text(string(dockerd.BIP))
+	if bipBefore == "" && len(poolsBefore) == 0 {
+		bipBefore = dockerd.BuiltInBIP().String()
+	}
+	if bip, err := netip.ParsePrefix(bipBefore); err == nil && c.File.Text(string(dockerd.BIP)) != before.File.Text(string(dockerd.BIP)) {
+		f.Docker0 = bip.Addr()
+	}
+	return f
+}
+
+// FormerRanges returns what a daemon had before protect changed its settings.
+func FormerRanges(d dockerd.Daemon) audit.Former {
+	r, _ := readRecord(d.Config) // The audit reports a record that cannot be read.
+	return r.former(d.Config)
+}
+
+// A rangeChange is what a new daemon.json does to the addresses that are in use.
+type rangeChange struct {
+	// configured holds the pools that the file has now, and next is what it sets anew.
+	configured []settings.Pool
+	next       dockerd.Ranges
+	// docker0 holds the addresses of that bridge and its containers.
+	docker0  []netip.Addr
+	networks docker.Networks
+}
+
+// surveyReferences finds those that the new ranges would leave behind.
+func (s *session) surveyReferences(ctx context.Context, h dockerd.Host) {
+	if len(s.ranges.Changes) == 0 {
+		return
+	}
+	own, containers := h.Docker0()
+	if bip, err := netip.ParsePrefix(s.daemon.File.Text(string(dockerd.BIP))); !own.IsValid() && err == nil {
+		own = bip
+	}
+	change := rangeChange{next: s.ranges.Ranges, docker0: append(containers, cmp.Or(own, dockerd.BuiltInBIP()).Addr()), networks: s.report.Seen}
+	change.configured, _ = s.daemon.Pools() // SafeRanges has read them.
+	effects, referenced := change.leavesBehind(references.Find(ctx, s.engine, s.report.Seen))
+	isKnown := func(effect string) bool { return slices.Contains(s.ranges.Effects, effect) } // The confirmed ranges have theirs.
+	s.ranges.Effects, s.referenced = slices.Concat(s.ranges.Effects, slices.DeleteFunc(effects, isKnown)), referenced
+}
+
+// leavesBehind words the references that matter to the change, and returns the addresses of networks that they name.
+func (c rangeChange) leavesBehind(list references.List) (effects []string, referenced []netip.Addr) {
+	said := map[string]bool{}
+	say := func(change references.Change, outcome string) []references.Match {
+		matches := list.LeftBehindBy(change)
+		for _, m := range matches {
+			if !said[m.String()] {
+				said[m.String()] = true
+				effects = append(effects, fmt.Sprintf("%s, %s", m, outcome))
+			}
+		}
+		return matches
+	}
+	if bip := c.next.BIP; bip.IsValid() && !slices.Contains(c.docker0, bip.Addr()) {
+		say(references.Change{Old: references.Singles(c.docker0...), New: []netip.Prefix{bip.Masked()}}, fmt.Sprintf("but docker0 moves to %s", bip))
+	}
+
+	var main, reserve []netip.Prefix
+	for _, pool := range c.next.Pools {
+		switch {
+		case pool.Base.Addr().Is6() || slices.Contains(c.configured, pool):
+		case pools.IsReserve(pool):
+			reserve = append(reserve, pool.Base)
+		default:
+			main = append(main, pool.Base)
+		}
+	}
+	for _, m := range say(references.Change{Old: c.automaticAddresses(), New: main}, "but a network that is made again, as by 'compose down' and 'up', gets any subnet in "+text.List(main)) {
+		referenced = append(referenced, m.Old.Addr())
+	}
+	say(references.Change{Old: []netip.Prefix{usualRange(c.configured)}, New: reserve}, "but not the reserve "+text.List(reserve)+", which serves while a VPN routes the other pools")
+	for _, why := range list.Unread {
+		effects = append(effects, "not all places that may name Docker's addresses were looked at: "+why)
+	}
+	return effects, referenced
+}
+
+// automaticAddresses returns those in the subnets that Docker has probably chosen from its pools, and the first that it would choose.
+func (c rangeChange) automaticAddresses() []netip.Prefix {
+	now := settings.Settings{Pools: c.configured}
+	if len(c.configured) == 0 {
+		now.Pools = docker.DefaultPools()
+	}
+	var addresses []netip.Addr
+	for _, n := range c.networks.BuiltIn() {
+		if n.Bridge() != host.DefaultBridge && slices.ContainsFunc(n.Prefixes(), now.IsBlock) {
+			addresses = append(addresses, n.Addresses()...)
+		}
+	}
+	if first := usualRange(c.configured).Addr().Next(); !slices.Contains(c.docker0, first) {
+		addresses = append(addresses, first)
+	}
+	return references.Singles(addresses...)
+}
