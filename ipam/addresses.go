@@ -5,26 +5,12 @@ import (
 	"net/netip"
 	"slices"
 
-	"go4.org/netipx"
-
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/cidr"
+	"safe-ipam/ipam/codes"
+	"safe-ipam/ipam/overlay"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
-
-// An AddressRequest asks for an address in a granted subnet.
-type AddressRequest struct {
-	// Pool names the grant and its holder, as the engine does.
-	Pool state.PoolID
-	// Addr is the address that is wanted, or invalid for any.
-	Addr    netip.Addr
-	Gateway bool
-	// Serial asks for the next free address after the last one given.
-	Serial bool
-	// Endpoint says that the engine named a container, as Docker 29 does.
-	Endpoint bool
-}
 
 // IsBridged reports whether id is a pool whose containers may be on a bridge of this host.
 func (a *Allocator) IsBridged(id state.PoolID) bool {
@@ -33,17 +19,17 @@ func (a *Allocator) IsBridged(id state.PoolID) bool {
 }
 
 // RequestAddress gives out an address, and says why it is that one.
-func (a *Allocator) RequestAddress(req AddressRequest) (addr netip.Addr, reason string, err error) {
+func (a *Allocator) RequestAddress(req state.AddressRequest) (addr netip.Addr, reason string, err error) {
 	e := a.local.grants[req.Pool.GrantID]
 	if e == nil || !e.serves(req.Pool.Tag) {
 		cause := "as happens after the plugin is reinstalled"
 		if loss := a.meta.Loss(); loss != "" {
 			cause = "because " + loss
 		}
-		return addr, "", api.Refuse(api.StateLost, "safe-ipam has no record of subnet %s, %s, and cannot tell which addresses are free; %s", req.Pool.Subnet, cause, repairCommand)
+		return addr, "", codes.Refuse(codes.StateLost, "safe-ipam has no record of subnet %s, %s, and cannot tell which addresses are free; %s", req.Pool.Subnet, cause, codes.RepairAdvice)
 	}
 	if e.Overlay && len(e.Holders) > 1 && req.Gateway && !req.Addr.IsValid() {
-		return addr, "", overlayTaken(e.ID.Subnet, e.ID.Subnet)
+		return addr, "", overlay.Taken(e.ID.Subnet, e.ID.Subnet)
 	}
 	// Docker before 29 words an --aux-address, which may well be the host's own, just
 	// like a container's --ip. But it asks for all of those before any container's.
@@ -87,7 +73,7 @@ func (a *Allocator) RequestAddress(req AddressRequest) (addr netip.Addr, reason 
 		change.Put.Grants = []state.Grant{record}
 	}
 	a.commit(change)
-	a.repairs.touchAddress(e.ID, addr, req.Gateway, now)
+	a.repairs.NoteAddress(e.ID, addr, req.Gateway, now)
 	if automatic {
 		e.cursor = addr.Next()
 	}
@@ -95,74 +81,33 @@ func (a *Allocator) RequestAddress(req AddressRequest) (addr netip.Addr, reason 
 	return addr, reason, nil
 }
 
-// usable returns the addresses of a subnet that can be given out, as the built-in
-// driver has it: all but the first and, in IPv4, the last, except that an IPv4
-// /31 or /32 loses none.
-func usable(subnet netip.Prefix) netipx.IPRange {
-	all := netipx.RangeOfPrefix(subnet)
-	switch {
-	case subnet.Addr().Is6():
-		return netipx.IPRangeFrom(all.From().Next(), all.To())
-	case subnet.Bits() < 31:
-		return netipx.IPRangeFrom(all.From().Next(), all.To().Prev())
-	}
-	return all
-}
-
-// dynamic returns the addresses that a grant gives out unasked.
-func dynamic(id state.GrantID) netipx.IPRange {
-	from, to, limits := id.Range.Addr(), netipx.PrefixLastIP(id.Range), usable(id.Subnet)
-	if !limits.Contains(from) {
-		from = from.Next()
-	}
-	if !limits.Contains(to) {
-		to = to.Prev()
-	}
-	return netipx.IPRangeFrom(from, to)
-}
-
-// firstFreeAddress returns the lowest, or if serial the first from the cursor on, and says which.
-func firstFreeAddress(id state.GrantID, cursor netip.Addr, serial bool, avoid ...*cidr.Set) (_ netip.Addr, reason string, ok bool) {
-	span, reason := dynamic(id), "the lowest free address"
-	spans := []netipx.IPRange{span}
-	if serial && span.Contains(cursor) {
-		spans, reason = []netipx.IPRange{netipx.IPRangeFrom(cursor, span.To()), span}, "the next free address"
-	}
-	for _, span := range spans {
-		if free, ok := cidr.FirstFree(span, id.Subnet.Addr().BitLen(), avoid...); ok {
-			return free.Addr(), reason, true
-		}
-	}
-	return netip.Addr{}, "", false
-}
-
 func (l *ledger) freeAddress(e *entry, serial bool) (addr netip.Addr, reason string, err error) {
 	neighbours := addrSet(e.Reserved)
 	// A fixed address is left for last, or a sibling that starts first after a
 	// reboot would take it.
-	if addr, reason, ok := firstFreeAddress(e.ID, e.cursor, serial, &l.recorded, neighbours); ok {
+	if addr, reason, ok := e.ID.FirstFreeAddress(e.cursor, serial, &l.recorded, neighbours); ok {
 		return addr, reason, nil
 	}
-	if addr, _, ok := firstFreeAddress(e.ID, e.cursor, serial, &l.taken, neighbours); ok {
+	if addr, _, ok := e.ID.FirstFreeAddress(e.cursor, serial, &l.taken, neighbours); ok {
 		return addr, "a stopped container's fixed address, since no other is left", nil
 	}
-	return addr, "", noAddress(e.ID.Range, "stop some containers or make the network larger, and if fewer are running than it holds, "+repairCommand)
+	return addr, "", codes.Exhausted(e.ID.Range, "stop some containers or make the network larger, and if fewer are running than it holds, "+codes.RepairAdvice)
 }
 
 // checkAddress decides on an address that is asked for by value.
-func (a *Allocator) checkAddress(e *entry, addr netip.Addr, req AddressRequest, mayBeAuxiliary bool) error {
+func (a *Allocator) checkAddress(e *entry, addr netip.Addr, req state.AddressRequest, mayBeAuxiliary bool) error {
 	subnet, occupied := e.ID.Subnet, a.local.leases[addr].occupied(req, a.boot)
 	var cause string
 	switch {
 	case req.Gateway && addr == e.Router:
 		// The router is a fact of the LAN, even at its first address.
 		if occupied != "" {
-			cause = "is the router of this LAN, but is in use; remove the container or the auxiliary address that has it, or " + repairCommand
+			cause = "is the router of this LAN, but is in use; remove the container or the auxiliary address that has it, or " + codes.RepairAdvice
 		}
-	case !usable(subnet).Contains(addr):
-		return checkUsable(addr, subnet)
+	case !e.ID.Usable().Contains(addr):
+		return e.ID.CheckUsable(addr)
 	case a.local.gateways[addr] > 0 && (!req.Gateway || !e.LAN):
-		cause = fmt.Sprintf("is already in use as the gateway of %s; choose another, or if that network is gone, %s", subnet, repairCommand)
+		cause = fmt.Sprintf("is already in use as the gateway of %s; choose another, or if that network is gone, %s", subnet, codes.RepairAdvice)
 	case occupied != "":
 		cause = occupied
 	case !req.Gateway && !mayBeAuxiliary:
@@ -171,22 +116,7 @@ func (a *Allocator) checkAddress(e *entry, addr netip.Addr, req AddressRequest, 
 	if cause == "" {
 		return nil
 	}
-	return api.Refusal{Code: api.AddressTaken, Message: fmt.Sprintf("address %s %s", addr, cause), Wanted: cidr.Single(addr)}
-}
-
-func noAddress(within netip.Prefix, advice string) error {
-	return api.Refusal{Code: api.NoAddress, Message: fmt.Sprintf("no address is free in %s; %s", within, advice), Wanted: within}
-}
-
-// checkUsable refuses an address that no container of a subnet can have.
-func checkUsable(addr netip.Addr, subnet netip.Prefix) error {
-	switch {
-	case !subnet.Contains(addr):
-		return api.Refuse(api.BadRequest, "address %s is outside subnet %s; choose one inside it", addr, subnet)
-	case !usable(subnet).Contains(addr):
-		return api.Refuse(api.BadRequest, "address %s is the network or broadcast address of %s; choose another", addr, subnet)
-	}
-	return nil
+	return codes.Refusal{Code: codes.AddressTaken, Message: fmt.Sprintf("address %s %s", addr, cause), Wanted: cidr.Single(addr)}
 }
 
 // A macvlan or ipvlan network shares its subnet with the host and its routers.
@@ -198,7 +128,7 @@ type lanView struct {
 	router    netip.Addr // the hop that a network's gateway should be
 }
 
-func (a *Allocator) viewLAN(subnet netip.Prefix, snap *host.Snapshot) (v lanView) {
+func (a *Allocator) viewLAN(subnet netip.Prefix, snap *Snapshot) (v lanView) {
 	for _, o := range host.Overlapping(snap.Obstacles, subnet) {
 		if !o.Kind.IsHop() {
 			continue
@@ -219,7 +149,7 @@ func (a *Allocator) viewLAN(subnet netip.Prefix, snap *host.Snapshot) (v lanView
 // withNeighbours brings a LAN grant's record up to date, and returns the view that
 // it went by. Old neighbours stay in it, since a link that is down for a moment
 // shows none.
-func (a *Allocator) withNeighbours(record state.Grant, snap *host.Snapshot) (_ state.Grant, v lanView, changed bool) {
+func (a *Allocator) withNeighbours(record state.Grant, snap *Snapshot) (_ state.Grant, v lanView, changed bool) {
 	const maxFormer = 64
 	if !record.LAN {
 		return record, v, false
@@ -255,7 +185,7 @@ func (l *ledger) lanGateway(e *entry) netip.Addr {
 	}
 	for _, other := range l.overlapping(e.ID.Subnet) {
 		gateways := other.Gateways()
-		if i := slices.IndexFunc(gateways, usable(e.ID.Subnet).Contains); i >= 0 && other.LAN {
+		if i := slices.IndexFunc(gateways, e.ID.Usable().Contains); i >= 0 && other.LAN {
 			return gateways[i]
 		}
 	}

@@ -16,6 +16,8 @@ import (
 	"time"
 
 	"safe-ipam/internal/cidr"
+	"safe-ipam/ipam/overlay"
+	"safe-ipam/ipam/repair"
 	"safe-ipam/ipam/state"
 )
 
@@ -27,27 +29,27 @@ type Allocator struct {
 	meta     state.Meta
 	unstored []state.Change
 
-	local   *ledger  // what is held
-	cluster *cluster // and what is, as a Swarm's leader
-	hints   hints    // what is remembered of the host
-	keys    keys     // of named networks
-	history history  // and of all networks
+	local   *ledger         // what is held
+	leader  *overlay.Ledger // and what is, as a Swarm's leader
+	hints   hints           // what is remembered of the host
+	keys    keys            // of named networks
+	history history         // and of all networks
 
 	// These are lost at a restart, harmlessly.
 	departed map[netip.Addr]time.Time // automatic addresses, from their release until a sample shows whether the host relies on them
-	repairs  journals
+	repairs  repair.Journals
 	// started is when this allocator or the engine last did. No older call is under way.
 	started time.Time
 }
 
-// New returns an allocator that goes on from the given records. It has no settings:
-// those come with each snapshot.
+// New returns an allocator that goes on from the given records. It has no policy:
+// one comes with each snapshot.
 func New(records state.Records, boot state.Boot, clock func() time.Time) *Allocator {
 	a := &Allocator{
-		boot: boot, clock: clock, hints: hints{}, keys: keys{}, history: history{}, departed: map[netip.Addr]time.Time{}, repairs: journals{},
-		local:   &ledger{grants: map[state.GrantID]*entry{}, leases: make(map[netip.Addr]lease, len(records.Leases)), gateways: map[netip.Addr]int{}},
-		cluster: &cluster{overlays: map[state.PoolID]*overlay{}},
+		boot: boot, clock: clock, hints: hints{}, keys: keys{}, history: history{}, departed: map[netip.Addr]time.Time{}, repairs: repair.Journals{},
+		local: &ledger{grants: map[state.GrantID]*entry{}, leases: make(map[netip.Addr]lease, len(records.Leases)), gateways: map[netip.Addr]int{}},
 	}
+	a.leader = overlay.New(boot, clock, a.storeOverlays)
 	a.EngineStarted()
 	a.apply(state.Change{Put: records})
 	change := a.local.afterBoot(boot)
@@ -56,17 +58,15 @@ func New(records state.Records, boot state.Boot, clock func() time.Time) *Alloca
 		change.Put.Meta = &meta
 	}
 	a.commit(change)
-	a.loadOverlays(records.Overlays)
+	a.leader.Load(records.Overlays, a.meta)
+	a.noteLed()
 	return a
 }
 
 // EngineStarted notes that the engine has greeted the plugin, as it does after its start,
 // after the plugin's, and when it comes to lead a Swarm.
 func (a *Allocator) EngineStarted() {
-	a.cluster.replaying, a.cluster.replayed, a.cluster.shown = true, false, map[netip.Prefix]bool{}
-	for _, o := range a.cluster.overlays {
-		o.confirmed = false
-	}
+	a.leader.Greet()
 	a.started = a.clock()
 }
 

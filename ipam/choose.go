@@ -9,16 +9,15 @@ import (
 
 	"go4.org/netipx"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/cidr"
-	"safe-ipam/internal/settings"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
 
 // A searchRange is a part of a pool. It is searched upwards from an address, or with none, downwards.
 type searchRange struct {
-	settings.Pool
+	cidr.Pool
 	from netip.Addr
 	note string // ends the reason for a block
 }
@@ -26,7 +25,7 @@ type searchRange struct {
 // choose returns the first free block that meets the strongest preferences. A preference is
 // given up only if no block in any pool meets both it and those that were kept.
 func (d decider) choose(req Request) (Grant, error) {
-	hard := []*cidr.Set{&d.local.subnets, d.overlays(), d.obstructed(d.candidates(req)), d.Settings.Excluded.Set(), forbidden(req.avoid)}
+	hard := []*cidr.Set{&d.local.subnets, d.overlays(), d.obstructed(d.candidates(req)), d.Policy.Excluded.Set(), forbidden(req.avoid)}
 	if req.engineChecks {
 		hard = append(hard, d.rejected(stopsEveryEngine))
 	}
@@ -52,7 +51,7 @@ func (d decider) choose(req Request) (Grant, error) {
 		}
 	}
 
-	if subnet, ok := d.keys.lastTime(req, d.Settings.Pools, hard); ok && !d.likelyTaken(subnet) {
+	if subnet, ok := d.keys.lastTime(req, d.Policy.Pools, hard); ok && !d.likelyTaken(subnet) {
 		grant = Grant{ID: state.PoolID{GrantID: whole(subnet)}, Reason: "the subnet that its key had last time"}
 	} else if !found {
 		return Grant{}, d.explainFull(req)
@@ -67,7 +66,7 @@ func (d decider) choose(req Request) (Grant, error) {
 	// The engine asks for a gateway as soon as it accepts a block, and no burst of new networks has this many
 	// waiting, so it is rejecting one after another. An isolated network asks for none, but has a bridge to show for it.
 	if grant.mayBeRejected = risky && req.engineChecks; grant.mayBeRejected && d.contested()-d.BareBridges(false) >= 256 {
-		return Grant{}, api.Refuse(api.NoBlock, "%s", adviseAnySubnet(route, subnet.Bits()))
+		return Grant{}, codes.Refuse(codes.NoBlock, "%s", adviseAnySubnet(route, subnet.Bits()))
 	}
 	grant.conflicts = d.judge(Network{Driver: req.network.Driver}, subnet)
 	grant.Warnings = append(grant.Warnings, warnings(grant.conflicts)...)
@@ -80,14 +79,14 @@ var ErrFirewallUnread = errors.New("only " + host.BenchmarkRange().String() + " 
 
 // unnamedBenchmarkRange returns that range if it is in POOLS only by default, and else the zero prefix.
 func (d decider) unnamedBenchmarkRange() netip.Prefix {
-	if d.Settings.NamesBenchmarkRange() {
+	if d.Policy.NamesBenchmarkRange() {
 		return netip.Prefix{}
 	}
 	return host.BenchmarkRange()
 }
 
 func (d decider) mayUseBenchmarkRange() bool {
-	return d.Firewall.Objection() == "" || d.Settings.NamesBenchmarkRange()
+	return d.Firewall.Objection() == "" || d.Policy.NamesBenchmarkRange()
 }
 
 // AdviseBenchmarkRange ends an error about a host on which only that range is left.
@@ -112,13 +111,14 @@ func firstBlock(order []searchRange, avoid []*cidr.Set) (Grant, bool) {
 
 // overlays returns the subnets of all that are known.
 func (d decider) overlays() *cidr.Set {
-	return cidr.SetOf(slices.Concat(d.cluster.subnets(false), d.Overlays, d.others)...)
+	held, _ := d.leader.Subnets()
+	return cidr.SetOf(slices.Concat(held, d.Overlays, d.others)...)
 }
 
 // candidates returns the pools that can serve req, with its block size.
-func (d decider) candidates(req Request) []settings.Pool {
-	var pools []settings.Pool
-	for _, p := range d.Settings.Pools {
+func (d decider) candidates(req Request) []cidr.Pool {
+	var pools []cidr.Pool
+	for _, p := range d.Policy.Pools {
 		if p.Size = cmp.Or(req.bits, p.Size); p.Base.Addr().Is6() == req.v6 && p.Size >= p.Base.Bits() {
 			pools = append(pools, p)
 		}
@@ -141,8 +141,8 @@ func (d decider) searchOrder(req Request) []searchRange {
 		order = append(order, searchRange{Pool: p, from: p.Base.Addr()})
 	}
 	for _, uplink := range d.Uplinks {
-		i := slices.IndexFunc(pools, func(p settings.Pool) bool { return cidr.Covers(p.Base, uplink) })
-		if i < 0 || !d.Settings.IsBlock(uplink) {
+		i := slices.IndexFunc(pools, func(p cidr.Pool) bool { return cidr.Covers(p.Base, uplink) })
+		if i < 0 || !cidr.IsBlock(d.Policy.Pools, uplink) {
 			continue
 		}
 		above := searchRange{pools[i], netipx.PrefixLastIP(uplink).Next(), " past the uplink " + uplink.String()}
@@ -154,11 +154,11 @@ func (d decider) searchOrder(req Request) []searchRange {
 // overlayOrder is that of local networks backwards, since a leader cannot see its nodes' bridges.
 // The default pools end in space that is not private, or is the built-in driver's, so they have
 // a part set aside.
-func (d decider) overlayOrder(pools []settings.Pool) (order []searchRange) {
+func (d decider) overlayOrder(pools []cidr.Pool) (order []searchRange) {
 	part := d.overlayPart()
 	for _, p := range slices.Backward(pools) {
 		if p.Base.Overlaps(part) {
-			order = slices.Insert(order, 0, searchRange{Pool: settings.Pool{Base: part, Size: p.Size}})
+			order = slices.Insert(order, 0, searchRange{Pool: cidr.Pool{Base: part, Size: p.Size}})
 		}
 		order = append(order, searchRange{Pool: p})
 	}
@@ -167,14 +167,14 @@ func (d decider) overlayOrder(pools []settings.Pool) (order []searchRange) {
 
 // overlayPart returns that part, which is invalid for other pools.
 func (d decider) overlayPart() netip.Prefix {
-	if !d.Settings.HasDefaultPools() {
+	if !d.Policy.HasDefaultPools() {
 		return netip.Prefix{}
 	}
 	return netip.MustParsePrefix("10.78.0.0/15")
 }
 
 // obstructed returns all that the host uses, but for copies.
-func (d decider) obstructed(pools []settings.Pool) *cidr.Set {
+func (d decider) obstructed(pools []cidr.Pool) *cidr.Set {
 	used := slices.Clone(d.Bulk)
 	for _, o := range d.Obstacles {
 		if !o.Copy && !slicedBy(pools, o) {
@@ -185,8 +185,8 @@ func (d decider) obstructed(pools []settings.Pool) *cidr.Set {
 }
 
 // slicedBy reports whether a pool was put inside a sparse IPv6 range, to cut it up.
-func slicedBy(pools []settings.Pool, o host.Obstacle) bool {
-	return o.Sparse && o.Prefix.Addr().Is6() && slices.ContainsFunc(pools, func(p settings.Pool) bool { return cidr.Covers(o.Prefix, p.Base) && p.Size > o.Prefix.Bits() })
+func slicedBy(pools []cidr.Pool, o host.Obstacle) bool {
+	return o.Sparse && o.Prefix.Addr().Is6() && slices.ContainsFunc(pools, func(p cidr.Pool) bool { return cidr.Covers(o.Prefix, p.Base) && p.Size > o.Prefix.Bits() })
 }
 
 // forbidden returns what is never chosen, whatever the host and the settings look like.
@@ -214,19 +214,20 @@ func (d decider) preferences(req Request) []preference {
 	if req.engineChecks {
 		risky = d.rejected(stopsSomeEngine)
 	}
-	near, remembered := d.hintSets(settings.Bases(d.Settings.Pools))
+	near, remembered := d.hintSets(cidr.Bases(d.Policy.Pools))
 	returned, suspect := d.returned(req.v6)
+	_, retired := d.leader.Subnets()
 	// The built-in driver cannot see a network that has no address on the host, and fails on it for ever; and
 	// no request says whether its network will have one. Pools that the user has put in order stay so.
 	var builtIn, forOverlays netip.Prefix
-	if d.Settings.HasDefaultPools() {
+	if d.Policy.HasDefaultPools() {
 		builtIn = host.DockerRange()
 	}
 	if !req.network.IsOverlay() && slices.ContainsFunc(d.Links, func(l host.Link) bool { return l.Name == host.SwarmBridge }) {
 		forOverlays = d.overlayPart()
 	}
 	return []preference{
-		{avoid: cidr.SetOf(d.cluster.subnets(true)...), what: "the subnets of a former leader's overlays"},
+		{avoid: cidr.SetOf(retired...), what: "the subnets of a former leader's overlays"},
 		{avoid: d.captured()}, // The judgement warns of it.
 		{avoid: risky, weak: true},
 		{avoid: cidr.SetOf(d.unnamedBenchmarkRange()), weak: true},
@@ -272,7 +273,7 @@ func (d decider) copies() (found []host.Obstacle) {
 func (d decider) hintSets(areas []netip.Prefix) (near, remembered *cidr.Set) {
 	outside, sliced := make([]host.Obstacle, 0, len(d.Obstacles)), map[netip.Prefix]bool{}
 	for _, o := range d.Obstacles {
-		if slicedBy(d.Settings.Pools, o) {
+		if slicedBy(d.Policy.Pools, o) {
 			sliced[o.Prefix] = true
 		} else if d.local.isHint(o, d.servers) {
 			outside = append(outside, o)

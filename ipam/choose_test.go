@@ -7,8 +7,8 @@ import (
 	"testing"
 	"time"
 
-	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
 
@@ -21,7 +21,7 @@ func (f *fixture) rememberFlows(prefixes ...string) {
 }
 
 func TestHintsAreGivenUpInOrder(t *testing.T) {
-	f := newFixture(t, settings.Raw{settings.Pools: "10.1.0.0/24 10.2.0.0/23 10.3.0.0/24"})
+	f := newFixture(t, given{pools: "10.1.0.0/24 10.2.0.0/23 10.3.0.0/24"})
 	f.release(f.expect("10.1.0.0/24", "", "key=db").ID)
 	f.rememberFlows("10.2.0.0/24")
 
@@ -32,7 +32,7 @@ func TestHintsAreGivenUpInOrder(t *testing.T) {
 }
 
 func TestKeyKeepsItsSubnetWhileThatIsSafe(t *testing.T) {
-	f := newFixture(t, nil)
+	f := newFixture(t, given{})
 	first := f.expect("10.72.0.0/24", "")
 	f.release(f.expect("10.72.1.0/24", "", "key=db").ID)
 	f.release(first.ID)
@@ -47,7 +47,7 @@ func TestKeyKeepsItsSubnetWhileThatIsSafe(t *testing.T) {
 }
 
 func TestKeysAreBounded(t *testing.T) {
-	f := newFixture(t, nil)
+	f := newFixture(t, given{})
 	f.expect("10.72.0.0/24", "", "key=running")
 	for i := range maxKeys + 5 {
 		f.now = f.now.Add(time.Second)
@@ -62,7 +62,7 @@ func TestKeysAreBounded(t *testing.T) {
 }
 
 func TestPreferIsJudgedAsAPin(t *testing.T) {
-	f := newFixture(t, nil)
+	f := newFixture(t, given{})
 	f.obstruct(host.KindRoute, "172.30.0.0/16", "tun0")
 	f.says(f.expect("10.72.0.0/24", "", "prefer=172.30.1.0/24").Reason, "the preferred 172.30.1.0/24 overlaps the route")
 	f.expect("172.30.1.0/24", "", "prefer=172.30.1.0/24", "allow-overlap=True")
@@ -72,7 +72,7 @@ func TestPreferIsJudgedAsAPin(t *testing.T) {
 }
 
 func TestFullPoolsSayWhatFillsThem(t *testing.T) {
-	f := newFixture(t, settings.Raw{settings.Pools: "10.1.0.0/22", settings.Exclude: "10.1.3.7"})
+	f := newFixture(t, given{pools: "10.1.0.0/22", exclude: "10.1.3.7"})
 	f.obstruct(host.KindRoute, "10.1.0.0/23", "tun0")
 	f.expect("10.1.2.0/24", "")
 	_, err := f.request("")
@@ -80,20 +80,20 @@ func TestFullPoolsSayWhatFillsThem(t *testing.T) {
 }
 
 func TestHugePoolsAreNeverListed(t *testing.T) {
-	f := newFixture(t, settings.Raw{settings.Pools: "base=10.0.0.0/8,size=30 base=fd00::/16,size=126"})
+	f := newFixture(t, given{pools: "base=10.0.0.0/8,size=30 base=fd00::/16,size=126"})
 	f.obstruct(host.KindRoute, "10.0.0.0/9", "tun0")
 	f.obstruct(host.KindRoute, "fd00::/17", "tun0")
 	f.expect("10.128.0.0/30", "")
-	f.expectAddress("fd00:8000::1", AddressRequest{Pool: f.expect("fd00:8000::/48", "::/48").ID})
+	f.expectAddress("fd00:8000::1", state.AddressRequest{Pool: f.expect("fd00:8000::/48", "::/48").ID})
 	if free := f.Status(f.snap).Pools[1].Free.String(); free != "649037107014621998662654747475968" { // 2^109 - 2^78
 		t.Errorf("%s blocks are free", free)
 	}
 }
 
 func TestDefaultIPv6PoolIsRandomAndKept(t *testing.T) {
-	f := newFixture(t, nil)
+	f := newFixture(t, given{})
 	ula := f.meta.ULA
-	if other := newFixture(t, nil).meta.ULA; ula == other || ula.Bits() != 48 || ula.Addr().As16()[0] != 0xfd {
+	if other := newFixture(t, given{}).meta.ULA; ula == other || ula.Bits() != 48 || ula.Addr().As16()[0] != 0xfd {
 		t.Errorf("got %s and %s", ula, other)
 	}
 	f.restart()
@@ -101,7 +101,7 @@ func TestDefaultIPv6PoolIsRandomAndKept(t *testing.T) {
 }
 
 func TestRejectLoopIsToldFromIsolatedNetworks(t *testing.T) {
-	f := newFixture(t, settings.Raw{settings.Pools: "10.0.0.0/8"})
+	f := newFixture(t, given{pools: "10.0.0.0/8"})
 	f.snap.Waived = []host.Obstacle{{Prefix: netip.MustParsePrefix("0.0.0.0/1"), Kind: host.KindRoute, Link: "tun0", OnLink: true}}
 	granted := func() Grant {
 		f.now = f.now.Add(time.Minute)
@@ -110,7 +110,7 @@ func TestRejectLoopIsToldFromIsolatedNetworks(t *testing.T) {
 		return grant
 	}
 	for i := range 300 { // An engine that accepts asks for a gateway, or makes a bridge without one.
-		_, _, err := f.RequestAddress(AddressRequest{Pool: granted().ID, Gateway: true})
+		_, _, err := f.RequestAddress(state.AddressRequest{Pool: granted().ID, Gateway: true})
 		f.must(err)
 		granted()
 		f.snap.Links = append(f.snap.Links, host.Link{Name: fmt.Sprint("br", i), Bridge: true})
@@ -123,7 +123,7 @@ func TestRejectLoopIsToldFromIsolatedNetworks(t *testing.T) {
 }
 
 func TestMemoryIsBoundedAndSettles(t *testing.T) {
-	f := newFixture(t, nil)
+	f := newFixture(t, given{})
 	f.obstruct(host.KindRoute, "172.20.0.0/16", "vpn")
 	f.must(f.Observe(f.snap))
 	f.now, f.snap.Obstacles = f.now.Add(3*day), nil
@@ -141,13 +141,13 @@ func TestMemoryIsBoundedAndSettles(t *testing.T) {
 		t.Error("an unchanged host caused a write")
 	}
 	f.now = f.now.Add(31 * day)
-	if f.must(f.Observe(&host.Snapshot{})); len(f.hints) != 0 {
+	if f.must(f.Observe(&Snapshot{})); len(f.hints) != 0 {
 		t.Errorf("%d hints outlived 30 days", len(f.hints))
 	}
 }
 
 func TestAFullMemoryKeepsTheHostsOwnLAN(t *testing.T) {
-	f := newFixture(t, nil)
+	f := newFixture(t, given{})
 	for i := range 2 * maxHints {
 		f.obstruct(host.KindRoute, fmt.Sprintf("10.%d.%d.0/24", i>>8, i&255), "bgp")
 	}
@@ -159,20 +159,20 @@ func TestAFullMemoryKeepsTheHostsOwnLAN(t *testing.T) {
 }
 
 func TestIgnoringARouteOverridesItsMemory(t *testing.T) {
-	f := newFixture(t, nil)
+	f := newFixture(t, given{})
 	f.obstruct(host.KindRoute, "10.0.0.0/8", "tun0")
 	f.must(f.Observe(f.snap))
 	f.snap.Obstacles = nil
 	f.expect("172.22.2.0/24", "")
-	f.configure(settings.Raw{settings.IgnoreRoutes: "10.0.0.0/8"})
+	f.configure(given{ignore: "10.0.0.0/8"})
 	f.expect("10.72.0.0/24", "")
 }
 
 // A snapshot keeps only the routes near its pools, so it is good for no others.
 func TestARequestKeepsTheSettingsOfItsQuery(t *testing.T) {
-	f := newFixture(t, nil)
-	read := func(pools string) *host.Snapshot {
-		snap := &host.Snapshot{Settings: f.Query(settings.Parse(settings.Raw{settings.Pools: pools})).Settings}
+	f := newFixture(t, given{})
+	read := func(pools string) *Snapshot {
+		snap := &Snapshot{Policy: f.Query(given{pools: pools}.policy()).Policy}
 		snap.Obstacles = []host.Obstacle{{Prefix: netip.MustParsePrefix("10.2.0.0/24"), Kind: host.KindRoute}}
 		return snap
 	}
@@ -184,7 +184,7 @@ func TestARequestKeepsTheSettingsOfItsQuery(t *testing.T) {
 }
 
 func TestBadOptionsListTheValidOnes(t *testing.T) {
-	f := newFixture(t, nil)
+	f := newFixture(t, given{})
 	for _, option := range []string{
 		"size=0", "size=33", "size=big", "prefer=", "prefer=10.0.0.1/24", "prefer=10.0.0.1", "prefer=0.0.0.0/24",
 		"prefer=10.1.0.0/24,10.2.0.0/24", "key=", "key=a\nb", "allow-overlap=maybe", "network-driver=bridge", "allow_overlap=true",
@@ -202,7 +202,7 @@ func FuzzRequest(f *testing.F) {
 	f.Add("::/0", "", "key", "db", true)
 	f.Add("192.168.0.0/16", "", "allow-overlap", "true", false)
 	f.Fuzz(func(t *testing.T, subnet, within, name, value string, v6 bool) {
-		a := newFixture(t, nil)
+		a := newFixture(t, given{})
 		a.obstruct(host.KindGateway, "192.168.1.1/32", "eth0")
 		req, err := ParseRequest(subnet, within, v6, map[string]string{name: value})
 		var grant Grant
@@ -218,7 +218,7 @@ func FuzzRequest(f *testing.F) {
 		if !grant.ID.Subnet.IsValid() || grant.ID.Subnet.Contains(netip.MustParseAddr("192.168.1.1")) && name != "network-driver" {
 			t.Fatalf("granted %s", grant.ID)
 		}
-		if addr, _, err := a.RequestAddress(AddressRequest{Pool: grant.ID}); err == nil && !grant.ID.Range.Contains(addr) {
+		if addr, _, err := a.RequestAddress(state.AddressRequest{Pool: grant.ID}); err == nil && !grant.ID.Range.Contains(addr) {
 			t.Fatalf("gave out %s in %s", addr, grant.ID)
 		}
 	})

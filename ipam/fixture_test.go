@@ -1,15 +1,18 @@
 package ipam
 
 import (
+	"cmp"
 	"errors"
 	"maps"
 	"net/netip"
+	"regexp"
 	"slices"
+	"strconv"
 	"strings"
 	"time"
 
-	"safe-ipam/internal/api"
-	"safe-ipam/internal/settings"
+	"safe-ipam/internal/cidr"
+	"safe-ipam/ipam/repair"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -25,7 +28,7 @@ type fixture struct {
 	*Allocator
 	t      tb
 	now    time.Time
-	snap   *host.Snapshot
+	snap   *Snapshot
 	full   bool // whether writes fail
 	writes int
 
@@ -38,7 +41,7 @@ type fixture struct {
 
 var errFull = errors.New("the disk is full")
 
-func newFixture(t tb, raw settings.Raw) *fixture {
+func newFixture(t tb, raw given) *fixture {
 	f := &fixture{
 		t: t, now: time.Date(2026, 12, 1, 0, 0, 0, 0, time.UTC),
 		stored: map[state.GrantID]state.Grant{}, leased: map[netip.Addr]state.Lease{}, past: history{},
@@ -49,9 +52,36 @@ func newFixture(t tb, raw settings.Raw) *fixture {
 	return f
 }
 
-// configure starts a new, empty snapshot for the given settings.
-func (f *fixture) configure(raw settings.Raw) {
-	f.snap = &host.Snapshot{Settings: f.Query(settings.Parse(raw)).Settings}
+// given holds the lists of a policy, as they are typed in the settings.
+type given struct{ pools, exclude, ignore, allow string }
+
+func (g given) policy() Policy {
+	policy := Policy{IgnoreRoutes: cidr.ListOf(prefixes(g.ignore)), AllowOverlap: prefixes(g.allow)}
+	for _, entry := range regexp.MustCompile(`([\da-f.:]+/\d+)(?:,size=(\d+))?`).FindAllStringSubmatch(g.pools, -1) {
+		pool := cidr.NewPool(netip.MustParsePrefix(entry[1]))
+		size, _ := strconv.Atoi(entry[2])
+		pool.Size = cmp.Or(size, pool.Size)
+		policy.Pools = append(policy.Pools, pool)
+	}
+	if len(policy.ipv4Pools()) == 0 {
+		policy.Pools = append(DefaultPools(), policy.Pools...)
+	}
+	policy.Excluded = exclusionsOf(prefixes(g.exclude), nil)
+	return policy
+}
+
+func exclusionsOf(listed, holes []netip.Prefix) Exclusions {
+	var entries []host.Exclusion
+	for _, p := range listed {
+		entries = append(entries, host.Exclusion{Prefix: p})
+	}
+	return NewExclusions(func() []host.Exclusion { return entries }, holes)
+}
+
+// configure starts a new, empty snapshot for a policy.
+func (f *fixture) configure(lists given) {
+	query := f.Query(lists.policy())
+	f.snap = &Snapshot{Snapshot: host.Snapshot{Pools: query.Pools}, Policy: query.Policy}
 }
 
 func (f *fixture) write(change state.Change) error {
@@ -99,12 +129,12 @@ func (f *fixture) store(refusal error) error {
 	return refusal
 }
 
-func (f *fixture) RequestPool(req Request, snap *host.Snapshot) (Grant, error) {
+func (f *fixture) RequestPool(req Request, snap *Snapshot) (Grant, error) {
 	grant, err := f.Allocator.RequestPool(req, snap)
 	return grant, f.store(err)
 }
 
-func (f *fixture) RequestAddress(req AddressRequest) (netip.Addr, string, error) {
+func (f *fixture) RequestAddress(req state.AddressRequest) (netip.Addr, string, error) {
 	addr, reason, err := f.Allocator.RequestAddress(req)
 	return addr, reason, f.store(err)
 }
@@ -117,7 +147,7 @@ func (f *fixture) ReleaseAddress(id state.PoolID, addr netip.Addr) (bool, error)
 	return f.Allocator.ReleaseAddress(id, addr), f.store(nil)
 }
 
-func (f *fixture) ChooseOverlay(req Request, snap *host.Snapshot) (Grant, error) {
+func (f *fixture) ChooseOverlay(req Request, snap *Snapshot) (Grant, error) {
 	grant, err := f.Allocator.ChooseOverlay(req, snap)
 	return grant, f.store(err)
 }
@@ -127,7 +157,7 @@ func (f *fixture) PinOverlay(req Request) (state.PoolID, error) {
 	return id, f.store(err)
 }
 
-func (f *fixture) RequestOverlayAddress(req AddressRequest) (netip.Addr, error) {
+func (f *fixture) RequestOverlayAddress(req state.AddressRequest) (netip.Addr, error) {
 	addr, err := f.Allocator.RequestOverlayAddress(req)
 	return addr, f.store(err)
 }
@@ -140,17 +170,17 @@ func (f *fixture) ReleaseOverlayAddress(id state.PoolID, addr netip.Addr) (bool,
 	return f.Allocator.ReleaseOverlayAddress(id, addr), f.store(nil)
 }
 
-func (f *fixture) Observe(snap *host.Snapshot) error {
+func (f *fixture) Observe(snap *Snapshot) error {
 	f.Allocator.Observe(snap)
 	return f.store(nil)
 }
 
-func (f *fixture) ObserveFlows(outsiders []netip.Prefix, snap *host.Snapshot) error {
+func (f *fixture) ObserveFlows(outsiders []netip.Prefix, snap *Snapshot) error {
 	f.Allocator.ObserveFlows(outsiders, snap)
 	return f.store(nil)
 }
 
-func (f *fixture) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.Step, error) {
+func (f *fixture) Repair(req RepairRequest, snap *Snapshot) ([]repair.Step, error) {
 	steps, err := f.Allocator.Repair(req, snap)
 	return steps, f.store(err)
 }
@@ -222,13 +252,13 @@ func (f *fixture) reboot() {
 	f.restart()
 }
 
-func (f *fixture) refuseAddress(req AddressRequest, parts ...string) {
+func (f *fixture) refuseAddress(req state.AddressRequest, parts ...string) {
 	f.t.Helper()
 	_, _, err := f.RequestAddress(req)
 	f.refused(err, parts...)
 }
 
-func (f *fixture) expectAddress(want string, req AddressRequest) {
+func (f *fixture) expectAddress(want string, req state.AddressRequest) {
 	f.t.Helper()
 	if addr, _, err := f.RequestAddress(req); err != nil || addr.String() != want {
 		f.t.Fatalf("got %s, %v; want %s", addr, err, want)

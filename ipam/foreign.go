@@ -6,14 +6,21 @@ import (
 	"net/netip"
 	"slices"
 
-	"safe-ipam/internal/api"
-	"safe-ipam/internal/settings"
-	"safe-ipam/routes/host"
+	"safe-ipam/internal/cidr"
+	"safe-ipam/ipam/codes"
 )
+
+// A ForeignRequest is the guard's question about one network of another IPAM driver.
+type ForeignRequest struct {
+	// Pins are judged as the driver's own are. One that replaces itself has been made already.
+	Pins []Pin `json:"pins,omitempty"`
+	// Automatic is there if the built-in driver is to choose an IPv4 subnet.
+	Automatic *BuiltInRequest `json:"automatic,omitempty"`
+}
 
 // ParseForeign reads the pins of the guard's question. It is about an overlay, or a network that puts
 // a route on the host, whatever its options claim.
-func ParseForeign(asked api.ForeignRequest) (pins []Request, _ error) {
+func ParseForeign(asked ForeignRequest) (pins []Request, _ error) {
 	for _, pin := range asked.Pins {
 		pin.Options = maps.Clone(pin.Options)
 		delete(pin.Options, DriverOption)
@@ -23,7 +30,8 @@ func ParseForeign(asked api.ForeignRequest) (pins []Request, _ error) {
 		}
 		pins = append(pins, req)
 	}
-	badPool := func(p settings.Pool) bool { return !p.Base.Addr().Is4() || p.Size < p.Base.Bits() || p.Size > 32 }
+
+	badPool := func(p cidr.Pool) bool { return !p.Base.Addr().Is4() || p.Size < p.Base.Bits() || p.Size > 32 }
 	if auto := asked.Automatic; auto != nil && (auto.Size < 0 || auto.Size > 32 || slices.ContainsFunc(auto.Pools, badPool)) {
 		return nil, errors.New("only IPv4 pools can be steered, with sizes that fit them")
 	}
@@ -31,8 +39,8 @@ func ParseForeign(asked api.ForeignRequest) (pins []Request, _ error) {
 }
 
 // ForeignQuery says what a snapshot must hold for Authorize.
-func (a *Allocator) ForeignQuery(s settings.Settings, pins []Request, automatic *api.BuiltInRequest) host.Query {
-	s.Err = nil // It stops the driver's networks, which others have no part in.
+func (a *Allocator) ForeignQuery(s Policy, pins []Request, automatic *BuiltInRequest) Query {
+	s.Fault = nil // It stops the driver's networks, which others have no part in.
 	query := a.Query(s, pins...)
 	query.Firewall = slices.ContainsFunc(pins, func(req Request) bool { return !req.pin.Subnet.IsValid() })
 	switch {
@@ -40,14 +48,13 @@ func (a *Allocator) ForeignQuery(s settings.Settings, pins []Request, automatic 
 	case len(automatic.Pools) == 0:
 		query.Areas = append(query.Areas, netip.PrefixFrom(netip.IPv4Unspecified(), 0))
 	default:
-		query.Areas = append(query.Areas, settings.Settings{Pools: automatic.Pools}.Neighbourhoods().Prefixes()...)
+		query.Areas = append(query.Areas, cidr.Neighbourhoods(automatic.Pools).Prefixes()...)
 	}
 	return query
 }
 
 // Authorize decides on another IPAM driver's network as on one of its own.
-func (a *Allocator) Authorize(pins []Request, automatic *api.BuiltInRequest, snap *host.Snapshot) (verdict api.Verdict) {
-	defer func() { verdict.Unenforced = snap.Settings.Mode == settings.Warn }()
+func (a *Allocator) Authorize(pins []Request, automatic *BuiltInRequest, snap *Snapshot) (verdict Verdict) {
 	d := a.decider(snap)
 	var warnings []string
 	for _, req := range pins {
@@ -58,7 +65,7 @@ func (a *Allocator) Authorize(pins []Request, automatic *api.BuiltInRequest, sna
 		}
 		if conflicts || err != nil && req.network.IsOverlay() { // The leader's refusal would go unseen.
 			verdict = verdictOn(req, grant, err)
-			verdict.Code = api.CodeOf(err)
+			verdict.Code = codes.Of(err)
 			return verdict
 		}
 		warnings = append(warnings, grant.Warnings...)

@@ -6,9 +6,8 @@ import (
 	"slices"
 	"time"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/cidr"
-	"safe-ipam/internal/settings"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -20,8 +19,6 @@ type Grant struct {
 	// Reason says why it is this subnet.
 	Reason   string
 	Warnings []string
-	// WouldRefuse is the refusal that MODE=warn has overruled, if there is one.
-	WouldRefuse error
 
 	conflicts     []Conflict // all of them lifted
 	mayBeRejected bool       // by some engines: see choose
@@ -29,12 +26,12 @@ type Grant struct {
 
 // RequestPool decides on a request and gives the subnet out. Snap must be fresh,
 // and taken with the request's Query.
-func (a *Allocator) RequestPool(req Request, snap *host.Snapshot) (Grant, error) {
+func (a *Allocator) RequestPool(req Request, snap *Snapshot) (Grant, error) {
 	// An engine that is killed forgets its overlays, releases nothing, and asks again.
 	if e := a.local.grants[req.pin]; req.part && e != nil && e.Overlay {
 		req.network.Current, req.network.Bridges, req.network.Fixed = []netip.Prefix{req.pin.Subnet}, []string{""}, []netip.Addr{}
 	}
-	grant, err := a.decider(snap).obey(req)
+	grant, err := a.decider(snap).decide(req)
 	if err != nil {
 		return Grant{}, err
 	}
@@ -55,12 +52,12 @@ func (a *Allocator) RequestPool(req Request, snap *host.Snapshot) (Grant, error)
 		change = a.keys.tie(state.Key{Name: req.key, Subnet: subnet, Used: now}, &a.local.subnets)
 	}
 	pinned := req.pin.Subnet.IsValid()
-	if (pinned && !req.part || subnet == req.prefer) && slices.ContainsFunc(settings.Bases(snap.Settings.Pools), subnet.Overlaps) {
+	if (pinned && !req.part || subnet == req.prefer) && slices.ContainsFunc(cidr.Bases(snap.Policy.Pools), subnet.Overlaps) {
 		a.history.add(&change, state.WasPinned, now, subnet)
 	}
 	change.Put.Grants = []state.Grant{record}
 	a.commit(change)
-	a.repairs.touchGrant(record.ID, now)
+	a.repairs.NoteGrant(record.ID, now)
 	e := a.local.grants[record.ID]
 	if e.lan = lan; !record.LAN {
 		e.contested, e.unused = grant.mayBeRejected, !pinned
@@ -68,7 +65,7 @@ func (a *Allocator) RequestPool(req Request, snap *host.Snapshot) (Grant, error)
 	// A lost LAN network leaves no trace on the host.
 	if record.LAN && !a.meta.Reconciled {
 		grant.Warnings = append(grant.Warnings, "if safe-ipam was installed here before, a macvlan or ipvlan network from then may have the same addresses; "+
-			"to rule that out, "+repairCommand+" before you start a container")
+			"to rule that out, "+codes.RepairAdvice+" before you start a container")
 	}
 	return grant, nil
 }
@@ -81,29 +78,28 @@ func tolerated(conflicts []Conflict) []netip.Prefix {
 }
 
 // A decider says what is safe at one moment. It changes no record, and its only
-// settings are the snapshot's.
+// policy is the snapshot's.
 type decider struct {
-	*host.Snapshot
+	*Snapshot
 	*Allocator
 	now     time.Time
 	hints   []state.Hint   // those that count now
 	servers []netip.Addr   // the containers that the host relies on
 	others  []netip.Prefix // the overlays that the asker knows of
-	lenient bool           // It refuses only what any IPAM driver must.
 }
 
-func (a *Allocator) decider(snap *host.Snapshot) decider {
+func (a *Allocator) decider(snap *Snapshot) decider {
 	now := a.clock()
 	if promised := a.promised(snap); promised != nil {
 		snap = new(*snap)
 		snap.Obstacles = slices.Concat(snap.Obstacles, promised)
 	}
-	return decider{Snapshot: snap, Allocator: a, now: now, hints: a.hints.current(now, snap.Settings), servers: a.servers(snap)}
+	return decider{Snapshot: snap, Allocator: a, now: now, hints: a.hints.current(now, snap.Policy), servers: a.servers(snap)}
 }
 
 func (d decider) decide(req Request) (Grant, error) {
-	if err := d.Settings.Err; err != nil {
-		return Grant{}, api.Refuse(api.BadSetting, "%v; no new network is made until that is mended with 'safe-ipam set' or 'docker plugin set'", err)
+	if err := d.Policy.Fault; err != nil {
+		return Grant{}, codes.Refuse(codes.BadSetting, "%v; no new network is made until that is mended with 'safe-ipam set' or 'docker plugin set'", err)
 	}
 	if d.others = req.others; req.pin.Subnet.IsValid() {
 		grant, refused := d.pin(req.network, req.pin)
@@ -142,7 +138,7 @@ func (d decider) instead(pin Request) netip.Prefix {
 		req = req.AsOverlay()
 	}
 	free, _ := d.choose(req)
-	if slices.ContainsFunc(append(d.enginePools(), settings.Bases(d.Settings.Pools)...), func(pool netip.Prefix) bool { return cidr.Covers(free.ID.Subnet, pool) }) {
+	if slices.ContainsFunc(append(d.enginePools(), cidr.Bases(d.Policy.Pools)...), func(pool netip.Prefix) bool { return cidr.Covers(free.ID.Subnet, pool) }) {
 		req.bits = 0
 		free, _ = d.choose(req)
 	}
@@ -168,7 +164,7 @@ func (d decider) judge(n Network, subnet netip.Prefix) []Conflict {
 func (d decider) pin(n Network, id state.GrantID) (Grant, *refusal) {
 	n.Range = id.Range
 	conflicts := d.judge(n, id.Subnet)
-	if i := slices.IndexFunc(conflicts, func(c Conflict) bool { return !c.Lifted && (!d.lenient || c.isWithNetwork()) }); i >= 0 {
+	if i := slices.IndexFunc(conflicts, func(c Conflict) bool { return !c.Lifted && (!d.Policy.lenient || c.isWithNetwork()) }); i >= 0 {
 		return Grant{}, &refusal{
 			Conflict: conflicts[i], inWay: inWay(conflicts), loss: d.meta.Loss(),
 			mayBeLAN: !n.OnLAN() && !n.IsOverlay() && d.looksLikeLAN(id, conflicts[i]),
@@ -186,7 +182,7 @@ func (d decider) pin(n Network, id state.GrantID) (Grant, *refusal) {
 // looksLikeLAN reports whether a refused pin overlaps a network on a LAN, is exactly
 // the subnet of one of the host's links, or splits that of a bridge.
 func (d decider) looksLikeLAN(id state.GrantID, c Conflict) bool {
-	return c.Code == api.SubnetTaken && c.Lift == LiftLAN || slices.ContainsFunc(d.Addresses, func(own host.Address) bool {
+	return c.Code == codes.SubnetTaken && c.Lift == LiftLAN || slices.ContainsFunc(d.Addresses, func(own host.Address) bool {
 		if own.Container {
 			return own.Subnet.Overlaps(id.Subnet) && id.Range != id.Subnet
 		}
@@ -203,7 +199,7 @@ func whole(subnet netip.Prefix) state.GrantID {
 // network held it. OnHost holds the host's addresses, if Unused asks for them.
 func (a *Allocator) ReleasePool(id state.PoolID, onHost []host.Address) (known bool) {
 	e, now := a.local.grants[id.GrantID], a.clock()
-	a.repairs.touchGrant(id.GrantID, now)
+	a.repairs.NoteGrant(id.GrantID, now)
 	if e == nil {
 		return false
 	}
@@ -257,7 +253,7 @@ func (l *ledger) heir(lease state.Lease, e *entry) *entry {
 func (a *Allocator) ReleaseAddress(id state.PoolID, addr netip.Addr) (known bool) {
 	e, l, now := a.local.grants[id.GrantID], a.local.leases[addr], a.clock()
 	gateway := e != nil && slices.Contains(e.Gateways(), addr)
-	a.repairs.touchAddress(id.GrantID, addr, gateway, now)
+	a.repairs.NoteAddress(id.GrantID, addr, gateway, now)
 	if e == nil {
 		return false
 	}
@@ -316,17 +312,12 @@ func free(change *state.Change, l state.Lease) {
 	}
 }
 
-// predates reports whether something is known to be from an earlier boot.
-func predates(then, now state.Boot) bool {
-	return then != 0 && now != 0 && then != now
-}
-
 // afterBoot returns the change that frees the addresses of an earlier boot's
 // containers. None survives a reboot, but the engine's record of one can be lost
 // in a power cut, and then no release ever comes.
 func (l *ledger) afterBoot(boot state.Boot) (change state.Change) {
 	for addr, lease := range l.leases {
-		if !lease.held || !predates(lease.boot, boot) {
+		if !lease.held || !lease.boot.Predates(boot) {
 			continue
 		}
 		switch record := lease.record(addr); lease.use {
@@ -342,21 +333,21 @@ func (l *ledger) afterBoot(boot state.Boot) (change state.Change) {
 
 // occupied says why a request cannot have the address that it names, if its lease
 // is the reason.
-func (l lease) occupied(req AddressRequest, boot state.Boot) string {
+func (l lease) occupied(req state.AddressRequest, boot state.Boot) string {
 	// An engine that names containers would have named this one. Docker before 29 never
 	// does, and its container must not stay down for a release that was lost.
-	mayBeAuxiliary := l.use == state.UseKept && !l.held || l.use == state.UseUnsure && predates(l.boot, boot)
+	mayBeAuxiliary := l.use == state.UseKept && !l.held || l.use == state.UseUnsure && l.boot.Predates(boot)
 	switch {
 	case l.use == state.UseAuxiliary || mayBeAuxiliary && (req.Endpoint || req.Gateway):
-		return fmt.Sprintf("is already in use in %s as an auxiliary address; choose another, or if no network has it, %s", req.Pool.Subnet, repairCommand)
+		return fmt.Sprintf("is already in use in %s as an auxiliary address; choose another, or if no network has it, %s", req.Pool.Subnet, codes.RepairAdvice)
 	case l.held && !mayBeAuxiliary:
-		return fmt.Sprintf("is already in use in %s; choose another, or if no container has it, %s", req.Pool.Subnet, repairCommand)
+		return fmt.Sprintf("is already in use in %s; choose another, or if no container has it, %s", req.Pool.Subnet, codes.RepairAdvice)
 	}
 	return ""
 }
 
 // nextUse returns the use of an address that passes from this lease to a request.
-func (l lease) nextUse(req AddressRequest, mayBeAuxiliary bool) state.Use {
+func (l lease) nextUse(req state.AddressRequest, mayBeAuxiliary bool) state.Use {
 	switch {
 	case req.Gateway:
 		return state.UseAuxiliary

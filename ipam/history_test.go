@@ -6,7 +6,6 @@ import (
 	"testing"
 	"time"
 
-	"safe-ipam/internal/settings"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -29,7 +28,7 @@ func TestANameServerAtAnAutomaticAddress(t *testing.T) {
 		"tolerated": {options: []string{"allow-overlap=true"}},
 	} {
 		t.Run(name, func(t *testing.T) {
-			f := newFixture(t, nil)
+			f := newFixture(t, given{})
 			nameIt := func(now bool) {
 				if now {
 					f.obstruct(host.KindResolver, "10.1.0.1/32", "")
@@ -37,7 +36,7 @@ func TestANameServerAtAnAutomaticAddress(t *testing.T) {
 			}
 			nameIt(c.options != nil)
 			id := f.expect("10.1.0.0/24", "10.1.0.0/24", c.options...).ID
-			f.expectAddress("10.1.0.1", AddressRequest{Pool: id})
+			f.expectAddress("10.1.0.1", state.AddressRequest{Pool: id})
 			f.sample()
 			nameIt(c.before)
 			f.releaseAddress(id, "10.1.0.1")
@@ -54,9 +53,9 @@ func TestANameServerAtAnAutomaticAddress(t *testing.T) {
 }
 
 func TestANameServerAtTheGateway(t *testing.T) {
-	f := newFixture(t, nil)
+	f := newFixture(t, given{})
 	id := f.expect("10.1.0.0/24", "10.1.0.0/24").ID
-	f.expectAddress("10.1.0.1", AddressRequest{Pool: id, Gateway: true})
+	f.expectAddress("10.1.0.1", state.AddressRequest{Pool: id, Gateway: true})
 	f.releaseAddress(id, "10.1.0.1")
 	f.release(id)
 	f.obstruct(host.KindResolver, "10.1.0.1/32", "")
@@ -69,21 +68,21 @@ func TestANameServerAtTheGateway(t *testing.T) {
 func TestARouterContainerThatWasTakenForAMachine(t *testing.T) {
 	f := lanFixture(t)
 	id := f.expect("192.168.1.0/24", "192.168.1.0/24", onLAN).ID
-	router := AddressRequest{Pool: id, Addr: addr("192.168.1.254"), Endpoint: true}
+	router := state.AddressRequest{Pool: id, Addr: addr("192.168.1.254"), Endpoint: true}
 	f.refuseAddress(router, "start it before you add the route")
 	f.leased[router.Addr] = state.Lease{Addr: router.Addr, Pool: id, Fixed: true}
 	f.restart()
 	f.expectAddress("192.168.1.254", router)
 	f.sample()
-	f.expectAddress("192.168.1.2", AddressRequest{Pool: id, Gateway: true})
+	f.expectAddress("192.168.1.2", state.AddressRequest{Pool: id, Gateway: true})
 }
 
 func TestABlockThatComesBackUnused(t *testing.T) {
-	f := newFixture(t, nil)
+	f := newFixture(t, given{})
 	giveBack := func(want string, options ...string) {
 		t.Helper()
 		id := f.expect(want, "", options...).ID
-		f.expectAddress(id.Subnet.Addr().Next().String(), AddressRequest{Pool: id, Gateway: true})
+		f.expectAddress(id.Subnet.Addr().Next().String(), state.AddressRequest{Pool: id, Gateway: true})
 		_, err := f.ReleasePool(id, nil)
 		f.must(err)
 	}
@@ -95,7 +94,7 @@ func TestABlockThatComesBackUnused(t *testing.T) {
 	giveBack("172.30.0.0/16", "prefer=172.30.0.0/16")
 
 	used := f.expect("10.72.2.0/24", "").ID
-	f.expectAddress("10.72.2.1", AddressRequest{Pool: used})
+	f.expectAddress("10.72.2.1", state.AddressRequest{Pool: used})
 	_, err := f.ReleasePool(used, nil)
 	f.must(err)
 	f.release(f.expect("10.72.2.0/24", "").ID)
@@ -108,7 +107,7 @@ func TestABlockThatComesBackUnused(t *testing.T) {
 }
 
 func TestAWeakWishOutlastsAStrongOneThatCannotBeMet(t *testing.T) {
-	f := newFixture(t, settings.Raw{settings.Pools: "10.1.0.0/22"})
+	f := newFixture(t, given{pools: "10.1.0.0/22"})
 	f.release(f.expect("10.1.0.0/24", "10.1.0.0/24").ID)
 	f.obstruct(host.KindRoute, "10.1.3.0/24", "tun0")
 	f.now = f.now.Add(365 * day)
@@ -118,7 +117,7 @@ func TestAWeakWishOutlastsAStrongOneThatCannotBeMet(t *testing.T) {
 }
 
 func TestHistoryIsBounded(t *testing.T) {
-	f := newFixture(t, nil)
+	f := newFixture(t, given{})
 	nth := func(i int) string { return fmt.Sprintf("10.%d.%d.0/24", 72+i>>8, i&255) }
 	for i := range maxHistory + 1 {
 		f.now = f.now.Add(time.Second)

@@ -7,9 +7,8 @@ import (
 	"strconv"
 	"strings"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/cidr"
-	"safe-ipam/internal/settings"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -45,7 +44,7 @@ type Network struct {
 
 // A View is all that a network is judged against.
 type View struct {
-	Settings  settings.Settings
+	Policy    Policy
 	Obstacles []host.Obstacle
 	Addresses []host.Address
 	Captures  []host.Capture
@@ -58,8 +57,8 @@ type View struct {
 }
 
 // ViewOf returns what a snapshot gives of a view.
-func ViewOf(snap *host.Snapshot) View {
-	return View{Settings: snap.Settings, Obstacles: snap.Obstacles, Addresses: snap.Addresses, Captures: snap.Captures}
+func ViewOf(snap *Snapshot) View {
+	return View{Policy: snap.Policy, Obstacles: snap.Obstacles, Addresses: snap.Addresses, Captures: snap.Captures}
 }
 
 // A Lift is what makes a conflict acceptable.
@@ -75,7 +74,7 @@ const (
 
 // A Conflict is an overlap between a network's subnet and something else.
 type Conflict struct {
-	Code   api.Code
+	Code   codes.Code
 	Subnet netip.Prefix
 	With   host.Obstacle
 	Lift   Lift
@@ -89,8 +88,8 @@ type Conflict struct {
 // It is the only judgement of overlap: the driver, check, doctor and the
 // collision log differ in what they know and in their words, and in nothing else.
 func Judge(n Network, v View) (conflicts []Conflict) {
-	subnet, lan, allowed := n.Subnet, n.OnLAN() || n.joinsBridge(v), n.mayOverlap(n.Subnet, v.Settings)
-	found := func(code api.Code, with host.Obstacle, lift Lift) {
+	subnet, lan, allowed := n.Subnet, n.OnLAN() || n.joinsBridge(v), n.mayOverlap(n.Subnet, v.Policy)
+	found := func(code codes.Code, with host.Obstacle, lift Lift) {
 		lifted := lift == LiftUnneeded || lift == LiftOverlap && (allowed || slices.Contains(n.Tolerated, with.Prefix))
 		conflicts = append(conflicts, Conflict{Code: code, Subnet: subnet, With: with, Lift: lift, Lifted: lifted, Overlay: n.IsOverlay()})
 	}
@@ -111,44 +110,44 @@ func Judge(n Network, v View) (conflicts []Conflict) {
 		gatewayLift = LiftOverlap
 	}
 	for ; len(inWay) > 0 && inWay[0].Kind == host.KindGateway; inWay = inWay[1:] {
-		found(api.GatewaySwallowed, inWay[0], gatewayLift)
+		found(codes.GatewaySwallowed, inWay[0], gatewayLift)
 	}
 	// A lost bridge network still shows as an interface. A lost LAN network does
 	// not, and a new one on its subnet would give its addresses out again.
 	if n.OnLAN() && v.GrantsLost {
-		found(api.StateLost, host.Obstacle{Prefix: subnet}, LiftNone)
+		found(codes.StateLost, host.Obstacle{Prefix: subnet}, LiftNone)
 	}
 	for _, g := range v.Grants {
 		switch with := (host.Obstacle{Prefix: g.ID.Subnet}); {
 		case !subnet.Overlaps(with.Prefix) || slices.Contains(n.Current, with.Prefix):
 		case !g.LAN && n.splits(g.ID):
 		case !g.LAN:
-			found(api.SubnetTaken, with, LiftNone)
+			found(codes.SubnetTaken, with, LiftNone)
 		case !lan:
-			found(api.SubnetTaken, with, LiftLAN)
+			found(codes.SubnetTaken, with, LiftLAN)
 		}
 	}
-	if o, excluded := host.Excluded(v.Settings, subnet); excluded && !lan {
-		found(api.ExcludeShadowed, o, LiftLAN)
+	if o, excluded := v.Policy.Excluded.Find(subnet); excluded && !lan {
+		found(codes.ExcludeShadowed, o, LiftLAN)
 	}
 	for _, o := range host.Overlapping(unusable(), subnet) {
-		found(api.SubnetUnusable, o, LiftNone)
+		found(codes.SubnetUnusable, o, LiftNone)
 	}
 	if lan {
 		return conflicts
 	}
 
-	codes := map[host.Kind]api.Code{host.KindResolver: api.ResolverShadowed, host.KindPeer: api.PeerShadowed}
+	codeOf := map[host.Kind]codes.Code{host.KindResolver: codes.ResolverShadowed, host.KindPeer: codes.PeerShadowed}
 	for _, o := range inWay {
 		if o.Kind != host.KindPromised {
-			found(cmp.Or(codes[o.Kind], api.RouteShadowed), o, LiftOverlap)
+			found(cmp.Or(codeOf[o.Kind], codes.RouteShadowed), o, LiftOverlap)
 		} else if !n.IsOverlay() {
-			found(api.SubnetTaken, o, LiftLAN)
+			found(codes.SubnetTaken, o, LiftLAN)
 		}
 	}
 	for _, c := range v.Captures {
 		if c.Ranges.Overlaps(subnet) && !n.owns(c.By, v) && !n.IsOverlay() {
-			found(api.PolicyCapture, c.By, LiftUnneeded)
+			found(codes.PolicyCapture, c.By, LiftUnneeded)
 		}
 	}
 	// What the host has now has been judged as it is. An empty bridge with a name of its own
@@ -159,12 +158,12 @@ func Judge(n Network, v View) (conflicts []Conflict) {
 		})
 	})
 	for _, h := range slices.SortedFunc(slices.Values(remembered), lowestFirst) {
-		found(api.HintShadowed, h.Obstacle(), LiftUnneeded)
+		found(codes.HintShadowed, h.Obstacle(), LiftUnneeded)
 	}
-	if !cidr.SetOf(localSpace(v.Settings)...).Covers(subnet) && !subnet.Addr().IsLinkLocalUnicast() && !slice {
-		found(api.SubnetPublic, host.Obstacle{Prefix: subnet}, LiftUnneeded)
+	if !cidr.SetOf(localSpace(v.Policy)...).Covers(subnet) && !subnet.Addr().IsLinkLocalUnicast() && !slice {
+		found(codes.SubnetPublic, host.Obstacle{Prefix: subnet}, LiftUnneeded)
 	} else if subnet.Overlaps(cloudMetadata()) {
-		found(api.SubnetPublic, host.Obstacle{Prefix: cloudMetadata()}, LiftUnneeded)
+		found(codes.SubnetPublic, host.Obstacle{Prefix: cloudMetadata()}, LiftUnneeded)
 	}
 	return conflicts
 }
@@ -238,7 +237,7 @@ func (n Network) IsOverlay() bool {
 	return n.Driver == OverlayDriver
 }
 
-func (n Network) mayOverlap(subnet netip.Prefix, s settings.Settings) bool {
+func (n Network) mayOverlap(subnet netip.Prefix, s Policy) bool {
 	allowed, _ := strconv.ParseBool(strings.TrimSpace(n.Options[OverlapOption]))
 	return allowed || cidr.SetOf(s.AllowOverlap...).Covers(subnet)
 }
@@ -254,6 +253,11 @@ func unusable() []host.Obstacle {
 }
 
 // localSpace returns private space and the pools. Nothing else is remembered.
-func localSpace(s settings.Settings) []netip.Prefix {
-	return append(host.Private(), settings.Bases(s.Pools)...)
+func localSpace(s Policy) []netip.Prefix {
+	return append(host.Private(), cidr.Bases(s.Pools)...)
+}
+
+// isWithNetwork reports whether the conflict is with another of Docker's networks. To let such a conflict pass would give an address out twice.
+func (c Conflict) isWithNetwork() bool {
+	return c.Code == codes.SubnetTaken || c.Code == codes.StateLost || c.With.Container && c.With.Kind == host.KindInterface
 }

@@ -7,13 +7,12 @@ import (
 	"testing"
 
 	"safe-ipam/internal/cidr"
-	"safe-ipam/internal/settings"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
 
 func prefixes(list string) []netip.Prefix {
-	parsed, err := settings.ParseList(list)
+	parsed, err := cidr.ParseList(list)
 	if err != nil {
 		panic(err)
 	}
@@ -28,7 +27,7 @@ func judgedHost() View {
 	ignored := obstacle(host.KindRoute, "10.6.0.0/16", "tailscale0")
 	ignored.Ahead = 5270
 	return View{
-		Settings: settings.Parse(settings.Raw{settings.Exclude: "10.4.0.0/16", settings.AllowOverlap: "10.3.1.0/24"}),
+		Policy: given{exclude: "10.4.0.0/16", allow: "10.3.1.0/24"}.policy(),
 		Obstacles: []host.Obstacle{
 			obstacle(host.KindInterface, "192.168.1.0/24", "eth0"), obstacle(host.KindGateway, "192.168.1.1", "eth0"),
 			obstacle(host.KindInterface, "172.20.0.0/24", "br-app"), obstacle(host.KindGateway, "172.20.0.50", "br-app"),

@@ -8,7 +8,6 @@ import (
 	"time"
 
 	"safe-ipam/internal/cidr"
-	"safe-ipam/internal/settings"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -23,21 +22,21 @@ const (
 type hints map[netip.Prefix]state.Hint
 
 // current returns the hints that count now.
-func (hs hints) current(now time.Time, s settings.Settings) []state.Hint {
+func (hs hints) current(now time.Time, s Policy) []state.Hint {
 	all := slices.AppendSeq(make([]state.Hint, 0, len(hs)), maps.Values(hs))
 	return slices.DeleteFunc(all, func(h state.Hint) bool { return outdated(h, now, s) })
 }
 
 func lowestFirst(h, k state.Hint) int { return h.Prefix.Compare(k.Prefix) }
 
-func outdated(hint state.Hint, now time.Time, s settings.Settings) bool {
-	return now.Sub(hint.Seen) > hintLife || hint.Kind.Ignorable() && s.Ignores(hint.Prefix)
+func outdated(hint state.Hint, now time.Time, s Policy) bool {
+	return now.Sub(hint.Seen) > hintLife || hint.Kind.Ignorable() && s.IgnoreRoutes.Has(hint.Prefix)
 }
 
 // SampleQuery says what a snapshot must hold for Observe, Networks and Status.
-func (a *Allocator) SampleQuery(s settings.Settings) host.Query {
+func (a *Allocator) SampleQuery(s Policy) Query {
 	query := a.Query(s)
-	query.Subnets, query.Areas = slices.Concat(query.Granted, a.overlaySubnets()), localSpace(query.Settings)
+	query.Subnets, query.Areas = slices.Concat(query.Granted, a.overlaySubnets()), localSpace(query.Policy)
 	for id, e := range a.local.grants {
 		if e.LAN {
 			query.Areas = append(query.Areas, id.Subnet) // for all of its next hops
@@ -47,7 +46,7 @@ func (a *Allocator) SampleQuery(s settings.Settings) host.Query {
 }
 
 // Observe remembers what a sample of the host shows, and writes only if that is news.
-func (a *Allocator) Observe(snap *host.Snapshot) {
+func (a *Allocator) Observe(snap *Snapshot) {
 	var onLink []netip.Prefix
 	// A bridge with a name of its own shows itself to be Docker's only when its
 	// first container starts, and may be remembered by then.
@@ -72,7 +71,7 @@ func (a *Allocator) Observe(snap *host.Snapshot) {
 		}
 		seen = append(seen, state.Hint{Prefix: o.Prefix, Kind: o.Kind, Link: o.Link})
 	}
-	change := a.hints.remember(seen, a.clock(), snap.Settings, func(h state.Hint) bool {
+	change := a.hints.remember(seen, a.clock(), snap.Policy, func(h state.Hint) bool {
 		return bridges[h.Link] || copies[h.Prefix] || h.Prefix.IsSingleIP() && slices.Contains(servers, h.Prefix.Addr())
 	})
 	a.NoteServing(slices.DeleteFunc(servers, func(addr netip.Addr) bool { return a.occupantOf(addr) != automaticContainer }))
@@ -88,12 +87,12 @@ func (a *Allocator) Observe(snap *host.Snapshot) {
 }
 
 // ObserveFlows is Observe for the outside ends of the flows of the host in snap.
-func (a *Allocator) ObserveFlows(outsiders []netip.Prefix, snap *host.Snapshot) {
+func (a *Allocator) ObserveFlows(outsiders []netip.Prefix, snap *Snapshot) {
 	var seen []state.Hint
 	for _, p := range outsiders {
 		seen = append(seen, state.Hint{Prefix: p, Kind: host.KindFlow})
 	}
-	a.commit(a.hints.remember(seen, a.clock(), snap.Settings, func(state.Hint) bool { return false }))
+	a.commit(a.hints.remember(seen, a.clock(), snap.Policy, func(state.Hint) bool { return false }))
 }
 
 // isHint reports whether o says anything about the world outside this host. The
@@ -109,7 +108,7 @@ func (l *ledger) isHint(o host.Obstacle, servers []netip.Addr) bool {
 
 // remember returns the change that adds what was seen, and drops what is outdated
 // or has turned out to be Docker's own.
-func (hs hints) remember(seen []state.Hint, now time.Time, s settings.Settings, dockers func(state.Hint) bool) (change state.Change) {
+func (hs hints) remember(seen []state.Hint, now time.Time, s Policy, dockers func(state.Hint) bool) (change state.Change) {
 	areas := cidr.SetOf(localSpace(s)...)
 	next := maps.Clone(hs)
 	maps.DeleteFunc(next, func(_ netip.Prefix, hint state.Hint) bool { return outdated(hint, now, s) || dockers(hint) })
@@ -143,8 +142,8 @@ func (hs hints) remember(seen []state.Hint, now time.Time, s settings.Settings, 
 // host routes cannot push out one VPN; then what is configured before what is only
 // traffic; then the most recent by whole days; then those already stored, so that a
 // steady host causes no writes.
-func (hs hints) byWorth(now time.Time, s settings.Settings) func(h, k state.Hint) int {
-	pools := s.Neighbourhoods()
+func (hs hints) byWorth(now time.Time, s Policy) func(h, k state.Hint) int {
+	pools := cidr.Neighbourhoods(s.Pools)
 	matters := func(h state.Hint) bool { return h.Kind == host.KindInterface || pools.Overlaps(h.Prefix) }
 	length := func(p netip.Prefix) int {
 		if p.Addr().Is6() {
@@ -169,7 +168,7 @@ func (hs hints) byWorth(now time.Time, s settings.Settings) func(h, k state.Hint
 
 // Networks describes the grants for Judge: overlays, those on a LAN, and those on the given
 // subnets. Of their addresses it lists the ones that snap has as obstacles.
-func (a *Allocator) Networks(subnets []netip.Prefix, snap *host.Snapshot) (networks []Network) {
+func (a *Allocator) Networks(subnets []netip.Prefix, snap *Snapshot) (networks []Network) {
 	fixed := a.servers(snap)
 	wanted := cidr.SetOf(subnets...)
 	for _, e := range a.local.sorted() {
@@ -261,9 +260,9 @@ func nameOf(k state.Key) keyName {
 
 // lastTime returns the subnet that the request's key had, if it still fits and
 // is clear of avoid.
-func (ks keys) lastTime(req Request, pools []settings.Pool, avoid []*cidr.Set) (netip.Prefix, bool) {
+func (ks keys) lastTime(req Request, pools []cidr.Pool, avoid []*cidr.Set) (netip.Prefix, bool) {
 	key, ok := ks[keyName{req.key, req.v6}]
-	return key.Subnet, ok && slices.ContainsFunc(pools, func(p settings.Pool) bool {
+	return key.Subnet, ok && slices.ContainsFunc(pools, func(p cidr.Pool) bool {
 		return cidr.Covers(p.Base, key.Subnet) && key.Subnet.Bits() == cmp.Or(req.bits, key.Subnet.Bits())
 	}) && !slices.ContainsFunc(avoid, func(set *cidr.Set) bool { return set.Overlaps(key.Subnet) })
 }
@@ -340,7 +339,7 @@ func (e *entry) tolerates(addr netip.Addr) bool {
 }
 
 // servers returns the host's name servers and next hops that are containers.
-func (a *Allocator) servers(snap *host.Snapshot) []netip.Addr {
+func (a *Allocator) servers(snap *Snapshot) []netip.Addr {
 	found := []netip.Addr{}
 	for _, o := range snap.Obstacles {
 		if (o.Kind == host.KindResolver || o.Kind.IsHop()) && a.occupantOf(o.Prefix.Addr()) != otherMachine {

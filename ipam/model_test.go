@@ -12,8 +12,7 @@ import (
 
 	"pgregory.net/rapid"
 
-	"safe-ipam/internal/api"
-	"safe-ipam/internal/settings"
+	"safe-ipam/ipam/repair"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -249,7 +248,7 @@ func (m *model) free(n modelNetwork) []int {
 }
 
 // ask makes a request that must get the first candidate, or fail if there is none.
-func (m *model) ask(t *rapid.T, req AddressRequest, candidates []int) bool {
+func (m *model) ask(t *rapid.T, req state.AddressRequest, candidates []int) bool {
 	var want string
 	if len(candidates) > 0 {
 		want = nth(candidates[0]).String()
@@ -264,7 +263,7 @@ func drawAddress(t *rapid.T, n modelNetwork) int {
 
 func (m *model) address(t *rapid.T) {
 	n := m.anyNetwork(t)
-	req, byValue, candidates := AddressRequest{Pool: n.id(), Endpoint: true}, rapid.Bool().Draw(t, "by value"), m.free(n)
+	req, byValue, candidates := state.AddressRequest{Pool: n.id(), Endpoint: true}, rapid.Bool().Draw(t, "by value"), m.free(n)
 	if byValue {
 		i := drawAddress(t, n)
 		if req.Addr, candidates = nth(i), nil; n.usable(i) && !m.addrs[i].held && !m.isGateway(i) {
@@ -281,7 +280,7 @@ func (m *model) gateway(t *rapid.T) {
 	if m.hasGateway(n) {
 		t.Skip("it has one")
 	}
-	req, candidates := AddressRequest{Pool: n.id(), Gateway: true}, m.free(n)
+	req, candidates := state.AddressRequest{Pool: n.id(), Gateway: true}, m.free(n)
 	if rapid.Bool().Draw(t, "by value") {
 		i := drawAddress(t, n)
 		if req.Addr, candidates = nth(i), nil; n.usable(i) && !m.addrs[i].held && (n.lan || !m.isGateway(i)) {
@@ -355,9 +354,9 @@ func (m *model) repair(t *rapid.T) {
 		m.f.restart()
 	}
 
-	m.f.now = m.f.now.Add(api.Grace)
+	m.f.now = m.f.now.Add(repair.Grace)
 	for _, again := range []bool{false, true} {
-		steps, err := m.f.Repair(api.RepairRequest{Token: m.f.BeginRepair(), Subnets: m.records()}, m.f.snap)
+		steps, err := m.f.Repair(RepairRequest{Token: m.f.BeginRepair(), Subnets: m.records()}, m.f.snap)
 		if m.f.must(err); again && len(steps) > 0 {
 			t.Fatalf("a second repair found %v", steps)
 		}
@@ -365,9 +364,9 @@ func (m *model) repair(t *rapid.T) {
 }
 
 // records returns what the engine would show.
-func (m *model) records() (subnets []api.EngineSubnet) {
+func (m *model) records() (subnets []NetworkSubnet) {
 	for _, n := range m.networks {
-		s := api.EngineSubnet{Network: "net", Subnet: n.subnet.prefix(), Range: n.dynamic.prefix(), LAN: n.lan, NoGateway: true, Auxiliary: []netip.Addr{}}
+		s := NetworkSubnet{Network: "net", Subnet: n.subnet.prefix(), Range: n.dynamic.prefix(), LAN: n.lan, NoGateway: true, Auxiliary: []netip.Addr{}}
 		if m.hasGateway(n) {
 			s.Gateway = nth(m.gateways[n])
 		}
@@ -402,7 +401,7 @@ func (m *model) check(t *rapid.T) {
 		}
 		for _, gateway := range e.Gateways() {
 			gateways[gateway]++
-			expect(usable(id.Subnet).Contains(gateway), "%s has the gateway %s", id, gateway)
+			expect(whole(id.Subnet).Usable().Contains(gateway), "%s has the gateway %s", id, gateway)
 		}
 	}
 	expect(networks == len(m.networks) && len(l.grants) == len(m.f.stored) && len(l.leases) == len(m.f.leased), "the ledger, the disk and the model differ in size")
@@ -417,7 +416,7 @@ func (m *model) check(t *rapid.T) {
 		expect(l.subnets.Contains(addr) == slices.ContainsFunc(m.networks, func(n modelNetwork) bool { return n.subnet.has(i) }), "the subnets are wrong about %s", addr)
 		if stored := m.f.leased[addr]; recorded {
 			expect(!gateway, "%s is both a gateway and a lease", addr)
-			expect(lease.owner == l.grants[a.owner.id().GrantID] && usable(lease.owner.ID.Subnet).Contains(addr), "%s belongs to %s", addr, lease.owner.ID)
+			expect(lease.owner == l.grants[a.owner.id().GrantID] && whole(lease.owner.ID.Subnet).Usable().Contains(addr), "%s belongs to %s", addr, lease.owner.ID)
 			expect(stored.Pool == lease.record(addr).Pool && stored.Held == lease.held && stored.Fixed == lease.fixed && stored.Boot == lease.boot, "%s is stored as %+v", addr, stored)
 		}
 	}
@@ -438,7 +437,7 @@ func TestAgainstABruteForceModel(t *testing.T) {
 	_, _ = flag.Set("rapid.seed", "1"), flag.Set("rapid.steps", "150")
 	rapid.Check(t, func(t *rapid.T) {
 		m := &model{excluded: drawBlock(t, block{0, worldSize}), gateways: map[modelNetwork]int{}}
-		m.f = newFixture(t, settings.Raw{settings.Pools: modelPools, settings.Exclude: m.excluded.prefix().String()})
+		m.f = newFixture(t, given{pools: modelPools, exclude: m.excluded.prefix().String()})
 		t.Repeat(map[string]func(*rapid.T){
 			"automatic":       m.automatic,
 			"pin":             m.pin,

@@ -13,9 +13,8 @@ import (
 
 	"pgregory.net/rapid"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/cidr"
-	"safe-ipam/internal/settings"
+	"safe-ipam/ipam/overlay"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -34,7 +33,7 @@ func (f *fixture) lead(subnet string, gateway netip.Addr) (id state.PoolID, _ ne
 	if err != nil {
 		return id, gateway, err
 	}
-	if gateway, err = f.RequestOverlayAddress(AddressRequest{Pool: id, Addr: gateway, Gateway: true}); err != nil {
+	if gateway, err = f.RequestOverlayAddress(state.AddressRequest{Pool: id, Addr: gateway, Gateway: true}); err != nil {
 		_, _ = f.ReleaseOverlay(id)
 	}
 	return id, gateway, err
@@ -62,7 +61,7 @@ func TestManagersAgainstAStore(t *testing.T) {
 		const blocks, room = 4, 5 // A /29 has five addresses beside its gateway.
 		var managers []*fixture
 		for range 3 {
-			managers = append(managers, newFixture(t, settings.Raw{settings.Pools: "base=10.9.0.0/27,size=29"}))
+			managers = append(managers, newFixture(t, given{pools: "base=10.9.0.0/27,size=29"}))
 		}
 		leader, store, replayed := managers[0], []*raftNetwork{}, true
 		some := func(t *rapid.T) *raftNetwork {
@@ -92,7 +91,7 @@ func TestManagersAgainstAStore(t *testing.T) {
 			},
 			"start": func(t *rapid.T) {
 				n := some(t)
-				addr, err := leader.RequestOverlayAddress(AddressRequest{Pool: n.id, Serial: true})
+				addr, err := leader.RequestOverlayAddress(state.AddressRequest{Pool: n.id, Serial: true})
 				if (err == nil) != (len(n.addrs) < room) || n.addrs[addr] || addr == n.gateway {
 					t.Fatalf("got %s, %v, beside %v", addr, err, n.addrs)
 				}
@@ -103,7 +102,7 @@ func TestManagersAgainstAStore(t *testing.T) {
 			"repeat and stop": func(t *rapid.T) {
 				n := some(t)
 				for _, addr := range slices.SortedFunc(maps.Keys(n.addrs), netip.Addr.Compare)[:min(1, len(n.addrs))] {
-					_, err := leader.RequestOverlayAddress(AddressRequest{Pool: n.id, Addr: addr})
+					_, err := leader.RequestOverlayAddress(state.AddressRequest{Pool: n.id, Addr: addr})
 					leader.refused(err, "already in use")
 					_, err = leader.ReleaseOverlayAddress(n.id, addr)
 					leader.must(err)
@@ -124,7 +123,7 @@ func TestManagersAgainstAStore(t *testing.T) {
 				}
 				for _, n := range store {
 					for addr := range n.addrs {
-						_, err = leader.RequestOverlayAddress(AddressRequest{Pool: n.id, Addr: addr})
+						_, err = leader.RequestOverlayAddress(state.AddressRequest{Pool: n.id, Addr: addr})
 						leader.must(err)
 					}
 				}
@@ -138,8 +137,9 @@ func TestManagersAgainstAStore(t *testing.T) {
 				for _, use := range leader.Status(leader.snap).Networks {
 					got[use.Subnet] = use.Used
 				}
-				if replayed && !maps.Equal(got, want) || len(leader.cluster.overlays) > 3*blocks {
-					t.Fatalf("the leader has %v in %d overlays, and the store %v", got, len(leader.cluster.overlays), want)
+				records := len(slices.Concat(leader.leader.Subnets()))
+				if replayed && !maps.Equal(got, want) || records > 3*blocks {
+					t.Fatalf("the leader has %v in %d overlays, and the store %v", got, records, want)
 				}
 			},
 		})
@@ -147,7 +147,7 @@ func TestManagersAgainstAStore(t *testing.T) {
 }
 
 func TestOverlaysStayApartFromLocalNetworks(t *testing.T) {
-	f := newFixture(t, nil)
+	f := newFixture(t, given{})
 	f.expectOverlay("10.79.255.0/24")
 	f.obstruct(host.KindRoute, "10.79.3.0/24", "tun0")
 	f.expectOverlay("10.78.255.0/24")
@@ -158,7 +158,7 @@ func TestOverlaysStayApartFromLocalNetworks(t *testing.T) {
 	f.snap.Obstacles = slices.DeleteFunc(f.snap.Obstacles, func(o host.Obstacle) bool { return o.Prefix.Bits() == 15 })
 	f.expect("10.76.0.0/24", "")
 
-	f = newFixture(t, settings.Raw{settings.Pools: "10.1.0.0/24 10.2.0.0/23"})
+	f = newFixture(t, given{pools: "10.1.0.0/24 10.2.0.0/23"})
 	f.snap.Overlays = []netip.Prefix{netip.MustParsePrefix("10.2.0.0/24")}
 	f.expectOverlay("10.2.1.0/24")
 	f.expectOverlay("10.1.0.0/24")
@@ -167,7 +167,7 @@ func TestOverlaysStayApartFromLocalNetworks(t *testing.T) {
 }
 
 func TestAPinOnAnotherOverlay(t *testing.T) {
-	f := newFixture(t, nil)
+	f := newFixture(t, given{})
 	first := f.expectOverlay("10.79.255.0/24")
 	_, _, err := f.lead("10.79.0.0/16", addr("10.79.0.1"))
 	f.refused(err, "given out to an overlay")
@@ -176,7 +176,7 @@ func TestAPinOnAnotherOverlay(t *testing.T) {
 	f.restart()
 	_, _, err = f.lead("10.79.255.0/24", addr("10.79.255.1"))
 	f.must(err)
-	_, err = f.RequestOverlayAddress(AddressRequest{Pool: first})
+	_, err = f.RequestOverlayAddress(state.AddressRequest{Pool: first})
 	f.must(err)
 	f.EngineStarted()
 	for range 2 {
@@ -187,15 +187,15 @@ func TestAPinOnAnotherOverlay(t *testing.T) {
 	f.refused(err, "given out to an overlay")
 
 	f.reboot()
-	_, err = f.RequestOverlayAddress(AddressRequest{Pool: first})
+	_, err = f.RequestOverlayAddress(state.AddressRequest{Pool: first})
 	f.refused(err, "no record", "restart Docker")
 }
 
 func TestTheLogStaysShort(t *testing.T) {
-	f := newFixture(t, nil)
+	f := newFixture(t, given{})
 	id := f.expectOverlay("10.79.255.0/24")
 	for range 10_000 {
-		addr, err := f.RequestOverlayAddress(AddressRequest{Pool: id, Serial: true})
+		addr, err := f.RequestOverlayAddress(state.AddressRequest{Pool: id, Serial: true})
 		f.must(err)
 		_, err = f.ReleaseOverlayAddress(id, addr)
 		f.must(err)
@@ -207,40 +207,40 @@ func TestTheLogStaysShort(t *testing.T) {
 
 func TestRepairOfOverlays(t *testing.T) {
 	subnet := netip.MustParsePrefix("10.79.255.0/24")
-	start := newFixture(t, nil).now
+	start := newFixture(t, given{}).now
 	// The nodes have joined so many seconds after the start, or for 0, some have yet to.
-	leading := func(nodes int, joined time.Duration, inUse ...string) *api.SwarmRecords {
-		o := api.Overlay{Network: "app", Subnet: subnet, Nodes: nodes}
+	leading := func(nodes int, joined time.Duration, inUse ...string) *overlay.Swarm {
+		o := overlay.Network{Network: "app", Subnet: subnet, Nodes: nodes}
 		if joined != 0 {
 			o.Joined = start.Add(joined * time.Second)
 		}
 		for _, a := range inUse {
 			o.InUse = append(o.InUse, cidr.Single(addr("10.79.255."+a)))
 		}
-		return &api.SwarmRecords{Leader: true, Overlays: []api.Overlay{o}}
+		return &overlay.Swarm{Leader: true, Overlays: []overlay.Network{o}}
 	}
 	// Each case starts with .2 and .3 given out, after two and four seconds, and has a repair each minute.
 	for name, c := range map[string]struct {
-		records []*api.SwarmRecords
+		records []*overlay.Swarm
 		want    string
 		held    int
 	}{
-		"unknown":         {[]*api.SwarmRecords{nil, nil}, ";", 2},
-		"a node's":        {[]*api.SwarmRecords{leading(1, 0, "2"), leading(1, 0, "2"), leading(1, 0, "2")}, ";;", 2},
-		"a task's":        {[]*api.SwarmRecords{leading(1, 0, "2"), leading(1, 0), leading(1, 0)}, ";keep 10.79.255.2;free 10.79.255.2", 1},
-		"no tasks":        {[]*api.SwarmRecords{leading(0, 0, "2"), leading(0, 0, "2")}, "keep 10.79.255.3;free 10.79.255.3", 1},
-		"after the nodes": {[]*api.SwarmRecords{leading(1, 3), leading(1, 3)}, "keep 10.79.255.3;free 10.79.255.3", 1},
-		"a node joins":    {[]*api.SwarmRecords{leading(1, 3), leading(1, 0), leading(1, 3), leading(1, 5)}, "keep 10.79.255.3;;keep 10.79.255.3;", 2},
-		"a clock was set": {[]*api.SwarmRecords{leading(2, 3), leading(1, 1)}, ";", 2},
-		"a follower":      {[]*api.SwarmRecords{{}, {}}, "free invalid IP;", 0},
-		"missed in once":  {[]*api.SwarmRecords{{Leader: true}, leading(1, 0), {Leader: true}, leading(1, 0)}, "free invalid IP;;free invalid IP;", 2},
-		"lost":            {[]*api.SwarmRecords{{}, {}, leading(1, 0)}, "free invalid IP;;keep invalid IP lost", 0},
+		"unknown":         {[]*overlay.Swarm{nil, nil}, ";", 2},
+		"a node's":        {[]*overlay.Swarm{leading(1, 0, "2"), leading(1, 0, "2"), leading(1, 0, "2")}, ";;", 2},
+		"a task's":        {[]*overlay.Swarm{leading(1, 0, "2"), leading(1, 0), leading(1, 0)}, ";keep 10.79.255.2;free 10.79.255.2", 1},
+		"no tasks":        {[]*overlay.Swarm{leading(0, 0, "2"), leading(0, 0, "2")}, "keep 10.79.255.3;free 10.79.255.3", 1},
+		"after the nodes": {[]*overlay.Swarm{leading(1, 3), leading(1, 3)}, "keep 10.79.255.3;free 10.79.255.3", 1},
+		"a node joins":    {[]*overlay.Swarm{leading(1, 3), leading(1, 0), leading(1, 3), leading(1, 5)}, "keep 10.79.255.3;;keep 10.79.255.3;", 2},
+		"a clock was set": {[]*overlay.Swarm{leading(2, 3), leading(1, 1)}, ";", 2},
+		"a follower":      {[]*overlay.Swarm{{}, {}}, "free invalid IP;", 0},
+		"missed in once":  {[]*overlay.Swarm{{Leader: true}, leading(1, 0), {Leader: true}, leading(1, 0)}, "free invalid IP;;free invalid IP;", 2},
+		"lost":            {[]*overlay.Swarm{{}, {}, leading(1, 0)}, "free invalid IP;;keep invalid IP lost", 0},
 	} {
-		f := newFixture(t, nil)
+		f := newFixture(t, given{})
 		id := f.expectOverlay(subnet.String())
 		for range 2 {
 			f.now = f.now.Add(2 * time.Second)
-			_, err := f.RequestOverlayAddress(AddressRequest{Pool: id})
+			_, err := f.RequestOverlayAddress(state.AddressRequest{Pool: id})
 			f.must(err)
 		}
 		var got []string
@@ -249,7 +249,7 @@ func TestRepairOfOverlays(t *testing.T) {
 				f.restart() // This loses only since when an address is missing.
 			}
 			f.now = f.now.Add(time.Minute)
-			steps, err := f.Repair(api.RepairRequest{Token: f.BeginRepair(), Swarm: records}, f.snap)
+			steps, err := f.Repair(RepairRequest{Token: f.BeginRepair(), Swarm: records}, f.snap)
 			f.must(err)
 			var line string
 			for _, s := range steps {
@@ -258,8 +258,8 @@ func TestRepairOfOverlays(t *testing.T) {
 			got = append(got, line)
 		}
 		held := 0
-		if o := f.cluster.overlays[id]; o != nil {
-			held = len(o.leases)
+		for _, use := range f.leader.Uses() {
+			held += addressUse(use.ID, use.Taken).Used - 1 // The gateway is no lease.
 		}
 		if strings.Join(got, ";") != c.want || held != c.held {
 			t.Errorf("%s: got %q with %d held, want %q with %d", name, strings.Join(got, ";"), held, c.want, c.held)
@@ -269,16 +269,16 @@ func TestRepairOfOverlays(t *testing.T) {
 
 // An engine that is killed releases nothing of a node's part, and asks for it again.
 func TestRepairOfAPart(t *testing.T) {
-	f, subnet := newFixture(t, nil), netip.MustParsePrefix("10.79.255.0/24")
+	f, subnet := newFixture(t, given{}), netip.MustParsePrefix("10.79.255.0/24")
 	join := func(tasks ...string) state.PoolID {
 		req, err := ParseRequest(subnet.String(), "", false, nil)
 		f.must(err)
 		f.now = f.now.Add(time.Minute)
 		grant, err := f.RequestPool(req.AsPart(), f.snap)
 		f.must(err)
-		_, _, _ = f.RequestAddress(AddressRequest{Pool: grant.ID, Addr: addr("10.79.255.1"), Gateway: true}) // The service confirms it anyway.
+		_, _, _ = f.RequestAddress(state.AddressRequest{Pool: grant.ID, Addr: addr("10.79.255.1"), Gateway: true}) // The service confirms it anyway.
 		for _, task := range tasks {
-			f.expectAddress(task, AddressRequest{Pool: grant.ID, Addr: addr(task)})
+			f.expectAddress(task, state.AddressRequest{Pool: grant.ID, Addr: addr(task)})
 		}
 		return grant.ID
 	}
@@ -287,9 +287,9 @@ func TestRepairOfAPart(t *testing.T) {
 
 	f.now = f.now.Add(time.Minute)
 	token := f.BeginRepair()
-	part := api.EngineSubnet{Network: "app", Overlay: true, Subnet: subnet, InUse: []netip.Addr{addr("10.79.255.3")}}
-	f.ConfirmAddress(AddressRequest{Pool: live, Addr: addr("10.79.255.4")}) // for a task that starts after the records were read
-	_, err := f.Repair(api.RepairRequest{Token: token, Unattended: true, Subnets: []api.EngineSubnet{part}}, f.snap)
+	part := NetworkSubnet{Network: "app", Overlay: true, Subnet: subnet, InUse: []netip.Addr{addr("10.79.255.3")}}
+	f.ConfirmAddress(state.AddressRequest{Pool: live, Addr: addr("10.79.255.4")}) // for a task that starts after the records were read
+	_, err := f.Repair(RepairRequest{Token: token, Unattended: true, Subnets: []NetworkSubnet{part}}, f.snap)
 	f.must(err)
 	if got := slices.SortedFunc(maps.Keys(f.local.leases), netip.Addr.Compare); !slices.Equal(got, append(part.InUse, addr("10.79.255.4"))) {
 		t.Errorf("%v are held", got)
@@ -308,7 +308,7 @@ func TestAnOverlayRequestIsLinearInThePools(t *testing.T) {
 		for i := range pools {
 			list = append(list, fmt.Sprintf("10.%d.%d.0/24", i>>8, i&255))
 		}
-		f := newFixture(t, settings.Raw{settings.Pools: strings.Join(list, ",")})
+		f := newFixture(t, given{pools: strings.Join(list, ",")})
 		var before, after runtime.MemStats
 		runtime.ReadMemStats(&before)
 		_, _, err := f.lead("", netip.Addr{})

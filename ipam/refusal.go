@@ -5,12 +5,9 @@ import (
 	"net/netip"
 	"strings"
 
-	"safe-ipam/internal/api"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/routes/host"
 )
-
-// repairCommand ends the messages that lost state or a lost release can cause.
-const repairCommand = "run 'safe-ipam repair'"
 
 // A refusal is a pin with a conflict that is not lifted.
 type refusal struct {
@@ -23,7 +20,7 @@ type refusal struct {
 	made     bool            // That driver has made it already, and may have chosen the subnet.
 }
 
-func (r *refusal) Unwrap() error { return api.Refusal{Code: r.Code, Message: r.Error()} }
+func (r *refusal) Unwrap() error { return codes.Refusal{Code: r.Code, Message: r.Error()} }
 
 // Error is one line that says what to do.
 func (r *refusal) Error() string {
@@ -60,20 +57,20 @@ func (r *refusal) alternatives() string {
 // choosing another.
 func (r *refusal) explain() (cause, advice string) {
 	switch r.Code {
-	case api.GatewaySwallowed:
+	case codes.GatewaySwallowed:
 		if !r.Overlay {
 			return fmt.Sprintf("contains %s and would cut its connectivity", r.With), ""
 		}
-	case api.StateLost:
-		return "may hold addresses that are in use, because " + r.loss, "to use this subnet, first " + repairCommand
-	case api.SubnetTaken:
+	case codes.StateLost:
+		return "may hold addresses that are in use, because " + r.loss, "to use this subnet, first " + codes.RepairAdvice
+	case codes.SubnetTaken:
 		if r.With.Kind == host.KindPromised {
 			return fmt.Sprintf("overlaps %s, and would keep it from starting", r.With), "if daemon.json no longer says so, run 'safe-ipam check " + r.Subnet.String() + "' first"
 		}
-		return fmt.Sprintf("overlaps %s, a subnet given out to another network", r.With.Prefix), "if that network is gone, " + repairCommand
-	case api.ExcludeShadowed:
+		return fmt.Sprintf("overlaps %s, a subnet given out to another network", r.With.Prefix), "if that network is gone, " + codes.RepairAdvice
+	case codes.ExcludeShadowed:
 		return "overlaps " + r.With.Exclusion.Against(r.Subnet), ""
-	case api.SubnetUnusable:
+	case codes.SubnetUnusable:
 		return fmt.Sprintf("overlaps %s, where no network can work", r.With), ""
 	}
 	verb := "overlaps"
@@ -104,13 +101,13 @@ func warnings(conflicts []Conflict) (lines []string) {
 		case c.Lift == LiftOverlap && i == 0:
 			lines = append(lines, withBypass(fmt.Sprintf("subnet %s overlaps %s, as allowed", c.Subnet, c.With), c.Subnet, inWay(conflicts)...))
 		case i > 0 && conflicts[i-1].Code == c.Code:
-		case c.Code == api.PolicyCapture:
+		case c.Code == codes.PolicyCapture:
 			lines = append(lines, fmt.Sprintf("subnet %s lies under %s", c.Subnet, c.Capture()))
-		case c.Code == api.HintShadowed:
+		case c.Code == codes.HintShadowed:
 			lines = append(lines, fmt.Sprintf("subnet %s overlaps %s, which %s cannot reach while the network exists", c.Subnet, c.With, victim))
-		case c.Code == api.SubnetPublic && c.With.Prefix == cloudMetadata():
+		case c.Code == codes.SubnetPublic && c.With.Prefix == cloudMetadata():
 			lines = append(lines, fmt.Sprintf("subnet %s holds %s, so in a cloud %s will not reach the metadata service", c.Subnet, cloudMetadata().Addr(), victim))
-		case c.Code == api.SubnetPublic:
+		case c.Code == codes.SubnetPublic:
 			lines = append(lines, fmt.Sprintf("subnet %s is public address space, so %s will not reach whoever has those addresses", c.Subnet, victim))
 		}
 	}

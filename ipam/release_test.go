@@ -5,16 +5,16 @@ import (
 	"strings"
 	"testing"
 
-	"safe-ipam/internal/api"
+	"safe-ipam/ipam/repair"
 	"safe-ipam/ipam/state"
 )
 
 const onLAN = "network-driver=macvlan"
 
-func (f *fixture) repair(subnets ...api.EngineSubnet) string {
+func (f *fixture) repair(subnets ...NetworkSubnet) string {
 	f.t.Helper()
-	f.now = f.now.Add(api.Grace)
-	steps, err := f.Repair(api.RepairRequest{Token: f.BeginRepair(), Subnets: subnets}, f.snap)
+	f.now = f.now.Add(repair.Grace)
+	steps, err := f.Repair(RepairRequest{Token: f.BeginRepair(), Subnets: subnets}, f.snap)
 	f.must(err)
 	var lines []string
 	for _, step := range steps {
@@ -33,20 +33,20 @@ func addrs(list string) []netip.Addr {
 
 // Two networks that share an id without a tag cannot be told apart.
 func TestIDsWithoutATag(t *testing.T) {
-	f := newFixture(t, nil)
+	f := newFixture(t, given{})
 	id, router := state.PoolID{GrantID: whole(prefixes("10.1.0.0/24")[0])}, state.Holder{Gateway: addr("10.1.0.1")}
 	f.stored[id.GrantID] = state.Grant{ID: id.GrantID, LAN: true, Holders: []state.Holder{router, router}}
 	f.restart()
-	f.expectAddress("10.1.0.2", AddressRequest{Pool: id})
+	f.expectAddress("10.1.0.2", state.AddressRequest{Pool: id})
 	tagged := f.expect("10.1.0.0/24", "10.1.0.0/24", onLAN).ID
 	for _, goes := range []state.PoolID{id, id, tagged, tagged} {
 		f.releaseAddress(goes, "10.1.0.1")
 		f.release(goes)
 		f.restart()
 	}
-	f.expectAddress("10.1.0.3", AddressRequest{Pool: id})
+	f.expectAddress("10.1.0.3", state.AddressRequest{Pool: id})
 	f.releaseAddress(id, "10.1.0.2")
-	f.expectAddress("10.1.0.2", AddressRequest{Pool: id})
+	f.expectAddress("10.1.0.2", state.AddressRequest{Pool: id})
 
 	// So the last release looks like a repeat too, and it takes a repair.
 	f.release(id)
@@ -54,26 +54,28 @@ func TestIDsWithoutATag(t *testing.T) {
 }
 
 func TestAHalfMadeNetworkTakesItsAddressesAlong(t *testing.T) {
-	f := newFixture(t, nil)
-	f.expectAddress("10.1.0.1", AddressRequest{Pool: f.expect("10.1.0.0/24", "10.1.0.0/24", onLAN).ID})
+	f := newFixture(t, given{})
+	f.expectAddress("10.1.0.1", state.AddressRequest{Pool: f.expect("10.1.0.0/24", "10.1.0.0/24", onLAN).ID})
 	for range 2 {
 		id := f.expect("10.1.0.0/24", "10.1.0.0/24", onLAN).ID
-		f.expectAddress("10.1.0.9", AddressRequest{Pool: id, Addr: addr("10.1.0.9")})
+		f.expectAddress("10.1.0.9", state.AddressRequest{Pool: id, Addr: addr("10.1.0.9")})
 		f.release(id)
 	}
-	f.expectAddress("10.1.0.2", AddressRequest{Pool: f.expect("10.1.0.0/24", "10.1.0.0/24", onLAN).ID})
+	f.expectAddress("10.1.0.2", state.AddressRequest{Pool: f.expect("10.1.0.0/24", "10.1.0.0/24", onLAN).ID})
 }
 
 func TestWhatABootFrees(t *testing.T) {
-	f := newFixture(t, nil)
+	f := newFixture(t, given{})
 	id := f.expect("10.1.0.0/29", "10.1.0.0/29").ID
-	unnamed := func(a string) AddressRequest { return AddressRequest{Pool: id, Addr: addr(a)} }
-	named := func(a string) AddressRequest { return AddressRequest{Pool: id, Addr: addr(a), Endpoint: true} }
+	unnamed := func(a string) state.AddressRequest { return state.AddressRequest{Pool: id, Addr: addr(a)} }
+	named := func(a string) state.AddressRequest {
+		return state.AddressRequest{Pool: id, Addr: addr(a), Endpoint: true}
+	}
 	f.expectAddress("10.1.0.1", unnamed("10.1.0.1")) // auxiliary
 	f.expectAddress("10.1.0.2", unnamed("10.1.0.2")) // a container's, as its late release shows
 	f.expectAddress("10.1.0.3", named("10.1.0.3"))
 	f.expectAddress("10.1.0.4", unnamed("10.1.0.4")) // too late to be auxiliary
-	f.expectAddress("10.1.0.5", AddressRequest{Pool: id})
+	f.expectAddress("10.1.0.5", state.AddressRequest{Pool: id})
 	f.restart()
 	f.refuseAddress(unnamed("10.1.0.1"), "already in use")
 	f.refuseAddress(named("10.1.0.5"), "already in use")
@@ -85,31 +87,31 @@ func TestWhatABootFrees(t *testing.T) {
 	f.refuseAddress(unnamed("10.1.0.1"), "already in use")
 	f.reboot()
 	for _, want := range []string{"10.1.0.5", "10.1.0.6", "10.1.0.2", "10.1.0.3", "10.1.0.4"} {
-		f.expectAddress(want, AddressRequest{Pool: id})
+		f.expectAddress(want, state.AddressRequest{Pool: id})
 	}
-	f.refuseAddress(AddressRequest{Pool: id}, "no address is free")
+	f.refuseAddress(state.AddressRequest{Pool: id}, "no address is free")
 
-	f.says(f.repair(api.EngineSubnet{Subnet: id.Subnet, NoGateway: true}), "free address 10.1.0.1 ")
+	f.says(f.repair(NetworkSubnet{Subnet: id.Subnet, NoGateway: true}), "free address 10.1.0.1 ")
 	f.expectAddress("10.1.0.1", named("10.1.0.1"))
 }
 
 func TestAnUnknownBootFreesNothing(t *testing.T) {
-	f := newFixture(t, nil)
+	f := newFixture(t, given{})
 	id := f.expect("10.1.0.0/24", "10.1.0.0/24").ID
-	f.expectAddress("10.1.0.1", AddressRequest{Pool: id})
+	f.expectAddress("10.1.0.1", state.AddressRequest{Pool: id})
 	f.boot = 0
 	f.restart()
-	f.expectAddress("10.1.0.2", AddressRequest{Pool: id})
+	f.expectAddress("10.1.0.2", state.AddressRequest{Pool: id})
 	f.reboot()
-	f.expectAddress("10.1.0.3", AddressRequest{Pool: id})
+	f.expectAddress("10.1.0.3", state.AddressRequest{Pool: id})
 }
 
 func TestADoubledAddressOutlivesOneOfItsNetworks(t *testing.T) {
-	f := newFixture(t, nil)
+	f := newFixture(t, given{})
 	grant := f.expect("10.1.0.0/24,10.1.0.0/25", "10.1.0.0/24,10.1.0.0/25", onLAN)
 	f.says(grant.Warnings[0], "installed here before", "safe-ipam repair")
-	f.expectAddress("10.1.0.1", AddressRequest{Pool: grant.ID})
-	lost := api.EngineSubnet{Network: "lost", Subnet: grant.ID.Subnet, LAN: true, NoGateway: true, InUse: addrs("10.1.0.1")}
+	f.expectAddress("10.1.0.1", state.AddressRequest{Pool: grant.ID})
+	lost := NetworkSubnet{Network: "lost", Subnet: grant.ID.Subnet, LAN: true, NoGateway: true, InUse: addrs("10.1.0.1")}
 	recent := lost
 	recent.Network, recent.Range = "new", grant.ID.Range
 	f.says(f.repair(lost, recent), "keep address 10.1.0.1 in 10.1.0.0/24: it is in use twice, on network lost, new")
@@ -117,16 +119,16 @@ func TestADoubledAddressOutlivesOneOfItsNetworks(t *testing.T) {
 	lostID := state.PoolID{GrantID: whole(lost.Subnet), Tag: 7}
 	f.releaseAddress(grant.ID, "10.1.0.1")
 	f.release(grant.ID)
-	f.expectAddress("10.1.0.2", AddressRequest{Pool: lostID})
+	f.expectAddress("10.1.0.2", state.AddressRequest{Pool: lostID})
 	f.releaseAddress(lostID, "10.1.0.2")
 	f.repair(lost)
 	f.releaseAddress(lostID, "10.1.0.1")
-	f.expectAddress("10.1.0.1", AddressRequest{Pool: lostID})
+	f.expectAddress("10.1.0.1", state.AddressRequest{Pool: lostID})
 }
 
 func TestRepairInventsNothing(t *testing.T) {
-	f := newFixture(t, nil)
-	shown := api.EngineSubnet{Network: "app", Subnet: prefixes("10.1.0.0/24")[0]}
+	f := newFixture(t, given{})
+	shown := NetworkSubnet{Network: "app", Subnet: prefixes("10.1.0.0/24")[0]}
 	f.says(f.repair(shown), "restore address 10.1.0.1 in 10.1.0.0/24: it is the gateway")
 	shown.NoGateway = true
 	f.says(f.repair(shown), "free address 10.1.0.1 ")
@@ -136,15 +138,15 @@ func TestRepairInventsNothing(t *testing.T) {
 	if steps := f.repair(shown); steps != "" {
 		t.Errorf("got %s", steps)
 	}
-	f.expectAddress("10.1.0.2", AddressRequest{Pool: state.PoolID{GrantID: whole(shown.Subnet)}})
+	f.expectAddress("10.1.0.2", state.AddressRequest{Pool: state.PoolID{GrantID: whole(shown.Subnet)}})
 }
 
 func TestNetworksMaySplitASubnet(t *testing.T) {
-	f := newFixture(t, nil)
+	f := newFixture(t, given{})
 	all, upper := f.expect("10.1.0.0/24", "10.1.0.0/24").ID, f.expect("10.1.0.0/24,10.1.0.128/25", "10.1.0.0/24,10.1.0.128/25").ID
-	f.expectAddress("10.1.0.128", AddressRequest{Pool: all, Addr: addr("10.1.0.128")})
-	f.expectAddress("10.1.0.129", AddressRequest{Pool: upper})
-	f.expectAddress("10.1.0.130", AddressRequest{Pool: f.expect("10.1.0.0/23,10.1.0.128/26", "10.1.0.0/23,10.1.0.128/26").ID})
+	f.expectAddress("10.1.0.128", state.AddressRequest{Pool: all, Addr: addr("10.1.0.128")})
+	f.expectAddress("10.1.0.129", state.AddressRequest{Pool: upper})
+	f.expectAddress("10.1.0.130", state.AddressRequest{Pool: f.expect("10.1.0.0/23,10.1.0.128/26", "10.1.0.0/23,10.1.0.128/26").ID})
 	for _, pin := range []string{"10.1.0.0/24", "10.1.0.0/24,10.1.0.128/25", "10.1.0.0/23"} {
 		_, err := f.request(pin)
 		f.refused(err, "given out")

@@ -2,7 +2,6 @@ package ipam
 
 import (
 	"cmp"
-	"crypto/rand"
 	"fmt"
 	"maps"
 	"net/netip"
@@ -10,9 +9,10 @@ import (
 	"strings"
 	"time"
 
-	"safe-ipam/internal/api"
-	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam/codes"
+	"safe-ipam/ipam/overlay"
+	"safe-ipam/ipam/repair"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -20,10 +20,10 @@ import (
 // A repairer works out the change that brings the state in line with the engine.
 type repairer struct {
 	*Allocator // It is only read.
-	req        api.RepairRequest
+	req        RepairRequest
 	now        time.Time
-	journal    *journal
-	snap       *host.Snapshot
+	journal    *repair.Journal
+	snap       *Snapshot
 	own        map[netip.Addr]bool
 	claims     map[state.GrantID]*claim
 	parts      map[state.GrantID]*claim // of overlays, on this node
@@ -31,17 +31,18 @@ type repairer struct {
 	unsure     []netip.Prefix
 
 	change state.Change
-	events []state.Event
-	steps  []api.Step
+
+	steps []repair.Step
 }
 
 // RepairQuery says what a snapshot must hold for Repair: the next hops on each LAN,
 // and all that a network may have been allowed to overlap.
-func (a *Allocator) RepairQuery(s settings.Settings, req api.RepairRequest) host.Query {
-	query := host.Query{Settings: s, Granted: a.Query(s).Granted}
+func (a *Allocator) RepairQuery(policy Policy, req RepairRequest) Query {
+	query := policy.Query()
+	query.Granted = a.Query(policy).Granted
 	for _, claimed := range req.Subnets {
 		subnet := claimed.Subnet.Masked()
-		if subnet.IsValid() && (claimed.LAN || Network{Options: claimed.Options}.mayOverlap(subnet, s)) {
+		if subnet.IsValid() && (claimed.LAN || Network{Options: claimed.Options}.mayOverlap(subnet, policy)) {
 			query.Areas = append(query.Areas, subnet)
 		}
 	}
@@ -50,14 +51,14 @@ func (a *Allocator) RepairQuery(s settings.Settings, req api.RepairRequest) host
 
 // Repair frees what has leaked and restores what was lost, in one change. Snap
 // must be fresh, and taken with RepairQuery.
-func (a *Allocator) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.Step, error) {
+func (a *Allocator) Repair(req RepairRequest, snap *Snapshot) ([]repair.Step, error) {
 	if !a.Issued(req.Token) {
-		return nil, api.Refuse(api.RepairOvertaken, "the plugin was restarted or repaired since this repair began, so nothing was changed; %s again", repairCommand)
+		return nil, codes.Refuse(codes.RepairOvertaken, "the plugin was restarted or repaired since this repair began, so nothing was changed; %s again", codes.RepairAdvice)
 	}
 	r := &repairer{
 		Allocator: a, req: req, now: a.clock(), journal: a.repairs[req.Token], snap: snap, own: snap.Own(),
 		claims: map[state.GrantID]*claim{}, parts: map[state.GrantID]*claim{},
-		users: map[netip.Addr][]string{}, unsure: req.Unsure, steps: []api.Step{},
+		users: map[netip.Addr][]string{}, unsure: req.Unsure, steps: []repair.Step{},
 	}
 	for _, subnet := range req.Subnets {
 		if err := r.addClaim(subnet); err != nil {
@@ -77,21 +78,16 @@ func (a *Allocator) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.St
 			r.restoreLeases(id)
 		}
 	}
-	var held []*overlay
 	if req.Swarm != nil {
-		held = r.repairCluster(*req.Swarm)
+		plan := a.leader.PlanRepair(*req.Swarm, r.journal, a.started)
+		r.steps = append(r.steps, plan.Steps...)
+		if !req.DryRun {
+			plan.Apply()
+		}
 	}
 	if req.DryRun {
 		return r.steps, nil
 	}
-	a.record(r.events...)
-	for _, o := range held {
-		o.confirmed = true
-	}
-	for _, n := range cmp.Or(req.Swarm, &api.SwarmRecords{}).Overlays {
-		a.cluster.shown[n.Subnet] = !r.journal.grants[state.GrantID{Subnet: n.Subnet, Range: cmp.Or(n.Range, n.Subnet)}] // It may have just gone.
-	}
-
 	mended := !r.change.Empty()
 	if meta := a.meta; meta.SetAside != "" || !meta.Reconciled {
 		meta.SetAside, meta.Reconciled = "", true
@@ -105,24 +101,13 @@ func (a *Allocator) Repair(req api.RepairRequest, snap *host.Snapshot) ([]api.St
 	return r.steps, nil
 }
 
-func (r *repairer) step(action api.Action, subnet netip.Prefix, addr netip.Addr, reason string) {
-	r.steps = append(r.steps, api.Step{Action: action, Subnet: subnet, Address: addr, Reason: reason})
-}
-
-// keepYoung keeps something for a reason that time alone removes.
-func (r *repairer) keepYoung(subnet netip.Prefix, addr netip.Addr, reason string) {
-	r.steps = append(r.steps, api.Step{Action: api.Keep, Subnet: subnet, Address: addr, Reason: reason + "; repair again later", Young: true})
-}
-
-const youngGrant = "it was in use under 10 s ago"
-
-func (r *repairer) recent(since time.Time) bool {
-	return r.journal.began.Sub(since) < api.Grace
+func (r *repairer) step(action repair.Action, subnet netip.Prefix, addr netip.Addr, reason string) {
+	r.steps = append(r.steps, repair.Step{Action: action, Subnet: subnet, Address: addr, Reason: reason})
 }
 
 // doubt says why something of e's that the engine does not list must stay.
 func (r *repairer) doubt(e *entry) string {
-	if slices.ContainsFunc(r.unsure, func(shown netip.Prefix) bool { return api.CouldBe(shown, e.ID.Subnet) }) {
+	if slices.ContainsFunc(r.unsure, func(shown netip.Prefix) bool { return CouldBe(shown, e.ID.Subnet) }) {
 		return "it may belong to a network that cannot be matched for certain"
 	}
 	if r.req.Unattended && !r.isPart(e) && r.beingMade(e) {
@@ -142,42 +127,42 @@ func (r *repairer) beingMade(e *entry) bool {
 
 func (r *repairer) freeGrant(e *entry) {
 	subnet, leases := e.ID.Subnet, r.local.leasesOf(e)
-	busy := func(l state.Lease) bool { return r.journal.addrs[l.Addr] || r.recent(l.Since) }
+	busy := func(l state.Lease) bool { return r.journal.Addrs[l.Addr] || r.journal.IsRecent(l.Since) }
 	// The host's place on a LAN says nothing about a network on that LAN.
 	link := slices.IndexFunc(r.snap.Addresses, func(own host.Address) bool { return subnet.Contains(own.Addr) && (e.Bridged() || own.Container) })
 	switch {
 	case link >= 0:
-		r.step(api.Keep, subnet, netip.Addr{},
+		r.step(repair.Keep, subnet, netip.Addr{},
 			fmt.Sprintf("no network has it, but it is still on interface %s; if that is a leftover, delete it and repair again", text.Plain(r.snap.Addresses[link].Link)))
-	case r.journal.grants[e.ID] || r.recent(e.Since) || slices.ContainsFunc(leases, busy):
-		r.keepYoung(subnet, netip.Addr{}, youngGrant)
+	case r.journal.Grants[e.ID] || r.journal.IsRecent(e.Since) || slices.ContainsFunc(leases, busy):
+		r.steps = append(r.steps, repair.KeepYoungGrant(subnet))
 	case r.doubt(e) != "":
-		r.step(api.Keep, subnet, netip.Addr{}, r.doubt(e))
+		r.step(repair.Keep, subnet, netip.Addr{}, r.doubt(e))
 	default:
 		r.change.Delete.Grants = append(r.change.Delete.Grants, e.Grant)
 		r.change.Delete.Leases = append(r.change.Delete.Leases, leases...)
-		r.step(api.Free, subnet, netip.Addr{}, "no network has it")
+		r.step(repair.Free, subnet, netip.Addr{}, "no network has it")
 	}
 }
 
 func (r *repairer) freeLeases(e *entry, c *claim) {
 	unclaimed := slices.DeleteFunc(r.local.leasesOf(e), func(l state.Lease) bool {
-		return !l.Held && l.Use != state.UseKept || c.inUse[l.Addr] || r.journal.addrs[l.Addr]
+		return !l.Held && l.Use != state.UseKept || c.inUse[l.Addr] || r.journal.Addrs[l.Addr]
 	})
 	if len(unclaimed) <= c.unlisted {
 		return
 	}
 	for _, l := range unclaimed {
 		switch {
-		case r.recent(l.Since):
-			r.keepYoung(e.ID.Subnet, l.Addr, "it was given out under 10 s ago")
+		case r.journal.IsRecent(l.Since):
+			r.steps = append(r.steps, repair.KeepYoung(e.ID.Subnet, l.Addr, "it was given out under 10 s ago"))
 		case r.own[l.Addr]:
-			r.step(api.Keep, e.ID.Subnet, l.Addr, "no container has it, but it is still on a host interface")
+			r.step(repair.Keep, e.ID.Subnet, l.Addr, "no container has it, but it is still on a host interface")
 		case r.doubt(e) != "":
-			r.step(api.Keep, e.ID.Subnet, l.Addr, r.doubt(e))
+			r.step(repair.Keep, e.ID.Subnet, l.Addr, r.doubt(e))
 		default:
 			free(&r.change, l)
-			r.step(api.Free, e.ID.Subnet, l.Addr, "no container has it")
+			r.step(repair.Free, e.ID.Subnet, l.Addr, "no container has it")
 		}
 	}
 }
@@ -185,7 +170,7 @@ func (r *repairer) freeLeases(e *entry, c *claim) {
 // repairGrant brings one grant's record in line, and reports whether it then exists.
 func (r *repairer) repairGrant(id state.GrantID) bool {
 	c, e := r.claims[id], r.local.grants[id]
-	if r.journal.grants[id] {
+	if r.journal.Grants[id] {
 		return e != nil
 	}
 	record := state.Grant{ID: id, LAN: c.lan}
@@ -195,15 +180,15 @@ func (r *repairer) repairGrant(id state.GrantID) bool {
 		record.Tolerated = tolerated(Judge(c.network, ViewOf(r.snap)))
 	}
 	record, _, _ = r.withNeighbours(record, r.snap)
-	before, mayFree := len(r.steps), e != nil && !r.recent(e.Since) && r.doubt(e) == ""
+	before, mayFree := len(r.steps), e != nil && !r.journal.IsRecent(e.Since) && r.doubt(e) == ""
 
 	holders, surplus := slices.Clone(record.Holders), len(record.Holders)-len(c.names)
 	if surplus < 0 {
 		holders = append(holders, make([]state.Holder, -surplus)...)
-		r.step(api.Restore, id.Subnet, netip.Addr{}, c.networks()+" has it")
+		r.step(repair.Restore, id.Subnet, netip.Addr{}, c.networks()+" has it")
 	} else if surplus > 0 && mayFree {
 		holders = make([]state.Holder, len(c.names)) // The engine does not show whose tags are left.
-		r.step(api.Free, id.Subnet, netip.Addr{}, overcounted(record, c))
+		r.step(repair.Free, id.Subnet, netip.Addr{}, overcounted(record, c))
 	}
 	if assignGateways(holders, r.gateways(record, c, mayFree)); len(r.steps) > before || record.Overlay {
 		record.Overlay = false
@@ -224,17 +209,17 @@ func (r *repairer) gateways(record state.Grant, c *claim, mayFree bool) []netip.
 		if i := slices.Index(spare, gateway); i >= 0 {
 			spare = slices.Delete(spare, i, i+1)
 		} else {
-			r.step(api.Restore, subnet, gateway, "it is the gateway of "+c.networks())
+			r.step(repair.Restore, subnet, gateway, "it is the gateway of "+c.networks())
 		}
 	}
 	for mayFree && len(spare) > c.hidden && !r.own[spare[0]] {
-		r.step(api.Free, subnet, spare[0], "no network has it as its gateway")
+		r.step(repair.Free, subnet, spare[0], "no network has it as its gateway")
 		spare = spare[1:]
 	}
 	// A lost gateway that the engine hides is the one that we would have given.
-	if guess := cmp.Or(record.Router, dynamic(record.ID).From()); subnet.Contains(guess) && !c.inUse[guess] {
+	if guess := cmp.Or(record.Router, record.ID.Dynamic().From()); subnet.Contains(guess) && !c.inUse[guess] {
 		for range min(c.hidden-len(spare), len(c.names)-len(record.Holders)) {
-			r.step(api.Restore, subnet, guess, "it is the gateway of "+c.networks())
+			r.step(repair.Restore, subnet, guess, "it is the gateway of "+c.networks())
 			spare = append(spare, guess)
 		}
 	}
@@ -262,7 +247,7 @@ func (r *repairer) restoreLeases(id state.GrantID) {
 	addrs := slices.AppendSeq(slices.Collect(maps.Keys(c.inUse)), maps.Keys(c.fixed))
 	slices.SortFunc(addrs, netip.Addr.Compare)
 	for _, addr := range slices.Compact(addrs) {
-		if r.journal.addrs[addr] || !id.Subnet.Contains(addr) {
+		if r.journal.Addrs[addr] || !id.Subnet.Contains(addr) {
 			continue
 		}
 		l, recorded := r.local.leases[addr]
@@ -272,10 +257,10 @@ func (r *repairer) restoreLeases(id state.GrantID) {
 			continue
 		case !record.Held:
 			if r.local.grants[id] == nil { // Otherwise nothing is lost: the container has never run.
-				r.step(api.Restore, id.Subnet, addr, "a stopped container of "+c.networks()+" asks for it")
+				r.step(repair.Restore, id.Subnet, addr, "a stopped container of "+c.networks()+" asks for it")
 			}
 		case len(users) > 1:
-			r.step(api.Keep, id.Subnet, addr, fmt.Sprintf("it is in use twice, on %s; restart one of those containers, or give it another address, and repair again", networkNames(users)))
+			r.step(repair.Keep, id.Subnet, addr, fmt.Sprintf("it is in use twice, on %s; restart one of those containers, or give it another address, and repair again", networkNames(users)))
 			r.steps[len(r.steps)-1].Doubled = true
 			if record.Use = state.UseDoubled; l.use == record.Use {
 				continue
@@ -290,7 +275,7 @@ func (r *repairer) restoreLeases(id state.GrantID) {
 			}
 		default:
 			record.Use = c.use(addr)
-			r.step(api.Restore, id.Subnet, addr, c.networks()+" uses it")
+			r.step(repair.Restore, id.Subnet, addr, c.networks()+" uses it")
 		}
 		r.change.Put.Leases = append(r.change.Put.Leases, record)
 	}
@@ -326,7 +311,7 @@ func (c *claim) use(addr netip.Addr) state.Use {
 	return state.UseContainer
 }
 
-func (r *repairer) addClaim(s api.EngineSubnet) error {
+func (r *repairer) addClaim(s NetworkSubnet) error {
 	if !s.Subnet.IsValid() {
 		return fmt.Errorf("network %s has no subnet in this repair request", text.Quote(s.Network))
 	}
@@ -336,7 +321,7 @@ func (r *repairer) addClaim(s api.EngineSubnet) error {
 	}
 	if s = s.Completed(r.snap.Addresses); s.Subnet.Addr().IsUnspecified() {
 		r.unsure = append(r.unsure, s.Subnet)
-		r.step(api.Keep, s.Subnet, netip.Addr{}, fmt.Sprintf("Docker does not show the subnet of network %s; if its containers cannot start, create it again", text.Plain(s.Network)))
+		r.step(repair.Keep, s.Subnet, netip.Addr{}, fmt.Sprintf("Docker does not show the subnet of network %s; if its containers cannot start, create it again", text.Plain(s.Network)))
 		return nil
 	}
 	id, err := state.NewGrantID(s.Subnet, s.Range)
@@ -380,53 +365,26 @@ func (r *repairer) addClaim(s api.EngineSubnet) error {
 	return nil
 }
 
-// A journal notes what the engine has asked for since a repair began. The
-// engine's records are read while containers start and stop, so for these they
-// may already be out of date.
-type journal struct {
-	began    time.Time
-	grants   map[state.GrantID]bool
-	addrs    map[netip.Addr]bool
-	released map[netip.Addr]bool // in the global address space
-}
-
-// journals holds one for each repair that has begun.
-type journals map[api.Token]*journal
-
-// open drops the journals of abandoned repairs, and returns the rest.
-func (js journals) open(now time.Time) journals {
-	const patience = 10 * time.Minute
-	maps.DeleteFunc(js, func(_ api.Token, j *journal) bool { return now.Sub(j.began) > patience })
-	return js
-}
-
-func (js journals) touchGrant(id state.GrantID, now time.Time) {
-	for _, j := range js.open(now) {
-		j.grants[id] = true
-	}
-}
-
-func (js journals) touchAddress(id state.GrantID, addr netip.Addr, gateway bool, now time.Time) {
-	for _, j := range js.open(now) {
-		j.addrs[addr] = true
-		j.grants[id] = j.grants[id] || gateway // Its network is being made or removed.
-	}
-}
-
-func (js journals) touchOverlayAddress(addr netip.Addr, now time.Time) {
-	for _, j := range js.open(now) {
-		j.released[addr] = true
-	}
-}
-
-// BeginRepair starts a journal. Call it before reading the engine's records.
-func (a *Allocator) BeginRepair() api.Token {
-	token, now := api.Token(rand.Text()), a.clock()
-	a.repairs.open(now)[token] = &journal{began: now, grants: map[state.GrantID]bool{}, addrs: map[netip.Addr]bool{}, released: map[netip.Addr]bool{}}
-	return token
+// BeginRepair starts a journal. Call it before reading dockerd's records.
+func (a *Allocator) BeginRepair() repair.Token {
+	return a.repairs.Begin(a.clock())
 }
 
 // Issued reports whether token names a repair of this allocator's.
-func (a *Allocator) Issued(token api.Token) bool {
-	return a.repairs.open(a.clock())[token] != nil
+func (a *Allocator) Issued(token repair.Token) bool {
+	return a.repairs.Has(token, a.clock())
+}
+
+// A RepairRequest holds the engine's records, read after the token was issued.
+type RepairRequest struct {
+	Token   repair.Token    `json:"token"`
+	DryRun  bool            `json:"dry_run"`
+	Subnets []NetworkSubnet `json:"subnets"`
+	// Unsure holds the subnets of networks whose driver may or may not be this
+	// plugin.
+	Unsure []netip.Prefix `json:"unsure,omitempty"`
+	// Swarm is nil if it is not known what a Swarm holds. All of that is then left alone.
+	Swarm *overlay.Swarm `json:"swarm,omitempty"`
+	// Unattended says that no person has judged the engine to be at rest.
+	Unattended bool `json:"unattended,omitempty"`
 }

@@ -9,11 +9,9 @@ import (
 	"strconv"
 	"strings"
 
-	"safe-ipam/internal/api"
-	"safe-ipam/internal/settings"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam/state"
-	"safe-ipam/routes/host"
 )
 
 // A Request asks for a subnet.
@@ -81,7 +79,7 @@ func ParseRequest(subnet, addrRange string, v6 bool, options map[string]string) 
 }
 
 // ParsePin is ParseRequest for a question from the command line.
-func ParsePin(pin api.Pin) (Request, error) {
+func ParsePin(pin Pin) (Request, error) {
 	req, err := ParseRequest(pin.Subnet, pin.Range, false, pin.Options)
 	req.network.Current, req.network.Bridges, req.network.Fixed = pin.Replaces, pin.Bridges, pin.Fixed
 	req.network.Bridge, req.network.Gateway, req.others = pin.Bridge, pin.Gateway, pin.Others
@@ -109,7 +107,7 @@ func (req Request) Pin() state.GrantID {
 }
 
 func parseCIDR(what, s string) (netip.Prefix, error) {
-	p, err := settings.ParseSubnet(s)
+	p, err := cidr.ParseSubnet(s)
 	if err != nil {
 		return p, fmt.Errorf("%s %w", what, err)
 	}
@@ -158,7 +156,7 @@ func (req *Request) setOption(name, value string) error {
 // setPrefer takes up to one subnet of each family, since both requests of a
 // dual-stack network carry the same options.
 func (req *Request) setPrefer(value string) error {
-	subnets, err := settings.ParseList(value)
+	subnets, err := cidr.ParseList(value)
 	if err != nil {
 		return fmt.Errorf("option prefer: %w", err)
 	}
@@ -183,12 +181,14 @@ func (req Request) family() string {
 }
 
 // Query says what a snapshot must hold for these requests to be decided under
-// these settings.
-func (a *Allocator) Query(s settings.Settings, requests ...Request) host.Query {
-	if !slices.ContainsFunc(s.Pools, func(p settings.Pool) bool { return p.Base.Addr().Is6() }) {
-		s.Pools = append(slices.Clip(s.Pools), settings.NewPool(a.meta.ULA))
+// this policy.
+func (a *Allocator) Query(policy Policy, requests ...Request) Query {
+	if !slices.ContainsFunc(policy.Pools, cidr.Pool.Is6) {
+		policy.Pools = append(slices.Clip(policy.Pools), cidr.NewPool(a.meta.ULA))
 	}
-	query := host.Query{Settings: s, Areas: s.Neighbourhoods().Prefixes(), Granted: make([]netip.Prefix, 0, len(a.local.grants))}
+	query := policy.Query()
+	query.Areas = cidr.Neighbourhoods(policy.Pools).Prefixes()
+	query.Granted = make([]netip.Prefix, 0, len(a.local.grants))
 	for id, e := range a.local.grants {
 		query.Tolerated = append(query.Tolerated, e.Tolerated...)
 		if e.Bridged() {
@@ -202,7 +202,7 @@ func (a *Allocator) Query(s settings.Settings, requests ...Request) host.Query {
 		}
 		query.Subnets = append(query.Subnets, subnet)
 		// One obstacle is enough to refuse a pin, but an accepted one records them all.
-		if req.network.OnLAN() || req.network.mayOverlap(subnet, s) {
+		if req.network.OnLAN() || req.network.mayOverlap(subnet, policy) {
 			query.Areas = append(query.Areas, subnet)
 		}
 	}

@@ -7,9 +7,8 @@ import (
 
 	"go4.org/netipx"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/cidr"
-	"safe-ipam/internal/settings"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -17,27 +16,27 @@ import (
 // This file describes the built-in driver's room, for those who choose its pools or audit them.
 
 // SpaceAreas returns the areas that a snapshot must account for, to give a Space.
-func SpaceAreas(s settings.Settings) []netip.Prefix {
-	return append(s.Neighbourhoods().Prefixes(), host.Summaries()...)
+func SpaceAreas(s Policy) []netip.Prefix {
+	return append(cidr.Neighbourhoods(s.Pools).Prefixes(), host.Summaries()...)
 }
 
 // SpaceQuery says what a snapshot must hold for Space.
-func (a *Allocator) SpaceQuery(s settings.Settings) host.Query {
+func (a *Allocator) SpaceQuery(s Policy) Query {
 	query := a.Query(s)
-	query.Areas, query.Firewall = SpaceAreas(query.Settings), true
+	query.Areas, query.Firewall = SpaceAreas(query.Policy), true
 	return query
 }
 
 // Space describes the space from which dockerd's ranges could come.
-func (a *Allocator) Space(snap *host.Snapshot) (api.Space, error) {
-	if err := snap.Settings.Err; err != nil {
-		return api.Space{}, api.Refuse(api.BadSetting, "%v", err)
+func (a *Allocator) Space(snap *Snapshot) (Space, error) {
+	if err := snap.Policy.Fault; err != nil {
+		return Space{}, codes.Refuse(codes.BadSetting, "%v", err)
 	}
 	return a.decider(snap).space(), nil
 }
 
-func (d decider) space() api.Space {
-	areas := append(host.Summaries(), settings.Bases(d.Settings.Pools)...)
+func (d decider) space() Space {
+	areas := append(host.Summaries(), cidr.Bases(d.Policy.Pools)...)
 	areas = slices.DeleteFunc(areas, func(p netip.Prefix) bool { return p.Addr().Is6() })
 	pools := d.candidates(Request{})
 	grain := 24
@@ -52,7 +51,7 @@ func (d decider) space() api.Space {
 		return blocks.Prefixes()
 	}
 
-	used := slices.Concat(d.Bulk, d.overlays().Prefixes(), within(d.Settings.Excluded.Set()), forbidden(nil).Prefixes())
+	used := slices.Concat(d.Bulk, d.overlays().Prefixes(), within(d.Policy.Excluded.Set()), forbidden(nil).Prefixes())
 	networks := d.Snapshot.Networks()
 	for _, o := range d.Obstacles {
 		if !o.Container && !o.Copy && !isWholeRoute(o) {
@@ -67,12 +66,12 @@ func (d decider) space() api.Space {
 		}
 	}
 	near, remembered := d.hintSets(areas)
-	return api.Space{
+	return Space{
 		Pools: pools, Used: within(cidr.SetOf(used...)), Routed: d.wholeRoutes().Prefixes(), Captured: within(d.captured()),
 		Remembered: within(remembered), Near: near.Prefixes(), Presumed: d.PresumedLAN(),
 		Networks: networks, Awaited: append(d.oftenPinned(), d.keys.awaitingOthers(Request{}, &d.local.subnets).Prefixes()...),
 		OnLink:  slices.DeleteFunc(slices.Clone(d.Waived), func(o host.Obstacle) bool { return !o.OnLink }),
-		Uplinks: d.Uplinks, Firewall: d.Firewall, Skipped: d.Skipped, BadFiles: d.Settings.Files.Problems(),
+		Uplinks: d.Uplinks, Firewall: d.Firewall, Skipped: d.Skipped, BadFiles: d.Policy.BadFiles,
 	}
 }
 
@@ -94,11 +93,11 @@ type Room struct {
 
 // Blocks counts those that steering would leave Docker, last resorts included. It stops at a limit.
 func (r Room) Blocks(limit int) int {
-	return settings.FreeBlocks(r.space.pools, limit, r.space.closed, r.space.skipped, r.space.doubtful)
+	return cidr.FreeBlocks(r.space.pools, limit, r.space.closed, r.space.skipped, r.space.doubtful)
 }
 
 // observer returns a decider for someone who has no state, but has been told of the driver's memory.
-func observer(snap *host.Snapshot, hints []state.Hint) decider {
+func observer(snap *Snapshot, hints []state.Hint) decider {
 	// One snapshot cannot tell a peer from what a container has left. The driver can, and remembers it.
 	snap = new(*snap)
 	snap.Obstacles = slices.DeleteFunc(slices.Clone(snap.Obstacles), func(o host.Obstacle) bool { return o.Kind == host.KindPeer })
@@ -106,13 +105,13 @@ func observer(snap *host.Snapshot, hints []state.Hint) decider {
 }
 
 // SpaceIn is Space for someone who has a snapshot of SpaceAreas, and the driver's memory.
-func SpaceIn(snap *host.Snapshot, hints []state.Hint) api.Space {
+func SpaceIn(snap *Snapshot, hints []state.Hint) Space {
 	return observer(snap, hints).space()
 }
 
 // RoomIn judges the built-in driver's pools, given the subnets of its networks. It has the firewall read if that matters.
-func RoomIn(pools []settings.Pool, snap *host.Snapshot, hints []state.Hint, networks []netip.Prefix, readFirewall func() host.Firewall) Room {
-	d, builtIn := observer(snap, hints), api.BuiltInRequest{Pools: pools, Taken: networks, Standing: true}
+func RoomIn(pools []cidr.Pool, snap *Snapshot, hints []state.Hint, networks []netip.Prefix, readFirewall func() host.Firewall) Room {
+	d, builtIn := observer(snap, hints), BuiltInRequest{Pools: pools, Taken: networks, Standing: true}
 	if d.needsFirewall(builtIn) {
 		d.Firewall = readFirewall()
 	}
@@ -132,7 +131,7 @@ func RoomIn(pools []settings.Pool, snap *host.Snapshot, hints []state.Hint, netw
 }
 
 // exposure leaves out the harms that steering itself has to accept, up to the worst.
-func (d decider) exposure(pools []settings.Pool, skipped *cidr.Set, worst harm) string {
+func (d decider) exposure(pools []cidr.Pool, skipped *cidr.Set, worst harm) string {
 	shut := cidr.SetOf(d.Steering...)
 	shut.Merge(skipped)
 	var used []host.Obstacle
@@ -150,20 +149,20 @@ func (d decider) exposure(pools []settings.Pool, skipped *cidr.Set, worst harm) 
 		}
 	}
 	exposed := func(p netip.Prefix) bool {
-		return slices.ContainsFunc(pools, func(pool settings.Pool) bool {
+		return slices.ContainsFunc(pools, func(pool cidr.Pool) bool {
 			if !pool.Base.Overlaps(p) {
 				return false
 			}
 			if cidr.Covers(pool.Base, p) {
 				pool.Base = cidr.Widen(p, pool.Size)
 			}
-			return settings.FreeBlocks([]settings.Pool{pool}, 1, shut) > 0
+			return cidr.FreeBlocks([]cidr.Pool{pool}, 1, shut) > 0
 		})
 	}
 	for _, pool := range pools {
-		for _, blocks := range d.Settings.Excluded.Set().Blocks(pool.Base, pool.Size).Prefixes() {
+		for _, blocks := range d.Policy.Excluded.Set().Blocks(pool.Base, pool.Size).Prefixes() {
 			if block, open := cidr.FirstFree(netipx.RangeOfPrefix(blocks), pool.Size, shut); open {
-				o, _ := host.Excluded(d.Settings, block)
+				o, _ := d.Policy.Excluded.Find(block)
 				return o.String()
 			}
 		}
@@ -175,4 +174,29 @@ func (d decider) exposure(pools []settings.Pool, skipped *cidr.Set, worst harm) 
 		return host.PresumedLANName
 	}
 	return ""
+}
+
+// A Space describes the IPv4 space from which dockerd's ranges could come: Docker's own two private ranges, and POOLS.
+type Space struct {
+	Pools []cidr.Pool `json:"pools"`
+	// Used holds what the host certainly uses, or is excluded.
+	Used []netip.Prefix `json:"used,omitempty"`
+	// Routed holds the private ranges that a route covers whole, and Captured those whose traffic would not reach a bridge.
+	Routed   []netip.Prefix `json:"routed,omitempty"`
+	Captured []netip.Prefix `json:"captured,omitempty"`
+	// These are guesses: what the host has used before, the neighbourhoods of that and of what it uses, and the presumed LAN.
+	Remembered []netip.Prefix `json:"remembered,omitempty"`
+	Near       []netip.Prefix `json:"near,omitempty"`
+	Presumed   []netip.Prefix `json:"presumed,omitempty"`
+	// Networks holds the subnets of Docker's, and Awaited those that a pin or a key is likely to ask for.
+	Networks []netip.Prefix `json:"networks,omitempty"`
+	Awaited  []netip.Prefix `json:"awaited,omitempty"`
+	// OnLink holds the link-scope routes that are no obstacles. Docker rejects a block under one all the same.
+	OnLink []host.Obstacle `json:"on_link,omitempty"`
+	// Uplinks are the subnets of the interfaces with a default route.
+	Uplinks  []netip.Prefix `json:"uplinks,omitempty"`
+	Firewall host.Firewall  `json:"firewall"`
+	// Skipped and BadFiles are as in a Verdict.
+	Skipped  []string `json:"skipped,omitempty"`
+	BadFiles []string `json:"bad_files,omitempty"`
 }

@@ -7,71 +7,90 @@ import (
 	"net/netip"
 	"slices"
 	"strings"
+	"time"
 
 	"go4.org/netipx"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/cidr"
-	"safe-ipam/internal/settings"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
 
-// Status describes the pools, the networks and what is in their way.
-func (a *Allocator) Status(snap *host.Snapshot) api.Status {
-	d, s := a.decider(snap), snap.Settings
-	status := api.Status{
-		Settings:   s,
-		Pools:      d.usage(s.Pools),
-		Networks:   []api.NetworkUse{},
-		Obstacles:  append([]host.Obstacle{}, d.Obstacles...),
-		Engine:     a.meta.Engine,
-		Omitted:    snap.Omitted,
-		Hints:      d.hints,
-		Skipped:    append([]string{}, snap.Skipped...),
-		RangeFiles: []api.RangeFileUse{},
-	}
-	for _, f := range s.Files.Ranges {
-		status.RangeFiles = append(status.RangeFiles, api.RangeFileUse{Path: f.Path, Ranges: len(f.Ranges), LeftOut: f.LeftOut, Notes: f.Notes, Problem: f.Problem})
+// A Status describes the pools, the networks and what is in their way.
+type Status struct {
+	// BadState says why requests are being refused for want of the state, if they are.
+	BadState string `json:"bad_state,omitempty"`
+	// LostOverlays holds the overlays that get no addresses, since their records were in a file that was damaged.
+	LostOverlays []netip.Prefix `json:"lost_overlays,omitempty"`
+
+	Pools     []PoolUse       `json:"pools"`
+	Networks  []NetworkUse    `json:"networks"`
+	Obstacles []host.Obstacle `json:"obstacles"`
+	// Engine is what the driver has been told of dockerd's next start.
+	Engine state.EngineRanges `json:"engine,omitzero"`
+	// Omitted counts the obstacles that were too many to list.
+	Omitted int          `json:"obstacles_omitted"`
+	Hints   []state.Hint `json:"hints"`
+	Skipped []string     `json:"skipped"`
+}
+
+// Status describes the allocator on the host of a snapshot.
+func (a *Allocator) Status(snap *Snapshot) Status {
+	d := a.decider(snap)
+	status := Status{
+		Pools:     d.usage(snap.Policy.Pools),
+		Networks:  []NetworkUse{},
+		Obstacles: append([]host.Obstacle{}, d.Obstacles...),
+		Engine:    a.meta.Engine,
+		Omitted:   snap.Omitted,
+		Hints:     d.hints,
+		Skipped:   append([]string{}, snap.Skipped...),
 	}
 	slices.SortFunc(status.Obstacles, host.Compare)
 	slices.SortFunc(status.Hints, lowestFirst)
-	if s.Err != nil {
-		status.BadSetting, status.BadNames = s.Err.Error(), s.Bad
-	}
 	if loss := a.meta.Loss(); loss != "" {
-		status.BadState = loss + "; " + repairCommand
+		status.BadState = loss + "; " + codes.RepairAdvice
 	}
+
 	led := map[state.GrantID]bool{}
-	for _, o := range slices.Backward(a.cluster.sorted()) {
-		if id := o.id.GrantID; !o.retired && !led[id] {
-			if o.lost() {
-				status.LostOverlays = append(status.LostOverlays, id.Subnet)
-			}
-			use := addressUse(id, &o.taken)
-			use.Networks, use.Since, use.Overlay, use.ClusterWide = 1, o.since, true, true
-			status.Networks, led[id] = append(status.Networks, use), true
+	for _, o := range a.leader.Uses() {
+		if o.Lost {
+			status.LostOverlays = append(status.LostOverlays, o.ID.Subnet)
 		}
+		use := addressUse(o.ID, o.Taken)
+		use.Networks = 1
+		use.Since = o.Since
+		use.Overlay = true
+		use.ClusterWide = true
+		status.Networks = append(status.Networks, use)
+		led[o.ID] = true
 	}
 	for _, e := range a.local.sorted() {
-		if use := addressUse(e.ID, &a.local.taken); !e.Overlay || !led[e.ID] {
-			use.Networks, use.Since, use.Overlay, use.LAN = len(e.Holders), e.Since, e.Overlay, e.LAN
-			status.Networks = append(status.Networks, use)
+		if e.Overlay && led[e.ID] {
+			continue
 		}
+		use := addressUse(e.ID, &a.local.taken)
+		use.Networks = len(e.Holders)
+		use.Since = e.Since
+		use.Overlay = e.Overlay
+		use.LAN = e.LAN
+		status.Networks = append(status.Networks, use)
 	}
-	slices.SortStableFunc(status.Networks, func(u, v api.NetworkUse) int { return u.Subnet.Compare(v.Subnet) })
-	current := cidr.SetOf(settings.Bases(s.Pools)...)
+
+	slices.SortStableFunc(status.Networks, func(u, v NetworkUse) int { return u.Subnet.Compare(v.Subnet) })
+	current := cidr.SetOf(cidr.Bases(snap.Policy.Pools)...)
 	for i, use := range status.Networks {
-		status.Networks[i].Draining = s.Err == nil && !use.LAN && !current.Covers(use.Subnet)
+		status.Networks[i].Draining = snap.Policy.Fault == nil && !use.LAN && !current.Covers(use.Subnet)
 	}
 	return status
 }
 
 // addressUse counts within the range that automatic addresses come from.
-func addressUse(id state.GrantID, taken *cidr.Set) api.NetworkUse {
-	use := api.NetworkUse{Subnet: id.Subnet, Range: id.Range, Names: []string{}, Capacity: new(big.Int)}
-	single := settings.Pool{Base: id.Range, Size: id.Range.Addr().BitLen()}
-	if span := dynamic(id); span.IsValid() {
+func addressUse(id state.GrantID, taken *cidr.Set) NetworkUse {
+	use := NetworkUse{Subnet: id.Subnet, Range: id.Range, Names: []string{}, Capacity: new(big.Int)}
+	single := cidr.Pool{Base: id.Range, Size: id.Range.Addr().BitLen()}
+	if span := id.Dynamic(); span.IsValid() {
 		use.Capacity = countBlocks(cidr.SetOf(span.Prefixes()...), single)
 	}
 	use.Used = int(countBlocks(taken, single).Int64())
@@ -79,23 +98,23 @@ func addressUse(id state.GrantID, taken *cidr.Set) api.NetworkUse {
 }
 
 // usage counts and maps the blocks of each pool.
-func (d decider) usage(pools []settings.Pool) []api.PoolUse {
-	_, remembered := d.hintSets(settings.Bases(d.Settings.Pools))
+func (d decider) usage(pools []cidr.Pool) []PoolUse {
+	_, remembered := d.hintSets(cidr.Bases(d.Policy.Pools))
 	given := d.overlays()
 	given.Merge(&d.local.subnets)
 	excluded := forbidden(nil)
 	for _, p := range pools {
-		excluded.Merge(d.Settings.Excluded.Set().Blocks(p.Base, p.Size))
+		excluded.Merge(d.Policy.Excluded.Set().Blocks(p.Base, p.Size))
 	}
 	layers := []layer{
-		{given, api.MarkGiven},
-		{d.obstructed(pools), api.MarkRouted},
-		{excluded, api.MarkExcluded},
-		{remembered, api.MarkRemembered},
+		{given, MarkGiven},
+		{d.obstructed(pools), MarkRouted},
+		{excluded, MarkExcluded},
+		{remembered, MarkRemembered},
 	}
-	var uses []api.PoolUse
+	var uses []PoolUse
 	for _, p := range pools {
-		use := api.PoolUse{Pool: p, Blocks: pow2(p.Size - p.Base.Bits()), Map: drawMap(p, layers)}
+		use := PoolUse{Pool: p, Blocks: pow2(p.Size - p.Base.Bits()), Map: drawMap(p, layers)}
 		var filled cidr.Set
 		before := new(big.Int)
 		for i, count := range []**big.Int{&use.Given, &use.Routed, &use.Excluded, &use.Remembered} {
@@ -123,7 +142,7 @@ func pow2(n int) *big.Int {
 }
 
 // countBlocks counts the blocks of p in a set of whole blocks.
-func countBlocks(set *cidr.Set, p settings.Pool) *big.Int {
+func countBlocks(set *cidr.Set, p cidr.Pool) *big.Int {
 	count := new(big.Int)
 	for r := range set.Within(p.Base) {
 		for _, part := range r.Prefixes() {
@@ -133,11 +152,11 @@ func countBlocks(set *cidr.Set, p settings.Pool) *big.Int {
 	return count
 }
 
-func drawMap(p settings.Pool, layers []layer) string {
+func drawMap(p cidr.Pool, layers []layer) string {
 	var marks []byte
 	bits := min(p.Size, p.Base.Bits()+6)
 	for at := p.Base.Addr(); p.Base.Contains(at); {
-		cell, mark := netip.PrefixFrom(at, bits), byte(api.MarkFree)
+		cell, mark := netip.PrefixFrom(at, bits), byte(MarkFree)
 		if i := slices.IndexFunc(layers, func(l layer) bool { return l.set.Overlaps(cell) }); i >= 0 {
 			mark = layers[i].mark
 		}
@@ -150,7 +169,7 @@ func drawMap(p settings.Pool, layers []layer) string {
 func (d decider) explainFull(req Request) error {
 	pools := d.candidates(req)
 	if len(pools) == 0 {
-		return api.Refuse(api.NoBlock, "no %s pool is large enough for a /%d; ask for a smaller subnet, or add a wider range to POOLS", req.family(), req.bits)
+		return codes.Refuse(codes.NoBlock, "no %s pool is large enough for a /%d; ask for a smaller subnet, or add a wider range to POOLS", req.family(), req.bits)
 	}
 	var parts, advice []string
 	advise := func(s string) {
@@ -180,13 +199,13 @@ func (d decider) explainFull(req Request) error {
 	}
 	advise("add a range to POOLS")
 	problem := fmt.Sprintf("no free %s block: %s; %s", req.family(), strings.Join(parts, "; "), strings.Join(advice, "; or "))
-	if !d.mayUseBenchmarkRange() && slices.ContainsFunc(settings.Bases(pools), host.BenchmarkRange().Overlaps) {
+	if !d.mayUseBenchmarkRange() && slices.ContainsFunc(cidr.Bases(pools), host.BenchmarkRange().Overlaps) {
 		problem += "; " + AdviseBenchmarkRange(d.Firewall)
 	}
-	return api.Refuse(api.NoBlock, "%s", problem)
+	return codes.Refuse(codes.NoBlock, "%s", problem)
 }
 
-func (d decider) widestCulprit(use api.PoolUse) (culprit, remedy string) {
+func (d decider) widestCulprit(use PoolUse) (culprit, remedy string) {
 	bits := use.Base.Addr().BitLen() + 1
 	consider := func(p netip.Prefix, what, how string) {
 		if p.Overlaps(use.Base) && p.Bits() < bits {
@@ -194,7 +213,7 @@ func (d decider) widestCulprit(use api.PoolUse) (culprit, remedy string) {
 		}
 	}
 	for _, p := range d.local.overlapping(use.Base) {
-		consider(p.ID.Subnet, "the network on "+p.ID.Subnet.String(), "remove unused networks, and if fewer exist than are given out, "+repairCommand)
+		consider(p.ID.Subnet, "the network on "+p.ID.Subnet.String(), "remove unused networks, and if fewer exist than are given out, "+codes.RepairAdvice)
 	}
 	if found := host.Overlapping(d.Obstacles, use.Base); len(found) > 0 {
 		o := slices.MinFunc(found, func(o, p host.Obstacle) int { return cmp.Compare(o.Prefix.Bits(), p.Prefix.Bits()) })
@@ -207,10 +226,51 @@ func (d decider) widestCulprit(use api.PoolUse) (culprit, remedy string) {
 		}
 		consider(o.Prefix, o.String(), how)
 	}
-	if e, found := d.Settings.Excluded.Find(use.Base); found && e.File == "" {
+	if e, found := d.Policy.Excluded.Find(use.Base); found && e.Exclusion.File == "" {
 		consider(e.Prefix, e.String(), "narrow EXCLUDE")
 	} else if found {
 		consider(e.Prefix, e.String(), "put what your site keeps for Docker in EXCLUDE_EXCEPT")
 	}
 	return culprit, remedy
+}
+
+// The marks in a pool's map.
+const (
+	MarkGiven      = '#'
+	MarkRouted     = 'r'
+	MarkExcluded   = 'x'
+	MarkRemembered = 'm'
+	MarkFree       = '.'
+)
+
+// PoolUse counts a pool's blocks. Each counts once, in the first field that
+// applies to it.
+type PoolUse struct {
+	cidr.Pool
+	Blocks     *big.Int `json:"blocks"`
+	Given      *big.Int `json:"given_out"`
+	Routed     *big.Int `json:"routed"`
+	Excluded   *big.Int `json:"excluded"`
+	Remembered *big.Int `json:"remembered"`
+	Free       *big.Int `json:"free"`
+	// Map has one mark for each of up to 64 equal parts of the pool.
+	Map string `json:"map"`
+}
+
+// NetworkUse describes a subnet that has been given out.
+type NetworkUse struct {
+	Subnet netip.Prefix `json:"subnet"`
+	Range  netip.Prefix `json:"range"`
+	// Names come from the engine. The plugin never learns them.
+	Names    []string  `json:"names"`
+	Networks int       `json:"networks"`
+	Used     int       `json:"addresses_used"`
+	Capacity *big.Int  `json:"addresses"`
+	LAN      bool      `json:"lan"`
+	Since    time.Time `json:"since"`
+	// Overlay marks a Swarm's network. Used then counts this node's addresses, or with ClusterWide, on the leader, all.
+	Overlay     bool `json:"overlay"`
+	ClusterWide bool `json:"cluster_wide,omitempty"`
+	// Draining marks a subnet outside the current pools.
+	Draining bool `json:"draining"`
 }

@@ -8,9 +8,8 @@ import (
 
 	"go4.org/netipx"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/cidr"
-	"safe-ipam/internal/settings"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/routes/host"
 )
 
@@ -56,9 +55,9 @@ const (
 
 // An engineSpace sorts the space of the built-in driver's pools.
 type engineSpace struct {
-	pools []settings.Pool
+	pools []cidr.Pool
 	// preferred holds the pools in host.DockerRange if the firewall names only that, and else all.
-	preferred []settings.Pool
+	preferred []cidr.Pool
 	// closed is never opened, and the engine passes over skipped by itself.
 	closed, skipped *cidr.Set
 	// doubtful is what only some engines pass over.
@@ -66,7 +65,7 @@ type engineSpace struct {
 	lastResorts [harms]*cidr.Set
 }
 
-func (d decider) engineSpace(builtIn api.BuiltInRequest) engineSpace {
+func (d decider) engineSpace(builtIn BuiltInRequest) engineSpace {
 	s := engineSpace{closed: d.unseenByEngine(), doubtful: d.rejected(stopsSomeEngine)}
 	for _, p := range builtIn.Pools {
 		if p.Size = cmp.Or(builtIn.Size, p.Size); p.Size >= p.Base.Bits() {
@@ -78,7 +77,7 @@ func (d decider) engineSpace(builtIn api.BuiltInRequest) engineSpace {
 		s.preferred = usual
 	}
 	presumed := cidr.SetOf(d.PresumedLAN()...)
-	near, remembered := d.hintSets(settings.Bases(s.pools))
+	near, remembered := d.hintSets(cidr.Bases(s.pools))
 	if !presumed.Empty() {
 		near.Remove(host.LANRange()) // The presumed LAN is the same guess, and POOLS can lift it.
 	}
@@ -110,13 +109,13 @@ func (d decider) engineSpace(builtIn api.BuiltInRequest) engineSpace {
 // keepForRestart sets aside the highest free pool of those that wait for dockerd's next start. A restart may be
 // months away, and each network that is made meanwhile takes a whole /16, so four would leave the new pools no room.
 func (d decider) keepForRestart(s engineSpace) {
-	inForce := settings.Bases(s.pools)
+	inForce := cidr.Bases(s.pools)
 	isTaken := func(pool netip.Prefix) bool {
 		return s.skipped.Overlaps(pool) || s.closed.Overlaps(pool) || !cidr.Covers(host.DockerRange(), pool)
 	}
 	free := slices.DeleteFunc(slices.Clone(d.meta.Engine.Pools), isTaken)
 	isAtRisk := func(next netip.Prefix) bool {
-		return slices.ContainsFunc(s.pools, func(now settings.Pool) bool { return now.Size <= next.Bits() && now.Base.Overlaps(next) })
+		return slices.ContainsFunc(s.pools, func(now cidr.Pool) bool { return now.Size <= next.Bits() && now.Base.Overlaps(next) })
 	}
 	isPending := !slices.Equal(cidr.SetOf(inForce...).Prefixes(), cidr.SetOf(d.meta.Engine.Pools...).Prefixes())
 	hasSafeRoom := slices.ContainsFunc(free, func(next netip.Prefix) bool { return !isAtRisk(next) })
@@ -125,22 +124,22 @@ func (d decider) keepForRestart(s engineSpace) {
 	}
 }
 
-func inDockerRange(pools []settings.Pool) []settings.Pool {
-	return slices.DeleteFunc(slices.Clone(pools), func(p settings.Pool) bool { return !cidr.Covers(host.DockerRange(), p.Base) })
+func inDockerRange(pools []cidr.Pool) []cidr.Pool {
+	return slices.DeleteFunc(slices.Clone(pools), func(p cidr.Pool) bool { return !cidr.Covers(host.DockerRange(), p.Base) })
 }
 
 // NeedsFirewall reports whether steering turns on the firewall's rules, and the snapshot lacks them. That is so
 // only when the engine's next networks would be outside Docker's usual range, so the slow read is mostly spared.
-func (a *Allocator) NeedsFirewall(builtIn api.BuiltInRequest, snap *host.Snapshot) bool {
+func (a *Allocator) NeedsFirewall(builtIn BuiltInRequest, snap *Snapshot) bool {
 	return a.decider(snap).needsFirewall(builtIn)
 }
 
-func (d decider) needsFirewall(builtIn api.BuiltInRequest) bool {
+func (d decider) needsFirewall(builtIn BuiltInRequest) bool {
 	usual := inDockerRange(builtIn.Pools)
 	switch {
 	case d.Firewall.Read:
 		return false
-	case slices.ContainsFunc(settings.Bases(builtIn.Pools), host.BenchmarkRange().Overlaps):
+	case slices.ContainsFunc(cidr.Bases(builtIn.Pools), host.BenchmarkRange().Overlaps):
 		return true
 	case len(usual) == 0 || len(usual) == len(builtIn.Pools):
 		return false
@@ -152,8 +151,8 @@ func (d decider) needsFirewall(builtIn api.BuiltInRequest) bool {
 func (d decider) spareOwnPools(s engineSpace) {
 	for _, h := range []harm{keptForRestart, nearUsedRange, isRemembered, awaitsKey, isCaptured} {
 		givesWay := h == nearUsedRange || h == awaitsKey
-		if givesWay || settings.FreeBlocks(d.candidates(Request{}), 1, s.closed, s.skipped, d.wholeRoutes(), s.lastResorts[h]) == 0 {
-			for _, pool := range d.Settings.Pools {
+		if givesWay || cidr.FreeBlocks(d.candidates(Request{}), 1, s.closed, s.skipped, d.wholeRoutes(), s.lastResorts[h]) == 0 {
+			for _, pool := range d.Policy.Pools {
 				s.lastResorts[h].Remove(pool.Base)
 			}
 		}
@@ -164,7 +163,7 @@ func (d decider) spareOwnPools(s engineSpace) {
 // An administrator who gives Docker no other pool has.
 func (d decider) opensPorts() bool {
 	elsewhere := func(pool netip.Prefix) bool { return !cidr.Covers(host.BenchmarkRange(), pool) }
-	return d.Firewall.SinglesOut != "" && !d.Settings.NamesBenchmarkRange() && slices.ContainsFunc(d.enginePools(), elsewhere)
+	return d.Firewall.SinglesOut != "" && !d.Policy.NamesBenchmarkRange() && slices.ContainsFunc(d.enginePools(), elsewhere)
 }
 
 // isWholeRoute reports whether an obstacle claims a whole private range, of which its owner is unlikely to use more than a little.
@@ -233,7 +232,7 @@ func (s engineSpace) open(wanted int) opening {
 }
 
 // openMore adds blocks whose harm is at most the worst.
-func (s engineSpace) openMore(o *opening, pools []settings.Pool, worst harm, wanted int) {
+func (s engineSpace) openMore(o *opening, pools []cidr.Pool, worst harm, wanted int) {
 	avoid := append([]*cidr.Set{s.closed, s.skipped, s.doubtful, o.blocks}, s.lastResorts[worst+1:]...)
 	for _, pool := range pools {
 		enough := max(wanted, fewestOpen)
@@ -252,7 +251,7 @@ func (s engineSpace) openMore(o *opening, pools []settings.Pool, worst harm, wan
 }
 
 // NextBlock returns the lowest free block of a pool. In host.LANRange it returns the highest, which is furthest from the offices.
-func NextBlock(pool settings.Pool, avoid ...*cidr.Set) (netip.Prefix, bool) {
+func NextBlock(pool cidr.Pool, avoid ...*cidr.Set) (netip.Prefix, bool) {
 	if cidr.Covers(host.LANRange(), pool.Base) {
 		return cidr.LastFree(pool.Base, pool.Size, avoid...)
 	}
@@ -260,8 +259,8 @@ func NextBlock(pool settings.Pool, avoid ...*cidr.Set) (netip.Prefix, bool) {
 }
 
 // has reports whether some engine finds so many blocks in the pools that have no harm beyond the worst.
-func (s engineSpace) has(pools []settings.Pool, blocks int, worst harm) bool {
-	return settings.FreeBlocks(pools, blocks, append([]*cidr.Set{s.closed, s.skipped}, s.lastResorts[worst+1:]...)...) == blocks
+func (s engineSpace) has(pools []cidr.Pool, blocks int, worst harm) bool {
+	return cidr.FreeBlocks(pools, blocks, append([]*cidr.Set{s.closed, s.skipped}, s.lastResorts[worst+1:]...)...) == blocks
 }
 
 func (s engineSpace) isFull() bool {
@@ -269,15 +268,15 @@ func (s engineSpace) isFull() bool {
 }
 
 // steer returns what to keep the built-in driver away from, or a refusal if that is everything.
-func (d decider) steer(builtIn api.BuiltInRequest) (verdict api.Verdict) {
+func (d decider) steer(builtIn BuiltInRequest) (verdict Verdict) {
 	space, inner := d.engineSpace(builtIn), slices.Concat(builtIn.Taken, host.Prefixes(d.Obstacles))
 	switch full := space.isFull(); {
 	case len(builtIn.Pools) == 0:
-		return api.Verdict{Avoid: pieces(d.avoidBlindly(space), 0, inner)}
+		return Verdict{Avoid: pieces(d.avoidBlindly(space), 0, inner)}
 	case len(space.pools) == 0:
 		return verdict // The engine says what is wrong with that size.
 	case full && !builtIn.Standing:
-		return api.Verdict{Code: api.NoBlock, Refusal: d.explainEngineFull(space.pools, d.PresumedLAN())}
+		return Verdict{Code: codes.NoBlock, Refusal: d.explainEngineFull(space.pools, d.PresumedLAN())}
 	case full && d.docker0LacksAddress():
 		return verdict // dockerd would look for a block for docker0 at its next start, with the routes still there.
 	}
@@ -302,8 +301,8 @@ func (d decider) steer(builtIn api.BuiltInRequest) (verdict api.Verdict) {
 			reserve.Add(pool.Base)
 		}
 		if builtIn.Standing {
-			keepWithin(blocks, settings.Bases(d.Settings.Pools), avoid)
-			keepWithin(reserve, settings.Bases(d.Settings.Pools), avoid)
+			keepWithin(blocks, cidr.Bases(d.Policy.Pools), avoid)
+			keepWithin(reserve, cidr.Bases(d.Policy.Pools), avoid)
 		}
 		blocks.Subtract(open.blocks)
 		reserve.Subtract(open.blocks)
@@ -343,22 +342,22 @@ func keepWithin(set *cidr.Set, areas []netip.Prefix, kept *cidr.Set) {
 
 // excludedFromEngine returns the blocks of the engine's pools that are excluded, of the smallest
 // size that either driver gives. So the routes for them follow the pools, and not the length of a list.
-func (d decider) excludedFromEngine(builtIn api.BuiltInRequest) *cidr.Set {
-	bits, areas := builtIn.Size, settings.Bases(builtIn.Pools)
+func (d decider) excludedFromEngine(builtIn BuiltInRequest) *cidr.Set {
+	bits, areas := builtIn.Size, cidr.Bases(builtIn.Pools)
 	for _, p := range slices.Concat(builtIn.Pools, d.candidates(Request{})) {
 		bits = max(bits, p.Size)
 	}
 	if len(areas) == 0 {
 		// A short list is followed wherever it lies, and a long one where daemon.json has pools.
 		const short = 1024
-		if all := d.Settings.Excluded.Set().Blocks(netip.PrefixFrom(netip.IPv4Unspecified(), 0), 32); len(all.Prefixes()) <= short {
+		if all := d.Policy.Excluded.Set().Blocks(netip.PrefixFrom(netip.IPv4Unspecified(), 0), 32); len(all.Prefixes()) <= short {
 			return all
 		}
 		areas = d.enginePools()
 	}
 	blocks := &cidr.Set{}
 	for _, area := range areas {
-		blocks.Merge(d.Settings.Excluded.Set().Blocks(area, bits))
+		blocks.Merge(d.Policy.Excluded.Set().Blocks(area, bits))
 	}
 	return blocks
 }
@@ -391,14 +390,14 @@ func pieces(set *cidr.Set, size int, inner []netip.Prefix) (list []netip.Prefix)
 	return list
 }
 
-func (d decider) explainEngineFull(pools []settings.Pool, presumed []netip.Prefix) string {
+func (d decider) explainEngineFull(pools []cidr.Pool, presumed []netip.Prefix) string {
 	found := slices.Concat(d.Obstacles, slices.DeleteFunc(slices.Clone(d.Waived), func(o host.Obstacle) bool { return !stopsEveryEngine(o) }))
 	for _, pool := range pools {
-		if o, excluded := host.Excluded(d.Settings, pool.Base); excluded {
+		if o, excluded := d.Policy.Excluded.Find(pool.Base); excluded {
 			found = append(found, o)
 		}
 	}
-	space := cidr.SetOf(settings.Bases(pools)...)
+	space := cidr.SetOf(cidr.Bases(pools)...)
 	found = slices.DeleteFunc(found, func(o host.Obstacle) bool { return o.Container || !space.Overlaps(o.Prefix) })
 	cause := "other networks have them all"
 	if slices.ContainsFunc(presumed, space.Overlaps) {
@@ -409,4 +408,18 @@ func (d decider) explainEngineFull(pools []settings.Pool, presumed []netip.Prefi
 	}
 	return "Docker's address pools hold no safe block: " + cause +
 		"; run 'sudo safe-ipam protect' to give Docker more, or remove unused networks"
+}
+
+// A BuiltInRequest is what the built-in driver is about to be asked for.
+type BuiltInRequest struct {
+	// Pools are the engine's. There are none if they cannot be known.
+	Pools []cidr.Pool `json:"pools,omitempty"`
+	// Size is zero for each pool's own.
+	Size int `json:"size,omitempty"`
+	// Blocks counts those that are wanted, by this create and by all under way.
+	Blocks int `json:"blocks"`
+	// Taken holds the subnets that it has given out.
+	Taken []netip.Prefix `json:"taken,omitempty"`
+	// Standing says that no create is known to be under way. There is then nothing to refuse: with no safe block, all are avoided.
+	Standing bool `json:"standing,omitempty"`
 }

@@ -8,14 +8,12 @@ import (
 	"strings"
 	"testing"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/cidr"
-	"safe-ipam/internal/settings"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
 
-func (f *fixture) authorize(asked api.ForeignRequest) api.Verdict {
+func (f *fixture) authorize(asked ForeignRequest) Verdict {
 	v, err := ParseForeign(asked)
 	f.must(err)
 	return f.Authorize(v, asked.Automatic, f.snap)
@@ -23,7 +21,7 @@ func (f *fixture) authorize(asked api.ForeignRequest) api.Verdict {
 
 // The model looks at each block of a pool. The pool is one neighbourhood.
 func TestSteeringAgainstAModel(t *testing.T) {
-	pool, random := settings.Pool{Base: netip.MustParsePrefix("10.200.0.0/17"), Size: 24}, rand.New(rand.NewPCG(1, 2))
+	pool, random := cidr.Pool{Base: netip.MustParsePrefix("10.200.0.0/17"), Size: 24}, rand.New(rand.NewPCG(1, 2))
 	some := func(most, widest int) (list []netip.Prefix) {
 		for range random.IntN(most + 1) {
 			addr := netip.AddrFrom4([4]byte{10, 200, byte(random.IntN(128)), byte(random.IntN(256))})
@@ -33,7 +31,7 @@ func TestSteeringAgainstAModel(t *testing.T) {
 	}
 	var refusals, kept, givenUp int
 	for range 2000 {
-		f := newFixture(t, nil)
+		f := newFixture(t, given{})
 		routes, memory, taken, wanted := some(4, 17), some(3, 17), some(4, 19), 1+random.IntN(20)
 		for _, p := range routes {
 			f.obstruct(host.KindRoute, p.String(), "eth0")
@@ -41,7 +39,7 @@ func TestSteeringAgainstAModel(t *testing.T) {
 		for _, p := range memory {
 			f.hints[p] = state.Hint{Prefix: p, Kind: host.KindRoute, Seen: f.now}
 		}
-		verdict := f.authorize(api.ForeignRequest{Automatic: &api.BuiltInRequest{Pools: []settings.Pool{pool}, Taken: taken, Blocks: wanted}})
+		verdict := f.authorize(ForeignRequest{Automatic: &BuiltInRequest{Pools: []cidr.Pool{pool}, Taken: taken, Blocks: wanted}})
 
 		var safe, clean, left []netip.Prefix
 		for i := range 128 {
@@ -85,15 +83,15 @@ func TestSteeringAgainstAModel(t *testing.T) {
 }
 
 func TestSteeringGivesUpTheNeighbourhoodFirst(t *testing.T) {
-	f := newFixture(t, nil)
+	f := newFixture(t, given{})
 	remembered := netip.MustParsePrefix("192.168.20.0/24")
 	f.hints[remembered] = state.Hint{Prefix: remembered, Kind: host.KindFlow, Seen: f.now}
 	f.expect("172.18.5.0/24", "172.18.5.0/24") // It has no bridge for the engine to see.
-	builtIn := api.BuiltInRequest{Pools: []settings.Pool{{Base: netip.MustParsePrefix("172.18.0.0/15"), Size: 16}, {Base: netip.MustParsePrefix("192.168.0.0/16"), Size: 20}}}
+	builtIn := BuiltInRequest{Pools: []cidr.Pool{{Base: netip.MustParsePrefix("172.18.0.0/15"), Size: 16}, {Base: netip.MustParsePrefix("192.168.0.0/16"), Size: 20}}}
 	for blocks, want := range map[int]string{1: "172.18.0.0/16 192.168.0.0/16", 2: "172.18.0.0/16 192.168.0.0/17 192.168.128.0/18 192.168.192.0/20", 16: "172.18.0.0/16 192.168.16.0/20", 17: "172.18.0.0/16"} {
 		builtIn.Blocks = blocks
-		avoid, _ := settings.ParseList(want)
-		if got := cidr.SetOf(f.authorize(api.ForeignRequest{Automatic: &builtIn}).Avoid...).Prefixes(); !slices.Equal(got, avoid) {
+		avoid, _ := cidr.ParseList(want)
+		if got := cidr.SetOf(f.authorize(ForeignRequest{Automatic: &builtIn}).Avoid...).Prefixes(); !slices.Equal(got, avoid) {
 			t.Errorf("for %d blocks: got %v, want %v", blocks, got, avoid)
 		}
 	}
@@ -108,18 +106,18 @@ func (f *fixture) onLAN(address string) {
 }
 
 func TestThePresumedLAN(t *testing.T) {
-	builtIn := api.BuiltInRequest{Pools: []settings.Pool{{Base: netip.MustParsePrefix("192.168.0.0/16"), Size: 20}}}
-	steer := func(address, pools string) (*fixture, api.Verdict) {
-		f := newFixture(t, settings.Raw{settings.Pools: pools})
+	builtIn := BuiltInRequest{Pools: []cidr.Pool{{Base: netip.MustParsePrefix("192.168.0.0/16"), Size: 20}}}
+	steer := func(address, pools string) (*fixture, Verdict) {
+		f := newFixture(t, given{pools: pools})
 		f.onLAN(address)
-		return f, f.authorize(api.ForeignRequest{Automatic: &builtIn})
+		return f, f.authorize(ForeignRequest{Automatic: &builtIn})
 	}
 	f, verdict := steer("192.168.1.20", "")
 	if got := fmt.Sprint(cidr.SetOf(verdict.Avoid...).Prefixes()); got != "[192.168.0.0/17 192.168.128.0/18]" {
 		t.Errorf("%s is avoided", got)
 	}
 	builtIn.Taken = []netip.Prefix{host.UpperLANRange()}
-	f.says(f.authorize(api.ForeignRequest{Automatic: &builtIn}).Refusal, "probably has other LANs", "safe-ipam protect")
+	f.says(f.authorize(ForeignRequest{Automatic: &builtIn}).Refusal, "probably has other LANs", "safe-ipam protect")
 	builtIn.Taken = nil
 	f.expect("192.168.16.0/20", "192.168.16.0/20")
 
@@ -133,7 +131,7 @@ func TestThePresumedLAN(t *testing.T) {
 }
 
 func TestTheOrderOfLastResorts(t *testing.T) {
-	pools := []settings.Pool{{Base: netip.MustParsePrefix("172.18.0.0/15"), Size: 16}, {Base: netip.MustParsePrefix("172.20.0.0/22"), Size: 24}, {Base: netip.MustParsePrefix("192.168.252.0/22"), Size: 24}}
+	pools := []cidr.Pool{{Base: netip.MustParsePrefix("172.18.0.0/15"), Size: 16}, {Base: netip.MustParsePrefix("172.20.0.0/22"), Size: 24}, {Base: netip.MustParsePrefix("192.168.252.0/22"), Size: 24}}
 	for name, c := range map[string]struct {
 		routes, captured, memory, exclude string
 		allowList                         bool
@@ -148,7 +146,7 @@ func TestTheOrderOfLastResorts(t *testing.T) {
 		"unless that is captured":  {captured: "172.16.0.0/12", allowList: true, open: "[192.168.252.0/22]"},
 		"the firewall's range":     {routes: "172.16.0.0/12", allowList: true, open: "[172.18.0.0/15 172.20.0.0/22]"},
 	} {
-		f := newFixture(t, settings.Raw{settings.Exclude: c.exclude})
+		f := newFixture(t, given{exclude: c.exclude})
 		f.onLAN("192.168.1.20")
 		for _, route := range strings.Fields(c.routes) {
 			f.obstruct(host.KindRoute, route, "tun0")
@@ -162,8 +160,8 @@ func TestTheOrderOfLastResorts(t *testing.T) {
 		if c.allowList {
 			f.snap.Firewall.OnlyDockerRange = &host.FirewallRule{}
 		}
-		open := cidr.SetOf(settings.Bases(pools)...)
-		open.Subtract(cidr.SetOf(f.authorize(api.ForeignRequest{Automatic: &api.BuiltInRequest{Pools: pools, Standing: true}}).Avoid...))
+		open := cidr.SetOf(cidr.Bases(pools)...)
+		open.Subtract(cidr.SetOf(f.authorize(ForeignRequest{Automatic: &BuiltInRequest{Pools: pools, Standing: true}}).Avoid...))
 		if got := fmt.Sprint(open.Prefixes()); got != c.open {
 			t.Errorf("%s: %s is open, want %s", name, got, c.open)
 		}
@@ -173,14 +171,14 @@ func TestTheOrderOfLastResorts(t *testing.T) {
 // Whatever Exposure finds, standing steering must end.
 func TestStandingSteeringLeavesNoExposure(t *testing.T) {
 	random := rand.New(rand.NewPCG(3, 4))
-	pools := []settings.Pool{{Base: netip.MustParsePrefix("10.72.0.0/15"), Size: 24}, {Base: netip.MustParsePrefix("192.168.0.0/16"), Size: 20}}
+	pools := []cidr.Pool{{Base: netip.MustParsePrefix("10.72.0.0/15"), Size: 24}, {Base: netip.MustParsePrefix("192.168.0.0/16"), Size: 20}}
 	some := func() netip.Prefix {
 		return netip.PrefixFrom(netip.AddrFrom4([4]byte{10, byte(70 + random.IntN(6)), byte(random.IntN(256)), 0}), 16+random.IntN(12)).Masked()
 	}
 	exposed := 0
 	for range 500 {
 		excluded, route, remembered := some(), some(), some()
-		f := newFixture(t, settings.Raw{settings.Exclude: excluded.String()})
+		f := newFixture(t, given{exclude: excluded.String()})
 		lan := []string{"192.168.1.20", "172.31.1.20"}[random.IntN(2)]
 		f.onLAN(lan)
 		f.obstruct(host.KindRoute, route.String(), "tun0")
@@ -197,7 +195,7 @@ func TestStandingSteeringLeavesNoExposure(t *testing.T) {
 		} else if want {
 			exposed++
 		}
-		f.snap.Steering = f.authorize(api.ForeignRequest{Automatic: &api.BuiltInRequest{Pools: pools, Standing: true}}).Avoid
+		f.snap.Steering = f.authorize(ForeignRequest{Automatic: &BuiltInRequest{Pools: pools, Standing: true}}).Avoid
 		if found := exposure(); found != "" {
 			t.Fatalf("on %s with %s, %s and %s, the routes %v leave %s", lan, excluded, route, hint.Prefix, f.snap.Steering, found)
 		}

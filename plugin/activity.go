@@ -1,6 +1,7 @@
 package plugin
 
 import (
+	"crypto/rand"
 	"maps"
 	"net/netip"
 	"slices"
@@ -8,6 +9,8 @@ import (
 	"time"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/ipam/codes"
+	"safe-ipam/ipam/repair"
 )
 
 // An activity counts what the driver has done, for the agent and the metrics.
@@ -18,6 +21,19 @@ type activity struct {
 	now     api.Activity
 	freed   map[netip.Addr]bool
 	changed chan struct{} // closed and replaced when the cursor moves
+}
+
+func newActivity() *activity {
+	return &activity{
+		stopping: make(chan struct{}),
+		changed:  make(chan struct{}),
+		freed:    map[netip.Addr]bool{},
+		now: api.Activity{
+			Cursor:      api.Cursor{Instance: rand.Text()},
+			Refusals:    map[codes.Code]uint64{},
+			WouldRefuse: map[codes.Code]uint64{},
+		},
+	}
 }
 
 // note makes a change under the lock, and wakes those who wait for one.
@@ -35,9 +51,9 @@ func (a *activity) revise() {
 }
 
 // refused counts a refusal, or one that MODE=warn has overruled.
-func (a *activity) refused(code api.Code, unenforced bool) {
-	if !slices.Contains(api.RefusalCodes(), code) {
-		code = api.BadRequest
+func (a *activity) refused(code codes.Code, unenforced bool) {
+	if !slices.Contains(codes.Refusals(), code) {
+		code = codes.BadRequest
 	}
 	a.note(func() {
 		if unenforced {
@@ -48,10 +64,10 @@ func (a *activity) refused(code api.Code, unenforced bool) {
 	})
 }
 
-func (a *activity) repaired(step api.Step) {
+func (a *activity) repaired(step repair.Step) {
 	const maxFreed = 4096
 	a.note(func() {
-		if a.now.Repairs++; step.Action == api.Free && step.Address.IsValid() {
+		if a.now.Repairs++; step.Action == repair.Free && step.Address.IsValid() {
 			if len(a.freed) == maxFreed {
 				clear(a.freed)
 			}
@@ -87,9 +103,9 @@ func (d *Driver) awaitActivity(req api.ActivityRequest) (api.Activity, error) {
 		}
 		now, _ = d.activity.read()
 	}
-	now.Version, now.Managed, now.Installation = d.cfg.Version, d.cfg.Alias != "", d.cfg.Installation
+	now.Version, now.Managed, now.Installation = d.cfg.Version, d.cfg.Deployment == api.ManagedPlugin, d.cfg.Installation
 	if c := d.config.Load(); c.loaded {
-		now.Stored, now.Files = &c.stored, c.Files.Digest
+		now.Stored, now.Files = &c.record.Stored, c.Files.Digest
 	}
 	return now, nil
 }

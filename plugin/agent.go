@@ -13,6 +13,9 @@ import (
 	"safe-ipam/routes/host"
 )
 
+// agentTimeout is how long an agent may be silent before its news no longer counts. It calls after each api.ActivityWait.
+const agentTimeout = api.ActivityWait + 10*time.Second
+
 // agentNews holds what the agent has said. Each is nil until it has.
 type agentNews struct {
 	heard   atomic.Pointer[time.Time]
@@ -36,7 +39,7 @@ func (d *Driver) hearAgent(news api.AgentNews) (none api.None, _ error) {
 // alive reports whether there is an agent to keep the news true.
 func (n *agentNews) alive() bool {
 	heard := n.heard.Load()
-	return heard != nil && time.Since(*heard) < 30*time.Second
+	return heard != nil && time.Since(*heard) < agentTimeout
 }
 
 // setForeign replaces the list of the subnets of other IPAM drivers' networks.
@@ -57,11 +60,11 @@ func (d *Driver) setForeign(subnets []api.ForeignSubnet) (none api.None, _ error
 // The list is a moment old, and a network that has just been removed must refuse no
 // pin. So one with a bridge counts only while the bridge is there, and one without
 // only keeps automatic blocks away.
-func (n *agentNews) addForeign(snap *host.Snapshot) *host.Snapshot {
+func (n *agentNews) addForeign(snap *host.Snapshot) {
 	snap.EnginePools = n.latest().EnginePools
 	foreign := n.foreign.Load()
 	if foreign == nil || !n.alive() {
-		return snap
+		return
 	}
 
 	exists, shown := map[string]bool{}, map[host.Address]bool{}
@@ -88,5 +91,4 @@ func (n *agentNews) addForeign(snap *host.Snapshot) *host.Snapshot {
 			snap.Obstacles[i].Network = names[o.Link]
 		}
 	}
-	return snap
 }

@@ -9,6 +9,8 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/settings"
 	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
+	"safe-ipam/ipam/repair"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
@@ -16,35 +18,32 @@ import (
 
 // This file answers safe-ipam's own calls: those of the command line, the guard and the agent.
 
-// onHost runs decide under the lock, on a fresh snapshot.
-func onHost[T any](d *Driver, query queryFunc, decide func(*ipam.Allocator, *host.Snapshot) T) (answer T, _ error) {
-	snap, err := d.snapshot(query)
-	if err == nil {
-		err = d.do(func(a *ipam.Allocator) { answer = decide(a, snap) })
-	}
-	return answer, err
+// Pick implements api.Advisor.
+func (d *Driver) Pick(req ipam.PickRequest) (ipam.Verdict, error) {
+	return d.pick(api.PickRequest{PickRequest: req})
 }
 
-// Pick implements api.Advisor.
-func (d *Driver) Pick(req api.PickRequest) (api.Verdict, error) {
-	return onHost(d, queryFor().withFirewall(true).by(req.Asker), func(a *ipam.Allocator, snap *host.Snapshot) api.Verdict { return a.Pick(req, snap) })
+func (d *Driver) pick(req api.PickRequest) (ipam.Verdict, error) {
+	return onHost(d, req.Asker, queryFor().withFirewall(true), func(a *ipam.Allocator, snap *ipam.Snapshot) ipam.Verdict {
+		return a.Pick(req.PickRequest, snap)
+	})
 }
 
 // Check implements api.Advisor.
-func (d *Driver) Check(pins []api.Pin) ([]api.Verdict, error) {
+func (d *Driver) Check(pins []ipam.Pin) ([]ipam.Verdict, error) {
 	return d.check(api.CheckRequest{Pins: pins})
 }
 
-func (d *Driver) check(asked api.CheckRequest) ([]api.Verdict, error) {
-	verdicts, requests := make([]api.Verdict, len(asked.Pins)), make([]ipam.Request, len(asked.Pins))
+func (d *Driver) check(asked api.CheckRequest) ([]ipam.Verdict, error) {
+	verdicts, requests := make([]ipam.Verdict, len(asked.Pins)), make([]ipam.Request, len(asked.Pins))
 	for i, pin := range asked.Pins {
 		var err error
 		if requests[i], err = ipam.ParsePin(pin); err != nil {
 			verdicts[i].Refusal = err.Error()
 		}
 	}
-	chooses := slices.ContainsFunc(asked.Pins, func(pin api.Pin) bool { return pin.Subnet == "" })
-	return onHost(d, queryFor(requests...).withFirewall(chooses).by(asked.Asker), func(a *ipam.Allocator, snap *host.Snapshot) []api.Verdict {
+	chooses := slices.ContainsFunc(asked.Pins, func(pin ipam.Pin) bool { return pin.Subnet == "" })
+	return onHost(d, asked.Asker, queryFor(requests...).withFirewall(chooses), func(a *ipam.Allocator, snap *ipam.Snapshot) []ipam.Verdict {
 		for i, req := range requests {
 			if verdicts[i].Refusal == "" {
 				verdicts[i] = a.Check(req, snap)
@@ -55,30 +54,29 @@ func (d *Driver) check(asked api.CheckRequest) ([]api.Verdict, error) {
 }
 
 // Space implements api.Advisor.
-func (d *Driver) Space() (api.Space, error) {
+func (d *Driver) Space() (ipam.Space, error) {
 	return d.space(api.Asker{})
 }
 
-func (d *Driver) space(asker api.Asker) (api.Space, error) {
-	snap, err := d.snapshot(queryFunc((*ipam.Allocator).SpaceQuery).by(asker))
+func (d *Driver) space(asker api.Asker) (ipam.Space, error) {
+	snap, err := d.snapshot(asker, (*ipam.Allocator).SpaceQuery)
 	if err != nil {
-		return api.Space{}, err
+		return ipam.Space{}, err
 	}
-	return transact(d, func(a *ipam.Allocator) (api.Space, error) { return a.Space(snap) })
+	return transact(d, func(a *ipam.Allocator) (ipam.Space, error) { return a.Space(snap) })
 }
 
 // Authorize answers the guard. Its refusals count as the driver's do.
-func (d *Driver) Authorize(asked api.ForeignRequest) (api.Verdict, error) {
-	pins, err := ipam.ParseForeign(asked)
+func (d *Driver) Authorize(asked api.ForeignRequest) (api.Ruling, error) {
+	pins, err := ipam.ParseForeign(asked.ForeignRequest)
 	if err != nil {
-		return api.Verdict{}, err
+		return api.Ruling{}, err
 	}
-	query := func(a *ipam.Allocator, s settings.Settings) host.Query {
-		return a.ForeignQuery(s, pins, asked.Automatic)
-	}
-	snap, err := d.snapshot(queryFunc(query).by(asked.Asker))
+	snap, err := d.snapshot(asked.Asker, func(a *ipam.Allocator, policy ipam.Policy) ipam.Query {
+		return a.ForeignQuery(policy, pins, asked.Automatic)
+	})
 	if err != nil {
-		return api.Verdict{}, err
+		return api.Ruling{}, err
 	}
 	var needsFirewall bool
 	if asked.Automatic != nil {
@@ -87,12 +85,12 @@ func (d *Driver) Authorize(asked api.ForeignRequest) (api.Verdict, error) {
 	if needsFirewall {
 		snap.Firewall = routes.ReadFirewall()
 	}
-	var verdict api.Verdict
-	err = d.do(func(a *ipam.Allocator) { verdict = a.Authorize(pins, asked.Automatic, snap) })
-	if verdict.Refusal != "" {
-		d.activity.refused(verdict.Code, verdict.Unenforced)
+	ruling := api.Ruling{Unenforced: !d.enforces()}
+	err = d.do(func(a *ipam.Allocator) { ruling.Verdict = a.Authorize(pins, asked.Automatic, snap) })
+	if ruling.Refusal != "" {
+		d.activity.refused(ruling.Code, ruling.Unenforced)
 	}
-	return verdict, err
+	return ruling, err
 }
 
 // NoteEngine implements api.Advisor.
@@ -111,44 +109,69 @@ func (d *Driver) Status() (api.Status, error) {
 
 // status answers even when the state cannot be read, because that is when people ask.
 func (d *Driver) status(asker api.Asker) (api.Status, error) {
-	everything := func(a *ipam.Allocator, s settings.Settings) host.Query {
-		query := a.SampleQuery(s)
-		query.Elsewhere = 256
+	const obstaclesElsewhere = 256
+	everything := func(a *ipam.Allocator, policy ipam.Policy) ipam.Query {
+		query := a.SampleQuery(policy)
+		query.Elsewhere = obstaclesElsewhere
 		return query
 	}
-	status, err := onHost(d, queryFunc(everything).by(asker), (*ipam.Allocator).Status)
-	if api.CodeOf(err) == api.BadState {
-		problem := err.Error()
+	status, err := onHost(d, asker, everything, (*ipam.Allocator).Status)
+	if codes.Of(err) == codes.BadState {
 		c := d.config.Load()
-		status, err = StandIn(settings.Start{Values: c.stored.InForce()}, c.Files).Status()
+		standIn := StandIn(settings.Start{Values: c.record.InForce()}, c.Files)
+		problem := err.Error()
+		status, err = onHost(standIn, api.Asker{}, everything, (*ipam.Allocator).Status)
 		status.BadState = problem
 	}
-	return d.completed(status), err
+	return d.completed(status, asker.Given), err
 }
 
 // sampled is Status as of the last sample, and so reads no routes. Of the obstacles it
 // lists only the peers, which no later snapshot can tell from containers.
-func (d *Driver) sampled(api.None) (status api.Status, _ error) {
+func (d *Driver) sampled(api.None) (api.Status, error) {
 	latest := d.sampler.latest.Load()
 	if latest == nil {
 		return d.Status()
 	}
 	snap := *latest
-	snap.Obstacles, snap.Bulk = slices.Clone(snap.Obstacles), slices.Clip(snap.Bulk)
+	snap.Obstacles = slices.Clone(snap.Obstacles)
+	snap.Bulk = slices.Clip(snap.Bulk)
+	d.agent.addForeign(&snap.Snapshot)
+	var status ipam.Status
 	if err := d.do(func(a *ipam.Allocator) {
-		snap.Settings = a.Query(d.config.Load().Settings).Settings
-		status = a.Status(d.agent.addForeign(&snap))
+		snap.Policy = a.Query(d.config.Load().Policy()).Policy
+		status = a.Status(&snap)
 	}); err != nil {
 		return d.Status()
 	}
 	status.Obstacles = slices.DeleteFunc(status.Obstacles, func(o host.Obstacle) bool { return o.Kind != host.KindPeer })
-	return d.completed(status), nil
+	return d.completed(status, settings.Given{}), nil
 }
 
 // completed adds what the allocator does not know.
-func (d *Driver) completed(status api.Status) api.Status {
-	status.Version, status.Agent, status.Values = d.cfg.Version, d.agent.alive(), d.values()
-	status.FilesFollowed = d.cfg.ReadsFiles || status.Agent && d.agent.latest().ReadsFiles
+func (d *Driver) completed(allocator ipam.Status, given settings.Given) api.Status {
+	s := d.config.Load().Plus(given)
+	s.Pools = nil
+	for _, use := range allocator.Pools { // The allocator has added the default pool for IPv6.
+		s.Pools = append(s.Pools, use.Pool)
+	}
+	status := api.Status{
+		Version:    d.cfg.Version,
+		Agent:      d.agent.alive(),
+		Settings:   s,
+		Values:     d.values(),
+		RangeFiles: []api.RangeFileUse{},
+		Status:     allocator,
+	}
+	status.FilesFollowed = d.cfg.Deployment == api.HostProcess || status.Agent && d.agent.latest().ReadsFiles
+	for _, f := range s.Files.Ranges {
+		use := api.RangeFileUse{Path: f.Path, Ranges: len(f.Ranges), LeftOut: f.LeftOut, Notes: f.Notes, Problem: f.Problem}
+		status.RangeFiles = append(status.RangeFiles, use)
+	}
+	if s.Err != nil {
+		status.BadSetting = s.Err.Error()
+		status.BadNames = s.Bad
+	}
 	if err := d.writeProblem(); err != nil {
 		status.BadState = cmp.Or(status.BadState, err.Error())
 	}
@@ -158,45 +181,47 @@ func (d *Driver) completed(status api.Status) api.Status {
 	return status
 }
 
-func (d *Driver) beginRepair(api.None) (token api.Token, err error) {
+func (d *Driver) beginRepair(api.None) (token repair.Token, err error) {
 	err = d.do(func(a *ipam.Allocator) { token = a.BeginRepair() })
 	return token, err
 }
 
 // challenge returns the refusal for a pool request with api.ChallengeOption.
-func (d *Driver) challenge(token api.Token) error {
+func (d *Driver) challenge(token repair.Token) error {
 	var issued bool
 	switch err := d.do(func(a *ipam.Allocator) { issued = a.Issued(token) }); {
 	case err != nil:
 		return err
 	case issued:
-		return api.Refuse(api.OwnChallenge, "safe-ipam answered its own check; no network is made")
+		return codes.Refuse(codes.OwnChallenge, "safe-ipam answered its own check; no network is made")
 	}
-	return api.Refuse(api.OtherChallenge, "this check was begun with another safe-ipam")
+	return codes.Refuse(codes.OtherChallenge, "this check was begun with another safe-ipam")
 }
 
 // repair brings the state in line with the engine's records. It first tries without the routes,
 // since the agent makes one each minute, only a change depends on them, and they may be a million.
-func (d *Driver) repair(req api.RepairRequest) ([]api.Step, error) {
-	snap, err := d.tracker.Interfaces()
+func (d *Driver) repair(req ipam.RepairRequest) ([]repair.Step, error) {
+	interfaces, err := d.tracker.Interfaces()
 	if err != nil {
 		return nil, err
 	}
+	snap := &ipam.Snapshot{Snapshot: *interfaces}
 	trial := req
 	trial.DryRun = true
-	steps, err := transact(d, func(a *ipam.Allocator) ([]api.Step, error) {
-		if steps, err := a.Repair(trial, snap); err != nil || req.DryRun || slices.ContainsFunc(steps, api.Step.Changes) {
+	steps, err := transact(d, func(a *ipam.Allocator) ([]repair.Step, error) {
+		if steps, err := a.Repair(trial, snap); err != nil || req.DryRun || slices.ContainsFunc(steps, repair.Step.Changes) {
 			return steps, err
 		}
 		return a.Repair(req, snap)
 	})
-	if !slices.ContainsFunc(steps, api.Step.Changes) {
+	if !slices.ContainsFunc(steps, repair.Step.Changes) {
 		return steps, err
 	}
-	if snap, err = d.snapshot(func(a *ipam.Allocator, s settings.Settings) host.Query { return a.RepairQuery(s, req) }); err != nil {
+	query := func(a *ipam.Allocator, policy ipam.Policy) ipam.Query { return a.RepairQuery(policy, req) }
+	if snap, err = d.snapshot(api.Asker{}, query); err != nil {
 		return nil, err
 	}
-	steps, err = transact(d, func(a *ipam.Allocator) ([]api.Step, error) { return a.Repair(req, snap) })
+	steps, err = transact(d, func(a *ipam.Allocator) ([]repair.Step, error) { return a.Repair(req, snap) })
 	for _, step := range steps {
 		if step.Changes() && !req.DryRun {
 			d.activity.repaired(step)

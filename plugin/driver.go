@@ -2,9 +2,7 @@ package plugin
 
 import (
 	"cmp"
-	"crypto/rand"
 	"errors"
-	"fmt"
 	"hash/fnv"
 	"io"
 	"net/netip"
@@ -18,19 +16,19 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/job"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/site"
 	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/ipam/state"
 	"safe-ipam/plugin/store"
 	"safe-ipam/routes"
-	"safe-ipam/routes/host"
 )
 
 // Config says what a Driver is to be.
 type Config struct {
-	Start settings.Start
+	Deployment api.Deployment
+	Start      settings.Start
 	// StateDir is where the state is kept. If it is empty, none is.
 	StateDir string
 	// Inherited is where an upgrade leaves the state of the plugin that it replaced.
@@ -43,8 +41,6 @@ type Config struct {
 	// Former is where the plugin that this one has replaced listened, and where the engine goes
 	// on trying the calls that it made meanwhile.
 	Former string
-	// ReadsFiles has it follow the administrator's files, which a managed plugin cannot see.
-	ReadsFiles bool
 	// Announce is called, if it is set, with each address for a container on a bridge. It must not wait.
 	Announce func(netip.Addr)
 	// The rest is passed on in each api.Activity.
@@ -57,7 +53,7 @@ type Driver struct {
 	log       *logrus.Logger
 	tracker   *routes.Tracker
 	sampler   *sampler
-	follower  *site.Follower
+	loader    *site.Loader
 	activity  *activity
 	agent     agentNews
 	confirmed atomic.Pointer[confirmation]
@@ -77,13 +73,9 @@ type Driver struct {
 
 // New returns a driver. It touches nothing yet, so that the caller can listen first.
 func New(cfg Config, log *logrus.Logger) *Driver {
-	d := &Driver{cfg: cfg, log: log, tracker: routes.NewTracker(), follower: site.NewFollower()}
-	d.sampler = &sampler{Watcher: routes.Watcher{Job: job.New(250*time.Millisecond, 40), Tracker: d.tracker}, driver: d, flows: job.New(0, 200)}
-	d.activity = &activity{
-		stopping: make(chan struct{}), changed: make(chan struct{}), freed: map[netip.Addr]bool{},
-		now: api.Activity{Cursor: api.Cursor{Instance: rand.Text()}, Refusals: map[api.Code]uint64{}, WouldRefuse: map[api.Code]uint64{}},
-	}
-	d.configure(settings.Stored{}.StartedWith(cfg.Start.Values), settings.Files{}, false)
+	d := &Driver{cfg: cfg, log: log, tracker: routes.NewTracker(), loader: site.NewLoader(), activity: newActivity()}
+	d.sampler = newSampler(d)
+	d.configure(settings.Record{}.StartedWith(cfg.Start.Values), false)
 	return d
 }
 
@@ -93,56 +85,9 @@ func StandIn(start settings.Start, files settings.Files, former ...netip.Prefix)
 	log := logrus.New()
 	log.SetOutput(io.Discard)
 	d := New(Config{Start: start}, log)
-	d.configure(d.config.Load().stored, files, false)
+	d.configure(settings.Record{Stored: d.config.Load().record.Stored, Files: files}, false)
 	d.tracker.Existed(former...)
 	return d
-}
-
-// A queryFunc says what a snapshot must hold. The settings go into the query, and
-// from there into the snapshot, so one request has one value of them.
-type queryFunc func(*ipam.Allocator, settings.Settings) host.Query
-
-func queryFor(requests ...ipam.Request) queryFunc {
-	return func(a *ipam.Allocator, s settings.Settings) host.Query { return a.Query(s, requests...) }
-}
-
-// withFirewall has the firewall read too, if that is wanted.
-func (f queryFunc) withFirewall(wanted bool) queryFunc {
-	return func(a *ipam.Allocator, s settings.Settings) host.Query {
-		query := f(a, s)
-		query.Firewall = wanted
-		return query
-	}
-}
-
-// by adds to a query what its asker brings.
-func (f queryFunc) by(asker api.Asker) queryFunc {
-	return func(a *ipam.Allocator, s settings.Settings) host.Query {
-		query := f(a, s.Plus(asker.Given))
-		query.NameServers = asker.NameServers
-		return query
-	}
-}
-
-func (d *Driver) query(f queryFunc) (query host.Query, err error) {
-	err = d.do(func(a *ipam.Allocator) { query = f(a, d.config.Load().Settings) })
-	query.Settings.Excluded.Sort() // No address request waits for that here.
-	query.NameServers = slices.Concat(query.NameServers, d.agent.latest().NameServers)
-	return query, err
-}
-
-// snapshot reads the host afresh. It does so without the lock, so that no address
-// request waits behind a route dump.
-func (d *Driver) snapshot(f queryFunc) (*host.Snapshot, error) {
-	query, err := d.query(f)
-	if err != nil {
-		return nil, err
-	}
-	snap, err := d.tracker.Snapshot(query)
-	if err != nil {
-		return nil, fmt.Errorf("%w, and safe-ipam does not guess; try again", err)
-	}
-	return d.agent.addForeign(snap), nil
 }
 
 // transact runs f on the allocator, under the lock, and stores what it has changed.
@@ -154,7 +99,7 @@ func transact[T any](d *Driver, f func(*ipam.Allocator) (T, error)) (none T, _ e
 	d.mu.Lock()
 	defer d.mu.Unlock()
 	if d.closed {
-		return none, api.Refuse(api.Unavailable, "safe-ipam is stopping; try again")
+		return none, codes.Refuse(codes.Unavailable, "safe-ipam is stopping; try again")
 	}
 	sound := false
 	defer func() {
@@ -173,7 +118,7 @@ func transact[T any](d *Driver, f func(*ipam.Allocator) (T, error)) (none T, _ e
 			return none, err
 		}
 	}
-	sound = api.CodeOf(refusal) != api.BadState
+	sound = codes.Of(refusal) != codes.BadState
 	return answer, refusal
 }
 
@@ -183,7 +128,7 @@ func (d *Driver) do(f func(*ipam.Allocator)) error {
 	return err
 }
 
-// commit is the only way to the state file. It adds the tracker's former subnets, so
+// commit stores a change of the allocator's. It adds the tracker's former subnets, so
 // that a release is never stored without the means to know its connections.
 func (d *Driver) commit(change state.Change) error {
 	for _, g := range change.Delete.Grants {
@@ -199,16 +144,11 @@ func (d *Driver) commit(change state.Change) error {
 	if change.Put.Meta != nil || !slices.Equal(meta.Former, d.meta.Former) {
 		change.Put.Meta = &meta
 	}
-	if d.store == nil || change.Empty() {
+	if change.Empty() {
 		return nil
 	}
-	err := d.restoreFiles()
-	if err == nil {
-		err = d.store.Commit(change)
-	}
-	if err != nil {
-		d.unwritten = api.Refuse(api.BadState, "safe-ipam cannot write its state, so nothing was changed: %v%s", err, diskAdvice(err))
-		return d.unwritten
+	if err := d.write(func() error { return d.store.Commit(change) }); err != nil {
+		return err
 	}
 	if len(change.Put.Hints)+len(change.Delete.Hints) > 0 || meta.SetAside != d.meta.SetAside {
 		d.activity.revise()
@@ -217,33 +157,65 @@ func (d *Driver) commit(change state.Change) error {
 	return nil
 }
 
-func (d *Driver) load() (err error) {
-	var records state.Records
-	if d.cfg.StateDir != "" {
-		if err = store.Inherit(d.cfg.StateDir, d.cfg.Inherited); err == nil {
-			d.store, records, err = store.Open(d.cfg.StateDir)
-		}
-		if err != nil {
-			return api.Refuse(api.BadState, "safe-ipam cannot open its state: %v%s", err, diskAdvice(err))
-		}
-		if d.store.Damage != nil {
-			d.log.WithError(d.store.Damage).Errorf("%s, so existing networks get no addresses until you run 'safe-ipam repair'", records.Meta.Loss())
-		}
-		if d.store.JournalDamage != nil {
-			d.log.WithError(d.store.JournalDamage).Warn("the record of overlays is lost, which matters only if this node leads a Swarm and has not just booted; 'safe-ipam status' says so")
-		}
-		d.meta = *cmp.Or(records.Meta, &state.Meta{})
-		d.tracker.Existed(d.meta.Former...)
-		d.startWith(d.cfg.Start.Values, *cmp.Or(records.Settings, &settings.Stored{}), *cmp.Or(records.Files, &settings.Files{}))
-		if d.cfg.ReadsFiles {
-			d.readFilesAtStart()
+// write is the only way to the state's files. A stand-in has none, and writes nothing. The caller holds the lock.
+func (d *Driver) write(commit func() error) error {
+	if d.store == nil {
+		return nil
+	}
+	err := d.restoreFiles()
+	if err == nil {
+		err = commit()
+	}
+	if err == nil {
+		return nil
+	}
+	d.unwritten = codes.Refuse(codes.BadState, "safe-ipam cannot write its state, so nothing was changed: %v%s", err, diskAdvice(err))
+	return d.unwritten
+}
+
+func (d *Driver) load() error {
+	if d.cfg.StateDir == "" {
+		d.alloc = ipam.New(state.Records{}, currentBoot(), time.Now)
+		return nil
+	}
+	records, err := d.openStore()
+	if err != nil {
+		return codes.Refuse(codes.BadState, "safe-ipam cannot open its state: %v%s", err, diskAdvice(err))
+	}
+	d.meta = *cmp.Or(records.Meta, &state.Meta{})
+	d.tracker.Existed(d.meta.Former...)
+	d.startWith(d.cfg.Start.Values, settings.Record{
+		Stored: *cmp.Or(records.Settings, &settings.Stored{}),
+		Files:  *cmp.Or(records.Files, &settings.Files{}),
+	})
+	if d.cfg.Deployment.SeesHostFiles() { // The files are in force from the first request.
+		if _, err := site.NewLoader().Load(d.config.Load().record, d.takeFiles); err != nil {
+			d.log.Warn(err)
 		}
 	}
-	d.alloc = ipam.New(records, currentBoot(), time.Now)
-	if len(records.Leases)+len(records.Overlays.Events) > 1000 {
-		go debug.FreeOSMemory() // An idle process would keep the records for minutes.
+	d.alloc = ipam.New(records.Records, currentBoot(), time.Now)
+	if len(records.Leases)+len(records.Overlays.Events) > manyRecords {
+		go debug.FreeOSMemory()
 	}
 	return nil
+}
+
+// openStore opens the state's files, and logs any damage.
+func (d *Driver) openStore() (records store.Records, err error) {
+	if err := store.Inherit(d.cfg.StateDir, d.cfg.Inherited); err != nil {
+		return records, err
+	}
+	if d.store, records, err = store.Open(d.cfg.StateDir); err != nil {
+		return records, err
+	}
+	if damage := d.store.Damage; damage != nil {
+		d.log.WithError(damage).Errorf("%s, so existing networks get no addresses until you run 'safe-ipam repair'", records.Meta.Loss())
+	}
+	if damage := d.store.JournalDamage; damage != nil {
+		d.log.WithError(damage).Warn("the record of overlays is lost, which matters only if this node leads a Swarm " +
+			"and has not just booted; 'safe-ipam status' says so")
+	}
+	return records, nil
 }
 
 // restoreFiles writes the state again if someone has deleted it. The caller holds the lock.

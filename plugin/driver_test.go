@@ -13,12 +13,11 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/settings"
 	"safe-ipam/ipam"
-	"safe-ipam/routes/host"
 )
 
 func granted(t *testing.T, d *Driver) ipam.Grant {
 	grant, err := transact(d, func(a *ipam.Allocator) (ipam.Grant, error) {
-		return a.RequestPool(ipam.Request{}, &host.Snapshot{Settings: settings.Parse(nil)})
+		return a.RequestPool(ipam.Request{}, &ipam.Snapshot{Policy: settings.Parse(nil).Policy()})
 	})
 	if err != nil {
 		t.Fatal(err)
@@ -86,14 +85,14 @@ func TestLongListsAreNotSortedUnderTheLock(t *testing.T) {
 	}
 
 	asker := api.Asker{Given: settings.Given{Lists: settings.Raw{settings.Exclude: "10.201.0.0/16"}}}
-	query, err := d.query(func(a *ipam.Allocator, s settings.Settings) (query host.Query) {
-		if size := allocatedBy(func() { query = queryFor().by(asker)(a, s) }); size > 0 {
+	query, err := d.query(asker, func(a *ipam.Allocator, _ ipam.Policy) (query ipam.Query) {
+		if size := allocatedBy(func() { query = a.Query(d.config.Load().Plus(asker.Given).Policy()) }); size > 0 {
 			t.Errorf("the query allocates %d MiB under the lock", size)
 		}
 		return query
 	})
 	var excluded bool
-	size := allocatedBy(func() { _, excluded = query.Settings.Excluded.Find(netip.MustParsePrefix("10.201.0.0/24")) })
+	size := allocatedBy(func() { _, excluded = query.Policy.Excluded.Find(netip.MustParsePrefix("10.201.0.0/24")) })
 	if err != nil || !excluded || size > 0 {
 		t.Errorf("the decision allocates %d MiB, and finds %v, %v", size, excluded, err)
 	}

@@ -27,7 +27,7 @@ import (
 	"safe-ipam/internal/systemd/watchdog"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
-	"safe-ipam/ipam/state"
+	"safe-ipam/ipam/codes"
 )
 
 const (
@@ -67,7 +67,7 @@ func newHandler(d *Driver, tagged bool) handler {
 	handle(h, requestAddressPath, d.requestAddress)
 	handle(h, "/IpamDriver.ReleaseAddress", d.releaseAddress)
 
-	handle(h, api.PickMethod, d.Pick)
+	handle(h, api.PickMethod, d.pick)
 	handle(h, api.CheckMethod, d.check)
 	handle(h, api.SpaceMethod, d.space)
 	handle(h, api.AuthorizeMethod, d.Authorize)
@@ -77,12 +77,16 @@ func newHandler(d *Driver, tagged bool) handler {
 	handle(h, api.RepairMethod, d.repair)
 	handle(h, api.SetMethod, d.set)
 	handle(h, api.FilesMethod, d.files)
-	handle(h, api.LoadFilesMethod, d.loadFiles)
+	handle(h, api.LoadFilesMethod, answeringNothing(d.loadFiles))
 	handle(h, api.ActivityMethod, d.awaitActivity)
 	handle(h, api.AgentMethod, d.hearAgent)
 	handle(h, api.ForeignMethod, d.setForeign)
-	handle(h, api.EngineMethod, func(engine state.EngineRanges) (api.None, error) { return api.None{}, d.NoteEngine(engine) })
+	handle(h, api.EngineMethod, answeringNothing(d.NoteEngine))
 	return h
+}
+
+func answeringNothing[Request any](call func(Request) error) func(Request) (api.None, error) {
+	return func(req Request) (api.None, error) { return api.None{}, call(req) }
 }
 
 func addressSpaces() protocol.AddressSpacesResponse {
@@ -126,7 +130,7 @@ func readBody(w http.ResponseWriter, r *http.Request) ([]byte, error) {
 		return nil, tooLarge
 	}
 	if err != nil {
-		return nil, api.Refuse(api.Unavailable, "the request was cut off (%v), so nothing was changed; try again", err)
+		return nil, codes.Refuse(codes.Unavailable, "the request was cut off (%v), so nothing was changed; try again", err)
 	}
 	return body, control.SetReadDeadline(time.Time{})
 }
@@ -138,7 +142,7 @@ func decode[Request any](w http.ResponseWriter, r *http.Request) (none Request, 
 	}
 	if len(body) == 0 {
 		// Taking this for a request without a pin would drop the user's subnet.
-		return none, api.Refuse(api.Unavailable, "the request is empty, as Docker's retry is when the plugin was restarted during a call; "+
+		return none, codes.Refuse(codes.Unavailable, "the request is empty, as Docker's retry is when the plugin was restarted during a call; "+
 			"try again, and if that reports an overlap or an address in use, run 'safe-ipam repair'")
 	}
 	var request *Request
@@ -149,10 +153,10 @@ func decode[Request any](w http.ResponseWriter, r *http.Request) (none Request, 
 }
 
 // refusal logs and counts the error of a call, and returns it as the caller gets it.
-func (h handler) refusal(path string, err error) api.Refusal {
-	refusal, _ := errors.AsType[api.Refusal](err)
-	refusal.Code, refusal.Message = cmp.Or(refusal.Code, api.BadRequest), text.Plain(err.Error())
-	challenge := refusal.Code == api.OwnChallenge || refusal.Code == api.OtherChallenge
+func (h handler) refusal(path string, err error) codes.Refusal {
+	refusal, _ := errors.AsType[codes.Refusal](err)
+	refusal.Code, refusal.Message = cmp.Or(refusal.Code, codes.BadRequest), text.Plain(err.Error())
+	challenge := refusal.Code == codes.OwnChallenge || refusal.Code == codes.OtherChallenge
 	if !challenge {
 		h.driver.log.WithField("call", path[1:]).Warn("refused: " + err.Error())
 		if strings.HasPrefix(path, "/IpamDriver.") {
@@ -181,9 +185,6 @@ func reply[T any](w http.ResponseWriter, status int, value T) {
 	_ = control.SetWriteDeadline(time.Time{})
 }
 
-// DefaultSocket is where the engine looks for a driver named safe-ipam.
-const DefaultSocket = "/run/docker/plugins/safe-ipam.sock"
-
 // Serve answers requests and samples the host until it is told to stop. It listens before
 // it loads anything, because the engine dials half a second after the start.
 func (d *Driver) Serve(running context.Context) error {
@@ -203,14 +204,15 @@ func (d *Driver) Serve(running context.Context) error {
 		time.AfterFunc(drainTime, stop)
 	})()
 	var wg sync.WaitGroup
-	named := newHandler(d, d.cfg.Alias != "")
-	if d.cfg.Alias != "" {
+	managed := d.cfg.Deployment == api.ManagedPlugin
+	named := newHandler(d, managed)
+	if managed {
 		wg.Go(func() { newHandler(d, false).serveAlias(ctx, d.cfg.Alias) })
 	}
 	if d.cfg.Former != "" {
 		wg.Go(func() { named.serveFormer(ctx, d.cfg.Former) })
 	}
-	if d.cfg.ReadsFiles {
+	if d.cfg.Deployment.SeesHostFiles() {
 		go d.followFiles(ctx)
 	}
 	sampled := start(func() { d.sampler.run(ctx) })

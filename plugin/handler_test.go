@@ -15,8 +15,9 @@ import (
 	protocol "github.com/docker/go-plugins-helpers/ipam"
 	"github.com/sirupsen/logrus"
 
-	"safe-ipam/internal/api"
+	"safe-ipam/internal/client"
 	unixsocket "safe-ipam/internal/socket"
+	"safe-ipam/ipam/codes"
 )
 
 // A trap panics in place of one log line, which the service writes mid-request.
@@ -49,12 +50,12 @@ func TestPanicEndsOnlyItsRequest(t *testing.T) {
 	log.AddHook(trap)
 	socket := listen(t, log)
 	release := func() error {
-		_, err := Call[protocol.ReleasePoolRequest, struct{}](context.Background(), NewClient(socket), "/IpamDriver.ReleasePool", protocol.ReleasePoolRequest{PoolID: "10.0.0.0/24"})
+		_, err := client.Call[protocol.ReleasePoolRequest, struct{}](context.Background(), client.New(socket), "/IpamDriver.ReleasePool", protocol.ReleasePoolRequest{PoolID: "10.0.0.0/24"})
 		return err
 	}
 
 	trap.armed.Store(true)
-	if err := release(); !errors.As(err, new(api.Refusal)) || !strings.Contains(err.Error(), "hit a bug (boom)") {
+	if err := release(); !errors.As(err, new(codes.Refusal)) || !strings.Contains(err.Error(), "hit a bug (boom)") {
 		t.Errorf("got %v", err)
 	}
 	if err := release(); err != nil {

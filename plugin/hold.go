@@ -16,8 +16,10 @@ import (
 	protocol "github.com/docker/go-plugins-helpers/ipam"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/client"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/socket"
+	"safe-ipam/ipam/codes"
 )
 
 // The engine tries for 15 s to reach a driver that is not there. That is too short for a slow upgrade, and
@@ -25,18 +27,16 @@ import (
 // holds the driver's socket: it puts a link there to one of its own, which a driver replaces as it starts.
 
 const (
-	// heldDir has those sockets. The engine would take one that lay in its plugin directory itself for a plugin.
-	heldDir  = "safe-ipam-held"
+	// holdPoll is how often the holder looks whether the driver is back.
 	holdPoll = 100 * time.Millisecond
+	// longestUpgrade ends the hold for an upgrade that has been killed.
+	longestUpgrade = 2 * time.Minute
+	// lastCallsTime is left to the calls that are being passed on when a hold ends.
+	lastCallsTime = 5 * time.Second
 )
 
-func isHeld(path string) bool {
-	target, _ := os.Readlink(path)
-	return filepath.Base(filepath.Dir(target)) == heldDir
-}
-
 func release(path string) {
-	if isHeld(path) {
+	if client.IsHeld(path) {
 		_ = os.Remove(path) // Whoever wants the path says what fails.
 	}
 }
@@ -48,9 +48,9 @@ func takeSocket(path string) (*socket.Listener, error) {
 }
 
 // HoldForUpgrade keeps the calls to the bare name's socket, and to that of the plugin that is replaced,
-// waiting until a driver has them again. It gives up after two minutes, for the upgrade may have been killed.
+// waiting until a driver has them again.
 func HoldForUpgrade(ctx context.Context, alias, former string) error {
-	ctx, cancel := context.WithTimeout(ctx, 2*time.Minute)
+	ctx, cancel := context.WithTimeout(ctx, longestUpgrade)
 	defer cancel()
 	dir := filepath.Dir(alias)
 	defer func() { _ = os.Remove(filepath.Dir(former)) }() // The new driver may be using it.
@@ -60,14 +60,11 @@ func HoldForUpgrade(ctx context.Context, alias, former string) error {
 
 // HoldForStart refuses the calls to the bare name's socket at once, while dockerd starts and has no managed driver running.
 func HoldForStart(ctx context.Context, alias string) error {
-	ctx, stop := context.WithCancel(ctx)
-	defer stop()
 	dir, driver := filepath.Dir(alias), passOn(alias)
 	return hold(ctx, alias, dir, "start", func(w http.ResponseWriter, r *http.Request) {
 		managed, _ := filepath.Glob(filepath.Join(dir, "*", filepath.Base(alias)))
 		switch {
 		case slices.ContainsFunc(managed, socket.IsLive):
-			stop() // An earlier release waits for the path to be free.
 			driver(w, r)
 		case r.URL.Path == "/Plugin.Activate":
 			reply(w, http.StatusOK, struct{ Implements []string }{[]string{"IpamDriver"}})
@@ -83,7 +80,7 @@ func HoldForStart(ctx context.Context, alias string) error {
 
 // hold answers at path whenever nothing else does, until ctx ends.
 func hold(ctx context.Context, path, pluginDir, name string, handler http.HandlerFunc) error {
-	own := filepath.Join(pluginDir, heldDir, name)
+	own := filepath.Join(pluginDir, client.HeldDir, name)
 	l, err := socket.Listen(own)
 	if err != nil {
 		return err
@@ -106,26 +103,26 @@ func hold(ctx context.Context, path, pluginDir, name string, handler http.Handle
 	if now, _ := os.Readlink(path); now == link {
 		release(path)
 	}
-	last, cancel := context.WithTimeout(context.Background(), 5*time.Second)
+	last, cancel := context.WithTimeout(context.Background(), lastCallsTime)
 	defer cancel()
 	return errors.Join(server.Shutdown(last), server.Close())
 }
 
 func refuseAsAway(w http.ResponseWriter, _ *http.Request, _ error) {
-	refusal := api.Refuse(api.Unavailable, "the driver is away, and is being put back; try again, and if that fails run 'sudo safe-ipam install'")
-	reply(w, http.StatusInternalServerError, api.Refusal{Code: refusal.Code, Message: refusal.Tagged()})
+	refusal := codes.Refuse(codes.Unavailable, "the driver is away, and is being put back; try again, and if that fails run 'sudo safe-ipam install'")
+	reply(w, http.StatusInternalServerError, codes.Refusal{Code: refusal.Code, Message: refusal.Tagged()})
 }
 
 // passOn gives each of the engine's calls to the next driver that listens at path.
 func passOn(path string) http.HandlerFunc {
-	driver := NewClient(path).Proxy(refuseAsAway)
+	driver := client.New(path).Proxy(refuseAsAway)
 	return func(w http.ResponseWriter, r *http.Request) {
 		body, err := readBody(w, r) // Only after that is it noticed if the engine gives up.
 		if err != nil || r.URL.Path != "/Plugin.Activate" && !strings.HasPrefix(r.URL.Path, "/IpamDriver.") {
 			refuseAsAway(w, r, err)
 			return
 		}
-		for r.Context().Err() == nil && (isHeld(path) || !socket.IsLive(path)) {
+		for r.Context().Err() == nil && (client.IsHeld(path) || !socket.IsLive(path)) {
 			job.Sleep(r.Context(), holdPoll)
 		}
 		r.Body = io.NopCloser(bytes.NewReader(body))

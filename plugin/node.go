@@ -8,9 +8,9 @@ import (
 
 	"github.com/sirupsen/logrus"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/cidr"
 	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
@@ -75,7 +75,7 @@ func (d *Driver) noteReturned(pool state.Handle) {
 }
 
 // nodeAddress answers for a subnet from grantOnNode.
-func (d *Driver) nodeAddress(pool state.Handle, req ipam.AddressRequest, log *logrus.Entry) (netip.Addr, error) {
+func (d *Driver) nodeAddress(pool state.Handle, req state.AddressRequest, log *logrus.Entry) (netip.Addr, error) {
 	byValue := pool.Subnet.Contains(req.Addr)
 	switch {
 	case pool.Unrecorded() && byValue:
@@ -100,14 +100,14 @@ func (d *Driver) isLocal(id state.PoolID) (local bool) {
 }
 
 // belatedRefusal is what grantOnNode kept from a network that is no overlay after all.
-func (d *Driver) belatedRefusal(req ipam.AddressRequest) error {
+func (d *Driver) belatedRefusal(req state.AddressRequest) error {
 	if !req.Gateway {
 		return fmt.Errorf("subnet %s was confirmed only in case it was a Swarm overlay's, and so has no gateway and no automatic addresses; "+
 			"create the network again with the IPAM driver safe-ipam, without its tag, which says what is wrong with it", req.Pool.Subnet)
 	}
-	verdicts, err := d.Check([]api.Pin{{Subnet: req.Pool.Subnet.String(), Range: req.Pool.Range.String()}})
+	verdicts, err := d.Check([]ipam.Pin{{Subnet: req.Pool.Subnet.String(), Range: req.Pool.Range.String()}})
 	if err != nil {
 		return err
 	}
-	return api.Refusal{Code: verdicts[0].Code, Message: cmp.Or(verdicts[0].Refusal, "the subnet could not be given out a moment ago; try again")}
+	return codes.Refusal{Code: verdicts[0].Code, Message: cmp.Or(verdicts[0].Refusal, "the subnet could not be given out a moment ago; try again")}
 }

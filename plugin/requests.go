@@ -11,8 +11,11 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
+	"safe-ipam/ipam/repair"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
@@ -36,7 +39,7 @@ func (d *Driver) requestPool(r protocol.RequestPoolRequest, tagged bool) (none s
 		return none, fmt.Errorf("address space %s is unknown; the request must name %s or %s", text.Quote(r.AddressSpace), localSpace, globalSpace)
 	}
 	if token, ok := r.Options[api.ChallengeOption]; ok {
-		return none, d.challenge(api.Token(token))
+		return none, d.challenge(repair.Token(token))
 	}
 	// Swarm keeps no options as null, and writes those of its address requests into any others.
 	// The docker command sends an empty object.
@@ -63,31 +66,57 @@ func (d *Driver) requestPool(r protocol.RequestPoolRequest, tagged bool) (none s
 	return d.grant(state.Local, req, (*ipam.Allocator).RequestPool)
 }
 
+// A decision is how the allocator answers a request for a subnet in one address space.
+type decision func(*ipam.Allocator, ipam.Request, *ipam.Snapshot) (ipam.Grant, error)
+
 // grant takes a snapshot of the host, has the allocator decide on it, and stores the result.
-func (d *Driver) grant(space state.Space, req ipam.Request, decide func(*ipam.Allocator, ipam.Request, *host.Snapshot) (ipam.Grant, error)) (state.Handle, error) {
-	snap, err := d.snapshot(queryFor(req))
+// It is the one place where MODE=warn bears on a request of dockerd's.
+func (d *Driver) grant(space state.Space, req ipam.Request, decide decision) (state.Handle, error) {
+	snap, err := d.snapshot(api.Asker{}, queryFor(req))
 	if err != nil {
 		return state.Handle{}, err
 	}
-	grant, err := transact(d, func(a *ipam.Allocator) (ipam.Grant, error) { return decide(a, req, snap) })
+	var overruled error
+	attempt := func(a *ipam.Allocator) (ipam.Grant, error) {
+		grant, refusal := decide(a, req, snap)
+		if refusal == nil || errors.Is(refusal, ipam.ErrFirewallUnread) || d.enforces() {
+			return grant, refusal
+		}
+		grant, err := decide(a, req, snap.Lenient())
+		if err != nil && codes.Of(err) == codes.Of(refusal) {
+			return grant, refusal // Its advice is safe.
+		}
+		overruled = refusal
+		return grant, err
+	}
+	grant, err := transact(d, attempt)
 	if errors.Is(err, ipam.ErrFirewallUnread) {
+		overruled = nil
 		snap.Firewall = routes.ReadFirewall()
-		grant, err = transact(d, func(a *ipam.Allocator) (ipam.Grant, error) { return decide(a, req, snap) })
+		grant, err = transact(d, attempt)
 	}
 	if err != nil {
 		return state.Handle{}, err
 	}
-	return d.granted(space, grant), nil
+	return d.granted(space, grant, overruled), nil
 }
 
-func (d *Driver) granted(space state.Space, grant ipam.Grant) state.Handle {
+// enforces reports whether refusals are acted on, as they are unless MODE is warn.
+func (d *Driver) enforces() bool {
+	return d.config.Load().Mode != settings.Warn
+}
+
+// granted logs a subnet that is given out. Overruled is the refusal that MODE=warn has set aside, if there is one.
+func (d *Driver) granted(space state.Space, grant ipam.Grant, overruled error) state.Handle {
 	log := d.log.WithFields(logrus.Fields{"pool": grant.ID.GrantID, "reason": grant.Reason})
-	if code := api.CodeOf(grant.WouldRefuse); grant.WouldRefuse != nil {
-		log.WithField("code", code).Warn("would refuse: " + grant.WouldRefuse.Error())
+	switch {
+	case overruled != nil:
+		code := codes.Of(overruled)
+		log.WithFields(logrus.Fields{"code": code, "reason": "MODE is warn"}).Warn("would refuse: " + overruled.Error())
 		d.activity.refused(code, true)
-	} else if len(grant.Warnings) > 0 {
+	case len(grant.Warnings) > 0:
 		log.Warn("subnet given out, but " + strings.Join(grant.Warnings, "; "))
-	} else {
+	default:
 		log.Info("subnet given out")
 	}
 	if space == state.Cluster {
@@ -102,7 +131,7 @@ func (d *Driver) pinOverlay(req ipam.Request) (state.Handle, error) {
 	if err != nil {
 		return state.Handle{}, err
 	}
-	return d.granted(state.Cluster, ipam.Grant{ID: id, Reason: "an overlay's, asked for by value"}), nil
+	return d.granted(state.Cluster, ipam.Grant{ID: id, Reason: "an overlay's, asked for by value"}, nil), nil
 }
 
 // releasePool takes a subnet back. One that is unknown is no error.
@@ -156,7 +185,7 @@ func (d *Driver) requestAddress(r protocol.RequestAddressRequest) (none protocol
 	if err != nil {
 		return none, fmt.Errorf("%w; if another IPAM driver of this name made the network, create it again, or else run 'safe-ipam repair'", err)
 	}
-	req := ipam.AddressRequest{Pool: pool.PoolID, Gateway: r.Options[addressTypeOption] == gatewayType, Serial: r.Options[serialOption] == "true"}
+	req := state.AddressRequest{Pool: pool.PoolID, Gateway: r.Options[addressTypeOption] == gatewayType, Serial: r.Options[serialOption] == "true"}
 	if r.Address != "" {
 		if req.Addr, err = parseAddress(r.Address); err != nil {
 			return none, err
@@ -182,7 +211,7 @@ func (d *Driver) requestAddress(r protocol.RequestAddressRequest) (none protocol
 	return protocol.RequestAddressResponse{Address: netip.PrefixFrom(addr, pool.Subnet.Bits()).String()}, err
 }
 
-func (d *Driver) localAddress(req ipam.AddressRequest, log *logrus.Entry) (netip.Addr, error) {
+func (d *Driver) localAddress(req state.AddressRequest, log *logrus.Entry) (netip.Addr, error) {
 	var reason string
 	addr, err := transact(d, func(a *ipam.Allocator) (addr netip.Addr, err error) {
 		addr, reason, err = a.RequestAddress(req)
@@ -200,7 +229,7 @@ func (d *Driver) localAddress(req ipam.AddressRequest, log *logrus.Entry) (netip
 	return addr, err
 }
 
-func (d *Driver) overlayAddress(req ipam.AddressRequest, log *logrus.Entry) (netip.Addr, error) {
+func (d *Driver) overlayAddress(req state.AddressRequest, log *logrus.Entry) (netip.Addr, error) {
 	addr, err := transact(d, func(a *ipam.Allocator) (netip.Addr, error) { return a.RequestOverlayAddress(req) })
 	level := logrus.InfoLevel
 	if req.Addr.IsValid() {

@@ -11,11 +11,10 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/job"
-	"safe-ipam/internal/settings"
 	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes"
-	"safe-ipam/routes/host"
 )
 
 // A sampler reads the host in the background, to feed the memory and the tracker
@@ -27,9 +26,27 @@ type sampler struct {
 	driver *Driver
 	flows  *job.Job
 
-	latest       atomic.Pointer[host.Snapshot] // for whoever can do with a recent one
+	latest       atomic.Pointer[ipam.Snapshot] // for whoever can do with a recent one
 	flowsSkipped atomic.Pointer[string]
 	collisions   []ipam.Conflict // those that have been logged; the watcher's own
+}
+
+const (
+	// sampleSettle lets a new network or a VPN be set up whole before it is sampled.
+	sampleSettle = 250 * time.Millisecond
+	// sampleRest and flowRest bound the share of a core on a host that changes all the time.
+	sampleRest job.Multiple = 40
+	flowRest   job.Multiple = 200
+	// flowPoll is how often the number of flows is read.
+	flowPoll = 2 * time.Second
+)
+
+func newSampler(d *Driver) *sampler {
+	return &sampler{
+		Watcher: routes.Watcher{Job: job.New(job.Pace{Settle: sampleSettle, Rest: sampleRest}), Tracker: d.tracker},
+		driver:  d,
+		flows:   job.New(job.Pace{Rest: flowRest}),
+	}
 }
 
 // run loads the state, and then samples the host until ctx ends.
@@ -43,7 +60,7 @@ func (s *sampler) run(ctx context.Context) {
 	wg.Go(func() { s.flows.Run(ctx, s.sampleFlows, failed) })
 	// A range is best known before the next network is made, and a UDP flow lasts only 30 s.
 	count := routes.FlowCount()
-	job.Poll(ctx, 2*time.Second, func() {
+	job.Poll(ctx, flowPoll, func() {
 		s.driver.mu.Lock()
 		_ = s.driver.restoreFiles() // The next commit reports a failure.
 		s.driver.mu.Unlock()
@@ -67,12 +84,12 @@ func (s *sampler) record(observe func(*ipam.Allocator)) error {
 }
 
 func (s *sampler) sampleHost(context.Context) error {
-	query, err := s.driver.query((*ipam.Allocator).SampleQuery)
+	query, err := s.driver.query(api.Asker{}, (*ipam.Allocator).SampleQuery)
 	if err != nil {
 		return err
 	}
 	query.Sample = true
-	snap, err := s.Tracker.Snapshot(query)
+	snap, err := query.Take(s.Tracker.Snapshot)
 	if err != nil {
 		return err
 	}
@@ -95,11 +112,11 @@ func (s *sampler) sampleFlows(context.Context) error {
 	if snap == nil {
 		return nil // The first sample of the host asks again.
 	}
-	query, err := s.driver.query(func(a *ipam.Allocator, _ settings.Settings) host.Query { return a.SampleQuery(snap.Settings) })
+	query, err := s.driver.query(api.Asker{}, func(a *ipam.Allocator, _ ipam.Policy) ipam.Query { return a.SampleQuery(snap.Policy) })
 	if err != nil {
 		return err
 	}
-	outsiders, err := s.Tracker.SampleFlows(snap, query, routes.Flows)
+	outsiders, err := s.Tracker.SampleFlows(&snap.Snapshot, query.Query, routes.Flows)
 	if err != nil {
 		err = fmt.Errorf("tracked flows: %w", err)
 		s.flowsSkipped.Store(new(err.Error()))
@@ -119,15 +136,15 @@ func keyOf(c ipam.Conflict) collisionKey { return collisionKey{c.Subnet, c.With.
 
 // collisions judges networks that exist, and returns the gravest conflict of
 // each with each link.
-func collisions(networks []ipam.Network, snap *host.Snapshot) (found []ipam.Conflict) {
+func collisions(networks []ipam.Network, snap *ipam.Snapshot) (found []ipam.Conflict) {
 	// A network tolerates what it was allowed to overlap, and not what came later.
 	view := ipam.ViewOf(snap)
-	view.Settings.AllowOverlap = nil
+	view.Policy.AllowOverlap = nil
 	seen := map[collisionKey]bool{}
 	for _, n := range networks {
 		for _, c := range ipam.Judge(n, view) {
 			// A peer inside a network was there first, so it too was allowed.
-			if counts := !c.Lifted && c.Code != api.PeerShadowed || c.Code == api.PolicyCapture; counts && !seen[keyOf(c)] {
+			if counts := !c.Lifted && c.Code != codes.PeerShadowed || c.Code == codes.PolicyCapture; counts && !seen[keyOf(c)] {
 				found, seen[keyOf(c)] = append(found, c), true
 			}
 		}
@@ -141,10 +158,10 @@ func (s *sampler) logCollisions(now []ipam.Conflict) {
 	arisen, cleared := routes.Diff(s.collisions, now, keyOf)
 	for _, c := range arisen {
 		switch {
-		case c.Code == api.PolicyCapture:
+		case c.Code == codes.PolicyCapture:
 			log.Warnf("network %s now collides with %s", c.Subnet, c.Capture())
 		case c.Overlay:
-			log.WithField("code", api.OverlayShadowed).Warnf("overlay %s now collides with %s, which its containers cannot reach; see 'safe-ipam doctor'", c.Subnet, c.With)
+			log.WithField("code", codes.OverlayShadowed).Warnf("overlay %s now collides with %s, which its containers cannot reach; see 'safe-ipam doctor'", c.Subnet, c.With)
 		default:
 			log.Warnf("network %s now collides with %s, so one of them is unreachable; 'safe-ipam move --colliding' gives it another subnet", c.Subnet, c.With)
 		}

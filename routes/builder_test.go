@@ -8,7 +8,6 @@ import (
 	"testing"
 
 	"safe-ipam/internal/cidr"
-	"safe-ipam/internal/settings"
 	"safe-ipam/routes/host"
 )
 
@@ -43,7 +42,7 @@ func via(dst, hop string, link int) *Route {
 }
 
 func everything() host.Query {
-	return host.Query{Areas: host.Private(), Settings: settings.Parse(settings.Raw{settings.IgnoreRoutes: "172.16.0.0/12"})}
+	return host.Query{Areas: host.Private(), Pools: []cidr.Pool{cidr.NewPool(netip.MustParsePrefix("10.72.0.0/13"))}, IgnoreRoutes: cidr.List{host.DockerRange()}}
 }
 
 func snapshot(r *builder) *host.Snapshot {

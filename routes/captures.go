@@ -31,7 +31,7 @@ func (b *builder) noteTableRoute(route *Route, link int) {
 // captures returns them in the order of the rules. The copies in snap are marked.
 func (b *builder) captures(snap *host.Snapshot) (found []host.Capture) {
 	for _, o := range slices.Concat(snap.Waived, snap.Obstacles) {
-		decides := o.Copy && !o.Outranked || o.Ahead != 0 && (o.Container || snap.Settings.Ignores(o.Prefix))
+		decides := o.Copy && !o.Outranked || o.Ahead != 0 && (o.Container || snap.IgnoreRoutes.Has(o.Prefix))
 		if key := (familyTable{o.Prefix.Addr().Is6(), o.Table}); decides && o.Kind == host.KindRoute {
 			b.tableRoutes[key] = append(b.tableRoutes[key], tableRoute{Obstacle: o})
 		}

@@ -6,7 +6,7 @@ import (
 	"strings"
 	"testing"
 
-	"safe-ipam/internal/settings"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/routes/host"
 )
 
@@ -48,7 +48,7 @@ func copiesIn(snap *host.Snapshot) string {
 
 func TestWhichRoutesAreCopies(t *testing.T) {
 	const docker0, app = "172.17.0.0/16", "172.20.0.0/24"
-	pooled := host.Query{Settings: settings.Parse(settings.Raw{settings.Pools: "172.20.0.0/16"})}
+	pooled := host.Query{Pools: []cidr.Pool{cidr.NewPool(netip.MustParsePrefix("172.20.0.0/16"))}}
 	tolerant := pooled
 	tolerant.Tolerated = []netip.Prefix{prefix(app)}
 	for name, c := range map[string]struct {

@@ -122,7 +122,7 @@ func newBuilder(query host.Query) *builder {
 	b := &builder{
 		started:     time.Now(),
 		kept:        newFilter(query),
-		snap:        host.Snapshot{Settings: query.Settings},
+		snap:        host.Snapshot{Pools: query.Pools, IgnoreRoutes: query.IgnoreRoutes},
 		links:       map[int]host.Link{},
 		unlisted:    map[string]bool{},
 		connected:   map[attachment]bool{},
@@ -231,7 +231,7 @@ func (b *builder) Route(route *Route) {
 	if route.Action == Pass || route.Action == Reject && route.Table == host.TableMain && host.CoversPrivateRange(route.Dst) {
 		return
 	}
-	if len(b.snap.Settings.IgnoreRoutes) == 0 && !isDefault(route.Dst) && b.kept.skips(route.Dst) {
+	if len(b.snap.IgnoreRoutes) == 0 && !isDefault(route.Dst) && b.kept.skips(route.Dst) {
 		return // Most of a full internet table ends here.
 	}
 	o := host.Obstacle{
@@ -291,7 +291,7 @@ func (b *builder) destination(o host.Obstacle) {
 	switch {
 	case o.Prefix.Bits() == 0:
 	case isDefault(o.Prefix) && !o.OnLink:
-	case isDefault(o.Prefix) || b.snap.Settings.Ignores(o.Prefix):
+	case isDefault(o.Prefix) || b.snap.IgnoreRoutes.Has(o.Prefix):
 		b.snap.Waived = append(b.snap.Waived, o)
 	default:
 		b.kept.offer(o)
@@ -410,7 +410,7 @@ func newFilter(query host.Query) *filter {
 	f := &filter{
 		query:     query,
 		areas:     cidr.SetOf(query.Areas...),
-		pools:     query.Settings.Neighbourhoods(),
+		pools:     cidr.Neighbourhoods(query.Pools),
 		tolerated: map[netip.Prefix]bool{},
 		bridges:   map[string]bool{},
 		bridged:   map[netip.Prefix]bool{},

@@ -326,7 +326,7 @@ func (t *Tracker) SampleFlows(snap *host.Snapshot, query host.Query, read func(f
 	others := indexOf(append(t.networksSince(time.Time{}), snap.Networks()...))
 
 	own, networks := snap.Own(), cidr.SetOf(snap.Networks()...)
-	found, pools, spent := map[netip.Prefix]netip.Addr{}, snap.Settings.Neighbourhoods(), map[bool]int{}
+	found, pools, spent := map[netip.Prefix]netip.Addr{}, cidr.Neighbourhoods(snap.Pools), map[bool]int{}
 	err := read(func(f Flow) {
 		end, ok := f.outsideEnd(own, networks)
 		if !ok || !areas.Contains(end) {
@@ -414,7 +414,7 @@ func (t *Tracker) markCopies(b *builder, snap *host.Snapshot, granted *subnetInd
 	for at, routes := range repeats {
 		proven := repeatsAll(routes, bridges) || slices.ContainsFunc(routes, func(o *host.Obstacle) bool {
 			wins := o.Ahead != 0 || o.Table == host.TableMain && !o.Outranked
-			return wins && snap.Settings.IsBlock(o.Prefix) && (bridges[o.Prefix] != nil || granted.has[o.Prefix])
+			return wins && cidr.IsBlock(snap.Pools, o.Prefix) && (bridges[o.Prefix] != nil || granted.has[o.Prefix])
 		})
 		for _, o := range routes {
 			if key := (copyKey{at, o.Prefix}); proven || before[key] {

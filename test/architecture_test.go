@@ -10,96 +10,90 @@ import (
 	"strings"
 	"testing"
 
-	"safe-ipam/internal/settings"
+	"safe-ipam/test/lab"
 )
 
+// A goPackage is one of the program's. The paths of the program's own packages are short, as in the layout.
 type goPackage struct {
 	ImportPath    string
 	Imports, Deps []string
 }
 
+// root is the short path of the package that embeds the shipped files.
+const root = "safe-ipam"
+
 func packages(t *testing.T) (all []goPackage) {
-	output, err := exec.Command("go", "list", "-buildvcs=false", "-json=ImportPath,Imports,Deps", "safe-ipam/...").Output()
-	if err != nil {
-		t.Fatal(err)
-	}
-	for decoder := json.NewDecoder(strings.NewReader(string(output))); decoder.More(); {
+	output, err := exec.Command("go", "list", "-buildvcs=false", "-deps", "-json=ImportPath,Imports,Deps", "safe-ipam/cmd/...").Output()
+	lab.Must(t, err)
+	shortened := strings.NewReplacer(`"safe-ipam/internal/`, `"./`, `"safe-ipam/`, `"./`, `"safe-ipam"`, `"./`+root+`"`).Replace(string(output))
+	for decoder := json.NewDecoder(strings.NewReader(shortened)); decoder.More(); {
 		var p goPackage
-		if err := decoder.Decode(&p); err != nil {
-			t.Fatal(err)
+		lab.Must(t, decoder.Decode(&p))
+		if isOwn(p.ImportPath) {
+			all = append(all, p)
 		}
-		all = append(all, p)
 	}
 	return all
+}
+
+func isOwn(path string) bool { return strings.HasPrefix(path, "./") }
+
+// family returns the first element of a short path. A package's children stand in its row.
+func family(path string) string {
+	return strings.Split(path, "/")[1]
 }
 
 func under(prefix string) func(string) bool {
 	return func(path string) bool { return path == prefix || strings.HasPrefix(path, prefix+"/") }
 }
 
-// docs/architecture.md gives the reasons.
-func TestImportBoundaries(t *testing.T) {
-	all := packages(t)
-	for library, want := range map[string]string{
-		"github.com/vishvananda/netlink":       "internal/agent/rescue internal/audit internal/steering plugin/arp routes",
-		"go.etcd.io/bbolt":                     "plugin/store",
-		"github.com/docker/go-plugins-helpers": "internal/guard plugin test/bench/idle test/lab",
-		"github.com/moby/moby/client":          "internal/docker internal/dockerd test/bench",
-		"github.com/prometheus/client_golang":  "internal/agent/metrics",
-		"github.com/compose-spec":              "internal/compose",
-		"github.com/jedib0t/go-pretty/v6":      "internal/terminal",
-		"github.com/spf13/cobra":               "internal/cli",
-		"safe-ipam/internal/steering":          "internal/guard internal/install internal/protect",
-	} {
-		var importers []string
-		for _, p := range all {
-			if slices.ContainsFunc(p.Imports, under(library)) {
-				importers = append(importers, strings.TrimPrefix(p.ImportPath, "safe-ipam/"))
-			}
-		}
-		if got := strings.Join(importers, " "); got != want {
-			t.Errorf("%s is imported by %s, want %s", library, got, want)
+// layout returns the row of each family, from the table in the manual. The top row is 0.
+func layout(t *testing.T) map[string]int {
+	manual, err := os.ReadFile("../docs/development.md")
+	lab.Must(t, err)
+	_, section, _ := strings.Cut(string(manual), "\n## Layout\n")
+	section, _, _ = strings.Cut(section, "\n#")
+	rows := map[string]int{}
+	for row, line := range regexp.MustCompile("(?m)^\\| (`.*?) \\|").FindAllStringSubmatch(section, -1) {
+		for _, name := range regexp.MustCompile("`([a-z-]+)").FindAllStringSubmatch(line[1], -1) {
+			rows[name[1]] = row
 		}
 	}
+	return rows
+}
 
-	for from, banned := range map[string][]string{
-		"safe-ipam/ipam":          {"net/http", "github.com/vishvananda/netlink", "go.etcd.io/bbolt"},
-		"safe-ipam/routes":        {"net/http", "safe-ipam/internal/api"},
-		"safe-ipam/plugin":        {"github.com/moby/moby", "safe-ipam/internal/agent", "safe-ipam/internal/audit", "os/exec"},
-		"safe-ipam/cmd/safe-ipam": {"safe-ipam/test"},
-	} {
-		p := all[slices.IndexFunc(all, func(p goPackage) bool { return p.ImportPath == from })]
-		for _, ban := range banned {
-			if slices.ContainsFunc(p.Deps, under(ban)) {
-				t.Errorf("%s depends on %s", from, ban)
+func TestEachRowImportsOnlyRowsBelow(t *testing.T) {
+	rows := layout(t)
+	for _, p := range packages(t) {
+		own := family(p.ImportPath)
+		if _, placed := rows[own]; !placed {
+			t.Errorf("%s has no row in the layout", p.ImportPath)
+		}
+		for _, path := range p.Imports {
+			if isOwn(path) && family(path) != own && rows[family(path)] <= rows[own] {
+				t.Errorf("%s imports %s, which is not in a row below it", p.ImportPath, path)
 			}
 		}
 	}
 }
 
-func TestPublicNamesAreDocumented(t *testing.T) {
-	read := func(path string) string {
-		b, err := os.ReadFile("../" + path)
-		if err != nil {
-			t.Fatal(err)
+// The manual gives the reasons.
+func TestWhatNoPathLeadsTo(t *testing.T) {
+	const logger, netlink = "github.com/sirupsen/logrus", "github.com/vishvananda/netlink"
+	all := packages(t)
+	for from, banned := range map[string][]string{
+		"./ipam":   {"net/http", netlink, "go.etcd.io/bbolt", logger},
+		"./routes": {"net/http", logger},
+		"./plugin": {"github.com/moby/moby", "os/exec"},
+		"./agent":  {"./install"},
+	} {
+		i := slices.IndexFunc(all, func(p goPackage) bool { return p.ImportPath == from })
+		if i < 0 {
+			t.Fatalf("there is no package %s", from)
 		}
-		return string(b)
-	}
-	public, _, _ := strings.Cut(read("internal/api/finding.go"), "// The codes that only safe-ipam's own parts act on.")
-	codes := regexp.MustCompile(`Code = "(.*)"`).FindAllStringSubmatch(public, -1)
-	if len(codes) == 0 {
-		t.Fatal("no codes found")
-	}
-	for _, code := range codes {
-		if !strings.Contains(read("docs/commands.md")+read("docs/choosing.md")+read("docs/troubleshooting.md")+read("docs/monitoring.md"), "`"+code[1]+"`") {
-			t.Errorf("the docs lack %s", code[1])
-		}
-	}
-	for _, name := range settings.AllNames() {
-		defaults := map[bool]string{true: "packaging/default", false: "packaging/agent-default"}[slices.Contains(settings.Names(), name)]
-		for _, path := range []string{"docs/settings.md", defaults, "Makefile"} {
-			if !strings.Contains(read(path), string(name)) {
-				t.Errorf("%s lacks %s", path, name)
+		for _, ban := range banned {
+			if slices.ContainsFunc(all[i].Deps, under(ban)) {
+				t.Errorf("%s depends on %s", from, ban)
 			}
 		}
 	}

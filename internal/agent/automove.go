@@ -18,16 +18,17 @@ import (
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/settings"
+	"safe-ipam/ipam/codes"
 )
 
 // An autoMover carries out AUTO_MOVE, and whatever that says it finishes a move that was killed.
 // It works beside the watcher, which never waits for it.
 type autoMover struct {
-	log        *logrus.Logger
-	job        *job.Job
-	scope      atomic.Int32                  // a moveScope
-	latest     *atomic.Pointer[audit.Report] // has the watcher's confirmed findings
-	unenforced *unenforced
+	log      logrus.FieldLogger
+	view     *view
+	enforcer *enforcer
+	job      *job.Job
+	scope    atomic.Int32 // a moveScope
 
 	moving   sync.Mutex // held for the length of a move
 	badValue job.Once   // obey's own
@@ -38,10 +39,15 @@ type autoMover struct {
 	said      map[string]string    // the last problem, by network
 }
 
-func newAutoMover(log *logrus.Logger, latest *atomic.Pointer[audit.Report], unenforced *unenforced) *autoMover {
+func newAutoMover(log logrus.FieldLogger, view *view, enforcer *enforcer) *autoMover {
 	return &autoMover{
-		log: log, job: job.New(0, 0), latest: latest, unenforced: unenforced,
-		resting: map[task]time.Time{}, offTheAir: map[string]time.Time{}, said: map[string]string{},
+		log:       log,
+		view:      view,
+		enforcer:  enforcer,
+		job:       job.New(job.Pace{}),
+		resting:   map[task]time.Time{},
+		offTheAir: map[string]time.Time{},
+		said:      map[string]string{},
 	}
 }
 
@@ -57,6 +63,8 @@ const (
 const (
 	// offTheAirGrace is how long a network has to be off the air before it is moved. A route may be away for only a moment.
 	offTheAirGrace = 5 * time.Second
+	// finishPatience is how long an agent that is told to stop waits for a move. dockerd kills a plugin after 10 s.
+	finishPatience = 8 * time.Second
 	// shortRest follows any try, and longRest one that the containers have felt.
 	shortRest, longRest = time.Minute, time.Hour
 )
@@ -91,20 +99,11 @@ func (m *autoMover) currentScope() moveScope {
 	return moveScope(m.scope.Load())
 }
 
-func (m *autoMover) run(ctx context.Context, engine *docker.Client, driver api.Advisor, examine func(context.Context) (audit.Report, error)) {
+// run moves networks for as long as one connection to dockerd lasts.
+func (m *autoMover) run(ctx context.Context, engine *docker.Client, driver api.Advisor, examine examination) {
 	m.job.Run(ctx, func(ctx context.Context) error {
-		maps.DeleteFunc(m.resting, func(_ task, until time.Time) bool { return time.Now().After(until) })
-		latest := *m.latest.Load()
-		m.noteOffTheAir(latest)
-		confirmed := m.due(latest)
-		var undone []string
-		maps.DeleteFunc(confirmed, func(t task, _ move.Request) (spared bool) {
-			if spared = !t.finish && m.unenforced.warns.Load(); spared {
-				undone = append(undone, "the network "+t.network)
-			}
-			return spared
-		})
-		if m.unenforced.would(m.log, metrics.Move, undone...); len(confirmed) == 0 {
+		permitted := m.permitted()
+		if len(permitted) == 0 {
 			return nil
 		}
 		// The watcher's report may be from before a move, or from a Wi-Fi that the host has left.
@@ -112,7 +111,7 @@ func (m *autoMover) run(ctx context.Context, engine *docker.Client, driver api.A
 		mover := &move.Mover{Docker: engine, Advisor: driver, Progress: func(string) {}}
 		due := m.due(report)
 		for _, t := range slices.SortedFunc(maps.Keys(due), func(a, b task) int { return cmp.Compare(a.network, b.network) }) {
-			if _, ok := confirmed[t]; ok && (t.finish || m.currentScope() != movesNone) {
+			if _, ok := permitted[t]; ok && (t.finish || m.currentScope() != movesNone) {
 				m.moving.Lock()
 				result := mover.Move(ctx, due[t])
 				m.moving.Unlock()
@@ -123,11 +122,29 @@ func (m *autoMover) run(ctx context.Context, engine *docker.Client, driver api.A
 	}, func(err error) { m.log.Warnf("no network is moved for now: %v", err) })
 }
 
+// permitted returns the moves that the last audit calls for, and that may be made. One that was begun may always be finished.
+func (m *autoMover) permitted() map[task]move.Request {
+	maps.DeleteFunc(m.resting, func(_ task, until time.Time) bool { return time.Now().After(until) })
+	latest := m.view.report()
+	m.noteOffTheAir(latest)
+	due := m.due(latest)
+	var targets []string
+	for t := range due {
+		if !t.finish {
+			targets = append(targets, "the network "+t.network)
+		}
+	}
+	if !m.enforcer.permits(metrics.Move, targets...) {
+		maps.DeleteFunc(due, func(t task, _ move.Request) bool { return !t.finish })
+	}
+	return due
+}
+
 // finish waits for a move that is under way. One that takes longer is left to the next agent.
-func (m *autoMover) finish(patience time.Duration) {
+func (m *autoMover) finish() {
 	select {
 	case <-job.Go(func() (locked bool, _ error) { m.moving.Lock(); return true, nil }):
-	case <-time.After(patience):
+	case <-time.After(finishPatience):
 	}
 }
 
@@ -159,7 +176,7 @@ func (m *autoMover) due(report audit.Report) map[task]move.Request {
 			req = move.Request{Network: f.Network, Resolvers: report.Resolvers, Cautious: true, OnlyFinish: t.finish}
 		}
 		// A host without its gateway has more to lose than a port number, and so have containers that are off the air.
-		isUrgent := t.offTheAir || f.Code == api.GatewaySwallowed && f.Severity == api.Error
+		isUrgent := t.offTheAir || f.Code == codes.GatewaySwallowed && f.Severity == api.Error
 		req.Leave, req.Cautious = append(req.Leave, f.Subnet), req.Cautious && !isUrgent
 		requests[t] = req
 	}
@@ -169,7 +186,7 @@ func (m *autoMover) due(report audit.Report) map[task]move.Request {
 // taskFor returns the task that a finding calls for, if AUTO_MOVE allows that.
 func (m *autoMover) taskFor(f api.Finding, report audit.Report) (_ task, wanted bool) {
 	since, isOffTheAir := m.offTheAir[f.Network]
-	t := task{network: f.Network, finish: f.Code == api.MoveUnfinished}
+	t := task{network: f.Network, finish: f.Code == codes.MoveUnfinished}
 	switch scope := m.currentScope(); {
 	case t.finish:
 		return t, true
@@ -180,7 +197,7 @@ func (m *autoMover) taskFor(f api.Finding, report audit.Report) (_ task, wanted 
 		return t, f.OffTheAir && time.Since(since) >= offTheAirGrace && (report.Protecting || scope == movesColliding)
 	default:
 		// Only what the host's own routes show counts, since no packet can forge that.
-		shown := f.Code == api.GatewaySwallowed || f.Code == api.RouteShadowed
+		shown := f.Code == codes.GatewaySwallowed || f.Code == codes.RouteShadowed
 		return t, scope == movesColliding && shown && f.Severity != api.Note && !f.Futile
 	}
 }

@@ -16,21 +16,37 @@ import (
 	"sync"
 	"time"
 
+	"github.com/sirupsen/logrus"
+
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
+	"safe-ipam/internal/client"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/dockerd"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/socket"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/plugin"
+)
+
+const (
+	// accessPoll is how often the proxy copies the permissions of dockerd's socket, besides at each call.
+	accessPoll = 4 * time.Second
+	// activatePatience is how long another plugin has to say what it is.
+	activatePatience = 2 * time.Second
 )
 
 // A proxy is the socket at which the engine's users reach the driver, whose own is
 // root's alone. They can already do all that root can, unless the site restricts them: see changing.
 type proxy struct {
-	*agent
-	routes *http.ServeMux
+	cfg        Config
+	log        logrus.FieldLogger
+	driver     *driverLink
+	view       *view
+	auditor    *auditor
+	authorizer *authorizer
+	routes     *http.ServeMux
 
 	mu           sync.Mutex // guards all below
 	engineSocket string
@@ -39,9 +55,11 @@ type proxy struct {
 	said         job.Once
 }
 
-func newProxy(a *agent, metrics http.Handler) *proxy {
-	p := &proxy{agent: a, routes: http.NewServeMux()}
-	driver := a.driver.Proxy(func(w http.ResponseWriter, _ *http.Request, _ error) {
+func newProxy(
+	cfg Config, log logrus.FieldLogger, link *driverLink, view *view, auditor *auditor, authorizer *authorizer, metrics http.Handler,
+) *proxy {
+	p := &proxy{cfg: cfg, log: log, driver: link, view: view, auditor: auditor, authorizer: authorizer, routes: http.NewServeMux()}
+	driver := link.Proxy(func(w http.ResponseWriter, _ *http.Request, _ error) {
 		refuse(w, "the driver does not answer the agent")
 	})
 	// Docker's own calls are not among these.
@@ -65,7 +83,7 @@ func (p *proxy) keepOpen() bool {
 	p.mu.Lock()
 	defer p.mu.Unlock()
 	if p.listener == nil {
-		p.engineSocket = p.Engine.Socket()
+		p.engineSocket = p.cfg.Engine.Socket()
 	}
 	access, err := socket.AccessTo(p.engineSocket)
 	if err == nil && p.listener != nil && access == p.access {
@@ -100,10 +118,10 @@ func (p *proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	case !p.keepOpen():
 		refuse(w, "the engine's socket has changed; try again")
 	case r.URL.Path == string(api.LastSettingsMethod): // It is for when the driver is off, and so cannot be proven.
-		_ = json.NewEncoder(w).Encode(p.driverSettings(r.Context()))
+		_ = json.NewEncoder(w).Encode(p.authorizer.driverSettings(r.Context()))
 	case r.URL.Path == string(api.LastFilesMethod):
-		_ = json.NewEncoder(w).Encode(p.files.get())
-	case !p.proven.Load():
+		_ = json.NewEncoder(w).Encode(p.authorizer.replica.Files())
+	case !p.driver.proven.Load():
 		refuse(w, "the agent has not seen this engine use its driver")
 	default:
 		p.routes.ServeHTTP(w, r)
@@ -131,23 +149,23 @@ func (p *proxy) changing(driver http.Handler) http.HandlerFunc {
 // siteAuthorizer returns an authorization plugin other than the guard, if there is one. The engine
 // names only those that it started with, so any counts that a reload could have added.
 func (p *proxy) siteAuthorizer(ctx context.Context) (string, error) {
-	healer := p.healer.Load()
-	if healer == nil {
+	engine := p.view.engine()
+	if engine == nil {
 		return "", errors.New("the engine does not answer")
 	}
-	info, infoErr := healer.Docker.Info(ctx)
-	managed, err := healer.Docker.AllPlugins(ctx)
+	info, infoErr := engine.Info(ctx)
+	managed, err := engine.AllPlugins(ctx)
 	names := info.Plugins.Authorization
 	for _, m := range managed {
 		if m.Enabled && m.Authorizes {
 			names = append(names, m.Name)
 		}
 	}
-	if p.PluginSocket == "" {
-		daemon, _ := dockerd.Find(dockerd.Search{Engine: p.Engine})
+	if p.cfg.Deployment.SeesHostFiles() {
+		daemon, _ := dockerd.Find(dockerd.Search{Engine: p.cfg.Engine})
 		names = append(names, daemon.Values(dockerd.Authorizers)...)
 	}
-	names = append(names, authorizersIn(ctx, filepath.Dir(p.Socket))...)
+	names = append(names, authorizersIn(ctx, filepath.Dir(p.cfg.Socket))...)
 	return cmp.Or(slices.DeleteFunc(names, docker.NamesAgent)...), errors.Join(infoErr, err)
 }
 
@@ -160,25 +178,25 @@ func authorizersIn(ctx context.Context, dir string) (names []string) {
 		if entry.IsDir() {
 			path = filepath.Join(path, name+".sock")
 		}
-		client := plugin.NewClient(path).Within(2 * time.Second)
-		if answer, _ := plugin.Call(ctx, client, activate, api.None{}); slices.Contains(answer.Implements, docker.AuthorizerCapability) {
+		other := client.New(path).Within(activatePatience)
+		if answer, _ := client.Call(ctx, other, activate, api.None{}); slices.Contains(answer.Implements, docker.AuthorizerCapability) {
 			names = append(names, name)
 		}
-		client.Close()
+		other.Close()
 	}
 	return names
 }
 
 // doctor audits for the caller, who cannot read tracked flows or IPsec policies.
 func (p *proxy) doctor(w http.ResponseWriter, r *http.Request) {
-	var opts audit.Options
-	healer := p.healer.Load()
-	if err := json.NewDecoder(http.MaxBytesReader(w, r.Body, plugin.MaxQuestion)).Decode(&opts.Caller); err != nil || healer == nil {
+	var req audit.Request
+	err := json.NewDecoder(http.MaxBytesReader(w, r.Body, plugin.MaxQuestion)).Decode(&req)
+	healer := p.view.healer.Load()
+	if err != nil || healer == nil {
 		refuse(w, "the agent cannot audit now")
 		return
 	}
-	opts.Socket, opts.Docker, opts.Leaks, opts.LastKnown = p.Socket, healer.Docker, healer.DryRun, p.lastKnown
-	report, err := audit.Run(r.Context(), opts)
+	report, err := p.auditor.examineFor(r.Context(), healer, req)
 	if err != nil {
 		refuse(w, err.Error())
 		return
@@ -188,5 +206,5 @@ func (p *proxy) doctor(w http.ResponseWriter, r *http.Request) {
 
 func refuse(w http.ResponseWriter, why string) {
 	w.WriteHeader(http.StatusServiceUnavailable)
-	_ = json.NewEncoder(w).Encode(api.Refusal{Message: why})
+	_ = json.NewEncoder(w).Encode(codes.Refusal{Message: why})
 }

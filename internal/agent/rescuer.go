@@ -30,7 +30,7 @@ const (
 
 // A rescuer isolates the bridges that cut the host off, and gives them their addresses back.
 type rescuer struct {
-	*agent
+	*protector
 	watcher  routes.Watcher
 	defaults []host.DefaultRoute // as last seen
 	// answering holds the name servers that have answered on a bridge, as a virtual address that containers share does.
@@ -57,7 +57,7 @@ func (r *rescuer) look(ctx context.Context) error {
 	suspects := rescue.Suspects(snap, nameServers)
 	r.hasSuspects.Store(len(suspects) > 0)
 	if len(suspects) == 0 {
-		r.unenforced.would(r.log, metrics.Rescue)
+		r.enforcer.permits(metrics.Rescue) // Nothing calls for a rescue any more.
 		return nil
 	}
 	egress, err := routes.ReadEgress(snap, nameServers)
@@ -100,19 +100,19 @@ func (r *rescuer) askBridges(bridges []rescue.Bridge, nameServers []netip.Addr) 
 
 // networks returns the engine's, or else those of the last audit. It returns nil if there has been none.
 func (r *rescuer) networks(ctx context.Context) docker.Networks {
-	if healer := r.healer.Load(); healer != nil {
+	if engine := r.view.engine(); engine != nil {
 		briefly, cancel := context.WithTimeout(ctx, enginePatience)
 		defer cancel()
-		if now, err := healer.Docker.Networks(briefly); err == nil {
+		if now, err := engine.Networks(briefly); err == nil {
 			return now
 		}
 	}
-	return r.report.Load().Seen
+	return r.view.report().Seen
 }
 
 // possibleServers returns the addresses at which a container may be the host's name server, now or when it runs again.
 func (r *rescuer) possibleServers(networks docker.Networks) []netip.Addr {
-	servers := slices.Concat(*r.serving.Load(), r.answering)
+	servers := slices.Concat(r.view.nameServers(), r.answering)
 	for _, n := range networks {
 		servers = append(servers, n.Addresses()...)
 		servers = append(servers, n.LikelyNextAddresses()...)
@@ -121,15 +121,11 @@ func (r *rescuer) possibleServers(networks docker.Networks) []netip.Addr {
 }
 
 func (r *rescuer) isolate(ctx context.Context, bridges []rescue.Bridge, networks docker.Networks) (failure error) {
-	var undone []string
-	if r.unenforced.warns.Load() {
-		for _, b := range bridges {
-			undone = append(undone, fmt.Sprintf("%s, by taking the address %s off %s", b.Harm, b.Address, b.Name))
-		}
-		bridges = nil
+	var targets []string
+	for _, b := range bridges {
+		targets = append(targets, fmt.Sprintf("%s, by taking the address %s off %s", b.Harm, b.Address, b.Name))
 	}
-	r.unenforced.would(r.log, metrics.Rescue, undone...)
-	if len(bridges) == 0 {
+	if !r.enforcer.permits(metrics.Rescue, targets...) || len(bridges) == 0 {
 		return nil
 	}
 	if job.Sleep(ctx, engineCheckTime); ctx.Err() != nil {
@@ -153,7 +149,7 @@ func (r *rescuer) outlook(bridge string, networks docker.Networks) string {
 		return until + "'sudo safe-ipam protect --yes --restart' gives it another subnet"
 	case len(networks) == 0 || move.Movable(networks[0]) != nil:
 		return until + "it has another subnet; 'safe-ipam doctor' says how"
-	case r.moving.currentScope() == movesNone:
+	case r.mover.currentScope() == movesNone:
 		return until + "'" + move.Command("", networks[0].Name) + "' is run"
 	}
 	return "network " + networks[0].Name + " is moved in a few seconds, or this log says why not"

@@ -5,7 +5,6 @@ package api
 
 import (
 	"fmt"
-	"math/big"
 	"net/netip"
 	"slices"
 	"strings"
@@ -13,8 +12,10 @@ import (
 
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
+	"safe-ipam/ipam/repair"
 	"safe-ipam/ipam/state"
-	"safe-ipam/routes/host"
 )
 
 // A Method is the path of a call, with the types of its request and its answer.
@@ -25,17 +26,17 @@ type None struct{}
 
 // The calls of the command line and the agent, beside Docker's on the driver's socket.
 const (
-	PickMethod      Method[PickRequest, Verdict]    = "/SafeIPAM.Pick"
-	CheckMethod     Method[CheckRequest, []Verdict] = "/SafeIPAM.Check"
-	SpaceMethod     Method[Asker, Space]            = "/SafeIPAM.Space"
-	AuthorizeMethod Method[ForeignRequest, Verdict] = "/SafeIPAM.Authorize"
-	StatusMethod    Method[Asker, Status]           = "/SafeIPAM.Status"
+	PickMethod      Method[PickRequest, ipam.Verdict]    = "/SafeIPAM.Pick"
+	CheckMethod     Method[CheckRequest, []ipam.Verdict] = "/SafeIPAM.Check"
+	SpaceMethod     Method[Asker, ipam.Space]            = "/SafeIPAM.Space"
+	AuthorizeMethod Method[ForeignRequest, Ruling]       = "/SafeIPAM.Authorize"
+	StatusMethod    Method[Asker, Status]                = "/SafeIPAM.Status"
 	// SampledMethod gives the status as of the driver's last sample of the host.
-	SampledMethod     Method[None, Status]               = "/SafeIPAM.Sampled"
-	BeginRepairMethod Method[None, Token]                = "/SafeIPAM.BeginRepair"
-	RepairMethod      Method[RepairRequest, []Step]      = "/SafeIPAM.Repair"
-	SetMethod         Method[[]settings.Edit, SetResult] = "/SafeIPAM.Set"
-	ActivityMethod    Method[ActivityRequest, Activity]  = "/SafeIPAM.Activity"
+	SampledMethod     Method[None, Status]                      = "/SafeIPAM.Sampled"
+	BeginRepairMethod Method[None, repair.Token]                = "/SafeIPAM.BeginRepair"
+	RepairMethod      Method[ipam.RepairRequest, []repair.Step] = "/SafeIPAM.Repair"
+	SetMethod         Method[[]settings.Edit, SetResult]        = "/SafeIPAM.Set"
+	ActivityMethod    Method[ActivityRequest, Activity]         = "/SafeIPAM.Activity"
 	// AgentMethod is called again and again by an agent whose engine is proven to use this driver.
 	AgentMethod Method[AgentNews, None] = "/SafeIPAM.Agent"
 	// EngineMethod tells the driver what dockerd's settings say, which no managed plugin can read.
@@ -56,9 +57,9 @@ const (
 // An Advisor answers questions about a host and reserves nothing. The plugin is
 // one; a command that cannot reach it runs its own.
 type Advisor interface {
-	Pick(PickRequest) (Verdict, error)
-	Check([]Pin) ([]Verdict, error)
-	Space() (Space, error)
+	Pick(ipam.PickRequest) (ipam.Verdict, error)
+	Check([]ipam.Pin) ([]ipam.Verdict, error)
+	Space() (ipam.Space, error)
 	Status() (Status, error)
 	// NoteEngine has all later answers, to anyone, count what dockerd takes at its next start.
 	NoteEngine(state.EngineRanges) error
@@ -81,129 +82,29 @@ type LoadRequest struct {
 // A CheckRequest asks for a verdict on each pin.
 type CheckRequest struct {
 	Asker
-	Pins []Pin `json:"pins"`
+	Pins []ipam.Pin `json:"pins"`
 }
 
 // A PickRequest asks for a free subnet.
 type PickRequest struct {
 	Asker
-	Size  int            `json:"size,omitempty"`
-	IPv6  bool           `json:"ipv6,omitempty"`
-	Avoid []netip.Prefix `json:"avoid,omitempty"`
-	// Overlay asks for one from where overlays get theirs.
-	Overlay bool `json:"overlay,omitempty"`
-}
-
-// A Pin is a subnet to be judged. With no subnet, only its options are.
-type Pin struct {
-	Subnet  string            `json:"subnet"`
-	Range   string            `json:"range,omitempty"`
-	Options map[string]string `json:"options,omitempty"`
-	// Overlay says that it is for a Swarm's network, and Others holds the subnets of the rest of those.
-	Overlay bool           `json:"overlay,omitempty"`
-	Others  []netip.Prefix `json:"others,omitempty"`
-	// Replaces holds the subnets of the networks that the pin would replace,
-	// Bridges their interfaces and Fixed their addresses. They are not in its way.
-	Replaces []netip.Prefix `json:"replaces,omitempty"`
-	Bridges  []string       `json:"bridges,omitempty"`
-	Fixed    []netip.Addr   `json:"fixed,omitzero"`
-	// Bridge is the interface that a new network asks for by name, and Gateway the address that it gives it.
-	Bridge  string     `json:"bridge,omitempty"`
-	Gateway netip.Addr `json:"gateway,omitzero"`
-	// Planned holds the addresses that the network's containers will ask for, which are none of the asker's name servers.
-	Planned []netip.Addr `json:"-"`
-}
-
-// A Verdict is a decision on a subnet.
-type Verdict struct {
-	Subnet   netip.Prefix `json:"subnet,omitzero"`
-	Accepted bool         `json:"accepted"`
-	Refusal  string       `json:"refusal,omitempty"`
-	// Code is that of the conflict behind the refusal, if there is one.
-	Code Code `json:"code,omitempty"`
-	// Cause says what the subnet does that is refused, captured, hinted or public, with no advice.
-	Cause string `json:"cause,omitempty"`
-	// Alternatives is the part of a refusal that says how to keep the subnet, if that can be done.
-	Alternatives string   `json:"alternatives,omitempty"`
-	Warnings     []string `json:"warnings,omitempty"`
-	// Hinted says that the subnet overlaps something remembered.
-	Hinted bool `json:"hinted,omitempty"`
-	// Captured says that its traffic would not reach its bridge.
-	Captured bool `json:"captured,omitempty"`
-	// Public says that it hides addresses which are not the site's to use.
-	Public bool `json:"public,omitempty"`
-	// Presumed says that it lies where the site probably has LANs. That is held against no pin.
-	Presumed bool `json:"presumed_lan,omitempty"`
-	// Skipped lists the sources that could not be read.
-	Skipped []string `json:"skipped,omitempty"`
-	// BadFiles says why some of the administrator's files count as they last were, or not at all.
-	BadFiles []string `json:"bad_files,omitempty"`
-	// Avoid holds, for the guard, the ranges to steer the built-in driver around.
-	Avoid []netip.Prefix `json:"avoid,omitempty"`
-	// Reserve holds those of them that only keep a pool closed until the others are.
-	Reserve []netip.Prefix `json:"reserve,omitempty"`
-	// Scarce says that a few creates could use up the blocks that are open, and that more could then be opened.
-	Scarce bool `json:"scarce,omitempty"`
-	// Steering holds the steering routes that the host had then.
-	Steering []netip.Prefix `json:"steering,omitempty"`
-	// Unenforced tells the guard that MODE is warn, so that it only logs the rest.
-	Unenforced bool `json:"unenforced,omitempty"`
-}
-
-// Refuses reports whether the guard is to act on a refusal.
-func (v Verdict) Refuses() bool {
-	return v.Refusal != "" && !v.Unenforced
-}
-
-// A Space describes the IPv4 space from which dockerd's ranges could come: Docker's own two private ranges, and POOLS.
-type Space struct {
-	Pools []settings.Pool `json:"pools"`
-	// Used holds what the host certainly uses, or is excluded.
-	Used []netip.Prefix `json:"used,omitempty"`
-	// Routed holds the private ranges that a route covers whole, and Captured those whose traffic would not reach a bridge.
-	Routed   []netip.Prefix `json:"routed,omitempty"`
-	Captured []netip.Prefix `json:"captured,omitempty"`
-	// These are guesses: what the host has used before, the neighbourhoods of that and of what it uses, and the presumed LAN.
-	Remembered []netip.Prefix `json:"remembered,omitempty"`
-	Near       []netip.Prefix `json:"near,omitempty"`
-	Presumed   []netip.Prefix `json:"presumed,omitempty"`
-	// Networks holds the subnets of Docker's, and Awaited those that a pin or a key is likely to ask for.
-	Networks []netip.Prefix `json:"networks,omitempty"`
-	Awaited  []netip.Prefix `json:"awaited,omitempty"`
-	// OnLink holds the link-scope routes that are no obstacles. Docker rejects a block under one all the same.
-	OnLink []host.Obstacle `json:"on_link,omitempty"`
-	// Uplinks are the subnets of the interfaces with a default route.
-	Uplinks  []netip.Prefix `json:"uplinks,omitempty"`
-	Firewall host.Firewall  `json:"firewall"`
-	// Skipped and BadFiles are as in a Verdict.
-	Skipped  []string `json:"skipped,omitempty"`
-	BadFiles []string `json:"bad_files,omitempty"`
+	ipam.PickRequest
 }
 
 // A ForeignRequest is the guard's question about one network of another IPAM driver.
 type ForeignRequest struct {
 	Asker
-	// Pins are judged as the driver's own are. One that replaces itself has been made already.
-	Pins []Pin `json:"pins,omitempty"`
-	// Automatic is there if the built-in driver is to choose an IPv4 subnet.
-	Automatic *BuiltInRequest `json:"automatic,omitempty"`
+	ipam.ForeignRequest
 }
 
-// A BuiltInRequest is what the built-in driver is about to be asked for.
-type BuiltInRequest struct {
-	// Pools are the engine's. There are none if they cannot be known.
-	Pools []settings.Pool `json:"pools,omitempty"`
-	// Size is zero for each pool's own.
-	Size int `json:"size,omitempty"`
-	// Blocks counts those that are wanted, by this create and by all under way.
-	Blocks int `json:"blocks"`
-	// Taken holds the subnets that it has given out.
-	Taken []netip.Prefix `json:"taken,omitempty"`
-	// Standing says that no create is known to be under way. There is then nothing to refuse: with no safe block, all are avoided.
-	Standing bool `json:"standing,omitempty"`
+// A Ruling answers a ForeignRequest.
+type Ruling struct {
+	ipam.Verdict
+	// Unenforced says that MODE is warn, so that the verdict is only to be logged.
+	Unenforced bool `json:"unenforced,omitempty"`
 }
 
-// Status is the plugin's view of the host and of itself.
+// Status is the driver's view of the host and of itself.
 type Status struct {
 	Version string `json:"version,omitempty"`
 	// Agent says that an agent is looking after this driver.
@@ -211,25 +112,14 @@ type Status struct {
 	Settings settings.Settings `json:"settings"`
 	// Values has each setting as it was given, the agent's too, and its source.
 	Values []settings.Value `json:"setting_values,omitempty"`
-	// RangeFiles describes those that count, and FilesFollowed says that a change of them needs no command.
+	// RangeFiles describes the files that count, and FilesFollowed says that a change of them needs no command.
 	RangeFiles    []RangeFileUse `json:"range_files"`
 	FilesFollowed bool           `json:"files_followed"`
-	// BadSetting and BadState say why requests are being refused, if they are.
-	BadSetting string `json:"bad_setting,omitempty"`
-	BadState   string `json:"bad_state,omitempty"`
-	// LostOverlays holds those that get no addresses, since their records were in a file that was damaged.
-	LostOverlays []netip.Prefix `json:"lost_overlays,omitempty"`
-	// BadNames lists the settings that BadSetting is about.
-	BadNames  []settings.Name `json:"bad_setting_names,omitempty"`
-	Pools     []PoolUse       `json:"pools"`
-	Networks  []NetworkUse    `json:"networks"`
-	Obstacles []host.Obstacle `json:"obstacles"`
-	// Engine is what the driver has been told of dockerd's next start.
-	Engine state.EngineRanges `json:"engine,omitzero"`
-	// Omitted counts the obstacles that were too many to list.
-	Omitted int          `json:"obstacles_omitted"`
-	Hints   []state.Hint `json:"hints"`
-	Skipped []string     `json:"skipped"`
+	// BadSetting says why new networks are being refused, if they are, and BadNames lists the settings that it is about.
+	BadSetting string          `json:"bad_setting,omitempty"`
+	BadNames   []settings.Name `json:"bad_setting_names,omitempty"`
+
+	ipam.Status
 }
 
 // A RangeFileUse describes a range file as it was when last good.
@@ -263,7 +153,7 @@ func (s Status) InForce() settings.Raw {
 }
 
 // NameNetworks fills in the names of the networks from the engine's subnets.
-func (s Status) NameNetworks(subnets []EngineSubnet) {
+func (s Status) NameNetworks(subnets []ipam.NetworkSubnet) {
 	names := map[state.GrantID][]string{}
 	for _, subnet := range subnets {
 		id, _ := state.NewGrantID(subnet.Subnet, subnet.Range)
@@ -272,47 +162,6 @@ func (s Status) NameNetworks(subnets []EngineSubnet) {
 	for i, use := range s.Networks {
 		s.Networks[i].Names = append([]string{}, names[state.GrantID{Subnet: use.Subnet, Range: use.Range}]...)
 	}
-}
-
-// The marks in a pool's map.
-const (
-	MarkGiven      = '#'
-	MarkRouted     = 'r'
-	MarkExcluded   = 'x'
-	MarkRemembered = 'm'
-	MarkFree       = '.'
-)
-
-// PoolUse counts a pool's blocks. Each counts once, in the first field that
-// applies to it.
-type PoolUse struct {
-	settings.Pool
-	Blocks     *big.Int `json:"blocks"`
-	Given      *big.Int `json:"given_out"`
-	Routed     *big.Int `json:"routed"`
-	Excluded   *big.Int `json:"excluded"`
-	Remembered *big.Int `json:"remembered"`
-	Free       *big.Int `json:"free"`
-	// Map has one mark for each of up to 64 equal parts of the pool.
-	Map string `json:"map"`
-}
-
-// NetworkUse describes a subnet that has been given out.
-type NetworkUse struct {
-	Subnet netip.Prefix `json:"subnet"`
-	Range  netip.Prefix `json:"range"`
-	// Names come from the engine. The plugin never learns them.
-	Names    []string  `json:"names"`
-	Networks int       `json:"networks"`
-	Used     int       `json:"addresses_used"`
-	Capacity *big.Int  `json:"addresses"`
-	LAN      bool      `json:"lan"`
-	Since    time.Time `json:"since"`
-	// Overlay marks a Swarm's network. Used then counts this node's addresses, or with ClusterWide, on the leader, all.
-	Overlay     bool `json:"overlay"`
-	ClusterWide bool `json:"cluster_wide,omitempty"`
-	// Draining marks a subnet outside the current pools.
-	Draining bool `json:"draining"`
 }
 
 // A SetResult is the outcome of changing settings.
@@ -369,10 +218,10 @@ type Activity struct {
 	Managed      bool   `json:"managed,omitempty"`
 	Installation string `json:"installation,omitempty"`
 	// Revision grows when the settings, the memory or the state's health change.
-	Revision uint64          `json:"revision"`
-	Refusals map[Code]uint64 `json:"refusals"`
+	Revision uint64                `json:"revision"`
+	Refusals map[codes.Code]uint64 `json:"refusals"`
 	// WouldRefuse counts the refusals that MODE=warn has overruled.
-	WouldRefuse map[Code]uint64 `json:"would_refuse"`
+	WouldRefuse map[codes.Code]uint64 `json:"would_refuse"`
 	// Repairs counts the changes that repairs have made.
 	Repairs uint64 `json:"repairs"`
 	// Freed holds the addresses that they freed, and that nothing has had since.
@@ -394,3 +243,13 @@ type ForeignSubnet struct {
 	// Serving holds those of its containers that are name servers of the host.
 	Serving []netip.Addr `json:"serving,omitempty"`
 }
+
+// Refuses reports whether the guard is to act on a refusal.
+func (r Ruling) Refuses() bool {
+	return r.Refusal != "" && !r.Unenforced
+}
+
+// ChallengeOption carries a repair's token to the driver by way of dockerd, in a request for a network
+// that is always refused. Only the driver that issued the token refuses it with codes.OwnChallenge,
+// which proves that this driver name on this dockerd leads to this driver.
+const ChallengeOption = "com.docker.safe-ipam.challenge"

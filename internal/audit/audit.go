@@ -11,67 +11,16 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/cidr"
+	"safe-ipam/internal/client"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/finding"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/settings"
 	"safe-ipam/ipam"
 	"safe-ipam/ipam/state"
-	"safe-ipam/plugin"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
-
-// A Caller is what only the command line knows, and passes on if the agent audits for it.
-type Caller struct {
-	// Given adds to the plugin's settings.
-	Given settings.Given `json:"given"`
-	// Guarded says that the built-in driver is kept off all that is in use.
-	Guarded bool `json:"guarded,omitempty"`
-	// EnginePools holds those that are in force, for an engine that no longer shows its own.
-	EnginePools []settings.Pool `json:"engine_pools,omitempty"`
-	// Next is what dockerd takes at its next start, if its settings can be read.
-	Next *state.EngineRanges `json:"next,omitempty"`
-	// WrotePools says that protect has put pools in daemon.json, and counts on them.
-	WrotePools bool `json:"wrote_pools,omitempty"`
-	// Protecting says that the host is meant to be protected.
-	Protecting bool `json:"protecting,omitempty"`
-	// Brief is for status. It leaves out the search for leaks, reads as few containers as it can, and lists the networks.
-	Brief bool `json:"brief,omitempty"`
-}
-
-// Method is the call by which the agent audits for the command line.
-const Method api.Method[Caller, Report] = "/SafeIPAM.Doctor"
-
-// Options say what to examine.
-type Options struct {
-	Caller
-	Socket string
-	Engine docker.Target
-	// Probe names a network to make a connection from.
-	Probe string
-	// Stopped says that dockerd is not running. A call would have systemd start it.
-	Stopped bool
-	// SeesFiles says that this process sees the administrator's files, as no managed plugin does.
-	SeesFiles bool
-	// Wanted takes the place of the plugin's settings, if it is set.
-	Wanted *settings.Settings
-
-	// The rest is for those who audit again and again.
-
-	// Docker is a connection to use in place of Engine. If it fails, so does the audit.
-	Docker *docker.Client
-	// Steered says that the caller keeps steering routes.
-	Steered bool
-	// Sampled spares the plugin a look at the routes.
-	Sampled bool
-	// LastKnown returns the settings of a driver that does not answer. By default they are its plugin's environment, and the files.
-	LastKnown func(installed []docker.Plugin) settings.Settings
-	// AddFiles adds a copy of the driver's to its settings, to spare it the call.
-	AddFiles func(settings.Settings) settings.Settings
-	// Leaks returns the steps that a repair would take. By default a dry run is made.
-	Leaks func(context.Context) ([]api.Step, error)
-}
 
 // A Report is the outcome of an audit.
 type Report struct {
@@ -109,16 +58,17 @@ type Report struct {
 
 	// These are empty if the agent has made the audit.
 	excluded    *cidr.Set
-	enginePools []settings.Pool
+	enginePools []cidr.Pool
 	room        ipam.Room
 }
 
 // An audit holds all that is known, and what has been found.
 type audit struct {
 	Report
+	sources Sources
+	request Request
 	// stored holds the driver's settings, and settings has the given ones too.
 	stored, settings settings.Settings
-	given            settings.Given
 
 	docker *docker.Client // nil if it cannot be reached
 	// networks holds those that have addresses, and listed all.
@@ -128,37 +78,38 @@ type audit struct {
 	info             docker.Info
 	infoErr          error
 
-	plugin      *plugin.Client // nil if it cannot be reached
+	plugin      *client.Client // nil if it cannot be reached
 	unreachable error
 	status      api.Status
 
-	snap    *host.Snapshot
+	snap    *ipam.Snapshot
 	traffic traffic
 	// egress is read only if a network holds a gateway, or is isolated.
 	egress *host.Egress
 }
 
 // Run examines the host. It does what it can without root, Docker or the plugin.
-func Run(ctx context.Context, opts Options) (Report, error) {
-	a := &audit{Report: Report{Skipped: []string{}}, given: opts.Given}
-	if opts.Brief {
-		opts.Sampled, opts.Leaks = true, NoLeaks
+func (s Sources) Run(ctx context.Context, req Request) (Report, error) {
+	if req.Brief {
+		s.Sampled = true
+		s.Leaks = NoLeaks
 	}
+	a := &audit{Report: Report{Skipped: []string{}}, sources: s, request: req}
 
-	defer a.close(opts)
-	if err := a.read(ctx, opts); err != nil {
+	defer a.close()
+	if err := a.read(ctx); err != nil {
 		return Report{}, err
 	}
 
-	if !opts.Brief {
+	if !req.Brief {
 		a.auditNetworks()
 	} else if err := a.auditNetworksBriefly(ctx); err != nil {
 		return Report{}, err
 	}
-	a.auditInstallation(ctx, opts)
-	a.auditProtection(opts)
-	if opts.Probe != "" {
-		if err := a.probe(ctx, opts.Probe); err != nil {
+	a.auditInstallation(ctx)
+	a.auditProtection()
+	if req.Probe != "" {
+		if err := a.probe(ctx, req.Probe); err != nil {
 			a.Skipped, a.Inconclusive = append(a.Skipped, fmt.Sprintf("the probe: %v", err)), true
 		}
 	}
@@ -167,7 +118,7 @@ func Run(ctx context.Context, opts Options) (Report, error) {
 	}
 	a.Seen, a.Time, a.DriverProblems = a.networks, time.Now(), a.status.Problems()
 	report := a.finished()
-	if opts.Brief {
+	if req.Brief {
 		report.States = report.networkStates()
 	}
 	return report, nil
@@ -186,15 +137,15 @@ func (r Report) finished() Report {
 }
 
 // Ask has the agent make the audit, for someone who is not root and so could not see all.
-func Ask(ctx context.Context, agent *plugin.Client, opts Options) (Report, error) {
-	engine := docker.NewClient(opts.Engine)
+func (s Sources) Ask(ctx context.Context, agent *client.Client, req Request) (Report, error) {
+	engine := docker.NewClient(s.Engine)
 	defer engine.Close()
 	list := engine.Networks
-	if opts.Brief {
+	if req.Brief {
 		list = engine.ListNetworks
 	}
 	seen := job.Go(func() (docker.Networks, error) { return list(ctx) })
-	report, err := plugin.Call(ctx, agent, Method, opts.Caller)
+	report, err := client.Call(ctx, agent, Method, req)
 	if err != nil {
 		return report, err
 	}

@@ -8,9 +8,10 @@ import (
 	"strings"
 	"testing"
 
-	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
+	"safe-ipam/ipam"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
@@ -24,15 +25,15 @@ var (
 
 // app returns an audit of a host with one network, on 172.20.0.0/24 with a container at .2.
 func app() (*audit, networkSubnet) {
-	n := docker.Network{Name: "app", Driver: "bridge", Options: map[string]string{"com.docker.network.bridge.name": "br-app"}, Subnets: []api.EngineSubnet{
+	n := docker.Network{Name: "app", Driver: "bridge", Options: map[string]string{"com.docker.network.bridge.name": "br-app"}, Subnets: []ipam.NetworkSubnet{
 		{Network: "app", Bridge: "br-app", Subnet: prefix("172.20.0.0/24"), Gateway: addr("172.20.0.1"), InUse: []netip.Addr{addr("172.20.0.2")}},
 	}}
 	n.IPAM.Driver = "safe-ipam"
-	return &audit{docker: &docker.Client{}, networks: docker.Networks{n}, snap: &host.Snapshot{
+	return &audit{docker: &docker.Client{}, networks: docker.Networks{n}, snap: &ipam.Snapshot{Snapshot: host.Snapshot{
 		Links:     []host.Link{{Name: "eth0"}, {Name: "br-app"}},
 		Addresses: []host.Address{{Addr: addr("192.168.1.20"), Link: "eth0"}, {Addr: addr("172.20.0.1"), Link: "br-app", Container: true}},
 		Obstacles: []host.Obstacle{{Prefix: n.Subnets[0].Subnet, Kind: host.KindInterface, Link: "br-app", Container: true}},
-	}}, subnetsOf(n)[0]
+	}}}, subnetsOf(n)[0]
 }
 
 func (a *audit) summary() string {
@@ -70,7 +71,7 @@ func TestOverlaps(t *testing.T) {
 		"unsure-adds-none":   {obstacles: vpn, peer: evidence{addr: stranger}, hinted: true, want: "warning route-shadowed"},
 	} {
 		a, s := app()
-		a.snap.Obstacles, a.snap.Settings = append(a.snap.Obstacles, c.obstacles...), settings.Parse(c.raw)
+		a.snap.Obstacles, a.snap.Policy = append(a.snap.Obstacles, c.obstacles...), settings.Parse(c.raw).Policy()
 		if c.hinted {
 			a.status.Hints = []state.Hint{{Prefix: prefix("172.20.0.0/16")}}
 		}
@@ -132,9 +133,9 @@ func TestPlugin(t *testing.T) {
 
 func TestBadSettingIsNamedInTheFix(t *testing.T) {
 	a := &audit{installed: []docker.Plugin{{Name: "it's:v1", Settings: settings.Raw{settings.Exclude: "10/8"}}}}
-	a.askPlugin(t.Context(), Options{})
-	lab.Must(t, a.readSettings(t.Context(), Options{}))
-	a.auditInstallation(t.Context(), Options{})
+	a.askPlugin(t.Context())
+	lab.Must(t, a.readSettings(t.Context()))
+	a.auditInstallation(t.Context())
 	lab.Equal(t, "findings", a.summary(), "error bad-setting")
 	lab.Equal(t, "fix", a.Findings[0].Fix[1], `docker plugin set 'it'\''s:v1' EXCLUDE=`)
 }
@@ -142,7 +143,7 @@ func TestBadSettingIsNamedInTheFix(t *testing.T) {
 func TestPoolsAreNearlyFullAtATenth(t *testing.T) {
 	for free, want := range map[int64]string{9: "warning pool-nearly-full", 10: ""} {
 		a, _ := app()
-		a.status.Pools = []api.PoolUse{{Pool: settings.NewPool(prefix("10.0.0.0/16")), Given: big.NewInt(90), Free: big.NewInt(free), Remembered: big.NewInt(1)}}
+		a.status.Pools = []ipam.PoolUse{{Pool: cidr.NewPool(prefix("10.0.0.0/16")), Given: big.NewInt(90), Free: big.NewInt(free), Remembered: big.NewInt(1)}}
 		a.auditPools()
 		lab.Equal(t, fmt.Sprint(free, " free"), a.summary(), want)
 	}

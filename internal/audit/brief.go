@@ -9,6 +9,7 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/finding"
+	"safe-ipam/ipam"
 	"safe-ipam/routes"
 )
 
@@ -21,7 +22,7 @@ type NetworkState struct {
 	Project    string       `json:"project,omitempty"`
 	IPAMDriver string       `json:"ipam_driver"`
 	Subnet     netip.Prefix `json:"subnet,omitzero"`
-	api.AddressUse
+	ipam.AddressUse
 	// Overlay says that only this node's addresses are counted.
 	Overlay bool `json:"overlay,omitempty"`
 	// State is "ok", or the worst impact of a finding on the network.
@@ -52,7 +53,7 @@ func (r Report) networkStates() []NetworkState {
 
 // countContainers counts them where the ports of a bridge give that number, and reads the others.
 func (a *audit) countContainers(ctx context.Context) error {
-	ports := routes.ContainerPorts(a.snap)
+	ports := routes.ContainerPorts(&a.snap.Snapshot)
 	a.networks, a.counted = a.listed.Addressed(), map[string]bool{}
 	for _, n := range a.networks.Where(isCountable) {
 		a.counted[n.ID] = true

@@ -13,6 +13,7 @@ import (
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/routes/host"
 )
 
@@ -81,13 +82,13 @@ func (a *audit) cure(s networkSubnet, c ipam.Conflict) []string {
 // flagsToAvoid tells protect of a conflict that it would not see by itself: a hidden peer, or a range from doctor's own flags.
 func (a *audit) flagsToAvoid(c ipam.Conflict) []string {
 	switch {
-	case c.Code == api.PeerShadowed:
+	case c.Code == codes.PeerShadowed:
 		return ExcludeFlags(a.stored.Exclude, host.PeerRange(c.With.Prefix.Addr()))
-	case c.Code != api.ExcludeShadowed:
+	case c.Code != codes.ExcludeShadowed:
 		return nil
 	case c.With.Exclusion.File == "":
 		return ExcludeFlags(a.stored.Exclude, c.With.Prefix)
-	case !slices.ContainsFunc(a.given.Files, func(f settings.RangeFile) bool { return f.Path == c.With.Exclusion.File }):
+	case !slices.ContainsFunc(a.request.Given.Files, func(f settings.RangeFile) bool { return f.Path == c.With.Exclusion.File }):
 		return nil
 	}
 	var flags []string
@@ -110,7 +111,7 @@ func (a *audit) cureFullness(s networkSubnet) []string {
 
 // morePools returns the commands that add a range which nothing is known to use.
 func (a *audit) morePools(v6 bool) []string {
-	used := slices.Concat(settings.Bases(a.settings.Pools), host.Prefixes(a.status.Obstacles))
+	used := slices.Concat(cidr.Bases(a.settings.Pools), host.Prefixes(a.status.Obstacles))
 	for _, hint := range a.status.Hints {
 		used = append(used, hint.Prefix)
 	}

@@ -18,6 +18,7 @@ import (
 	"safe-ipam/internal/systemd/fallback"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
 )
 
 const (
@@ -143,7 +144,7 @@ func (r Report) WouldRefuse() (refused []api.Finding) {
 	for _, n := range r.Seen.Where(func(n docker.Network) bool { return n.Name != "bridge" }) { // dockerd makes that one itself.
 		for _, pin := range n.ForeignPins() {
 			if i := slices.IndexFunc(r.Findings, func(f api.Finding) bool {
-				return f.Network == n.Name && f.Subnet == pin.Subnet && f.Severity != api.Note && !f.Unproven && slices.Contains(api.RefusalCodes(), f.Code)
+				return f.Network == n.Name && f.Subnet == pin.Subnet && f.Severity != api.Note && !f.Unproven && slices.Contains(codes.Refusals(), f.Code)
 			}); i >= 0 {
 				refused = append(refused, r.Findings[i])
 				refused[len(refused)-1].Fix = nil

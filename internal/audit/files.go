@@ -11,14 +11,14 @@ import (
 const loadCommand = "sudo safe-ipam set EXCLUDE_FROM+=  # loads the files as they are now"
 
 // auditFiles reports those that cannot be used as they are now, or that nothing has loaded.
-func (a *audit) auditFiles(opts Options) {
+func (a *audit) auditFiles() {
 	files, unfollowed := a.settings.Files, a.plugin != nil && !a.status.FilesFollowed
 	then := []string{"# mend the file, and it is loaded by itself"}
 	if unfollowed {
 		then = []string{"# mend the file, and then:", loadCommand}
 	}
-	if unfollowed && opts.SeesFiles && opts.Wanted == nil {
-		_, now := site.Load(a.status.InForce(), files)
+	if unfollowed && a.sources.ComparesFiles {
+		now := site.Reread(settings.RecordOf(a.status.InForce(), files)).Files
 		if now.Differ(files.Digest) {
 			a.add(finding.FilesNotLoaded.With(), loadCommand)
 		}

@@ -18,7 +18,7 @@ import (
 // readEgress reports whether the kernel has answered.
 func (a *audit) readEgress() (_ host.Egress, known bool) {
 	if a.egress == nil {
-		egress, err := routes.ReadEgress(a.snap, routes.NameServersInUse())
+		egress, err := routes.ReadEgress(&a.snap.Snapshot, routes.NameServersInUse())
 		if err != nil {
 			a.Skipped = append(a.Skipped, fmt.Sprintf("which gateway this host uses: %v", err))
 			return egress, false
@@ -62,7 +62,7 @@ func (a *audit) judgeGateway(s networkSubnet, gateway host.Obstacle) api.Finding
 		return finding.GatewayCutsContainers.With(s.Subnet, gateway)
 	}
 	egress, known := a.readEgress()
-	own, joinsLAN := netip.PrefixFrom(s.Gateway, s.Subnet.Bits()), routes.JoinsLAN(a.snap, s.Bridge)
+	own, joinsLAN := netip.PrefixFrom(s.Gateway, s.Subnet.Bits()), routes.JoinsLAN(&a.snap.Snapshot, s.Bridge)
 	cutGateway, cut := egress.CutGateway(host.BridgeAddress{Bridge: s.Bridge, Address: own})
 	if cut {
 		gateway = host.Obstacle{Prefix: cidr.Single(cutGateway.Addr), Kind: host.KindGateway, Link: cutGateway.Uplink}
@@ -83,7 +83,7 @@ func (a *audit) judgeGateway(s networkSubnet, gateway host.Obstacle) api.Finding
 
 // losesAllReplies reports whether a subnet has containers that need the host to reach the outside, and the host sends the packets for each elsewhere.
 func (a *audit) losesAllReplies(s networkSubnet) bool {
-	hasOnlyContainers := func(l host.Link) bool { return l.Name == s.Bridge && routes.ServesOnlyContainers(a.snap, l) }
+	hasOnlyContainers := func(l host.Link) bool { return l.Name == s.Bridge && routes.ServesOnlyContainers(&a.snap.Snapshot, l) }
 	if s.network.Internal || !slices.ContainsFunc(a.snap.Links, hasOnlyContainers) {
 		return false
 	}

@@ -10,17 +10,18 @@ import (
 	"slices"
 	"strings"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/finding"
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/reconcile"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam"
+	"safe-ipam/ipam/repair"
 )
 
 const repairCommand = "sudo safe-ipam repair"
 
-func (a *audit) auditInstallation(ctx context.Context, opts Options) {
+func (a *audit) auditInstallation(ctx context.Context) {
 	if a.status.BadSetting != "" {
 		name := cmp.Or(a.status.BadNames...)
 		a.add(finding.BadSetting.With(a.status.BadSetting),
@@ -29,7 +30,7 @@ func (a *audit) auditInstallation(ctx context.Context, opts Options) {
 	if a.status.BadState != "" {
 		a.add(finding.BadState.With(a.status.BadState), repairCommand)
 	}
-	a.auditFiles(opts)
+	a.auditFiles()
 	a.auditPools()
 	a.auditLapse()
 	if a.docker == nil {
@@ -37,11 +38,11 @@ func (a *audit) auditInstallation(ctx context.Context, opts Options) {
 	}
 	a.auditPlugin(func() bool { return a.docker.FindsDriver(ctx, docker.DriverName) })
 	a.auditView()
-	a.auditRoom(a.isSteered(opts), opts.Guarded)
+	a.auditRoom(a.isSteered(), a.request.Guarded)
 	a.auditIPv6Pools()
 	a.auditMoves(ctx)
 	if a.plugin != nil {
-		a.auditState(ctx, opts)
+		a.auditState(ctx)
 	}
 }
 
@@ -139,40 +140,41 @@ func (a *audit) auditMoves(ctx context.Context) {
 	}
 }
 
-func (a *audit) auditState(ctx context.Context, opts Options) {
-	if opts.Leaks == nil {
-		opts.Leaks = (&reconcile.Reconciler{Plugin: a.plugin, Socket: opts.Socket, Docker: a.docker}).DryRun
+func (a *audit) auditState(ctx context.Context) {
+	leaks := a.sources.Leaks
+	if leaks == nil {
+		leaks = (&reconcile.Reconciler{Plugin: a.plugin, Socket: a.sources.Socket, Docker: a.docker}).DryRun
 	}
-	steps, err := opts.Leaks(ctx)
+	steps, err := leaks(ctx)
 	if errors.Is(err, reconcile.ErrOtherEngine) {
-		a.add(finding.OtherEngine.With(a.docker.Target.Host(), opts.Socket), "docker context ls  # then point DOCKER_HOST or --socket at the right one")
+		a.add(finding.OtherEngine.With(a.docker.Target.Host(), a.sources.Socket), "docker context ls  # then point DOCKER_HOST or --socket at the right one")
 		return
 	}
 	if err != nil {
 		a.Skipped = append(a.Skipped, fmt.Sprintf("leaks: %v", err))
 	}
-	stepsTo := func(action api.Action) []api.Step {
-		return slices.DeleteFunc(slices.Clone(steps), func(s api.Step) bool { return s.Action != action })
+	stepsTo := func(action repair.Action) []repair.Step {
+		return slices.DeleteFunc(slices.Clone(steps), func(s repair.Step) bool { return s.Action != action })
 	}
-	if lost := stepsTo(api.Restore); len(lost) > 0 {
+	if lost := stepsTo(repair.Restore); len(lost) > 0 {
 		a.add(finding.RecordsLost.With(text.Count(len(lost), "change"), lost[0]), repairCommand)
 	}
-	if leaked := stepsTo(api.Free); len(leaked) > 0 {
+	if leaked := stepsTo(repair.Free); len(leaked) > 0 {
 		a.add(finding.RecordsLeaked.With(text.Count(len(leaked), "change"), leaked[0]), repairCommand)
 	}
 	for _, step := range steps {
 		if a.Unsettled = a.Unsettled || step.Young; step.Doubled {
 			a.foundDoubled(step)
 		} else if step.Lost {
-			a.addAt(networkSubnet{EngineSubnet: api.EngineSubnet{Subnet: step.Subnet}}, finding.OverlayLost.With(step.Reason), "sudo systemctl restart docker  # stops this node's containers for a moment")
+			a.addAt(networkSubnet{NetworkSubnet: ipam.NetworkSubnet{Subnet: step.Subnet}}, finding.OverlayLost.With(step.Reason), "sudo systemctl restart docker  # stops this node's containers for a moment")
 		}
 	}
 }
 
 // NoLeaks is a value for Options.Leaks that looks for none.
-func NoLeaks(context.Context) ([]api.Step, error) { return nil, nil }
+func NoLeaks(context.Context) ([]repair.Step, error) { return nil, nil }
 
-func (a *audit) foundDoubled(step api.Step) {
+func (a *audit) foundDoubled(step repair.Step) {
 	for _, n := range a.networks {
 		for _, s := range subnetsOf(n) {
 			if s.Subnet == step.Subnet && n.Global() {

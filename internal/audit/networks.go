@@ -14,6 +14,7 @@ import (
 	"safe-ipam/internal/finding"
 	"safe-ipam/internal/pools"
 	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
@@ -52,7 +53,7 @@ func (a *audit) auditNetworks() {
 // auditAddressUse finds a network that has hardly any address left to give, whichever IPAM driver it has.
 func (a *audit) auditAddressUse(n docker.Network) {
 	for _, s := range subnetsOf(n) {
-		if !n.IsNearlyFull(s.EngineSubnet) {
+		if !n.IsNearlyFull(s.NetworkSubnet) {
 			continue
 		}
 		source := fmt.Sprint("subnet ", s.Subnet)
@@ -76,7 +77,7 @@ func (a *audit) auditPresumedLAN(s networkSubnet) {
 // isUnrouted reports whether the network adds no route to the host, like one on a LAN: the host has no
 // address on its bridge, or that bridge is its own way to a LAN, and has not been given the router's address.
 func (a *audit) isUnrouted(s networkSubnet) bool {
-	if routes.JoinsLAN(a.snap, s.Bridge) {
+	if routes.JoinsLAN(&a.snap.Snapshot, s.Bridge) {
 		return !slices.ContainsFunc(a.snap.Obstacles, func(o host.Obstacle) bool { return o.Kind == host.KindGateway && o.Prefix.Addr() == s.Gateway })
 	}
 	return slices.ContainsFunc(a.snap.Links, func(l host.Link) bool { return l.Name == s.Bridge }) &&
@@ -91,7 +92,7 @@ func (a *audit) judge(s networkSubnet, peer evidence) []ipam.Conflict {
 
 	if a.isUnrouted(s) {
 		n.Driver = "macvlan"
-	} else if routes.JoinsLAN(a.snap, s.Bridge) {
+	} else if routes.JoinsLAN(&a.snap.Snapshot, s.Bridge) {
 		n.Bridges = []string{""} // Nothing on it is the network's own.
 	}
 	if a.docker != nil {
@@ -101,14 +102,14 @@ func (a *audit) judge(s networkSubnet, peer evidence) []ipam.Conflict {
 	if peer.addr.IsValid() {
 		obstacles = append(obstacles, host.Obstacle{Prefix: cidr.Single(peer.addr), Kind: host.KindPeer})
 	}
-	return ipam.Judge(n, ipam.View{Settings: a.snap.Settings, Obstacles: obstacles, Addresses: a.snap.Addresses, Hints: a.status.Hints})
+	return ipam.Judge(n, ipam.View{Policy: a.snap.Policy, Obstacles: obstacles, Addresses: a.snap.Addresses, Hints: a.status.Hints})
 }
 
 // auditOverlaps reports the gravest conflict of each code.
 func (a *audit) auditOverlaps(s networkSubnet, peer evidence) {
-	reported := map[api.Code]bool{}
+	reported := map[codes.Code]bool{}
 	for _, c := range a.judge(s, peer) {
-		isGuess := c.Code == api.HintShadowed || c.Code == api.PeerShadowed && peer.weight == doubtful
+		isGuess := c.Code == codes.HintShadowed || c.Code == codes.PeerShadowed && peer.weight == doubtful
 		if reported[c.Code] || isGuess && len(reported) > 0 {
 			continue
 		}
@@ -117,7 +118,7 @@ func (a *audit) auditOverlaps(s networkSubnet, peer evidence) {
 			continue
 		}
 		reported[c.Code] = true
-		f.Unproven = c.Code == api.PeerShadowed && peer.weight == attempted
+		f.Unproven = c.Code == codes.PeerShadowed && peer.weight == attempted
 		// A real network hardly repeats a subnet of the pools by chance, even where there is too little evidence of a copy.
 		f.Futile = c.With.Kind == host.KindRoute && c.With.Prefix == c.Subnet && pools.MayHaveGiven(a.settings, c.Subnet)
 		a.addAt(s, f.NoteIf(c.Lifted), a.cure(s, c)...) // An overlap that was asked for is reported, but is no failure.
@@ -131,25 +132,25 @@ func (a *audit) describeConflict(s networkSubnet, c ipam.Conflict, peer evidence
 		victim = "its containers"
 	}
 	switch {
-	case c.Code == api.GatewaySwallowed:
+	case c.Code == codes.GatewaySwallowed:
 		return a.judgeGateway(s, c.With), true
-	case c.Code == api.SubnetUnusable:
+	case c.Code == codes.SubnetUnusable:
 		return finding.Unusable.With(s.Subnet, c.With), true
-	case c.Code == api.ExcludeShadowed:
+	case c.Code == codes.ExcludeShadowed:
 		return finding.Excluded.With(s.Subnet, c.With.Exclusion.Against(s.Subnet)), true
-	case c.Code == api.RouteShadowed && c.With.Prefix.Bits() < s.Subnet.Bits():
+	case c.Code == codes.RouteShadowed && c.With.Prefix.Bits() < s.Subnet.Bits():
 		return finding.InsideRoute.With(s.Subnet, c.With), true
-	case c.Code == api.RouteShadowed:
+	case c.Code == codes.RouteShadowed:
 		return finding.OverlapsRoute.With(s.Subnet, c.With, victim), true
-	case c.Code == api.ResolverShadowed:
+	case c.Code == codes.ResolverShadowed:
 		return finding.HidesResolver.With(s.Subnet, c.With, victim), true
-	case c.Code == api.PeerShadowed && peer.weight == attempted:
+	case c.Code == codes.PeerShadowed && peer.weight == attempted:
 		return finding.HidesCaller.With(s.Subnet, peer.addr), true
-	case c.Code == api.PeerShadowed && peer.weight == sure:
+	case c.Code == codes.PeerShadowed && peer.weight == sure:
 		return finding.HidesPeer.With(s.Subnet, peer.addr, peer.source), true
-	case c.Code == api.PeerShadowed:
+	case c.Code == codes.PeerShadowed:
 		return finding.MayHidePeer.With(s.Subnet, peer.addr, peer.source), true
-	case c.Code == api.HintShadowed:
+	case c.Code == codes.HintShadowed:
 		return finding.OverlapsHint.With(s.Subnet, c.With), true
 	}
 	return api.Finding{}, false
@@ -234,12 +235,12 @@ func describe(way routes.Way) string {
 // A networkSubnet is one subnet of one network.
 type networkSubnet struct {
 	network docker.Network
-	api.EngineSubnet
+	ipam.NetworkSubnet
 }
 
 // wholeNetwork stands for a network in a finding that is about none of its subnets.
 func wholeNetwork(name string) networkSubnet {
-	return networkSubnet{EngineSubnet: api.EngineSubnet{Network: name}}
+	return networkSubnet{NetworkSubnet: ipam.NetworkSubnet{Network: name}}
 }
 
 func subnetsOf(n docker.Network) []networkSubnet {

@@ -5,11 +5,12 @@ import (
 	"slices"
 	"time"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/finding"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
+	"safe-ipam/ipam/repair"
 	"safe-ipam/routes/host"
 )
 
@@ -19,7 +20,7 @@ import (
 func (a *audit) auditAllocation(n docker.Network) {
 	switch {
 	case !n.Unallocated():
-	case time.Since(n.Created) < api.Grace:
+	case time.Since(n.Created) < repair.Grace:
 		a.Unsettled = true
 	default:
 		a.addAt(wholeNetwork(n.Name), finding.OverlayEmpty.With(),
@@ -31,14 +32,14 @@ func (a *audit) auditAllocation(n docker.Network) {
 // Its containers take its whole subnet for their own link, so they alone lose whatever else is there.
 func (a *audit) auditOverlay(s networkSubnet, earlier []networkSubnet) {
 	n := ipam.Network{Subnet: s.Subnet, Driver: ipam.OverlayDriver, Options: s.network.PinOptions()}
-	conflicts := ipam.Judge(n, ipam.View{Settings: a.snap.Settings, Obstacles: host.Overlapping(a.snap.Obstacles, s.Subnet), Hints: a.status.Hints})
-	conflicts = slices.DeleteFunc(conflicts, func(c ipam.Conflict) bool { return c.Code == api.SubnetPublic })
+	conflicts := ipam.Judge(n, ipam.View{Policy: a.snap.Policy, Obstacles: host.Overlapping(a.snap.Obstacles, s.Subnet), Hints: a.status.Hints})
+	conflicts = slices.DeleteFunc(conflicts, func(c ipam.Conflict) bool { return c.Code == codes.SubnetPublic })
 	twin := slices.IndexFunc(earlier, func(other networkSubnet) bool { return other.Subnet.Overlaps(s.Subnet) })
 
 	grave := slices.IndexFunc(conflicts, func(c ipam.Conflict) bool { return !c.Lifted })
 	fix := ReplaceOverlay(s.network)
 	switch {
-	case grave >= 0 && slices.Contains([]api.Code{api.GatewaySwallowed, api.ResolverShadowed, api.SubnetUnusable}, conflicts[grave].Code):
+	case grave >= 0 && slices.Contains([]codes.Code{codes.GatewaySwallowed, codes.ResolverShadowed, codes.SubnetUnusable}, conflicts[grave].Code):
 		a.addAt(s, finding.OverlayHidesWayOut.With(s.Subnet, conflicts[grave].With), fix)
 	case grave >= 0:
 		a.addAt(s, finding.OverlayHides.With(s.Subnet, conflicts[grave].With), fix)

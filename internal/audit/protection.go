@@ -5,11 +5,13 @@ import (
 	"strings"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/finding"
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -40,7 +42,7 @@ func (r Report) Healthy() bool {
 
 // counts reports whether a finding is a failure. That a host is unprotected is one only if it is meant to be protected.
 func (r Report) counts(f api.Finding) bool {
-	return f.Severity != api.Note && (f.Code != api.Unprotected || r.Protecting)
+	return f.Severity != api.Note && (f.Code != codes.Unprotected || r.Protecting)
 }
 
 // summary says whether the host is protected, and all else that its owner must not miss.
@@ -112,23 +114,23 @@ func describeRanges(r state.EngineRanges) string {
 }
 
 // isSteered reports whether an agent keeps steering routes.
-func (a *audit) isSteered(opts Options) bool {
-	return opts.Steered || a.status.InForce().IsOn(settings.ProtectHost) && a.status.Agent
+func (a *audit) isSteered() bool {
+	return a.request.Steered || a.status.InForce().IsOn(settings.ProtectHost) && a.status.Agent
 }
 
-func (a *audit) auditProtection(opts Options) {
+func (a *audit) auditProtection() {
 	asked := a.status.InForce().IsOn(settings.ProtectHost)
-	a.Protecting, a.WarnOnly = opts.Protecting || asked, a.settings.Mode == settings.Warn
-	a.DockerDown = opts.Stopped
-	next := opts.Next
+	a.Protecting, a.WarnOnly = a.request.Protecting || asked, a.settings.Mode == settings.Warn
+	a.DockerDown = a.request.Stopped
+	next := a.request.Next
 	if next == nil && asked && a.plugin != nil { // The command that set it has told the driver.
 		next = &a.status.Engine
 	}
-	if a.docker == nil && (!opts.Stopped || next == nil) || a.infoErr != nil || a.info.Confinement() != "" || !a.networks.AreHere(a.snap.Links) {
+	if a.docker == nil && (!a.request.Stopped || next == nil) || a.infoErr != nil || a.info.Confinement() != "" || !a.networks.AreHere(a.snap.Links) {
 		return
 	}
 	if a.InForce.Docker0 = a.networks.Named("bridge").Prefixes(); !docker.AreDefaultPools(a.enginePools) {
-		a.InForce.Pools = settings.Bases(a.enginePools)
+		a.InForce.Pools = cidr.Bases(a.enginePools)
 	}
 	if next != nil && a.docker != nil {
 		pending := next.Less(a.InForce)
@@ -137,10 +139,10 @@ func (a *audit) auditProtection(opts Options) {
 			a.Room = a.CountRoom()
 		}
 	}
-	if next != nil && next.Pools == nil && a.isSteered(opts) && !a.WarnOnly {
-		a.auditMissingPools(opts.WrotePools)
+	if next != nil && next.Pools == nil && a.isSteered() && !a.WarnOnly {
+		a.auditMissingPools(a.request.WrotePools)
 	}
-	a.Exposure = a.exposure(opts.Guarded, a.isSteered(opts), next)
+	a.Exposure = a.exposure(a.request.Guarded, a.isSteered(), next)
 	if a.Protected = a.Exposure == ""; a.Protected {
 		return
 	}

@@ -12,32 +12,32 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/cidr"
+	"safe-ipam/internal/client"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/site"
 	"safe-ipam/ipam"
-	"safe-ipam/plugin"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
 
 // This file reads the engine, the driver and the host. Each takes milliseconds, so they are read side by side.
 
-func (a *audit) read(ctx context.Context, opts Options) error {
-	asked := job.Go(func() (api.None, error) { a.askPlugin(ctx, opts); return api.None{}, nil })
-	listing, engineErr := a.askEngine(ctx, opts)
+func (a *audit) read(ctx context.Context) error {
+	asked := job.Go(func() (api.None, error) { a.askPlugin(ctx); return api.None{}, nil })
+	listing, engineErr := a.askEngine(ctx)
 	if err := (<-asked).Err; err != nil {
 		return err
 	}
 	if a.plugin == nil && (len(a.installed) > 0 || errors.Is(a.unreachable, fs.ErrPermission)) {
 		a.Skipped = append(a.Skipped, fmt.Sprintf("the plugin's state, pools and memory: %v", a.unreachable))
 	}
-	if err := a.readSettings(ctx, opts); err != nil {
+	if err := a.readSettings(ctx); err != nil {
 		return err
 	}
 	if a.infoErr == nil && len(a.enginePools) == 0 {
-		a.enginePools = opts.EnginePools
+		a.enginePools = a.request.EnginePools
 	}
 
 	a.listed = listing.All
@@ -46,16 +46,16 @@ func (a *audit) read(ctx context.Context, opts Options) error {
 	}
 	switch {
 	case engineErr != nil:
-	case opts.Brief:
+	case a.request.Brief:
 		engineErr = a.countContainers(ctx)
 	default:
 		a.networks, engineErr = listing.Networks(ctx)
 	}
-	if engineErr != nil && opts.Docker != nil {
+	if engineErr != nil && a.sources.Docker != nil {
 		return engineErr
 	}
 	if engineErr != nil {
-		a.closeEngine(opts)
+		a.closeEngine()
 		a.Skipped, a.Inconclusive = append(a.Skipped, fmt.Sprintf("Docker's networks, apart from their bridges: %v", engineErr)), true
 		a.networks = docker.Bridges(a.snap.Addresses)
 	}
@@ -72,33 +72,33 @@ func (a *audit) read(ctx context.Context, opts Options) error {
 	return nil
 }
 
-func (a *audit) close(opts Options) {
-	a.closeEngine(opts)
+func (a *audit) close() {
+	a.closeEngine()
 	if a.plugin != nil {
 		a.plugin.Close()
 	}
 }
 
 // closeEngine leaves open a connection that the caller has given.
-func (a *audit) closeEngine(opts Options) {
-	if a.docker != nil && opts.Docker == nil {
+func (a *audit) closeEngine() {
+	if a.docker != nil && a.sources.Docker == nil {
 		a.docker.Close()
 	}
 	a.docker = nil
 }
 
-func (a *audit) askEngine(ctx context.Context, opts Options) (listing docker.Listing, err error) {
-	if opts.Stopped {
+func (a *audit) askEngine(ctx context.Context) (listing docker.Listing, err error) {
+	if a.request.Stopped {
 		return listing, errors.New("dockerd is not running")
 	}
-	if a.docker = opts.Docker; a.docker == nil {
-		if a.docker, err = docker.Connect(ctx, opts.Engine); err != nil {
+	if a.docker = a.sources.Docker; a.docker == nil {
+		if a.docker, err = docker.Connect(ctx, a.sources.Engine); err != nil {
 			return listing, err
 		}
 	}
 	var calls errgroup.Group
 	calls.Go(func() (err error) {
-		if opts.Brief {
+		if a.request.Brief {
 			listing.All, err = a.docker.ListNetworks(ctx)
 		} else {
 			listing, err = a.docker.BeginListing(ctx)
@@ -113,12 +113,12 @@ func (a *audit) askEngine(ctx context.Context, opts Options) (listing docker.Lis
 	return listing, err
 }
 
-func (a *audit) askPlugin(ctx context.Context, opts Options) {
-	if a.plugin, a.unreachable = plugin.Dial(opts.Socket); a.unreachable == nil {
-		if opts.Sampled {
-			a.status, a.unreachable = plugin.Call(ctx, a.plugin, api.SampledMethod, api.None{})
+func (a *audit) askPlugin(ctx context.Context) {
+	if a.plugin, a.unreachable = client.Dial(a.sources.Socket); a.unreachable == nil {
+		if a.sources.Sampled {
+			a.status, a.unreachable = client.Call(ctx, a.plugin, api.SampledMethod, api.None{})
 		} else {
-			a.status, a.unreachable = plugin.Call(ctx, a.plugin, api.StatusMethod, api.Asker{})
+			a.status, a.unreachable = client.Call(ctx, a.plugin, api.StatusMethod, api.Asker{})
 		}
 		if a.unreachable != nil {
 			a.plugin.Close()
@@ -129,28 +129,29 @@ func (a *audit) askPlugin(ctx context.Context, opts Options) {
 	}
 }
 
-// readSettings takes the plugin's from the plugin, or else from what is known of it.
-func (a *audit) readSettings(ctx context.Context, opts Options) (err error) {
-	var files settings.Files
-	switch {
-	case opts.Wanted != nil:
-		a.settings = *opts.Wanted
-	case a.plugin == nil && opts.LastKnown != nil:
-		a.settings = opts.LastKnown(a.installed)
-	case a.plugin == nil:
-		values, files := site.Load(docker.Environment(a.installed), files)
-		a.settings = settings.Parse(values).With(files)
-	case opts.AddFiles != nil:
-		a.settings = opts.AddFiles(a.status.Settings)
-	default:
-		_, files, err = a.plugin.Stored(ctx)
-		a.settings = a.status.Settings.With(files)
+func (a *audit) readSettings(ctx context.Context) (err error) {
+	read := a.sources.Settings
+	if read == nil {
+		read = usualSettings
 	}
-	if a.plugin == nil && a.settings.Err != nil {
-		a.status.BadSetting, a.status.BadNames, a.status.Settings = a.settings.Err.Error(), a.settings.Bad, a.settings
+	a.stored, err = read(ctx, Driver{Client: a.plugin, Status: a.status, Installed: a.installed})
+	if a.plugin == nil && a.stored.Err != nil {
+		a.status.BadSetting = a.stored.Err.Error()
+		a.status.BadNames = a.stored.Bad
+		a.status.Settings = a.stored
 	}
-	a.stored, a.settings = a.settings, a.settings.Plus(opts.Given)
+	a.settings = a.stored.Plus(a.request.Given)
 	return err
+}
+
+// usualSettings takes the driver's settings from the driver, or else from its plugin's environment and the files.
+func usualSettings(ctx context.Context, driver Driver) (settings.Settings, error) {
+	if driver.Client == nil {
+		record := settings.RecordOf(docker.Environment(driver.Installed), settings.Files{})
+		return site.Reread(record).Parsed(), nil
+	}
+	record, err := driver.Client.Settings(ctx, settings.Files{})
+	return driver.Status.Settings.With(record.Files), err
 }
 
 func subnetsIn(networks docker.Networks) (subnets []netip.Prefix) {
@@ -164,7 +165,9 @@ func subnetsIn(networks docker.Networks) (subnets []netip.Prefix) {
 
 // readHost takes a snapshot around the subnets of some networks, and reads the traffic in them.
 func (a *audit) readHost(networks docker.Networks) (err error) {
-	query := host.Query{Settings: a.settings, Subnets: subnetsIn(networks), Areas: settings.Settings{Pools: a.enginePools}.Neighbourhoods().Prefixes()}
+	query := a.settings.Policy().Query()
+	query.Subnets = subnetsIn(networks)
+	query.Areas = cidr.Neighbourhoods(a.enginePools).Prefixes()
 	query.Firewall = slices.ContainsFunc(networks.Where(docker.Network.IsBridge).Prefixes(), host.BenchmarkRange().Overlaps)
 	for _, n := range networks {
 		if n.Bridge() != "" {
@@ -172,13 +175,13 @@ func (a *audit) readHost(networks docker.Networks) (err error) {
 		}
 	}
 	a.traffic = readTraffic(cidr.SetOf(query.Subnets...))
-	a.snap, err = routes.NewTracker().Snapshot(query)
+	a.snap, err = query.Take(routes.NewTracker().Snapshot)
 	return err
 }
 
 // noteHost takes from the snapshot what the whole audit needs.
 func (a *audit) noteHost() {
-	a.snap.EnginePools = settings.Bases(a.enginePools)
+	a.snap.EnginePools = cidr.Bases(a.enginePools)
 	a.room = ipam.RoomIn(a.enginePools, a.snap, a.status.Hints, a.networks.BuiltIn().Prefixes(), routes.ReadFirewall)
 	a.Skipped, a.excluded = append(a.Skipped, a.snap.Skipped...), a.settings.Excluded.Set()
 	if why := a.snap.Firewall.Unreadable; why != "" {

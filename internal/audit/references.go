@@ -13,8 +13,8 @@ import (
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/pools"
 	"safe-ipam/internal/references"
-	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/routes/host"
 )
 
@@ -24,7 +24,7 @@ type Former struct {
 	Docker0 netip.Addr
 	// Range is the part of the pools from which most networks came, and Written holds the pools that protect has written.
 	Range   netip.Prefix
-	Written []settings.Pool
+	Written []cidr.Pool
 	// Referenced holds the addresses of networks in the former pools that references named then.
 	Referenced []netip.Addr
 }
@@ -62,7 +62,7 @@ func (r *Report) AddReferences(ctx context.Context, target docker.Target, former
 }
 
 func (r Report) pastChanges(former Former) (changes []pastChange) {
-	written := cidr.SetOf(settings.Bases(former.Written)...)
+	written := cidr.SetOf(cidr.Bases(former.Written)...)
 	for _, n := range r.Seen.Where(docker.Network.IsBridge) {
 		now := cidr.SetOf(n.Prefixes()...)
 		for _, subnet := range n.Prefixes() {
@@ -81,7 +81,7 @@ func (r Report) pastChanges(former Former) (changes []pastChange) {
 
 	// Until the new pools are in force, a network that is down comes back with its old addresses.
 	gone := slices.DeleteFunc(references.Singles(former.Referenced...), cidr.SetOf(r.Seen.Prefixes()...).Overlaps)
-	next := settings.Bases(slices.DeleteFunc(slices.Clone(former.Written), pools.IsReserve))
+	next := cidr.Bases(slices.DeleteFunc(slices.Clone(former.Written), pools.IsReserve))
 	if len(gone) > 0 && r.Pending == "" {
 		changes = append(changes, pastChange{references.Change{Old: gone, New: next}, "", "and since protect has run, networks get their subnets from " + text.List(next)})
 	}
@@ -106,7 +106,7 @@ func (a *audit) auditReferences(list references.List, changes []pastChange) {
 }
 
 func advisesPlainMove(f api.Finding) bool {
-	return f.Code != api.MoveUnfinished && slices.Equal(f.Fix, []string{move.Command("", f.Network)})
+	return f.Code != codes.MoveUnfinished && slices.Equal(f.Fix, []string{move.Command("", f.Network)})
 }
 
 // adviseRenumbering adds the flag that a move needs if a reference names the network's addresses.

@@ -19,7 +19,7 @@ import (
 
 // DockerPools describes the built-in driver's.
 type DockerPools struct {
-	Pools []settings.Pool `json:"pools"`
+	Pools []cidr.Pool `json:"pools"`
 	// Room is for how many more networks Docker has a block, counted up to AmpleRoom.
 	Room int `json:"room"`
 }
@@ -75,13 +75,13 @@ func (a *audit) engineBlocks(limit int) int {
 			taken = append(taken, o.Prefix)
 		}
 	}
-	return settings.FreeBlocks(a.enginePools, limit, cidr.SetOf(taken...))
+	return cidr.FreeBlocks(a.enginePools, limit, cidr.SetOf(taken...))
 }
 
 // rejectingRoute returns a link-scope route that covers all the pools and is no obstacle, such as a VPN's 128.0.0.0/1. No choice of protect's heeds it.
 func (a *audit) rejectingRoute() (host.Obstacle, bool) {
 	for _, o := range a.snap.Waived {
-		if o.OnLink && settings.FreeBlocks(a.enginePools, 1, cidr.SetOf(o.Prefix)) == 0 {
+		if o.OnLink && cidr.FreeBlocks(a.enginePools, 1, cidr.SetOf(o.Prefix)) == 0 {
 			return o, true
 		}
 	}
@@ -89,7 +89,7 @@ func (a *audit) rejectingRoute() (host.Obstacle, bool) {
 }
 
 func (a *audit) cureRejection(route host.Obstacle) string {
-	for _, pool := range settings.Bases(a.settings.Pools) {
+	for _, pool := range cidr.Bases(a.settings.Pools) {
 		if pool.Addr().Is4() && !pool.Overlaps(route.Prefix) && !a.docker.CountsRoutesFromZero() {
 			return a.protectCommand(WithRestart, "--pools", pool.String())
 		}
@@ -114,7 +114,9 @@ func (a *audit) auditLastResort() {
 
 // protectCanGiveRoom looks beyond Docker's pools, and so takes a snapshot of its own. If that fails, protect will say why.
 func (a *audit) protectCanGiveRoom() bool {
-	snap, err := routes.NewTracker().Snapshot(host.Query{Settings: a.settings, Areas: ipam.SpaceAreas(a.settings)})
+	query := a.settings.Policy().Query()
+	query.Areas = ipam.SpaceAreas(query.Policy)
+	snap, err := query.Take(routes.NewTracker().Snapshot)
 	if err != nil {
 		return true
 	}
@@ -135,7 +137,7 @@ func (a *audit) widestPoolAround(block netip.Prefix) netip.Prefix {
 
 // auditBenchmarkRange finds a network that the firewall does not cover, because it is not in private space.
 func (a *audit) auditBenchmarkRange(s networkSubnet) {
-	if !host.BenchmarkRange().Overlaps(s.Subnet) || s.network.Internal || a.snap.Firewall.SinglesOut == "" || a.settings.NamesBenchmarkRange() {
+	if !host.BenchmarkRange().Overlaps(s.Subnet) || s.network.Internal || a.snap.Firewall.SinglesOut == "" || a.snap.Policy.NamesBenchmarkRange() {
 		return
 	}
 	a.addAt(s, finding.Public.With(s.Subnet, a.snap.Firewall.SinglesOut), a.cure(s, ipam.Conflict{})...)

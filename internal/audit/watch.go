@@ -8,6 +8,8 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/job"
+	"safe-ipam/ipam/codes"
+	"safe-ipam/ipam/repair"
 	"safe-ipam/routes"
 )
 
@@ -23,9 +25,9 @@ type Watcher struct {
 // NewWatcher returns a watcher that knows of no finding. Failed hears of each new
 // reason for an audit to fail.
 func NewWatcher(changed func(Event), failed func(error)) *Watcher {
-	w := &Watcher{Watcher: routes.Watcher{Job: job.New(time.Second, 20), Tracker: routes.NewTracker()}, changed: changed, failed: failed}
-	w.Idle = 5000 // Nearly all that an audit could find is announced.
-	return w
+	const settle = time.Second // A project's networks and containers come in a burst.
+	audits := job.New(job.Pace{Settle: settle, Rest: job.UsualRest, Idle: job.LongIdle})
+	return &Watcher{Watcher: routes.Watcher{Job: audits, Tracker: routes.NewTracker()}, changed: changed, failed: failed}
 }
 
 // Run watches the host until ctx ends, and passes each sound report to audited. What
@@ -37,7 +39,7 @@ func (w *Watcher) Run(ctx context.Context, audit func(context.Context) (Report, 
 			return err
 		}
 		if report.Unsettled {
-			w.KickAfter(api.Grace)
+			w.KickAfter(repair.Grace)
 		}
 		audited(report)
 		for _, event := range changes(w.open, report.Findings, time.Now()) {
@@ -105,7 +107,7 @@ type subject struct {
 type identity struct {
 	subject
 	file     string
-	code     api.Code
+	code     codes.Code
 	severity api.Severity
 }
 

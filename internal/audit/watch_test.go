@@ -9,6 +9,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/test/lab"
 )
 
@@ -16,7 +17,7 @@ import (
 func findings(list string) (all []api.Finding) {
 	for i, field := range strings.Fields(list) {
 		parts := strings.Split(field, ":")
-		all = append(all, api.Finding{Network: parts[0], Severity: api.Severity(parts[1]), Code: api.Code(parts[2]), Message: fmt.Sprint(list, i)})
+		all = append(all, api.Finding{Network: parts[0], Severity: api.Severity(parts[1]), Code: codes.Code(parts[2]), Message: fmt.Sprint(list, i)})
 	}
 	return all
 }

@@ -1,4 +1,4 @@
-// Package ranges is a set of IP addresses that can be changed in place.
+// Package cidr parses prefixes, cuts pools into blocks, and has a set of IP addresses that can be changed in place.
 //
 // A netipx.IPSet is rebuilt for every change and scanned for every overlap
 // test. That is too slow for one lease among 60,000, or for a million routes.
@@ -27,30 +27,6 @@ func SetOf(prefixes ...netip.Prefix) *Set {
 	}
 	set, _ := b.IPSet() // Invalid prefixes are left out, and the rest stands.
 	return &Set{set.Ranges()}
-}
-
-// Single returns the prefix that holds addr alone.
-func Single(addr netip.Addr) netip.Prefix {
-	return netip.PrefixFrom(addr, addr.BitLen())
-}
-
-// Covers reports whether inner lies wholly inside outer.
-func Covers(outer, inner netip.Prefix) bool {
-	return outer.Bits() <= inner.Bits() && outer.Contains(inner.Addr())
-}
-
-// Widen returns the prefix of the given length around p, or p if it is wider.
-func Widen(p netip.Prefix, bits int) netip.Prefix {
-	return netip.PrefixFrom(p.Addr(), min(bits, p.Bits())).Masked()
-}
-
-// Neighbourhood returns the /16 around a narrower IPv4 range, and any other range
-// as it is.
-func Neighbourhood(p netip.Prefix) netip.Prefix {
-	if p.Addr().Is6() {
-		return p
-	}
-	return Widen(p, 16)
 }
 
 // reaching returns the index of the first range that ends at or after addr.
@@ -226,31 +202,3 @@ func LastFree(within netip.Prefix, bits int, avoid ...*Set) (netip.Prefix, bool)
 
 func lower(addrs ...netip.Addr) netip.Addr  { return slices.MinFunc(addrs, netip.Addr.Compare) }
 func higher(addrs ...netip.Addr) netip.Addr { return slices.MaxFunc(addrs, netip.Addr.Compare) }
-
-// A Shift takes each address of one subnet to the same offset in another.
-type Shift struct {
-	From netip.Prefix `json:"from"`
-	To   netip.Prefix `json:"to"`
-}
-
-// Addr returns where addr goes. That is outside To if To is too small for its offset.
-func (s Shift) Addr(addr netip.Addr) netip.Addr {
-	if !s.From.Contains(addr) {
-		return addr
-	}
-	from, to, bytes := s.From.Addr().AsSlice(), s.To.Addr().AsSlice(), addr.AsSlice()
-	for i, carry := len(bytes)-1, 0; i >= 0; i-- {
-		sum := int(to[i]) + int(bytes[i]^from[i]) + carry
-		bytes[i], carry = byte(sum), sum>>8
-	}
-	addr, _ = netip.AddrFromSlice(bytes)
-	return addr
-}
-
-// Prefix returns where a part of a subnet goes. The whole of From becomes the whole of To.
-func (s Shift) Prefix(p netip.Prefix) netip.Prefix {
-	if p.Masked() == s.From {
-		return s.To
-	}
-	return netip.PrefixFrom(s.Addr(p.Addr()), p.Bits())
-}

@@ -5,11 +5,9 @@ import (
 	"errors"
 	"io/fs"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/reach"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/terminal"
-	"safe-ipam/plugin"
 )
 
 // explainAddresses is doctor ADDRESS.
@@ -33,17 +31,17 @@ func (c *cli) explainAddresses(ctx context.Context, addresses []string) error {
 	return err
 }
 
-// driverSettings returns those in force, or the last that are known. They are incomplete if the driver is closed to this user.
+// driverSettings returns the settings in force, or the last that are known. They are incomplete if the driver is closed to this user.
 func (c *cli) driverSettings(ctx context.Context) (_ settings.Settings, complete bool) {
-	client, err := c.dial()
+	driver, err := c.dial()
 	if err == nil {
-		defer client.Close()
-		if activity, err := plugin.Call(ctx, client, api.ActivityMethod, api.ActivityRequest{}); err == nil && activity.Stored != nil {
+		defer driver.Close()
+		if activity, err := driver.Activity(ctx); err == nil && activity.Stored != nil {
 			return settings.Parse(activity.Stored.InForce()), true
 		}
 	}
-	values, _, _ := c.lastSettings(ctx)
-	return settings.Parse(values), !errors.Is(err, fs.ErrPermission)
+	last, _ := c.lastSettings(ctx)
+	return settings.Parse(last.InForce()), !errors.Is(err, fs.ErrPermission)
 }
 
 func (c *cli) printAnswers(result reach.Report) {

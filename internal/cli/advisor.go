@@ -11,8 +11,9 @@ import (
 
 	"github.com/spf13/cobra"
 
-	"safe-ipam/internal/agent"
+	"safe-ipam/internal/agent/replica"
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/client"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/dockerd"
 	"safe-ipam/internal/settings"
@@ -26,7 +27,7 @@ import (
 
 // agentSocket returns the agent's, which stands for the usual driver only.
 func (c *cli) agentSocket() string {
-	if c.socket != plugin.DefaultSocket {
+	if c.socket != client.DefaultSocket {
 		return ""
 	}
 	return api.AgentSocket(c.target.Socket())
@@ -40,61 +41,73 @@ func (c *cli) hasAgent() bool {
 
 // isExpected reports whether a failure to reach the driver shows that there is meant to be one. Most commands work with nothing installed.
 func (c *cli) isExpected(unreachable error) bool {
-	return c.socket != plugin.DefaultSocket || !errors.Is(unreachable, plugin.ErrNoSocket) || c.hasAgent()
+	return c.socket != client.DefaultSocket || !errors.Is(unreachable, client.ErrNoSocket) || c.hasAgent()
 }
 
-// dial reaches the plugin: directly, or by way of the agent for someone who may use
-// the engine's socket but not the plugin's.
-func (c *cli) dial() (*plugin.Client, error) {
-	client, err := plugin.Dial(c.socket)
+// dial reaches the driver: directly, or by way of the agent for someone who may use dockerd's socket but not the driver's.
+func (c *cli) dial() (*client.Client, error) {
+	driver, err := client.Dial(c.socket)
 	if errors.Is(err, fs.ErrPermission) {
-		if client, err := plugin.Dial(c.agentSocket()); err == nil {
-			return client, nil
+		if agent, err := client.Dial(c.agentSocket()); err == nil {
+			return agent, nil
 		}
 	}
-	return client, err
+	return driver, err
 }
 
-// advisor returns the plugin if it can be reached, and else a stand-in that runs the same decisions
-// on this process's view of the host. The command's lists add to the plugin's settings.
+// advisor returns the driver if it can be reached, and else a stand-in that runs the same decisions
+// on this process's view of the host. The command's lists add to the driver's settings.
 func (c *cli) advisor(cmd *cobra.Command) (_ api.Advisor, reached bool, _ error) {
 	given, err := c.ownSettings(cmd)
 	if err != nil {
 		return nil, false, err
 	}
-	client, unreachable := c.dial()
+	driver, unreachable := c.dial()
 	if unreachable == nil {
-		client.Given = given
-		return client, true, nil
+		driver.Given = given
+		return driver, true, nil
 	}
-	theirs, files, unseen := c.lastSettings(cmd.Context())
-	if isInstalled := theirs != nil; c.socket != "" && (isInstalled || c.isExpected(unreachable)) {
+	last, unseen := c.lastSettings(cmd.Context())
+	isInstalled := last.Stored.Set != nil
+	if c.socket != "" && (isInstalled || c.isExpected(unreachable)) {
 		c.notef("the plugin cannot be reached (%v), so %sits memory and its networks without a bridge are not seen", unreachable, unseen)
 	}
-	theirs, files = site.Load(theirs, files)
-	files.Ranges = slices.Concat(files.Ranges, given.Files)
-	return plugin.StandIn(settings.Start{Values: given.Lists.Over(theirs), Flagged: c.start.Flagged}, files), false, nil
+	now := site.Reread(last)
+	now.Files.Ranges = slices.Concat(now.Files.Ranges, given.Files)
+	start := settings.Start{Values: given.Lists.Over(now.InForce()), Flagged: c.start.Flagged}
+	return plugin.StandIn(start, now.Files), false, nil
 }
 
-// lastSettings returns those of a plugin that is off: the agent's copy, or else its environment. Unseen names what is then missing.
-func (c *cli) lastSettings(ctx context.Context) (theirs settings.Raw, files settings.Files, unseen string) {
-	client := plugin.NewClient(c.agentSocket()).Within(5 * time.Second)
-	defer client.Close()
-	if theirs, err := plugin.Call(ctx, client, api.LastSettingsMethod, api.None{}); err == nil {
-		files, _ = plugin.Call(ctx, client, api.LastFilesMethod, api.None{}) // They are read again in any case.
-		return theirs, files, ""
+// lastSettings returns the settings of a driver that is off: the agent's copy, or else the plugin's environment.
+// Unseen names what is then missing.
+func (c *cli) lastSettings(ctx context.Context) (_ settings.Record, unseen string) {
+	const agentPatience = 5 * time.Second
+	agent := client.New(c.agentSocket()).Within(agentPatience)
+	defer agent.Close()
+	if values, err := client.Call(ctx, agent, api.LastSettingsMethod, api.None{}); err == nil {
+		files, _ := client.Call(ctx, agent, api.LastFilesMethod, api.None{}) // They are read again in any case.
+		return settings.RecordOf(values, files), ""
 	}
-	if theirs := agent.LastSettings(systemd.StateDir); theirs != nil && c.socket == plugin.DefaultSocket && c.target.IsDefault() {
-		return theirs, agent.LastFiles(systemd.StateDir), ""
-	}
-	if c.socket != "" && c.target.Elsewhere() == nil && dockerd.AnyRunning() { // A call would have systemd start it.
-		if engine, err := docker.Connect(ctx, c.target); err == nil {
-			defer engine.Close()
-			installed, _ := engine.Plugins(ctx)
-			theirs = docker.Environment(installed)
+	if c.socket == client.DefaultSocket && c.target.IsDefault() {
+		if copied, _ := replica.Open(systemd.StateDir); copied.Last() != nil {
+			return settings.RecordOf(copied.Last(), copied.Files()), ""
 		}
 	}
-	return theirs, files, "its values from 'safe-ipam set', "
+	return settings.RecordOf(c.pluginEnvironment(ctx), settings.Files{}), "its values from 'safe-ipam set', "
+}
+
+// pluginEnvironment returns the managed driver's, or nil if there is none to be seen.
+func (c *cli) pluginEnvironment(ctx context.Context) settings.Raw {
+	if c.socket == "" || c.target.Elsewhere() != nil || !dockerd.AnyRunning() { // A call would have systemd start dockerd.
+		return nil
+	}
+	engine, err := docker.Connect(ctx, c.target)
+	if err != nil {
+		return nil
+	}
+	defer engine.Close()
+	installed, _ := engine.Plugins(ctx)
+	return docker.Environment(installed)
 }
 
 // chooser is advisor for a command that chooses or judges a subnet, and so must count what dockerd takes at its next start.

@@ -144,7 +144,7 @@ func subnetProject(subnets, assignments []string) (*compose.Project, error) {
 		if subnet == "" {
 			return nil, errors.New("a subnet is empty; write it like 10.20.0.0/16")
 		}
-		if _, err := ipam.ParsePin(api.Pin{Subnet: subnet, Options: options}); err != nil {
+		if _, err := ipam.ParsePin(ipam.Pin{Subnet: subnet, Options: options}); err != nil {
 			return nil, err
 		}
 	}
@@ -180,7 +180,7 @@ func (c *cli) printCheck(result compose.Report) {
 }
 
 func (c *cli) pickCommand() *cobra.Command {
-	var req api.PickRequest
+	var req ipam.PickRequest
 	cmd := &cobra.Command{
 		Use:   "pick",
 		Short: "Print a subnet that this host does not use",

@@ -18,11 +18,12 @@ import (
 	"github.com/docker/cli/cli-plugins/metadata"
 	"github.com/spf13/cobra"
 
-	"safe-ipam/internal/api"
+	"safe-ipam/internal/client"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/terminal"
-	"safe-ipam/plugin"
+	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
 )
 
 // The exit statuses other than success.
@@ -72,7 +73,7 @@ func Run(args []string, version, commit string) int {
 		return 0
 	case errors.As(err, &status):
 		return int(status)
-	case api.CodeOf(err) == api.Declined:
+	case codes.Of(err) == codes.Declined:
 		c.notef("%v", err)
 		return exitFinding
 	case !c.started:
@@ -96,7 +97,7 @@ Exit status: 0 fine, 1 a refusal or a finding, 2 bad usage or could not tell.`,
 		SilenceErrors: true,
 		SilenceUsage:  true,
 	}
-	root.PersistentFlags().StringVar(&c.socket, "socket", plugin.DefaultSocket, "the plugin's socket")
+	root.PersistentFlags().StringVar(&c.socket, "socket", client.DefaultSocket, "the plugin's socket")
 	cobra.EnableCommandSorting = false
 	for _, group := range []struct {
 		title    string
@@ -226,7 +227,7 @@ func report[Result any](c *cli, result Result, fine bool, asText func()) error {
 }
 
 // noteVerdict prints all of a verdict on a picked subnet but the subnet.
-func (c *cli) noteVerdict(verdict api.Verdict) {
+func (c *cli) noteVerdict(verdict ipam.Verdict) {
 	c.noteEach("could not read ", verdict.Skipped...)
 	c.noteEach("a file cannot be used as it is now: ", verdict.BadFiles...)
 	c.noteEach("", verdict.Warnings...)

@@ -13,6 +13,7 @@ import (
 	"safe-ipam/internal/agent/metrics"
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
+	"safe-ipam/internal/client"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/dockerd"
 	"safe-ipam/internal/job"
@@ -22,7 +23,7 @@ import (
 	"safe-ipam/internal/systemd"
 	"safe-ipam/internal/terminal"
 	"safe-ipam/internal/text"
-	"safe-ipam/plugin"
+	"safe-ipam/ipam/repair"
 )
 
 func (c *cli) doctorCommand() *cobra.Command {
@@ -60,12 +61,14 @@ routing or the firewall stops it. That needs root, but no image.`,
 			if err != nil {
 				return err
 			}
-			opts := audit.Options{Caller: audit.Caller{Given: given}, SeesFiles: c.target.Elsewhere() == nil, Socket: c.socket, Engine: c.target, Probe: probe}
+			sources := c.auditSources()
+			sources.ComparesFiles = c.target.Elsewhere() == nil
+			req := audit.Request{Given: given, Probe: probe}
 			if watch {
-				c.watch(cmd.Context(), opts)
+				c.watch(cmd.Context(), sources, req)
 				return nil
 			}
-			return c.doctor(cmd.Context(), opts)
+			return c.doctor(cmd.Context(), sources, req)
 		}),
 	}
 	cmd.Flags().StringVar(&probe, "probe", "", "connect from this `NETWORK` to the host")
@@ -74,10 +77,10 @@ routing or the firewall stops it. That needs root, but no image.`,
 	return withSettings(c.withJSON(cmd), settings.Names())
 }
 
-func (c *cli) doctor(ctx context.Context, opts audit.Options) error {
+func (c *cli) doctor(ctx context.Context, sources audit.Sources, req audit.Request) error {
 	collectRarely()
-	daemon, elsewhere := c.inform(ctx, &opts)
-	result, err := c.audit(ctx, opts)
+	daemon, elsewhere := c.inform(ctx, &req)
+	result, err := c.audit(ctx, sources, req)
 	if err != nil {
 		return err
 	}
@@ -87,7 +90,7 @@ func (c *cli) doctor(ctx context.Context, opts audit.Options) error {
 	if elsewhere == nil && !result.Inconclusive {
 		result.AddReferences(ctx, c.target, protect.FormerRanges(daemon))
 	}
-	result.ShareFix(opts.Given)
+	result.ShareFix(req.Given)
 	c.noteEach("could not examine ", result.Skipped...)
 	err = report(c, result, result.Healthy(), func() { c.printDiagnosis(result) })
 	if err == nil && result.Inconclusive {
@@ -122,30 +125,34 @@ func (c *cli) isStopped() bool {
 	return c.target.IsDefault() && (systemd.Booted() || c.target.Socket() == "") && !dockerd.AnyRunning()
 }
 
-// inform adds to an audit's options what dockerd's process and files show, if the engine is this machine's.
-func (c *cli) inform(ctx context.Context, opts *audit.Options) (_ dockerd.Daemon, elsewhere error) {
+// auditSources returns the sources of an audit that is made once.
+func (c *cli) auditSources() audit.Sources {
+	return audit.Sources{Socket: c.socket, Engine: c.target}
+}
+
+// inform adds to an audit's request what dockerd's process and files show, if dockerd is this machine's.
+func (c *cli) inform(ctx context.Context, req *audit.Request) (_ dockerd.Daemon, elsewhere error) {
 	daemon, elsewhere := dockerd.Find(dockerd.Search{Engine: c.target})
 	if elsewhere == nil {
-		opts.Stopped = daemon.PID == 0 && c.isStopped()
-		protect.Inform(ctx, daemon, opts)
+		req.Dockerd = protect.Describe(ctx, daemon, daemon.PID == 0 && c.isStopped())
 	}
 	return daemon, elsewhere
 }
 
 // audit has the agent do the work for someone who is not root, and so could not see all.
-func (c *cli) audit(ctx context.Context, opts audit.Options) (audit.Report, error) {
-	if os.Geteuid() != 0 && opts.Probe == "" && !opts.Stopped && c.hasAgent() {
-		agent := plugin.NewClient(c.agentSocket())
+func (c *cli) audit(ctx context.Context, sources audit.Sources, req audit.Request) (audit.Report, error) {
+	if os.Geteuid() != 0 && req.Probe == "" && !req.Stopped && c.hasAgent() {
+		agent := client.New(c.agentSocket())
 		defer agent.Close()
-		if result, err := audit.Ask(ctx, agent, opts); err == nil {
+		if result, err := sources.Ask(ctx, agent, req); err == nil {
 			return result, nil
 		}
 	}
-	return audit.Run(ctx, opts)
+	return sources.Run(ctx, req)
 }
 
 // watch is doctor --watch.
-func (c *cli) watch(ctx context.Context, opts audit.Options) {
+func (c *cli) watch(ctx context.Context, sources audit.Sources, req audit.Request) {
 	watcher := audit.NewWatcher(c.printEvent, func(err error) { c.notef("the findings may be out of date: %v", err) })
 	go c.followPlugin(ctx, watcher.Kick)
 	said := map[string]bool{}
@@ -153,8 +160,8 @@ func (c *cli) watch(ctx context.Context, opts audit.Options) {
 		Changed: watcher.Kick,
 		Lost:    func(err error) { c.notef("waiting for Docker: %v", err) },
 		Session: func(ctx context.Context, engine *docker.Client) {
-			opts.Docker, opts.Leaks = engine, (&reconcile.Reconciler{Plugin: plugin.NewClient(c.socket), Socket: c.socket, Docker: engine}).DryRun
-			watcher.Run(ctx, func(ctx context.Context) (audit.Report, error) { return c.audit(ctx, opts) }, func(result audit.Report) {
+			sources.Docker, sources.Leaks = engine, (&reconcile.Reconciler{Plugin: client.New(c.socket), Socket: c.socket, Docker: engine}).DryRun
+			watcher.Run(ctx, func(ctx context.Context) (audit.Report, error) { return c.audit(ctx, sources, req) }, func(result audit.Report) {
 				for _, what := range result.Skipped {
 					if !said[what] {
 						said[what] = true
@@ -170,9 +177,9 @@ func (c *cli) watch(ctx context.Context, opts audit.Options) {
 func (c *cli) followPlugin(ctx context.Context, changed func()) {
 	for last := (api.Cursor{}); ctx.Err() == nil; {
 		var activity api.Activity
-		if client, err := c.dial(); err == nil {
-			activity, _ = client.NextActivity(ctx, api.ActivityRequest{After: last}) // None is news too.
-			client.Close()
+		if driver, err := c.dial(); err == nil {
+			activity, _ = driver.NextActivity(ctx, api.ActivityRequest{After: last}) // None is news too.
+			driver.Close()
 		} else {
 			job.Sleep(ctx, time.Second)
 		}
@@ -214,7 +221,7 @@ what it cannot match for certain.`,
   sudo safe-ipam repair`,
 		Args: cobra.NoArgs,
 		RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
-			client, err := c.dial()
+			driver, err := c.dial()
 			if err != nil {
 				return fmt.Errorf("repair needs the plugin, and %w; enable the plugin, and run this as root or with the agent running", err)
 			}
@@ -224,7 +231,7 @@ what it cannot match for certain.`,
 			}
 			defer engine.Close()
 
-			result, err := (&reconcile.Reconciler{Plugin: client, Socket: c.socket, Docker: engine}).Repair(cmd.Context(), dryRun)
+			result, err := (&reconcile.Reconciler{Plugin: driver, Socket: c.socket, Docker: engine}).Repair(cmd.Context(), dryRun)
 
 			if err != nil {
 				return err
@@ -236,7 +243,7 @@ what it cannot match for certain.`,
 	return c.withJSON(cmd)
 }
 
-func (c *cli) printSteps(steps []api.Step, dryRun bool) {
+func (c *cli) printSteps(steps []repair.Step, dryRun bool) {
 	for _, step := range steps {
 		if dryRun && step.Changes() {
 			c.printf("would %s", step)
@@ -244,7 +251,7 @@ func (c *cli) printSteps(steps []api.Step, dryRun bool) {
 			c.printf("%s", step)
 		}
 	}
-	if !slices.ContainsFunc(steps, api.Step.Changes) {
+	if !slices.ContainsFunc(steps, repair.Step.Changes) {
 		c.printf("nothing to change")
 	}
 }
@@ -258,22 +265,24 @@ audit made now. To have them served, set METRICS=HOST:PORT.`,
 		Example: "  safe-ipam metrics",
 		Args:    cobra.NoArgs,
 		RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
-			if text, err := plugin.NewClient(c.agentSocket()).Metrics(cmd.Context()); err == nil {
+			if text, err := client.New(c.agentSocket()).Metrics(cmd.Context()); err == nil {
 				_, err = c.stdout.Write(text)
 				return err
 			}
-			if _, err := plugin.Dial(c.socket); err != nil && c.isExpected(err) {
+			if _, err := client.Dial(c.socket); err != nil && c.isExpected(err) {
 				c.notef("the plugin cannot be reached: %v", err)
 			}
-			opts := audit.Options{Socket: c.socket, Engine: c.target, Sampled: true}
-			_, _ = c.inform(cmd.Context(), &opts)
-			result, err := audit.Run(cmd.Context(), opts)
+			sources := c.auditSources()
+			sources.Sampled = true
+			var req audit.Request
+			_, _ = c.inform(cmd.Context(), &req)
+			result, err := sources.Run(cmd.Context(), req)
 			if err != nil {
 				return err
 			}
 			c.noteEach("could not examine ", result.Skipped...)
 			return metrics.Source{
-				Version: c.build.Version, Commit: c.build.Commit, Driver: plugin.NewClient(c.socket),
+				Version: c.build.Version, Commit: c.build.Commit, Driver: client.New(c.socket),
 				Latest: func() (audit.Report, bool) { return result, result.Complete },
 			}.Write(c.stdout)
 		}),

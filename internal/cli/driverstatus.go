@@ -12,6 +12,7 @@ import (
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/terminal"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam"
 	"safe-ipam/routes/host"
 )
 
@@ -23,7 +24,7 @@ const maxRows = 20
 func (c *cli) printDriverStatus(s statusResult) {
 	c.printf("")
 	c.printf("Pools    %c given out   %c routed   %c excluded   %c remembered   %c free",
-		api.MarkGiven, api.MarkRouted, api.MarkExcluded, api.MarkRemembered, api.MarkFree)
+		ipam.MarkGiven, ipam.MarkRouted, ipam.MarkExcluded, ipam.MarkRemembered, ipam.MarkFree)
 	for _, p := range s.Pools {
 		c.stdout.Text("  ", fmt.Sprintf("%s in /%d: %s", p.Base, p.Size, counts(p)))
 		c.printf("    [%s]", p.Map)
@@ -46,7 +47,7 @@ func (c *cli) printDriverStatus(s statusResult) {
 	}
 	var obstacles, hints, values [][]string
 	for _, o := range s.Obstacles {
-		listed := o.Container && slices.ContainsFunc(s.Networks, func(n api.NetworkUse) bool { return n.Subnet == o.Prefix })
+		listed := o.Container && slices.ContainsFunc(s.Networks, func(n ipam.NetworkUse) bool { return n.Subnet == o.Prefix })
 		if linkLocal := o.Kind == host.KindInterface && o.Link == ""; !listed && !linkLocal && o.Kind != host.KindAddress {
 			obstacles = append(obstacles, []string{o.Prefix.String(), string(o.Kind), o.Source()})
 		}
@@ -94,7 +95,7 @@ func fileRows(files []api.RangeFileUse) (rows [][]string) {
 	return rows
 }
 
-func counts(p api.PoolUse) string {
+func counts(p ipam.PoolUse) string {
 	var parts []string
 	for i, n := range []*big.Int{p.Given, p.Routed, p.Excluded, p.Remembered} {
 		if n.Sign() > 0 {
@@ -116,7 +117,7 @@ func list[T fmt.Stringer](items []T) string {
 	return cmp.Or(strings.Trim(fmt.Sprint(items), "[]"), "-")
 }
 
-func networkRow(n api.NetworkUse) []string {
+func networkRow(n ipam.NetworkUse) []string {
 	names := cmp.Or(strings.Join(n.Names, ", "), "(no name known)")
 	if n.Range != n.Subnet {
 		names += " (range " + n.Range.String() + ")"

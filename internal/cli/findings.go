@@ -9,6 +9,7 @@ import (
 	"safe-ipam/internal/audit"
 	"safe-ipam/internal/terminal"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam/codes"
 )
 
 // This file prints findings, and the summary that comes before them.
@@ -96,7 +97,7 @@ func (c *cli) printGroup(lead string, group ...api.Finding) {
 	style := map[api.Severity]terminal.Style{api.Error: terminal.Bad, api.Warning: terminal.Caution}[first.Severity]
 	c.stdout.Item(style.Span(fmt.Sprintf("%s%s [%s]:", lead, first.Severity, first.Code)), message)
 
-	said := map[api.Code]bool{}
+	said := map[codes.Code]bool{}
 	for _, f := range group {
 		for _, follows := range f.Consequences {
 			if !said[follows.Code] {

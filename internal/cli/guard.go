@@ -79,7 +79,7 @@ func (c *cli) guardOn(ctx context.Context, search dockerd.Search, unsupervised b
 	if err != nil {
 		return err
 	}
-	existing, err := audit.Run(ctx, audit.Options{Socket: c.socket, Engine: d.Engine, Leaks: audit.NoLeaks})
+	existing, err := audit.Sources{Socket: c.socket, Engine: d.Engine, Leaks: audit.NoLeaks}.Run(ctx, audit.Request{})
 	if r.WouldRefuse, r.Skipped = existing.WouldRefuse(), existing.Skipped; err != nil {
 		r.Skipped = append(r.Skipped, fmt.Sprintf("the existing networks: %v; run 'safe-ipam doctor'", err))
 	}

@@ -191,11 +191,11 @@ file, or in its environment variable or flag.`,
 					}
 				}
 			}
-			client, err := c.dial()
+			driver, err := c.dial()
 			if err != nil {
 				return fmt.Errorf("set needs the plugin, and %w; enable the plugin, and run this as root or with the agent running; or use 'safe-ipam install' with the setting's flag", err)
 			}
-			result, err := client.Set(cmd.Context(), edits)
+			result, err := driver.Set(cmd.Context(), edits)
 			if err != nil {
 				return err
 			}

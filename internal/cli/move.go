@@ -10,8 +10,8 @@ import (
 	"github.com/sirupsen/logrus"
 	"github.com/spf13/cobra"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/compose"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/move"
@@ -74,10 +74,10 @@ A move that fails is undone. One that is killed is finished by running it again.
 
 func oneOfEachFamily(given []string) (subnets []netip.Prefix, _ error) {
 	for _, s := range given {
-		if _, err := ipam.ParsePin(api.Pin{Subnet: s}); err != nil {
+		if _, err := ipam.ParsePin(ipam.Pin{Subnet: s}); err != nil {
 			return nil, err
 		}
-		subnet, err := settings.ParseSubnet(s)
+		subnet, err := cidr.ParseSubnet(s)
 		if err != nil || subnet.Addr().IsUnspecified() || slices.ContainsFunc(subnets, func(p netip.Prefix) bool { return p.Addr().Is4() == subnet.Addr().Is4() }) {
 			return nil, errors.New("--subnet takes one subnet of each family, such as 10.80.0.0/16; 'safe-ipam pick --size N' prints a free one")
 		}
@@ -105,7 +105,8 @@ func (c *cli) move(cmd *cobra.Command, req move.Request, networks []string) ([]m
 	if err != nil {
 		return nil, err
 	}
-	found, err := c.audit(ctx, audit.Options{Caller: audit.Caller{Given: given}, Socket: c.socket, Engine: c.target, Docker: engine, Leaks: audit.NoLeaks})
+	sources := audit.Sources{Socket: c.socket, Engine: c.target, Docker: engine, Leaks: audit.NoLeaks}
+	found, err := c.audit(ctx, sources, audit.Request{Given: given})
 	if err != nil {
 		return nil, err
 	}

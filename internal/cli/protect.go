@@ -96,9 +96,9 @@ func (c *cli) completeOptions(cmd *cobra.Command, opts *protect.Options) {
 	logrus.SetOutput(io.Discard) // What compose-go has to say of a project's files is beside the point.
 	opts.Daemon.Engine, opts.Socket = c.target, c.socket
 	opts.Progress = func(doing string) { c.notef("%s", doing) }
-	opts.LastSettings = func() (settings.Raw, settings.Files) {
-		values, files, _ := c.lastSettings(cmd.Context())
-		return values, files
+	opts.LastSettings = func() settings.Record {
+		last, _ := c.lastSettings(cmd.Context())
+		return last
 	}
 }
 

@@ -1,6 +1,8 @@
 package cli
 
 import (
+	"cmp"
+	"context"
 	"errors"
 	"fmt"
 	"io"
@@ -14,6 +16,8 @@ import (
 	"golang.org/x/sync/errgroup"
 
 	"safe-ipam/internal/agent"
+	"safe-ipam/internal/api"
+	"safe-ipam/internal/docker"
 	"safe-ipam/internal/install"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/systemd/fallback"
@@ -43,15 +47,18 @@ is refused with the reason.`,
 			signal.Ignore(syscall.SIGPIPE)
 
 			cfg.Start, cfg.Version, cfg.Socket = settings.ReadStart(settings.Names(), cmd.Flags(), settings.OwnEnv), c.build.Version, c.socket
-			cfg.ReadsFiles = cfg.Alias == ""
-			if cfg.Installation != "" && cfg.Alias != "" {
+			cfg.Deployment = api.HostProcess
+			if cfg.Alias != "" {
+				cfg.Deployment = api.ManagedPlugin
+			}
+			if cfg.Installation != "" && cfg.Deployment == api.ManagedPlugin {
 				cfg.Inherited, cfg.Former = install.InheritedDir, install.FormerSocket(cfg.Alias)
 			}
 			group, ctx := errgroup.WithContext(cmd.Context())
 			if cfg.Installation != "" {
 				group.Go(func() error { return install.HoldCalls(ctx) })
 			}
-			log := c.logger(cfg.Alias != "")
+			log := c.logger(cfg.Deployment)
 			cfg.Announce = arp.NewAnnouncer(func(err error) {
 				log.Warnf("cannot send ARP, so from Docker 28 a restarted container may be out of reach for a minute: %v; give the driver CAP_NET_RAW", err)
 			}).Announce
@@ -74,7 +81,8 @@ func addManagedFlag(cmd *cobra.Command, value *string, name string) {
 	_ = cmd.Flags().MarkHidden(name)
 }
 
-func (c *cli) logger(managed bool) *logrus.Logger {
+func (c *cli) logger(deployment api.Deployment) *logrus.Logger {
+	managed := deployment == api.ManagedPlugin
 	log := logrus.New()
 	// Without colours logrus quotes every value, so none can forge a line.
 	log.SetFormatter(&logrus.TextFormatter{DisableColors: true, DisableTimestamp: managed})
@@ -107,11 +115,26 @@ It waits for the engine and the driver, and outlasts their restarts.`,
 			}
 			signal.Ignore(syscall.SIGPIPE) // As in serve.
 
+			deployment := api.HostProcess
+			switch {
+			case pluginSocket != "":
+				deployment = api.ManagedPlugin
+			case wrapped:
+				deployment = api.Wrapped
+			case keepDriver:
+				deployment = api.Service
+			}
 			return agent.Run(cmd.Context(), agent.Config{
-				Socket: c.socket, Engine: c.target, Start: settings.ReadStart(settings.AgentNames(), cmd.Flags(), settings.OwnEnv),
-				StateDir: stateDir, KeepDriver: keepDriver, Wrapped: wrapped, SupervisedSocket: os.Getenv(fallback.Variable), PluginSocket: pluginSocket,
-				Version: c.build.Version, Commit: c.build.Commit,
-			}, c.logger(pluginSocket != ""))
+				Deployment:  deployment,
+				Socket:      c.socket,
+				Engine:      c.target,
+				Start:       settings.ReadStart(settings.AgentNames(), cmd.Flags(), settings.OwnEnv),
+				StateDir:    stateDir,
+				GuardSocket: cmp.Or(pluginSocket, os.Getenv(fallback.Variable)),
+				Reinstall:   c.reinstall,
+				Version:     c.build.Version,
+				Commit:      c.build.Commit,
+			}, c.logger(deployment))
 		}),
 	}
 	cmd.Flags().StringVar(&stateDir, "state-dir", "/run/safe-ipam-agent", "where a copy of the driver's settings is kept")
@@ -121,6 +144,16 @@ It waits for the engine and the driver, and outlasts their restarts.`,
 	addManagedFlag(cmd, &pluginSocket, "plugin-socket")
 	addManagedFlag(cmd, new(string), install.IDFlag)
 	return withSettings(cmd, settings.AgentNames())
+}
+
+// reinstall is an agent.Reinstall.
+func (c *cli) reinstall(ctx context.Context, engine *docker.Client, kept agent.KeptDriver) (done string, _ error) {
+	keeper := install.Keeper{Engine: c.target, Settings: kept.Settings, Started: kept.Started, Gone: kept.Gone}
+	action, err := keeper.Keep(ctx, engine)
+	if action == install.Unchanged {
+		return "", err
+	}
+	return string(action), err
 }
 
 func (c *cli) wrapCommand() *cobra.Command {

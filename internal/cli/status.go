@@ -9,6 +9,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/finding"
 	"safe-ipam/internal/settings"
@@ -53,9 +54,9 @@ func (c *cli) status(cmd *cobra.Command, verbose bool) error {
 	if err != nil {
 		return err
 	}
-	opts := audit.Options{Caller: audit.Caller{Given: given, Brief: true}, Socket: c.socket, Engine: c.target}
-	_, _ = c.inform(cmd.Context(), &opts)
-	found, err := c.audit(cmd.Context(), opts)
+	req := audit.Request{Given: given, Brief: true}
+	_, _ = c.inform(cmd.Context(), &req)
+	found, err := c.audit(cmd.Context(), c.auditSources(), req)
 	if err != nil {
 		return err
 	}
@@ -151,7 +152,7 @@ func (c *cli) printDockerPools(p audit.DockerPools) {
 	}
 	which := "its default pools"
 	if !docker.AreDefaultPools(p.Pools) {
-		which = "its pools, " + text.List(settings.Bases(p.Pools))
+		which = "its pools, " + text.List(cidr.Bases(p.Pools))
 	}
 	c.printf("")
 	c.stdout.Text("", fmt.Sprintf("Docker has room for %s in %s.", room, which))

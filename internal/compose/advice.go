@@ -16,6 +16,8 @@ import (
 	"safe-ipam/internal/references"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
 )
 
 // This file says what to do about a pin that is refused: move the network that is in its way, or else move the pin.
@@ -24,15 +26,15 @@ import (
 const mostInWay = 3
 
 // advise returns the finding for a refused pin, and whether moving the pin is its cure.
-func (c *checker) advise(n Network, pin api.Pin, verdict api.Verdict) (_ api.Finding, repin bool, _ error) {
-	if verdict.Cause == "" || !verdict.Code.IsCollision() && verdict.Code != api.SubnetTaken {
+func (c *checker) advise(n Network, pin ipam.Pin, verdict ipam.Verdict) (_ api.Finding, repin bool, _ error) {
+	if verdict.Cause == "" || !verdict.Code.IsCollision() && verdict.Code != codes.SubnetTaken {
 		return finding.PinRefused.With(verdict.Refusal), false, nil
 	}
 	inWay := c.site.Existing.Where(func(e docker.Network) bool {
 		return !c.project.owns(n, e) && slices.ContainsFunc(e.Prefixes(), verdict.Subnet.Overlaps)
 	})
 	cause := verdict.Cause
-	if verdict.Code == api.SubnetTaken && len(inWay) > 0 {
+	if verdict.Code == codes.SubnetTaken && len(inWay) > 0 {
 		cause += fmt.Sprintf(" (network %s)", inWay[0].Name)
 	}
 	if n.File == "" && verdict.Subnet.IsSingleIP() { // Nobody pins that.
@@ -56,13 +58,13 @@ func (c *checker) advise(n Network, pin api.Pin, verdict api.Verdict) (_ api.Fin
 }
 
 // fitsWithout reports whether these networks can be moved with no more ado, and the pin would then be accepted.
-func (c *checker) fitsWithout(pin api.Pin, inWay docker.Networks) (bool, error) {
+func (c *checker) fitsWithout(pin ipam.Pin, inWay docker.Networks) (bool, error) {
 	if len(inWay) == 0 || len(inWay) > mostInWay || slices.ContainsFunc(inWay, func(e docker.Network) bool { return !c.site.IsAutomatic(e) }) {
 		return false, nil
 	}
 	theirs := inWay.Occupied()
 	pin.Replaces, pin.Bridges = slices.Concat(pin.Replaces, theirs.Replaces), slices.Concat(pin.Bridges, theirs.Bridges)
-	verdicts, err := c.site.Advisor.Check([]api.Pin{pin})
+	verdicts, err := c.site.Advisor.Check([]ipam.Pin{pin})
 	return err == nil && verdicts[0].Accepted, err
 }
 
@@ -96,9 +98,9 @@ func isAutomatic(ctx context.Context, target docker.Target, n docker.Network, s 
 	if deployed, err := LoadDeployed(ctx, n.LabelsWith(endpoints)); err == nil {
 		return !slices.ContainsFunc(n.Prefixes(), deployed.Pins)
 	}
-	blocks := settings.Settings{Pools: slices.Concat(s.EnginePools, docker.DefaultPools())}
+	blocks := slices.Concat(s.EnginePools, docker.DefaultPools())
 	return !slices.ContainsFunc(n.Configs(), func(config docker.IPAMConfig) bool {
-		isBlock := blocks.IsBlock(config.Subnet) || config.Subnet.Bits() == 24 && pools.MayHaveGiven(settings.Parse(nil), config.Subnet)
+		isBlock := cidr.IsBlock(blocks, config.Subnet) || config.Subnet.Bits() == 24 && pools.MayHaveGiven(settings.Parse(nil), config.Subnet)
 		return config.IPRange.IsValid() || config.Subnet.Addr().Is4() && !isBlock
 	})
 }

@@ -14,6 +14,7 @@ import (
 	"safe-ipam/internal/finding"
 	"safe-ipam/internal/text"
 	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/ipam/state"
 )
 
@@ -59,7 +60,7 @@ func FromSubnets(subnets []string, options map[string]string) *Project {
 // Check judges a project's networks, whichever IPAM driver they name.
 func Check(project *Project, site Site) (Report, error) {
 	c := &checker{Report: Report{Subnets: []Judged{}, Findings: []api.Finding{}}, project: project, site: site}
-	var pins []api.Pin
+	var pins []ipam.Pin
 	var owners []Network
 	for _, n := range project.Networks {
 		if n.File != "" {
@@ -133,7 +134,7 @@ func (c *checker) review(n Network) Network {
 }
 
 // pins returns what to ask the advisor about a network.
-func (p *Project) pins(n Network, site Site) (pins []api.Pin) {
+func (p *Project) pins(n Network, site Site) (pins []ipam.Pin) {
 	ours := n.Ours()
 	for _, s := range n.Written {
 		pin := p.pin(n, s, site.Existing)
@@ -149,7 +150,7 @@ func (p *Project) pins(n Network, site Site) (pins []api.Pin) {
 	return pins
 }
 
-func (c *checker) add(n Network, pin api.Pin, verdict api.Verdict) error {
+func (c *checker) add(n Network, pin ipam.Pin, verdict ipam.Verdict) error {
 	c.Skipped, c.BadFiles = verdict.Skipped, verdict.BadFiles
 	judged := Judged{File: n.File, Network: n.Key, Subnet: verdict.Subnet, Accepted: verdict.Accepted}
 	found := func(f api.Finding, repin bool) {
@@ -196,7 +197,7 @@ func (c *checker) add(n Network, pin api.Pin, verdict api.Verdict) error {
 // takenBy returns an earlier pin that would be in the network's way once granted.
 func (c *checker) takenBy(n ipam.Network) (Judged, bool) {
 	for _, conflict := range ipam.Judge(n, ipam.View{Grants: c.grants}) {
-		if conflict.Code == api.SubnetTaken {
+		if conflict.Code == codes.SubnetTaken {
 			return c.Subnets[slices.IndexFunc(c.Subnets, func(j Judged) bool { return j.Subnet == conflict.With.Prefix })], true
 		}
 	}
@@ -205,7 +206,7 @@ func (c *checker) takenBy(n ipam.Network) (Judged, bool) {
 
 // pin describes one of n's subnets, with the existing networks that deploying n
 // would keep or replace.
-func (p *Project) pin(n Network, s Subnet, existing docker.Networks) api.Pin {
+func (p *Project) pin(n Network, s Subnet, existing docker.Networks) ipam.Pin {
 	var config docker.IPAMConfig
 	config.Subnet, _ = netip.ParsePrefix(s.Subnet)
 	config.IPRange, _ = netip.ParsePrefix(s.Range)

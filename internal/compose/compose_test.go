@@ -58,12 +58,12 @@ type fixedHost struct {
 	obstacles []host.Obstacle
 }
 
-func (h fixedHost) Check(pins []api.Pin) (verdicts []api.Verdict, _ error) {
+func (h fixedHost) Check(pins []ipam.Pin) (verdicts []ipam.Verdict, _ error) {
 	a := ipam.New(state.Records{}, 0, time.Now)
 	for _, pin := range pins {
 		req, err := ipam.ParsePin(pin)
 		lab.Must(h.t, err)
-		verdicts = append(verdicts, a.Check(req, &host.Snapshot{Settings: settings.Parse(nil), Obstacles: h.obstacles}))
+		verdicts = append(verdicts, a.Check(req, &ipam.Snapshot{Snapshot: host.Snapshot{Obstacles: h.obstacles}, Policy: settings.Parse(nil).Policy()}))
 	}
 	return verdicts, nil
 }
@@ -77,7 +77,7 @@ func TestCheck(t *testing.T) {
 		{Prefix: prefix("172.20.0.2/32"), Kind: host.KindResolver, Container: true},
 	}}
 	existing := docker.Networks{{Name: "shop_up", Driver: "bridge", Options: map[string]string{"com.docker.network.bridge.name": "br-up"},
-		Labels: map[string]string{docker.ComposeLabel + "project": "shop", docker.ComposeLabel + "network": "up"}, Subnets: []api.EngineSubnet{{Subnet: prefix("172.20.0.0/24")}}}}
+		Labels: map[string]string{docker.ComposeLabel + "project": "shop", docker.ComposeLabel + "network": "up"}, Subnets: []ipam.NetworkSubnet{{Subnet: prefix("172.20.0.0/24")}}}}
 	pinned := func(key, subnet, more string) string {
 		return fmt.Sprintf("  %s: {%s ipam: {config: [{subnet: %s}]}}\n", key, more, subnet)
 	}

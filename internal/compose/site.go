@@ -8,9 +8,11 @@ import (
 	"sync"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
+	"safe-ipam/internal/client"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
-	"safe-ipam/plugin"
+	"safe-ipam/ipam"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
@@ -31,7 +33,7 @@ type Site struct {
 	// Compose returns the version that is installed.
 	Compose func() Version
 	// EnginePools holds those of the built-in driver, which are taken to be its defaults if the engine is not asked.
-	EnginePools []settings.Pool
+	EnginePools []cidr.Pool
 	// IsAutomatic reports whether one of Existing has its subnet by Docker's choice, and can be moved with no more ado.
 	IsAutomatic func(docker.Network) bool
 	// Elsewhere says why the engine is not on this host, if it is not.
@@ -43,7 +45,7 @@ type Site struct {
 // Survey returns the site of an engine, for the caller to add the advisor. It asks the engine
 // only if askEngine is set, and is of use even if that fails.
 func Survey(ctx context.Context, target docker.Target, askEngine bool) (*Site, error) {
-	s := &Site{Elsewhere: target.Elsewhere(), Installed: plugin.Listens(), EnginePools: docker.DefaultPools()}
+	s := &Site{Elsewhere: target.Elsewhere(), Installed: client.Listens(), EnginePools: docker.DefaultPools()}
 	s.Compose = sync.OnceValue(func() Version { return installedVersion(ctx) })
 	s.IsAutomatic = func(n docker.Network) bool { return isAutomatic(ctx, target, n, s) }
 	var info docker.Info
@@ -55,7 +57,7 @@ func Survey(ctx context.Context, target docker.Target, askEngine bool) (*Site, e
 		if status, err := s.Advisor.Status(); err == nil && status.Agent && status.InForce().IsOn(settings.ProtectHost) {
 			return true
 		}
-		return docker.ProbeGuard(ctx, target).State == docker.Guarded || len(info.DefaultAddressPools) > 0 && s.areSafe(settings.Bases(info.Pools()), false)
+		return docker.ProbeGuard(ctx, target).State == docker.Guarded || len(info.DefaultAddressPools) > 0 && s.areSafe(cidr.Bases(info.Pools()), false)
 	})
 	if s.Elsewhere != nil || !askEngine {
 		return s, nil
@@ -84,23 +86,23 @@ func (s *Site) areSafe(pools []netip.Prefix, overlay bool) bool {
 	if len(pools) == 0 || s.Elsewhere != nil {
 		return false
 	}
-	var pins []api.Pin
+	var pins []ipam.Pin
 	for _, pool := range pools {
 		pin := s.Existing.Occupied()
 		pin.Subnet, pin.Overlay = pool.String(), overlay
 		pins = append(pins, pin)
 	}
 	verdicts, err := s.Advisor.Check(pins)
-	return err == nil && !slices.ContainsFunc(verdicts, func(v api.Verdict) bool {
+	return err == nil && !slices.ContainsFunc(verdicts, func(v ipam.Verdict) bool {
 		return !v.Accepted || v.Hinted || v.Public || v.Presumed && host.LowerLANRange().Overlaps(v.Subnet)
 	})
 }
 
 // Judge returns the verdict on another subnet for one of a project's networks.
-func (s *Site) Judge(project *Project, n Network, subnet netip.Prefix) (api.Verdict, error) {
-	verdicts, err := s.Advisor.Check([]api.Pin{project.pin(n, Subnet{Subnet: subnet.String()}, s.Existing)})
+func (s *Site) Judge(project *Project, n Network, subnet netip.Prefix) (ipam.Verdict, error) {
+	verdicts, err := s.Advisor.Check([]ipam.Pin{project.pin(n, Subnet{Subnet: subnet.String()}, s.Existing)})
 	if err != nil {
-		return api.Verdict{}, err
+		return ipam.Verdict{}, err
 	}
 	return verdicts[0], nil
 }

@@ -20,6 +20,7 @@ import (
 	"github.com/moby/moby/client/pkg/versions"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/ipam/codes"
 )
 
 // The API versions of the engines that changed something of note.
@@ -185,7 +186,7 @@ func ProbeGuard(ctx context.Context, target Target) Probe {
 		return Probe{State: Unguarded}
 	}
 	if denial := regexp.MustCompile(`denied by plugin (\S+): `).FindStringSubmatch(err.Error()); denial != nil && NamesAgent(denial[1]) {
-		return Probe{State: Guarded, Plugin: denial[1], PoolsUnknown: api.ParseTag(err.Error()).Code == api.PoolsUnknown}
+		return Probe{State: Guarded, Plugin: denial[1], PoolsUnknown: codes.ParseTag(err.Error()).Code == codes.PoolsUnknown}
 	}
 	if errdefs.IsInternal(err) {
 		return Probe{State: Blocked, Err: err}

@@ -11,7 +11,7 @@ import (
 	"github.com/moby/moby/api/types/swarm"
 	"github.com/moby/moby/client"
 
-	"safe-ipam/internal/settings"
+	"safe-ipam/internal/cidr"
 )
 
 // Info is what an engine says of itself.
@@ -55,7 +55,7 @@ func (i Info) Confinement() string {
 
 // Pools returns the built-in driver's IPv4 pools, or none if the engine does not say. After
 // a reload, Docker 27 to 29 show no base for a configured pool, until their next start.
-func (i Info) Pools() []settings.Pool {
+func (i Info) Pools() []cidr.Pool {
 	if len(i.DefaultAddressPools) == 0 {
 		return DefaultPools()
 	}
@@ -63,29 +63,29 @@ func (i Info) Pools() []settings.Pool {
 }
 
 // IPv6Pools returns those that the engine is given.
-func (i Info) IPv6Pools() []settings.Pool {
+func (i Info) IPv6Pools() []cidr.Pool {
 	return i.poolsWhere(netip.Addr.Is6)
 }
 
-func (i Info) poolsWhere(isOfFamily func(netip.Addr) bool) (pools []settings.Pool) {
+func (i Info) poolsWhere(isOfFamily func(netip.Addr) bool) (pools []cidr.Pool) {
 	for _, p := range i.DefaultAddressPools {
 		if base := parseCIDR(p.Base); isOfFamily(base.Addr()) {
-			pools = append(pools, settings.Pool{Base: base.Masked(), Size: max(p.Size, base.Bits())})
+			pools = append(pools, cidr.Pool{Base: base.Masked(), Size: max(p.Size, base.Bits())})
 		}
 	}
 	return pools
 }
 
 // DefaultPools returns those of an engine that is given none.
-func DefaultPools() (pools []settings.Pool) {
+func DefaultPools() (pools []cidr.Pool) {
 	for _, base := range []string{"172.17.0.0/16", "172.18.0.0/16", "172.19.0.0/16", "172.20.0.0/14", "172.24.0.0/14", "172.28.0.0/14"} {
-		pools = append(pools, settings.Pool{Base: netip.MustParsePrefix(base), Size: 16})
+		pools = append(pools, cidr.Pool{Base: netip.MustParsePrefix(base), Size: 16})
 	}
-	return append(pools, settings.Pool{Base: netip.MustParsePrefix("192.168.0.0/16"), Size: 20})
+	return append(pools, cidr.Pool{Base: netip.MustParsePrefix("192.168.0.0/16"), Size: 20})
 }
 
 // AreDefaultPools reports whether pools are those that an engine has if it is given none.
-func AreDefaultPools(pools []settings.Pool) bool {
+func AreDefaultPools(pools []cidr.Pool) bool {
 	return slices.Equal(pools, DefaultPools())
 }
 
@@ -94,7 +94,7 @@ func (i Info) ConfiguredPools() []netip.Prefix {
 	if len(i.DefaultAddressPools) == 0 {
 		return nil
 	}
-	return settings.Bases(i.Pools())
+	return cidr.Bases(i.Pools())
 }
 
 // InSwarm reports whether the engine is a node of one, or is about to be.

@@ -17,7 +17,6 @@ import (
 	"github.com/moby/moby/client/pkg/versions"
 	"go4.org/netipx"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/cidr"
 	"safe-ipam/ipam"
 )
@@ -50,7 +49,7 @@ type Network struct {
 	Containers map[string]network.EndpointResource `json:",omitempty"`
 
 	// Subnets holds those of a network that exists, with as much of their use as was asked for.
-	Subnets []api.EngineSubnet `json:"-"`
+	Subnets []ipam.NetworkSubnet `json:"-"`
 
 	granted []IPAMConfig // by a Swarm's leader
 	stopped int          // of its containers
@@ -181,8 +180,8 @@ func (n Network) PinOptions() map[string]string {
 
 // Pin returns the question about one subnet of a network that is yet to be made. It leaves out the
 // address range, with which no two bridges can share a subnet. Safe-ipam's own driver is told of no bridge.
-func (n Network) Pin(c IPAMConfig) api.Pin {
-	pin := api.Pin{Subnet: c.Subnet.String(), Options: n.PinOptions()}
+func (n Network) Pin(c IPAMConfig) ipam.Pin {
+	pin := ipam.Pin{Subnet: c.Subnet.String(), Options: n.PinOptions()}
 	if !n.Ours() {
 		pin.Bridge, pin.Gateway = n.NamedBridge(), c.HostAddress()
 	}
@@ -324,8 +323,8 @@ func (n Network) Trial(name string, other Network) Network {
 }
 
 // IsNearlyFull reports whether one of its subnets is, and no other would give a container its address. Safe-ipam's driver cannot move on to a second.
-func (n Network) IsNearlyFull(subnet api.EngineSubnet) bool {
-	return subnet.IsNearlyFull() && (n.Ours() || !slices.ContainsFunc(n.Subnets, func(other api.EngineSubnet) bool {
+func (n Network) IsNearlyFull(subnet ipam.NetworkSubnet) bool {
+	return subnet.IsNearlyFull() && (n.Ours() || !slices.ContainsFunc(n.Subnets, func(other ipam.NetworkSubnet) bool {
 		return other.Subnet.Addr().Is4() == subnet.Subnet.Addr().Is4() && !other.IsNearlyFull()
 	}))
 }

@@ -7,7 +7,7 @@ import (
 	"slices"
 	"strings"
 
-	"safe-ipam/internal/api"
+	"safe-ipam/ipam"
 	"safe-ipam/routes/host"
 )
 
@@ -27,7 +27,7 @@ func Bridges(addresses []host.Address) (networks Networks) {
 			name := strings.NewReplacer("br-", "", "docker0", "bridge").Replace(own.Link)
 			networks = append(networks, Network{
 				Name: name, Driver: "bridge", Options: map[string]string{bridgeOption + "name": own.Link},
-				Subnets: []api.EngineSubnet{{Network: name, Bridge: own.Link, Subnet: own.Subnet, Gateway: own.Addr}},
+				Subnets: []ipam.NetworkSubnet{{Network: name, Bridge: own.Link, Subnet: own.Subnet, Gateway: own.Addr}},
 			})
 		}
 	}
@@ -82,7 +82,7 @@ func (ns Networks) BuiltIn() Networks {
 }
 
 // PluginSubnets returns the subnets of those that are not the built-in driver's.
-func (ns Networks) PluginSubnets() (subnets []api.EngineSubnet) {
+func (ns Networks) PluginSubnets() (subnets []ipam.NetworkSubnet) {
 	for _, n := range ns {
 		if n.IPAMDriver() != BuiltInDriver {
 			subnets = append(subnets, n.Subnets...)
@@ -92,7 +92,7 @@ func (ns Networks) PluginSubnets() (subnets []api.EngineSubnet) {
 }
 
 // Occupied returns a pin on which these networks are in nobody's way, as for a pool of dockerd's.
-func (ns Networks) Occupied() (pin api.Pin) {
+func (ns Networks) Occupied() (pin ipam.Pin) {
 	for _, n := range ns {
 		pin.Bridges = append(pin.Bridges, n.Bridge())
 		for _, s := range n.Subnets {
@@ -151,4 +151,9 @@ func (ns Networks) BridgeNamer() func(message string) string {
 			return bridge
 		})
 	}
+}
+
+// TakenBlocks returns the IPv4 subnets that the built-in driver has given out.
+func (ns Networks) TakenBlocks() []netip.Prefix {
+	return slices.DeleteFunc(ns.BuiltIn().Prefixes(), func(p netip.Prefix) bool { return p.Addr().Is6() })
 }

@@ -19,6 +19,8 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/job"
 	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
+	"safe-ipam/ipam/repair"
 )
 
 // ListNetworks returns all networks in one call, with nothing of their containers.
@@ -51,7 +53,7 @@ func (c *Client) complete(n *Network) {
 	}
 	for _, config := range n.Configs() {
 		auxiliary := slices.AppendSeq([]netip.Addr{}, maps.Values(config.AuxAddress))
-		n.Subnets = append(n.Subnets, api.EngineSubnet{
+		n.Subnets = append(n.Subnets, ipam.NetworkSubnet{
 			Network: n.Name, Bridge: n.Bridge(), LAN: n.IPAM.Options[ipam.DriverOption] != "", Overlay: n.Global(), Options: n.IPAM.Options,
 			Subnet: config.Subnet, Range: config.IPRange, Gateway: config.Gateway, NoGateway: c.asksForNoGateway(*n, config.Subnet.Addr().Is6()),
 			Auxiliary: auxiliary, InUse: slices.Clone(auxiliary), Fixed: slices.Clone(auxiliary),
@@ -75,7 +77,7 @@ func (n *Network) addInUse(addresses ...netip.Prefix) {
 	for i := range n.Subnets {
 		s := &n.Subnets[i]
 		for _, p := range addresses {
-			if s.Subnet.Addr().IsUnspecified() && api.CouldBe(s.Subnet, p) {
+			if s.Subnet.Addr().IsUnspecified() && ipam.CouldBe(s.Subnet, p) {
 				s.Subnet = p.Masked()
 			}
 			if s.Subnet.Contains(p.Addr()) {
@@ -283,9 +285,9 @@ func (c *Client) RemoveNetwork(ctx context.Context, n Network) error {
 
 // Challenge reports whether the driver name leads to the plugin that issued
 // token. It fails if the engine's answer does not say. See api.ChallengeOption.
-func (c *Client) Challenge(ctx context.Context, driver string, token api.Token) (bool, error) {
+func (c *Client) Challenge(ctx context.Context, driver string, token repair.Token) (bool, error) {
 	code, err := c.challenge(ctx, driver, token)
-	return code == api.OwnChallenge, err
+	return code == codes.OwnChallenge, err
 }
 
 // FindsDriver reports whether a name leads to any safe-ipam.
@@ -295,7 +297,7 @@ func (c *Client) FindsDriver(ctx context.Context, driver string) bool {
 }
 
 // challenge returns the code with which safe-ipam has answered, or none if the name leads elsewhere.
-func (c *Client) challenge(ctx context.Context, driver string, token api.Token) (api.Code, error) {
+func (c *Client) challenge(ctx context.Context, driver string, token repair.Token) (codes.Code, error) {
 	created, err := c.api.NetworkCreate(ctx, "safe-ipam-check-"+string(token), client.NetworkCreateOptions{
 		Driver: "bridge",
 		IPAM:   &network.IPAM{Driver: driver, Options: map[string]string{api.ChallengeOption: string(token)}},
@@ -304,7 +306,7 @@ func (c *Client) challenge(ctx context.Context, driver string, token api.Token) 
 		_ = c.RemoveNetwork(context.WithoutCancel(ctx), Network{ID: created.ID})
 		return "", nil
 	}
-	if code := api.ParseTag(err.Error()).Code; code == api.OwnChallenge || code == api.OtherChallenge {
+	if code := codes.ParseTag(err.Error()).Code; code == codes.OwnChallenge || code == codes.OtherChallenge {
 		return code, nil
 	}
 	if strings.Contains(err.Error(), fmt.Sprintf("plugin %q not found", driver)) || strings.Contains(err.Error(), "invalid ipam driver") {

@@ -14,17 +14,17 @@ import (
 	"github.com/moby/moby/client"
 	"github.com/sethvargo/go-retry"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/cidr"
+	"safe-ipam/ipam/overlay"
 )
 
 // SwarmRecords returns what a Swarm holds of the driver that has these names, in these networks.
-func (c *Client) SwarmRecords(ctx context.Context, networks Networks, drivers []string) (*api.SwarmRecords, error) {
+func (c *Client) SwarmRecords(ctx context.Context, networks Networks, drivers []string) (*overlay.Swarm, error) {
 	info, err := c.Info(ctx)
 	if problem := info.SwarmProblem(); err != nil || problem != "" {
 		return nil, cmp.Or(err, errors.New(problem))
 	}
-	records := &api.SwarmRecords{}
+	records := &overlay.Swarm{}
 	if info.Swarm.ControlAvailable {
 		result, err := c.api.NodeInspect(ctx, info.Swarm.NodeID, client.NodeInspectOptions{})
 		if err != nil {
@@ -44,7 +44,7 @@ func (c *Client) SwarmRecords(ctx context.Context, networks Networks, drivers []
 	for _, n := range networks {
 		use := uses[n.ID]
 		for _, s := range n.granted {
-			o := api.Overlay{Network: n.Name, Subnet: s.Subnet.Masked(), Range: s.IPRange, Nodes: info.Swarm.Nodes, Unsure: !slices.Contains(drivers, n.IPAMDriver())}
+			o := overlay.Network{Network: n.Name, Subnet: s.Subnet.Masked(), Range: s.IPRange, Nodes: info.Swarm.Nodes, Unsure: !slices.Contains(drivers, n.IPAMDriver())}
 			if !n.Ingress { // That one is on every node.
 				o.Nodes, o.Joined = len(use.nodes), use.joined()
 			}

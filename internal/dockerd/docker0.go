@@ -6,10 +6,9 @@ import (
 	"net/netip"
 	"slices"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/cidr"
-	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam"
 	"safe-ipam/routes/host"
 )
 
@@ -24,7 +23,7 @@ func (m *updater) mendBIP() error {
 }
 
 // nextDocker0 returns the address that docker0 would have after a start with the present settings, if that is known.
-func (m *updater) nextDocker0(configured []settings.Pool) netip.Prefix {
+func (m *updater) nextDocker0(configured []cidr.Pool) netip.Prefix {
 	own, _ := m.Docker0()
 	fixed := m.prefix(FixedCIDR)
 	switch bip := m.With(m.Edited).prefix(BIP); {
@@ -48,7 +47,7 @@ func (m *updater) placesDocker0() bool {
 // flawOfDocker0 says why that bridge should have another subnet, if it should, and whether it must.
 func (m *updater) flawOfDocker0() (cause string, must bool, _ error) {
 	_, containers := m.Docker0()
-	verdict, cause, err := m.judge(m.current, api.Pin{Bridges: []string{host.DefaultBridge}, Fixed: append(containers, m.current.Addr())})
+	verdict, cause, err := m.judge(m.current, ipam.Pin{Bridges: []string{host.DefaultBridge}, Fixed: append(containers, m.current.Addr())})
 	dockersChoice := m.given(BIP) == "" && !m.placesDocker0()
 	switch {
 	case err != nil || !verdict.Accepted:

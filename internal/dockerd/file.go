@@ -14,8 +14,8 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"golang.org/x/text/transform"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/file"
-	"safe-ipam/internal/settings"
 )
 
 // A File is a daemon.json. An edit returns a copy, with the owner's layout and encoding.
@@ -172,8 +172,8 @@ func marshal[T any](v T) json.RawMessage {
 	return b
 }
 
-func (f *File) allPools() ([]settings.Pool, error) {
-	var pools []settings.Pool
+func (f *File) allPools() ([]cidr.Pool, error) {
+	var pools []cidr.Pool
 	if f.Has(string(Pools)) && json.Unmarshal(f.values[string(Pools)], &pools) != nil {
 		return nil, fmt.Errorf(`%s sets %q to something other than a list of pools; write each like {"base": "10.80.0.0/16", "size": 24}`, f.path, string(Pools))
 	}
@@ -181,15 +181,15 @@ func (f *File) allPools() ([]settings.Pool, error) {
 }
 
 // Pools returns the file's IPv4 pools.
-func (f *File) Pools() ([]settings.Pool, error) {
+func (f *File) Pools() ([]cidr.Pool, error) {
 	pools, err := f.allPools()
-	return slices.DeleteFunc(pools, func(p settings.Pool) bool { return !p.Base.Addr().Is4() }), err
+	return slices.DeleteFunc(pools, func(p cidr.Pool) bool { return !p.Base.Addr().Is4() }), err
 }
 
 // HasIPv6Pool reports whether any of the file's pools is one.
 func (f *File) HasIPv6Pool() bool {
 	pools, _ := f.allPools() // Pools says what is wrong.
-	return slices.ContainsFunc(pools, func(p settings.Pool) bool { return p.Base.Addr().Is6() })
+	return slices.ContainsFunc(pools, func(p cidr.Pool) bool { return p.Base.Addr().Is6() })
 }
 
 // Merge returns a copy with ranges in it. What those leave empty stays, and so do IPv6 pools.
@@ -198,7 +198,7 @@ func (f *File) Merge(r Ranges) *File {
 		var pools []json.RawMessage
 		_ = json.Unmarshal(f.values[string(Pools)], &pools) // Pools has said what is wrong.
 		pools = slices.DeleteFunc(pools, func(raw json.RawMessage) bool {
-			var pool settings.Pool
+			var pool cidr.Pool
 			return json.Unmarshal(raw, &pool) != nil || !pool.Base.Addr().Is6()
 		})
 		for i, pool := range r.Pools {

@@ -13,7 +13,8 @@ import (
 	"golang.org/x/text/encoding/unicode"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/internal/settings"
+	"safe-ipam/internal/cidr"
+	"safe-ipam/ipam"
 	"safe-ipam/test/lab"
 )
 
@@ -23,7 +24,7 @@ func utf16(s string, mark unicode.BOMPolicy) string {
 }
 
 func TestMerge(t *testing.T) {
-	config := Ranges{netip.MustParsePrefix("10.1.0.1/24"), []settings.Pool{{Base: netip.MustParsePrefix("10.2.0.0/16"), Size: 24}}}
+	config := Ranges{netip.MustParsePrefix("10.1.0.1/24"), []cidr.Pool{{Base: netip.MustParsePrefix("10.2.0.0/16"), Size: 24}}}
 	const pool, bip = `"default-address-pools":[{"base":"10.2.0.0/16","size":24}`, `"bip":"10.1.0.1/24"`
 	const labelled, merged = `{"labels": ["é"]}`, `{"labels":["é"],` + pool + `],` + bip + `}`
 	for content, want := range map[string]string{
@@ -72,10 +73,10 @@ type picker struct {
 	free, clear int
 }
 
-func (p picker) Pick(req api.PickRequest) (api.Verdict, error) {
+func (p picker) Pick(req ipam.PickRequest) (ipam.Verdict, error) {
 	req.Size = cmp.Or(req.Size, 24)
 	first := netip.AddrFrom4([4]byte{10, byte(1 + len(req.Avoid)), 0, 0})
-	return api.Verdict{Subnet: netip.PrefixFrom(first, req.Size), Accepted: req.Size >= p.free, Hinted: req.Size < p.clear}, nil
+	return ipam.Verdict{Subnet: netip.PrefixFrom(first, req.Size), Accepted: req.Size >= p.free, Hinted: req.Size < p.clear}, nil
 }
 
 func TestSwarmFlags(t *testing.T) {

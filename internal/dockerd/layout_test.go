@@ -10,12 +10,12 @@ import (
 	"golang.org/x/text/encoding/unicode"
 	"pgregory.net/rapid"
 
-	"safe-ipam/internal/settings"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/test/lab"
 )
 
 func someRanges() Ranges {
-	return Ranges{netip.MustParsePrefix("10.1.0.1/24"), []settings.Pool{{Base: netip.MustParsePrefix("10.2.0.0/16"), Size: 24}}}
+	return Ranges{netip.MustParsePrefix("10.1.0.1/24"), []cidr.Pool{{Base: netip.MustParsePrefix("10.2.0.0/16"), Size: 24}}}
 }
 
 func TestNewKeysFollowTheOwnersLayout(t *testing.T) {

@@ -7,12 +7,11 @@ import (
 	"slices"
 	"strings"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/pools"
-	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam"
 	"safe-ipam/routes/host"
 )
 
@@ -21,19 +20,19 @@ import (
 // With pools in its settings, that Docker removes docker0 at each start, and then looks through all its pools for a block under
 // no link-scope route. If there is none it exits, though bip makes the block needless (moby/moby commit cc19eba579 ended that).
 // A bare Docker keeps docker0, and so starts. No IPv4 route covers an IPv6 block.
-func StartPool() settings.Pool {
-	return settings.Pool{Base: netip.MustParsePrefix("fd5a:fe1b:a400::/56"), Size: 64}
+func StartPool() cidr.Pool {
+	return cidr.Pool{Base: netip.MustParsePrefix("fd5a:fe1b:a400::/56"), Size: 64}
 }
 
 // occupied returns a pin on which Docker's own networks are in nobody's way.
-func (m *updater) occupied() api.Pin {
+func (m *updater) occupied() ipam.Pin {
 	pin := slices.Concat(m.Networks, docker.Bridges(m.Addresses)).Occupied()
 	pin.Bridges = append(pin.Bridges, host.DefaultBridge)
 	return pin
 }
 
 // flawOfPool says why a pool has to go, if it has to.
-func (m *updater) flawOfPool(pool settings.Pool) (string, error) {
+func (m *updater) flawOfPool(pool cidr.Pool) (string, error) {
 	verdict, cause, err := m.judge(pool.Base, m.occupied())
 	written := slices.Contains(m.Written, pool)
 	// Such a route is a VPN's, more often than not. Steering closes the pool for as long as that lasts.
@@ -66,13 +65,13 @@ func (m *updater) flawOfPool(pool settings.Pool) (string, error) {
 // smallestShare is the shortest prefix of a network that is carried over to a new pool. A /16 holds 16 of them.
 const smallestShare = 20
 
-func (m *updater) updatePools(configured []settings.Pool) error {
+func (m *updater) updatePools(configured []cidr.Pool) error {
 	site := m.site
 	if docker0 := cmp.Or(m.Ranges.BIP, m.current); docker0.IsValid() && docker0.Bits() < 24 {
 		site.Avoid = append(slices.Clip(site.Avoid), docker0.Masked())
 	}
-	var kept []settings.Pool
-	flaws := map[settings.Pool]string{}
+	var kept []cidr.Pool
+	flaws := map[cidr.Pool]string{}
 	for _, pool := range configured {
 		flaw, err := m.flawOfPool(pool)
 		switch {
@@ -91,7 +90,7 @@ func (m *updater) updatePools(configured []settings.Pool) error {
 	}
 
 	next := kept
-	if !site.HasRoom(kept) || len(flaws) > 0 && settings.Blocks(kept) < pools.Room {
+	if !site.HasRoom(kept) || len(flaws) > 0 && cidr.CountBlocks(kept) < pools.Room {
 		next = site.Fill(kept)
 	}
 	if len(next) == 0 {
@@ -121,16 +120,16 @@ func (m *updater) updatePools(configured []settings.Pool) error {
 	return nil
 }
 
-func samePools(a, b []settings.Pool) bool {
+func samePools(a, b []cidr.Pool) bool {
 	return len(a) == len(b) && len(without(a, b)) == 0
 }
 
-func without(all, some []settings.Pool) []settings.Pool {
-	return slices.DeleteFunc(slices.Clone(all), func(p settings.Pool) bool { return slices.Contains(some, p) })
+func without(all, some []cidr.Pool) []cidr.Pool {
+	return slices.DeleteFunc(slices.Clone(all), func(p cidr.Pool) bool { return slices.Contains(some, p) })
 }
 
 // flaggedPools says what to change in pools that dockerd has as flags, if anything.
-func flaggedPools(configured, next []settings.Pool, flaws map[settings.Pool]string) error {
+func flaggedPools(configured, next []cidr.Pool, flaws map[cidr.Pool]string) error {
 	gone, added := without(configured, next), without(next, configured)
 	switch {
 	case len(gone) > 0 && len(added) > 0:
@@ -144,7 +143,7 @@ func flaggedPools(configured, next []settings.Pool, flaws map[settings.Pool]stri
 }
 
 // describePools says what changes, and what that means for the workloads.
-func (m *updater) describePools(configured []settings.Pool, flaws map[settings.Pool]string) {
+func (m *updater) describePools(configured []cidr.Pool, flaws map[cidr.Pool]string) {
 	next := m.Ranges.Pools
 	gone, added := without(configured, next), without(next, configured)
 	m.describeGonePools(gone, flaws)
@@ -152,11 +151,11 @@ func (m *updater) describePools(configured []settings.Pool, flaws map[settings.P
 	switch {
 	case len(main) == 0:
 	case len(configured) == 0:
-		m.changed("%s becomes %s", Pools, text.List(settings.Bases(main)))
+		m.changed("%s becomes %s", Pools, text.List(cidr.Bases(main)))
 	case len(gone) == 0:
-		m.changed("there is more room in %s, because no block of the other pools is clear", text.List(settings.Bases(main)))
+		m.changed("there is more room in %s, because no block of the other pools is clear", text.List(cidr.Bases(main)))
 	default:
-		m.changed("new networks come from %s", text.List(settings.Bases(main)))
+		m.changed("new networks come from %s", text.List(cidr.Bases(main)))
 	}
 	for _, reserve := range without(added, main) {
 		m.changed("%s is a reserve, for when a VPN routes the others", reserve.Base)
@@ -167,18 +166,18 @@ func (m *updater) describePools(configured []settings.Pool, flaws map[settings.P
 		m.Effects = append(m.Effects, fmt.Sprintf("a new network is a /%d, which holds %d containers; one that needs more must pin its subnet",
 			next[0].Size, 1<<(32-next[0].Size)-overhead))
 	}
-	isOutside := func(p settings.Pool) bool { return !pools.IsReserve(p) && !host.DockerRange().Overlaps(p.Base) }
+	isOutside := func(p cidr.Pool) bool { return !pools.IsReserve(p) && !host.DockerRange().Overlaps(p.Base) }
 	if slices.ContainsFunc(added, isOutside) && !slices.ContainsFunc(configured, isOutside) {
 		m.Effects = append(m.Effects, fmt.Sprintf("Docker leaves %s, because %s; a firewall, allow list or proxy setting that names that range will not match its new networks",
 			host.DockerRange(), m.reasonToLeave()))
 	}
-	if networks := settings.Blocks(next); networks < pools.Room {
+	if networks := cidr.CountBlocks(next); networks < pools.Room {
 		m.Notes = append(m.Notes, fmt.Sprintf("there is room for only %s of Docker's; if you need more, run this again with a wider --pools", text.Count(networks, "network")))
 	}
 }
 
 // describeGonePools names each cause once, however many pools it takes out.
-func (m *updater) describeGonePools(gone []settings.Pool, flaws map[settings.Pool]string) {
+func (m *updater) describeGonePools(gone []cidr.Pool, flaws map[cidr.Pool]string) {
 	var causes []string
 	bases := map[string][]netip.Prefix{}
 	for _, pool := range gone {
@@ -193,13 +192,13 @@ func (m *updater) describeGonePools(gone []settings.Pool, flaws map[settings.Poo
 			m.changed("the pools %s are taken out, because %s", text.List(bases[cause]), cause)
 			continue
 		}
-		only := gone[slices.Index(settings.Bases(gone), bases[cause][0])]
+		only := gone[slices.Index(cidr.Bases(gone), bases[cause][0])]
 		m.changed("pool %s is taken out, because %s", only.Base, flaws[only])
 	}
 }
 
 // noteCaptures gives the cure for each new pool whose traffic a VPN would take, as it would take that of Docker's own.
-func (m *updater) noteCaptures(added []settings.Pool) error {
+func (m *updater) noteCaptures(added []cidr.Pool) error {
 	for _, pool := range added {
 		if pools.IsReserve(pool) || !cidr.SetOf(m.site.Captured...).Overlaps(pool.Base) {
 			continue
@@ -232,9 +231,9 @@ func (m *updater) checkUsable() {
 	}
 	rejected := cidr.SetOf(slices.Concat(host.Prefixes(routes), m.site.Routed)...)
 	i := slices.IndexFunc(routes, func(o host.Obstacle) bool {
-		return slices.ContainsFunc(settings.Bases(m.Ranges.Pools), o.Prefix.Overlaps)
+		return slices.ContainsFunc(cidr.Bases(m.Ranges.Pools), o.Prefix.Overlaps)
 	})
-	if i < 0 || settings.FreeBlocks(m.Ranges.Pools, 1, rejected) > 0 {
+	if i < 0 || cidr.FreeBlocks(m.Ranges.Pools, 1, rejected) > 0 {
 		return
 	}
 	m.Unusable = fmt.Sprintf("Docker rejects every subnet under %s, and so could make no network from the new pools; disconnect that VPN and run this again", routes[i])

@@ -9,8 +9,8 @@ import (
 	"strings"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
-	"safe-ipam/internal/settings"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
@@ -18,8 +18,8 @@ import (
 // Ranges is the part of daemon.json that configures the built-in IPAM driver, which serves
 // docker0 and every network that names no other.
 type Ranges struct {
-	BIP   netip.Prefix    `json:"bip"`
-	Pools []settings.Pool `json:"default-address-pools"`
+	BIP   netip.Prefix `json:"bip"`
+	Pools []cidr.Pool  `json:"default-address-pools"`
 }
 
 // Flags returns the same as dockerd's arguments.
@@ -76,12 +76,12 @@ func Tell(advisor api.Advisor, engine docker.Target) (state.EngineRanges, error)
 }
 
 // Pools returns the IPv4 pools of the file and the flags.
-func (c Config) Pools() ([]settings.Pool, error) {
+func (c Config) Pools() ([]cidr.Pool, error) {
 	pools, err := c.File.Pools()
 	for _, flag := range c.Flags.Values(Pools) {
 		if base, err := netip.ParsePrefix(regexp.MustCompile(`[\d.]+/\d+`).FindString(flag)); err == nil {
 			size, _ := strconv.Atoi(strings.TrimPrefix(regexp.MustCompile(`size=\d+`).FindString(flag), "size="))
-			pools = append(pools, settings.Pool{Base: base, Size: size})
+			pools = append(pools, cidr.Pool{Base: base, Size: size})
 		}
 	}
 	return pools, err

@@ -5,24 +5,25 @@ import (
 	"strconv"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/ipam"
 )
 
 // SwarmFlags returns arguments for docker swarm init, and the verdict on their pool. That comes
 // from where overlays do, and leaves safe-ipam room at both ends: for local networks, and for its own overlays.
-func SwarmFlags(advisor api.Advisor) ([]string, api.Verdict, error) {
+func SwarmFlags(advisor api.Advisor) ([]string, ipam.Verdict, error) {
 	const widest, block = 16, 24
 	var ends []netip.Prefix
 	for _, overlay := range []bool{false, true} {
-		verdict, err := advisor.Pick(api.PickRequest{Overlay: overlay})
+		verdict, err := advisor.Pick(ipam.PickRequest{Overlay: overlay})
 		if err != nil || !verdict.Accepted {
 			return nil, verdict, err
 		}
 		ends = append(ends, verdict.Subnet)
 	}
 	// A narrower pool is better than one that is captured, or covers something remembered.
-	var best api.Verdict
+	var best ipam.Verdict
 	for size := widest; size <= block && flaws(best) > 0; size++ {
-		next, err := advisor.Pick(api.PickRequest{Size: size, Avoid: ends, Overlay: true})
+		next, err := advisor.Pick(ipam.PickRequest{Size: size, Avoid: ends, Overlay: true})
 		if err != nil {
 			return nil, next, err
 		}
@@ -34,7 +35,7 @@ func SwarmFlags(advisor api.Advisor) ([]string, api.Verdict, error) {
 }
 
 // flaws ranks verdicts, with zero for the best.
-func flaws(v api.Verdict) (rank int) {
+func flaws(v ipam.Verdict) (rank int) {
 	for _, flawed := range []bool{!v.Accepted, v.Captured, v.Public, v.Presumed, v.Hinted} {
 		if rank *= 2; flawed {
 			rank++

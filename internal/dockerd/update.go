@@ -7,10 +7,11 @@ import (
 	"net/netip"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/pools"
-	"safe-ipam/internal/settings"
 	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/routes/host"
 )
 
@@ -28,7 +29,7 @@ type Host struct {
 	// Steered says that an agent will steer Docker.
 	Steered bool
 	// Written holds the pools that protect has written, and Rechoose says that those are to follow POOLS.
-	Written  []settings.Pool
+	Written  []cidr.Pool
 	Rechoose bool
 }
 
@@ -76,7 +77,7 @@ type updater struct {
 // SafeRanges keeps the ranges that are safe, and replaces those that collide or are missing. A second run changes nothing.
 func (d Daemon) SafeRanges(h Host) (Update, error) {
 	space, err := h.Advisor.Space()
-	if api.CodeOf(err) == api.BadSetting {
+	if codes.Of(err) == codes.BadSetting {
 		return Update{Refusal: err.Error()}, nil
 	} else if err != nil {
 		return Update{}, err
@@ -128,7 +129,7 @@ func (m *updater) changed(format string, args ...any) {
 }
 
 // decideOnLeaving has Docker leave the usual range of a host that lives there, unless something relies on that range.
-func (m *updater) decideOnLeaving(configured []settings.Pool) {
+func (m *updater) decideOnLeaving(configured []cidr.Pool) {
 	choosesPools := len(configured) == 0 || m.Rechoose
 	if !choosesPools || !m.site.LivesInDockerRange() {
 		return
@@ -141,11 +142,11 @@ func (m *updater) decideOnLeaving(configured []settings.Pool) {
 }
 
 // judge returns the verdict on a range, and the cause of its flaw in a few words.
-func (m *updater) judge(subnet netip.Prefix, pin api.Pin) (_ api.Verdict, cause string, _ error) {
+func (m *updater) judge(subnet netip.Prefix, pin ipam.Pin) (_ ipam.Verdict, cause string, _ error) {
 	pin.Subnet = subnet.Masked().String()
-	verdicts, err := m.Advisor.Check([]api.Pin{pin})
+	verdicts, err := m.Advisor.Check([]ipam.Pin{pin})
 	if err != nil {
-		return api.Verdict{}, "", err
+		return ipam.Verdict{}, "", err
 	}
 	if v := verdicts[0]; !v.Accepted && v.Code == "" {
 		return v, "", errors.New(v.Refusal) // It is not about this range.
@@ -159,7 +160,7 @@ func (m *updater) opensPorts(p netip.Prefix) bool {
 }
 
 func (m *updater) isUnaskedBenchmark(p netip.Prefix) bool {
-	return host.BenchmarkRange().Overlaps(p) && !(settings.Settings{Pools: m.site.Pools}).NamesBenchmarkRange()
+	return host.BenchmarkRange().Overlaps(p) && !(ipam.Policy{Pools: m.site.Pools}).NamesBenchmarkRange()
 }
 
 // refuse says that no range is free, and how to give one.

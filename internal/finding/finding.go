@@ -7,17 +7,18 @@ import (
 	"slices"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/ipam/codes"
 )
 
 // A Kind is a row of the table. A code has several if its cases differ in what they mean to the reader.
 type Kind struct {
-	code     api.Code
+	code     codes.Code
 	severity api.Severity
 	impact   api.Impact
 	// text is a format for the evidence.
 	text string
 	// followsFrom holds the codes that, if found for the same subnet or the same host, are its cause.
-	followsFrom []api.Code
+	followsFrom []codes.Code
 }
 
 // With returns a finding of this kind, with the evidence in its text.

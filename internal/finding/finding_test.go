@@ -13,6 +13,7 @@ import (
 	"testing"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/test/lab"
 )
 
@@ -44,11 +45,11 @@ func TestEachCauseIsReportedOnce(t *testing.T) {
 	} {
 		var got []string
 		for _, f := range Fold(Fold(c.findings)) {
-			var codes []api.Code
+			var following []codes.Code
 			for _, follows := range f.Consequences {
-				codes = append(codes, follows.Code)
+				following = append(following, follows.Code)
 			}
-			got = append(got, fmt.Sprintf("%s %s %s %v;", f.Severity, f.Code, f.Impact, codes))
+			got = append(got, fmt.Sprintf("%s %s %s %v;", f.Severity, f.Code, f.Impact, following))
 		}
 		lab.Equal(t, name, strings.Join(got, " "), c.want)
 	}

@@ -2,15 +2,14 @@ package guard
 
 import (
 	"crypto/sha256"
-	"net/netip"
 	"slices"
 	"sync"
 	"time"
 
 	"github.com/sirupsen/logrus"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/steering"
+	"safe-ipam/ipam"
 )
 
 const (
@@ -34,36 +33,26 @@ type create struct {
 	timer *time.Timer
 }
 
-// creates holds those that are under way, and the steering routes that they share.
+// creates holds the creates that are under way, and the steering routes for as long as any wants a block.
 //
-// The routes are those of the latest create, whose verdict has left room for all the others.
-// The union of all verdicts might leave none. When no create needs them, the standing ones take their place.
+// The routes are the latest create's, whose verdict has left room for all the others.
+// The union of all verdicts might leave none.
 type creates struct {
-	log logrus.FieldLogger
+	log    logrus.FieldLogger
+	routes *steering.Routes
 
 	mu             sync.Mutex // guards all below, and the pending
 	pending        []*create
 	inherited      *create // holds the routes that were found at the start
-	routes         steering.Table
-	standing       []netip.Prefix
-	reserve        []netip.Prefix // the part of standing that closes the reserve
-	connected      bool           // to a running dockerd
-	ended          bool
-	turns, steered uint64 // the last turn given out, and the one that the routes are for
+	turns, steered uint64  // the last turn given out, and the turn that the routes are for
 }
 
-func newCreates(log logrus.FieldLogger, standing bool) *creates {
-	c := &creates{log: log}
+func newCreates(log logrus.FieldLogger, routes *steering.Routes) *creates {
+	c := &creates{log: log, routes: routes}
 	c.mu.Lock()
-	go func() { // The engine's start waits for ours, and the table may be huge.
+	go func() { // The routes may still be being read.
 		defer c.mu.Unlock()
-		var err error
-		if c.routes, err = steering.Found(); err != nil {
-			log.Warn(err)
-		}
-		if standing {
-			c.standing = c.routes.Ranges()
-		} else if len(c.routes) > 0 {
+		if routes.IsHeld() {
 			c.turns++
 			c.inherited = c.add(&create{turn: c.turns}, inheritedTimeout)
 		}
@@ -90,6 +79,9 @@ func (c *creates) wantBlock(cr *create, exists func(name string) bool) (blocks i
 	defer c.mu.Unlock()
 	c.turns++
 	cr.turn = c.turns
+	if slices.Contains(c.pending, cr) { // Otherwise no drop would release the routes.
+		c.routes.Hold()
+	}
 	for _, other := range c.pending {
 		if other.turn != 0 && other != c.inherited && !exists(other.name) {
 			blocks++
@@ -99,15 +91,14 @@ func (c *creates) wantBlock(cr *create, exists func(name string) bool) (blocks i
 }
 
 // steer lists the ranges for a create, unless it is over or a later one has done so.
-func (c *creates) steer(cr *create, verdict api.Verdict) error {
+func (c *creates) steer(cr *create, verdict ipam.Verdict) error {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	c.routes.Reconcile(verdict.Steering)
-	if c.ended || cr.turn < c.steered || !slices.Contains(c.pending, cr) {
+	if cr.turn < c.steered || !slices.Contains(c.pending, cr) {
 		return nil
 	}
 	c.steered = cr.turn
-	return c.routes.Set(verdict.Avoid, true)
+	return c.routes.Override(verdict)
 }
 
 func (c *creates) admit(cr *create, approved approval) {
@@ -139,63 +130,13 @@ func (c *creates) close(cr *create) {
 	c.drop(cr)
 }
 
-// shut ends every create. It opens the reserve, since nobody would be there to do so when a VPN closes the other pools.
-func (c *creates) shut(leaveStanding bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.ended, c.connected = true, false
-	c.standing = slices.DeleteFunc(c.standing, func(p netip.Prefix) bool { return !leaveStanding || slices.Contains(c.reserve, p) })
-	for len(c.pending) > 0 {
-		c.drop(c.pending[0])
-	}
-	_ = c.rest() // A drop has said what fails.
-}
-
 func (c *creates) drop(cr *create) {
 	cr.timer.Stop()
 	c.pending = slices.DeleteFunc(c.pending, func(other *create) bool { return other == cr })
-	if err := c.rest(); err != nil {
+	if slices.ContainsFunc(c.pending, func(other *create) bool { return other.turn != 0 }) {
+		return
+	}
+	if err := c.routes.Release(); err != nil {
 		c.log.Warnf("%v; it matches no packet, and goes with the next create", err)
 	}
-}
-
-// keep sets the standing routes.
-func (c *creates) keep(verdict api.Verdict) error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.ended {
-		return nil
-	}
-	c.standing, c.reserve = verdict.Avoid, verdict.Reserve
-	c.routes.Reconcile(verdict.Steering)
-	return c.rest()
-}
-
-// setConnected notes whether dockerd runs.
-func (c *creates) setConnected(connected bool) {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	c.connected = connected && !c.ended
-	if !connected {
-		_ = c.rest() // The next keep tries again, and says what fails.
-	}
-}
-
-// restore lists the standing routes again, since a docker0 that has just come up has none.
-func (c *creates) restore() error {
-	c.mu.Lock()
-	defer c.mu.Unlock()
-	if c.ended {
-		return nil
-	}
-	c.routes.Reconcile(nil)
-	return c.rest()
-}
-
-// rest lists the standing routes, unless a create needs its own.
-func (c *creates) rest() error {
-	if slices.ContainsFunc(c.pending, func(other *create) bool { return other.turn != 0 }) {
-		return nil
-	}
-	return c.routes.Set(c.standing, c.connected)
 }

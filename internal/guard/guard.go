@@ -11,7 +11,6 @@ import (
 	"fmt"
 	"net"
 	"net/http"
-	"net/netip"
 	"net/url"
 	"regexp"
 	"strings"
@@ -25,10 +24,10 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
-	"safe-ipam/internal/settings"
 	"safe-ipam/internal/steering"
 	"safe-ipam/internal/text"
-	"safe-ipam/routes/host"
+	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
 )
 
 const (
@@ -36,19 +35,18 @@ const (
 	verdictTimeout = 2 * time.Second
 	// engineTimeout is the part of that which may go on a question to the engine.
 	engineTimeout = verdictTimeout / 4
+	// removalTimeout is for removing a harmful network. dockerd gives up on the guard after 30 s.
+	removalTimeout = 20 * time.Second
 )
 
 // Config is what a Guard needs from the world.
 type Config struct {
-	Engine    *docker.Client
-	Authorize func(context.Context, api.ForeignRequest) (api.Verdict, error)
-	// WouldSteer hears of the ranges that are not steered around because MODE is warn, or that there are none.
-	WouldSteer func([]netip.Prefix)
-	// Managed says that it runs as a managed plugin, which the engine could disable.
-	Managed bool
-	// Standing says that the steering routes which it finds are to stand, until KeepSteering is called.
-	Standing bool
-	Log      logrus.FieldLogger
+	Deployment api.Deployment
+	Engine     *docker.Client
+	Pools      *docker.PoolCache
+	Routes     *steering.Routes
+	Authorize  func(context.Context, ipam.ForeignRequest) (api.Ruling, error)
+	Log        logrus.FieldLogger
 }
 
 // A Guard is safe for concurrent use.
@@ -56,65 +54,15 @@ type Guard struct {
 	cfg     Config
 	creates *creates
 	stops   stops
-	pools   atomic.Pointer[[]settings.Pool] // the engine's; nil unless it has been asked since its start
-	scarce  atomic.Bool                     // as of the last KeepSteering
 
 	calls, callsWhenIdle atomic.Uint64
 	steered, unjudged    atomic.Uint64
 	wasActive            bool // as of the last Observe
 }
 
-// New returns a guard, which takes over any steering routes that there are.
+// New returns a guard that has seen no call.
 func New(cfg Config) *Guard {
-	return &Guard{cfg: cfg, creates: newCreates(cfg.Log, cfg.Standing)}
-}
-
-// KeepSteering has steering routes stand between creates, as the host is now, or else has none stand.
-func (g *Guard) KeepSteering(ctx context.Context, stand bool, existing docker.Networks) (err error) {
-	var verdict api.Verdict
-	if stand {
-		verdict, err = g.cfg.Authorize(ctx, api.ForeignRequest{Automatic: &api.BuiltInRequest{Pools: g.enginePools(ctx), Taken: taken(existing), Standing: true}})
-	}
-	if err != nil {
-		return err
-	}
-	if verdict.Unenforced {
-		g.cfg.WouldSteer(verdict.Avoid)
-		verdict.Avoid = nil
-	}
-	g.scarce.Store(verdict.Scarce)
-	return g.creates.keep(verdict)
-}
-
-// FollowBridges does what cannot wait when a bridge comes up, until ctx ends. It puts the standing routes on a new
-// docker0, and calls steer after each new network while Docker has only a few blocks open.
-func (g *Guard) FollowBridges(ctx context.Context, steer func()) {
-	steering.WatchBridges(ctx, func(name string) {
-		if name == host.DefaultBridge {
-			if err := g.creates.restore(); err != nil {
-				g.cfg.Log.Warn(err)
-			}
-		}
-		if g.scarce.Load() {
-			steer()
-		}
-	})
-}
-
-// Close removes the steering routes, or leaves the standing ones for the next guard.
-func (g *Guard) Close(leaveStanding bool) {
-	g.creates.shut(leaveStanding)
-}
-
-// Connected notes one run of the engine, until lost is called. It keeps that run's pools, if they are given.
-// Asking for them is slow, and the reload that turns the guard on hides them.
-func (g *Guard) Connected(pools *[]settings.Pool) (lost func()) {
-	g.pools.Store(pools)
-	g.creates.setConnected(true)
-	return func() {
-		g.pools.Store(nil)
-		g.creates.setConnected(false)
-	}
+	return &Guard{cfg: cfg, creates: newCreates(cfg.Log, cfg.Routes)}
 }
 
 // Observe runs calls, which must reach the engine or fail, and learns from them whether the
@@ -188,7 +136,7 @@ func (g *Guard) before(req *authorization.Request) string {
 	if c.RequestMethod == http.MethodPost && c.path == "/swarm/init" {
 		return g.beforeInit(c)
 	}
-	if plugin, ok := c.stopsPlugin(); ok && g.cfg.Managed && g.isAgent(plugin) {
+	if plugin, ok := c.stopsPlugin(); ok && g.cfg.Deployment == api.ManagedPlugin && g.isAgent(plugin) {
 		return "this plugin is the guard, and dockerd would not start again without it; run 'sudo safe-ipam guard off' first"
 	}
 	return ""
@@ -196,8 +144,8 @@ func (g *Guard) before(req *authorization.Request) string {
 
 func (g *Guard) showItself() string {
 	const answer = "the guard is in force"
-	if pools := g.pools.Load(); pools != nil && len(*pools) == 0 {
-		return api.Refuse(api.PoolsUnknown, answer+", and does not know Docker's address pools").Tagged()
+	if g.cfg.Pools.AreHidden() {
+		return codes.Refuse(codes.PoolsUnknown, answer+", and does not know Docker's address pools").Tagged()
 	}
 	return answer
 }

@@ -8,7 +8,6 @@ import (
 	"net/http"
 	"net/netip"
 	"slices"
-	"time"
 
 	"github.com/docker/go-plugins-helpers/authorization"
 	"github.com/sirupsen/logrus"
@@ -16,8 +15,9 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
-	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
 )
 
 // A create is judged before the engine acts, and what that did not cover is judged afterwards,
@@ -51,7 +51,7 @@ func (g *Guard) beforeCreate(c call) string {
 	if !concerns {
 		return ""
 	}
-	verdict, err := inTime(func(ctx context.Context) (verdict api.Verdict, err error) {
+	verdict, err := inTime(func(ctx context.Context) (verdict api.Ruling, err error) {
 		cr := g.creates.open(c.RequestBody, n.Name)
 		var approved approval
 		defer func() {
@@ -78,7 +78,7 @@ func (g *Guard) networks(ctx context.Context) docker.Networks {
 	return existing
 }
 
-func (g *Guard) firstLook(ctx context.Context, cr *create, n docker.Network, withheld bool) (api.Verdict, approval, error) {
+func (g *Guard) firstLook(ctx context.Context, cr *create, n docker.Network, withheld bool) (api.Ruling, approval, error) {
 	briefly, cancel := context.WithTimeout(ctx, engineTimeout)
 	defer cancel()
 	existing := g.networks(briefly)
@@ -86,31 +86,27 @@ func (g *Guard) firstLook(ctx context.Context, cr *create, n docker.Network, wit
 	approved := approval{complete: whole && !withheld}
 	exists := func(name string) bool { return len(existing.Named(name)) > 0 }
 	if exists(n.Name) { // Programs act on the engine's own words for that.
-		return api.Verdict{}, approval{}, nil
+		return api.Ruling{}, approval{}, nil
 	}
-	req := api.ForeignRequest{Automatic: automatic(n, existing)}
+	req := ipam.ForeignRequest{Automatic: automatic(n, existing)}
 	for _, c := range n.ForeignPins() {
 		approved.pins, req.Pins = append(approved.pins, c.Subnet), append(req.Pins, n.Pin(c))
 	}
 	if req.Automatic != nil {
 		req.Automatic.Blocks = g.creates.wantBlock(cr, exists)
-		req.Automatic.Pools = g.enginePools(briefly)
+		req.Automatic.Pools = g.cfg.Pools.Get(briefly)
 	} else if req.Pins == nil {
-		return api.Verdict{}, approved, nil
+		return api.Ruling{}, approved, nil
 	}
 	verdict, err := g.cfg.Authorize(ctx, req)
 	switch {
 	case err != nil || leavesToEngine(verdict, existing, approved.complete):
-		return api.Verdict{}, approval{}, err
-	case verdict.Unenforced && req.Automatic != nil:
-		g.cfg.WouldSteer(verdict.Avoid)
-		approved.left = left(nil, nil) // Enforcing would have steered that choice, and not refused it.
-		return verdict, approved, nil
-	case verdict.Refusal != "" || req.Automatic == nil:
+		return api.Ruling{}, approval{}, err
+	case verdict.Refuses() || req.Automatic == nil:
 		return verdict, approved, nil
 	}
-	if err := g.creates.steer(cr, verdict); err != nil {
-		return api.Verdict{}, approval{}, err
+	if err := g.creates.steer(cr, verdict.Verdict); err != nil {
+		return api.Ruling{}, approval{}, err
 	}
 	if approved.left = left(req.Automatic.Pools, verdict.Avoid); len(verdict.Avoid) > 0 {
 		g.steered.Add(1)
@@ -120,12 +116,12 @@ func (g *Guard) firstLook(ctx context.Context, cr *create, n docker.Network, wit
 }
 
 // automatic returns the start of a request, if the built-in driver is to choose an IPv4 subnet that
-// the host will route. A Swarm's bridge is made later: see KeepSteering.
-func automatic(n docker.Network, existing docker.Networks) *api.BuiltInRequest {
+// the host will route. A Swarm's bridge is made later, and is steered by the standing routes.
+func automatic(n docker.Network, existing docker.Networks) *ipam.BuiltInRequest {
 	if n.IPAMDriver() != docker.BuiltInDriver || !n.Routes(false) || n.Scope == "swarm" {
 		return nil
 	}
-	req := &api.BuiltInRequest{Taken: taken(existing)}
+	req := &ipam.BuiltInRequest{Taken: existing.TakenBlocks()}
 	for _, p := range n.Prefixes() {
 		if p.Addr() == netip.IPv4Unspecified() {
 			req.Size = p.Bits()
@@ -136,31 +132,16 @@ func automatic(n docker.Network, existing docker.Networks) *api.BuiltInRequest {
 	return req
 }
 
-func taken(existing docker.Networks) []netip.Prefix {
-	return slices.DeleteFunc(existing.BuiltIn().Prefixes(), func(p netip.Prefix) bool { return p.Addr().Is6() })
-}
-
-func (g *Guard) enginePools(ctx context.Context) []settings.Pool {
-	if pools := g.pools.Load(); pools != nil {
-		return *pools
-	}
-	info, err := g.cfg.Engine.Info(ctx)
-	if err != nil {
-		return nil
-	}
-	return info.Pools()
-}
-
 // leavesToEngine reports whether a refusal is better not made: the request may have a pin that the
 // engine has not shown, or the engine will refuse it for another bridge, in words that programs know.
-func leavesToEngine(v api.Verdict, existing docker.Networks, complete bool) bool {
-	return v.Code == api.NoBlock && !complete ||
-		(v.Code == api.RouteShadowed || v.Code == api.SubnetTaken) && slices.ContainsFunc(existing.Where(docker.Network.IsBridge).Prefixes(), v.Subnet.Overlaps)
+func leavesToEngine(v api.Ruling, existing docker.Networks, complete bool) bool {
+	return v.Code == codes.NoBlock && !complete ||
+		(v.Code == codes.RouteShadowed || v.Code == codes.SubnetTaken) && slices.ContainsFunc(existing.Where(docker.Network.IsBridge).Prefixes(), v.Subnet.Overlaps)
 }
 
 // left returns the pools less what is avoided. Unknown pools may be anywhere.
-func left(pools []settings.Pool, avoid []netip.Prefix) *cidr.Set {
-	set := cidr.SetOf(settings.Bases(pools)...)
+func left(pools []cidr.Pool, avoid []netip.Prefix) *cidr.Set {
+	set := cidr.SetOf(cidr.Bases(pools)...)
 	if len(pools) == 0 {
 		set.Add(netip.PrefixFrom(netip.IPv4Unspecified(), 0))
 	}
@@ -184,22 +165,22 @@ func (g *Guard) afterCreate(req *authorization.Request) string {
 	made := c.ResponseStatusCode == http.StatusCreated && json.Unmarshal(c.ResponseBody, &created) == nil
 	type outcome struct {
 		docker.Network
-		api.Verdict
+		api.Ruling
 	}
 	v, err := inTime(func(ctx context.Context) (v outcome, err error) {
 		if approved := g.creates.finish(c.RequestBody); made {
-			v.Network, v.Verdict, err = g.secondLook(ctx, created.ID, approved)
+			v.Network, v.Ruling, err = g.secondLook(ctx, created.ID, approved)
 		}
 		return v, err
 	})
 	if err != nil && made {
 		g.noteUnjudged(g.logFor(asked).WithField("id", created.ID), "a network", err)
 	}
-	refusal := g.logVerdict(v.Network, v.Verdict)
+	refusal := g.logVerdict(v.Network, v.Ruling)
 	if refusal == "" {
 		return ""
 	}
-	ctx, cancel := context.WithTimeout(context.Background(), 20*time.Second) // The engine gives up after 30.
+	ctx, cancel := context.WithTimeout(context.Background(), removalTimeout)
 	defer cancel()
 	if err := g.cfg.Engine.RemoveNetwork(ctx, v.Network); err != nil {
 		g.logFor(v.Network).Errorf("a harmful network could not be removed: %v; remove it yourself", err)
@@ -208,14 +189,14 @@ func (g *Guard) afterCreate(req *authorization.Request) string {
 	return refusal
 }
 
-func (g *Guard) secondLook(ctx context.Context, id string, approved approval) (docker.Network, api.Verdict, error) {
+func (g *Guard) secondLook(ctx context.Context, id string, approved approval) (docker.Network, api.Ruling, error) {
 	briefly, cancel := context.WithTimeout(ctx, 2*engineTimeout)
 	defer cancel()
 	n, err := g.cfg.Engine.InspectNetwork(briefly, id)
 	if err != nil && approved.complete {
-		return n, api.Verdict{}, nil
+		return n, api.Ruling{}, nil
 	}
-	var req api.ForeignRequest
+	var req ipam.ForeignRequest
 	for _, s := range n.ForeignPins() {
 		if pin := n.Pin(s); !approved.covers(s.Subnet) {
 			pin.Bridge = "" // It has the address now, in any case.
@@ -224,11 +205,11 @@ func (g *Guard) secondLook(ctx context.Context, id string, approved approval) (d
 		}
 	}
 	if req.Pins == nil {
-		return n, api.Verdict{}, err
+		return n, api.Ruling{}, err
 	}
 	verdict, err := g.cfg.Authorize(ctx, req)
-	if n.NamedBridge() != "" && !approved.complete && verdict.Refusal != "" && verdict.Code != api.GatewaySwallowed {
-		return n, api.Verdict{}, errors.New("its bridge may have been on that LAN before")
+	if n.NamedBridge() != "" && !approved.complete && verdict.Refusal != "" && verdict.Code != codes.GatewaySwallowed {
+		return n, api.Ruling{}, errors.New("its bridge may have been on that LAN before")
 	}
 	return n, verdict, err
 }
@@ -239,7 +220,7 @@ func (g *Guard) noteUnjudged(log logrus.FieldLogger, what string, why error) {
 }
 
 // logVerdict logs a verdict, and returns its refusal as the user is to see it.
-func (g *Guard) logVerdict(n docker.Network, verdict api.Verdict) string {
+func (g *Guard) logVerdict(n docker.Network, verdict api.Ruling) string {
 	for _, warning := range verdict.Warnings {
 		g.logFor(n).Warn("allowed, but " + warning)
 	}
@@ -249,7 +230,7 @@ func (g *Guard) logVerdict(n docker.Network, verdict api.Verdict) string {
 	return fmt.Sprintf("network %s: %s", text.ShellWord(fmt.Sprintf("%.128s", n.Name)), verdict.Refusal)
 }
 
-func logRefusal(log logrus.FieldLogger, verdict api.Verdict) {
+func logRefusal(log logrus.FieldLogger, verdict api.Ruling) {
 	if log = log.WithField("code", verdict.Code); verdict.Refuses() {
 		log.Warn("refused: " + verdict.Refusal)
 	} else if verdict.Refusal != "" {

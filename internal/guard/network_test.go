@@ -12,15 +12,17 @@ import (
 	"github.com/sirupsen/logrus"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
-	"safe-ipam/internal/settings"
 	"safe-ipam/internal/steering"
+	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/test/lab"
 )
 
 // asks returns what the guard puts to the driver about a create, and its answer to the engine
 // when the driver gives the verdict. The engine has a bridge network and an overlay.
-func asks(t *testing.T, uri, body string, verdict api.Verdict) (question, refusal string) {
+func asks(t *testing.T, uri, body string, verdict ipam.Verdict) (question, refusal string) {
 	socket := lab.ServeSocket(t, lab.FakeEngine{Networks: []string{
 		`{"Id": "1", "Name": "old", "Driver": "bridge", "IPAM": {"Config": [{"Subnet": "172.18.0.0/16"}]}}`,
 		`{"Id": "2", "Name": "mesh", "Driver": "overlay", "Scope": "swarm", "IPAM": {"Config": [{"Subnet": "10.0.1.0/24"}]}}`,
@@ -28,16 +30,17 @@ func asks(t *testing.T, uri, body string, verdict api.Verdict) (question, refusa
 	}})
 	log := logrus.New()
 	log.SetOutput(io.Discard)
-	g := &Guard{creates: &creates{log: log, routes: steering.Table{}}, cfg: Config{Engine: docker.NewClient(docker.NewTarget().At(socket)), Log: log}}
-	defer g.Close(false)
-	g.cfg.Authorize = func(_ context.Context, req api.ForeignRequest) (api.Verdict, error) {
+	engine := docker.NewClient(docker.NewTarget().At(socket))
+	// These routes know of none on the host, and no verdict here adds any.
+	g := New(Config{Engine: engine, Pools: &docker.PoolCache{Engine: engine}, Routes: &steering.Routes{}, Log: log})
+	g.cfg.Authorize = func(_ context.Context, req ipam.ForeignRequest) (api.Ruling, error) {
 		for _, pin := range req.Pins {
 			question += fmt.Sprint("pin ", pin.Subnet, " ", pin.Options, pin.Others)
 		}
 		if auto := req.Automatic; auto != nil {
 			question += fmt.Sprint("automatic /", auto.Size, " beside ", auto.Taken)
 		}
-		return verdict, nil
+		return api.Ruling{Verdict: verdict}, nil
 	}
 	refusal = g.before(&authorization.Request{RequestMethod: http.MethodPost, RequestURI: uri, RequestBody: []byte(body)})
 	return question, refusal
@@ -62,34 +65,34 @@ func TestWhichCreatesAreJudged(t *testing.T) {
 		"a name that is taken":  {pin + `, "Name": "old"`, ""},
 		"not JSON":              {`"Name": `, ""},
 	} {
-		question, refusal := asks(t, "/v1.44/networks/create", "{"+c.body+"}", api.Verdict{Accepted: true})
+		question, refusal := asks(t, "/v1.44/networks/create", "{"+c.body+"}", ipam.Verdict{Accepted: true})
 		lab.Equal(t, name, question+refusal, c.want)
 	}
-	question, _ := asks(t, "/v1.44/volumes/create", "{"+pin+"}", api.Verdict{})
+	question, _ := asks(t, "/v1.44/volumes/create", "{"+pin+"}", ipam.Verdict{})
 	lab.Equal(t, "another call", question, "")
 }
 
 func TestWhichRefusalsAreLeftToTheEngine(t *testing.T) {
 	for name, c := range map[string]struct {
 		body, subnet string
-		code         api.Code
+		code         codes.Code
 		want         string
 	}{
-		"a route":                 {`{"Name": "my app", "IPAM": {"Config": [{"Subnet": "10.9.0.0/24"}]}}`, "10.9.0.0/24", api.RouteShadowed, "network 'my app': no"},
-		"another bridge":          {`{"Name": "app", "IPAM": {"Config": [{"Subnet": "172.18.0.0/24"}]}}`, "172.18.0.0/24", api.RouteShadowed, ""},
-		"a gateway on that":       {`{"Name": "app", "IPAM": {"Config": [{"Subnet": "172.18.0.0/24"}]}}`, "172.18.0.0/24", api.GatewaySwallowed, "network app: no"},
-		"no block":                {`{"Name": "app"}`, "", api.NoBlock, "network app: no"},
-		"no block, body withheld": {"", "", api.NoBlock, ""},
+		"a route":                 {`{"Name": "my app", "IPAM": {"Config": [{"Subnet": "10.9.0.0/24"}]}}`, "10.9.0.0/24", codes.RouteShadowed, "network 'my app': no"},
+		"another bridge":          {`{"Name": "app", "IPAM": {"Config": [{"Subnet": "172.18.0.0/24"}]}}`, "172.18.0.0/24", codes.RouteShadowed, ""},
+		"a gateway on that":       {`{"Name": "app", "IPAM": {"Config": [{"Subnet": "172.18.0.0/24"}]}}`, "172.18.0.0/24", codes.GatewaySwallowed, "network app: no"},
+		"no block":                {`{"Name": "app"}`, "", codes.NoBlock, "network app: no"},
+		"no block, body withheld": {"", "", codes.NoBlock, ""},
 	} {
 		subnet, _ := netip.ParsePrefix(c.subnet)
-		_, refusal := asks(t, "/networks/create", c.body, api.Verdict{Refusal: "no", Code: c.code, Subnet: subnet})
+		_, refusal := asks(t, "/networks/create", c.body, ipam.Verdict{Refusal: "no", Code: c.code, Subnet: subnet})
 		lab.Equal(t, name, refusal, c.want)
 	}
 }
 
 func TestWhatTheSecondLookSkips(t *testing.T) {
 	prefix := netip.MustParsePrefix
-	steered := left([]settings.Pool{{Base: prefix("10.200.0.0/16"), Size: 24}}, []netip.Prefix{prefix("10.200.0.0/18")})
+	steered := left([]cidr.Pool{{Base: prefix("10.200.0.0/16"), Size: 24}}, []netip.Prefix{prefix("10.200.0.0/18")})
 	for subnet, want := range map[string]string{"10.9.0.0/24": "true true", "10.200.64.0/24": "true false", "10.200.1.0/24": "false false", "10.8.0.0/24": "false false"} {
 		pins := []netip.Prefix{prefix("10.9.0.0/24")}
 		lab.Equal(t, subnet, fmt.Sprint(approval{pins, steered, true}.covers(prefix(subnet)), approval{pins, steered, false}.covers(prefix(subnet))), want)

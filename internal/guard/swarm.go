@@ -9,23 +9,25 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
 )
 
 // Swarm allocates after it has answered, so these calls get one look only, and by this node's
 // view. What that misses is doctor's to find.
 
 func (g *Guard) beforeOverlay(n docker.Network) string {
-	verdict, err := inTime(func(ctx context.Context) (api.Verdict, error) {
+	verdict, err := inTime(func(ctx context.Context) (api.Ruling, error) {
 		existing := g.networks(ctx)
 		pins := overlayPins(n, existing.Overlays())
 		if pins == nil || len(existing.Named(n.Name)) > 0 {
-			return api.Verdict{}, nil
+			return api.Ruling{}, nil
 		}
 		if _, bad := ipam.ParsePin(pins[0]); bad != nil {
-			mode, _ := g.cfg.Authorize(ctx, api.ForeignRequest{})
-			return api.Verdict{Refusal: bad.Error(), Code: api.BadRequest, Unenforced: mode.Unenforced}, nil
+			ruling, _ := g.cfg.Authorize(ctx, ipam.ForeignRequest{}) // It says only whether refusals are enforced.
+			ruling.Verdict = ipam.Verdict{Refusal: bad.Error(), Code: codes.BadRequest}
+			return ruling, nil
 		}
-		return g.cfg.Authorize(ctx, api.ForeignRequest{Pins: pins})
+		return g.cfg.Authorize(ctx, ipam.ForeignRequest{Pins: pins})
 	})
 	if err != nil {
 		g.noteUnjudged(g.logFor(n), "an overlay", err)
@@ -34,10 +36,10 @@ func (g *Guard) beforeOverlay(n docker.Network) string {
 }
 
 // overlayPins returns its subnets, and for one that safe-ipam is to choose, that request.
-func overlayPins(n docker.Network, others []netip.Prefix) (pins []api.Pin) {
-	pin := api.Pin{Options: n.PinOptions(), Overlay: true, Others: others}
+func overlayPins(n docker.Network, others []netip.Prefix) (pins []ipam.Pin) {
+	pin := ipam.Pin{Options: n.PinOptions(), Overlay: true, Others: others}
 	if n.Ours() && len(n.IPAM.Config) == 0 {
-		return []api.Pin{pin}
+		return []ipam.Pin{pin}
 	}
 	for _, c := range n.IPAM.Config {
 		if pin.Subnet = c.Subnet.Masked().String(); c.Subnet.IsValid() && (n.Ours() || !c.Subnet.Addr().IsUnspecified()) {
@@ -53,15 +55,15 @@ func (g *Guard) beforeInit(c call) string {
 	if !isNew && !c.withheld {
 		return ""
 	}
-	verdict, err := inTime(func(ctx context.Context) (api.Verdict, error) {
+	verdict, err := inTime(func(ctx context.Context) (api.Ruling, error) {
 		if c.withheld {
-			return api.Verdict{}, errors.New("the engine did not show the request")
+			return api.Ruling{}, errors.New("the engine did not show the request")
 		}
 		// Programs act on the engine's own words for a node that is in a Swarm already.
 		if info, err := g.cfg.Engine.Info(ctx); err != nil || info.InSwarm() {
-			return api.Verdict{}, err
+			return api.Ruling{}, err
 		}
-		return g.cfg.Authorize(ctx, api.ForeignRequest{Pins: poolPins(pools, g.networks(ctx))})
+		return g.cfg.Authorize(ctx, ipam.ForeignRequest{Pins: poolPins(pools, g.networks(ctx))})
 	})
 	if err != nil {
 		g.noteUnjudged(g.cfg.Log, "a Swarm", err)
@@ -78,12 +80,12 @@ func (g *Guard) beforeInit(c call) string {
 
 // poolPins lets this node's own networks lie in a pool, as safe-ipam's do in Swarm's default
 // one, but not where its first overlays will go.
-func poolPins(pools []netip.Prefix, existing docker.Networks) (pins []api.Pin) {
+func poolPins(pools []netip.Prefix, existing docker.Networks) (pins []ipam.Pin) {
 	for _, pool := range pools {
 		whole := existing.Where(docker.Network.IsBridge).Occupied()
 		whole.Subnet, whole.Overlay = pool.String(), true
 		pins = append(pins, whole)
 	}
 	first := netip.PrefixFrom(pools[0].Addr(), max(pools[0].Bits(), 16))
-	return append(pins, api.Pin{Subnet: first.String(), Overlay: true})
+	return append(pins, ipam.Pin{Subnet: first.String(), Overlay: true})
 }

@@ -12,11 +12,12 @@ import (
 	"github.com/sethvargo/go-retry"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/client"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/dockerd"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/systemd/fallback"
-	"safe-ipam/plugin"
+	"safe-ipam/ipam/codes"
 )
 
 // dockerd does not start while daemon.json names a plugin that does not answer. So the file names
@@ -24,7 +25,7 @@ import (
 // killed, the next start works, and running the command again does the rest.
 
 // ErrUnsupervised refuses a guard that could not fail open.
-var ErrUnsupervised = api.Refuse(api.Declined, "nothing here can supervise the guard, so Docker would stop if the agent hung or was gone; "+
+var ErrUnsupervised = codes.Refuse(codes.Declined, "nothing here can supervise the guard, so Docker would stop if the agent hung or was gone; "+
 	"run dockerd as systemd's docker.service or under 'safe-ipam wrap', or take that risk with --unsupervised")
 
 // A Guard is the state of the guard.
@@ -137,11 +138,11 @@ func (in *installer) mayGuard(ctx context.Context, d dockerd.Daemon, supervised,
 	case err != nil:
 		return "", err
 	case name == docker.HostAgentName && hidesHostAgent(plugins):
-		return "", api.Refuse(api.Declined, "the plugin %s:latest has the name of the agent's service; run 'sudo safe-ipam guard off', remove that plugin, and run 'sudo safe-ipam install' and this again", name)
+		return "", codes.Refuse(codes.Declined, "the plugin %s:latest has the name of the agent's service; run 'sudo safe-ipam guard off', remove that plugin, and run 'sudo safe-ipam install' and this again", name)
 	case !supervised && !unsupervised && d.Guard() == "":
 		return "", ErrUnsupervised
 	case d.Flagged() && d.Guard() != name:
-		return "", api.Refuse(api.Declined, "dockerd has --authorization-plugin as a flag, and would not start with that setting in %s too; "+
+		return "", codes.Refuse(codes.Declined, "dockerd has --authorization-plugin as a flag, and would not start with that setting in %s too; "+
 			"move the setting into that file, restart Docker, and run this again", d.Path)
 	}
 	return name, reloadable(d, plugins)
@@ -198,11 +199,11 @@ func guardName(plugins []docker.Plugin) (string, error) {
 	if i := slices.IndexFunc(plugins, func(p docker.Plugin) bool { return docker.NamesAgent(p.Name) && p.Enabled && p.Authorizes }); i >= 0 {
 		return plugins[i].Name, nil
 	}
-	if agent, err := plugin.Dial(docker.SocketOf(docker.HostAgentName)); err == nil && !hidesHostAgent(plugins) {
+	if agent, err := client.Dial(docker.SocketOf(docker.HostAgentName)); err == nil && !hidesHostAgent(plugins) {
 		agent.Close()
 		return docker.HostAgentName, nil
 	}
-	return "", api.Refuse(api.Declined, "the guard runs in the agent, which is missing or disabled; run 'sudo safe-ipam install' first")
+	return "", codes.Refuse(codes.Declined, "the guard runs in the agent, which is missing or disabled; run 'sudo safe-ipam install' first")
 }
 
 func hidesHostAgent(plugins []docker.Plugin) bool {
@@ -211,7 +212,7 @@ func hidesHostAgent(plugins []docker.Plugin) bool {
 
 func reloadable(d dockerd.Daemon, plugins []docker.Plugin) error {
 	if missing := slices.DeleteFunc(d.Unloadable(plugins), docker.NamesAgent); len(missing) > 0 {
-		return api.Refuse(api.Declined, "%s names the authorization plugin %s, which is missing or disabled, so a reload would end dockerd; enable it or take it out first",
+		return codes.Refuse(codes.Declined, "%s names the authorization plugin %s, which is missing or disabled, so a reload would end dockerd; enable it or take it out first",
 			d.Path, strings.Join(missing, ", "))
 	}
 	return nil

@@ -8,7 +8,6 @@ import (
 	"slices"
 	"time"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/dockerd"
 	"safe-ipam/internal/job"
@@ -16,6 +15,7 @@ import (
 	"safe-ipam/internal/systemd"
 	"safe-ipam/internal/systemd/fallback"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam/codes"
 )
 
 // GuardOff takes the agent out of the way of Docker's calls. It needs nothing of the agent,
@@ -39,7 +39,7 @@ func GuardOff(ctx context.Context, d dockerd.Daemon, named bool) (g Guard, err e
 	// All that this could not change still needs the fallback.
 	for _, c := range dockerd.NextConfigs(unit) {
 		if c.Guard() != "" && d.PID == 0 {
-			return g, api.Refuse(api.Declined, "the guard is out of %s, but Docker reads %s, and has it still; run 'sudo safe-ipam guard off --config-file %s'", d.Path, c.Path, text.ShellWord(c.Path))
+			return g, codes.Refuse(codes.Declined, "the guard is out of %s, but Docker reads %s, and has it still; run 'sudo safe-ipam guard off --config-file %s'", d.Path, c.Path, text.ShellWord(c.Path))
 		} else if c.Guard() != "" || c.FileErr != nil {
 			return g, nil
 		}
@@ -57,7 +57,7 @@ func GuardOff(ctx context.Context, d dockerd.Daemon, named bool) (g Guard, err e
 
 func guardOff(ctx context.Context, d dockerd.Daemon) (g Guard, err error) {
 	if d.Flags.Wrapped() {
-		return g, api.Refuse(api.Declined, "under wrap the guard is always on, and fails open by itself; to do without it, start dockerd without wrap")
+		return g, codes.Refuse(codes.Declined, "under wrap the guard is always on, and fails open by itself; to do without it, start dockerd without wrap")
 	}
 	if d.FileErr != nil {
 		return g, fmt.Errorf("%w; mend that, and run this again", d.FileErr)
@@ -69,7 +69,7 @@ func guardOff(ctx context.Context, d dockerd.Daemon) (g Guard, err error) {
 		}
 	}
 	if slices.ContainsFunc(d.Flags.Values(dockerd.Authorizers), docker.NamesAgent) {
-		return g, api.Refuse(api.Declined, "dockerd has the guard as the flag --authorization-plugin; take that out of its command line, restart Docker, and run this again")
+		return g, codes.Refuse(codes.Declined, "dockerd has the guard as the flag --authorization-plugin; take that out of its command line, restart Docker, and run this again")
 	}
 	reloaded, err := leave(ctx, d)
 	if errors.As(err, new(dockerd.Damage)) {

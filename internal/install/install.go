@@ -17,13 +17,14 @@ import (
 	"github.com/sethvargo/go-retry"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/client"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/dockerd"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/site"
 	"safe-ipam/internal/socket"
 	"safe-ipam/internal/systemd"
-	"safe-ipam/plugin"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/plugin/store"
 )
 
@@ -166,11 +167,12 @@ func (in *installer) engineSocket() string {
 // putInPlace makes the driver and the agent as they should be, and a plugin anew if it has a stale setting.
 func (in *installer) putInPlace(ctx context.Context, driver, agent spec, stale []settings.Name, r *Result) (err error) {
 	renewAgent := slices.ContainsFunc(stale, func(name settings.Name) bool { return slices.Contains(agent.settings, name) })
-	asService, pause := in.wantsService(ctx), false
+	deployment := in.wantedDeployment(ctx)
+	var pause bool
 	switch {
 	case in.NoAgent:
 		err = in.mayRemoveAgent(ctx)
-	case asService:
+	case deployment == api.Service:
 		err = mayRunService(agent.binary)
 	default:
 		pause, err = in.mustPause(ctx, agent, renewAgent)
@@ -184,7 +186,7 @@ func (in *installer) putInPlace(ctx context.Context, driver, agent spec, stale [
 	case in.NoAgent:
 		r.Agent, err = in.removeAgent(ctx)
 		return err
-	case asService:
+	case deployment == api.Service:
 		err = in.runService(ctx, agent, r)
 	default:
 		err = in.runManagedAgent(ctx, agent, pause, renewAgent, r)
@@ -218,13 +220,13 @@ func (in *installer) runManagedAgent(ctx context.Context, agent spec, pause, ren
 
 // awaitAgent waits until the agent has reached both the engine and the driver.
 func awaitAgent(ctx context.Context, engineSocket string) error {
-	agent := plugin.NewClient(api.AgentSocket(engineSocket)).Within(5 * time.Second)
+	agent := client.New(api.AgentSocket(engineSocket)).Within(5 * time.Second)
 	defer agent.Close()
 	return retry.Do(ctx, retry.WithMaxDuration(20*time.Second, retry.NewConstant(100*time.Millisecond)), func(context.Context) error {
-		switch status, err := plugin.Call(ctx, agent, api.SampledMethod, api.None{}); {
+		switch status, err := client.Call(ctx, agent, api.SampledMethod, api.None{}); {
 		case err == nil && status.Agent:
 			return nil
-		case err == nil || errors.As(err, new(api.Refusal)):
+		case err == nil || errors.As(err, new(codes.Refusal)):
 			return retry.RetryableError(fmt.Errorf("it runs, but %w; its log has the reason", cmp.Or(err, errors.New("the driver has not heard from it"))))
 		}
 		return retry.RetryableError(fmt.Errorf("it runs, but does not answer beside %s, so it may not see that socket: that takes a directory that holds the socket itself, "+
@@ -239,9 +241,9 @@ func (in *installer) applySettings(ctx context.Context, driver spec, r *Result) 
 	if err != nil || found.current == nil {
 		return nil, errors.Join(err, fmt.Errorf("plugin %s is gone again, as if someone had removed it meanwhile; run this again", driver.name))
 	}
-	if client := in.reach(ctx, *found.current); client != nil {
-		defer client.Close()
-		return nil, in.setLive(ctx, client, r)
+	if running := in.reach(ctx, *found.current); running != nil {
+		defer running.Close()
+		return nil, in.setLive(ctx, running, r)
 	}
 	if len(in.Settings) == 0 {
 		return nil, nil
@@ -269,27 +271,27 @@ func (in *installer) applySettings(ctx context.Context, driver spec, r *Result) 
 
 // reach returns a client of this very plugin, or nil. The sockets here may lead to the
 // driver of another engine, or to a host process.
-func (in *installer) reach(ctx context.Context, p docker.Plugin) *plugin.Client {
+func (in *installer) reach(ctx context.Context, p docker.Plugin) *client.Client {
 	for _, socket := range []string{in.Socket, api.AgentSocket(in.Engine.Socket())} {
-		client := plugin.NewClient(socket).Within(10 * time.Second)
-		if activity, err := plugin.Call(ctx, client, api.ActivityMethod, api.ActivityRequest{}); err == nil && activity.Installation == idOf(p) {
-			return client
+		driver := client.New(socket).Within(10 * time.Second)
+		if activity, err := driver.Activity(ctx); err == nil && activity.Installation == idOf(p) {
+			return driver
 		}
-		client.Close()
+		driver.Close()
 	}
 	return nil
 }
 
-func (in *installer) setLive(ctx context.Context, client *plugin.Client, r *Result) error {
-	result, err := client.Set(ctx, in.Settings.Assignments())
-	if err != nil && (len(in.Settings) > 0 || api.CodeOf(err) != api.BadState) { // That is reported below.
+func (in *installer) setLive(ctx context.Context, driver *client.Client, r *Result) error {
+	result, err := driver.Set(ctx, in.Settings.Assignments())
+	if err != nil && (len(in.Settings) > 0 || codes.Of(err) != codes.BadState) { // That is reported below.
 		return err
 	}
 	if r.Changed = result.Changed; result.Changed {
 		r.Set = result.Settings
 	}
-	_, _ = dockerd.Tell(client, in.Engine) // Each command that chooses a block does so again.
-	status, err := plugin.Call(ctx, client, api.SampledMethod, api.None{})
+	_, _ = dockerd.Tell(driver, in.Engine) // Each command that chooses a block does so again.
+	status, err := client.Call(ctx, driver, api.SampledMethod, api.None{})
 	r.Driver.Problem = cmp.Or(status.Problems()...)
 	return err
 }
@@ -313,7 +315,7 @@ func Survey(ctx context.Context, engine *docker.Client) (r Result, _ error) {
 			outcome.Action = Replaced // An upgrade was killed at its end.
 		}
 	}
-	if in.wantsService(ctx) {
+	if in.wantedDeployment(ctx) == api.Service {
 		switch r.Agent.Name = systemd.AgentUnit; {
 		case in.services.AgentRuns(binary):
 			r.Agent.Action = Unchanged
@@ -344,7 +346,7 @@ func Uninstall(ctx context.Context, opts Options) (r Result, err error) {
 		return r, err
 	}
 	if users := Users(networks); len(users) > 0 && !opts.KeepDriver {
-		return r, api.Refuse(api.Declined, "these networks use safe-ipam, and their containers could not start without it: %s"+
+		return r, codes.Refuse(codes.Declined, "these networks use safe-ipam, and their containers could not start without it: %s"+
 			". Remove them first, with 'docker network rm' or 'docker compose down'", strings.Join(users, ", "))
 	}
 	if r.Agent, err = in.removeAgent(ctx); err == nil && !opts.KeepDriver { // The service goes first, or it would put the driver back.

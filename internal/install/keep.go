@@ -6,9 +6,7 @@ import (
 	"slices"
 
 	"safe-ipam/internal/docker"
-	"safe-ipam/internal/dockerd"
 	"safe-ipam/internal/settings"
-	"safe-ipam/internal/systemd"
 )
 
 // A Keeper is the part of the agent's service that keeps a managed driver in place.
@@ -39,16 +37,6 @@ func (k Keeper) Keep(ctx context.Context, engine *docker.Client) (Action, error)
 		err = k.keepDriver(ctx, in, &outcome)
 	}
 	return outcome.Action, errors.Join(err, in.removeManagedAgent(ctx))
-}
-
-// StartsAfresh reports whether docker.service is stopped, and will start without live-restore.
-func StartsAfresh(ctx context.Context) (bool, error) {
-	services, err := systemd.ReadServices(ctx)
-	if err != nil || !systemd.Booted() || services.DockerRuns() {
-		return false, err
-	}
-	hasLiveRestore := func(c dockerd.Config) bool { return c.IsOn(dockerd.LiveRestore) }
-	return !slices.ContainsFunc(dockerd.NextConfigs(services.DockerCommand()), hasLiveRestore), nil
 }
 
 // isContent spares the usual case the lock, and all further calls.

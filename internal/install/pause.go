@@ -9,6 +9,7 @@ import (
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/dockerd"
 	"safe-ipam/internal/systemd/fallback"
+	"safe-ipam/ipam/codes"
 )
 
 // A managed agent cannot be replaced while daemon.json names it. So where no service can take its place, an upgrade
@@ -42,8 +43,8 @@ func (in *installer) guardIsOn(ctx context.Context) bool {
 
 // mayRemoveAgent refuses while the guard is on.
 func (in *installer) mayRemoveAgent(ctx context.Context) error {
-	if d, found := in.localDaemon(); found && d.Paused() || in.agentIsGuard(ctx) || in.hasService() && in.guardIsOn(ctx) {
-		return api.Refuse(api.Declined, "the guard is on, and dockerd would not start without the agent; run 'sudo safe-ipam guard off' first")
+	if d, found := in.localDaemon(); found && d.Paused() || in.agentIsGuard(ctx) || in.agentDeployment() == api.Service && in.guardIsOn(ctx) {
+		return codes.Refuse(codes.Declined, "the guard is on, and dockerd would not start without the agent; run 'sudo safe-ipam guard off' first")
 	}
 	return nil
 }
@@ -57,12 +58,12 @@ func (in *installer) mustPause(ctx context.Context, agent spec, renew bool) (boo
 	}
 	switch d, found := in.localDaemon(); {
 	case !found || os.Geteuid() != 0:
-		return false, api.Refuse(api.Declined, "the guard is on, and has to be off while the agent is replaced; run this as root on the engine's host, which sees to that")
+		return false, codes.Refuse(codes.Declined, "the guard is on, and has to be off while the agent is replaced; run this as root on the engine's host, which sees to that")
 	case d.Flagged():
-		return false, api.Refuse(api.Declined, "dockerd has the guard as the flag --authorization-plugin, so the agent cannot be replaced; "+
+		return false, codes.Refuse(codes.Declined, "dockerd has the guard as the flag --authorization-plugin, so the agent cannot be replaced; "+
 			"take that out of its command line, restart Docker, run this again, and then 'sudo safe-ipam guard on'")
 	case d.ReloadDamage(ctx) != "":
-		return false, api.Refuse(api.Declined, "the guard has to be off while the agent is replaced, and %v; "+
+		return false, codes.Refuse(codes.Declined, "the guard has to be off while the agent is replaced, and %v; "+
 			"run 'sudo safe-ipam guard off', restart Docker, and run this again", d.ReloadDamage(ctx))
 	}
 	return true, nil

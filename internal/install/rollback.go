@@ -48,20 +48,11 @@ func (u *upgrade) rollBack(ctx context.Context) error {
 			return err
 		}
 	}
-	if err := u.enableOld(ctx, found); err != nil {
-		return err
+	if !found.current.Enabled {
+		if err := u.docker.Enable(ctx, *found.current); err != nil {
+			return err
+		}
 	}
 	_ = u.removeLeftovers(ctx, found) // The next run does so too.
 	return nil
-}
-
-func (u *upgrade) enableOld(ctx context.Context, found installation) error {
-	if found.current.Enabled || u.docker.Enable(ctx, *found.current) == nil {
-		return nil
-	}
-	// The trial holds the driver's sockets, and an earlier release does not know to take them back.
-	if err := u.docker.Remove(ctx, found.trial); err != nil {
-		return err
-	}
-	return u.docker.Enable(ctx, *found.current)
 }

@@ -11,6 +11,7 @@ import (
 	"safe-ipam/internal/dockerd"
 	"safe-ipam/internal/steering"
 	"safe-ipam/internal/systemd"
+	"safe-ipam/ipam/codes"
 )
 
 // CanSupervise reports whether the agent can be a service beside this dockerd.
@@ -29,25 +30,31 @@ func (in *installer) readServices(ctx context.Context) (err error) {
 	return nil
 }
 
-// hasService reports whether the engine's agent is one.
-func (in *installer) hasService() bool {
-	d, found := in.localDaemon()
-	return found && in.services.RunsDocker(d.PID) && in.services.HasAgent()
+// agentDeployment returns how dockerd's agent is run, if there is an agent.
+func (in *installer) agentDeployment() api.Deployment {
+	if d, found := in.localDaemon(); found && in.services.RunsDocker(d.PID) && in.services.HasAgent() {
+		return api.Service
+	}
+	return api.ManagedPlugin
 }
 
-// wantsService reports whether it is to be one. A managed agent stays so unless it is the guard.
-func (in *installer) wantsService(ctx context.Context) bool {
+// wantedDeployment returns how the agent is to be run. A managed agent stays so unless it is the guard.
+func (in *installer) wantedDeployment(ctx context.Context) api.Deployment {
 	if d, found := in.localDaemon(); !found || !CanSupervise(in.services, d) {
-		return false
+		return api.ManagedPlugin
 	}
 	managed, err := in.find(ctx, docker.AgentName)
-	return in.services.HasAgent() || os.Geteuid() == 0 && (err == nil && managed == installation{} || in.guardIsOn(ctx))
+	isNew := err == nil && managed == installation{}
+	if in.services.HasAgent() || os.Geteuid() == 0 && (isNew || in.guardIsOn(ctx)) {
+		return api.Service
+	}
+	return api.ManagedPlugin
 }
 
 // mayRunService refuses an upgrade that could replace only the driver.
 func mayRunService(binary []byte) error {
 	if program, _ := os.ReadFile(systemd.Program()); os.Geteuid() != 0 && !bytes.Equal(program, binary) {
-		return api.Refuse(api.Declined, "the agent is the service %s, and replacing that takes root; run this with sudo", systemd.AgentUnit)
+		return codes.Refuse(codes.Declined, "the agent is the service %s, and replacing that takes root; run this with sudo", systemd.AgentUnit)
 	}
 	return nil
 }
@@ -111,7 +118,7 @@ func (in *installer) supervise(ctx context.Context) (changed bool, err error) {
 
 // upgradeService keeps the service and a managed driver at one build. It leaves alone a host that has no need of the service.
 func (in *installer) upgradeService(ctx context.Context, driver, agent spec, r *Result) error {
-	if !in.wantsService(ctx) || !in.services.HasAgent() && !in.guardIsOn(ctx) {
+	if in.wantedDeployment(ctx) != api.Service || !in.services.HasAgent() && !in.guardIsOn(ctx) {
 		return nil
 	}
 	found, err := in.find(ctx, driver.name)
@@ -145,11 +152,11 @@ func (in *installer) removeAgent(ctx context.Context) (Outcome, error) {
 }
 
 func (in *installer) uninstallAgent(ctx context.Context) (Outcome, error) {
-	if !in.hasService() || in.services.HasDriver() {
+	if in.agentDeployment() != api.Service || in.services.HasDriver() {
 		return in.uninstall(ctx, docker.AgentName)
 	}
 	if os.Geteuid() != 0 {
-		return Outcome{}, api.Refuse(api.Declined, "the agent is the service %s, and removing that takes root; run this with sudo", systemd.AgentUnit)
+		return Outcome{}, codes.Refuse(codes.Declined, "the agent is the service %s, and removing that takes root; run this with sudo", systemd.AgentUnit)
 	}
 	if _, err := in.uninstall(ctx, docker.AgentName); err != nil {
 		return Outcome{}, err

@@ -18,7 +18,7 @@ import (
 // the build starts on this engine before the old one is touched. It then holds the engine's calls
 // for as long as there is no driver, since the engine itself would give up after 15 s.
 
-// trialFile tells the driver that it is one. An earlier release passes over that, and holds nothing.
+// trialFile tells the driver that it is one.
 const trialFile = "/trial"
 
 // HoldCalls does the holding until ctx ends, if this process is a trial at its first start.

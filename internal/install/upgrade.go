@@ -13,9 +13,9 @@ import (
 	"github.com/sethvargo/go-retry"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/client"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/settings"
-	"safe-ipam/plugin"
 	"safe-ipam/plugin/store"
 )
 
@@ -70,12 +70,12 @@ func (in *installer) converge(ctx context.Context, s spec, renew bool, outcome *
 
 // checkInherited fails if a driver works with a setting for which this build would refuse every new network.
 func (in *installer) checkInherited(ctx context.Context, old docker.Plugin) error {
-	client := in.reach(ctx, old)
-	if client == nil {
+	driver := in.reach(ctx, old)
+	if driver == nil {
 		return nil
 	}
-	defer client.Close()
-	status, err := plugin.Call(ctx, client, api.SampledMethod, api.None{})
+	defer driver.Close()
+	status, err := client.Call(ctx, driver, api.SampledMethod, api.None{})
 	if err != nil || status.BadSetting != "" {
 		return nil // An upgrade can make that no worse.
 	}

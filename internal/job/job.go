@@ -2,6 +2,7 @@
 package job
 
 import (
+	"cmp"
 	"context"
 	"fmt"
 	"runtime"
@@ -15,17 +16,45 @@ import (
 // to the processor time that it took. So it is prompt on a small host, and cheap
 // on a large one however often it is kicked.
 type Job struct {
-	// settle is the time from a kick to the run, in which a burst of changes can end.
-	settle time.Duration
-	// rest is the pause after a run, as a multiple of its cost.
-	rest time.Duration
-	// Idle is the same for the pause in which nobody kicks, if that makes over a minute.
-	Idle  time.Duration
+	pace  Pace
 	kicks chan struct{}
 }
 
-// New returns a job that waits for settle after a kick, and rests for that multiple of its cost.
-func New(settle, rest time.Duration) *Job { return &Job{settle, rest, 2000, make(chan struct{}, 1)} }
+// A Pace says how prompt a job is, and how much of a core it may take. The zero value runs at once after each kick.
+type Pace struct {
+	// Settle is the time from a kick to the run, in which a burst of changes can end.
+	Settle time.Duration
+	// Rest is the pause after a run, as a multiple of the run's cost.
+	Rest Multiple
+	// Idle is the same for the pause in which nobody kicks, if that makes over a minute. By default it is UsualIdle.
+	Idle Multiple
+}
+
+// A Multiple is a pause, in units of the processor time that a run took.
+type Multiple int
+
+const (
+	// UsualRest keeps a job that is kicked all the time within a twentieth of a core.
+	UsualRest Multiple = 20
+	// UsualIdle keeps a job that nobody kicks within a 2,000th of a core.
+	UsualIdle Multiple = 2000
+	// LongIdle suits a job that is kicked for nearly all that it could find.
+	LongIdle Multiple = 5000
+)
+
+const (
+	// shortestIdle is the least time between two runs that nobody has asked for.
+	shortestIdle = time.Minute
+	// retryStep is added to the wait after each failure in a row, for eagerTries of them.
+	retryStep  = time.Second / 2
+	eagerTries = 10
+)
+
+// New returns a job that has yet to be run.
+func New(pace Pace) *Job {
+	pace.Idle = cmp.Or(pace.Idle, UsualIdle)
+	return &Job{pace: pace, kicks: make(chan struct{}, 1)}
+}
 
 // Kick asks for a run that starts after now. It never blocks.
 func (j *Job) Kick() {
@@ -41,13 +70,12 @@ func (j *Job) KickAfter(d time.Duration) {
 }
 
 // Run does the work at once, and again until ctx ends. Unkicked, it does so each
-// minute, or as rarely as Idle says: by default, within a 2,000th of a core. The
+// minute, or as rarely as its pace says. The
 // context that work gets lasts until the next run.
 //
 // Work that fails or panics is tried again: soon at first, and later only at that pace.
 // Failed hears of each error once.
 func (j *Job) Run(ctx context.Context, work func(context.Context) error, failed func(error)) {
-	const eagerTries = 10
 	var said Once
 	for failures := 0; ctx.Err() == nil; {
 		round, end := context.WithCancel(ctx)
@@ -59,7 +87,7 @@ func (j *Job) Run(ctx context.Context, work func(context.Context) error, failed 
 		if failures++; err == nil {
 			failures = 0
 		} else if failures <= eagerTries {
-			j.KickAfter(time.Duration(failures) * time.Second / 2)
+			j.KickAfter(time.Duration(failures) * retryStep)
 		}
 		j.pause(ctx, took)
 		end()
@@ -67,12 +95,12 @@ func (j *Job) Run(ctx context.Context, work func(context.Context) error, failed 
 }
 
 func (j *Job) pause(ctx context.Context, took time.Duration) {
-	Sleep(ctx, j.rest*took)
+	Sleep(ctx, time.Duration(j.pace.Rest)*took)
 	select {
 	case <-ctx.Done():
-	case <-time.After(max(time.Minute, j.Idle*took)):
+	case <-time.After(max(shortestIdle, time.Duration(j.pace.Idle)*took)):
 	case <-j.kicks:
-		Sleep(ctx, j.settle)
+		Sleep(ctx, j.pace.Settle)
 	}
 	select {
 	case <-j.kicks: // The coming run answers this one too.

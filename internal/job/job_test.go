@@ -11,7 +11,7 @@ import (
 
 func TestABurstOfKicksIsOneRun(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
-		j := New(time.Second, 0)
+		j := New(Pace{Settle: time.Second})
 		var runs atomic.Int64
 		go j.Run(t.Context(), func(context.Context) error { runs.Add(1); return nil }, nil)
 		expect := func(after time.Duration, want int64) {
@@ -32,7 +32,7 @@ func TestABurstOfKicksIsOneRun(t *testing.T) {
 func TestAPanicIsTriedAgainAndReportedOnce(t *testing.T) {
 	synctest.Test(t, func(t *testing.T) {
 		var runs, reports atomic.Int64
-		go New(0, 0).Run(t.Context(), func(context.Context) error {
+		go New(Pace{}).Run(t.Context(), func(context.Context) error {
 			if runs.Add(1) <= 3 {
 				panic("oops")
 			}

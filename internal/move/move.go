@@ -15,6 +15,8 @@ import (
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/references"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
 )
 
 // A Request says how to move one network.
@@ -115,7 +117,7 @@ type Mover struct {
 func (m *Mover) Move(ctx context.Context, req Request) Result {
 	result := Result{Network: req.Network, Outcome: Failed, Subnets: []cidr.Shift{}}
 	err := m.move(ctx, req, &result)
-	if api.CodeOf(err) == api.Declined {
+	if codes.Of(err) == codes.Declined {
 		result.Outcome = Refused
 	}
 	if err != nil {
@@ -191,7 +193,7 @@ func find(reference string, all docker.Networks) (docker.Network, error) {
 	case len(found) == 0:
 		return docker.Network{}, fmt.Errorf("no network is called %s; see 'docker network ls'", text.Quote(reference))
 	case len(found) > 1 || len(all.Named(found[0].Name)) > 1:
-		return docker.Network{}, api.Refuse(api.Declined, "%s stands for several networks; give a name that only one has, and remove any namesake by its id", text.Quote(reference))
+		return docker.Network{}, codes.Refuse(codes.Declined, "%s stands for several networks; give a name that only one has, and remove any namesake by its id", text.Quote(reference))
 	}
 	return found[0], nil
 }
@@ -214,13 +216,13 @@ func Command(flags string, networks ...string) string {
 
 // NeedsRenumber reports whether a move may take that flag, because the network has fixed addresses or a reference names its own.
 func NeedsRenumber(n docker.Network, list references.List) bool {
-	hasFixed := slices.ContainsFunc(n.Subnets, func(s api.EngineSubnet) bool { return len(s.Fixed) > 0 })
+	hasFixed := slices.ContainsFunc(n.Subnets, func(s ipam.NetworkSubnet) bool { return len(s.Fixed) > 0 })
 	return hasFixed || len(list.Naming(references.Singles(n.Addresses()...)...)) > 0
 }
 
 // Collides reports whether a finding calls for a move. What could be forged does not, nor an overlap that was asked for.
 func Collides(f api.Finding) bool {
-	return (f.Code == api.MoveUnfinished || f.Code.IsCollision()) && f.Severity != api.Note && !f.Unproven
+	return (f.Code == codes.MoveUnfinished || f.Code.IsCollision()) && f.Severity != api.Note && !f.Unproven
 }
 
 // Colliding returns the subnets that the findings show to collide, by network, and the networks whose move is unfinished.
@@ -232,7 +234,7 @@ func Colliding(findings []api.Finding) map[string][]netip.Prefix {
 func Suspected(findings []api.Finding) map[string][]netip.Prefix {
 	subnets := map[string][]netip.Prefix{}
 	for _, f := range findings {
-		if f.Code == api.MoveUnfinished || f.Code.IsCollision() {
+		if f.Code == codes.MoveUnfinished || f.Code.IsCollision() {
 			subnets[f.Network] = append(subnets[f.Network], f.Subnet)
 		}
 	}

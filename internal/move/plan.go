@@ -13,8 +13,9 @@ import (
 	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/references"
-	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
@@ -47,7 +48,7 @@ func (m *Mover) plan(ctx context.Context, req Request, n docker.Network, all doc
 	if _, err := current.connected(ctx, m.Docker, n); err != nil {
 		return nil, err
 	}
-	snap, err := routes.NewTracker().Snapshot(host.Query{Settings: settings.Parse(nil), Subnets: n.Prefixes(), Bridges: []string{n.Bridge()}})
+	snap, err := routes.NewTracker().Snapshot(host.Query{Pools: ipam.DefaultPools(), Subnets: n.Prefixes(), Bridges: []string{n.Bridge()}})
 	if err != nil {
 		return nil, err
 	}
@@ -78,11 +79,11 @@ func (p *plan) decide(snap *host.Snapshot) error {
 func Movable(n docker.Network) error {
 	switch {
 	case n.Name == "bridge":
-		return api.Refuse(api.Declined, "only dockerd's settings move docker0; run 'sudo safe-ipam protect --restart'")
+		return codes.Refuse(codes.Declined, "only dockerd's settings move docker0; run 'sudo safe-ipam protect --restart'")
 	case n.Driver != "bridge" || n.ConfigOnly:
-		return api.Refuse(api.Declined, "only a bridge network can be moved; create this one again, on a subnet that 'safe-ipam check' accepts")
+		return codes.Refuse(codes.Declined, "only a bridge network can be moved; create this one again, on a subnet that 'safe-ipam check' accepts")
 	case n.Scope == "swarm" || n.ConfigFrom.Network != "" || n.Name == host.SwarmBridge:
-		return api.Refuse(api.Declined, "it belongs to a Swarm or a configuration network; create it again there, on a subnet that 'safe-ipam pick' prints")
+		return codes.Refuse(codes.Declined, "it belongs to a Swarm or a configuration network; create it again there, on a subnet that 'safe-ipam pick' prints")
 	}
 	return nil
 }
@@ -99,9 +100,9 @@ func (p *plan) readHost(snap *host.Snapshot) error {
 		if !shown.Addr().IsUnspecified() {
 			continue
 		}
-		actual := api.EngineSubnet{Subnet: shown, Bridge: p.Network.Bridge()}.Completed(snap.Addresses).Subnet
+		actual := ipam.NetworkSubnet{Subnet: shown, Bridge: p.Network.Bridge()}.Completed(snap.Addresses).Subnet
 		if actual == shown {
-			return api.Refuse(api.Declined, "neither Docker nor the host shows which subnet it has; remove it, and create it again")
+			return codes.Refuse(codes.Declined, "neither Docker nor the host shows which subnet it has; remove it, and create it again")
 		}
 		p.Network = p.Network.Shifted(cidr.Shift{From: shown, To: actual})
 	}
@@ -115,10 +116,10 @@ func (p *plan) checkEffects() error {
 	}
 	for _, m := range p.Members {
 		if m.Needs.ID {
-			return api.Refuse(api.Declined, "container %s names the network by its id, and could never start again; create it again with --network %s", m.Name, text.ShellWord(p.Network.Name))
+			return codes.Refuse(codes.Declined, "container %s names the network by its id, and could never start again; create it again with --network %s", m.Name, text.ShellWord(p.Network.Name))
 		}
 		if m.Needs.MAC {
-			return api.Refuse(api.Declined, "container %s has the chosen MAC address %s, which Docker 25 to 29.2 cannot give back; remove that container for the move, or upgrade Docker",
+			return codes.Refuse(codes.Declined, "container %s has the chosen MAC address %s, which Docker 25 to 29.2 cannot give back; remove that container for the move, or upgrade Docker",
 				m.Name, m.Endpoint.MacAddress)
 		}
 		if m.Needs.RandomPorts && m.Running {
@@ -129,7 +130,7 @@ func (p *plan) checkEffects() error {
 		}
 	}
 	if p.req.Cautious && len(p.risks) > 0 {
-		return api.Refuse(api.Declined, "it takes a person to run 'safe-ipam move %s', since %s", text.ShellWord(p.Network.Name), p.risks[0])
+		return codes.Refuse(codes.Declined, "it takes a person to run 'safe-ipam move %s', since %s", text.ShellWord(p.Network.Name), p.risks[0])
 	}
 	for _, shift := range p.Shifts {
 		if err := p.keepsBindings(shift); err != nil {
@@ -158,7 +159,7 @@ func (p *plan) checkWrittenAddresses() error {
 	}
 	if len(refusals) > 0 && !p.req.Renumber {
 		p.needRenumber = refusals
-		return api.Refuse(api.Declined, "%s", refusals[0])
+		return codes.Refuse(codes.Declined, "%s", refusals[0])
 	}
 	return nil
 }
@@ -186,7 +187,7 @@ func (p *plan) keepsBindings(shift cidr.Shift) error {
 	gateway := p.gateway(shift.From)
 	for _, m := range p.Members {
 		if slices.Contains(m.Needs.Bindings, gateway) || len(m.Needs.Bindings) > 0 && p.Network.Binding() == gateway {
-			return api.Refuse(api.Declined, "container %s publishes a port on %s, which the host would no longer have; create it again with another address", m.Name, gateway)
+			return codes.Refuse(codes.Declined, "container %s publishes a port on %s, which the host would no longer have; create it again with another address", m.Name, gateway)
 		}
 	}
 	return nil
@@ -223,7 +224,7 @@ func (p *plan) choose() error {
 	current := p.Network.Prefixes()
 	for _, given := range p.req.Subnets {
 		if !slices.ContainsFunc(current, sameFamily(given)) {
-			return api.Refuse(api.Declined, "it has no subnet of the same family as %s; leave that one out", given)
+			return codes.Refuse(codes.Declined, "it has no subnet of the same family as %s; leave that one out", given)
 		}
 	}
 	leaving := slices.Clone(p.req.Leave)
@@ -244,7 +245,7 @@ func (p *plan) choose() error {
 	}
 
 	for _, from := range current {
-		var verdict api.Verdict
+		var verdict ipam.Verdict
 		var err error
 		if i := slices.IndexFunc(p.req.Subnets, sameFamily(from)); i >= 0 {
 			verdict, err = p.judgeGiven(from, p.req.Subnets[i])
@@ -257,7 +258,7 @@ func (p *plan) choose() error {
 		case err != nil:
 			return err
 		case !verdict.Accepted:
-			return api.Refuse(api.Declined, "%s", verdict.Refusal)
+			return codes.Refuse(codes.Declined, "%s", verdict.Refusal)
 		case verdict.Subnet != from:
 			p.Shifts = append(p.Shifts, cidr.Shift{From: from, To: verdict.Subnet})
 			p.widenRange(from, verdict.Subnet)
@@ -276,23 +277,23 @@ func sameFamily(p netip.Prefix) func(netip.Prefix) bool {
 }
 
 // check judges a subnet as the network's next one.
-func (p *plan) check(subnet netip.Prefix) (api.Verdict, error) {
+func (p *plan) check(subnet netip.Prefix) (ipam.Verdict, error) {
 	n := p.Network
 	n.IPAM.Driver = p.IPAMDriver
-	verdicts, err := p.advisor.Check([]api.Pin{{Subnet: subnet.String(), Options: n.PinOptions(), Replaces: n.Prefixes(), Bridges: []string{n.Bridge()}}})
+	verdicts, err := p.advisor.Check([]ipam.Pin{{Subnet: subnet.String(), Options: n.PinOptions(), Replaces: n.Prefixes(), Bridges: []string{n.Bridge()}}})
 	if err != nil {
-		return api.Verdict{}, err
+		return ipam.Verdict{}, err
 	}
 	return verdicts[0], nil
 }
 
 // judgeGiven judges the user's choice.
-func (p *plan) judgeGiven(from, to netip.Prefix) (api.Verdict, error) {
+func (p *plan) judgeGiven(from, to netip.Prefix) (ipam.Verdict, error) {
 	if room := p.room(from, 1); to.Bits() > room {
-		return api.Verdict{}, api.Refuse(api.Declined, "%s is too small for its containers, or for the offsets of its gateway, range and fixed addresses; give a /%d or larger", to, room)
+		return ipam.Verdict{}, codes.Refuse(codes.Declined, "%s is too small for its containers, or for the offsets of its gateway, range and fixed addresses; give a /%d or larger", to, room)
 	}
 	if i := slices.IndexFunc(p.taken, to.Overlaps); i >= 0 {
-		return api.Verdict{}, api.Refuse(api.Declined, "%s overlaps %s, which another network has; give another, or leave out --subnet", to, p.taken[i])
+		return ipam.Verdict{}, codes.Refuse(codes.Declined, "%s overlaps %s, which another network has; give another, or leave out --subnet", to, p.taken[i])
 	}
 	return p.check(to)
 }

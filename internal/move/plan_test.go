@@ -9,9 +9,11 @@ import (
 	"testing"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/references"
-	"safe-ipam/internal/settings"
+	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/routes/host"
 	"safe-ipam/test/lab"
 )
@@ -21,16 +23,16 @@ var prefix = netip.MustParsePrefix
 // An advisor refuses what overlaps the host's LAN, and picks from 10.72.0.0/13.
 type advisor struct{ api.Advisor }
 
-func (advisor) Check(pins []api.Pin) ([]api.Verdict, error) {
+func (advisor) Check(pins []ipam.Pin) ([]ipam.Verdict, error) {
 	subnet := prefix(pins[0].Subnet)
 	if subnet.Overlaps(prefix("192.168.1.0/24")) {
-		return []api.Verdict{{Subnet: subnet, Refusal: "it is the LAN"}}, nil
+		return []ipam.Verdict{{Subnet: subnet, Refusal: "it is the LAN"}}, nil
 	}
-	return []api.Verdict{{Subnet: subnet, Accepted: true}}, nil
+	return []ipam.Verdict{{Subnet: subnet, Accepted: true}}, nil
 }
 
-func (advisor) Space() (api.Space, error) {
-	return api.Space{Pools: []settings.Pool{settings.NewPool(prefix("10.72.0.0/13"))}}, nil
+func (advisor) Space() (ipam.Space, error) {
+	return ipam.Space{Pools: []cidr.Pool{cidr.NewPool(prefix("10.72.0.0/13"))}}, nil
 }
 
 func TestPlans(t *testing.T) {
@@ -80,7 +82,7 @@ func TestPlans(t *testing.T) {
 		p.references.References = references.InContainers([]docker.ContainerSettings{{Name: "proxy", Env: []string{"TRUSTED=" + c.trusted}}})
 		err := p.decide(&host.Snapshot{})
 		got := fmt.Sprint("refused: ", err)
-		if api.CodeOf(err) != api.Declined {
+		if codes.Of(err) != codes.Declined {
 			lab.Must(t, err)
 			got = fmt.Sprint(p.IPAMDriver, " ", p.Shifts, p.Ranges)
 		}

@@ -15,14 +15,13 @@ import (
 	"github.com/sethvargo/go-retry"
 	"golang.org/x/sync/errgroup"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/references"
-	"safe-ipam/internal/settings"
 	"safe-ipam/internal/socket"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam/codes"
 )
 
 // recordLabel holds a record. A later format gets another label.
@@ -51,7 +50,7 @@ const leftBehindLabel = "safe-ipam.left-behind"
 
 // LeftBehind returns the addresses that a network has given up, and that references named at the time.
 func LeftBehind(n docker.Network) []netip.Prefix {
-	old, _ := settings.ParseList(n.Labels[leftBehindLabel]) // Whoever else has written that label gets no finding.
+	old, _ := cidr.ParseList(n.Labels[leftBehindLabel]) // Whoever else has written that label gets no finding.
 	return old
 }
 
@@ -179,7 +178,7 @@ func (r *run) complete(ctx context.Context, begun bool) error {
 	}
 	r.tidy(ctx)
 	if refusal, is := errors.AsType[unconnectable](failure); is && !moved && r.cut.IsZero() {
-		return api.Refuse(api.Declined, "%v", refusal)
+		return codes.Refuse(codes.Declined, "%v", refusal)
 	}
 	if !moved {
 		return fmt.Errorf("%w; the network keeps its old subnet and its containers", failure)

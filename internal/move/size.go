@@ -13,6 +13,7 @@ import (
 	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/pools"
+	"safe-ipam/ipam"
 	"safe-ipam/routes/host"
 )
 
@@ -23,7 +24,7 @@ const growth = 4
 
 // pick takes a block as a new network would get it, or a smaller one if the network is smaller,
 // or a larger one if it needs that to grow. A dozen /16s would use up the default pools.
-func (p *plan) pick(from netip.Prefix) (api.Verdict, error) {
+func (p *plan) pick(from netip.Prefix) (ipam.Verdict, error) {
 	choice := Choice{Advisor: p.advisor, From: from, BuiltIn: p.IPAMDriver == docker.BuiltInDriver, Avoid: slices.Concat(p.taken, p.Network.Prefixes()), Check: p.check}
 	verdict, err := choice.Pick()
 	block := verdict.Subnet.Bits() // -1 if there is none
@@ -38,8 +39,8 @@ func (p *plan) pick(from netip.Prefix) (api.Verdict, error) {
 }
 
 // inUse returns one of the network's subnets with its containers' addresses.
-func (p *plan) inUse(subnet netip.Prefix) api.EngineSubnet {
-	s := api.EngineSubnet{Subnet: subnet, Gateway: p.gateway(subnet)}
+func (p *plan) inUse(subnet netip.Prefix) ipam.NetworkSubnet {
+	s := ipam.NetworkSubnet{Subnet: subnet, Gateway: p.gateway(subnet)}
 	for _, config := range p.Network.IPAM.Config {
 		if config.Subnet.Masked() == subnet {
 			s.Range, s.Fixed = config.IPRange, slices.Collect(maps.Values(config.AuxAddress))
@@ -125,19 +126,19 @@ type Choice struct {
 	BuiltIn bool
 	Avoid   []netip.Prefix
 	// Check judges a subnet for the network.
-	Check func(netip.Prefix) (api.Verdict, error)
+	Check func(netip.Prefix) (ipam.Verdict, error)
 }
 
 // Pick keeps the network in its private range if that has a safe block, since firewalls name those ranges.
-func (c Choice) Pick() (api.Verdict, error) {
-	req := api.PickRequest{Size: c.Size, IPv6: c.From.Addr().Is6(), Avoid: c.Avoid}
+func (c Choice) Pick() (ipam.Verdict, error) {
+	req := ipam.PickRequest{Size: c.Size, IPv6: c.From.Addr().Is6(), Avoid: c.Avoid}
 	private := host.PrivateRangeOf(c.From)
 	switch {
 	case req.IPv6:
 	case c.BuiltIn:
 		space, err := c.Advisor.Space()
 		if err != nil {
-			return api.Verdict{}, err
+			return ipam.Verdict{}, err
 		}
 		if subnet, found := (pools.Site{Space: space, Avoid: c.Avoid, Stay: private}).Subnet(c.Size); found {
 			return c.Check(subnet)

@@ -11,7 +11,6 @@ import (
 
 	"go4.org/netipx"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/settings"
 	"safe-ipam/ipam"
@@ -29,7 +28,7 @@ const (
 
 // A Site is all that a choice rests on.
 type Site struct {
-	api.Space
+	ipam.Space
 	// Avoid is never chosen, though the host does not use it.
 	Avoid []netip.Prefix
 	// Stay is the private range to try first, if there is one.
@@ -49,16 +48,16 @@ func (s Site) LivesInDockerRange() bool {
 
 // UsesOwnRanges reports whether POOLS leaves the choice to safe-ipam.
 func (s Site) UsesOwnRanges() bool {
-	_, defaults := settings.Settings{Pools: s.Pools}.SplitPools()
+	_, defaults := ipam.Policy{Pools: s.Pools}.SplitPools()
 	return len(defaults) > 0 && s.Pools[0] == defaults[0]
 }
 
 // A source is a list of ranges that is used up before the next source is touched.
-type source []settings.Pool
+type source []cidr.Pool
 
 func (s Site) source(bases ...string) (src source) {
 	for _, base := range bases {
-		src = append(src, settings.Pool{Base: netip.MustParsePrefix(base), Size: cmp.Or(s.Size, blockBits)})
+		src = append(src, cidr.Pool{Base: netip.MustParsePrefix(base), Size: cmp.Or(s.Size, blockBits)})
 	}
 	return src
 }
@@ -75,8 +74,8 @@ func (s Site) spareRange() source {
 
 // sources returns the private ones, from the best.
 func (s Site) sources() []source {
-	named, defaults := settings.Settings{Pools: s.Pools}.SplitPools()
-	defaults = slices.DeleteFunc(defaults, func(p settings.Pool) bool { return p.Base == host.BenchmarkRange() })
+	named, defaults := ipam.Policy{Pools: s.Pools}.SplitPools()
+	defaults = slices.DeleteFunc(defaults, func(p cidr.Pool) bool { return p.Base == host.BenchmarkRange() })
 	all := []source{named, defaults}
 	if s.UsesOwnRanges() {
 		all = []source{s.ownRanges(), s.spareRange(), named, s.source(defaults[0].Base.String()), s.source(host.UpperLANRange().String())}
@@ -131,7 +130,7 @@ func (s Site) below(std standard) *cidr.Set {
 	if std <= isClear {
 		near := s.unlessStaying(s.Near)
 		if std == isClear {
-			near.Subtract(cidr.SetOf(settings.Bases(s.Pools)...))
+			near.Subtract(cidr.SetOf(cidr.Bases(s.Pools)...))
 		}
 		set.Merge(near)
 		set.Merge(presumed)
@@ -150,12 +149,12 @@ func (s Site) unlessStaying(claims []netip.Prefix) *cidr.Set {
 }
 
 // free counts the blocks of the pools that meet a standard and have no network, up to freeRoom.
-func (s Site) free(pools []settings.Pool, std standard) int {
-	return settings.FreeBlocks(pools, freeRoom, s.below(std), cidr.SetOf(s.Networks...))
+func (s Site) free(pools []cidr.Pool, std standard) int {
+	return cidr.FreeBlocks(pools, freeRoom, s.below(std), cidr.SetOf(s.Networks...))
 }
 
 // HasRoom reports whether Docker has a clear block in these pools.
-func (s Site) HasRoom(pools []settings.Pool) bool {
+func (s Site) HasRoom(pools []cidr.Pool) bool {
 	return s.free(pools, isClear) > 0
 }
 
@@ -165,18 +164,18 @@ func (s Site) CanGiveRoom() bool {
 }
 
 // Allows reports whether a pool lies where Fill looks first, as POOLS is now.
-func (s Site) Allows(pool settings.Pool) bool {
+func (s Site) Allows(pool cidr.Pool) bool {
 	if s.UsesOwnRanges() && IsReserve(pool) {
 		return true
 	}
 	sources := s.sources()
 	best := max(0, slices.IndexFunc(sources, func(src source) bool { return s.free(src, isClear) >= freeRoom }))
-	return slices.ContainsFunc(slices.Concat(sources[:best+1]...), func(p settings.Pool) bool { return p.Size == pool.Size && cidr.Covers(p.Base, pool.Base) })
+	return slices.ContainsFunc(slices.Concat(sources[:best+1]...), func(p cidr.Pool) bool { return p.Size == pool.Size && cidr.Covers(p.Base, pool.Base) })
 }
 
 // Fill adds to the given pools until they have room. It turns to a worse source, and then to a lower standard, only
 // while fewer than freeRoom blocks are free. The result has no free block if no range is safe.
-func (s Site) Fill(pools []settings.Pool) []settings.Pool {
+func (s Site) Fill(pools []cidr.Pool) []cidr.Pool {
 	// A guess is no reason to add pools that are no better.
 	enough := freeRoom
 	if len(pools) > 0 {
@@ -198,18 +197,18 @@ func (s Site) Fill(pools []settings.Pool) []settings.Pool {
 			}
 		}
 	}
-	if _, defaults := (settings.Settings{Pools: s.Pools}).SplitPools(); defaults != nil && s.free(pools, unused) == 0 && s.Firewall.Objection() == "" {
+	if _, defaults := (ipam.Policy{Pools: s.Pools}).SplitPools(); defaults != nil && s.free(pools, unused) == 0 && s.Firewall.Objection() == "" {
 		pools = s.add(pools, s.source(host.BenchmarkRange().String()), unused)
 	}
 	return pools
 }
 
 // add takes pools from one source, until there is room.
-func (s Site) add(pools []settings.Pool, src source, std standard) []settings.Pool {
+func (s Site) add(pools []cidr.Pool, src source, std standard) []cidr.Pool {
 	avoid := s.below(std)
-	avoid.Merge(cidr.SetOf(settings.Bases(pools)...))
+	avoid.Merge(cidr.SetOf(cidr.Bases(pools)...))
 	for _, piece := range s.pieces(src, avoid) {
-		if len(pools) >= mostPools || settings.Blocks(pools) >= Room && s.free(pools, std) >= freeRoom {
+		if len(pools) >= mostPools || cidr.CountBlocks(pools) >= Room && s.free(pools, std) >= freeRoom {
 			break
 		}
 		pools = append(slices.Clip(pools), piece)
@@ -219,7 +218,7 @@ func (s Site) add(pools []settings.Pool, src source, std standard) []settings.Po
 
 // pieces cuts what is left of a source into pools of up to 256 blocks. The widest come first. Among equals, Docker's
 // own ranges come first, and the one in which the safe-ipam driver starts comes last.
-func (s Site) pieces(src source, avoid *cidr.Set) (all []settings.Pool) {
+func (s Site) pieces(src source, avoid *cidr.Set) (all []cidr.Pool) {
 	const blocksBits = 8
 	for _, pool := range src {
 		left := cidr.SetOf(pool.Base)
@@ -229,13 +228,13 @@ func (s Site) pieces(src source, avoid *cidr.Set) (all []settings.Pool) {
 			bits := max(p.Bits(), pool.Size-blocksBits)
 			for at := p.Addr(); p.Contains(at) && bits <= pool.Size; {
 				piece := netip.PrefixFrom(at, bits)
-				all = append(all, settings.Pool{Base: piece, Size: pool.Size})
+				all = append(all, cidr.Pool{Base: piece, Size: pool.Size})
 				at = netipx.PrefixLastIP(piece).Next()
 			}
 		}
 	}
-	own := cidr.SetOf(settings.Bases(s.ownRanges())...)
-	place := func(p settings.Pool) int {
+	own := cidr.SetOf(cidr.Bases(s.ownRanges())...)
+	place := func(p cidr.Pool) int {
 		switch {
 		case own.Covers(p.Base):
 			return -1
@@ -244,25 +243,25 @@ func (s Site) pieces(src source, avoid *cidr.Set) (all []settings.Pool) {
 		}
 		return 0
 	}
-	slices.SortStableFunc(all, func(a, b settings.Pool) int { return cmp.Or(a.Base.Bits()-b.Base.Bits(), place(a)-place(b)) })
+	slices.SortStableFunc(all, func(a, b cidr.Pool) int { return cmp.Or(a.Base.Bits()-b.Base.Bits(), place(a)-place(b)) })
 	return all
 }
 
 // MayHaveGiven reports whether a subnet is one that a move could have chosen.
 func MayHaveGiven(s settings.Settings, subnet netip.Prefix) bool {
 	inDockersRanges := cidr.SetOf(host.DockerRange(), host.UpperLANRange()).Covers(subnet)
-	return cidr.SetOf(settings.Bases(s.Pools)...).Covers(subnet) || inDockersRanges && subnet.Bits() == blockBits
+	return cidr.SetOf(cidr.Bases(s.Pools)...).Covers(subnet) || inDockersRanges && subnet.Bits() == blockBits
 }
 
 // IsReserve reports whether a pool is such as WithReserve takes from the top of 192.168.0.0/16.
-func IsReserve(pool settings.Pool) bool {
+func IsReserve(pool cidr.Pool) bool {
 	return pool.Base.Bits() >= host.ReserveRange().Bits() && cidr.Covers(host.UpperLANRange(), pool.Base)
 }
 
 // WithReserve adds a small pool from the other one of Docker's own two private ranges. A VPN that routes all of one leaves
 // a bare Docker the other, and so must leave something here too. With POOLS of the administrator's choice there is none.
-func (s Site) WithReserve(pools []settings.Pool) []settings.Pool {
-	inLAN := len(slices.DeleteFunc(settings.Bases(pools), func(p netip.Prefix) bool { return !host.LANRange().Overlaps(p) }))
+func (s Site) WithReserve(pools []cidr.Pool) []cidr.Pool {
+	inLAN := len(slices.DeleteFunc(cidr.Bases(pools), func(p netip.Prefix) bool { return !host.LANRange().Overlaps(p) }))
 	from, widest := s.source(host.UpperLANRange().String()), host.ReserveRange().Bits()
 	switch {
 	case !s.UsesOwnRanges() || len(pools) == 0 || inLAN > 0 && inLAN < len(pools):
@@ -279,7 +278,7 @@ func (s Site) WithReserve(pools []settings.Pool) []settings.Pool {
 	for bits := widest; bits <= blockBits; bits++ {
 		for _, avoid := range choices {
 			if base, found := firstBlock(from, bits, cidr.SetOf(avoid...)); found {
-				return append(slices.Clip(pools), settings.Pool{Base: base, Size: blockBits})
+				return append(slices.Clip(pools), cidr.Pool{Base: base, Size: blockBits})
 			}
 		}
 	}

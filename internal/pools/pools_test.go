@@ -8,21 +8,21 @@ import (
 	"strings"
 	"testing"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/settings"
+	"safe-ipam/ipam"
 	"safe-ipam/routes/host"
 	"safe-ipam/test/lab"
 )
 
 func prefixes(list string) []netip.Prefix {
-	parsed, _ := settings.ParseList(list)
+	parsed, _ := cidr.ParseList(list)
 	return parsed
 }
 
 // siteOn returns one whose host has an address in a subnet.
 func siteOn(lan, pools string) Site {
-	s := Site{Steered: true, Space: api.Space{Pools: settings.Parse(settings.Raw{settings.Pools: pools}).Pools, Uplinks: prefixes(lan)}}
+	s := Site{Steered: true, Space: ipam.Space{Pools: settings.Parse(settings.Raw{settings.Pools: pools}).Pools, Uplinks: prefixes(lan)}}
 	s.use(lan)
 	if host.LANRange().Overlaps(s.Uplinks[0]) {
 		s.Presumed = []netip.Prefix{host.LANRange()}
@@ -73,7 +73,7 @@ func TestChoices(t *testing.T) {
 		if c.change != nil {
 			c.change(&s)
 		}
-		lab.Equal(t, name, strings.Trim(fmt.Sprint(settings.Bases(s.WithReserve(s.Fill(nil)))), "[]"), c.want)
+		lab.Equal(t, name, strings.Trim(fmt.Sprint(cidr.Bases(s.WithReserve(s.Fill(nil)))), "[]"), c.want)
 	}
 }
 
@@ -105,7 +105,7 @@ func TestChoicesAreSafeAndStable(t *testing.T) {
 		s.use(strings.Trim(fmt.Sprint(some(12, 12)), "[]"))
 		s.Remembered, s.Networks = some(4, 12), some(20, 15)
 		chosen := s.WithReserve(s.Fill(nil))
-		bases := settings.Bases(chosen)
+		bases := cidr.Bases(chosen)
 		for i, base := range bases {
 			if slices.ContainsFunc(slices.Concat(s.Used, bases[:i], []netip.Prefix{host.LowerLANRange()}), base.Overlaps) {
 				t.Fatalf("%s of %v overlaps another, or one of %v", base, bases, s.Used)

@@ -7,6 +7,7 @@ import (
 	"slices"
 	"time"
 
+	"safe-ipam/internal/api"
 	"safe-ipam/internal/compose"
 	"safe-ipam/internal/dockerd"
 	"safe-ipam/internal/install"
@@ -108,21 +109,21 @@ func (s *session) install(ctx context.Context) error {
 		return s.deferInstall(ctx)
 	}
 	if err := s.save(func(r *record) {
-		r.Driver = part{r.Driver.Added || s.installation.Driver.Action == install.Installed, true}
-		r.Agent = part{r.Agent.Added || s.installation.Agent.Action == install.Installed, true}
-		for _, name := range s.unset() {
+		r.Driver = part{r.Driver.Added || s.parts.installation.Driver.Action == install.Installed, true}
+		r.Agent = part{r.Agent.Added || s.parts.installation.Agent.Action == install.Installed, true}
+		for _, name := range s.values.unset() {
 			if _, given := s.wanted.Settings[name]; given { // The settings file is not protect's to take back.
-				r.noteSetting(name, s.inForce[name], s.applied[name])
+				r.noteSetting(name, s.values.inForce[name], s.values.applied[name])
 			}
 		}
 	}); err != nil {
 		return err
 	}
-	if s.hostDriver {
-		return s.set(ctx, s.applied)
+	if s.parts.driver == api.HostProcess {
+		return s.set(ctx, s.values.applied)
 	}
 	opts := s.installOptions()
-	opts.Settings = s.applied
+	opts.Settings = s.values.applied
 	switch r, err := install.Run(ctx, opts); {
 	case err != nil:
 		return err
@@ -140,7 +141,7 @@ func (s *session) set(ctx context.Context, values settings.Raw) error {
 }
 
 func (s *session) deferInstall(ctx context.Context) error {
-	if err := s.save(func(r *record) { r.Deferred = &s.wanted }); err != nil || !s.canDefer {
+	if err := s.save(func(r *record) { r.Deferred = &s.wanted }); err != nil || !s.parts.canDefer {
 		return err
 	}
 	flags := []string{"--config-file=" + s.daemon.Path}
@@ -152,23 +153,23 @@ func (s *session) deferInstall(ctx context.Context) error {
 
 // writeRanges changes daemon.json, or else leaves the record and the driver as they were.
 func (s *session) writeRanges() error {
-	if s.withheld != "" || len(s.ranges.Changes) == 0 {
-		return s.save(func(r *record) { r.LeavesFile = s.leavesFile })
+	if s.config.withheld != "" || len(s.config.ranges.Changes) == 0 {
+		return s.save(func(r *record) { r.LeavesFile = s.config.leavesFile })
 	}
 	before := s.record
 	if err := s.save(func(r *record) {
-		for _, e := range s.daemon.File.EditsTo(s.ranges.Edited) {
+		for _, e := range s.daemon.File.EditsTo(s.config.ranges.Edited) {
 			r.Edits = append(r.Edits, edit{e, s.run})
 		}
-		r.Referenced = append(r.Referenced, s.referenced...)
+		r.Referenced = append(r.Referenced, s.config.referenced...)
 		r.LeavesFile = false
 	}); err != nil {
 		return err
 	}
 	// The driver hears first, so that it never gives away what the file has promised to docker0.
-	err := s.tellDriver(s.next)
+	err := s.tellDriver(s.config.next)
 	if err == nil {
-		err = s.ranges.Edited.Save()
+		err = s.config.ranges.Edited.Save()
 	}
 	if err == nil {
 		return nil
@@ -199,7 +200,7 @@ func (s *session) turnGuardOn(ctx context.Context) error {
 
 // moveNetwork moves one to the subnets that were shown.
 func (s *session) moveNetwork(ctx context.Context, p *Step) error {
-	request := s.moves[slices.IndexFunc(s.moves, func(m plannedMove) bool { return m.Network == p.Network })].request
+	request := s.moves.planned[slices.IndexFunc(s.moves.planned, func(m plannedMove) bool { return m.Network == p.Network })].request
 	request.DryRun = false
 	for _, shift := range s.confirmed.moves[p.Network].Subnets {
 		request.Subnets = append(request.Subnets, shift.To)
@@ -240,16 +241,16 @@ const agentPatience = 10 * time.Second
 
 // isSettled reports whether the agent has done all that it can for the host's protection.
 func (f facts) isSettled() bool {
-	return f.agentHeard && (f.report.Protected || f.report.WarnOnly || f.report.OwnNetworkCollides())
+	return f.parts.agentHeard && (f.report.Protected || f.report.WarnOnly || f.report.OwnNetworkCollides())
 }
 
 // review reads again how the host stands, and none of what only a plan needs.
 func (s *session) review(ctx context.Context) error {
-	target, files := s.target, s.files
+	target, files := s.values.target, s.values.files
 	if err := s.connect(ctx); err != nil {
 		return err
 	}
-	s.target, s.files = target, files
+	s.values.target, s.values.files = target, files
 	return s.audit(ctx)
 }
 

@@ -14,6 +14,7 @@ import (
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/routes/host"
 )
 
@@ -27,7 +28,7 @@ type Options struct {
 	// Socket is the driver's.
 	Socket string
 	// LastSettings returns those of a driver that does not answer.
-	LastSettings func() (settings.Raw, settings.Files)
+	LastSettings func() settings.Record
 	// Progress is told what the work has come to or waits for, and StepEnded of each step's outcome. Neither may block.
 	Progress  func(doing string)
 	StepEnded func(Step)
@@ -66,13 +67,13 @@ func (f facts) plan(mode RestartMode) Result {
 	for i, s := range steps {
 		onlyRecords := s.task == writeRanges && f.beginsToLeaveFile()
 		// Each other step would change how a request ends.
-		if f.target.Warns() && s.State != OK && s.Name != Install && s.Name != Guard && !onlyRecords {
+		if f.values.target.Warns() && s.State != OK && s.Name != Install && s.Name != Guard && !onlyRecords {
 			steps[i] = s.leftUndone("MODE is warn")
 			steps[i].State = OK
 		}
 	}
-	chosen := choices{ranges: f.ranges, file: f.daemon.File, moves: map[string]move.Result{}}
-	for _, m := range f.moves {
+	chosen := choices{ranges: f.config.ranges, file: f.daemon.File, moves: map[string]move.Result{}}
+	for _, m := range f.moves.planned {
 		chosen.moves[m.Network] = m.Result
 	}
 	return Result{Protection: f.report.Protection, Steps: append(f.planUnfinishedRestart(), steps...), Notes: f.notes, choices: chosen}
@@ -88,8 +89,8 @@ func (f facts) planUnfinishedRestart() []Step {
 		return []Step{step(finishRestart, Pending, "%s: start Docker, and run this again", lead)}
 	case !f.running():
 		return []Step{step(finishRestart, Todo, "%s: start Docker, and the containers that ran before", lead)}
-	case len(f.unstarted) > 0:
-		return []Step{step(finishRestart, Todo, "%s: start %s", lead, strings.Join(f.unstarted.Names(), ", "))}
+	case len(f.restart.unstarted) > 0:
+		return []Step{step(finishRestart, Todo, "%s: start %s", lead, strings.Join(f.restart.unstarted.Names(), ", "))}
 	}
 	return []Step{step(finishRestart, Todo, lead)}
 }
@@ -99,28 +100,28 @@ func (f facts) planInstall() Step {
 		return f.planDeferral()
 	}
 	var parts []string
-	for i, o := range []install.Outcome{f.installation.Driver, f.installation.Agent} {
+	for i, o := range []install.Outcome{f.parts.installation.Driver, f.parts.installation.Agent} {
 		if verb := map[install.Action]string{install.Installed: "install", install.Replaced: "upgrade", install.Enabled: "enable"}[o.Action]; verb != "" {
 			parts = append(parts, fmt.Sprintf("%s the %s (%s)", verb, []string{"driver", "agent"}[i], o.Name))
 		}
 	}
-	for _, name := range f.unset() {
+	for _, name := range f.values.unset() {
 		switch {
 		case name != settings.ProtectHost:
-			parts = append(parts, fmt.Sprintf("set %s to %s", name, text.Quote(f.target[name])))
-		case f.target.Warns():
+			parts = append(parts, fmt.Sprintf("set %s to %s", name, text.Quote(f.values.target[name])))
+		case f.values.target.Warns():
 			parts = append(parts, "have the agent log what it would do")
 		default:
 			parts = append(parts, "have the agent steer Docker and watch the gateway")
 		}
 	}
-	parts = append(parts, f.unloaded()...)
+	parts = append(parts, f.values.unloaded()...)
 	switch {
-	case f.hostDriver && !f.agentHeard:
+	case f.parts.driver == api.HostProcess && !f.parts.agentHeard:
 		return step(installParts, Failed, "the driver runs as a host process, and has no agent; start one, as with 'sudo systemctl enable --now safe-ipam-agent', and run this again")
 	case parts != nil:
 		return step(installParts, Todo, "%s", strings.Join(parts, "; ")).with(f.effectsOfSteering()...)
-	case !f.agentHeard || f.deferred || f.record.Deferred != nil:
+	case !f.parts.agentHeard || f.parts.deferred || f.record.Deferred != nil:
 		return step(installParts, Todo, "see that the driver and the agent work")
 	}
 	return step(installParts, OK, "the driver and the agent are installed, with these settings")
@@ -128,7 +129,7 @@ func (f facts) planInstall() Step {
 
 // effectsOfSteering says what it means that the agent begins to steer.
 func (f facts) effectsOfSteering() []string {
-	if !f.presumesLAN || f.target.Warns() || f.inForce.IsOn(settings.ProtectHost) {
+	if !f.config.presumesLAN || f.values.target.Warns() || f.values.inForce.IsOn(settings.ProtectHost) {
 		return nil
 	}
 	return []string{fmt.Sprintf("Docker no longer chooses a subnet in %s, where this host's site probably has other LANs", host.LowerLANRange())}
@@ -137,14 +138,14 @@ func (f facts) effectsOfSteering() []string {
 // planDeferral leaves the install to the start of a dockerd that is not running.
 func (f facts) planDeferral() Step {
 	waiting := f.record.Deferred != nil && f.record.Deferred.equal(f.wanted)
-	needsGuard := f.wanted.Guard && !f.guard.Configured && f.withheld == ""
-	settled := f.record.Deferred == nil && f.record.Agent.InUse && len(f.unset())+len(f.unloaded()) == 0 && !needsGuard
+	needsGuard := f.wanted.Guard && !f.guard.Configured && f.config.withheld == ""
+	settled := f.record.Deferred == nil && f.record.Agent.InUse && len(f.values.unset())+len(f.values.unloaded()) == 0 && !needsGuard
 	switch {
 	case settled:
 		return step(installParts, OK, "the driver and the agent were installed when Docker last ran")
-	case f.canDefer && (!waiting || !f.deferred):
+	case f.parts.canDefer && (!waiting || !f.parts.deferred):
 		return step(installParts, Todo, "add a unit that installs the driver and the agent when Docker starts").with(f.effectsOfSteering()...)
-	case f.canDefer:
+	case f.parts.canDefer:
 		return step(installParts, Pending, "the driver and the agent are installed when Docker starts")
 	case !waiting:
 		return step(installParts, Todo, "keep the settings until Docker runs").with(f.effectsOfSteering()...)
@@ -156,16 +157,16 @@ func (f facts) planDaemonConfig() Step {
 	switch {
 	case f.beginsToLeaveFile():
 		return f.withKeys(step(writeRanges, Todo, "leave %s to its owner from now on", f.daemon.Path))
-	case f.takesFileBack() && f.withheld != "":
+	case f.takesFileBack() && f.config.withheld != "":
 		return step(writeRanges, Todo, "write %s again from now on, when it can be", f.daemon.Path)
-	case f.awaitsOwner() && f.rangesErr != nil:
-		return step(writeRanges, Pending, "%s %s; %v", f.daemon.Path, f.withheld, f.rangesErr)
-	case f.awaitsOwner():
-		return f.withKeys(step(writeRanges, Pending, "%s %s, so the agent steers Docker in its present pools", f.daemon.Path, f.withheld))
-	case f.rangesErr != nil:
-		return step(writeRanges, Failed, "%v", f.rangesErr)
-	case len(f.ranges.Changes) > 0:
-		return step(writeRanges, Todo, "in %s, %s", f.daemon.Path, strings.Join(f.ranges.Changes, "; ")).with(f.ranges.Effects...).within(f.ranges.Changes...)
+	case f.config.awaitsOwner() && f.config.rangesErr != nil:
+		return step(writeRanges, Pending, "%s %s; %v", f.daemon.Path, f.config.withheld, f.config.rangesErr)
+	case f.config.awaitsOwner():
+		return f.withKeys(step(writeRanges, Pending, "%s %s, so the agent steers Docker in its present pools", f.daemon.Path, f.config.withheld))
+	case f.config.rangesErr != nil:
+		return step(writeRanges, Failed, "%v", f.config.rangesErr)
+	case len(f.config.ranges.Changes) > 0:
+		return step(writeRanges, Todo, "in %s, %s", f.daemon.Path, strings.Join(f.config.ranges.Changes, "; ")).with(f.config.ranges.Effects...).within(f.config.ranges.Changes...)
 	case f.takesFileBack():
 		return step(writeRanges, Todo, "write %s again from now on", f.daemon.Path)
 	}
@@ -174,59 +175,59 @@ func (f facts) planDaemonConfig() Step {
 
 // beginsToLeaveFile reports whether this run is the first with --no-daemon-config.
 func (f facts) beginsToLeaveFile() bool {
-	return f.leavesFile && !f.record.LeavesFile
+	return f.config.leavesFile && !f.record.LeavesFile
 }
 
 // takesFileBack reports whether this run ends --no-daemon-config.
 func (f facts) takesFileBack() bool {
-	return !f.leavesFile && f.record.LeavesFile
+	return !f.config.leavesFile && f.record.LeavesFile
 }
 
 // withKeys adds to a step the keys that daemon.json's owner should set, if there are any.
 func (f facts) withKeys(s Step) Step {
-	if f.rangesErr != nil || len(f.ranges.Changes) == 0 {
+	if f.config.rangesErr != nil || len(f.config.ranges.Changes) == 0 {
 		return s
 	}
 	s.Detail += "; to give Docker safe ranges of its own, set these keys where that file comes from"
-	s.DaemonJSON = f.daemon.File.KeysFor(f.ranges.Edited)
-	return s.with(f.ranges.Effects...)
+	s.DaemonJSON = f.daemon.File.KeysFor(f.config.ranges.Edited)
+	return s.with(f.config.ranges.Effects...)
 }
 
 func (f facts) planGuard() Step {
 	switch {
-	case f.withheld != "" && !f.guard.Configured:
+	case f.config.withheld != "" && !f.guard.Configured:
 		return step(turnGuardOn, Pending, "the guard needs %s in %s, which %s; to set it, or to see its value if it cannot be set, run: sudo safe-ipam guard on",
-			dockerd.Authorizers, f.daemon.Path, f.withheld)
+			dockerd.Authorizers, f.daemon.Path, f.config.withheld)
 	case !f.running() && f.guard.Configured:
 		return step(turnGuardOn, OK, "the guard is on from Docker's start")
 	case !f.running():
 		return step(turnGuardOn, Pending, "the guard is turned on together with the install")
-	case f.guard.Active && f.guard.Configured && (f.guard.Supervised || !f.canSupervise):
+	case f.guard.Active && f.guard.Configured && (f.guard.Supervised || !f.guard.canSupervise):
 		return step(turnGuardOn, OK, "the guard is on")
 	case f.guardWaits():
-		return step(turnGuardOn, Pending, "the guard is on from Docker's next start, since %v", f.damage)
-	case !f.canSupervise && !f.wanted.Unsupervised && !f.guard.Configured:
+		return step(turnGuardOn, Pending, "the guard is on from Docker's next start, since %v", f.guard.damage)
+	case !f.guard.canSupervise && !f.wanted.Unsupervised && !f.guard.Configured:
 		return step(turnGuardOn, Failed, "%v", install.ErrUnsupervised)
 	}
 	return step(turnGuardOn, Todo, "turn on the guard, which refuses harmful pins")
 }
 
 func (f facts) guardWaits() bool {
-	return f.wanted.Guard && f.guard.Configured && !f.guard.Active && f.damage != ""
+	return f.wanted.Guard && f.guard.Configured && !f.guard.Active && f.guard.damage != ""
 }
 
 // restartReasons returns what dockerd has yet to take of protect's changes.
 func (f facts) restartReasons() (reasons restartReasons) {
-	if len(f.pending.Pools) > 0 {
+	if len(f.config.pending.Pools) > 0 {
 		reasons.live = append(reasons.live, "the new address pools")
 	}
-	if f.wanted.Guard && !f.guard.Active && f.damage != "" && (f.guard.Configured || f.planGuard().State == Todo) {
+	if f.wanted.Guard && !f.guard.Active && f.guard.damage != "" && (f.guard.Configured || f.planGuard().State == Todo) {
 		reasons.live = append(reasons.live, "the guard")
 	}
-	if len(f.pending.Docker0) > 0 {
-		reasons.cold = append(reasons.cold, "docker0's new subnet "+text.List(f.pending.Docker0))
+	if len(f.config.pending.Docker0) > 0 {
+		reasons.cold = append(reasons.cold, "docker0's new subnet "+text.List(f.config.pending.Docker0))
 	}
-	if f.swarmBridge == onlyIngress || f.record.Due == f.run {
+	if f.moves.swarmBridge == onlyIngress || f.record.Due == f.run {
 		reasons.cold = append(reasons.cold, "the new subnet of docker_gwbridge")
 	}
 	return reasons
@@ -245,7 +246,7 @@ func (f facts) planRestartFor(reasons restartReasons, mode RestartMode, command 
 
 func (f facts) planRestart(mode RestartMode) Step {
 	s := f.planRestartFor(f.restartReasons(), mode, "protect")
-	if s.State != Pending || len(f.pending.Pools) == 0 {
+	if s.State != Pending || len(f.config.pending.Pools) == 0 {
 		return s
 	}
 	if room := f.report.CountRoom(); room != nil {
@@ -260,7 +261,7 @@ func (f facts) planMoves() (steps []Step) {
 		s.Network = network
 		steps = append(steps, s)
 	}
-	for _, m := range f.moves {
+	for _, m := range f.moves.planned {
 		switch command := strings.Join(m.finding.Fix, "; "); {
 		case m.carriesSession:
 			add(m.Network, Pending, "%s, but this SSH session passes through it; from another, run: %s", m.finding.Message, command)
@@ -274,22 +275,22 @@ func (f facts) planMoves() (steps []Step) {
 			add(m.Network, Pending, "%s, but it is not moved: %s; run: %s", m.finding.Message, m.Problem, command)
 		}
 	}
-	if f.swarmBridge == inUse {
+	if f.moves.swarmBridge == inUse {
 		add(host.SwarmBridge, Pending, "it collides, and the Swarm's containers use it; drain this node with 'docker node update --availability drain NODE', and run this again")
 	}
 	listed := map[string]bool{"bridge": true, host.SwarmBridge: true}
-	for _, m := range f.moves {
+	for _, m := range f.moves.planned {
 		listed[m.Network] = true
 	}
 	for _, finding := range f.report.Findings {
 		switch command := strings.Join(finding.Fix, "; "); {
 		case listed[finding.Network]:
 			continue
-		case finding.Code == api.OverlayShadowed && finding.Severity != api.Note:
+		case finding.Code == codes.OverlayShadowed && finding.Severity != api.Note:
 			add(finding.Network, Pending, "%s, and an overlay cannot be moved; run: %s", finding.Message, command)
-		case finding.Code == api.SubnetPublic:
+		case finding.Code == codes.SubnetPublic:
 			add(finding.Network, Pending, "%s; run: %s", finding.Message, command)
-		case finding.Code == api.HintShadowed || finding.Unproven:
+		case finding.Code == codes.HintShadowed || finding.Unproven:
 			add(finding.Network, OK, "%s, which proves no collision; to move it all the same, run: %s", finding.Message, command)
 		default:
 			continue
@@ -303,13 +304,4 @@ func (f facts) planMoves() (steps []Step) {
 		return []Step{step(moveNetwork, OK, "networks are looked at once Docker runs")}
 	}
 	return []Step{step(moveNetwork, OK, "no network has to be moved")}
-}
-
-// scope lists the subnets that the move leaves, and the containers that feel it. It goes to the subnets that were shown.
-func (m plannedMove) scope() []string {
-	scope := append([]string{m.Network}, m.Members...)
-	for _, shift := range m.Subnets {
-		scope = append(scope, shift.From.String())
-	}
-	return scope
 }

@@ -8,6 +8,7 @@ import (
 	"strings"
 	"testing"
 
+	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/dockerd"
 	"safe-ipam/internal/systemd"
@@ -22,8 +23,8 @@ func config(t *testing.T, content string) dockerd.Config {
 // busyHost has systemd, three running containers, and new pools in its daemon.json.
 func busyHost(t *testing.T) facts {
 	return facts{
-		daemon: dockerd.Daemon{Config: config(t, "{}"), PID: 100}, run: "run", agentHeard: true,
-		pending: state.EngineRanges{Pools: []netip.Prefix{netip.MustParsePrefix("172.18.0.0/16")}},
+		daemon: dockerd.Daemon{Config: config(t, "{}"), PID: 100}, run: "run", parts: partFacts{driver: api.ManagedPlugin, agentHeard: true},
+		config:  configFacts{pending: state.EngineRanges{Pools: []netip.Prefix{netip.MustParsePrefix("172.18.0.0/16")}}},
 		restart: restartFacts{service: systemd.Service{Unit: "docker.service"}, version: "29.7", containers: running("db", "vpn", "web")},
 	}
 }
@@ -49,7 +50,7 @@ func TestWhenDockerIsRestarted(t *testing.T) {
 	var (
 		idle        change = func(f *facts) { f.restart.containers = nil }
 		liveRestore change = func(f *facts) { f.restart.leavesRunning, f.restart.restores = true, true }
-		docker0     change = func(f *facts) { f.pending.Docker0 = []netip.Prefix{netip.MustParsePrefix("172.16.128.0/24")} }
+		docker0     change = func(f *facts) { f.config.pending.Docker0 = []netip.Prefix{netip.MustParsePrefix("172.16.128.0/24")} }
 		autoRemove  change = func(f *facts) { f.restart.containers[0].AutoRemove = true }
 		docker20    change = func(f *facts) { f.restart.version = "20.10" }
 		noSystemd   change = func(f *facts) { f.restart.service = systemd.Service{} }
@@ -68,7 +69,7 @@ func TestWhenDockerIsRestarted(t *testing.T) {
 		"containers":               {state: Pending, says: "at its next restart or a reboot; it has 3 running containers"},
 		"even under live-restore":  {changes: []change{liveRestore}, state: Pending, says: "3 running containers"},
 		"--no-restart":             {changes: []change{idle}, mode: Never, state: Pending, says: "protect --restart"},
-		"nothing is pending":       {changes: []change{func(f *facts) { f.pending.Pools = nil }}, mode: Always, state: OK},
+		"nothing is pending":       {changes: []change{func(f *facts) { f.config.pending.Pools = nil }}, mode: Always, state: OK},
 		"Docker is stopped":        {changes: []change{func(f *facts) { f.run = "" }}, mode: Always, state: OK},
 		"a unit depends on it":     {changes: []change{idle, dependent}, state: Pending, says: "shop.service"},
 		"that with --restart":      {changes: []change{idle, dependent}, mode: Always, state: Todo, says: "systemd restarts shop.service"},
@@ -109,7 +110,7 @@ func TestWhenDockerIsRestarted(t *testing.T) {
 
 func TestAnUnfinishedRestartComesFirst(t *testing.T) {
 	f := busyHost(t)
-	f.pending.Pools, f.record.Restart, f.unstarted = nil, &restartRecord{}, running("web")
+	f.config.pending.Pools, f.record.Restart, f.restart.unstarted = nil, &restartRecord{}, running("web")
 	first := f.plan(Never).Steps[0]
 	lab.Equal(t, "the first step", fmt.Sprint(first.State, ": ", first.Detail), "todo: finish the restart that was begun: start web")
 }

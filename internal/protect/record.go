@@ -197,17 +197,22 @@ func (r *Request) equal(other Request) bool {
 	return r.Guard == other.Guard && r.Unsupervised == other.Unsupervised && maps.Equal(r.Settings, other.Settings)
 }
 
-// Inform adds to an audit's options what a daemon's process and files show.
-func Inform(ctx context.Context, d dockerd.Daemon, opts *audit.Options) {
+// Describe returns what a dockerd's process and files show, for an audit. Stopped says that dockerd is known not to run.
+func Describe(ctx context.Context, d dockerd.Daemon, stopped bool) audit.Dockerd {
 	r, err := readRecord(d.Config)
-	opts.Protecting = r.exists() || err != nil && !errors.Is(err, fs.ErrPermission)
-	if opts.Guarded = d.Guard() != ""; opts.Guarded && d.PID != 0 {
-		opts.Guarded = docker.ProbeGuard(ctx, d.Engine).State == docker.Guarded
+	known := audit.Dockerd{
+		Stopped:    stopped,
+		Protecting: r.exists() || err != nil && !errors.Is(err, fs.ErrPermission),
+		Guarded:    d.Guard() != "",
 	}
-	if d.FileErr != nil || d.PID == 0 && d.File.IsAbsent() && !opts.Stopped { // as from inside a container
-		return
+	if known.Guarded && d.PID != 0 {
+		known.Guarded = docker.ProbeGuard(ctx, d.Engine).State == docker.Guarded
 	}
-	opts.Next = new(d.NextRanges())
-	opts.WrotePools = !r.LeavesFile && slices.ContainsFunc(r.Edits, func(e edit) bool { return e.Key == string(dockerd.Pools) })
-	opts.EnginePools, _ = r.readBy(d).Pools()
+	if d.FileErr != nil || d.PID == 0 && d.File.IsAbsent() && !stopped { // as from inside a container
+		return known
+	}
+	known.Next = new(d.NextRanges())
+	known.WrotePools = !r.LeavesFile && slices.ContainsFunc(r.Edits, func(e edit) bool { return e.Key == string(dockerd.Pools) })
+	known.EnginePools, _ = r.readBy(d).Pools()
+	return known
 }

@@ -8,17 +8,17 @@ import (
 	"slices"
 
 	"safe-ipam/internal/audit"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/dockerd"
 	"safe-ipam/internal/pools"
 	"safe-ipam/internal/references"
-	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
 	"safe-ipam/routes/host"
 )
 
 // usualRange returns the part of some pools from which most networks come, as a reference must name it to hold them.
-func usualRange(configured []settings.Pool) netip.Prefix {
+func usualRange(configured []cidr.Pool) netip.Prefix {
 	if len(configured) == 0 {
 		return netip.MustParsePrefix("172.18.0.0/15")
 	}
@@ -31,7 +31,7 @@ func (r record) former(c dockerd.Config) (f audit.Former) {
 	poolsBefore, _ := before.Pools() // With bad ones dockerd did not start.
 	poolsNow, _ := c.Pools()
 	f.Range, f.Referenced = usualRange(poolsBefore), r.Referenced
-	f.Written = slices.DeleteFunc(poolsNow, func(p settings.Pool) bool { return slices.Contains(poolsBefore, p) })
+	f.Written = slices.DeleteFunc(poolsNow, func(p cidr.Pool) bool { return slices.Contains(poolsBefore, p) })
 
 	bipBefore := before.File.Text(string(dockerd.BIP))
 	if bipBefore == "" && len(poolsBefore) == 0 {
@@ -52,7 +52,7 @@ func FormerRanges(d dockerd.Daemon) audit.Former {
 // A rangeChange is what a new daemon.json does to the addresses that are in use.
 type rangeChange struct {
 	// configured holds the pools that the file has now, and next is what it sets anew.
-	configured []settings.Pool
+	configured []cidr.Pool
 	next       dockerd.Ranges
 	// docker0 holds the addresses of that bridge and its containers.
 	docker0  []netip.Addr
@@ -61,18 +61,18 @@ type rangeChange struct {
 
 // surveyReferences finds those that the new ranges would leave behind.
 func (s *session) surveyReferences(ctx context.Context, h dockerd.Host) {
-	if len(s.ranges.Changes) == 0 {
+	if len(s.config.ranges.Changes) == 0 {
 		return
 	}
 	own, containers := h.Docker0()
 	if bip, err := netip.ParsePrefix(s.daemon.File.Text(string(dockerd.BIP))); !own.IsValid() && err == nil {
 		own = bip
 	}
-	change := rangeChange{next: s.ranges.Ranges, docker0: append(containers, cmp.Or(own, dockerd.BuiltInBIP()).Addr()), networks: s.report.Seen}
+	change := rangeChange{next: s.config.ranges.Ranges, docker0: append(containers, cmp.Or(own, dockerd.BuiltInBIP()).Addr()), networks: s.report.Seen}
 	change.configured, _ = s.daemon.Pools() // SafeRanges has read them.
 	effects, referenced := change.leavesBehind(references.Find(ctx, s.engine, s.report.Seen))
-	isKnown := func(effect string) bool { return slices.Contains(s.ranges.Effects, effect) } // The confirmed ranges have theirs.
-	s.ranges.Effects, s.referenced = slices.Concat(s.ranges.Effects, slices.DeleteFunc(effects, isKnown)), referenced
+	isKnown := func(effect string) bool { return slices.Contains(s.config.ranges.Effects, effect) } // The confirmed ranges have theirs.
+	s.config.ranges.Effects, s.config.referenced = slices.Concat(s.config.ranges.Effects, slices.DeleteFunc(effects, isKnown)), referenced
 }
 
 // leavesBehind words the references that matter to the change, and returns the addresses of networks that they name.
@@ -114,13 +114,14 @@ func (c rangeChange) leavesBehind(list references.List) (effects []string, refer
 
 // automaticAddresses returns those in the subnets that Docker has probably chosen from its pools, and the first that it would choose.
 func (c rangeChange) automaticAddresses() []netip.Prefix {
-	now := settings.Settings{Pools: c.configured}
-	if len(c.configured) == 0 {
-		now.Pools = docker.DefaultPools()
+	now := c.configured
+	if len(now) == 0 {
+		now = docker.DefaultPools()
 	}
+	isBlock := func(p netip.Prefix) bool { return cidr.IsBlock(now, p) }
 	var addresses []netip.Addr
 	for _, n := range c.networks.BuiltIn() {
-		if n.Bridge() != host.DefaultBridge && slices.ContainsFunc(n.Prefixes(), now.IsBlock) {
+		if n.Bridge() != host.DefaultBridge && slices.ContainsFunc(n.Prefixes(), isBlock) {
 			addresses = append(addresses, n.Addresses()...)
 		}
 	}

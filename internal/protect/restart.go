@@ -14,6 +14,7 @@ import (
 	"safe-ipam/internal/install"
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/routes/host"
 )
 
@@ -38,7 +39,7 @@ func (s *session) restartDocker(ctx context.Context, p *Step, putBack func(conte
 	if s.restart.leavesRunning { // Otherwise dockerd stops them, and they keep their restart policies in case this process is killed.
 		stopAll(ctx, s.engine, stopping)
 	}
-	if s.swarmBridge == onlyIngress {
+	if s.moves.swarmBridge == onlyIngress {
 		s.moveSwarmBridge(ctx)
 	}
 	s.Progress("restarting Docker")
@@ -69,7 +70,7 @@ func (s *session) compareContainers(ctx context.Context, p *Step, stopping docke
 func (s *session) prepareRestart(ctx context.Context, p Step) (restarter, error) {
 	report := s.report
 	report.AddDaemon(ctx, s.daemon)
-	if i := slices.IndexFunc(report.Findings, func(f api.Finding) bool { return f.Code == api.BadDaemonConfig }); i >= 0 {
+	if i := slices.IndexFunc(report.Findings, func(f api.Finding) bool { return f.Code == codes.BadDaemonConfig }); i >= 0 {
 		return nil, fmt.Errorf("%s; 'safe-ipam doctor' prints the fix", report.Findings[i].Message)
 	}
 	restart := s.restart.service.Unit.Restart
@@ -93,7 +94,7 @@ func (s *session) prepareRestart(ctx context.Context, p Step) (restarter, error)
 	}
 	return restart, s.save(func(r *record) {
 		r.Restart = new(s.restart.record(p.reasons, s.run))
-		if s.swarmBridge == onlyIngress {
+		if s.moves.swarmBridge == onlyIngress {
 			r.Due = s.run
 		}
 	})

@@ -25,8 +25,11 @@ func (r restartReasons) String() string {
 	return strings.Join(r.all(), " and ")
 }
 
-// restartFacts say who may restart dockerd, and what that would cost.
+// restartFacts say who may restart dockerd, and what a restart would cost. All but unstarted is known only if a restart is called for.
 type restartFacts struct {
+	// unstarted holds the containers that an unfinished restart has left down.
+	unstarted docker.Containers
+
 	service    systemd.Service
 	supervisor dockerd.Supervisor
 	version    dockerd.Version

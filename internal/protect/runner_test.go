@@ -26,8 +26,8 @@ type fakeHost struct {
 // newFakeHost has all of protect's work ahead of it.
 func newFakeHost(t *testing.T) *fakeHost {
 	h := &fakeHost{facts: busyHost(t)}
-	h.installation.Driver.Action, h.ranges.Changes = install.Installed, []string{"the pools become 172.18.0.0/16"}
-	h.moves = []plannedMove{collision("shop", "web")}
+	h.parts.installation.Driver.Action, h.config.ranges.Changes = install.Installed, []string{"the pools become 172.18.0.0/16"}
+	h.moves.planned = []plannedMove{collision("shop", "web")}
 	return h
 }
 
@@ -45,13 +45,13 @@ func (h *fakeHost) do(s *Step) error {
 	case finishRestart:
 		h.record.Restart = nil
 	case installParts:
-		h.installation.Driver.Action = install.Unchanged
+		h.parts.installation.Driver.Action = install.Unchanged
 	case writeRanges:
-		h.ranges.Changes = nil
+		h.config.ranges.Changes = nil
 	case restartDocker:
-		h.pending.Pools = nil
+		h.config.pending.Pools = nil
 	case moveNetwork:
-		h.moves = slices.DeleteFunc(h.moves, func(m plannedMove) bool { return m.Network == s.Network })
+		h.moves.planned = slices.DeleteFunc(h.moves.planned, func(m plannedMove) bool { return m.Network == s.Network })
 	}
 	return nil
 }
@@ -100,17 +100,17 @@ func TestApply(t *testing.T) {
 			mode: Always, meanwhile: func(h *fakeHost) { h.restart.containers = running("db") }, want: "install:done daemon-config:done restart:done move:done:shop",
 		},
 		"another network collides": {
-			mode: Always, meanwhile: func(h *fakeHost) { h.moves = append(h.moves, collision("wiki")) },
+			mode: Always, meanwhile: func(h *fakeHost) { h.moves.planned = append(h.moves.planned, collision("wiki")) },
 			want: "install:done daemon-config:done restart:done move:done:shop move:pending:wiki",
 		},
 		"a container joins the network": {
-			mode: Always, meanwhile: func(h *fakeHost) { h.moves[0] = collision("shop", "web", "db") }, want: "install:done daemon-config:done restart:done move:pending:shop",
+			mode: Always, meanwhile: func(h *fakeHost) { h.moves.planned[0] = collision("shop", "web", "db") }, want: "install:done daemon-config:done restart:done move:pending:shop",
 		},
 		"daemon.json needs other changes": {
-			mode: Always, meanwhile: func(h *fakeHost) { h.ranges.Changes = []string{"docker0 moves"} }, want: "install:done daemon-config:pending restart:pending move:done:shop",
+			mode: Always, meanwhile: func(h *fakeHost) { h.config.ranges.Changes = []string{"docker0 moves"} }, want: "install:done daemon-config:pending restart:pending move:done:shop",
 		},
 		"a refused run only starts what is down": {
-			mode: Always, before: func(h *fakeHost) { h.rangesErr, h.record.Restart = broken, &restartRecord{} },
+			mode: Always, before: func(h *fakeHost) { h.config.rangesErr, h.record.Restart = broken, &restartRecord{} },
 			want: "restart:done install:pending daemon-config:failed restart:pending move:pending:shop",
 		},
 	} {

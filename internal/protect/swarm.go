@@ -4,10 +4,10 @@ import (
 	"fmt"
 	"strings"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/dockerd"
+	"safe-ipam/ipam"
 )
 
 // surveySwarmPool warns of a plain 'docker swarm init' where that would do harm. Swarm takes no pool from
@@ -20,7 +20,7 @@ func (s *session) surveySwarmPool() error {
 	pool := docker.DefaultSwarmPool()
 	pin := s.report.Seen.Where(docker.Network.IsBridge).Occupied()
 	pin.Subnet, pin.Overlay = cidr.Widen(cidr.Single(pool.Addr()), 16).String(), true
-	verdicts, err := s.advisor.Check([]api.Pin{pin})
+	verdicts, err := s.advisor.Check([]ipam.Pin{pin})
 	if err != nil || !verdicts[0].Code.IsCollision() {
 		return err
 	}

@@ -8,12 +8,12 @@ import (
 	"os"
 	"time"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/dockerd"
 	"safe-ipam/internal/install"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/steering"
 	"safe-ipam/internal/systemd"
+	"safe-ipam/ipam/codes"
 )
 
 // PlanUnprotect returns what Unprotect would do, and changes nothing.
@@ -71,21 +71,21 @@ func (s *session) surveyUndoing(ctx context.Context) (_ []Step, err error) {
 	if err != nil {
 		return nil, err
 	}
-	s.deferred, s.steeringLeft = systemd.IsDeferred(), len(left) > 0
+	s.parts.deferred, s.left.steeringLeft = systemd.IsDeferred(), len(left) > 0
 	if !s.running() {
 		return s.planUndoing(s.Restart), nil
 	}
-	if s.networks, err = s.engine.ListNetworks(ctx); err != nil {
+	if s.left.networks, err = s.engine.ListNetworks(ctx); err != nil {
 		return nil, err
 	}
 	if err := s.surveyEngine(ctx); err != nil {
 		return nil, err
 	}
 	if s.Restart == Always {
-		if s.guard, err = install.GuardStatus(ctx, s.Daemon); err != nil {
+		if s.guard.Guard, err = install.GuardStatus(ctx, s.Daemon); err != nil {
 			return nil, err
 		}
-		s.damage = s.asItRuns().ReloadDamage(ctx)
+		s.guard.damage = s.asItRuns().ReloadDamage(ctx)
 		err = s.surveyRestart(ctx, s.reasonsToUndo())
 	}
 	return s.planUndoing(s.Restart), err
@@ -100,7 +100,7 @@ type undoer struct {
 
 func (u *undoer) do(ctx context.Context, p *Step) error {
 	err := u.work(ctx, p)
-	if api.CodeOf(err) == api.Declined {
+	if codes.Of(err) == codes.Declined {
 		return postponed(err.Error() + "; then run this again")
 	}
 	return err

@@ -24,7 +24,7 @@ func protectedHost(t *testing.T) facts {
 	f := busyHost(t)
 	f.daemon.Config = config(t, `{"default-address-pools": `+pools+`}`)
 	f.info = decode[docker.Info](t, `{"DefaultAddressPools": `+pools+`}`)
-	f.inForce = settings.Raw{settings.ProtectHost: "true"}
+	f.values.inForce = settings.Raw{settings.ProtectHost: "true"}
 	f.record = record{
 		Format: recordFormat, Driver: part{Added: true, InUse: true}, Agent: part{Added: true, InUse: true},
 		Edits: []edit{{Edit: dockerd.Edit{Key: string(dockerd.Pools), After: json.RawMessage(pools)}}},
@@ -46,23 +46,23 @@ func TestUnprotect(t *testing.T) {
 		"--rm":       {change: func(f *facts) { f.restart.containers[0].AutoRemove = true }, mode: Always, want: "daemon-config:done restart:pending install:done", says: "would delete db"},
 		"never read": {change: func(f *facts) { f.info = docker.Info{} }, mode: Always, want: "daemon-config:done install:done", says: "Docker runs with its settings"},
 		"--restart after an earlier unprotect": {
-			change: func(f *facts) { f.record, f.inForce, f.daemon.Config = record{}, nil, config(t, "{}") }, mode: Always, want: "restart:done",
+			change: func(f *facts) { f.record, f.values.inForce, f.daemon.Config = record{}, nil, config(t, "{}") }, mode: Always, want: "restart:done",
 		},
 		"daemon.json cannot be written": {mode: Always, fails: undoRanges, want: "daemon-config:failed restart:pending install:done"},
 		"the guard stays on":            {change: func(f *facts) { f.record.Guard = true }, fails: turnGuardOff, want: "guard:failed daemon-config:done install:pending"},
 		"Docker is stopped":             {change: func(f *facts) { f.run = "" }, want: "daemon-config:done install:pending", says: "start it"},
 		"a network names the driver": {
-			change: func(f *facts) { f.networks = network(`{"Name": "app", "IPAM": {"Driver": "safe-ipam"}}`) },
+			change: func(f *facts) { f.left.networks = network(`{"Name": "app", "IPAM": {"Driver": "safe-ipam"}}`) },
 			want:   "daemon-config:done install:done install:done", says: "the driver stays, since app uses it",
 		},
 		"the parts were there before": {
-			change: func(f *facts) { f.record.Driver.Added, f.record.Agent.Added, f.steeringLeft = false, false, true },
+			change: func(f *facts) { f.record.Driver.Added, f.record.Agent.Added, f.left.steeringLeft = false, false, true },
 			want:   "daemon-config:done install:done install:done", says: "put back the settings [PROTECT_HOST]",
 		},
 		"a network has docker0's former subnet": {
 			change: func(f *facts) {
 				f.record.Edits = append(f.record.Edits, edit{Edit: dockerd.Edit{Key: string(dockerd.BIP), Before: json.RawMessage(`"10.9.0.1/24"`)}})
-				f.networks = network(`{"Name": "app", "IPAM": {"Config": [{"Subnet": "10.9.0.0/16"}]}}`)
+				f.left.networks = network(`{"Name": "app", "IPAM": {"Config": [{"Subnet": "10.9.0.0/16"}]}}`)
 			},
 			mode: Always, want: "daemon-config:pending install:done", says: "safe-ipam move app",
 		},

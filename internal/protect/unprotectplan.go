@@ -35,7 +35,7 @@ func (f facts) planUndoRanges(mode RestartMode) Step {
 		keys = append(keys, e.Key)
 	}
 	docker0 := undone.NextRanges().Docker0
-	for _, n := range f.networks.Where(func(n docker.Network) bool { return n.IsBridge() && n.Name != "bridge" }) {
+	for _, n := range f.left.networks.Where(func(n docker.Network) bool { return n.IsBridge() && n.Name != "bridge" }) {
 		if i := slices.IndexFunc(docker0, cidr.SetOf(n.Prefixes()...).Overlaps); i >= 0 && keys != nil {
 			return step(undoRanges, Pending, "dockerd would not start with docker0 on %s again, since network %s is there now; run 'safe-ipam move %s', and this again",
 				docker0[i], n.Name, text.ShellWord(n.Name))
@@ -62,13 +62,13 @@ func (f facts) reasonsToUndo() (reasons restartReasons) {
 		pools = docker.DefaultPools()
 	}
 	// Pools that a reload has hidden may be any.
-	if !sameSet(settings.Bases(pools), settings.Bases(f.info.Pools())) {
+	if !sameSet(cidr.Bases(pools), cidr.Bases(f.info.Pools())) {
 		reasons.live = append(reasons.live, "its former address pools")
 	}
-	if f.guard.Active && (!f.guard.Configured || f.record.Guard && f.damage != "") {
+	if f.guard.Active && (!f.guard.Configured || f.record.Guard && f.guard.damage != "") {
 		reasons.live = append(reasons.live, "the end of the guard")
 	}
-	inForce := state.EngineRanges{Docker0: f.networks.Named("bridge").Prefixes()}
+	inForce := state.EngineRanges{Docker0: f.left.networks.Named("bridge").Prefixes()}
 	if docker0 := undone.NextRanges().Less(inForce).Docker0; docker0 != nil {
 		reasons.cold = append(reasons.cold, "docker0's former subnet "+text.List(docker0))
 	}
@@ -83,33 +83,33 @@ func sameSet(a, b []netip.Prefix) bool {
 func (f facts) formerSettings() settings.Raw {
 	former := settings.Raw{}
 	for name, c := range f.record.Settings {
-		if name.Same(f.inForce[name], c.After) {
+		if name.Same(f.values.inForce[name], c.After) {
 			former[name] = c.Before
 		}
 	}
-	if f.inForce.IsOn(settings.ProtectHost) {
+	if f.values.inForce.IsOn(settings.ProtectHost) {
 		former[settings.ProtectHost] = ""
 	}
 	return former
 }
 
 func (f facts) planUninstall() (steps []Step) {
-	if f.deferred {
+	if f.parts.deferred {
 		steps = append(steps, step(removeUnit, Todo, "remove the unit that would install the driver and the agent"))
 	}
-	former, users := f.formerSettings(), install.Users(f.networks)
+	former, users := f.formerSettings(), install.Users(f.left.networks)
 	removesDriver := f.record.Driver.Added && f.record.Agent.Added && len(users) == 0
 	switch {
 	case !f.running() && f.record.Agent.InUse:
 		return append(steps, step(putBackSettings, Pending, "the driver and the agent can be changed only while Docker runs; start it, and run this again"))
 	case removesDriver || len(former) == 0:
-	case f.driverIsAway:
+	case f.parts.driver == "":
 		return append(steps, step(putBackSettings, Pending, "the driver does not answer, and so keeps its settings; run 'sudo safe-ipam install', and this again"))
 	default:
 		steps = append(steps, step(putBackSettings, Todo, "put back the settings %v", slices.Sorted(maps.Keys(former))))
 	}
 	// An agent that is the guard has routes of its own, for a create or on a Swarm's node.
-	mayBeGuards := !f.record.exists() && len(former) == 0 && f.agentHeard && f.daemon.Guard() != ""
+	mayBeGuards := !f.record.exists() && len(former) == 0 && f.parts.agentHeard && f.daemon.Guard() != ""
 	switch {
 	case removesDriver:
 		steps = append(steps, step(removeBoth, Todo, "remove the driver and the agent"))
@@ -117,7 +117,7 @@ func (f facts) planUninstall() (steps []Step) {
 		steps = append(steps, step(removeAgent, Todo, "remove the agent; the driver stays, since %s uses it, and 'safe-ipam uninstall' removes it later", strings.Join(users, ", ")))
 	case f.record.Agent.Added:
 		steps = append(steps, step(removeAgent, Todo, "remove the agent"))
-	case f.steeringLeft && !mayBeGuards:
+	case f.left.steeringLeft && !mayBeGuards:
 		steps = append(steps, step(removeRoutes, Todo, "remove the steering routes"))
 	}
 	if steps == nil {

@@ -45,7 +45,7 @@ func (q *inquiry) signsOfMachine(t Target) (signs []string) {
 			signs = append(signs, o.String())
 		}
 	}
-	if o, excluded := host.Excluded(q.settings, t.Range); excluded {
+	if o, excluded := q.settings.Excluded.Find(t.Range); excluded {
 		signs = append(signs, o.String())
 	}
 	return signs

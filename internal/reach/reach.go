@@ -96,7 +96,7 @@ func Explain(ctx context.Context, opts Options, targets []Target) (Report, error
 	q.references = sync.OnceValue(func() references.List { return references.Read(ctx, q.engine) })
 	listed := job.Go(func() (docker.Networks, error) { return q.listNetworks(ctx, opts, targets) })
 	q.settings, q.knowsSettings = opts.Settings()
-	query := host.Query{Settings: q.settings}
+	query := q.settings.Policy().Query().Query
 	for _, t := range targets {
 		query.Subnets = append(query.Subnets, t.Range)
 	}

@@ -18,7 +18,8 @@ import (
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/text"
-	"safe-ipam/plugin"
+	"safe-ipam/ipam/codes"
+	"safe-ipam/ipam/repair"
 )
 
 // A Healer is what the agent adds to a repair: it has Swarm allocate again, and starts
@@ -34,7 +35,7 @@ type Healer struct {
 	// that for one that is down already, so only the guard can know. Watched says that it sees all calls.
 	Stopped func(id, name string) (stopped, watched bool)
 
-	left atomic.Pointer[job.Result[[]api.Step]]
+	left atomic.Pointer[job.Result[[]repair.Step]]
 
 	// The rest is the job's own. Each holds what the driver had done at the time.
 	checked, retried api.Activity
@@ -48,6 +49,12 @@ type attempt struct {
 	repairs  uint64
 }
 
+// NewHealingJob returns a job for a Healer.
+func NewHealingJob() *job.Job {
+	const settle = time.Second / 2 // Several containers may fail for one cause.
+	return job.New(job.Pace{Settle: settle, Rest: job.UsualRest})
+}
+
 // Run heals until ctx ends.
 func (h *Healer) Run(ctx context.Context) {
 	h.tried = map[string]attempt{}
@@ -55,8 +62,8 @@ func (h *Healer) Run(ctx context.Context) {
 }
 
 // Unrepaired returns what the last repair could not mend, or ErrOtherEngine.
-func (h *Healer) Unrepaired(context.Context) ([]api.Step, error) {
-	left := cmp.Or(h.left.Load(), &job.Result[[]api.Step]{})
+func (h *Healer) Unrepaired(context.Context) ([]repair.Step, error) {
+	left := cmp.Or(h.left.Load(), &job.Result[[]repair.Step]{})
 	return left.Value, left.Err
 }
 
@@ -70,7 +77,7 @@ func (h *Healer) heal(ctx context.Context) error {
 	if h.noteResult(ctx, result.Steps, err); err != nil {
 		return nil
 	}
-	now, err := plugin.Call(ctx, h.Plugin, api.ActivityMethod, api.ActivityRequest{})
+	now, err := h.Plugin.Activity(ctx)
 	if err != nil {
 		return err
 	}
@@ -90,14 +97,14 @@ func MayHaveFailed(before, after api.Activity) bool {
 	return after.Instance != before.Instance || after.Repairs != before.Repairs || !maps.Equal(after.Refusals, before.Refusals)
 }
 
-func (h *Healer) noteResult(ctx context.Context, steps []api.Step, otherEngine error) {
-	if slices.ContainsFunc(steps, func(step api.Step) bool { return step.Young || step.Suspended }) {
-		h.Job.KickAfter(api.Grace / 2)
+func (h *Healer) noteResult(ctx context.Context, steps []repair.Step, otherEngine error) {
+	if slices.ContainsFunc(steps, func(step repair.Step) bool { return step.Young || step.Suspended }) {
+		h.Job.KickAfter(repair.Grace / 2)
 	}
-	mended := slices.ContainsFunc(steps, api.Step.Changes)
+	mended := slices.ContainsFunc(steps, repair.Step.Changes)
 	last, lastErr := h.Unrepaired(ctx)
-	steps = slices.DeleteFunc(steps, func(step api.Step) bool { return !step.Doubled && !step.Lost && !step.Suspended })
-	h.left.Store(&job.Result[[]api.Step]{Value: steps, Err: otherEngine})
+	steps = slices.DeleteFunc(steps, func(step repair.Step) bool { return !step.Doubled && !step.Lost && !step.Suspended })
+	h.left.Store(&job.Result[[]repair.Step]{Value: steps, Err: otherEngine})
 	if mended || !slices.Equal(last, steps) || (lastErr == nil) != (otherEngine == nil) {
 		h.Changed()
 	}
@@ -114,7 +121,7 @@ func (h *Healer) retryAllocations(ctx context.Context, overlays docker.Networks,
 	err := h.Docker.RetryAllocations(ctx)
 	if err == nil {
 		h.retried = now
-		h.Job.KickAfter(api.Grace) // By then the calls that waited for the driver have been made, and some for nothing.
+		h.Job.KickAfter(repair.Grace) // By then the calls that waited for the driver have been made, and some for nothing.
 	}
 	return err
 }
@@ -173,10 +180,10 @@ func cured(c docker.FailedStart, freed []netip.Addr, now time.Time) bool {
 	if !c.HasRun && now.Sub(c.Created) > time.Hour {
 		return false // Whoever ran it saw the error, and has moved on.
 	}
-	switch refusal := api.ParseTag(c.Error); refusal.Code {
-	case api.AddressTaken, api.NoAddress:
+	switch refusal := codes.ParseTag(c.Error); refusal.Code {
+	case codes.AddressTaken, codes.NoAddress:
 		return slices.ContainsFunc(freed, refusal.Wanted.Contains)
-	case api.StateLost, api.BadState, api.Unavailable:
+	case codes.StateLost, codes.BadState, codes.Unavailable:
 		return true
 	}
 	return unreachable.MatchString(c.Error)
@@ -185,6 +192,6 @@ func cured(c docker.FailedStart, freed []netip.Addr, now time.Time) bool {
 // tookAPerson reports whether the cause of a failed start lasted until someone mended it, by enabling the driver
 // or making room on its disk. The agent mends the others within seconds.
 func tookAPerson(c docker.FailedStart) bool {
-	code := api.ParseTag(c.Error).Code
-	return code == "" || code == api.BadState
+	code := codes.ParseTag(c.Error).Code
+	return code == "" || code == codes.BadState
 }

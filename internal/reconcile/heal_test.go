@@ -5,26 +5,26 @@ import (
 	"testing"
 	"time"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/docker"
+	"safe-ipam/ipam/codes"
 )
 
 func TestWhichFailedStartsAreCured(t *testing.T) {
-	refusal := func(code api.Code, wanted string) string {
+	refusal := func(code codes.Code, wanted string) string {
 		prefix, _ := netip.ParsePrefix(wanted)
-		return "IpamDriver.RequestAddress: " + api.Refusal{Code: code, Message: "any words", Wanted: prefix}.Tagged()
+		return "IpamDriver.RequestAddress: " + codes.Refusal{Code: code, Message: "any words", Wanted: prefix}.Tagged()
 	}
 	now, freed := time.Now(), []netip.Addr{netip.MustParseAddr("10.9.0.5"), netip.MustParseAddr("fd09::5")}
 	for message, want := range map[string]bool{
-		refusal(api.AddressTaken, "10.9.0.5/32"):  true,
-		refusal(api.AddressTaken, "fd09::5/128"):  true,
-		refusal(api.AddressTaken, "10.9.0.50/32"): false,
-		refusal(api.NoAddress, "10.9.0.0/29"):     true,
-		refusal(api.NoAddress, "10.8.0.0/29"):     false,
-		refusal(api.BadRequest, "fd09::5/128"):    false,
-		refusal(api.StateLost, ""):                true,
-		refusal(api.BadState, ""):                 true,
-		refusal(api.Unavailable, ""):              true,
+		refusal(codes.AddressTaken, "10.9.0.5/32"):  true,
+		refusal(codes.AddressTaken, "fd09::5/128"):  true,
+		refusal(codes.AddressTaken, "10.9.0.50/32"): false,
+		refusal(codes.NoAddress, "10.9.0.0/29"):     true,
+		refusal(codes.NoAddress, "10.8.0.0/29"):     false,
+		refusal(codes.BadRequest, "fd09::5/128"):    false,
+		refusal(codes.StateLost, ""):                true,
+		refusal(codes.BadState, ""):                 true,
+		refusal(codes.Unavailable, ""):              true,
 
 		`Post "http://plugin/IpamDriver.RequestAddress": dial unix: no such file`: true,
 		`legacy plugin: plugin "safe-ipam" not found`:                             true,

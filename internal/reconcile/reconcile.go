@@ -17,13 +17,16 @@ import (
 	"github.com/sethvargo/go-retry"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/client"
 	"safe-ipam/internal/docker"
-	"safe-ipam/plugin"
+	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
+	"safe-ipam/ipam/repair"
 )
 
 // A Reconciler works on one plugin and one run of an engine. It is safe for concurrent use.
 type Reconciler struct {
-	Plugin *plugin.Client
+	Plugin *client.Client
 	// Socket is the plugin's. Its base is the bare driver name.
 	Socket string
 	Docker *docker.Client
@@ -40,8 +43,8 @@ type Reconciler struct {
 
 // A Result is the outcome of a repair.
 type Result struct {
-	DryRun bool       `json:"dry_run"`
-	Steps  []api.Step `json:"steps"`
+	DryRun bool          `json:"dry_run"`
+	Steps  []repair.Step `json:"steps"`
 	// ours holds the plugin's networks, and led the overlays of any driver if the engine leads their Swarm.
 	ours, led docker.Networks
 }
@@ -51,10 +54,10 @@ func (r *Reconciler) Repair(ctx context.Context, dryRun bool) (Result, error) {
 	r.mu.Lock()
 	defer r.mu.Unlock()
 	result, err := r.persist(ctx, dryRun, false)
-	if err != nil || dryRun || !slices.ContainsFunc(result.Steps, func(s api.Step) bool { return s.Suspended }) {
+	if err != nil || dryRun || !slices.ContainsFunc(result.Steps, func(s repair.Step) bool { return s.Suspended }) {
 		return result, err
 	}
-	earlier := slices.DeleteFunc(result.Steps, func(s api.Step) bool { return !s.Changes() || s.Suspended })
+	earlier := slices.DeleteFunc(result.Steps, func(s repair.Step) bool { return !s.Changes() || s.Suspended })
 	if result, err = r.persist(ctx, false, true); err == nil {
 		err = r.Docker.RetryAllocations(ctx) // for the tasks that have waited
 	}
@@ -66,7 +69,7 @@ func (r *Reconciler) Repair(ctx context.Context, dryRun bool) (Result, error) {
 func (r *Reconciler) persist(ctx context.Context, dryRun, replayNodes bool) (Result, error) {
 	return retry.DoValue(context.WithoutCancel(ctx), retry.WithMaxRetries(2, retry.NewConstant(time.Millisecond)), func(context.Context) (Result, error) {
 		result, err := r.repair(ctx, dryRun, replayNodes)
-		if api.CodeOf(err) == api.RepairOvertaken {
+		if codes.Of(err) == codes.RepairOvertaken {
 			err = retry.RetryableError(err)
 		}
 		return result, err
@@ -74,13 +77,13 @@ func (r *Reconciler) persist(ctx context.Context, dryRun, replayNodes bool) (Res
 }
 
 // DryRun returns the steps that a repair would take.
-func (r *Reconciler) DryRun(ctx context.Context) ([]api.Step, error) {
+func (r *Reconciler) DryRun(ctx context.Context) ([]repair.Step, error) {
 	result, err := r.Repair(ctx, true)
 	return result.Steps, err
 }
 
 func (r *Reconciler) repair(ctx context.Context, dryRun, replayNodes bool) (result Result, _ error) {
-	token, err := plugin.Call(ctx, r.Plugin, api.BeginRepairMethod, api.None{})
+	token, err := client.Call(ctx, r.Plugin, api.BeginRepairMethod, api.None{})
 	if err == nil && replayNodes {
 		err = r.Docker.ReplayNodes(ctx)
 	}
@@ -99,8 +102,8 @@ func (r *Reconciler) repair(ctx context.Context, dryRun, replayNodes bool) (resu
 		return result, err
 	}
 	req := r.request(ctx, token, networks, ours)
-	steps, err := plugin.Call(ctx, r.Plugin, api.RepairMethod, req)
-	if err == nil && slices.ContainsFunc(steps, func(s api.Step) bool { return s.Changes() || s.Doubled }) {
+	steps, err := client.Call(ctx, r.Plugin, api.RepairMethod, req)
+	if err == nil && slices.ContainsFunc(steps, func(s repair.Step) bool { return s.Changes() || s.Doubled }) {
 		networks, err = r.lookAgain(ctx, networks, ours, steps)
 		req = r.request(ctx, token, networks, ours)
 	}
@@ -115,19 +118,19 @@ func (r *Reconciler) repair(ctx context.Context, dryRun, replayNodes bool) (resu
 		result.led, req.Swarm.NodesReplayed = networks.Where(docker.Network.Global), replayNodes
 	}
 	req.DryRun, result.DryRun = dryRun, dryRun
-	result.Steps, err = plugin.Call(context.WithoutCancel(ctx), r.Plugin, api.RepairMethod, req)
+	result.Steps, err = client.Call(context.WithoutCancel(ctx), r.Plugin, api.RepairMethod, req)
 	return result, err
 }
 
 // lookAgain reads all endpoints of the networks that the steps are about. It does so
 // once what was under way at the start is recorded, and returns once what was under way
 // meanwhile has reached the plugin's journal.
-func (r *Reconciler) lookAgain(ctx context.Context, first docker.Networks, ours []string, steps []api.Step) (docker.Networks, error) {
+func (r *Reconciler) lookAgain(ctx context.Context, first docker.Networks, ours []string, steps []repair.Step) (docker.Networks, error) {
 	// The others keep their first record, so that nothing is freed on a glance.
 	sound := map[string]docker.Network{}
 	for _, n := range first {
-		if !slices.ContainsFunc(n.Subnets, func(s api.EngineSubnet) bool {
-			return slices.ContainsFunc(steps, func(step api.Step) bool { return api.CouldBe(s.Subnet, step.Subnet) })
+		if !slices.ContainsFunc(n.Subnets, func(s ipam.NetworkSubnet) bool {
+			return slices.ContainsFunc(steps, func(step repair.Step) bool { return ipam.CouldBe(s.Subnet, step.Subnet) })
 		}) {
 			sound[n.ID] = n
 		}
@@ -154,8 +157,8 @@ func (r *Reconciler) settle(ctx context.Context) error {
 }
 
 // request returns that for a dry run.
-func (r *Reconciler) request(ctx context.Context, token api.Token, networks docker.Networks, ours []string) api.RepairRequest {
-	req := api.RepairRequest{Token: token, DryRun: true, Unattended: r.Unattended}
+func (r *Reconciler) request(ctx context.Context, token repair.Token, networks docker.Networks, ours []string) ipam.RepairRequest {
+	req := ipam.RepairRequest{Token: token, DryRun: true, Unattended: r.Unattended}
 	req.Swarm, _ = r.Docker.SwarmRecords(ctx, networks, ours) // A Swarm with no leader must not hold up the rest.
 	for _, n := range networks {
 		for _, s := range n.Subnets {
@@ -174,7 +177,7 @@ func (r *Reconciler) request(ctx context.Context, token api.Token, networks dock
 
 // ErrOtherEngine means that the engine does not use the plugin. By its records,
 // all that the plugin holds would look leaked.
-var ErrOtherEngine = api.Refuse(api.Declined, "this is not the plugin's engine")
+var ErrOtherEngine = codes.Refuse(codes.Declined, "this is not the plugin's engine")
 
 // A proof holds the outcome of each challenge, for one run of the plugin. Each leaves
 // an error in dockerd's log, so none is repeated idly.
@@ -186,15 +189,15 @@ type proof struct {
 
 // provenDrivers returns the driver names by which the engine reaches the plugin
 // that issued token.
-func (r *Reconciler) provenDrivers(ctx context.Context, networks docker.Networks, token api.Token) ([]string, error) {
-	activity, err := plugin.Call(ctx, r.Plugin, api.ActivityMethod, api.ActivityRequest{})
+func (r *Reconciler) provenDrivers(ctx context.Context, networks docker.Networks, token repair.Token) ([]string, error) {
+	activity, err := r.Plugin.Activity(ctx)
 	if err != nil {
 		return nil, err
 	}
 	if r.proof.leads == nil || r.proof.instance != activity.Instance {
 		r.proof = proof{activity.Instance, map[string]bool{}, map[string]time.Time{}}
 	}
-	if r.Wrapped && r.Socket == plugin.DefaultSocket {
+	if r.Wrapped && r.Socket == client.DefaultSocket {
 		r.proof.leads[docker.DriverName] = true
 	}
 	installed, err := r.Docker.Plugins(ctx)
@@ -223,7 +226,7 @@ func (r *Reconciler) provenDrivers(ctx context.Context, networks docker.Networks
 	return slices.Collect(maps.Keys(r.proof.leads)), nil
 }
 
-func (r *Reconciler) challenge(ctx context.Context, names []string, networks docker.Networks, token api.Token) error {
+func (r *Reconciler) challenge(ctx context.Context, names []string, networks docker.Networks, token repair.Token) error {
 	const tryAgain = 10 * time.Minute
 	for _, name := range names {
 		// The engine searches 15 s for an unknown name, so none is tried idly.
@@ -240,7 +243,7 @@ func (r *Reconciler) challenge(ctx context.Context, names []string, networks doc
 			continue
 		}
 		// Our own plugin disowns the token too, if it has restarted since.
-		if _, err := plugin.Call(ctx, r.Plugin, api.RepairMethod, api.RepairRequest{Token: token, DryRun: true}); err != nil {
+		if _, err := client.Call(ctx, r.Plugin, api.RepairMethod, ipam.RepairRequest{Token: token, DryRun: true}); err != nil {
 			return err
 		}
 		r.proof.failed[name] = time.Now()

@@ -13,20 +13,23 @@ import (
 	"testing"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/client"
 	"safe-ipam/internal/docker"
-	"safe-ipam/plugin"
+	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
+	"safe-ipam/ipam/repair"
 	"safe-ipam/test/lab"
 )
 
 // A recorder is a plugin that notes each repair request, and answers with steps.
 type recorder struct {
-	steps  []api.Step
+	steps  []repair.Step
 	onLook func()
 	// refusal is the engine's answer for a name that does not lead here.
 	refusal string
 
 	mu       sync.Mutex
-	requests []api.RepairRequest
+	requests []ipam.RepairRequest
 }
 
 func (p *recorder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
@@ -36,7 +39,7 @@ func (p *recorder) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	}
 	p.mu.Lock()
 	defer p.mu.Unlock()
-	var req api.RepairRequest
+	var req ipam.RepairRequest
 	if _ = json.NewDecoder(r.Body).Decode(&req); req.Subnets == nil && req.Unsure == nil {
 		_, _ = fmt.Fprint(w, "null") // A call for its activity, or a check of the token.
 		return
@@ -80,16 +83,16 @@ func run(ctx context.Context, t *testing.T, p *recorder, dryRun bool, leadHere .
 		Plugins: []string{`{"Name": "safe-ipam:v1", "Enabled": true, "Config": {"Interface": {"Socket": "safe-ipam.sock"}}}`},
 		Refusal: func(driver string) string {
 			if slices.Contains(leadHere, driver) {
-				return "IpamDriver.RequestPool: " + api.Refusal{Code: api.OwnChallenge}.Tagged()
+				return "IpamDriver.RequestPool: " + codes.Refusal{Code: codes.OwnChallenge}.Tagged()
 			}
-			return cmp.Or(p.refusal, api.Refusal{Code: api.OtherChallenge}.Tagged())
+			return cmp.Or(p.refusal, codes.Refusal{Code: codes.OtherChallenge}.Tagged())
 		},
 	}.Start(t))
 	engine, err := docker.Connect(ctx, docker.NewTarget())
 	lab.Must(t, err)
 	defer engine.Close()
 	socket := lab.ServeSocket(t, p)
-	_, err = (&Reconciler{Plugin: plugin.NewClient(socket), Socket: socket, Docker: engine}).Repair(ctx, dryRun)
+	_, err = (&Reconciler{Plugin: client.New(socket), Socket: socket, Docker: engine}).Repair(ctx, dryRun)
 	return err
 }
 
@@ -129,7 +132,7 @@ func TestAnUnrelatedErrorIsNotAnotherEngine(t *testing.T) {
 }
 
 func TestNothingIsFreedBeforeItsNetworkIsInspected(t *testing.T) {
-	p := &recorder{steps: []api.Step{{Action: api.Free, Subnet: netip.MustParsePrefix("10.1.0.0/24"), Address: netip.MustParseAddr("10.1.0.3")}}}
+	p := &recorder{steps: []repair.Step{{Action: repair.Free, Subnet: netip.MustParsePrefix("10.1.0.0/24"), Address: netip.MustParseAddr("10.1.0.3")}}}
 	lab.Must(t, run(t.Context(), t, p, false, "safe-ipam"))
 	inUse := p.requests[1].Subnets[0].InUse
 	slices.SortFunc(inUse, netip.Addr.Compare)
@@ -143,7 +146,7 @@ func TestADryRunStaysDry(t *testing.T) {
 }
 
 func TestAnInterruptedRepairChangesNothing(t *testing.T) {
-	for _, steps := range [][]api.Step{nil, {{Action: api.Free}}} {
+	for _, steps := range [][]repair.Step{nil, {{Action: repair.Free}}} {
 		ctx, interrupt := context.WithCancel(t.Context())
 		p := &recorder{steps: steps, onLook: interrupt}
 		lab.Equal(t, "fails", run(ctx, t, p, false, "safe-ipam") != nil, true)

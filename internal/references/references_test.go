@@ -7,13 +7,12 @@ import (
 
 	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/docker"
-	"safe-ipam/internal/settings"
 	"safe-ipam/routes/host"
 	"safe-ipam/test/lab"
 )
 
 func prefixes(list string) []netip.Prefix {
-	parsed, _ := settings.ParseList(list)
+	parsed, _ := cidr.ParseList(list)
 	return parsed
 }
 

@@ -12,6 +12,7 @@ import (
 
 	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam"
 )
 
 // An Op is what an edit does with its value.
@@ -94,8 +95,8 @@ const MaxEntries = 100_000
 
 // An entry is a part of a value, in the one spelling that is stored.
 type entry struct {
-	text string
-	Pool // Its base is the range, in any list.
+	text      string
+	cidr.Pool // Its base is the range, in any list.
 }
 
 // key is the same for two entries of which a list holds only one.
@@ -126,7 +127,7 @@ func spans(entries []entry) []netip.Prefix {
 	return prefixes
 }
 
-func poolEntries(pools []Pool) (entries []entry) {
+func poolEntries(pools []cidr.Pool) (entries []entry) {
 	for _, p := range pools {
 		entries = append(entries, entry{p.String(), p})
 	}
@@ -140,7 +141,7 @@ func (n Name) entries(value string) (entries []entry, err error) {
 	}
 	switch n {
 	case Pools:
-		var pools []Pool
+		var pools []cidr.Pool
 		pools, err = parsePools(value)
 		entries = poolEntries(pools)
 	case ExcludeFrom:
@@ -153,13 +154,13 @@ func (n Name) entries(value string) (entries []entry, err error) {
 		entries = []entry{{text: string(mode)}}
 	case Exclude, ExcludeExcept, IgnoreRoutes, AllowOverlap:
 		var prefixes []netip.Prefix
-		prefixes, err = ParseList(value)
+		prefixes, err = cidr.ParseList(value)
 		for _, p := range prefixes {
-			entries = append(entries, entry{p.String(), Pool{Base: p}})
+			entries = append(entries, entry{p.String(), cidr.Pool{Base: p}})
 		}
 	case LogLevel:
 		var level logrus.Level
-		if level, err = parseLevel(value); len(fields(value)) > 0 {
+		if level, err = parseLevel(value); len(text.Fields(value)) > 0 {
 			entries = []entry{{text: level.String()}}
 		}
 	case Metrics:
@@ -167,7 +168,7 @@ func (n Name) entries(value string) (entries []entry, err error) {
 		entries = []entry{{text: value}}
 	case AutoMove, ProtectHost:
 		var on bool
-		if on, err = ParseSwitch(value); len(fields(value)) > 0 {
+		if on, err = ParseSwitch(value); len(text.Fields(value)) > 0 {
 			entries = []entry{{text: strconv.FormatBool(on)}}
 		}
 	default:
@@ -238,7 +239,7 @@ func isIPv4(e entry) bool { return e.Base.Addr().Is4() }
 
 // editableDefaults has the pool that the built-in driver has too go last, as it does in the choice of a block.
 func editableDefaults() []entry {
-	pools := poolEntries(defaultPools())
+	pools := poolEntries(ipam.DefaultPools())
 	return []entry{pools[0], pools[2], pools[1]}
 }
 

@@ -2,7 +2,6 @@
 package settings
 
 import (
-	"bytes"
 	"cmp"
 	"errors"
 	"fmt"
@@ -13,11 +12,13 @@ import (
 	"slices"
 	"strconv"
 	"strings"
-	"unicode"
 
 	"github.com/sirupsen/logrus"
 
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam"
+	"safe-ipam/routes/host"
 )
 
 // Raw holds settings as they were typed. Empty means the default.
@@ -27,17 +28,17 @@ type Raw map[Name]string
 type Settings struct {
 	// Pools has the defaults for IPv4 filled in. The default for IPv6 is made
 	// for each installation, so it is part of the state.
-	Pools         []Pool         `json:"pools"`
+	Pools         []cidr.Pool    `json:"pools"`
 	Exclude       []netip.Prefix `json:"exclude"`
 	ExcludeFrom   []string       `json:"exclude_from"`
 	ExcludeExcept []netip.Prefix `json:"exclude_except"`
-	IgnoreRoutes  []netip.Prefix `json:"ignore_routes"` // sorted
+	IgnoreRoutes  cidr.List      `json:"ignore_routes"` // sorted
 	AllowOverlap  []netip.Prefix `json:"allow_overlap"`
 	LogLevel      logrus.Level   `json:"log_level"`
 	Mode          ModeValue      `json:"mode"`
 	// Excluded is what EXCLUDE, the range files and EXCLUDE_EXCEPT come to. Decisions go by it alone.
-	Excluded Exclusions `json:"-"`
-	Files    Files      `json:"-"`
+	Excluded ipam.Exclusions `json:"-"`
+	Files    Files           `json:"-"`
 	// Err names every bad setting and its likely fix. The rest still holds,
 	// because a bad setting must not stop existing networks.
 	Err error  `json:"-"`
@@ -57,10 +58,10 @@ func Parse(raw Raw) (s Settings) {
 	for _, e := range parse(Pools) {
 		s.Pools = append(s.Pools, e.Pool)
 	}
-	if s.Bad == nil && !slices.ContainsFunc(s.Pools, func(p Pool) bool { return p.Base.Addr().Is4() }) {
-		s.Pools = append(defaultPools(), s.Pools...)
+	if s.Bad == nil && !slices.ContainsFunc(s.Pools, func(p cidr.Pool) bool { return p.Base.Addr().Is4() }) {
+		s.Pools = append(ipam.DefaultPools(), s.Pools...)
 	}
-	s.Exclude, s.IgnoreRoutes, s.AllowOverlap = spans(parse(Exclude)), sorted(spans(parse(IgnoreRoutes))), spans(parse(AllowOverlap))
+	s.Exclude, s.IgnoreRoutes, s.AllowOverlap = spans(parse(Exclude)), cidr.ListOf(spans(parse(IgnoreRoutes))), spans(parse(AllowOverlap))
 	s.ExcludeFrom, s.ExcludeExcept = texts(parse(ExcludeFrom)), spans(parse(ExcludeExcept))
 	s.Mode = cmp.Or(ModeValue(spell(parse(Mode))), Enforce)
 	parse(LogLevel)
@@ -94,7 +95,7 @@ func (s Settings) Plus(given Given) Settings {
 	s.Pools = union(more.Pools[len(more.Pools)-len(pools):], s.Pools) // The defaults are not given.
 	s.ExcludeFrom, s.ExcludeExcept = union(s.ExcludeFrom, more.ExcludeFrom), union(s.ExcludeExcept, more.ExcludeExcept)
 	s.Exclude, s.AllowOverlap = union(s.Exclude, more.Exclude), union(s.AllowOverlap, more.AllowOverlap)
-	s.IgnoreRoutes, s.Err = sorted(union(s.IgnoreRoutes, more.IgnoreRoutes)), cmp.Or(s.Err, more.Err)
+	s.IgnoreRoutes, s.Err = cidr.ListOf(union(s.IgnoreRoutes, more.IgnoreRoutes)), cmp.Or(s.Err, more.Err)
 	if len(more.Exclude)+len(more.ExcludeExcept)+len(given.Files) > 0 { // That is slow with long lists.
 		s.Excluded = newExclusions(s.Exclude, slices.Concat(s.Files.Ranges, given.Files), s.ExcludeExcept)
 	}
@@ -109,11 +110,6 @@ func union[T comparable](first, second []T) []T {
 	})
 }
 
-func sorted(prefixes []netip.Prefix) []netip.Prefix {
-	slices.SortFunc(prefixes, netip.Prefix.Compare)
-	return prefixes
-}
-
 // GoodPart returns what holds of a setting, whatever else is wrong with it.
 func (s Settings) GoodPart(n Name) string {
 	var good []string
@@ -123,14 +119,8 @@ func (s Settings) GoodPart(n Name) string {
 	return strings.Join(good, ",")
 }
 
-// Ignores reports whether IGNORE_ROUTES has a destination.
-func (s Settings) Ignores(p netip.Prefix) bool {
-	_, found := slices.BinarySearchFunc(s.IgnoreRoutes, p, netip.Prefix.Compare)
-	return found
-}
-
 func parseLevel(value string) (logrus.Level, error) {
-	name := strings.Join(fields(value), " ")
+	name := strings.Join(text.Fields(value), " ")
 	if name == "" {
 		return logrus.InfoLevel, nil
 	}
@@ -152,7 +142,7 @@ const (
 )
 
 func parseMode(value string) (ModeValue, error) {
-	switch mode := ModeValue(strings.ToLower(strings.Join(fields(value), " "))); mode {
+	switch mode := ModeValue(strings.ToLower(strings.Join(text.Fields(value), " "))); mode {
 	case "", Enforce, Warn:
 		return mode, nil
 	}
@@ -177,7 +167,7 @@ func parsePaths(list string) (paths []string) {
 // SplitPaths returns the entries of a value of EXCLUDE_FROM, as they are given.
 func SplitPaths(list string) (paths []string) {
 	for _, path := range strings.FieldsFunc(list, func(r rune) bool { return r == ',' || r == '\n' }) {
-		if path = strings.Trim(strings.TrimSpace(path), quotes); path != "" && list != None {
+		if path = strings.Trim(strings.TrimSpace(path), text.Quotes); path != "" && list != None {
 			paths = append(paths, path)
 		}
 	}
@@ -186,7 +176,7 @@ func SplitPaths(list string) (paths []string) {
 
 // ParseListenAddress parses the value of METRICS. Empty means off.
 func ParseListenAddress(value string) (string, error) {
-	if value = strings.Trim(strings.TrimSpace(value), quotes); value == "" {
+	if value = strings.Trim(strings.TrimSpace(value), text.Quotes); value == "" {
 		return "", nil
 	}
 	host, port, _ := net.SplitHostPort(value)
@@ -199,94 +189,11 @@ func ParseListenAddress(value string) (string, error) {
 
 // ParseSwitch parses the value of AUTO_MOVE or PROTECT_HOST. Empty means off.
 func ParseSwitch(value string) (bool, error) {
-	on, err := strconv.ParseBool(cmp.Or(strings.Join(fields(value), " "), "false"))
+	on, err := strconv.ParseBool(cmp.Or(strings.Join(text.Fields(value), " "), "false"))
 	if err != nil {
 		return false, fmt.Errorf("%s is not true or false", text.Quote(value))
 	}
 	return on, nil
-}
-
-// quotes holds the marks that shells, env files and word processors leave
-// around a value.
-const quotes = "\"'“”‘’"
-
-// fields splits a list, and drops quotes and brackets around it or its entries.
-func fields(list string) []string {
-	return strings.FieldsFunc(list, func(r rune) bool {
-		return unicode.IsSpace(r) || strings.ContainsRune(",;[]\ufeff"+quotes, r)
-	})
-}
-
-// ParseList parses a list of ranges. With the error for its first bad one, it returns the good ones.
-func ParseList(list string) (prefixes []netip.Prefix, failure error) {
-	for _, field := range fields(list) {
-		p, err := ParseRange(field)
-		if failure = cmp.Or(failure, err); err == nil {
-			prefixes = append(prefixes, p)
-		}
-	}
-	return prefixes, failure
-}
-
-// ParseRange parses a CIDR, or a bare address as that one address.
-func ParseRange(s string) (netip.Prefix, error) {
-	p, err := ParseSubnet(s)
-	switch {
-	case err != nil:
-		return netip.Prefix{}, err
-	case p != p.Masked():
-		return netip.Prefix{}, fmt.Errorf("%s has host bits set: did you mean %s?", p, p.Masked())
-	case strings.Contains(s, "/"):
-		return p, nil
-	// To take either of these for one address would leave the rest of its network open.
-	case strings.HasPrefix(s, "255."):
-		return netip.Prefix{}, fmt.Errorf("%s is a netmask: write its range like 10.20.0.0/16", s)
-	case bytes.HasSuffix(p.Addr().AsSlice(), networkEnd(p.Addr())):
-		return netip.Prefix{}, fmt.Errorf("%s has no prefix length: write it like 10.20.0.0/16, or as %s for one address", s, p)
-	}
-	return p, nil
-}
-
-// networkEnd returns the last part of an address that names a network: .0, or :0 for IPv6.
-func networkEnd(addr netip.Addr) []byte {
-	if addr.Is4() {
-		return []byte{0}
-	}
-	return []byte{0, 0}
-}
-
-// ParseSubnet is ParseRange for what the engine passes on, where host bits are
-// allowed. It leaves them set.
-func ParseSubnet(s string) (netip.Prefix, error) {
-	address, _, hasLength := strings.Cut(s, "/")
-	addr, err := netip.ParseAddr(address)
-	switch {
-	case err != nil:
-		return netip.Prefix{}, fmt.Errorf("%s is not an address or a CIDR: %s", text.Quote(s), guess(s))
-	case addr.Zone() != "":
-		return netip.Prefix{}, fmt.Errorf("%s has a zone: drop the %% and the interface", text.Quote(s))
-	case addr.Is4In6():
-		return netip.Prefix{}, fmt.Errorf("%s is IPv4 written as IPv6: write it as %s", text.Quote(s), addr.Unmap())
-	case !hasLength:
-		return netip.PrefixFrom(addr, addr.BitLen()), nil
-	}
-	p, err := netip.ParsePrefix(s)
-	if err != nil {
-		return netip.Prefix{}, fmt.Errorf("%s has a bad prefix length: use a number from 0 to %d", text.Quote(s), addr.BitLen())
-	}
-	return p, nil
-}
-
-// guess suggests a fix for a range that does not parse, such as 10/8.
-func guess(s string) string {
-	address, length, _ := strings.Cut(s, "/")
-	for range 3 {
-		address += ".0"
-		if p, err := netip.ParsePrefix(address + "/" + length); err == nil {
-			return fmt.Sprintf("did you mean %s?", p.Masked())
-		}
-	}
-	return "write it like 10.20.0.0/16 or fd12:3456::/48"
 }
 
 // IsOn reports whether a setting that is a switch is on. A bad value is not.
@@ -303,4 +210,36 @@ func (raw Raw) Check() error {
 		}
 	}
 	return nil
+}
+
+func newExclusions(listed []netip.Prefix, files []RangeFile, holes []netip.Prefix) ipam.Exclusions {
+	list := func() []host.Exclusion {
+		count := len(listed)
+		for _, f := range files {
+			count += len(f.Ranges)
+		}
+		entries := make([]host.Exclusion, 0, count)
+		for _, f := range files {
+			for _, r := range f.Ranges {
+				entries = append(entries, host.Exclusion{Prefix: r.Prefix, File: f.Path, Label: r.Label})
+			}
+		}
+		for _, p := range listed {
+			entries = append(entries, host.Exclusion{Prefix: p})
+		}
+		return entries
+	}
+	return ipam.NewExclusions(list, holes)
+}
+
+// Policy returns the part of the settings that decisions go by.
+func (s Settings) Policy() ipam.Policy {
+	return ipam.Policy{
+		Pools:        s.Pools,
+		IgnoreRoutes: s.IgnoreRoutes,
+		AllowOverlap: s.AllowOverlap,
+		Excluded:     s.Excluded,
+		Fault:        s.Err,
+		BadFiles:     s.Files.Problems(),
+	}
 }

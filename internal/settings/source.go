@@ -10,6 +10,8 @@ import (
 	"strings"
 
 	"github.com/spf13/pflag"
+
+	"safe-ipam/internal/text"
 )
 
 // This file is the one rule for where a setting comes from. A process is started with the
@@ -69,7 +71,7 @@ func (raw Raw) Over(others Raw) Raw {
 
 // join makes one list of several. A bad one stays as it is, and so is still reported.
 func (n Name) join(lists []string) string {
-	if lists = slices.DeleteFunc(slices.Clone(lists), func(list string) bool { return len(fields(list)) == 0 }); len(lists) > 1 {
+	if lists = slices.DeleteFunc(slices.Clone(lists), func(list string) bool { return len(text.Fields(list)) == 0 }); len(lists) > 1 {
 		for i, list := range lists {
 			if entries, err := n.entries(list); err == nil {
 				lists[i] = spell(entries)

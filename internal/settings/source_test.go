@@ -113,3 +113,23 @@ func TestWhatANewStateIsMissing(t *testing.T) {
 		}
 	}
 }
+
+func TestTheSettingsFileAmongTheOtherSources(t *testing.T) {
+	s := Stored{}.StartedWith(Raw{Mode: "warn", Exclude: "10.1.0.0/16"})
+	expect := func(when, want string) {
+		t.Helper()
+		if got := fmt.Sprint(s.InForce()[Exclude], " ", s.InForce().Warns()); got != want {
+			t.Errorf("%s: got %s, want %s", when, got, want)
+		}
+	}
+	s = s.Filed(Raw{Mode: "warn", Exclude: "10.2.0.0/16"})
+	expect("over the environment", "10.2.0.0/16 true")
+	s, _ = s.Edited([]Edit{{Exclude, Assign, "10.1.0.0/16"}})
+	expect("under a later set", "10.1.0.0/16 true")
+	s = s.Filed(Raw{Exclude: "10.2.0.0/16"})
+	expect("without a line that an install has copied", "10.1.0.0/16 false")
+	s = s.Filed(Raw{Exclude: "10.3.0.0/16"})
+	expect("over an earlier set", "10.3.0.0/16 false")
+	s = s.Filed(nil)
+	expect("without its line", "10.1.0.0/16 false")
+}

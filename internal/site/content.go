@@ -31,8 +31,8 @@ func checkRegular(path string) error {
 	return nil
 }
 
-// read passes a file's text to parse, in UTF-8. It returns what suggests that there is more to come, if anything does.
-func read(path string, mebibytes int64, parse func(io.Reader) error) (unfinished string, _ error) {
+// readText passes a file's text to parse, in UTF-8. It returns what suggests that there is more to come, if anything does.
+func readText(path string, mebibytes int64, parse func(io.Reader) error) (unfinished string, _ error) {
 	writerBefore := writerOf(path)
 	f, err := file.Open(path, mebibytes)
 	switch {

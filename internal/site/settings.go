@@ -44,7 +44,7 @@ func readSettingsText(path string) (content, unfinished string, _ error) {
 		return "", "", err
 	}
 	var raw []byte
-	unfinished, err := read(path, maxSettingsFile, func(r io.Reader) (err error) {
+	unfinished, err := readText(path, maxSettingsFile, func(r io.Reader) (err error) {
 		raw, err = io.ReadAll(r)
 		return err
 	})

@@ -19,22 +19,20 @@ import (
 	"safe-ipam/internal/text"
 )
 
-// Read returns what the files hold for a driver that has these settings, and has last had those files.
-func Read(stored settings.Stored, last settings.Files) settings.Files {
-	values, err := ReadSettings(settings.File, stored.File)
-	files := settings.Files{Settings: values, Ranges: ReadRanges(stored.Filed(values).InForce(), last.Ranges)}
+// read returns what the files hold for a driver that has a record.
+func read(record settings.Record) settings.Files {
+	values, err := ReadSettings(settings.File, record.Stored.File)
+	inForce := record.Stored.Filed(values).InForce()
+	files := settings.Files{Settings: values, Ranges: ReadRanges(inForce, record.Files.Ranges)}
 	if err != nil {
 		files.SettingsProblem = err.Error()
 	}
 	return files.Sealed()
 }
 
-// Load is for a command that has no driver to ask. It returns the settings and the files
-// that one would come to now, which last had these.
-func Load(inForce settings.Raw, last settings.Files) (settings.Raw, settings.Files) {
-	stored := settings.Stored{File: last.Settings, Set: inForce}
-	files := Read(stored, last)
-	return stored.Filed(files.Settings).InForce(), files
+// Reread is for a command that has no driver to ask. It returns the record that a driver would come to now.
+func Reread(last settings.Record) settings.Record {
+	return last.WithFiles(read(last))
 }
 
 // roots returns the files and folders of ranges that count under some settings.
@@ -130,7 +128,7 @@ func rereadRanges(path string, before settings.RangeFile, room int) (settings.Ra
 // readRanges returns a file's ranges, and what suggests that there are more to come, if anything does.
 func readRanges(path string, room int) (f settings.RangeFile, unfinished string, _ error) {
 	var format rangefile.Format
-	unfinished, err := read(path, maxRangeFile, func(content io.Reader) (err error) {
+	unfinished, err := readText(path, maxRangeFile, func(content io.Reader) (err error) {
 		f, format, err = rangefile.Read(path, content, room)
 		return err
 	})

@@ -4,7 +4,6 @@ import (
 	"cmp"
 	"context"
 	"os"
-	"time"
 
 	"golang.org/x/sys/unix"
 
@@ -28,7 +27,7 @@ func superviseGuard(notef func(string, ...any)) (stop func(), _ error) {
 		_ = fallback.Serve(l, func() { notef("the guard is away, so networks are made unjudged until it is back") })
 	}()
 	ctx, cancel := context.WithCancel(context.Background())
-	go watchdog.Watch(ctx, fallback.AgentSocket, time.Second, 2*time.Second, func(health watchdog.Health) {
+	go watchdog.Watch(ctx, fallback.AgentSocket, watchdog.GuardPace, func(health watchdog.Health) {
 		to := fallback.Socket
 		switch health {
 		case watchdog.Answers:

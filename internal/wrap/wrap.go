@@ -17,6 +17,7 @@ import (
 	"time"
 
 	"safe-ipam/internal/api"
+	"safe-ipam/internal/client"
 	"safe-ipam/internal/docker"
 	"safe-ipam/internal/dockerd"
 	"safe-ipam/internal/job"
@@ -25,7 +26,7 @@ import (
 	"safe-ipam/internal/site"
 	"safe-ipam/internal/systemd/fallback"
 	"safe-ipam/internal/systemd/watchdog"
-	"safe-ipam/plugin"
+	"safe-ipam/ipam"
 	"safe-ipam/routes"
 	"safe-ipam/routes/host"
 )
@@ -63,7 +64,7 @@ func Run(opts Options) (status int, _ error) {
 	if err := opts.startHelper(children, opts.Socket, socket, "serve", "--state-dir", opts.StateDir); err != nil {
 		return 0, err
 	}
-	driver := plugin.NewClient(opts.Socket)
+	driver := client.New(opts.Socket)
 	defer driver.Close()
 	snap, err := routes.NewTracker().Interfaces()
 	if err != nil {
@@ -79,7 +80,7 @@ func Run(opts Options) (status int, _ error) {
 	}
 	ctx, stop := context.WithCancel(context.Background())
 	defer stop()
-	go watchdog.Watch(ctx, opts.Socket, 4*time.Second, 5*time.Second, func(health watchdog.Health) {
+	go watchdog.Watch(ctx, opts.Socket, watchdog.DriverPace, func(health watchdog.Health) {
 		if health == watchdog.Killed {
 			opts.Notef("'safe-ipam serve' has hung, and is killed")
 		}
@@ -119,9 +120,9 @@ func Run(opts Options) (status int, _ error) {
 // startHelper runs one of this program's own commands, and waits until it listens.
 func (opts Options) startHelper(s *supervisor, listensAt, engineSocket string, args ...string) error {
 	listening := func() bool {
-		client, err := plugin.Dial(listensAt)
+		helper, err := client.Dial(listensAt)
 		if err == nil {
-			client.Close()
+			helper.Close()
 		}
 		return err == nil
 	}
@@ -138,11 +139,12 @@ func (opts Options) startHelper(s *supervisor, listensAt, engineSocket string, a
 
 // checkFiles refuses a bad file that has never been good, since networks made without its ranges would last.
 // Any other counts as it last was, and must not keep dockerd from starting.
-func checkFiles(driver *plugin.Client) error {
-	stored, files, err := driver.Stored(context.Background())
-	if err != nil || stored.InForce().Warns() {
+func checkFiles(driver *client.Client) error {
+	record, err := driver.Settings(context.Background(), settings.Files{})
+	if err != nil || record.InForce().Warns() {
 		return err
 	}
+	files := record.Files
 	if len(files.Settings) > 0 {
 		files.SettingsProblem = ""
 	}
@@ -242,7 +244,7 @@ func poolFlags(c dockerd.Config, driver api.Advisor, seen view, notef func(strin
 
 // checkBIP judges a subnet that is given for docker0, which no guard gets to see.
 func checkBIP(bip netip.Prefix, driver api.Advisor) error {
-	verdicts, err := driver.Check([]api.Pin{{Subnet: bip.Masked().String(), Bridges: []string{host.DefaultBridge}, Fixed: []netip.Addr{bip.Addr()}}})
+	verdicts, err := driver.Check([]ipam.Pin{{Subnet: bip.Masked().String(), Bridges: []string{host.DefaultBridge}, Fixed: []netip.Addr{bip.Addr()}}})
 	if err != nil || verdicts[0].Accepted {
 		return err
 	}

@@ -10,6 +10,8 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/dockerd"
 	"safe-ipam/internal/settings"
+	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/test/lab"
 )
 
@@ -21,13 +23,13 @@ type nestedHost struct {
 
 func (nestedHost) Status() (api.Status, error) { return api.Status{}, nil }
 
-func (h nestedHost) Check(pins []api.Pin) ([]api.Verdict, error) {
-	return []api.Verdict{{Accepted: !h.uplink.Overlaps(netip.MustParsePrefix(pins[0].Subnet)), Code: api.GatewaySwallowed, Cause: "contains the gateway"}}, nil
+func (h nestedHost) Check(pins []ipam.Pin) ([]ipam.Verdict, error) {
+	return []ipam.Verdict{{Accepted: !h.uplink.Overlaps(netip.MustParsePrefix(pins[0].Subnet)), Code: codes.GatewaySwallowed, Cause: "contains the gateway"}}, nil
 }
 
-func (h nestedHost) Space() (api.Space, error) {
+func (h nestedHost) Space() (ipam.Space, error) {
 	uplinks := []netip.Prefix{h.uplink}
-	return api.Space{Pools: settings.Parse(nil).Pools, Used: uplinks, Uplinks: uplinks}, nil
+	return ipam.Space{Pools: settings.Parse(nil).Pools, Used: uplinks, Uplinks: uplinks}, nil
 }
 
 func TestWhichFlagsAreAdded(t *testing.T) {

@@ -12,7 +12,6 @@ import (
 	"time"
 
 	"safe-ipam/internal/cidr"
-	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
 	"safe-ipam/routes/host"
 )
@@ -66,6 +65,11 @@ type Holder struct {
 
 // A Boot identifies one run of the kernel. Zero means unknown.
 type Boot uint64
+
+// Predates reports whether b is known to be an earlier boot than now.
+func (b Boot) Predates(now Boot) bool {
+	return b != 0 && now != 0 && b != now
+}
 
 // A Use says what has an address, as far as that is known.
 type Use uint8
@@ -195,14 +199,12 @@ func (e EngineRanges) Less(inForce EngineRanges) (pending EngineRanges) {
 
 // Records is the whole state, or any part of it.
 type Records struct {
-	Meta     *Meta
-	Settings *settings.Stored
-	Files    *settings.Files
-	Grants   []Grant
-	Leases   []Lease
-	Keys     []Key
-	Hints    []Hint
-	History  []HistoryEntry
+	Meta    *Meta
+	Grants  []Grant
+	Leases  []Lease
+	Keys    []Key
+	Hints   []Hint
+	History []HistoryEntry
 	// Overlays is the global address space, as it was loaded.
 	Overlays Log
 }
@@ -219,7 +221,7 @@ func (c Change) Empty() bool {
 }
 
 func (r Records) empty() bool {
-	return r.Meta == nil && r.Settings == nil && r.Files == nil && len(r.Grants)+len(r.Leases)+len(r.Keys)+len(r.Hints)+len(r.History) == 0
+	return r.Meta == nil && len(r.Grants)+len(r.Leases)+len(r.Keys)+len(r.Hints)+len(r.History) == 0
 }
 
 // An Op is what happened to an overlay in the global address space.

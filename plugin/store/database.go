@@ -53,9 +53,9 @@ func (d *database) close() (err error) {
 	return err
 }
 
-func (d *database) commit(change state.Change, sync bool) error {
+func (d *database) commit(write func(*writer), sync bool) error {
 	d.db.NoSync = !sync
-	return d.update(func(tx *bolt.Tx) error { return apply(tx, change) })
+	return d.update(func(tx *bolt.Tx) error { return apply(tx, write) })
 }
 
 func (d *database) update(change func(*bolt.Tx) error) error {
@@ -68,7 +68,7 @@ func (d *database) update(change func(*bolt.Tx) error) error {
 
 // replace makes a new file under another name, and moves it into place. So a
 // crash or a full disk never leaves half a file, which would count as damage.
-func (d *database) replace(records state.Records) error {
+func (d *database) replace(records Records) error {
 	draft := database{path: d.path + ".new"}
 	_ = os.Remove(draft.path)
 	err := draft.open()
@@ -90,7 +90,7 @@ func (d *database) replace(records state.Records) error {
 
 // restore writes the file again from the one that is open.
 func (d *database) restore() error {
-	var records state.Records
+	var records Records
 	err := d.db.View(func(tx *bolt.Tx) (err error) {
 		records, _, err = read(tx)
 		return err
@@ -117,7 +117,7 @@ func (d *database) setAside() string {
 }
 
 // load reads and checks the whole file without writing to it.
-func load(path string) (records state.Records, format int, err error) {
+func load(path string) (records Records, format int, err error) {
 	bothMetas, err := checkPages(path)
 	if err != nil {
 		return records, format, err
@@ -126,7 +126,7 @@ func load(path string) (records state.Records, format int, err error) {
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	defer func() {
 		if cause := recover(); cause != nil {
-			records, format, err = state.Records{}, 0, damaged(fmt.Errorf("%v", cause))
+			records, format, err = Records{}, 0, damaged(fmt.Errorf("%v", cause))
 		}
 	}()
 	db, err := bolt.Open(path, 0o600, &bolt.Options{ReadOnly: true, Timeout: time.Second})
@@ -144,7 +144,7 @@ func load(path string) (records state.Records, format int, err error) {
 		return err
 	})
 	if err == nil && !bothMetas && format < 3 {
-		return state.Records{}, 0, damaged(errors.New("a meta page fails its checksum, and in this format the other may lack a commit"))
+		return Records{}, 0, damaged(errors.New("a meta page fails its checksum, and in this format the other may lack a commit"))
 	}
 	return records, format, err
 }

@@ -14,6 +14,7 @@ import (
 
 	bolt "go.etcd.io/bbolt"
 
+	"safe-ipam/internal/settings"
 	"safe-ipam/ipam/state"
 )
 
@@ -93,24 +94,36 @@ func (w *writer) finish() error {
 }
 
 // initialise fills a new file.
-func initialise(tx *bolt.Tx, records state.Records) error {
+func initialise(tx *bolt.Tx, records Records) error {
 	w := writer{tx: tx}
 	for _, name := range buckets() {
 		_, err := tx.CreateBucket([]byte(name))
 		w.err = errors.Join(w.err, err)
 	}
 	w.set(metaBucket, []byte(versionKey), []byte(strconv.Itoa(version)))
-	w.records(records, true)
+	w.records(records.Records, true)
+	w.settings(records.Settings, records.Files)
 	w.overlays(records.Overlays)
 	return w.finish()
 }
 
-func apply(tx *bolt.Tx, change state.Change) error {
-	w := writer{tx: tx, digest: binary.BigEndian.Uint64(tx.Bucket([]byte(metaBucket)).Get([]byte(digestKey)))}
-	w.records(change.Delete, false)
-	w.records(change.Put, true)
-	w.overlays(change.Overlays)
+// apply changes a file that exists.
+func apply(tx *bolt.Tx, write func(*writer)) error {
+	digest := tx.Bucket([]byte(metaBucket)).Get([]byte(digestKey))
+	w := writer{tx: tx, digest: binary.BigEndian.Uint64(digest)}
+	write(&w)
 	return w.finish()
+}
+
+func (w *writer) settings(stored *settings.Stored, files *settings.Files) {
+	if stored != nil {
+		value, _ := json.Marshal(stored) // Text cannot fail.
+		w.set(metaBucket, []byte(settingsKey), value)
+	}
+	if files != nil {
+		value, _ := json.Marshal(files) // None of its types can fail.
+		w.set(fileBucket, []byte(fileBucket), value)
+	}
 }
 
 func (w *writer) records(r state.Records, keep bool) {
@@ -123,14 +136,6 @@ func (w *writer) records(r state.Records, keep bool) {
 	if r.Meta != nil {
 		value, err := json.Marshal(r.Meta)
 		set(metaBucket, hostKey, value, err)
-	}
-	if r.Settings != nil {
-		value, err := json.Marshal(r.Settings)
-		set(metaBucket, settingsKey, value, err)
-	}
-	if r.Files != nil {
-		value, err := json.Marshal(r.Files)
-		set(fileBucket, fileBucket, value, err)
 	}
 	for _, grant := range r.Grants {
 		value, err := json.Marshal(grant)
@@ -205,7 +210,7 @@ func encodeLease(l state.Lease) []byte {
 
 // A reader collects records. Grants must come before leases.
 type reader struct {
-	state.Records
+	Records
 	format int
 	ids    map[string]state.PoolID // those of the grants, and the tagged ones seen so far
 }
@@ -290,14 +295,14 @@ func appendJSON[T any](list *[]T, value []byte) error {
 }
 
 // read returns all records as they are in this release, and the file's format.
-func read(tx *bolt.Tx) (_ state.Records, format int, _ error) {
+func read(tx *bolt.Tx) (_ Records, format int, _ error) {
 	meta := tx.Bucket([]byte(metaBucket))
 	if meta == nil {
-		return state.Records{}, 0, damaged(errors.New("it has no meta bucket"))
+		return Records{}, 0, damaged(errors.New("it has no meta bucket"))
 	}
 	// The version comes first, for a later format may compute its digest otherwise.
 	if format, _ = strconv.Atoi(string(meta.Get([]byte(versionKey)))); format > version {
-		return state.Records{}, 0, fmt.Errorf("%s has format %d and this safe-ipam reads format %d, so %w; "+
+		return Records{}, 0, fmt.Errorf("%s has format %d and this safe-ipam reads format %d, so %w; "+
 			"upgrade safe-ipam again, or move the file away and run 'safe-ipam repair'", tx.DB().Path(), format, version, ErrTooNew)
 	}
 	r := reader{format: format, ids: map[string]state.PoolID{}}
@@ -308,7 +313,7 @@ func read(tx *bolt.Tx) (_ state.Records, format int, _ error) {
 			continue
 		}
 		if b == nil {
-			return state.Records{}, 0, damaged(fmt.Errorf("it has no %s bucket", name))
+			return Records{}, 0, damaged(fmt.Errorf("it has no %s bucket", name))
 		}
 		if name == leaseBucket {
 			r.Leases = make([]state.Lease, 0, b.Stats().KeyN)
@@ -319,11 +324,11 @@ func read(tx *bolt.Tx) (_ state.Records, format int, _ error) {
 			}
 			return r.record(name, key, value)
 		}); err != nil {
-			return state.Records{}, 0, damaged(err)
+			return Records{}, 0, damaged(err)
 		}
 	}
 	if !bytes.Equal(meta.Get([]byte(digestKey)), binary.BigEndian.AppendUint64(nil, sum)) {
-		return state.Records{}, 0, damaged(errors.New("its records do not match their digest"))
+		return Records{}, 0, damaged(errors.New("its records do not match their digest"))
 	}
 	return r.Records, format, nil
 }

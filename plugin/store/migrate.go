@@ -49,7 +49,7 @@ const (
 )
 
 // readBesideFormat2 returns what those hold, and what is wrong with them.
-func readBesideFormat2(dir string) (r state.Records, damage, failure error) {
+func readBesideFormat2(dir string) (r Records, damage, failure error) {
 	stored, storedErr := os.ReadFile(filepath.Join(dir, settingsFile))
 	log, logErr := os.ReadFile(filepath.Join(dir, overlaysFile))
 	for _, err := range []error{storedErr, logErr} {

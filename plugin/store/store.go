@@ -32,6 +32,14 @@ const (
 	lockName = FileName + ".lock"
 )
 
+// Records is all that a directory holds: the allocator's records, and the two parts of a settings.Record.
+type Records struct {
+	state.Records
+	// Settings and Files are nil if there are none.
+	Settings *settings.Stored
+	Files    *settings.Files
+}
+
 // A Store is an open directory.
 type Store struct {
 	dir            string
@@ -46,21 +54,21 @@ type Store struct {
 // Open opens the state in dir, or creates it, and returns all that it holds. A
 // damaged file is set aside, one of an older format is migrated, and one of a newer
 // format is left untouched.
-func Open(dir string) (*Store, state.Records, error) {
+func Open(dir string) (*Store, Records, error) {
 	if err := os.MkdirAll(dir, 0o700); err != nil {
-		return nil, state.Records{}, err
+		return nil, Records{}, err
 	}
 	unlock, err := file.Lock(filepath.Join(dir, lockName), unix.LOCK_EX|unix.LOCK_NB)
 	if errors.Is(err, unix.EWOULDBLOCK) {
 		err = fmt.Errorf("another safe-ipam is using %s; stop it, or give this one its own --state-dir", dir)
 	}
 	if err != nil {
-		return nil, state.Records{}, err
+		return nil, Records{}, err
 	}
 	s := &Store{dir: dir, unlock: unlock, state: database{path: filepath.Join(dir, FileName)}, journal: database{path: filepath.Join(dir, JournalName)}}
 	records, err := s.open()
 	if err != nil {
-		return nil, state.Records{}, errors.Join(err, s.Close())
+		return nil, Records{}, errors.Join(err, s.Close())
 	}
 	// The engine makes a plugin's directory readable to all. One that holds anything else is not ours to close.
 	entries, _ := os.ReadDir(dir)
@@ -70,7 +78,7 @@ func Open(dir string) (*Store, state.Records, error) {
 	return s, records, nil
 }
 
-func (s *Store) open() (state.Records, error) {
+func (s *Store) open() (Records, error) {
 	records, format, err := load(s.state.path)
 	if isFailure(err) {
 		return records, err
@@ -108,7 +116,7 @@ func (s *Store) open() (state.Records, error) {
 	if err == nil && journalErr == nil && reflect.DeepEqual(journal.Settings, s.settings) {
 		err = s.journal.open()
 	} else if err == nil {
-		err = s.journal.replace(state.Records{Settings: s.settings, Overlays: journal.Overlays})
+		err = s.journal.replace(s.journalOf(journal.Overlays))
 	}
 	if err == nil {
 		_ = os.Remove(filepath.Join(s.dir, settingsFile))
@@ -122,24 +130,40 @@ func isFailure(err error) bool {
 	return err != nil && !errors.Is(err, fs.ErrNotExist) && !errors.Is(err, errDamaged)
 }
 
+// journalOf returns the whole of a journal that has these overlays.
+func (s *Store) journalOf(overlays state.Log) Records {
+	return Records{Records: state.Records{Overlays: overlays}, Settings: s.settings}
+}
+
 // Commit writes change, durably unless it is about overlays. If it fails, the change may or
 // may not be on disk, and only opening the store again can tell.
 func (s *Store) Commit(change state.Change) error {
+	write := func(w *writer) {
+		w.records(change.Delete, false)
+		w.records(change.Put, true)
+		w.overlays(change.Overlays)
+	}
 	switch {
 	case change.Overlays.Whole:
-		return s.journal.replace(state.Records{Settings: s.settings, Overlays: change.Overlays})
+		return s.journal.replace(s.journalOf(change.Overlays))
 	case !change.Overlays.Empty():
-		return s.journal.commit(change, false)
-	case change.Put.Settings != nil:
-		if err := s.journal.commit(state.Change{Put: state.Records{Settings: change.Put.Settings}}, true); err != nil {
+		return s.journal.commit(write, false)
+	}
+	return s.state.commit(write, true)
+}
+
+// CommitSettings is Commit for the settings and the files. Either is left as it is if it is nil.
+func (s *Store) CommitSettings(stored *settings.Stored, files *settings.Files) error {
+	if stored != nil {
+		if err := s.journal.commit(func(w *writer) { w.settings(stored, nil) }, true); err != nil {
 			return err
 		}
 	}
-	err := s.state.commit(change, true)
-	if err == nil {
-		s.settings = cmp.Or(change.Put.Settings, s.settings)
+	if err := s.state.commit(func(w *writer) { w.settings(stored, files) }, true); err != nil {
+		return err
 	}
-	return err
+	s.settings = cmp.Or(stored, s.settings)
+	return nil
 }
 
 // Restore writes again any file that was deleted or replaced while it was open, and reports whether there was one.

@@ -64,8 +64,8 @@ func format2() state.Records {
 }
 
 // withOthers returns format2, with what the files beside it hold in testdata/v2.
-func withOthers() state.Records {
-	r := format2()
+func withOthers() Records {
+	r := Records{Records: format2()}
 	r.Settings = &settings.Stored{Started: settings.Raw{settings.Pools: "10.200.0.0/16"}, Set: settings.Raw{settings.Exclude: "10.20.0.0/16"}}
 	subnet := netip.MustParsePrefix("10.79.255.0/24")
 	id, task := state.PoolID{GrantID: state.GrantID{Subnet: subnet, Range: subnet}, Tag: 0x5f3a9c01}, netip.MustParseAddr("10.79.255.2")
@@ -76,7 +76,7 @@ func withOthers() state.Records {
 }
 
 // format3 is what testdata/v3 holds.
-func format3() state.Records {
+func format3() Records {
 	r := withOthers()
 	id := r.Overlays.Events[0].ID
 	r.Meta.Led, r.Meta.LedBoot = []state.GrantID{id.GrantID}, 7
@@ -93,7 +93,7 @@ func must(t *testing.T, err error) {
 }
 
 // reopen applies changes to the state in dir, and returns what it then holds.
-func reopen(t *testing.T, dir string, changes ...state.Change) state.Records {
+func reopen(t *testing.T, dir string, changes ...state.Change) Records {
 	t.Helper()
 	s, records, err := Open(dir)
 	must(t, err)
@@ -115,7 +115,7 @@ func fixture(t *testing.T, name string) string {
 }
 
 func TestOpensEveryFormat(t *testing.T) {
-	for name, want := range map[string]state.Records{"v1": format1(), "v2": withOthers(), "v3": format3()} {
+	for name, want := range map[string]Records{"v1": {Records: format1()}, "v2": withOthers(), "v3": format3()} {
 		dir := fixture(t, name)
 		for _, when := range []string{"first", "again"} {
 			if got := reopen(t, dir); !reflect.DeepEqual(got, want) {
@@ -128,10 +128,13 @@ func TestOpensEveryFormat(t *testing.T) {
 		if left, _ := os.ReadDir(dir); len(left) != 2 {
 			t.Errorf("%s: the files are now %v", name, left)
 		}
-		if got := reopen(t, dir, state.Change{Delete: want}, state.Change{Overlays: state.Log{Whole: true}}); !(state.Change{Put: got}).Empty() {
+		if got := reopen(t, dir, state.Change{Delete: want.Records}, state.Change{Overlays: state.Log{Whole: true}}); !(state.Change{Put: got.Records}).Empty() {
 			t.Errorf("%s: left after deleting everything: %+v", name, got)
 		}
-		if got := reopen(t, dir, state.Change{Put: format3()}, state.Change{Overlays: format3().Overlays}); !reflect.DeepEqual(got, format3()) {
+		s, _, err := Open(dir)
+		must(t, err)
+		must(t, errors.Join(s.CommitSettings(format3().Settings, nil), s.Close()))
+		if got := reopen(t, dir, state.Change{Put: format3().Records}, state.Change{Overlays: format3().Overlays}); !reflect.DeepEqual(got, format3()) {
 			t.Errorf("%s, written again: got %+v", name, got)
 		}
 	}

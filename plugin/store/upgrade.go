@@ -9,7 +9,6 @@ import (
 
 	"safe-ipam/internal/file"
 	"safe-ipam/internal/settings"
-	"safe-ipam/ipam/state"
 )
 
 // Inherit moves the files that an upgrade has left in from, if any, into dir. It
@@ -61,7 +60,7 @@ func EditSettings(files map[string][]byte, edit func(settings.Stored) settings.S
 	if edited.Equal(stored) {
 		return files, s.Close()
 	}
-	if err := errors.Join(s.Commit(state.Change{Put: state.Records{Settings: &edited}}), s.Close()); err != nil {
+	if err := errors.Join(s.CommitSettings(&edited, nil), s.Close()); err != nil {
 		return nil, err
 	}
 	entries, err := os.ReadDir(dir)

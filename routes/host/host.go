@@ -11,7 +11,6 @@ import (
 	"time"
 
 	"safe-ipam/internal/cidr"
-	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
 )
 
@@ -87,13 +86,7 @@ type Obstacle struct {
 	// Seen is when it was last seen, if it is only remembered.
 	Seen time.Time `json:"-"`
 	// Exclusion is the entry that one of KindExclude stands for.
-	Exclusion *settings.Exclusion `json:"-"`
-}
-
-// Excluded returns the obstacle that best explains why a subnet is excluded, if any of it is.
-func Excluded(s settings.Settings, subnet netip.Prefix) (Obstacle, bool) {
-	e, found := s.Excluded.Find(subnet)
-	return Obstacle{Prefix: e.Prefix, Kind: KindExclude, Exclusion: &e}, found
+	Exclusion *Exclusion `json:"-"`
 }
 
 // String names the obstacle and its source, for use inside a sentence.
@@ -293,9 +286,10 @@ type Capture struct {
 // A Query says which routes and peers a snapshot must hold. A router can have a
 // million, and one wide pin can overlap most of them.
 type Query struct {
-	// Settings pass into the snapshot, and a decision takes them from there. So
-	// none can rest on a snapshot that was taken for other pools.
-	Settings settings.Settings
+	// Pools are what blocks are cut from. An obstacle near them is kept before others, and a route to one of their blocks may be a copy.
+	Pools []cidr.Pool
+	// IgnoreRoutes holds the route destinations that are waived.
+	IgnoreRoutes cidr.List
 	// Subnets are about to be judged. For each, the snapshot holds enough of what
 	// overlaps it to refuse it and to say why.
 	Subnets []netip.Prefix
@@ -320,8 +314,9 @@ type Query struct {
 
 // A Snapshot is what the host was using at one moment.
 type Snapshot struct {
-	// Settings are those that it was taken for.
-	Settings settings.Settings
+	// Pools and IgnoreRoutes are as in the query.
+	Pools        []cidr.Pool
+	IgnoreRoutes cidr.List
 	// Taken is when it was begun.
 	Taken     time.Time
 	Obstacles []Obstacle
@@ -394,7 +389,7 @@ func (s *Snapshot) PresumedLAN() []netip.Prefix {
 		return nil
 	}
 	rest := cidr.SetOf(site)
-	for _, pool := range s.Settings.Pools {
+	for _, pool := range s.Pools {
 		rest.Remove(pool.Base)
 	}
 	return rest.Prefixes()

@@ -14,7 +14,7 @@ import (
 
 	"golang.org/x/sys/unix"
 
-	"safe-ipam/internal/api"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/test/lab"
 )
 
@@ -75,7 +75,7 @@ func (b bench) routes() {
 	b.ratio("Pool request, a million routes, over `ip route save`", 1, rounds, b.poolRequest(p), dump)
 	b.ratio("Refusing a /4 pin that holds them all, likewise", 1, rounds, func() time.Duration {
 		return b.timed(func() error {
-			if _, err := p.Pin("16.0.0.0/4"); !errors.As(err, new(api.Refusal)) {
+			if _, err := p.Pin("16.0.0.0/4"); !errors.As(err, new(codes.Refusal)) {
 				return fmt.Errorf("the pin was not refused: %w", err)
 			}
 			return nil

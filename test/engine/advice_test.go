@@ -11,6 +11,7 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/test/lab"
 )
 
@@ -116,7 +117,7 @@ func TestCureForDocker0(t *testing.T) {
 	d.Docker("rm --force web")
 	d.Echo()
 	knock(router, "172.16.128.200", lab.EchoPort)
-	paste(d, awaitFinding(d, api.PeerShadowed))
+	paste(d, awaitFinding(d, codes.PeerShadowed))
 	lab.Equal(t, "docker0 has left", d.Subnet("bridge").String() != "172.16.128.0/24", true)
 	lab.Omits(t, d.CLI("doctor").String(), "network bridge")
 }
@@ -128,7 +129,7 @@ func knock(router *lab.Host, from string, port int) {
 	router.Start(router.Command("sh", "-c", fmt.Sprintf("while :; do busybox nc -w 5 %s %d </dev/null; sleep 0.2; done", lab.HostAddr, port)))
 }
 
-func awaitFinding(d *lab.Docker, code api.Code) (found api.Finding) {
+func awaitFinding(d *lab.Docker, code codes.Code) (found api.Finding) {
 	d.T.Helper()
 	lab.Await(d.T, string(code), func() bool {
 		findings := lab.JSON[audit.Report](d.T, d.CLI("doctor", "--json")).Findings
@@ -165,7 +166,7 @@ func TestDoctorSeesAMachineThatCannotConnect(t *testing.T) {
 			lab.Contains(t, d.Run("ss", "-tn", "state", "syn-recv"), gone)
 
 			knock(router, "192.168.20.5", port)
-			f := awaitFinding(d, api.PeerShadowed)
+			f := awaitFinding(d, codes.PeerShadowed)
 			lab.Contains(t, f.Message, "hides 192.168.20.5, which is trying to connect")
 			lab.Equal(t, "unproven", f.Unproven, true)
 			d.CLI("doctor").Expect(t, 1)

@@ -16,7 +16,7 @@ import (
 	"time"
 
 	"safe-ipam/internal/api"
-	"safe-ipam/plugin"
+	"safe-ipam/ipam/repair"
 	"safe-ipam/test/lab"
 )
 
@@ -29,7 +29,7 @@ func provoke(d *lab.Docker) {
 
 func repairs(d *lab.Docker) uint64 {
 	d.T.Helper()
-	activity, err := plugin.Call(context.Background(), d.Client().Client, api.ActivityMethod, api.ActivityRequest{})
+	activity, err := d.Client().Activity(context.Background())
 	lab.Must(d.T, err)
 	return activity.Repairs
 }
@@ -130,9 +130,9 @@ func TestAgentWaitsForASlowEngine(t *testing.T) {
 			d.Agent().AwaitLog(lab.AgentReady)
 			d.CLI("doctor").Expect(t, 0)
 			tr.during(d, call, command, func() {
-				time.Sleep(api.Grace)
+				time.Sleep(repair.Grace)
 				d.Agent() // The first may be waiting to inspect the container, and so not be repairing.
-				for start := time.Now(); time.Since(start) < api.Grace; time.Sleep(time.Second) {
+				for start := time.Now(); time.Since(start) < repair.Grace; time.Sleep(time.Second) {
 					provoke(d)
 				}
 			})
@@ -148,7 +148,7 @@ func TestAgentAtTheWrongEngine(t *testing.T) {
 	d, _ := docker(t)
 	d.Network("lan", macvlanOnTheLAN+"--opt parent=eth0") // Nothing on the host shows that it is in use.
 	d.Container("web", "--network lan")
-	old := time.After(api.Grace)
+	old := time.After(repair.Grace)
 
 	far := lab.NewHost(t).StartDocker("--host", "unix://"+d.Dir+"/far.sock")
 	far.Install()

@@ -14,13 +14,14 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
 	"safe-ipam/internal/protect"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/test/lab"
 )
 
 // These tests are about the mistakes that people make in daemon.json, and about hosts where it is another's.
 
 // firstFinding returns doctor's first finding of a code, or an empty one.
-func firstFinding(d *lab.Docker, code api.Code) api.Finding {
+func firstFinding(d *lab.Docker, code codes.Code) api.Finding {
 	findings := lab.JSON[audit.Report](d.T, d.CLI("doctor", "--json")).Findings
 	if i := slices.IndexFunc(findings, func(f api.Finding) bool { return f.Code == code }); i >= 0 {
 		return findings[i]
@@ -58,7 +59,7 @@ func TestDoctorKnowsWhichRangesStopDockerd(t *testing.T) {
 		`{"bip":"10.200.1.0/16","fixed-cidr":"10.200.2.0/24"}`:          "",
 	} {
 		setDaemonJSON(d.Host, content)
-		message := firstFinding(d, api.BadDaemonConfig).Message
+		message := firstFinding(d, codes.BadDaemonConfig).Message
 		lab.Contains(t, message, says)
 		d.Stop(syscall.SIGTERM)
 		starts := d.TryDaemon()
@@ -109,7 +110,7 @@ func TestAnIPv6PoolThatGivesOneSubnet(t *testing.T) {
 	d.Install()
 	lab.Equal(t, "doctor's status while the subnet is free", d.CLI("doctor").Status, 0)
 	d.Docker("network create --ipv6 first")
-	f := firstFinding(d, api.EnginePoolsExhausted)
+	f := firstFinding(d, codes.EnginePoolsExhausted)
 	fails := d.TryDocker("network create --ipv6 second").Status != 0
 	lab.Equal(t, "doctor warns, and the second network fails", f.Severity == api.Warning, fails)
 	lab.Equal(t, "this is a Docker before 27", isBefore(d, "27"), fails)

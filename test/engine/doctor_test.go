@@ -11,17 +11,18 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/plugin/store"
 	"safe-ipam/test/lab"
 )
 
 // diagnose runs doctor, which must report exactly these codes, each with a fix.
-func diagnose(d *lab.Docker, codes string, args ...string) []api.Finding {
+func diagnose(d *lab.Docker, want string, args ...string) []api.Finding {
 	d.T.Helper()
 	r := d.CLI(append([]string{"doctor", "--json"}, args...)...)
 	report := lab.JSON[audit.Report](d.T, r)
 	if !report.Protecting { // The tests of protect see to that one.
-		report.Findings = slices.DeleteFunc(report.Findings, func(f api.Finding) bool { return f.Code == api.Unprotected })
+		report.Findings = slices.DeleteFunc(report.Findings, func(f api.Finding) bool { return f.Code == codes.Unprotected })
 	}
 	var got []string
 	for _, f := range report.Findings {
@@ -29,15 +30,15 @@ func diagnose(d *lab.Docker, codes string, args ...string) []api.Finding {
 			d.T.Errorf("%s has no fix", f.Code)
 		}
 	}
-	if strings.Join(got, " ") != codes {
-		d.T.Fatalf("want the codes %q in:\n%s", codes, r)
+	if strings.Join(got, " ") != want {
+		d.T.Fatalf("want the codes %q in:\n%s", want, r)
 	}
 	lab.Equal(d.T, "exit status 1", r.Status == 1, api.AnyOf(report.Findings, api.Error, api.Warning))
 	return report.Findings
 }
 
 // findingOf returns one of doctor's findings, which must have one with that code.
-func findingOf(d *lab.Docker, code api.Code) api.Finding {
+func findingOf(d *lab.Docker, code codes.Code) api.Finding {
 	d.T.Helper()
 	r := d.CLI("doctor", "--json")
 	findings := lab.JSON[audit.Report](d.T, r).Findings
@@ -113,7 +114,7 @@ func TestIncidentFirewall(t *testing.T) {
 	d.Run("iptables", "-P", "INPUT", "ACCEPT")
 	d.IP("route add default dev tun0 table 52", "rule add pref 5270 lookup 52")
 	findings := diagnose(d, "policy-capture policy-capture", "--probe", "app")
-	lab.Equal(t, "what follows from it", findings[0].Consequences[0].Code, api.ProbeRouting)
+	lab.Equal(t, "what follows from it", findings[0].Consequences[0].Code, codes.ProbeRouting)
 	typed(d, slices.Concat(findings[0].Fix, findings[1].Fix)...)
 	diagnose(d, "", "--probe", "app")
 }

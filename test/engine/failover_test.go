@@ -13,8 +13,6 @@ import (
 	"testing"
 	"time"
 
-	"safe-ipam/internal/api"
-	"safe-ipam/plugin"
 	"safe-ipam/test/lab"
 )
 
@@ -134,7 +132,7 @@ func TestSwarmUnderFaults(t *testing.T) {
 	leader.CLI("repair").Expect(t, 0) // as its agent does within a minute of the election
 	stop = churn(t, &via, &reachable)
 	instance := func() string {
-		activity, _ := plugin.Call(context.Background(), leader.Client().Client, api.ActivityMethod, api.ActivityRequest{})
+		activity, _ := leader.Client().Activity(context.Background())
 		return activity.Instance
 	}
 	killed := instance()

@@ -13,21 +13,21 @@ import (
 	"syscall"
 	"testing"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/settings"
+	"safe-ipam/ipam"
 	"safe-ipam/test/lab"
 )
 
 const denied = "authorization denied by plugin safe-ipam-agent"
 
-// A client makes the network app_default, and names no driver. Subnet may be empty.
-type client struct {
+// A frontEnd makes the network app_default, and names no driver. Subnet may be empty.
+type frontEnd struct {
 	up   func(subnet string) (_ string, ok bool)
 	down func()
 }
 
 // clients returns the docker command, the bare API and every Compose.
-func clients(d *lab.Docker) map[string]client {
+func clients(d *lab.Docker) map[string]frontEnd {
 	remove := func() { d.Docker("network rm app_default") }
 	pinned := func(format, subnet string) string {
 		if subnet == "" {
@@ -35,7 +35,7 @@ func clients(d *lab.Docker) map[string]client {
 		}
 		return fmt.Sprintf(format, subnet)
 	}
-	all := map[string]client{
+	all := map[string]frontEnd{
 		"docker": {func(subnet string) (string, bool) {
 			r := d.TryDocker("network create " + pinned("--subnet %s", subnet) + " app_default")
 			return r.String(), r.Status == 0
@@ -49,7 +49,7 @@ func clients(d *lab.Docker) map[string]client {
 		compose := func(args ...string) lab.Result {
 			return d.Try(command[0], append(append(command[1:len(command):len(command)], "-p", "app", "-f", "compose.yaml"), args...)...)
 		}
-		all["Compose "+version] = client{func(subnet string) (string, bool) {
+		all["Compose "+version] = frontEnd{func(subnet string) (string, bool) {
 			lab.WriteFile(d.T, filepath.Join(d.Dir, "compose.yaml"), "services: {web: {image: '"+lab.Image+"', command: sleep 600, stop_signal: SIGKILL}}\n"+
 				pinned("networks: {default: {ipam: {config: [{subnet: %s}]}}}\n", subnet))
 			r := compose("up", "-d")
@@ -59,7 +59,7 @@ func clients(d *lab.Docker) map[string]client {
 	return all
 }
 
-func mustBringUp(t *testing.T, c client, subnet string) {
+func mustBringUp(t *testing.T, c frontEnd, subnet string) {
 	t.Helper()
 	if output, ok := c.up(subnet); !ok {
 		t.Fatal(output)
@@ -167,7 +167,7 @@ func TestGuardSteersToWhatTheDriverAccepts(t *testing.T) {
 			h.Agent()
 			d := h.StartBareDocker(flags...)
 
-			verdicts, err := p.Check([]api.Pin{{}})
+			verdicts, err := p.Check([]ipam.Pin{{}})
 			lab.Must(t, err)
 			r := d.Create(`{"Name": "app"}`)
 			switch refusal := lab.JSON[struct{ Message string }](t, r).Message; {
@@ -179,7 +179,7 @@ func TestGuardSteersToWhatTheDriverAccepts(t *testing.T) {
 				r.Expect(t, http.StatusCreated)
 				block := d.Subnet("app")
 				d.Docker("network rm app")
-				verdicts, err = p.Check([]api.Pin{{Subnet: block.String()}})
+				verdicts, err = p.Check([]ipam.Pin{{Subnet: block.String()}})
 				lab.Must(t, err)
 				lab.Equal(t, "the driver's refusal of "+block.String(), verdicts[0].Refusal, "")
 			case r.Status == http.StatusCreated:
@@ -291,7 +291,7 @@ networks: {default: {ipam: {config: [{subnet: 10.53.0.0/24}]}}}`, lab.Image, lab
 	typed(d, compose+" up -d")
 	d.SetResolvers("10.53.0.53")
 	lab.Await(t, "the name server to be known as a container", func() bool {
-		verdicts, err := d.Client().Check([]api.Pin{{Subnet: "10.53.0.0/24", Bridges: []string{"br-" + d.Docker("network ls -q --filter name=app_default")}}})
+		verdicts, err := d.Client().Check([]ipam.Pin{{Subnet: "10.53.0.0/24", Bridges: []string{"br-" + d.Docker("network ls -q --filter name=app_default")}}})
 		return err == nil && verdicts[0].Accepted
 	})
 	for round := range 20 {

@@ -7,8 +7,6 @@ import (
 	"syscall"
 	"testing"
 
-	"safe-ipam/internal/api"
-	"safe-ipam/plugin"
 	"safe-ipam/test/lab"
 )
 
@@ -80,7 +78,7 @@ func TestTheDriverIsReplacedWithDockersData(t *testing.T) {
 	d.StartDaemon()
 	service.AwaitLog("is installed with the same settings")
 	lab.Await(t, "the new driver to have the bare name", func() bool {
-		activity, _ := plugin.Call(t.Context(), d.Client().Client, api.ActivityMethod, api.ActivityRequest{})
+		activity, _ := d.Client().Activity(t.Context())
 		return activity.Installation != ""
 	})
 	lab.Equal(t, "the first block", d.Network("app", "").String(), "10.72.1.0/24")

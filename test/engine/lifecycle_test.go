@@ -8,7 +8,7 @@ import (
 	"syscall"
 	"testing"
 
-	"safe-ipam/internal/api"
+	"safe-ipam/ipam/repair"
 	"safe-ipam/plugin/store"
 	"safe-ipam/test/lab"
 )
@@ -92,7 +92,7 @@ func TestLifeCycle(t *testing.T) {
 			d.TryDocker("start fixed1").Expect(d.T, 1, "already in use", "safe-ipam repair")
 			d.CLI("repair", "--dry-run").Expect(d.T, 0, "would free address 10.9.0.2", "would free pool 10.8.0.0/24")
 			d.TryDocker("network create --ipam-driver safe-ipam --subnet 10.8.0.0/24 doomed").Expect(d.T, 1, "safe-ipam repair")
-			result := lab.JSON[struct{ Steps []api.Step }](d.T, d.CLI("repair", "--json").Expect(d.T, 0))
+			result := lab.JSON[struct{ Steps []repair.Step }](d.T, d.CLI("repair", "--json").Expect(d.T, 0))
 			lab.Equal(d.T, "steps", fmt.Sprint(result.Steps), "[free pool 10.8.0.0/24: no network has it free address 10.9.0.2 in 10.9.0.0/24: no container has it]")
 			d.Network("doomed", "--subnet 10.8.0.0/24")
 		}},

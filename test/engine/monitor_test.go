@@ -8,8 +8,8 @@ import (
 	"strings"
 	"testing"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/test/lab"
 )
 
@@ -67,7 +67,7 @@ func TestVPNOverABuiltInNetwork(t *testing.T) {
 	for line := range strings.Lines(watch.Log()) {
 		var e audit.Event
 		lab.Must(t, json.Unmarshal([]byte(line), &e))
-		if e.Code != api.Unprotected {
+		if e.Code != codes.Unprotected {
 			events = append(events, fmt.Sprint(e.Change, " ", e.Code, " ", e.Network, " ", len(e.Remains)))
 		}
 	}

@@ -10,7 +10,7 @@ import (
 	"syscall"
 	"testing"
 
-	"safe-ipam/internal/api"
+	"safe-ipam/ipam/repair"
 	"safe-ipam/test/lab"
 )
 
@@ -40,8 +40,8 @@ func TestParityWithTheBuiltInDriver(t *testing.T) {
 					t.Fatalf("after:\n%s", strings.Join(p.typed, "\n"))
 				}
 			}
-			steps := lab.JSON[struct{ Steps []api.Step }](t, d.CLI("repair", "--dry-run", "--json")).Steps
-			if slices.ContainsFunc(steps, func(s api.Step) bool { return s.Action == api.Restore }) {
+			steps := lab.JSON[struct{ Steps []repair.Step }](t, d.CLI("repair", "--dry-run", "--json")).Steps
+			if slices.ContainsFunc(steps, func(s repair.Step) bool { return s.Action == repair.Restore }) {
 				t.Errorf("the plugin has lost something: %v", steps)
 			}
 			d.TryDocker("rm --force " + d.Docker("ps -aq"))

@@ -16,7 +16,6 @@ import (
 	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/dockerd"
 	"safe-ipam/internal/protect"
-	"safe-ipam/internal/settings"
 	"safe-ipam/test/lab"
 )
 
@@ -51,7 +50,7 @@ func daemonFile(h *lab.Host) *dockerd.File {
 // bridgeSubnets returns those of all bridge networks.
 func bridgeSubnets(d *lab.Docker) []netip.Prefix {
 	d.T.Helper()
-	all, err := settings.ParseList(d.Run("sh", "-c", `docker network inspect --format '{{range .IPAM.Config}}{{.Subnet}} {{end}}' $(docker network ls -q --filter driver=bridge)`))
+	all, err := cidr.ParseList(d.Run("sh", "-c", `docker network inspect --format '{{range .IPAM.Config}}{{.Subnet}} {{end}}' $(docker network ls -q --filter driver=bridge)`))
 	lab.Must(d.T, err)
 	return all
 }
@@ -110,7 +109,7 @@ func TestProtectKeepsUneditedNetworksOffTheSite(t *testing.T) {
 			lab.Equal(t, "steps", states(r), "install:done daemon-config:done restart:done")
 			lab.Equal(t, "changed and protected", r.Changed && r.Protected, true)
 			pools, _ := daemonFile(h).Pools()
-			lab.Equal(t, "room for 1,000 networks", settings.Blocks(pools) >= 1000, true)
+			lab.Equal(t, "room for 1,000 networks", cidr.CountBlocks(pools) >= 1000, true)
 
 			// Compose makes half of them, in one project.
 			project := "services: {a: {image: " + lab.Image + ", command: 'true', networks: [NAMES]}}\nnetworks: {NAMES}"
@@ -272,7 +271,7 @@ func TestSteeringFollowsTheHost(t *testing.T) {
 	d.IP("route flush proto 213")
 	create()
 	pools, _ := daemonFile(d.Host).Pools()
-	lab.Equal(t, "in the pools with no agent", cidr.SetOf(settings.Bases(pools)...).Covers(d.Subnet("net9")), true)
+	lab.Equal(t, "in the pools with no agent", cidr.SetOf(cidr.Bases(pools)...).Covers(d.Subnet("net9")), true)
 	d.CLI("doctor").Expect(t, 1, "This host is not protected", "[unprotected]: a new network that names no driver could cut off")
 	d.CLI("metrics").Expect(t, 0, "safe_ipam_protected 0")
 

@@ -6,8 +6,8 @@ import (
 	"testing"
 	"time"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/install"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/test/lab"
 )
 
@@ -32,7 +32,7 @@ func TestReloadsDoNoDamage(t *testing.T) {
 				return
 			}
 			on.Expect(t, 1, `"active": false`, `"configured": true`)
-			lab.Contains(t, d.CLI("doctor").Stdout, "["+string(api.GuardInactive)+"]", "waits for a restart")
+			lab.Contains(t, d.CLI("doctor").Stdout, "["+string(codes.GuardInactive)+"]", "waits for a restart")
 			d.Restart(syscall.SIGTERM)
 			d.CLI("guard", "status").Expect(t, 0)
 			d.Exec(d.Installer("--binary", variant(d, 1))).Expect(t, 1, "a reload would")

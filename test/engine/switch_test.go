@@ -13,6 +13,7 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
 	"safe-ipam/internal/install"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/test/lab"
 )
 
@@ -30,7 +31,7 @@ func agentBinary(d *lab.Docker) string {
 }
 
 // pasteFix runs what doctor prints for a code.
-func pasteFix(d *lab.Docker, code api.Code, says string) {
+func pasteFix(d *lab.Docker, code codes.Code, says string) {
 	d.T.Helper()
 	for _, f := range lab.JSON[audit.Report](d.T, d.CLI("doctor", "--json")).Findings {
 		if f.Code == code {
@@ -86,7 +87,7 @@ func TestGuardOnAndOff(t *testing.T) {
 
 	agent.Signal(syscall.SIGSTOP)
 	d.CLI("guard", "status").Expect(t, 1, "blocked")
-	pasteFix(d, api.GuardInactive, "blocked")
+	pasteFix(d, codes.GuardInactive, "blocked")
 	lab.Equal(t, "the file", daemonJSON(d), `{"labels":["a=b"],"authorization-plugins":["other"],"mtu":1400}`)
 	d.Docker("ps")
 	agent.Signal(syscall.SIGCONT)
@@ -96,7 +97,7 @@ func TestGuardOnAndOff(t *testing.T) {
 	setDaemonJSON(d.Host, `{"authorization-plugins": ["safe-ipam-agent:v1"]}`)
 	d.CLI("guard", "status").Expect(t, 1, "configured, but calls do not pass")
 	d.CLI("uninstall").Expect(t, 1, "safe-ipam guard off")
-	pasteFix(d, api.GuardInactive, "do not pass through it")
+	pasteFix(d, codes.GuardInactive, "do not pass through it")
 	setDaemonJSON(d.Host, `{"mtu": 1400,}`)
 	d.CLI("doctor").Expect(t, 1, "[bad-daemon-config]", "not valid JSON")
 	d.CLI("guard", "off").Expect(t, 2, "not valid JSON at line 1")
@@ -123,7 +124,7 @@ func TestGuardOffWithTheAgentGone(t *testing.T) {
 	lab.Equal(t, "the other file is left", d.Try("test", "-e", lab.DaemonJSON).Status == 0, false)
 	lab.WriteFile(t, config, `{"authorization-plugins": ["safe-ipam-agent:v1"]}`)
 	d.Docker("plugin disable", lab.AgentName)
-	pasteFix(d, api.BadDaemonConfig, "missing or disabled")
+	pasteFix(d, codes.BadDaemonConfig, "missing or disabled")
 	d.CLI("guard", "on", "--unsupervised").Expect(t, 0)
 
 	// Deleted under a running daemon, it cannot be started again.

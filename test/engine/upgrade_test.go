@@ -18,9 +18,9 @@ import (
 
 	bolt "go.etcd.io/bbolt"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
 	"safe-ipam/internal/install"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/plugin/store"
 	"safe-ipam/test/lab"
 )
@@ -117,7 +117,7 @@ func killInstalls(t *testing.T, advice bool) {
 		if killed = left.Swap(-1) <= 0; advice {
 			finished.Wait()
 			for _, f := range lab.JSON[audit.Report](t, d.CLI("doctor", "--json")).Findings {
-				if f.Code != api.Unprotected { // That is no effect of the kill.
+				if f.Code != codes.Unprotected { // That is no effect of the kill.
 					typed(d, f.Fix...)
 				}
 			}

@@ -17,6 +17,8 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
 	"safe-ipam/internal/compose"
+	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/ipam/state"
 	"safe-ipam/plugin/store"
 	"safe-ipam/test/lab"
@@ -67,7 +69,7 @@ func (c hostCase) agree(t *testing.T) {
 		arguments = append(arguments, "--ipam-opt", name+"="+value)
 	}
 	byArgument, byFile := tr.check(arguments...), tr.check("-f", tr.composeFile())
-	verdicts, err := p.Check([]api.Pin{{Subnet: request.Pool, Options: tr.options}})
+	verdicts, err := p.Check([]ipam.Pin{{Subnet: request.Pool, Options: tr.options}})
 	lab.Must(t, err)
 	code, want := verdicts[0].Code, ""
 	if _, _, err := p.RequestPool(request); err != nil {
@@ -88,7 +90,7 @@ func (c hostCase) agree(t *testing.T) {
 	finding := tr.gravestFinding()
 	lab.Equal(t, "doctor's code", finding.Code, code)
 	lab.Equal(t, "doctor", obstacleIn(finding.Message), want)
-	if code == api.PeerShadowed {
+	if code == codes.PeerShadowed {
 		want = "" // Once the network exists, only the engine's records tell a peer from a container.
 	}
 	lab.Equal(t, "check -f on a project that is up", obstacleIn(tr.check("-f", tr.composeFile())), want)
@@ -174,9 +176,9 @@ func (tr trial) collisionsLogged(p *lab.Plugin) (obstacles []string) {
 
 // gravestFinding returns doctor's first complaint of an overlap, if it has one. A gateway comes first, even where that is only a note since the host stays online.
 func (tr trial) gravestFinding() api.Finding {
-	overlaps := []api.Code{api.RouteShadowed, api.ResolverShadowed, api.ExcludeShadowed, api.PeerShadowed, api.SubnetUnusable}
+	overlaps := []codes.Code{codes.RouteShadowed, codes.ResolverShadowed, codes.ExcludeShadowed, codes.PeerShadowed, codes.SubnetUnusable}
 	findings := lab.JSON[audit.Report](tr.t, tr.CLI("doctor", "--json")).Findings
-	if i := slices.IndexFunc(findings, func(f api.Finding) bool { return f.Code == api.GatewaySwallowed }); i >= 0 {
+	if i := slices.IndexFunc(findings, func(f api.Finding) bool { return f.Code == codes.GatewaySwallowed }); i >= 0 {
 		return findings[i]
 	}
 	for _, f := range findings {

@@ -9,6 +9,8 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
 	"safe-ipam/internal/compose"
+	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/test/lab"
 )
 
@@ -50,7 +52,7 @@ func TestPick(t *testing.T) {
 	pin(t, p, "")
 	for range 2 { // It reserves nothing.
 		r := h.CLI("pick", "--json").Expect(t, 0)
-		lab.Equal(t, "from the plugin", lab.JSON[api.Verdict](t, r).Subnet.String()+r.Stderr, "10.200.1.0/24")
+		lab.Equal(t, "from the plugin", lab.JSON[ipam.Verdict](t, r).Subnet.String()+r.Stderr, "10.200.1.0/24")
 	}
 	h.CLI("pick", "--pools", "10.9.0.0/16").Expect(t, 0, "10.9.0.0/24")
 }
@@ -110,7 +112,7 @@ func TestDoctorWithoutDocker(t *testing.T) {
 	h.CLIAsNobody("doctor", "--probe", "x").Expect(t, 1, "[gateway-swallowed]", "safe-ipam move 0123456789ab", "the probe: it needs root")
 	report := lab.JSON[audit.Report](t, h.CLI("doctor", "--json"))
 	lab.Equal(t, "JSON", fmt.Sprint(len(report.Findings), report.Findings[0].Subnet, report.Complete), "2 192.168.0.0/16 false")
-	lab.Equal(t, "the other finding", report.Findings[1].Code, api.Unprotected)
+	lab.Equal(t, "the other finding", report.Findings[1].Code, codes.Unprotected)
 }
 
 func TestDaemonConfigTakesASmallerPoolOverACapturedOne(t *testing.T) {

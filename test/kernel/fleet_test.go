@@ -7,9 +7,9 @@ import (
 	"strings"
 	"testing"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
 	"safe-ipam/internal/settings"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/test/lab"
 )
 
@@ -59,11 +59,11 @@ func TestAHostProcessFollowsTheFiles(t *testing.T) {
 		spoil(list)
 		spoil(conf)
 		lab.Await(t, problem, func() bool {
-			found := map[api.Code]string{}
+			found := map[codes.Code]string{}
 			for _, f := range lab.JSON[audit.Report](t, h.CLI("doctor", "--json")).Findings {
 				found[f.Code] = f.Message
 			}
-			return strings.Contains(found[api.BadRangeFile], problem) && found[api.BadSettingsFile] != ""
+			return strings.Contains(found[codes.BadRangeFile], problem) && found[codes.BadSettingsFile] != ""
 		})
 		p.Shut()
 		p = h.Serve()

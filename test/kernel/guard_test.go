@@ -14,7 +14,7 @@ import (
 
 	"github.com/docker/go-plugins-helpers/authorization"
 
-	"safe-ipam/internal/api"
+	"safe-ipam/ipam"
 	"safe-ipam/test/lab"
 )
 
@@ -115,7 +115,7 @@ func TestGuardJudgesPinsAsTheDriverDoes(t *testing.T) {
 			h := c.Host(t)
 			p := h.Serve(c.Env()...)
 			_, call := guardOn(t, h)
-			verdicts, err := p.Check([]api.Pin{{Subnet: c.Subnet, Options: c.Options}})
+			verdicts, err := p.Check([]ipam.Pin{{Subnet: c.Subnet, Options: c.Options}})
 			lab.Must(t, err)
 			body := fmt.Sprintf(`{"Name": "app", "Driver": %q, "Labels": {"safe-ipam.allow-overlap": %q}, "EnableIPv6": true, "Options": {"com.docker.network.enable_ipv4": "%v"}, "IPAM": {"Config": [{"Subnet": %q}]}}`,
 				c.Options["network-driver"], c.Options["allow-overlap"], !strings.Contains(c.Subnet, ":"), c.Subnet)

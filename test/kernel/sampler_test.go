@@ -14,7 +14,7 @@ import (
 
 	protocol "github.com/docker/go-plugins-helpers/ipam"
 
-	"safe-ipam/internal/api"
+	"safe-ipam/ipam"
 	"safe-ipam/ipam/state"
 	"safe-ipam/plugin/store"
 	"safe-ipam/test/lab"
@@ -22,7 +22,7 @@ import (
 
 func next(t *testing.T, p *lab.Plugin) string {
 	t.Helper()
-	verdict, err := p.Pick(api.PickRequest{})
+	verdict, err := p.Pick(ipam.PickRequest{})
 	lab.Must(t, err)
 	return verdict.Subnet.String()
 }

@@ -17,7 +17,7 @@ import (
 
 	protocol "github.com/docker/go-plugins-helpers/ipam"
 
-	"safe-ipam/plugin"
+	"safe-ipam/internal/client"
 	"safe-ipam/plugin/store"
 	"safe-ipam/test/lab"
 )
@@ -95,7 +95,7 @@ func TestUsersTextStaysText(t *testing.T) {
 	refused(t, err, `x\nlevel=info`)
 	_, err = p.Pin("10.9.0.0/24")
 	refused(t, err, `e\x1b[2J`)
-	_, err = plugin.Call[protocol.RequestAddressRequest, struct{}](context.Background(), p.Client.Client, "/IpamDriver.RequestAddress",
+	_, err = client.Call[protocol.RequestAddressRequest, struct{}](context.Background(), p.Client.Client, "/IpamDriver.RequestAddress",
 		protocol.RequestAddressRequest{PoolID: pin(t, p, ""), Options: map[string]string{"com.docker.network.endpoint.name": hostile}})
 	lab.Must(t, err)
 	lab.Omits(t, p.Log(), "\x1b", "\nlevel=info msg=forged")
@@ -147,7 +147,7 @@ func TestOnlyRootGetsIn(t *testing.T) {
 		lab.Equal(t, path, info.Mode().Perm(), want)
 	}
 	// The command works all the same, without knowing of the pool.
-	r := h.CLIAsNobody("pick").Expect(t, 0, plugin.DefaultSocket+" needs root")
+	r := h.CLIAsNobody("pick").Expect(t, 0, client.DefaultSocket+" needs root")
 	lab.Equal(t, "stdout", r.Stdout, "10.72.0.0/24\n")
 }
 
@@ -175,8 +175,8 @@ func TestPluginChangesNothingInTheKernel(t *testing.T) {
 // Whoever can open a directory can lock it.
 func TestAUsersLockStallsNobody(t *testing.T) {
 	h := lanHost(t)
-	h.Run("mkdir", "-p", filepath.Dir(plugin.DefaultSocket), h.StateDir())
-	for _, dir := range []string{filepath.Dir(plugin.DefaultSocket), h.StateDir()} {
+	h.Run("mkdir", "-p", filepath.Dir(client.DefaultSocket), h.StateDir())
+	for _, dir := range []string{filepath.Dir(client.DefaultSocket), h.StateDir()} {
 		h.StartAsNobody("flock", dir, "sh", "-c", "echo locked; exec sleep 86400").AwaitLog("locked")
 	}
 	pin(t, h.Serve(), "")

@@ -15,7 +15,7 @@ import (
 	protocol "github.com/docker/go-plugins-helpers/ipam"
 	bolt "go.etcd.io/bbolt"
 
-	"safe-ipam/internal/api"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/plugin/store"
 	"safe-ipam/test/lab"
 )
@@ -65,7 +65,7 @@ func (l *ledger) work(p *lab.Plugin, shared string, random *rand.Rand, answered 
 				err = p.ReleaseAddress(pool, what)
 			}
 		}
-		if errors.As(err, new(api.Refusal)) {
+		if errors.As(err, new(codes.Refusal)) {
 			l.t.Errorf("refused: %v", err)
 		}
 		if err != nil {

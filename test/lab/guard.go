@@ -13,7 +13,6 @@ import (
 	"time"
 
 	"safe-ipam/internal/cidr"
-	"safe-ipam/internal/settings"
 )
 
 // DaemonJSON is the lab host's own, on a file system that no other host shares.
@@ -56,7 +55,7 @@ func (h *Host) Steering() string {
 // SteersAround reports whether those cover a range.
 func (h *Host) SteersAround(span string) bool {
 	h.T.Helper()
-	listed, _ := settings.ParseList(h.Steering())
+	listed, _ := cidr.ParseList(h.Steering())
 	return cidr.SetOf(listed...).Covers(netip.MustParsePrefix(span))
 }
 

@@ -10,7 +10,7 @@ import (
 
 	protocol "github.com/docker/go-plugins-helpers/ipam"
 
-	"safe-ipam/plugin"
+	"safe-ipam/internal/client"
 )
 
 // A Plugin is safe-ipam serve, running on a host.
@@ -67,7 +67,7 @@ func (h *Host) ServeWith(cmd *exec.Cmd) *Plugin {
 		if p.Exited() {
 			h.T.Fatalf("the plugin has exited: %s", p.Log())
 		}
-		_, err := plugin.Call[struct{}, struct{}](context.Background(), p.Client.Client, "/Plugin.Activate", struct{}{})
+		_, err := client.Call[struct{}, struct{}](context.Background(), p.Client.Client, "/Plugin.Activate", struct{}{})
 		return err == nil
 	})
 	return p
@@ -83,17 +83,17 @@ func (p *Plugin) Shut() {
 
 // A Client plays the engine's part on the plugin's socket.
 type Client struct {
-	*plugin.Client
+	*client.Client
 }
 
 // Socket returns the name by which this process reaches the plugin's socket.
 func (h *Host) Socket() string {
-	return h.Path(plugin.DefaultSocket)
+	return h.Path(client.DefaultSocket)
 }
 
 // Client returns a client of whichever plugin has the host's default socket.
 func (h *Host) Client() Client {
-	c := plugin.NewClient(h.Socket())
+	c := client.New(h.Socket())
 	h.T.Cleanup(c.Close)
 	return Client{c}
 }
@@ -101,7 +101,7 @@ func (h *Host) Client() Client {
 // RequestPool asks for a pool, and returns its id and subnet.
 func (c Client) RequestPool(req protocol.RequestPoolRequest) (string, netip.Prefix, error) {
 	req.AddressSpace = "LocalDefault"
-	resp, err := plugin.Call[protocol.RequestPoolRequest, protocol.RequestPoolResponse](context.Background(), c.Client, "/IpamDriver.RequestPool", req)
+	resp, err := client.Call[protocol.RequestPoolRequest, protocol.RequestPoolResponse](context.Background(), c.Client, "/IpamDriver.RequestPool", req)
 	if err != nil {
 		return "", netip.Prefix{}, err
 	}
@@ -117,17 +117,17 @@ func (c Client) Pin(subnet string) (id string, err error) {
 
 // Greet does what the engine does at its start, and when it comes to lead a Swarm.
 func (c Client) Greet() error {
-	_, err := plugin.Call[struct{}, struct{}](context.Background(), c.Client, "/IpamDriver.GetCapabilities", struct{}{})
+	_, err := client.Call[struct{}, struct{}](context.Background(), c.Client, "/IpamDriver.GetCapabilities", struct{}{})
 	return err
 }
 
 // Overlay asks for a subnet and its gateway as a Swarm's leader does. Either may be empty.
 func (c Client) Overlay(subnet, gateway string) (id string, _ netip.Prefix, _ error) {
-	resp, err := plugin.Call[protocol.RequestPoolRequest, protocol.RequestPoolResponse](context.Background(), c.Client, "/IpamDriver.RequestPool", protocol.RequestPoolRequest{AddressSpace: "GlobalDefault", Pool: subnet})
+	resp, err := client.Call[protocol.RequestPoolRequest, protocol.RequestPoolResponse](context.Background(), c.Client, "/IpamDriver.RequestPool", protocol.RequestPoolRequest{AddressSpace: "GlobalDefault", Pool: subnet})
 	if err != nil {
 		return "", netip.Prefix{}, err
 	}
-	_, err = plugin.Call[protocol.RequestAddressRequest, struct{}](context.Background(), c.Client, "/IpamDriver.RequestAddress", protocol.RequestAddressRequest{
+	_, err = client.Call[protocol.RequestAddressRequest, struct{}](context.Background(), c.Client, "/IpamDriver.RequestAddress", protocol.RequestAddressRequest{
 		PoolID: resp.PoolID, Address: gateway, Options: map[string]string{"RequestAddressType": "com.docker.network.gateway"},
 	})
 	return resp.PoolID, netip.MustParsePrefix(resp.Pool), err
@@ -135,13 +135,13 @@ func (c Client) Overlay(subnet, gateway string) (id string, _ netip.Prefix, _ er
 
 // ReleasePool gives a pool back.
 func (c Client) ReleasePool(id string) error {
-	_, err := plugin.Call[protocol.ReleasePoolRequest, struct{}](context.Background(), c.Client, "/IpamDriver.ReleasePool", protocol.ReleasePoolRequest{PoolID: id})
+	_, err := client.Call[protocol.ReleasePoolRequest, struct{}](context.Background(), c.Client, "/IpamDriver.ReleasePool", protocol.ReleasePoolRequest{PoolID: id})
 	return err
 }
 
 // RequestAddress asks for an address, or for any if that is empty.
 func (c Client) RequestAddress(id, addr string) (string, error) {
-	resp, err := plugin.Call[protocol.RequestAddressRequest, protocol.RequestAddressResponse](context.Background(), c.Client, "/IpamDriver.RequestAddress", protocol.RequestAddressRequest{PoolID: id, Address: addr})
+	resp, err := client.Call[protocol.RequestAddressRequest, protocol.RequestAddressResponse](context.Background(), c.Client, "/IpamDriver.RequestAddress", protocol.RequestAddressRequest{PoolID: id, Address: addr})
 	if err != nil {
 		return "", err
 	}
@@ -151,7 +151,7 @@ func (c Client) RequestAddress(id, addr string) (string, error) {
 
 // ReleaseAddress gives an address back.
 func (c Client) ReleaseAddress(id, addr string) error {
-	_, err := plugin.Call[protocol.ReleaseAddressRequest, struct{}](context.Background(), c.Client, "/IpamDriver.ReleaseAddress", protocol.ReleaseAddressRequest{PoolID: id, Address: addr})
+	_, err := client.Call[protocol.ReleaseAddressRequest, struct{}](context.Background(), c.Client, "/IpamDriver.ReleaseAddress", protocol.ReleaseAddressRequest{PoolID: id, Address: addr})
 	return err
 }
 

@@ -14,7 +14,7 @@ import (
 
 	"github.com/docker/go-plugins-helpers/authorization"
 
-	"safe-ipam/plugin"
+	"safe-ipam/internal/client"
 )
 
 // ServeRelayed is Serve with a relay between the engine and the plugin. When the
@@ -23,13 +23,13 @@ import (
 func (h *Host) ServeRelayed(answered func(call string)) *Plugin {
 	h.T.Helper()
 	const behind = "/run/behind-the-relay.sock"
-	h.Run("mkdir", "-p", filepath.Dir(plugin.DefaultSocket))
+	h.Run("mkdir", "-p", filepath.Dir(client.DefaultSocket))
 	relay := h.relayTo(behind)
 	relay.ModifyResponse = func(r *http.Response) error {
 		answered(strings.TrimPrefix(r.Request.URL.Path, "/IpamDriver."))
 		return nil
 	}
-	h.serve(plugin.DefaultSocket, relay)
+	h.serve(client.DefaultSocket, relay)
 	return h.ServeWith(h.SafeIPAM("serve", "--socket", behind, "--state-dir", h.StateDir()))
 }
 
@@ -46,8 +46,8 @@ func (d *Docker) RelayEngine(intercept func(w http.ResponseWriter, r *http.Reque
 // ServeAuthorizer serves another authorization plugin, which allows every call once see has returned.
 func (h *Host) ServeAuthorizer(name string, see func(method, uri string)) {
 	h.T.Helper()
-	h.Run("mkdir", "-p", filepath.Dir(plugin.DefaultSocket))
-	h.serve(filepath.Join(filepath.Dir(plugin.DefaultSocket), name+".sock"), http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
+	h.Run("mkdir", "-p", filepath.Dir(client.DefaultSocket))
+	h.serve(filepath.Join(filepath.Dir(client.DefaultSocket), name+".sock"), http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
 		var req authorization.Request
 		if json.NewDecoder(r.Body).Decode(&req) == nil && r.URL.Path == "/"+authorization.AuthZApiRequest {
 			see(req.RequestMethod, req.RequestURI)

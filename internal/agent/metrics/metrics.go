@@ -17,16 +17,18 @@ import (
 
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/audit"
+	"safe-ipam/internal/client"
 	"safe-ipam/internal/guard"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/text"
-	"safe-ipam/plugin"
+	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
 )
 
 // A Source gives the metrics. Gathering them reads no routes, and does not call the engine.
 type Source struct {
 	Version, Commit string
-	Driver          *plugin.Client
+	Driver          *client.Client
 	// Guard is nil where there is none.
 	Guard func() guard.Counts
 	// WouldAct is nil where there is no agent.
@@ -110,9 +112,9 @@ func (s Source) Gather() ([]*dto.MetricFamily, error) {
 	ctx, cancel := context.WithTimeout(context.Background(), 8*time.Second) // Prometheus gives up after ten.
 	defer cancel()
 	var status api.Status
-	activity, err := plugin.Call(ctx, s.Driver, api.ActivityMethod, api.ActivityRequest{})
+	activity, err := s.Driver.Activity(ctx)
 	if err == nil {
-		status, err = plugin.Call(ctx, s.Driver, api.SampledMethod, api.None{})
+		status, err = client.Call(ctx, s.Driver, api.SampledMethod, api.None{})
 	}
 	m.flag("up", "Whether the driver answers.", err == nil)
 	m.gauge("build_info", "The version of this program, and of the running driver.", "version", "commit", "driver_version")(s.Version, s.Commit, activity.Version).Set(1)
@@ -133,14 +135,14 @@ func (s Source) Gather() ([]*dto.MetricFamily, error) {
 func (s scrape) counters(activity api.Activity) {
 	refusals := s.counter("refusals_total", "Calls of the engine that the driver has refused, or had the guard refuse.", "code")
 	wouldRefuse := s.counter("would_refuse_total", "Calls that were let through only because MODE is warn.", "code")
-	for _, code := range api.RefusalCodes() { // A series that began at its first refusal would show no increase.
+	for _, code := range codes.Refusals() { // A series that began at its first refusal would show no increase.
 		refusals(string(code)).Add(float64(activity.Refusals[code]))
 		wouldRefuse(string(code)).Add(float64(activity.WouldRefuse[code]))
 	}
 	s.counter("repairs_total", "Subnets and addresses that repairs have freed or restored.")().Add(float64(activity.Repairs))
 }
 
-func (s scrape) pools(pools []api.PoolUse) {
+func (s scrape) pools(pools []ipam.PoolUse) {
 	blocks := s.gauge("pool_blocks", "The blocks of each pool.", "pool", "state")
 	for _, p := range slices.Backward(pools) { // Of two with one base, the first counts.
 		for state, n := range map[string]*big.Int{"given_out": p.Given, "routed": p.Routed, "excluded": p.Excluded, "remembered": p.Remembered, "free": p.Free} {
@@ -150,7 +152,7 @@ func (s scrape) pools(pools []api.PoolUse) {
 }
 
 // networks gives, of a dual-stack network, the family that will run out first.
-func (s scrape) networks(grants []api.NetworkUse) {
+func (s scrape) networks(grants []ipam.NetworkUse) {
 	type family struct {
 		network string
 		v6      bool

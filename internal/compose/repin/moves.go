@@ -4,12 +4,12 @@ import (
 	"net/netip"
 	"slices"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/compose"
 	"safe-ipam/internal/move"
 	"safe-ipam/internal/references"
-	"safe-ipam/internal/settings"
+	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/routes/host"
 )
 
@@ -65,19 +65,19 @@ func (p *planner) movesFor(n compose.Network, from netip.Prefix, model compose.M
 	}
 
 	// With the same size, every offset and every prefix length in the project stays right.
-	var verdict api.Verdict
+	var verdict ipam.Verdict
 	for size := from.Bits(); size <= smallest; size++ {
 		var err error
 		if verdict, err = p.pick(n, from, size, avoid); err != nil || verdict.Accepted {
 			return []Move{{n.Key, cidr.Shift{From: from, To: verdict.Subnet}}}, err
 		}
 	}
-	return nil, api.Refuse(api.Declined, "network %s has nowhere to go, so nothing was changed: %s", n.Key, verdict.Refusal)
+	return nil, codes.Refuse(codes.Declined, "network %s has nowhere to go, so nothing was changed: %s", n.Key, verdict.Refusal)
 }
 
 // smallestHolding returns the longest prefix that keeps the offsets of some addresses, and is a block at least.
 func smallestHolding(from netip.Prefix, addresses []netip.Addr) int {
-	size := max(from.Bits(), settings.NewPool(from).Size)
+	size := max(from.Bits(), cidr.NewPool(from).Size)
 	for _, addr := range addresses {
 		// The next one must fit too, since a subnet's last address is for broadcasts.
 		for size > from.Bits() && !netip.PrefixFrom(from.Addr(), size).Contains(addr.Next()) {
@@ -101,14 +101,14 @@ func (p *planner) movesUnder(s stem, shift cidr.Shift) (moves []Move) {
 
 // pick chooses as move does, but not where an automatic network would soon take the subnet while the project is down.
 // So it tries outside Docker's pools, and then in the last of them, as long as that keeps the same private range.
-func (p *planner) pick(n compose.Network, from netip.Prefix, size int, avoid []netip.Prefix) (api.Verdict, error) {
+func (p *planner) pick(n compose.Network, from netip.Prefix, size int, avoid []netip.Prefix) (ipam.Verdict, error) {
 	choice := move.Choice{
 		Advisor: p.host.Advisor, From: from, Size: size, BuiltIn: !n.Ours(), Avoid: avoid,
-		Check: func(subnet netip.Prefix) (api.Verdict, error) { return p.host.Judge(p.original, n, subnet) },
+		Check: func(subnet netip.Prefix) (ipam.Verdict, error) { return p.host.Judge(p.original, n, subnet) },
 	}
 	anywhere, err := choice.Pick()
 	private := host.PrivateRangeOf(anywhere.Subnet)
-	pools := slices.DeleteFunc(settings.Bases(p.host.EnginePools), func(pool netip.Prefix) bool { return !private.Overlaps(pool) })
+	pools := slices.DeleteFunc(cidr.Bases(p.host.EnginePools), func(pool netip.Prefix) bool { return !private.Overlaps(pool) })
 	if err != nil || !slices.ContainsFunc(pools, anywhere.Subnet.Overlaps) {
 		return anywhere, err
 	}

@@ -12,10 +12,10 @@ import (
 
 	"go.yaml.in/yaml/v4"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/compose"
 	"safe-ipam/internal/file"
 	"safe-ipam/internal/text"
+	"safe-ipam/ipam/codes"
 )
 
 // This file moves the rest with an override. That is a YAML document of its own, also at the end
@@ -34,7 +34,7 @@ func (p *planner) addOverride(ctx context.Context) error {
 		return nil
 	}
 	if version := p.host.Compose(); version.LacksOverrideTag() {
-		return api.Refuse(api.Declined, "this project needs an override file, and Compose %s cannot merge one that replaces a subnet, so nothing was changed; "+
+		return codes.Refuse(codes.Declined, "this project needs an override file, and Compose %s cannot merge one that replaces a subnet, so nothing was changed; "+
 			"upgrade to Compose %s or later, or make %s %s by hand", version, compose.FirstWithOverrideTag(), p.Moves[0].From, p.Moves[0].To)
 	}
 
@@ -181,7 +181,7 @@ func isWhollyOurs(path string) bool {
 // Load is compose.Load with the override that an earlier fix has written, even if the options do not name that.
 func Load(ctx context.Context, opts compose.Options) (_ *compose.Project, notes []string, _ error) {
 	if slices.Contains(opts.Files, "-") {
-		return nil, nil, api.Refuse(api.BadRequest, "--fix needs the project's files, and cannot change standard input; give them with -f FILE")
+		return nil, nil, codes.Refuse(codes.BadRequest, "--fix needs the project's files, and cannot change standard input; give them with -f FILE")
 	}
 	project, err := compose.Load(ctx, opts)
 	if err != nil {

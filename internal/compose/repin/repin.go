@@ -12,10 +12,10 @@ import (
 	"os"
 	"slices"
 
-	"safe-ipam/internal/api"
 	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/compose"
 	"safe-ipam/internal/references"
+	"safe-ipam/ipam/codes"
 )
 
 // A Plan is the change that makes a project fit.
@@ -88,7 +88,7 @@ func Prepare(ctx context.Context, project *compose.Project, report compose.Repor
 		return Plan{}, err
 	}
 	if _, changes := p.override(model); len(changes) > 0 || !p.hasMoved(p.Fixed, true) {
-		return Plan{}, api.Refuse(api.Declined, "an override does not move the pin of this project, so nothing was changed; make %s %s by hand", p.Moves[0].From, p.Moves[0].To)
+		return Plan{}, codes.Refuse(codes.Declined, "an override does not move the pin of this project, so nothing was changed; make %s %s by hand", p.Moves[0].From, p.Moves[0].To)
 	}
 	p.listLeft(model)
 	return p.Plan, nil

@@ -27,15 +27,15 @@ import (
 // A lanHost decides as the plugin does, on a host whose LAN is 172.22.1.0/24 and fd00:1::/64.
 type lanHost struct{ api.Advisor }
 
-func (lanHost) view() (*ipam.Allocator, *host.Snapshot) {
-	snap := &host.Snapshot{Settings: settings.Parse(settings.Raw{settings.Pools: "10.72.0.0/13 fd99::/48"})}
+func (lanHost) view() (*ipam.Allocator, *ipam.Snapshot) {
+	snap := &ipam.Snapshot{Policy: settings.Parse(settings.Raw{settings.Pools: "10.72.0.0/13 fd99::/48"}).Policy()}
 	for _, lan := range []string{"172.22.1.0/24", "fd00:1::/64"} {
 		snap.Obstacles = append(snap.Obstacles, host.Obstacle{Prefix: netip.MustParsePrefix(lan), Kind: host.KindInterface, Link: "eth0"})
 	}
 	return ipam.New(state.Records{}, 0, time.Now), snap
 }
 
-func (h lanHost) Check(pins []api.Pin) (verdicts []api.Verdict, _ error) {
+func (h lanHost) Check(pins []ipam.Pin) (verdicts []ipam.Verdict, _ error) {
 	allocator, snap := h.view()
 	for _, pin := range pins {
 		req, err := ipam.ParsePin(pin)
@@ -47,12 +47,12 @@ func (h lanHost) Check(pins []api.Pin) (verdicts []api.Verdict, _ error) {
 	return verdicts, nil
 }
 
-func (h lanHost) Pick(req api.PickRequest) (api.Verdict, error) {
+func (h lanHost) Pick(req ipam.PickRequest) (ipam.Verdict, error) {
 	allocator, snap := h.view()
 	return allocator.Pick(req, snap), nil
 }
 
-func (h lanHost) Space() (api.Space, error) {
+func (h lanHost) Space() (ipam.Space, error) {
 	allocator, snap := h.view()
 	return allocator.Space(snap)
 }

@@ -12,7 +12,7 @@ import (
 	"go4.org/netipx"
 	"golang.org/x/text/unicode/norm"
 
-	"safe-ipam/internal/settings"
+	"safe-ipam/internal/cidr"
 	"safe-ipam/internal/text"
 )
 
@@ -206,7 +206,7 @@ func readMention(cell string, word addressWord) (m mention, end int) {
 	} else if word.exact && strings.HasPrefix(m.text, "255.") {
 		m.kind = mask
 	} else {
-		_, m.fault = settings.ParseRange(m.text)
+		_, m.fault = cidr.ParseRange(m.text)
 	}
 
 	if !word.exact {
@@ -238,7 +238,7 @@ func spanOf(spelt string, first, last netip.Addr) mention {
 func (m mention) withLength(length string) mention {
 	m.kind = network
 	m.text += "/" + lengthOf(length)
-	prefix, err := settings.ParseRange(m.text)
+	prefix, err := cidr.ParseRange(m.text)
 	if err != nil {
 		prefix, _ = netip.ParsePrefix(m.text) // It may only have host bits set.
 	}

@@ -18,6 +18,9 @@ import (
 	"safe-ipam/internal/socket"
 )
 
+// pingPatience is how long a healthy plugin may take to answer on a busy host.
+const pingPatience = 5 * time.Second
+
 // ping makes the engine's first call to a plugin. It returns the process that listens, if any does.
 func ping(path string, patience time.Duration) (pid int, _ error) {
 	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: path})
@@ -35,13 +38,13 @@ func ping(path string, patience time.Duration) (pid int, _ error) {
 
 // Reaches reports whether the plugin at path answers.
 func Reaches(path string) bool {
-	_, err := ping(path, 5*time.Second)
+	_, err := ping(path, pingPatience)
 	return err == nil
 }
 
 // Kill kills the plugin at path.
 func Kill(path string) error {
-	pid, err := ping(path, 5*time.Second)
+	pid, err := ping(path, pingPatience)
 	if pid <= 0 {
 		return cmp.Or(err, errors.New("its process cannot be seen from here"))
 	}
@@ -78,11 +81,22 @@ const (
 	Killed
 )
 
+// A Pace says how often a plugin is called, and how long it has to answer.
+type Pace struct {
+	Period, Patience time.Duration
+}
+
+// The paces for the driver, and for the guard, which every call of the Engine API waits for.
+var (
+	DriverPace = Pace{Period: 4 * time.Second, Patience: pingPatience}
+	GuardPace  = Pace{Period: time.Second, Patience: 2 * time.Second}
+)
+
 // Watch calls the plugin at path once in each period, and reports on it. It kills one that has twice
 // left a call unanswered: once may mean only that the whole machine was paused.
-func Watch(ctx context.Context, path string, period, patience time.Duration, report func(Health)) {
-	job.Poll(ctx, period, func() {
-		pid, err := ping(path, patience)
+func Watch(ctx context.Context, path string, pace Pace, report func(Health)) {
+	job.Poll(ctx, pace.Period, func() {
+		pid, err := ping(path, pace.Patience)
 		if err == nil {
 			report(Answers)
 			return
@@ -92,9 +106,9 @@ func Watch(ctx context.Context, path string, period, patience time.Duration, rep
 			defer func() { _ = process.Release() }()
 		}
 		if !errors.Is(err, os.ErrDeadlineExceeded) {
-			job.Sleep(ctx, period) // It may be starting again.
+			job.Sleep(ctx, pace.Period) // It may be starting again.
 		}
-		switch again, err := ping(path, patience); {
+		switch again, err := ping(path, pace.Patience); {
 		case err == nil:
 			report(Answers)
 		case errors.Is(err, os.ErrDeadlineExceeded) && pid > 0 && again == pid && !socket.IsLink(path) && process.Kill() == nil:

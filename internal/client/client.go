@@ -1,4 +1,5 @@
-package plugin
+// Package client calls the driver and the agent over their sockets.
+package client
 
 import (
 	"bytes"
@@ -14,6 +15,7 @@ import (
 	"net/netip"
 	"net/url"
 	"os"
+	"path/filepath"
 	"regexp"
 	"slices"
 	"time"
@@ -21,6 +23,8 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/job"
 	"safe-ipam/internal/settings"
+	"safe-ipam/ipam"
+	"safe-ipam/ipam/codes"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes"
 )
@@ -32,8 +36,8 @@ type Client struct {
 	Given settings.Given
 }
 
-// NewClient returns a client for the socket, which need not exist yet.
-func NewClient(socket string) *Client {
+// New returns a client for the socket, which need not exist yet.
+func New(socket string) *Client {
 	return &Client{http: &http.Client{
 		Timeout: time.Minute,
 		Transport: &http.Transport{DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
@@ -53,10 +57,10 @@ func Dial(socket string) (*Client, error) {
 	if socket == "" {
 		return nil, errors.New("--socket is empty")
 	}
-	if isHeld(socket) {
+	if IsHeld(socket) {
 		return nil, fmt.Errorf("%s has no driver just now", socket)
 	}
-	c := NewClient(socket)
+	c := New(socket)
 	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
 	defer cancel()
 	_, err := c.post(ctx, "/Plugin.Activate", nil)
@@ -96,7 +100,7 @@ func (c *Client) post(ctx context.Context, path string, body []byte) ([]byte, er
 	if err != nil || resp.StatusCode == http.StatusOK {
 		return reply, err
 	}
-	var failure api.Refusal
+	var failure codes.Refusal
 	if json.Unmarshal(reply, &failure) != nil || failure.Message == "" {
 		return nil, fmt.Errorf("the plugin answered %s to %s; make sure that it is safe-ipam, of the same version as this command", resp.Status, path)
 	}
@@ -129,13 +133,12 @@ func (c *Client) Asker() api.Asker {
 }
 
 // Pick implements api.Advisor.
-func (c *Client) Pick(req api.PickRequest) (api.Verdict, error) {
-	req.Asker = c.Asker()
-	return Call(context.Background(), c, api.PickMethod, req)
+func (c *Client) Pick(req ipam.PickRequest) (ipam.Verdict, error) {
+	return Call(context.Background(), c, api.PickMethod, api.PickRequest{Asker: c.Asker(), PickRequest: req})
 }
 
 // Check implements api.Advisor.
-func (c *Client) Check(pins []api.Pin) ([]api.Verdict, error) {
+func (c *Client) Check(pins []ipam.Pin) ([]ipam.Verdict, error) {
 	req := api.CheckRequest{Asker: c.Asker(), Pins: pins}
 	for _, pin := range pins {
 		req.NameServers = slices.DeleteFunc(req.NameServers, func(addr netip.Addr) bool { return slices.Contains(pin.Planned, addr) })
@@ -144,7 +147,7 @@ func (c *Client) Check(pins []api.Pin) ([]api.Verdict, error) {
 }
 
 // Space implements api.Advisor.
-func (c *Client) Space() (api.Space, error) {
+func (c *Client) Space() (ipam.Space, error) {
 	return Call(context.Background(), c, api.SpaceMethod, c.Asker())
 }
 
@@ -178,4 +181,17 @@ func (c *Client) Metrics(ctx context.Context) ([]byte, error) {
 // Close drops the client's idle connections.
 func (c *Client) Close() {
 	c.http.CloseIdleConnections()
+}
+
+// DefaultSocket is where the engine looks for a driver named safe-ipam.
+const DefaultSocket = "/run/docker/plugins/safe-ipam.sock"
+
+// HeldDir has the sockets of the processes that stand in for a driver which is away. dockerd would take a socket
+// that lay in its plugin directory itself for a plugin.
+const HeldDir = "safe-ipam-held"
+
+// IsHeld reports whether a path leads to such a stand-in, and not to a driver.
+func IsHeld(path string) bool {
+	target, _ := os.Readlink(path)
+	return filepath.Base(filepath.Dir(target)) == HeldDir
 }
