@@ -19,28 +19,30 @@ func (a *Allocator) IsBridged(id state.PoolID) bool {
 }
 
 // RequestAddress gives out an address, and says why it is that one.
-func (a *Allocator) RequestAddress(req state.AddressRequest) (addr netip.Addr, reason string, err error) {
+func (a *Allocator) RequestAddress(req state.AddressRequest) (_ netip.Addr, reason string, _ error) {
 	e := a.local.grants[req.Pool.GrantID]
 	if e == nil || !e.serves(req.Pool.Tag) {
-		cause := "as happens after the plugin is reinstalled"
-		if loss := a.meta.Loss(); loss != "" {
-			cause = "because " + loss
-		}
-		return addr, "", codes.Refuse(codes.StateLost, "safe-ipam has no record of subnet %s, %s, and cannot tell which addresses are free; %s", req.Pool.Subnet, cause, codes.RepairAdvice)
+		return netip.Addr{}, "", a.unknownSubnet(req.Pool.Subnet)
 	}
 	if e.Overlay && len(e.Holders) > 1 && req.Gateway && !req.Addr.IsValid() {
-		return addr, "", overlay.Taken(e.ID.Subnet, e.ID.Subnet)
+		return netip.Addr{}, "", overlay.Taken(e.ID.Subnet, e.ID.Subnet)
 	}
+
+	if req.Gateway {
+		a.reopenGuess(e, req.Pool.Tag)
+	}
+
 	// Docker before 29 words an --aux-address, which may well be the host's own, just
-	// like a container's --ip. But it asks for all of those before any container's.
+	// like a container's --ip. But it asks for all auxiliary addresses before any container's.
 	i := e.holder(req.Pool.Tag, withoutGateway)
 	mayBeAuxiliary := req.Addr.IsValid() && !req.Gateway && !req.Endpoint && i >= 0 && e.Holders[i].New
 
-	addr, reason = req.Addr, "asked for by value"
+	addr, reason := req.Addr, "asked for by value"
 	if !addr.IsValid() && req.Gateway && e.LAN {
 		addr, reason = a.local.lanGateway(e), "the router of this LAN"
 	}
 	automatic := !addr.IsValid()
+	var err error
 	if automatic {
 		addr, reason, err = a.local.freeAddress(e, req.Serial)
 	} else {
@@ -51,17 +53,26 @@ func (a *Allocator) RequestAddress(req state.AddressRequest) (addr netip.Addr, r
 	}
 
 	var change state.Change
+	var gateway netip.Addr
 	old, recorded := a.local.leases[addr]
 	now := a.clock()
 	if req.Gateway && i >= 0 && withoutGateway(e.Holders[i]) {
+		gateway = addr
 		h := e.Holders[i]
 		h.Gateway = addr
-		if change.Put.Grants = e.withHolder(i, h); recorded {
+		change.Put.Grants = e.withHolder(i, h)
+		if recorded {
 			change.Delete.Leases = []state.Lease{old.record(addr)}
 		}
 	} else {
 		change.Put.Leases = []state.Lease{{
-			Addr: addr, Pool: req.Pool, Use: old.nextUse(req, mayBeAuxiliary), Held: true, Fixed: !automatic && !e.Overlay || old.fixed, Boot: a.boot, Since: now,
+			Addr:  addr,
+			Pool:  req.Pool,
+			Use:   old.nextUse(req, mayBeAuxiliary),
+			Held:  true,
+			Fixed: !automatic && !e.Overlay || old.fixed,
+			Boot:  a.boot,
+			Since: now,
 		}}
 		if !mayBeAuxiliary {
 			e.settle(&change, i)
@@ -72,13 +83,25 @@ func (a *Allocator) RequestAddress(req state.AddressRequest) (addr netip.Addr, r
 		record.Overlay = false
 		change.Put.Grants = []state.Grant{record}
 	}
-	a.commit(change)
+	a.commitAddress(e, gateway, change)
+
 	a.repairs.NoteAddress(e.ID, addr, req.Gateway, now)
 	if automatic {
 		e.cursor = addr.Next()
 	}
-	e.contested, e.unused = false, e.unused && req.Gateway
+	e.contested = false
+	e.unused = e.unused && req.Gateway
 	return addr, reason, nil
+}
+
+// unknownSubnet returns the refusal of an address in a subnet that has no record.
+func (a *Allocator) unknownSubnet(subnet netip.Prefix) error {
+	cause := "as happens after the plugin is reinstalled"
+	if loss := a.meta.Loss(); loss != "" {
+		cause = "because " + loss
+	}
+	return codes.Refuse(codes.StateLost,
+		"safe-ipam has no record of subnet %s, %s, and cannot tell which addresses are free; %s", subnet, cause, codes.RepairAdvice)
 }
 
 func (l *ledger) freeAddress(e *entry, serial bool) (addr netip.Addr, reason string, err error) {

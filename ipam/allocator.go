@@ -52,6 +52,9 @@ func New(records state.Records, boot state.Boot, clock func() time.Time) *Alloca
 	a.leader = overlay.New(boot, clock, a.storeOverlays)
 	a.EngineStarted()
 	a.apply(state.Change{Put: records})
+	for _, e := range a.local.grants {
+		e.loaded = true
+	}
 	change := a.local.afterBoot(boot)
 	if meta := a.meta; !meta.ULA.IsValid() {
 		meta.ULA = randomULA()
@@ -130,6 +133,10 @@ type entry struct {
 	lan       lanView    // as last seen
 	contested bool       // see choose
 	unused    bool       // see Unused
+	// storedGateway is a guess that only the disk has: see commitWithGateway.
+	storedGateway netip.Addr
+	// loaded says that the record is as it came from the disk.
+	loaded bool
 }
 
 // A lease is a state.Lease in a third of the space.
@@ -200,6 +207,8 @@ func (l *ledger) apply(change state.Change) {
 		}
 		l.setGateways(l.grants[g.ID].Gateways(), g.Gateways())
 		l.grants[g.ID].Grant = g
+		l.grants[g.ID].storedGateway = netip.Addr{}
+		l.grants[g.ID].loaded = false
 	}
 	for _, r := range change.Put.Leases {
 		l.leases[r.Addr] = lease{owner: l.grants[r.Pool.GrantID], boot: r.Boot, since: r.Since.UnixMilli(), tag: r.Pool.Tag, use: r.Use, held: r.Held, fixed: r.Fixed}

@@ -56,7 +56,7 @@ func (a *Allocator) RequestPool(req Request, snap *Snapshot) (Grant, error) {
 		a.history.add(&change, state.WasPinned, now, subnet)
 	}
 	change.Put.Grants = []state.Grant{record}
-	a.commit(change)
+	a.commitWithGateway(change)
 	a.repairs.NoteGrant(record.ID, now)
 	e := a.local.grants[record.ID]
 	if e.lan = lan; !record.LAN {

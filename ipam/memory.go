@@ -78,7 +78,8 @@ func (a *Allocator) Observe(snap *Snapshot) {
 
 	for _, e := range a.local.grants {
 		record, lan, changed := a.withNeighbours(e.Grant, snap)
-		if e.lan = lan; changed {
+		e.lan = lan
+		if changed {
 			change.Put.Grants = append(change.Put.Grants, record)
 		}
 	}

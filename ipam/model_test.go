@@ -385,6 +385,8 @@ func (m *model) records() (subnets []NetworkSubnet) {
 
 // check holds the ledger to its invariants, to the disk, and to the model.
 func (m *model) check(t *rapid.T) {
+	m.f.DropGuesses() // TestTheGatewayIsStoredWithItsSubnet sees to them.
+	m.f.must(m.f.store(nil))
 	l := m.f.local
 	expect := func(ok bool, format string, args ...any) {
 		if !ok {

@@ -43,7 +43,8 @@ func TestPanicUnderTheLockLosesNothing(t *testing.T) {
 		t.Fatal("the lock is still held")
 	}
 	s.mu.Unlock()
-	if addr, err := s.requestAddress(protocol.RequestAddressRequest{PoolID: grant.ID.String()}); addr.Address != "10.72.0.1/24" {
+	gateway := protocol.RequestAddressRequest{PoolID: grant.ID.String(), Options: map[string]string{addressTypeOption: gatewayType}}
+	if addr, err := s.requestAddress(gateway); addr.Address != "10.72.0.1/24" {
 		t.Errorf("got %s, %v", addr, err)
 	}
 }

@@ -71,7 +71,7 @@ func (s *sampler) run(ctx context.Context) {
 	})
 	wg.Wait()
 	// Another driver's network may have come and gone since the last sample.
-	_ = s.record(func(*ipam.Allocator) {})
+	_ = s.record((*ipam.Allocator).DropGuesses)
 }
 
 // record runs observe under the lock, and stores the tracker's news even if the allocator has none.
@@ -100,6 +100,7 @@ func (s *sampler) sampleHost(context.Context) error {
 	err = s.record(func(a *ipam.Allocator) {
 		networks = a.Networks(query.Granted, snap)
 		a.Observe(snap)
+		a.DropGuesses()
 	})
 	if err == nil || networks != nil {
 		s.logCollisions(collisions(networks, snap))
