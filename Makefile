@@ -24,7 +24,7 @@ OWN_VARIABLES = GO GO_IMAGE BUILD ARCHES TAG AGENT SUITES COMMIT VERSION REGISTR
 
 export GO
 
-.PHONY: build plugin install uninstall demo test test-all test-vm bench lint plugins dist push clean
+.PHONY: build plugin install uninstall demo test test-all vm-images test-vm bench lint plugins dist push clean
 
 # The command line, which is also the plugin.
 build:
@@ -61,13 +61,18 @@ test:
 test-all:
 	@scripts/test.sh all
 
-# Boots Debian under qemu, and takes root. ONLY is a pattern for the tests' names.
-test-vm:
+images = $${XDG_CACHE_HOME:-$$HOME/.cache}/safe-ipam-vm
+
+vm-images:
 	@scripts/packages.sh vm
 	@for suite in $(SUITES); do \
-		image=$${XDG_CACHE_HOME:-$$HOME/.cache}/safe-ipam-vm/$$suite; \
-		{ [ -d "$$image" ] || scripts/vm-image.sh $$suite "$$image"; } && \
-		$(GO) test -count=1 -v -parallel 2 -timeout 4h -run '$(ONLY)' ./test/vm -vm.image "$$image" || exit; \
+		[ -d "$(images)/$$suite" ] || scripts/vm-image.sh $$suite "$(images)/$$suite" || exit; \
+	done
+
+# Boots Debian under qemu, and takes root. ONLY is a pattern for the tests' names.
+test-vm: vm-images
+	@for suite in $(SUITES); do \
+		$(GO) test -count=1 -v -parallel 2 -timeout 4h -run '$(ONLY)' ./test/vm -vm.image "$(images)/$$suite" || exit; \
 	done
 
 bench:

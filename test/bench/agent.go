@@ -63,7 +63,7 @@ func (b bench) agent() {
 	for i, share := range b.load(8*time.Minute, agents...) {
 		with := []string{"50", "500"}[i] + " networks"
 		b.row("The agent idle, with "+with+": share of a core", "", share, 0.1, "%")
-		b.row("The agent idle, with "+with+": memory", "", b.megabytes(agents[i], "VmRSS"), 30, " MB")
+		b.row("The agent idle, with "+with+": memory", "", b.memory(agents[i]), 15, " MB")
 	}
 	lab.Omits(b, small.Daemon.Log(), "waiting for Docker") // No test runs for long enough to meet a timeout.
 }

@@ -19,7 +19,7 @@ func (b bench) engine() {
 	api := b.engineAPI(d)
 	ctx, on := context.Background(), " on Docker "+d.Docker("version --format {{.Server.Version}}")
 
-	b.ratio("`network create`"+on+", plugin over built-in", 1.15, 200, b.create(api, "safe-ipam"), b.create(api, "default"))
+	b.ratio("`network create`"+on+", plugin over built-in", 1.08, 200, b.create(api, "safe-ipam"), b.create(api, "default"))
 
 	d.Container("web", "")
 	connectTo := func(name string) time.Duration {

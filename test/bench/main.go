@@ -11,6 +11,7 @@ import (
 	"strings"
 	"time"
 
+	"safe-ipam/internal/text"
 	"safe-ipam/test/lab"
 )
 
@@ -33,14 +34,16 @@ func main() {
 	lab.Run(lab.Engine, func(t lab.T) {
 		fmt.Println("| Work | Measured | Result | Target | |\n|---|---|---|---|---|")
 		ran, missed := 0, 0
+		var names []string
 		for _, section := range sections {
+			names = append(names, section.name)
 			if len(os.Args) == 1 || slices.Contains(os.Args[1:], section.name) {
 				ran++
 				lab.Scope(t, func(t lab.T) { section.run(bench{t, &missed}) })
 			}
 		}
 		if ran < len(os.Args)-1 {
-			t.Errorf("The sections are unedited, answers, protect, ranges, engine, guard, agent, heal, move, laptop, downtime, tasks, failover, replay, state, flows, bridges, sockets, notice and routes.")
+			t.Errorf("The sections are %s.", text.And(names))
 		}
 		if missed > 0 {
 			t.Errorf("Targets missed: %d.", missed)
@@ -119,14 +122,27 @@ func (b bench) addressRequest(p *lab.Plugin, id string) trial {
 // A process is anything whose use of the machine can be read.
 type process interface{ Pid() int }
 
-// megabytes reads a line of /proc/PID/status: VmRSS now, or VmHWM at its peak.
-func (b bench) megabytes(p process, field string) float64 {
+// kibibytes reads a line of /proc/PID/status.
+func (b bench) kibibytes(p process, field string) float64 {
 	status, err := os.ReadFile(fmt.Sprintf("/proc/%d/status", p.Pid()))
 	lab.Must(b, err)
 	_, rest, _ := strings.Cut(string(status), field+":")
-	kibibytes, err := strconv.ParseFloat(strings.Fields(rest)[0], 64)
+	n, err := strconv.ParseFloat(strings.Fields(rest)[0], 64)
 	lab.Must(b, err)
-	return kibibytes * 1024 / 1e6
+	return n
+}
+
+const megabytesInKibibyte = 1024 / 1e6
+
+// memory returns the megabytes that a process has to itself. The pages of its program are left out:
+// every safe-ipam process shares them, and the kernel takes them back when it needs room.
+func (b bench) memory(p process) float64 {
+	return b.kibibytes(p, "RssAnon") * megabytesInKibibyte
+}
+
+// peakMemory is memory at its highest so far.
+func (b bench) peakMemory(p process) float64 {
+	return (b.kibibytes(p, "VmHWM") - b.kibibytes(p, "RssFile")) * megabytesInKibibyte
 }
 
 func (b bench) lanHost() (h, router *lab.Host) {

@@ -36,7 +36,7 @@ func (b bench) protect() {
 	agent := protected.Managed(lab.AgentName)
 	time.Sleep(time.Minute) // The audits of those starts end.
 	b.row("The agent idle on that host: share of a core", "", b.load(4*time.Minute, agent)[0], 0.1, "%")
-	b.row("The agent idle on that host: memory", "", b.megabytes(agent, "VmRSS"), 30, " MB")
+	b.row("The agent idle on that host: memory", "", b.memory(agent), 15, " MB")
 
 	b.steeringDelay(protected, on)
 	b.rescue(protected, router, on)

@@ -92,5 +92,5 @@ func (b bench) following() {
 	}
 	b.row("From a change of that file until the managed driver has it from the agent, at worst", "", slowest.Seconds(), 5, " s")
 	time.Sleep(10 * time.Second)
-	b.row("The driver with those ranges: memory", "", b.megabytes(d.Managed(lab.PluginName), "VmRSS"), 100, " MB")
+	b.row("The driver with those ranges: memory", "", b.memory(d.Managed(lab.PluginName)), 85, " MB")
 }

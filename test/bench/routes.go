@@ -68,7 +68,7 @@ func (b bench) routes() {
 	p := h.Serve("POOLS=16.0.0.0/4")
 	p.AwaitHint(b, "192.168.1.0/24")
 	b.ratio("Pool request, a million routes all inside the pool, over `ip route save`", 1, rounds, b.poolRequest(p), dump)
-	b.row("Peak memory for that", "", b.megabytes(p, "VmHWM"), 50, " MB")
+	b.row("Peak memory for that", "", b.peakMemory(p), 35, " MB")
 	p.Shut()
 
 	p = h.Serve()
@@ -81,7 +81,7 @@ func (b bench) routes() {
 			return nil
 		})
 	}, dump)
-	b.row("Peak memory for those", "", b.megabytes(p, "VmHWM"), 50, " MB")
+	b.row("Peak memory for those", "", b.peakMemory(p), 35, " MB")
 	b.addressesDuringDumps(h, p)
 
 	h.AwaitSample(p.Client) // The last release has asked for one.
@@ -89,14 +89,14 @@ func (b bench) routes() {
 	idle := b.load(2*time.Minute, p, agent)
 	b.row("Idle on that host: share of a core", "", idle[0], 0.1, "%")
 	b.row("The agent there, likewise", "", idle[1], 0.1, "%")
-	b.row("Idle on that host: memory", "", b.megabytes(p, "VmRSS"), 25, " MB")
+	b.row("Idle on that host: memory", "", b.memory(p), 15, " MB")
 	stop := b.churn(h)
 	load := b.load(2*time.Minute, p, agent)
 	notice := b.noticing(h, p, "10.72.0.0/16 dev tun0")
 	rate := stop()
 	b.row("Route churn on that host: share of a core", fmt.Sprintf("%.0f changes a second", rate), load[0], 5, "%")
 	b.row("The agent there, likewise", "", load[1], 5, "%")
-	b.row("Route churn on that host: memory", "", b.megabytes(p, "VmRSS"), 25, " MB")
+	b.row("Route churn on that host: memory", "", b.memory(p), 15, " MB")
 	b.row("Noticing a new route meanwhile", "", notice.Seconds(), 60, " s")
 }
 

@@ -89,7 +89,7 @@ func (b bench) flows() {
 
 	quiet, _ := b.lanHost()
 	b.ratio("Pool request, 100,000 tracked flows over none", 1.5, 1000, b.poolRequest(busy), b.poolRequest(quiet.Serve()))
-	b.row("Peak memory with those flows", "", b.megabytes(busy, "VmHWM"), 50, " MB")
+	b.row("Peak memory with those flows", "", b.peakMemory(busy), 35, " MB")
 }
 
 // growth shows that ten times the work costs at most ten times as much. The two

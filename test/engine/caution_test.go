@@ -95,7 +95,7 @@ func TestAgentFreesNothingInUseUnderChurn(t *testing.T) {
 			time.Sleep(500 * time.Millisecond)
 		}
 		agent.Stop(syscall.SIGKILL)
-		lab.Omits(t, agent.Log(), "other-engine", "started a container", "shadowed")
+		lab.NeverSays(t, agent.Log(), "other-engine", "started a container", "shadowed")
 	}
 	stop()
 	lab.Equal(t, "changes by repairs", repairs(d), 0)

@@ -240,7 +240,7 @@ func TestAnAgentOnTheHostSeesThePoolsVanish(t *testing.T) {
 	d.AwaitAgent()
 	runProtect(d.Host, 0, "--yes", "--restart")
 	d.AwaitAgent()
-	lab.Omits(t, agent.Log(), "are gone")
+	lab.NeverSays(t, agent.Log(), "are gone")
 	setDaemonJSON(d.Host, "{}")
 	lab.Await(t, "the finding", func() bool {
 		d.Run("sh", "-c", "docker network create prompt && docker network rm prompt") // That spares the wait for the next audit.

@@ -3,6 +3,7 @@ package engine_test
 import (
 	"context"
 	"encoding/json"
+	"errors"
 	"flag"
 	"fmt"
 	"slices"
@@ -24,10 +25,20 @@ func churn(t *testing.T, via *atomic.Pointer[lab.Docker], reachable *sync.RWMute
 	ctx, cancel := context.WithCancel(t.Context())
 	var wg sync.WaitGroup
 	wg.Go(func() {
+		checks := 0
+		defer func() {
+			if checks < *failovers {
+				t.Errorf("Swarm's records were checked only %d times in %d failovers", checks, *failovers)
+			}
+		}()
 		for i := 0; ctx.Err() == nil; i++ {
 			reachable.RLock()
 			via.Load().Try("timeout", "3", "docker", "service", "scale", "--detach", fmt.Sprint("web=", 2+i*5%8))
-			if doubled := doubledTask(via.Load()); doubled != "" {
+			doubled, err := doubledTask(via.Load())
+			if err == nil { // There may be no leader just now.
+				checks++
+			}
+			if doubled != "" {
 				t.Errorf("two tasks have %s", doubled)
 			}
 			reachable.RUnlock()
@@ -39,12 +50,16 @@ func churn(t *testing.T, via *atomic.Pointer[lab.Docker], reachable *sync.RWMute
 	return stop
 }
 
-func doubledTask(manager *lab.Docker) string {
+// doubledTask returns an address that two live tasks have, if there is one. It fails if Swarm shows no address at all.
+func doubledTask(manager *lab.Docker) (string, error) {
 	var tasks []struct {
 		Status              struct{ State string }
 		NetworksAttachments []struct{ Addresses []string }
 	}
-	_ = json.Unmarshal([]byte(manager.Get("/tasks", 3*time.Second).Stdout), &tasks) // There may be no leader just now.
+	answer := manager.Get("/tasks", 3*time.Second)
+	if err := json.Unmarshal([]byte(answer.Stdout), &tasks); err != nil {
+		return "", fmt.Errorf("%w in: %s", err, answer)
+	}
 	seen := map[string]bool{}
 	for _, task := range tasks {
 		if slices.Contains([]string{"complete", "shutdown", "failed", "rejected", "orphaned"}, task.Status.State) {
@@ -53,13 +68,16 @@ func doubledTask(manager *lab.Docker) string {
 		for _, attachment := range task.NetworksAttachments {
 			for _, addr := range attachment.Addresses {
 				if seen[addr] {
-					return addr
+					return addr, nil
 				}
 				seen[addr] = true
 			}
 		}
 	}
-	return ""
+	if len(seen) == 0 {
+		return "", errors.New("no task has an address")
+	}
+	return "", nil
 }
 
 // settled scales the service to a size, and requires each driver to hold exactly what is in use.
@@ -188,7 +206,9 @@ func TestALeaderWhoseDriverWasOff(t *testing.T) {
 	held := strings.Fields(worker.Docker("network inspect app --format", "{{range .Containers}}{{.IPv4Address}} {{end}}")) // A task's, and the node's own.
 	leader.Docker("plugin enable", lab.PluginName)
 	awaitPending(leader, 24)
-	lab.Equal(t, "an address that two tasks have", doubledTask(leader), "")
+	doubled, err := doubledTask(leader)
+	lab.Must(t, err)
+	lab.Equal(t, "an address that two tasks have", doubled, "")
 	others := leader.Docker("inspect --format {{.NetworksAttachments}}", strings.Fields(leader.Docker("service ps --quiet idle"))...) +
 		leader.Docker("service inspect --format {{.Endpoint.VirtualIPs}} web idle")
 	lab.Equal(t, "addresses on the worker", len(held), 2)

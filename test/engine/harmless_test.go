@@ -70,7 +70,7 @@ func TestNameServerInAContainer(t *testing.T) {
 	d.CLIAsNobody("check", "--strict", "-f", file).Expect(t, 2, "ok:", "the installed plugin's settings")
 	compose("up", "--detach")
 	lab.Equal(t, "the host reaches its name server", d.Pings("172.20.0.2"), true)
-	lab.Omits(t, d.Daemon.Log(), "collides", "given out, but")
+	lab.NeverSays(t, d.Daemon.Log(), "collides", "given out, but")
 
 	compose("down")
 	d.SetResolvers("172.20.0.2", "172.20.0.53")
@@ -87,7 +87,7 @@ func TestDefaultGatewayInAContainer(t *testing.T) {
 	diagnose(d, "")
 	compose("down")
 	compose("up", "--detach")
-	lab.Omits(t, d.Daemon.Log(), "collides", "given out, but")
+	lab.NeverSays(t, d.Daemon.Log(), "collides", "given out, but")
 }
 
 func TestAuxiliaryAddressOnASlowHost(t *testing.T) {
@@ -122,6 +122,6 @@ func TestSlicesOfTheHostsIPv6Space(t *testing.T) {
 	}
 	d.AwaitSample(d.Client())
 	diagnose(d, "")
-	lab.Omits(t, d.Daemon.Log(), "collides", "given out, but")
+	lab.NeverSays(t, d.Daemon.Log(), "collides", "given out, but")
 	d.TryDocker("network create --ipam-driver safe-ipam --ipv6 --subnet 2001:db8:23:42::/80 own").Expect(t, 1, "address 2001:db8:23:42::1 (eth0)")
 }

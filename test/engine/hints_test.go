@@ -85,7 +85,7 @@ func TestNoFalseAlarms(t *testing.T) {
 			d.Pings("172.31.5.5")
 			lab.Equal(t, "memory", strings.Join(d.Client().AwaitHint(t, "172.31.5.0/24"), " "), "172.31.5.0/24 192.168.1.0/24")
 			lab.Equal(t, "automatic block", d.Network("auto", "").String(), "10.72.0.0/24")
-			lab.Omits(t, d.Daemon.Log(), "collides", "given out, but")
+			lab.NeverSays(t, d.Daemon.Log(), "collides", "given out, but")
 		})
 	}
 }
@@ -116,7 +116,7 @@ func TestDefaultRouteThroughOwnContainer(t *testing.T) {
 			d.IP("route add default via " + d.Container("gateway", "--network vpn") + " metric 9")
 
 			d.AwaitSample(d.Client())
-			lab.Omits(t, d.Daemon.Log(), "collides")
+			lab.NeverSays(t, d.Daemon.Log(), "collides")
 			diagnose(d, "")
 			d.CLI("check", "--strict", "-f", file).Expect(t, 0, "ok:")
 			d.CLI("check", "10.9.0.0/25").Expect(t, 1, "default gateway 10.9.0.2")

@@ -132,7 +132,7 @@ func TestDockerdDoesNotWaitForADriverThatIsAway(t *testing.T) {
 			d.Run("sed", "-i", `s/"Enabled":true/"Enabled":false/`, configs[0])
 		}
 		d.StartDaemon()
-		lab.Omits(t, d.Daemon.Log(), "Unable to locate plugin", "Unable to connect to plugin")
+		d.NeverLogs("Unable to locate plugin", "Unable to connect to plugin")
 		lab.Await(t, "the containers after "+away, func() bool { return len(d.RunningAddresses()) == 2 })
 		lab.Equal(t, "the fixed address", d.Addresses("fixed"), "10.9.0.9")
 	}

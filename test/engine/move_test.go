@@ -92,7 +92,7 @@ func TestMoveComposeProjects(t *testing.T) {
 		d.CLI("move", "--colliding", "--dry-run").Expect(t, 0, "network shared: would move from "+old.String()+" to 172.24.0.0/24, with 2 containers",
 			"/16 to 172.24.1.0/24, with 3 containers")
 		lab.Equal(t, "after a dry run", d.Subnet("shared"), old)
-		lab.Omits(t, d.CLI("move", "--colliding").Expect(t, 0, "network shared: moved", "network shop_default: moved").String(), "pin")
+		lab.NeverSays(t, d.CLI("move", "--colliding").Expect(t, 0, "network shared: moved", "network shop_default: moved").String(), "pin")
 		unchanged(d, before)
 		diagnose(d, "")
 		for _, port := range []int{8080, 8081, 8082} {

@@ -242,7 +242,7 @@ func TestOnlyTheEnginesUsersHoldUpAMove(t *testing.T) {
 
 	d.ListenAs(nil, "@safe-ipam-move")
 	d.ListenAs(nil, "@safe-ipam-move/stranger")
-	lab.Omits(t, d.Exec(d.Command("timeout", "60", lab.StaticBinary(t), "move", "app")).Expect(t, 0, "moved").Stderr, "waiting")
+	lab.NeverSays(t, d.Exec(d.Command("timeout", "60", lab.StaticBinary(t), "move", "app")).Expect(t, 0, "moved").Stderr, "waiting")
 
 	member := d.ListenAs(group, "@safe-ipam-move/member")
 	move := d.Start(d.SafeIPAM("move", "app"))

@@ -119,8 +119,12 @@ func (p *parity) both(command, undo string) {
 	}
 	theirs, mine := try(command, builtIn, "default"), try(command, ours, "safe-ipam")
 	p.typed = append(p.typed, fmt.Sprintf("docker %s  # %d, %d", command, theirs.Status, mine.Status))
-	if inUse := p.addressesInUse(); theirs.Status == 0 && mine.Status != 0 && !excused(command, mine.Stderr, inUse) {
+	inUse := p.addressesInUse()
+	if theirs.Status == 0 && mine.Status != 0 && !excused(command, mine.Stderr, inUse) {
 		p.d.T.Errorf("only the built-in driver does this: %s", mine)
+	}
+	if theirs.Status != 0 && mine.Status == 0 && !mayAccept(command, theirs.Stderr) {
+		p.d.T.Errorf("only safe-ipam does this: %s", theirs)
 	}
 	if (theirs.Status == 0) != (mine.Status == 0) {
 		try(undo, builtIn, "")
@@ -167,4 +171,15 @@ func (p *parity) addressesInUse() map[string]bool {
 		}
 	}
 	return inUse
+}
+
+// mayAccept reports whether the manual says that safe-ipam does what the built-in driver has refused.
+func mayAccept(command, refusal string) bool {
+	isTaken := strings.Contains(refusal, "Address already in use")
+	if !strings.HasPrefix(command, "network create") {
+		// Ours gives fixed addresses out last, so one that is taken on their side can be free on ours. If it is not, addressesInUse fails.
+		return isTaken
+	}
+	// Networks on a LAN may share a subnet and its gateway.
+	return strings.Contains(command, "network-driver=macvlan") && (isTaken || strings.Contains(refusal, "Pool overlaps"))
 }

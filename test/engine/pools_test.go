@@ -175,7 +175,7 @@ func TestACompanyVPNLeavesRoom(t *testing.T) {
 			vpns[name].change(s.Host, "del")
 			s.awaitSteering("172.18.0.0/16")
 			typed(s.Docker, findingOf(s.Docker, "last-resort-block").Fix...)
-			lab.Omits(t, s.CLI("doctor").Expect(t, 0, "This host is protected").Stdout, "last-resort-block")
+			lab.NeverSays(t, s.CLI("doctor").Expect(t, 0, "This host is protected").Stdout, "last-resort-block")
 		})
 	}
 }
@@ -251,7 +251,7 @@ func TestProtectUnderAVPNThatTakesEverything(t *testing.T) {
 func TestAHostThatLivesInDockersRange(t *testing.T) {
 	s := siteAt(t, "172.28.70.5/20")
 	s.Docker.Docker("create --name relay --env SMTP=172.17.0.1:25", lab.Image, "true")
-	lab.Omits(t, s.CLI("protect", "--dry-run").Expect(t, 0, "becomes 172.18.0.0/16", "bip is set to 172.17.0.1/16").Stdout, "Docker leaves")
+	lab.NeverSays(t, s.CLI("protect", "--dry-run").Expect(t, 0, "becomes 172.18.0.0/16", "bip is set to 172.17.0.1/16").Stdout, "Docker leaves")
 	s.Docker.Docker("rm relay")
 	s.protect().Expect(t, 0, "Docker leaves 172.16.0.0/12, because this host itself lives there")
 

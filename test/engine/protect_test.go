@@ -318,10 +318,13 @@ func TestProtectKilledAtEachStep(t *testing.T) {
 	}
 	file := d.Path(lab.DaemonJSON)
 	record := file + ".safe-ipam-protect"
-	for _, reached := range []func() bool{
+	for i, reached := range []func() bool{
 		has(record, "added"), plugins(1), plugins(2), has(record, "edits"), has(file, "bip"), has(record, `"restart"`), d.Daemon.Exited,
 		answers("/containers/json", `"/web"`), answers("/networks", "safe-ipam-move-"),
 	} {
+		if reached() {
+			t.Fatalf("point %d is reached before the run that is to be killed there", i)
+		}
 		killWhen(t, d.Start(d.SafeIPAM("protect", "--yes", "--restart")), reached)
 	}
 	lab.Equal(t, "protected", runProtect(d.Host, 0, "--yes", "--restart").Protected, true)

@@ -71,7 +71,8 @@ func TestAMachineIsOutOfReach(t *testing.T) {
 
 	d.CLI("doctor").Expect(t, 0, "safe-ipam doctor ADDRESS")
 	check := d.CLI("check", "10.20.0.5/32").Expect(t, 1, "network legacy", "safe-ipam doctor 10.20.0.5")
-	lab.Omits(t, check.String(), "br-", "which is free", "plugin")
+	lab.NeverSays(t, check.String(), "which is free", "plugin")
+	lab.Omits(t, check.String(), "br-")
 	d.CLI("doctor", "10.20.0.2").Expect(t, 0, "is the address of container app, on network legacy")
 	d.CLI("doctor", "10.20.0.0/16").Expect(t, 1, "hides 10.20.0.0/24, a part of 10.20.0.0/16", "by the default route")
 	d.CLI("doctor", "10.30.0.5").Expect(t, 0, "No Docker network hides 10.30.0.5", "to the router "+lab.RouterAddr+" on eth0", "containers go the same way")
@@ -161,7 +162,8 @@ func TestStatusShowsDockersNetworks(t *testing.T) {
 	talk(d, "web", lab.HostAddr)
 	status := d.CLI("status").Expect(t, 0, append(rows, rows[3]+" 2 of 254 ok", "Docker has room for 1000 more networks at least in its pools, 172.18.0.0/16")...)
 	lab.Equal(t, "the first line", firstLine(status), "This host is protected.")
-	lab.Omits(t, status.String(), "10.72.0.0", "Settings", "\x1b")
+	lab.NeverSays(t, status.String(), "Settings")
+	lab.Omits(t, status.String(), "10.72.0.0", "\x1b")
 	lab.Equal(t, "for the docker group", d.CLIAs(d.DockerGroup(), "status").Stdout, status.Stdout)
 	d.CLI("status", "--verbose").Expect(t, 0, rows[0], "10.72.0.0/13 in /24", "PROTECT_HOST")
 	d.CLI("status", "--json").Expect(t, 0, `"docker_networks"`, `"pools"`, `"obstacles"`, `"setting_values"`)
@@ -207,7 +209,8 @@ func TestOneCauseHasOneCommand(t *testing.T) {
 			answer := s.CLI("doctor").Expect(t, 1, "networks blog, bridge and shop: each subnet overlaps the route 172.16.0.0/12")
 			lab.Contains(t, firstLine(answer), "3 networks are cut off")
 			lab.Equal(t, "causes", len(regexp.MustCompile(`(?m)^(error|warning) `).FindAllString(answer.Stdout, -1)), 1)
-			lab.Omits(t, answer.String(), "br-", "daemon-config")
+			lab.NeverSays(t, answer.String(), "daemon-config")
+			lab.Omits(t, answer.String(), "br-")
 			for line := range strings.Lines(s.CLI("protect", "--dry-run", "--restart").Stdout) {
 				if len(line) > 300 {
 					t.Errorf("a line of the plan has %d characters: %s", len(line), line)
@@ -242,7 +245,8 @@ networks:
 			d.Try(compose[0], up...).Expect(t, 1, "Pool overlaps")
 
 			answer := d.CLI("check").Expect(t, 1, "p3 is in the way")
-			lab.Omits(t, answer.String(), "br-", "omit the subnet")
+			lab.NeverSays(t, answer.String(), "omit the subnet")
+			lab.Omits(t, answer.String(), "br-")
 			d.CLI("check", "172.18.0.0/16").Expect(t, 1, "p3 is in the way")
 			d.CLI("check", "--fix", "--write").Expect(t, 1, "p3 is in the way", "No file of this project has to change")
 			overrides, _ := filepath.Glob(strings.TrimSuffix(file, "yaml") + "override.*")
@@ -316,7 +320,7 @@ networks:
 			files := func() string { return inShop("cat .env *").Stdout }
 
 			answer := inShop("safe-ipam check").Expect(t, 1, "default gateway 172.22.1.1")
-			lab.Omits(t, answer.String(), "omit the subnet")
+			lab.NeverSays(t, answer.String(), "omit the subnet")
 			before := files()
 			inShop("safe-ipam check --fix").Expect(t, 1, "Nothing is changed yet")
 			lab.Equal(t, "the files after a mere look", files(), before)
@@ -374,7 +378,7 @@ func TestProtectWarnsOfSwarmsPool(t *testing.T) {
 	typed(d, regexp.MustCompile(`docker swarm init --.*`).FindString(done.Stdout))
 	lab.Await(t, "ingress", func() bool { return strings.Contains(d.TryDocker("network inspect ingress").Stdout, `"Subnet"`) })
 	d.CLI("doctor").Expect(t, 0, "ok: no problem")
-	lab.Omits(t, d.CLI("protect", "--dry-run").String(), "swarm init")
+	lab.NeverSays(t, d.CLI("protect", "--dry-run").String(), "swarm init")
 }
 
 func TestAnAliasThatWorks(t *testing.T) {
@@ -384,12 +388,12 @@ func TestAnAliasThatWorks(t *testing.T) {
 	d.CLI("doctor").Expect(t, 1, "error [wrong-alias]")
 
 	d.Docker("network create --ipam-driver safe-ipam:latest tagged")
-	lab.Omits(t, d.CLI("doctor").Expect(t, 0, "note [wrong-alias]").String(), "--force")
+	lab.NeverSays(t, d.CLI("doctor").Expect(t, 0, "note [wrong-alias]").String(), "--force")
 	d.Docker("network rm tagged")
 
 	d.Docker("volume ls") // That has the engine look through the host's plugins.
 	d.Docker("network create --ipam-driver safe-ipam bare")
-	lab.Omits(t, d.CLI("doctor").Expect(t, 0, "note [wrong-alias]").String(), "--force")
+	lab.NeverSays(t, d.CLI("doctor").Expect(t, 0, "note [wrong-alias]").String(), "--force")
 }
 
 func TestAFirewallsFixOutlastsTheNetwork(t *testing.T) {

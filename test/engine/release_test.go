@@ -54,7 +54,7 @@ func TestRelease(t *testing.T) {
 	// The tarball's binary, with no root.
 	cmd := d.Command(filepath.Join(work, "safe-ipam"), "install")
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534, Groups: d.DockerGroup()}}
-	lab.Omits(t, d.Exec(cmd).Expect(t, 0).String(), "does not work")
+	lab.NeverSays(t, d.Exec(cmd).Expect(t, 0).String(), "does not work")
 	mainJob(d)
 	d.Run(filepath.Join(work, "safe-ipam"), "uninstall")
 

@@ -44,7 +44,7 @@ func TestReloadsDoNoDamage(t *testing.T) {
 			lab.Equal(t, "reloads", reloads(), "")
 			d.Daemon.Signal(syscall.SIGHUP)
 			lab.Await(t, "the damage by a reload", damaged)
-			lab.Omits(t, d.CLI("doctor").String(), "could not examine")
+			lab.NeverSays(t, d.CLI("doctor").String(), "could not examine")
 			d.InstallBoth()
 		})
 	}

@@ -58,7 +58,7 @@ func TestRepairRebuildsEveryKindOfNetwork(t *testing.T) {
 	lab.Equal(t, "held after a dry run", given(d), "")
 	d.CLI("repair").Expect(t, 0, "restore pool")
 	d.AwaitSample(d.Client())
-	lab.Omits(t, d.Daemon.Log(), "collides")
+	lab.NeverSays(t, d.Daemon.Log(), "collides")
 	lab.Equal(t, "records", records(), before)
 }
 

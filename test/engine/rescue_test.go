@@ -152,7 +152,7 @@ func TestAHiddenNameServer(t *testing.T) {
 	l.join("172.17.40.20/24", "172.17.40.1")
 	awaitRescuer(l.Docker)
 	lab.Equal(t, "isolated while another name server works", isIsolated(l.Docker, "docker0"), false)
-	lab.Omits(t, l.CLI("doctor").Expect(t, 1, "[resolver-shadowed]", "traffic still gets out").Stdout, "cuts this host")
+	lab.NeverSays(t, l.CLI("doctor").Expect(t, 1, "[resolver-shadowed]", "traffic still gets out").Stdout, "cuts this host")
 
 	l.SetResolvers("172.17.0.53")
 	lab.Await(t, "the name server", func() bool { return l.Pings("172.17.0.53") })

@@ -43,7 +43,7 @@ func TestDockerInDockerRecipe(t *testing.T) {
 		return first.Status != -1
 	})
 	first.Expect(t, http.StatusForbidden, "default gateway 172.30.0.1")
-	lab.Omits(t, first.String(), "removed again")
+	lab.NeverSays(t, first.String(), "removed again")
 	d.Docker("network create plain")
 	lab.Equal(t, "subnets", d.Subnet("bridge").String()+" "+d.Subnet("plain").String(), "10.72.0.0/24 10.73.0.0/24")
 	lab.Equal(t, "moved aside", d.Network("app", "--ipam-opt prefer=172.30.0.0/16").String(), "10.72.1.0/24")

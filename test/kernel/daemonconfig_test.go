@@ -54,5 +54,5 @@ func TestDaemonConfigChangesOnlyWhatCollides(t *testing.T) {
 func TestDaemonConfigWarnsOfAHostWithNoUplink(t *testing.T) {
 	const warning = "no uplink yet"
 	lab.NewHost(t).CLI("daemon-config").Expect(t, 0, warning)
-	lab.Omits(t, lanHost(t).CLI("daemon-config").String(), warning)
+	lab.NeverSays(t, lanHost(t).CLI("daemon-config").String(), warning)
 }

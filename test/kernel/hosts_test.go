@@ -48,7 +48,7 @@ func (c hostCase) run(t *testing.T) {
 	lab.Equal(t, "log lines for the grant", strings.Count(p.Log(), "subnet given out"), 1)
 	lab.Contains(t, p.Log(), block.String(), "reason=", c.Logged)
 	if c.Unlogged != "" {
-		lab.Omits(t, p.Log(), c.Unlogged)
+		lab.NeverSays(t, p.Log(), c.Unlogged)
 	}
 }
 

@@ -148,7 +148,7 @@ func TestDiskFullFromTheStart(t *testing.T) {
 	refused(t, err, "no space left on device")
 	h.Run("rm", h.StateDir()+"/filler")
 	lab.Equal(t, "block", subnetOf(pin(t, p, "")), "10.72.0.0/24")
-	lab.Omits(t, p.Log(), "damaged")
+	lab.NeverSays(t, p.Log(), "damaged")
 }
 
 func TestDamagedState(t *testing.T) {

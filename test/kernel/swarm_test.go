@@ -39,7 +39,7 @@ func TestCheckOfAStack(t *testing.T) {
 		return h.CLI("check", "-f", lab.WriteFile(t, filepath.Join(h.Dir, "stack.yaml"), "networks: {back: {driver: overlay, "+network+"}}"))
 	}
 	const harmful = "config: [{subnet: 192.168.0.0/16}]"
-	lab.Omits(t, check("ipam: {driver: 'safe-ipam:v1'}").Expect(t, 0).Stdout, "warning")
+	lab.NeverSays(t, check("ipam: {driver: 'safe-ipam:v1'}").Expect(t, 0).Stdout, "warning")
 	check("attachable: true").Expect(t, 0, "[unprotected]", "driver: safe-ipam:v1")
 	check("ipam: {driver: safe-ipam}").Expect(t, 1, "[pin-invalid]", "tagged name")
 	check("ipam: {"+harmful+"}").Expect(t, 1, "[pin-refused]", "hide it from the overlay's containers", "use 10.79.0.0/16")

@@ -27,7 +27,7 @@ func (h *Host) Installer(args ...string) *exec.Cmd {
 // InstallBoth makes the default installation: the driver and the agent.
 func (d *Docker) InstallBoth(args ...string) {
 	d.T.Helper()
-	Omits(d.T, d.Exec(d.Installer(args...)).Expect(d.T, 0).String(), "does not work")
+	NeverSays(d.T, d.Exec(d.Installer(args...)).Expect(d.T, 0).String(), "does not work")
 }
 
 // InstallWithAgent is Install with the managed agent, for tests that are not about the install command.

@@ -23,7 +23,7 @@ func Contains(t T, text string, parts ...string) {
 	}
 }
 
-// Omits fails if text holds any of the parts.
+// Omits fails if text holds any of the parts, which are the test's own data. For a program's words, see NeverSays.
 func Omits(t T, text string, parts ...string) {
 	t.Helper()
 	for _, part := range parts {

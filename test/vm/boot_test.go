@@ -56,5 +56,5 @@ func TestPowerCutAfterAnUpgrade(t *testing.T) {
 	vm.PowerCut()
 	vm.Await("the container", "docker exec web true")
 	vm.Await("the guard and the settings", isGuarded+"\n"+hasSettings)
-	lab.Omits(t, vm.Run("journalctl -b -u safe-ipam-agent"), "the driver was gone")
+	lab.NeverSays(t, vm.Run("journalctl -b -u safe-ipam-agent"), "the driver was gone")
 }

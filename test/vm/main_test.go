@@ -85,7 +85,7 @@ func install(vm *lab.VM) {
 	vm.T.Helper()
 	output := vm.Run("dpkg -i " + current + ".deb; safe-ipam install --exclude 10.72.0.0/24; safe-ipam set ALLOW_OVERLAP=10.99.0.0/16 METRICS=127.0.0.1:9477")
 	lab.Contains(vm.T, output, "safe-ipam-agent.service is installed")
-	lab.Omits(vm.T, output, "does not work")
+	lab.NeverSays(vm.T, output, "does not work")
 }
 
 // hasSettings succeeds if those are in force.
