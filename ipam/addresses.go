@@ -215,7 +215,7 @@ func (l *ledger) lanGateway(e *entry) netip.Addr {
 	return netip.Addr{}
 }
 
-// takenOnLAN says why a container cannot have addr, if that is the host's or
+// takenOnLAN says why a container cannot have addr, if addr is the host's or
 // another machine's on the grant's LAN.
 func (a *Allocator) takenOnLAN(e *entry, addr netip.Addr) string {
 	unseen := len(e.lan.own)+len(e.lan.hops) == 0

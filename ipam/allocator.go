@@ -22,7 +22,7 @@ import (
 )
 
 // An Allocator holds the state in memory. Its caller must store the Changes of each call before
-// passing on the answer, and discard the allocator if that fails. It is not safe for concurrent use.
+// passing on the answer, and discard the allocator if storing fails. It is not safe for concurrent use.
 type Allocator struct {
 	boot     state.Boot
 	clock    func() time.Time
@@ -35,7 +35,7 @@ type Allocator struct {
 	keys    keys            // of named networks
 	history history         // and of all networks
 
-	// These are lost at a restart, harmlessly.
+	// The fields below are lost at a restart, harmlessly.
 	departed map[netip.Addr]time.Time // automatic addresses, from their release until a sample shows whether the host relies on them
 	repairs  repair.Journals
 	// started is when this allocator or the engine last did. No older call is under way.
@@ -280,7 +280,7 @@ func (e *entry) holder(tag state.Tag, fits func(state.Holder) bool) int {
 func withoutGateway(h state.Holder) bool { return !h.Gateway.IsValid() }
 
 // serves reports whether a tag may have addresses. Ids without one cannot be told
-// apart, so they may unless they can only be those of a lost network on this LAN.
+// apart, so they may unless they can only be the ids of a lost network on this LAN.
 func (e *entry) serves(tag state.Tag) bool {
 	if tag == 0 {
 		return !e.LAN || slices.ContainsFunc(e.Holders, untagged)

@@ -11,7 +11,7 @@ import (
 	"safe-ipam/routes/host"
 )
 
-// This file decides as RequestPool does, for those who only ask: nothing is reserved.
+// This file decides as RequestPool does, for the callers who only ask: nothing is reserved.
 
 // A PickRequest asks for a free subnet.
 type PickRequest struct {

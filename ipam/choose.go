@@ -23,7 +23,7 @@ type searchRange struct {
 }
 
 // choose returns the first free block that meets the strongest preferences. A preference is
-// given up only if no block in any pool meets both it and those that were kept.
+// given up only if no block in any pool meets both it and the preferences that were kept.
 func (d decider) choose(req Request) (Grant, error) {
 	hard := []*cidr.Set{&d.local.subnets, d.overlays(), d.obstructed(d.candidates(req)), d.Policy.Excluded.Set(), forbidden(req.avoid)}
 	if req.engineChecks {
@@ -129,7 +129,7 @@ func (d decider) candidates(req Request) []cidr.Pool {
 // searchOrder lists where to look for a block.
 //
 // An uplink that is a block of a pool suggests that this host is a container under
-// another safe-ipam. It sees the level above, but not the levels above that; those
+// another safe-ipam. It sees the level above, but not the levels above that; the higher levels
 // took their blocks earlier in the same order, so the search starts past the uplink.
 func (d decider) searchOrder(req Request) []searchRange {
 	pools := d.candidates(req)
@@ -151,7 +151,7 @@ func (d decider) searchOrder(req Request) []searchRange {
 	return order
 }
 
-// overlayOrder is that of local networks backwards, since a leader cannot see its nodes' bridges.
+// overlayOrder is the order of local networks backwards, since a leader cannot see its nodes' bridges.
 // The default pools end in space that is not private, or is the built-in driver's, so they have
 // a part set aside.
 func (d decider) overlayOrder(pools []cidr.Pool) (order []searchRange) {
@@ -298,7 +298,7 @@ func (d decider) hintSets(areas []netip.Prefix) (near, remembered *cidr.Set) {
 // main table. If they overlap it keeps the block, asks for another without
 // limit, and releases the rejects at the end. Docker 20.10 counts a route that
 // starts at 0.0.0.0, such as a VPN's 0.0.0.0/1, and Docker 29 does not. A plugin
-// cannot ask which engine is calling.
+// cannot ask which Docker is calling. See https://github.com/moby/moby/pull/42598.
 
 func stopsSomeEngine(o host.Obstacle) bool  { return o.OnLink }
 func stopsEveryEngine(o host.Obstacle) bool { return o.OnLink && !o.Prefix.Addr().IsUnspecified() }
@@ -339,7 +339,7 @@ func (d decider) contested() (n int) {
 // address on the host, and so shows in no snapshot. All that the plugin learns is
 // that its block comes straight back.
 
-// Unused reports whether id is that of a block that the plugin chose, and that no
+// Unused reports whether id names a block that the plugin chose, and that no
 // container has used. Only then does ReleasePool need the host's addresses.
 func (a *Allocator) Unused(id state.PoolID) bool {
 	e := a.local.grants[id.GrantID]
@@ -347,7 +347,7 @@ func (a *Allocator) Unused(id state.PoolID) bool {
 }
 
 // noteReturned notes a block that never got a bridge. The engine releases a subnet
-// before it removes the bridge, so that of a network that did exist is in onHost.
+// before it removes the bridge, so the subnet of a network that did exist is in onHost.
 func (a *Allocator) noteReturned(change *state.Change, e *entry, onHost []host.Address) {
 	block := e.ID.Subnet
 	if slices.ContainsFunc(onHost, func(own host.Address) bool { return own.Subnet == block }) {

@@ -9,7 +9,7 @@ import (
 	"safe-ipam/routes/host"
 )
 
-// NoteEngine keeps what dockerd's settings give it at its next start, and reports whether that is news.
+// NoteEngine keeps what dockerd's settings give it at its next start, and reports whether the ranges are news.
 func (a *Allocator) NoteEngine(engine state.EngineRanges) (news bool) {
 	meta := a.meta
 	if news = !slices.Equal(engine.Docker0, meta.Engine.Docker0) || !slices.Equal(engine.Pools, meta.Engine.Pools); news {
@@ -29,7 +29,7 @@ func (a *Allocator) promised(snap *Snapshot) (obstacles []host.Obstacle) {
 	return obstacles
 }
 
-// enginePools returns those that the built-in driver is configured with, now or from its next start.
+// enginePools returns the pools that the built-in driver is configured with, now or from its next start.
 func (d decider) enginePools() []netip.Prefix {
 	return slices.Concat(d.EnginePools, d.meta.Engine.Pools)
 }

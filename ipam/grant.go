@@ -83,7 +83,7 @@ type decider struct {
 	*Snapshot
 	*Allocator
 	now     time.Time
-	hints   []state.Hint   // those that count now
+	hints   []state.Hint   // the hints that count now
 	servers []netip.Addr   // the containers that the host relies on
 	others  []netip.Prefix // the overlays that the asker knows of
 }
@@ -131,7 +131,7 @@ func (d decider) decide(req Request) (Grant, error) {
 	return grant, err
 }
 
-// instead returns a subnet to suggest for a pin. It has the same size, unless that would leave a pool of either driver no block.
+// instead returns a subnet to suggest for a pin. It has the same size, unless the size would leave a pool of either driver no block.
 func (d decider) instead(pin Request) netip.Prefix {
 	req := Request{v6: pin.v6, bits: pin.pin.Subnet.Bits()}
 	if pin.network.IsOverlay() {
@@ -180,7 +180,7 @@ func (d decider) pin(n Network, id state.GrantID) (Grant, *refusal) {
 }
 
 // looksLikeLAN reports whether a refused pin overlaps a network on a LAN, is exactly
-// the subnet of one of the host's links, or splits that of a bridge.
+// the subnet of one of the host's links, or splits the subnet of a bridge.
 func (d decider) looksLikeLAN(id state.GrantID, c Conflict) bool {
 	return c.Code == codes.SubnetTaken && c.Lift == LiftLAN || slices.ContainsFunc(d.Addresses, func(own host.Address) bool {
 		if own.Container {
@@ -275,7 +275,7 @@ func (a *Allocator) ReleaseAddress(id state.PoolID, addr netip.Addr) (known bool
 	default:
 		return false
 	}
-	// The host may rely on it. That goes for a bridge's gateway too, which is the
+	// The host may rely on it. The same goes for a bridge's gateway too, which is the
 	// host itself, and may well be its own name server.
 	if !l.fixed && !e.Overlay && !e.tolerates(addr) && (!gateway || !e.LAN) {
 		a.departed[addr] = now

@@ -18,7 +18,7 @@ import (
 type Network struct {
 	Subnet netip.Prefix
 
-	// Range is where its addresses come from, if that is known.
+	// Range is where its addresses come from, if it is known.
 	Range netip.Prefix
 	// Driver is the network driver. Where it is not known, the option
 	// network-driver stands in for it.
@@ -32,7 +32,7 @@ type Network struct {
 
 	// The rest describes the network as it exists, or the one that it replaces.
 	// Current holds its subnets, and Bridges its interfaces; without Bridges, they
-	// are Docker's bridges on those subnets.
+	// are Docker's bridges on the current subnets.
 	Current []netip.Prefix
 	Bridges []string
 	// Fixed holds the addresses of its containers. If it is nil they are not known,
@@ -205,7 +205,7 @@ func (n Network) bridges(v View) []string {
 	return bridges
 }
 
-// owns reports whether an obstacle is one that the network cannot hide. That includes
+// owns reports whether an obstacle is one that the network cannot hide. Such obstacles include
 // its own containers, even if the host uses one as its router or its name server.
 func (n Network) owns(o host.Obstacle, v View) bool {
 	switch {

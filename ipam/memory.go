@@ -45,7 +45,7 @@ func (a *Allocator) SampleQuery(s Policy) Query {
 	return query
 }
 
-// Observe remembers what a sample of the host shows, and writes only if that is news.
+// Observe remembers what a sample of the host shows, and writes only if the sample is news.
 func (a *Allocator) Observe(snap *Snapshot) {
 	var onLink []netip.Prefix
 	// A bridge with a name of its own shows itself to be Docker's only when its
@@ -138,10 +138,10 @@ func (hs hints) remember(seen []state.Hint, now time.Time, s Policy, dockers fun
 	return change
 }
 
-// byWorth puts first the hints that a full memory keeps: those that bear on the
+// byWorth puts first the hints that a full memory keeps: the hints that bear on the
 // choice of a block, and the host's own subnets; then the widest, so that a thousand
 // host routes cannot push out one VPN; then what is configured before what is only
-// traffic; then the most recent by whole days; then those already stored, so that a
+// traffic; then the most recent by whole days; then the hints already stored, so that a
 // steady host causes no writes.
 func (hs hints) byWorth(now time.Time, s Policy) func(h, k state.Hint) int {
 	pools := cidr.Neighbourhoods(s.Pools)
@@ -167,7 +167,7 @@ func (hs hints) byWorth(now time.Time, s Policy) func(h, k state.Hint) int {
 	}
 }
 
-// Networks describes the grants for Judge: overlays, those on a LAN, and those on the given
+// Networks describes the grants for Judge: overlays, the grants on a LAN, and the grants on the given
 // subnets. Of their addresses it lists the ones that snap has as obstacles.
 func (a *Allocator) Networks(subnets []netip.Prefix, snap *Snapshot) (networks []Network) {
 	fixed := a.servers(snap)
@@ -209,7 +209,7 @@ func (h history) has(kind state.HistoryKind, p netip.Prefix, now time.Time) bool
 	return ok && counts(m, now)
 }
 
-// ranges returns those with an entry of one kind.
+// ranges returns the ranges with an entry of one kind.
 func (h history) ranges(kind state.HistoryKind, now time.Time) (prefixes []netip.Prefix) {
 	for _, m := range h {
 		if m.Kind == kind && counts(m, now) {

@@ -202,7 +202,7 @@ func overcounted(record state.Grant, c *claim) string {
 	return fmt.Sprintf("it was counted for %d networks, and only %s has it", len(record.Holders), c.networks())
 }
 
-// gateways returns those that a grant should have, the surest first.
+// gateways returns the gateways that a grant should have, the surest first.
 func (r *repairer) gateways(record state.Grant, c *claim, mayFree bool) []netip.Addr {
 	subnet, wanted, spare := record.ID.Subnet, slices.Clone(c.gateways), record.Gateways()
 	for _, gateway := range wanted {

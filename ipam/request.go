@@ -89,7 +89,7 @@ func ParsePin(pin Pin) (Request, error) {
 	return req, err
 }
 
-// AsOverlay makes it a request for a Swarm's network. That drops the key, which only one node would remember.
+// AsOverlay makes it a request for a Swarm's network. It drops the key, which only one node would remember.
 func (req Request) AsOverlay() Request {
 	req.network.Driver, req.engineChecks, req.key = OverlayDriver, false, ""
 	return req

@@ -13,7 +13,7 @@ import (
 	"safe-ipam/routes/host"
 )
 
-// This file describes the built-in driver's room, for those who choose its pools or audit them.
+// This file describes the built-in driver's room, for the callers who choose its pools or audit them.
 
 // SpaceAreas returns the areas that a snapshot must account for, to give a Space.
 func SpaceAreas(s Policy) []netip.Prefix {
@@ -91,7 +91,7 @@ type Room struct {
 	space engineSpace
 }
 
-// Blocks counts those that steering would leave Docker, last resorts included. It stops at a limit.
+// Blocks counts the blocks that steering would leave Docker, last resorts included. It stops at a limit.
 func (r Room) Blocks(limit int) int {
 	return cidr.FreeBlocks(r.space.pools, limit, r.space.closed, r.space.skipped, r.space.doubtful)
 }
@@ -109,7 +109,7 @@ func SpaceIn(snap *Snapshot, hints []state.Hint) Space {
 	return observer(snap, hints).space()
 }
 
-// RoomIn judges the built-in driver's pools, given the subnets of its networks. It has the firewall read if that matters.
+// RoomIn judges the built-in driver's pools, given the subnets of its networks. It has the firewall read if the rules matter.
 func RoomIn(pools []cidr.Pool, snap *Snapshot, hints []state.Hint, networks []netip.Prefix, readFirewall func() host.Firewall) Room {
 	d, builtIn := observer(snap, hints), BuiltInRequest{Pools: pools, Taken: networks, Standing: true}
 	if d.needsFirewall(builtIn) {
@@ -181,14 +181,14 @@ type Space struct {
 	Pools []cidr.Pool `json:"pools"`
 	// Used holds what the host certainly uses, or is excluded.
 	Used []netip.Prefix `json:"used,omitempty"`
-	// Routed holds the private ranges that a route covers whole, and Captured those whose traffic would not reach a bridge.
+	// Routed holds the private ranges that a route covers whole, and Captured the ranges whose traffic would not reach a bridge.
 	Routed   []netip.Prefix `json:"routed,omitempty"`
 	Captured []netip.Prefix `json:"captured,omitempty"`
-	// These are guesses: what the host has used before, the neighbourhoods of that and of what it uses, and the presumed LAN.
+	// The next three are guesses: what the host has used before, the neighbourhoods of what it has used and uses, and the presumed LAN.
 	Remembered []netip.Prefix `json:"remembered,omitempty"`
 	Near       []netip.Prefix `json:"near,omitempty"`
 	Presumed   []netip.Prefix `json:"presumed,omitempty"`
-	// Networks holds the subnets of Docker's, and Awaited those that a pin or a key is likely to ask for.
+	// Networks holds the subnets of Docker's, and Awaited the subnets that a pin or a key is likely to ask for.
 	Networks []netip.Prefix `json:"networks,omitempty"`
 	Awaited  []netip.Prefix `json:"awaited,omitempty"`
 	// OnLink holds the link-scope routes that are no obstacles. Docker rejects a block under one all the same.

@@ -15,7 +15,7 @@ import (
 
 // The built-in driver's choice cannot be made for it, or predicted: Docker 20.10 goes
 // round its pools, and 29 takes the lowest block. So steer finds all that it must
-// not choose.
+// not choose. The order changed with https://github.com/moby/moby/pull/47768.
 
 // A harm is what speaks against a block that Docker may still have as a last resort.
 type harm int
@@ -106,7 +106,7 @@ func (d decider) engineSpace(builtIn BuiltInRequest) engineSpace {
 	return s
 }
 
-// keepForRestart sets aside the highest free pool of those that wait for dockerd's next start. A restart may be
+// keepForRestart sets aside the highest free pool that waits for dockerd's next start. A restart may be
 // months away, and each network that is made meanwhile takes a whole /16, so four would leave the new pools no room.
 func (d decider) keepForRestart(s engineSpace) {
 	inForce := cidr.Bases(s.pools)
@@ -128,7 +128,7 @@ func inDockerRange(pools []cidr.Pool) []cidr.Pool {
 	return slices.DeleteFunc(slices.Clone(pools), func(p cidr.Pool) bool { return !cidr.Covers(host.DockerRange(), p.Base) })
 }
 
-// NeedsFirewall reports whether steering turns on the firewall's rules, and the snapshot lacks them. That is so
+// NeedsFirewall reports whether steering turns on the firewall's rules, and the snapshot lacks them. It does so
 // only when the engine's next networks would be outside Docker's usual range, so the slow read is mostly spared.
 func (a *Allocator) NeedsFirewall(builtIn BuiltInRequest, snap *Snapshot) bool {
 	return a.decider(snap).needsFirewall(builtIn)
@@ -147,7 +147,7 @@ func (d decider) needsFirewall(builtIn BuiltInRequest) bool {
 	return !d.engineSpace(builtIn).has(usual, max(builtIn.Blocks, fewestOpen), harmless)
 }
 
-// spareOwnPools keeps a guess from closing this driver's own blocks for good. The engine rejects those under a standing route too.
+// spareOwnPools keeps a guess from closing this driver's own blocks for good. The engine rejects blocks under a standing route too.
 func (d decider) spareOwnPools(s engineSpace) {
 	for _, h := range []harm{keptForRestart, nearUsedRange, isRemembered, awaitsKey, isCaptured} {
 		givesWay := h == nearUsedRange || h == awaitsKey
@@ -159,7 +159,7 @@ func (d decider) spareOwnPools(s engineSpace) {
 	}
 }
 
-// opensPorts reports whether a network in host.BenchmarkRange would get round the firewall, and nobody has asked for that.
+// opensPorts reports whether a network in host.BenchmarkRange would get round the firewall, and nobody has asked for the range.
 // An administrator who gives Docker no other pool has.
 func (d decider) opensPorts() bool {
 	elsewhere := func(pool netip.Prefix) bool { return !cidr.Covers(host.BenchmarkRange(), pool) }
@@ -267,7 +267,7 @@ func (s engineSpace) isFull() bool {
 	return !s.has(s.pools, 1, harms-1)
 }
 
-// steer returns what to keep the built-in driver away from, or a refusal if that is everything.
+// steer returns what to keep the built-in driver away from, or a refusal if no block would be left.
 func (d decider) steer(builtIn BuiltInRequest) (verdict Verdict) {
 	space, inner := d.engineSpace(builtIn), slices.Concat(builtIn.Taken, host.Prefixes(d.Obstacles))
 	switch full := space.isFull(); {
@@ -362,7 +362,7 @@ func (d decider) excludedFromEngine(builtIn BuiltInRequest) *cidr.Set {
 	return blocks
 }
 
-// pieces cuts a set into the ranges to list. Size is that of a block, or zero if unknown.
+// pieces cuts a set into the ranges to list. Size is the prefix length of a block, or zero if unknown.
 //
 // Docker 29 loses its place in a range that has a narrower one inside, such as a network or
 // a name server, and takes the rest of it for free. So no piece of several blocks has any of
@@ -416,7 +416,7 @@ type BuiltInRequest struct {
 	Pools []cidr.Pool `json:"pools,omitempty"`
 	// Size is zero for each pool's own.
 	Size int `json:"size,omitempty"`
-	// Blocks counts those that are wanted, by this create and by all under way.
+	// Blocks counts the blocks that are wanted, by this create and by all under way.
 	Blocks int `json:"blocks"`
 	// Taken holds the subnets that it has given out.
 	Taken []netip.Prefix `json:"taken,omitempty"`

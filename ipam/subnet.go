@@ -30,11 +30,11 @@ type NetworkSubnet struct {
 	Gateway netip.Addr   `json:"gateway,omitzero"`
 	// NoGateway says that the engine asks for none here, unless it is given one.
 	NoGateway bool `json:"no_gateway,omitempty"`
-	// Auxiliary is nil if it is not known which of InUse those are.
+	// Auxiliary is nil if it is not known which of InUse are auxiliary.
 	Auxiliary []netip.Addr `json:"auxiliary,omitzero"`
 	// InUse holds the addresses of endpoints, and the auxiliary ones.
 	InUse []netip.Addr `json:"in_use,omitempty"`
-	// Fixed holds those that are asked for by value, by stopped containers too.
+	// Fixed holds the addresses that are asked for by value, by stopped containers too.
 	Fixed []netip.Addr `json:"fixed,omitempty"`
 }
 
@@ -76,7 +76,7 @@ func (s NetworkSubnet) AddressUse() AddressUse {
 	return use
 }
 
-// IsNearlyFull reports whether at most a tenth of those addresses is left. A subnet that
+// IsNearlyFull reports whether at most a tenth of the dynamic addresses is left. A subnet that
 // only serves fixed addresses, or a single container, has been cut to size and is never full.
 func (s NetworkSubnet) IsNearlyFull() bool {
 	const single = 2 // The gateway and one container.

@@ -11,7 +11,7 @@ type Pin struct {
 	Subnet  string            `json:"subnet"`
 	Range   string            `json:"range,omitempty"`
 	Options map[string]string `json:"options,omitempty"`
-	// Overlay says that it is for a Swarm's network, and Others holds the subnets of the rest of those.
+	// Overlay says that it is for a Swarm's network, and Others holds the subnets of the other overlays.
 	Overlay bool           `json:"overlay,omitempty"`
 	Others  []netip.Prefix `json:"others,omitempty"`
 	// Replaces holds the subnets of the networks that the pin would replace,
@@ -31,11 +31,11 @@ type Verdict struct {
 	Subnet   netip.Prefix `json:"subnet,omitzero"`
 	Accepted bool         `json:"accepted"`
 	Refusal  string       `json:"refusal,omitempty"`
-	// Code is that of the conflict behind the refusal, if there is one.
+	// Code names the conflict behind the refusal, if there is one.
 	Code codes.Code `json:"code,omitempty"`
 	// Cause says what the subnet does that is refused, captured, hinted or public, with no advice.
 	Cause string `json:"cause,omitempty"`
-	// Alternatives is the part of a refusal that says how to keep the subnet, if that can be done.
+	// Alternatives is the part of a refusal that says how to keep the subnet, if it can be kept.
 	Alternatives string   `json:"alternatives,omitempty"`
 	Warnings     []string `json:"warnings,omitempty"`
 	// Hinted says that the subnet overlaps something remembered.
@@ -44,7 +44,7 @@ type Verdict struct {
 	Captured bool `json:"captured,omitempty"`
 	// Public says that it hides addresses which are not the site's to use.
 	Public bool `json:"public,omitempty"`
-	// Presumed says that it lies where the site probably has LANs. That is held against no pin.
+	// Presumed says that it lies where the site probably has LANs. The guess is held against no pin.
 	Presumed bool `json:"presumed_lan,omitempty"`
 	// Skipped lists the sources that could not be read.
 	Skipped []string `json:"skipped,omitempty"`
@@ -52,7 +52,7 @@ type Verdict struct {
 	BadFiles []string `json:"bad_files,omitempty"`
 	// Avoid holds, for the guard, the ranges to steer the built-in driver around.
 	Avoid []netip.Prefix `json:"avoid,omitempty"`
-	// Reserve holds those of them that only keep a pool closed until the others are.
+	// Reserve holds the ranges of Avoid that only keep a pool closed until the others are.
 	Reserve []netip.Prefix `json:"reserve,omitempty"`
 	// Scarce says that a few creates could use up the blocks that are open, and that more could then be opened.
 	Scarce bool `json:"scarce,omitempty"`

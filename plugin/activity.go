@@ -36,7 +36,7 @@ func newActivity() *activity {
 	}
 }
 
-// note makes a change under the lock, and wakes those who wait for one.
+// note makes a change under the lock, and wakes the callers who wait for one.
 func (a *activity) note(change func()) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
@@ -91,7 +91,7 @@ func (a *activity) read() (api.Activity, <-chan struct{}) {
 	return now, a.changed
 }
 
-// awaitActivity says what the driver has done since it started, once that is news to the caller.
+// awaitActivity says what the driver has done since it started, once any of it is news to the caller.
 func (d *Driver) awaitActivity(req api.ActivityRequest) (api.Activity, error) {
 
 	now, changed := d.activity.read()

@@ -16,7 +16,7 @@ import (
 	"safe-ipam/routes/host"
 )
 
-// This file answers safe-ipam's own calls: those of the command line, the guard and the agent.
+// This file answers safe-ipam's own calls: the calls of the command line, the guard and the agent.
 
 // Pick implements api.Advisor.
 func (d *Driver) Pick(req ipam.PickRequest) (ipam.Verdict, error) {

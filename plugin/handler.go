@@ -43,7 +43,7 @@ const (
 	requestAddressPath = "/IpamDriver.RequestAddress"
 )
 
-// A handler is that of go-plugins-helpers, with routes of our own. Those of its
+// A handler is go-plugins-helpers', with routes of our own. The routes of its
 // ipam package read a body of any size, and answer an empty one with "EOF".
 type handler struct {
 	sdk.Handler
@@ -141,7 +141,8 @@ func decode[Request any](w http.ResponseWriter, r *http.Request) (none Request, 
 		return none, err
 	}
 	if len(body) == 0 {
-		// Taking this for a request without a pin would drop the user's subnet.
+		// dockerd's retry has no body: https://github.com/moby/moby/issues/39331
+		// Taking it for a request without a pin would drop the user's subnet.
 		return none, codes.Refuse(codes.Unavailable, "the request is empty, as Docker's retry is when the plugin was restarted during a call; "+
 			"try again, and if that reports an overlap or an address in use, run 'safe-ipam repair'")
 	}
@@ -188,6 +189,10 @@ func reply[T any](w http.ResponseWriter, status int, value T) {
 // Serve answers requests and samples the host until it is told to stop. It listens before
 // it loads anything, because the engine dials half a second after the start.
 func (d *Driver) Serve(running context.Context) error {
+	const (
+		lastSampleTime = 3 * time.Second
+		closingTime    = 5 * time.Second
+	)
 	main, err := takeSocket(d.cfg.Socket)
 	if err != nil {
 		return err
@@ -223,9 +228,9 @@ func (d *Driver) Serve(running context.Context) error {
 
 	// Meanwhile, connections that the engine has kept are still served. Replies matter
 	// more than a last sample, and the engine kills us after ten seconds.
-	sampled(3 * time.Second)
+	sampled(lastSampleTime)
 	closed := start(d.Close)
-	closed(5 * time.Second)
+	closed(closingTime)
 	return err
 }
 
@@ -250,7 +255,8 @@ func (h handler) serve(ctx context.Context, l *socket.Listener) error {
 
 // serveFormer listens for as long as the engine tries a call again.
 func (h handler) serveFormer(ctx context.Context, path string) {
-	ctx, cancel := context.WithTimeout(ctx, 30*time.Second)
+	const retryWindow = 30 * time.Second // dockerd tries a call again for 15 s, and may begin late.
+	ctx, cancel := context.WithTimeout(ctx, retryWindow)
 	defer cancel()
 	l, err := takeSocket(path)
 	if err == nil {
@@ -263,7 +269,8 @@ func (h handler) serveFormer(ctx context.Context, path string) {
 }
 
 func (h handler) serveAlias(ctx context.Context, path string) {
-	for said := (job.Once{}); ctx.Err() == nil; job.Sleep(ctx, time.Second) {
+	const retryAfter = time.Second
+	for said := (job.Once{}); ctx.Err() == nil; job.Sleep(ctx, retryAfter) {
 		l, err := takeSocket(path)
 		if err == nil {
 			err = h.serve(ctx, l)

@@ -22,7 +22,7 @@ import (
 	"safe-ipam/ipam/codes"
 )
 
-// The engine tries for 15 s to reach a driver that is not there. That is too short for a slow upgrade, and
+// The engine tries for 15 s to reach a driver that is not there. The wait is too short for a slow upgrade, and
 // at its start, where it does so for one container after another, far too long. So at those times another process
 // holds the driver's socket: it puts a link there to one of its own, which a driver replaces as it starts.
 
@@ -47,7 +47,7 @@ func takeSocket(path string) (*socket.Listener, error) {
 	return socket.Listen(path)
 }
 
-// HoldForUpgrade keeps the calls to the bare name's socket, and to that of the plugin that is replaced,
+// HoldForUpgrade keeps the calls to the bare name's socket, and to the socket of the plugin that is replaced,
 // waiting until a driver has them again.
 func HoldForUpgrade(ctx context.Context, alias, former string) error {
 	ctx, cancel := context.WithTimeout(ctx, longestUpgrade)

@@ -52,7 +52,8 @@ type confirmation struct {
 // that answer, while an overlay only keeps it in a namespace of its own. So it is docker_gwbridge's address, for which
 // the engine refuses a second bridge; or with no such bridge, one that the RFCs give to no machine.
 //
-// It must never overlap docker0. Docker 20.10 takes that for a stale default network, and deletes it.
+// It must never overlap docker0. Docker 20.10 takes such an overlap for a stale default network, and deletes it.
+// That code was removed by https://github.com/moby/moby/pull/47022.
 func (d *Driver) standInGateway(id state.GrantID) netip.Prefix {
 	d.confirmed.Store(&confirmation{id: id})
 	if id.Subnet.Addr().Is6() {

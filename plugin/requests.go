@@ -41,13 +41,13 @@ func (d *Driver) requestPool(r protocol.RequestPoolRequest, tagged bool) (none s
 	if token, ok := r.Options[api.ChallengeOption]; ok {
 		return none, d.challenge(repair.Token(token))
 	}
-	// Swarm keeps no options as null, and writes those of its address requests into any others.
+	// Swarm keeps no options as null, and writes the options of its address requests into any others.
 	// The docker command sends an empty object.
 	_, serial := r.Options[serialOption]
 	swarmsWords := r.Options == nil || serial
 	delete(r.Options, addressTypeOption)
 	req, err := ipam.ParseRequest(r.Pool, r.SubPool, r.V6, r.Options)
-	// Swarm may have granted a subnet that it names, so no option may stand in the way of that.
+	// Swarm may have granted a subnet that it names, so no option may stand in the way of the pin.
 	bare, _ := ipam.ParseRequest(r.Pool, r.SubPool, r.V6, nil)
 	global, pinned := r.AddressSpace == globalSpace, bare.Pin().Subnet.IsValid()
 	switch {

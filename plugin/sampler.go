@@ -28,7 +28,7 @@ type sampler struct {
 
 	latest       atomic.Pointer[ipam.Snapshot] // for whoever can do with a recent one
 	flowsSkipped atomic.Pointer[string]
-	collisions   []ipam.Conflict // those that have been logged; the watcher's own
+	collisions   []ipam.Conflict // the collisions that have been logged; the watcher's own
 }
 
 const (

@@ -18,7 +18,7 @@ type tableRoute struct {
 	throw bool
 }
 
-// noteTableRoute keeps a table's default and throw routes. With too many of those, more
+// noteTableRoute keeps a table's default and throw routes. With too many such routes, more
 // looks captured than is, which costs a warning.
 func (b *builder) noteTableRoute(route *Route, link int) {
 	const maxThrows = 4096
@@ -28,7 +28,7 @@ func (b *builder) noteTableRoute(route *Route, link int) {
 	}
 }
 
-// captures returns them in the order of the rules. The copies in snap are marked.
+// captures returns the captures in the order of the rules. The copies in snap are marked.
 func (b *builder) captures(snap *host.Snapshot) (found []host.Capture) {
 	for _, o := range slices.Concat(snap.Waived, snap.Obstacles) {
 		decides := o.Copy && !o.Outranked || o.Ahead != 0 && (o.Container || snap.IgnoreRoutes.Has(o.Prefix))

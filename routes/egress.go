@@ -48,7 +48,7 @@ type wayOut struct {
 	v6 bool
 }
 
-// waysOut looks up a plain packet, and one for each source and mark that a rule singles out. A VPN marks those of its tunnel.
+// waysOut looks up a plain packet, and one for each source and mark that a rule singles out. A VPN marks the packets of its tunnel.
 func waysOut(snap *host.Snapshot) (ways []wayOut, _ error) {
 	rules, err := uninterrupted(listRules)
 	if err != nil {
@@ -79,7 +79,7 @@ func waysOut(snap *host.Snapshot) (ways []wayOut, _ error) {
 	return ways, nil
 }
 
-// usedDefaults returns the default routes with a gateway that carry packets, given the ways that those take.
+// usedDefaults returns the default routes with a gateway that carry packets, given the ways that the packets take.
 // A tunnel's own packets leave by the route that it has overruled, so that counts too.
 func usedDefaults(snap *host.Snapshot, ways []wayOut) (used []host.DefaultRoute) {
 	byPreference := func(a, b host.DefaultRoute) int {

@@ -23,7 +23,7 @@ import (
 	"safe-ipam/routes/host"
 )
 
-// dump streams the messages of one listing, each valid until the next. Those
+// dump streams the messages of one listing, each valid until the next. Messages
 // shorter than minLen, the size of their fixed header, are left out.
 //
 // It reads into one buffer. The library allocates 64 KiB for each read, which a
@@ -99,8 +99,12 @@ func outcome(errno unix.Errno, interrupted bool) error {
 // uninterrupted repeats a listing that a concurrent change has interrupted, as the
 // creation of many networks at once does.
 func uninterrupted[T any](list func() (T, error)) (T, error) {
+	const (
+		longestPause = 100 * time.Millisecond
+		firstPause   = 2 * time.Millisecond
+	)
 	const attempts = 12
-	backoff := retry.WithMaxRetries(attempts-1, retry.WithCappedDuration(100*time.Millisecond, retry.NewExponential(2*time.Millisecond)))
+	backoff := retry.WithMaxRetries(attempts-1, retry.WithCappedDuration(longestPause, retry.NewExponential(firstPause)))
 	return retry.DoValue(context.Background(), backoff, func(context.Context) (T, error) {
 		result, err := list()
 		if errors.Is(err, nl.ErrDumpInterrupted) { // Not wrapped, so that an enclosing call does not start over.

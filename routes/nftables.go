@@ -87,7 +87,7 @@ type loadedAddress struct {
 	into *[]netip.Prefix
 	// mask has the size of the address. A rule may load only the first bytes.
 	mask []byte
-	// from is the lower end of a range, if that is tested in two steps.
+	// from is the lower end of a range, if the range is tested in two steps.
 	from netip.Addr
 }
 

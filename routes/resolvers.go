@@ -11,7 +11,7 @@ import (
 	"golang.org/x/sys/unix"
 )
 
-// NameServers reads the host's, and those behind the local stub of systemd-resolved, NetworkManager
+// NameServers reads the host's name servers, and the servers behind the local stub of systemd-resolved, NetworkManager
 // or dnsmasq. A managed driver sees only /etc/resolv.conf as it was at its start, and hears of the rest
 // from the agent, which if it is managed too has the host's /run at /run/engine.
 func NameServers() (servers []netip.Addr, failures error) {
@@ -29,7 +29,7 @@ func upstreamFiles() (paths []string) {
 	return paths
 }
 
-// NameServersInUse returns just those that the host asks now, with the ones behind a local stub in place of that. It returns none if it cannot tell.
+// NameServersInUse returns just the name servers that the host asks now, with the ones behind a local stub in place of the stub. It returns none if it cannot tell.
 func NameServersInUse() []netip.Addr {
 	var direct []netip.Addr
 	// A managed plugin keeps the file that it started with, after the host has put another in its place.

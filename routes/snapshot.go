@@ -32,7 +32,7 @@ func (t *Tracker) Snapshot(query host.Query) (*host.Snapshot, error) {
 	return t.classify(b), nil
 }
 
-// Interfaces is a snapshot of those alone, which costs little however many routes there are.
+// Interfaces is a snapshot of the links and their addresses alone, which costs little however many routes there are.
 func (t *Tracker) Interfaces() (*host.Snapshot, error) {
 	b := newBuilder(host.Query{})
 	if err := readInterfaces(b); err != nil {
@@ -389,7 +389,7 @@ type filter struct {
 	wanted       *cidr.Set // areas, open and bridged
 	tolerated    map[netip.Prefix]bool
 	bridges      map[string]bool
-	bridged      map[netip.Prefix]bool // the subnets of those
+	bridged      map[netip.Prefix]bool // the subnets of the bridges
 
 	perSubnet                         []int
 	perBridge                         map[subnetBridge]int

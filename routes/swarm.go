@@ -5,7 +5,7 @@ import (
 	"slices"
 )
 
-// FollowsLeader reports whether another node may lead a Swarm that this host is in. That is
+// FollowsLeader reports whether another node may lead a Swarm that this host is in. It is
 // so unless it is plainly in none, or is the only manager of its own.
 func FollowsLeader() bool {
 	const (

@@ -266,7 +266,7 @@ func lookup(links []host.Link, to netip.Addr, packet netlink.RouteGetOptions) (_
 
 func getRoute(links []host.Link, to netip.Addr, packet netlink.RouteGetOptions) (netlink.Route, Way, error) {
 	found, err := netlink.RouteGetWithOptions(to.AsSlice(), &packet)
-	// These are the verdicts of unreachable, prohibit and blackhole, of rp_filter, and of a kernel without IPv6.
+	// The errors are the verdicts of unreachable, prohibit and blackhole, of rp_filter, and of a kernel without IPv6.
 	for _, verdict := range []error{unix.ENETUNREACH, unix.EHOSTUNREACH, unix.EACCES, unix.EINVAL, unix.EXDEV, unix.EOPNOTSUPP} {
 		if errors.Is(err, verdict) {
 			return netlink.Route{}, Way{}, nil
@@ -291,7 +291,7 @@ type Rule struct {
 	Inverted        bool
 	// Selective marks a rule that also matches on a source, mark or the like.
 	Selective bool
-	// From and Mark are two of those, and zero if it has none.
+	// From and Mark are two such selectors, and zero if it has none.
 	From netip.Prefix
 	Mark uint32
 	// MinBits is the shortest route that it takes from its table.
@@ -368,7 +368,7 @@ func listIPsec() (selectors []netip.Prefix, err error) {
 		case netlink.XFRM_DIR_IN:
 			addr, bits = policy.Sel.Saddr, policy.Sel.PrefixlenS
 		default:
-			return // A forwarding policy repeats one of those, in either direction.
+			return // A forwarding policy repeats an inbound or an outbound one, in either direction.
 		}
 		size := unspecified(byte(policy.Sel.Family)).BitLen() / 8
 		if remote := netip.PrefixFrom(addrOf(addr[:size]), int(bits)); remote.IsValid() && !bypass {

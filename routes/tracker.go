@@ -23,7 +23,7 @@ type Tracker struct {
 	mu    sync.Mutex // guards all below
 	links map[int]trackedLink
 	// networks gives the last time that each container subnet existed. Samples renew
-	// only those of other drivers, for safe-ipam's own are in each query until their release.
+	// only the networks of other drivers, for safe-ipam's own are in each query until their release.
 	networks       map[netip.Prefix]time.Time
 	sockets, flows pass
 	copies         map[copyKey]bool // as of the last sample; the map itself never changes
@@ -96,7 +96,7 @@ func (t *Tracker) Former() []netip.Prefix {
 }
 
 // notice takes an event, because a network can come and go between two samples.
-// It reports whether the event is worth a new sample, which those of a starting
+// It reports whether the event is worth a new sample, which the events of a starting
 // or stopping container are not.
 func (t *Tracker) notice(m syscall.NetlinkMessage) bool {
 	t.mu.Lock()
@@ -237,7 +237,7 @@ type pass struct {
 	granted *subnetIndex
 	// subnets gives each connection's container subnet, invalid if it has none.
 	subnets map[uint64]netip.Prefix
-	// lingering holds those subnets, less the granted ones.
+	// lingering holds the former subnets, less the granted ones.
 	lingering map[netip.Prefix]bool
 }
 

@@ -26,11 +26,12 @@ type Watcher struct {
 
 // Run calls read now and after each change, until ctx ends. Failed is as for the job.
 func (w Watcher) Run(ctx context.Context, read func(context.Context) error, failed func(error)) {
+	const resubscribeAfter = time.Second
 	var wg sync.WaitGroup
 	defer wg.Wait()
 	wg.Go(func() { w.pollUnannounced(ctx) })
 	wg.Go(func() {
-		for ; ctx.Err() == nil; job.Sleep(ctx, time.Second) {
+		for ; ctx.Err() == nil; job.Sleep(ctx, resubscribeAfter) {
 			w.watchInterfaces(ctx)
 			w.Kick() // Events may have been lost.
 		}
@@ -101,9 +102,10 @@ func (w Watcher) kickAtNextRoute(ctx context.Context) {
 
 // pollUnannounced looks at what changes with no event: the IPsec selectors and the name servers.
 func (w Watcher) pollUnannounced(ctx context.Context) {
+	const pollInterval = 4 * time.Second
 	var selectors []netip.Prefix
 	var servers []netip.Addr
-	job.Poll(ctx, 4*time.Second, func() {
+	job.Poll(ctx, pollInterval, func() {
 		selectorsNow, _ := uninterrupted(listIPsec) // A snapshot says what cannot be read.
 		serversNow, _ := NameServers()
 		if !slices.Equal(selectors, selectorsNow) || !slices.Equal(servers, serversNow) {

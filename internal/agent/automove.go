@@ -33,7 +33,7 @@ type autoMover struct {
 	moving   sync.Mutex // held for the length of a move
 	badValue job.Once   // obey's own
 
-	// These are the job's own.
+	// The maps below are the job's own.
 	resting   map[task]time.Time   // until when
 	offTheAir map[string]time.Time // since when, by network
 	said      map[string]string    // the last problem, by network
@@ -148,7 +148,7 @@ func (m *autoMover) finish() {
 	}
 }
 
-// noteOffTheAir starts the grace of each network that has just gone off the air, and ends that of the others.
+// noteOffTheAir starts the grace of each network that has just gone off the air, and ends the grace of the others.
 func (m *autoMover) noteOffTheAir(report audit.Report) {
 	since := map[string]time.Time{}
 	for _, f := range report.Findings {
@@ -183,7 +183,7 @@ func (m *autoMover) due(report audit.Report) map[task]move.Request {
 	return requests
 }
 
-// taskFor returns the task that a finding calls for, if AUTO_MOVE allows that.
+// taskFor returns the task that a finding calls for, if AUTO_MOVE allows the task.
 func (m *autoMover) taskFor(f api.Finding, report audit.Report) (_ task, wanted bool) {
 	since, isOffTheAir := m.offTheAir[f.Network]
 	t := task{network: f.Network, finish: f.Code == codes.MoveUnfinished}

@@ -48,7 +48,11 @@ type connKey struct{}
 
 // serve answers on l until the server is closed.
 func serve(l net.Listener, handler http.Handler) *http.Server {
-	server := &http.Server{Handler: handler, ReadTimeout: 30 * time.Second, WriteTimeout: 5 * time.Minute, IdleTimeout: 5 * time.Minute}
+	const (
+		readTimeout   = 30 * time.Second
+		answerTimeout = 5 * time.Minute // An audit of a large host is slow.
+	)
+	server := &http.Server{Handler: handler, ReadTimeout: readTimeout, WriteTimeout: answerTimeout, IdleTimeout: answerTimeout}
 	server.ConnContext = func(ctx context.Context, conn net.Conn) context.Context {
 		return context.WithValue(ctx, connKey{}, conn)
 	}

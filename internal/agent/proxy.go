@@ -147,7 +147,7 @@ func (p *proxy) changing(driver http.Handler) http.HandlerFunc {
 }
 
 // siteAuthorizer returns an authorization plugin other than the guard, if there is one. The engine
-// names only those that it started with, so any counts that a reload could have added.
+// names only the plugins that it started with, so any counts that a reload could have added.
 func (p *proxy) siteAuthorizer(ctx context.Context) (string, error) {
 	engine := p.view.engine()
 	if engine == nil {

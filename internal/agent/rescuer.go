@@ -22,7 +22,7 @@ const (
 	rescueSettle = time.Second / 4
 	// nameServerLag is how long after a new default route the name servers are read again. They come with it, but the kernel does not announce them.
 	nameServerLag = time.Second
-	// engineCheckTime is left to dockerd, which checks an address just after it has added it, and does not start if that of docker0 is gone.
+	// engineCheckTime is left to dockerd, which checks an address just after it has added it, and does not start if the address of docker0 is gone.
 	engineCheckTime = time.Second / 4
 	// enginePatience is how long a rescue waits for the engine's list of networks.
 	enginePatience = time.Second
@@ -98,7 +98,7 @@ func (r *rescuer) askBridges(bridges []rescue.Bridge, nameServers []netip.Addr) 
 	return found
 }
 
-// networks returns the engine's, or else those of the last audit. It returns nil if there has been none.
+// networks returns dockerd's networks, or else the networks of the last audit. It returns nil if there has been none.
 func (r *rescuer) networks(ctx context.Context) docker.Networks {
 	if engine := r.view.engine(); engine != nil {
 		briefly, cancel := context.WithTimeout(ctx, enginePatience)

@@ -68,7 +68,7 @@ type Advisor interface {
 // An Asker is what counts for one question, as well as all that the driver knows.
 type Asker struct {
 	settings.Given
-	// NameServers holds those that it can read, and a managed driver may not.
+	// NameServers holds the name servers that the asker can read, and a managed driver may not.
 	NameServers []netip.Addr `json:"name_servers,omitempty"`
 }
 
@@ -167,9 +167,9 @@ func (s Status) NameNetworks(subnets []ipam.NetworkSubnet) {
 // A SetResult is the outcome of changing settings.
 type SetResult struct {
 	Changed bool `json:"changed"`
-	// Settings holds those that were named, as they now are.
+	// Settings holds the settings that were named, as they now are.
 	Settings []settings.Value `json:"settings"`
-	// Former holds those that have changed, as they were.
+	// Former holds the settings that have changed, as they were.
 	Former []settings.Value `json:"former,omitempty"`
 }
 
@@ -186,7 +186,7 @@ func AgentSocket(engineSocket string) string {
 type AgentNews struct {
 	Start       settings.Start `json:"start"`
 	NameServers []netip.Addr   `json:"name_servers,omitempty"`
-	// EnginePools holds those of the built-in driver, if they are configured.
+	// EnginePools holds the pools of the built-in driver, if they are configured.
 	EnginePools []netip.Prefix `json:"engine_pools,omitempty"`
 	// ReadsFiles says that it follows the administrator's files, as no managed plugin can.
 	ReadsFiles bool `json:"reads_files,omitempty"`
@@ -228,7 +228,7 @@ type Activity struct {
 	Freed []netip.Addr `json:"freed,omitempty"`
 	// Stored holds the settings, unless the driver has yet to read them.
 	Stored *settings.Stored `json:"stored,omitempty"`
-	// Files is the digest of those that it has.
+	// Files is the digest of the files that the driver has.
 	Files string `json:"files,omitempty"`
 }
 
@@ -240,7 +240,7 @@ type ForeignSubnet struct {
 	Bridge  string `json:"bridge,omitempty"`
 	// Overlay marks a Swarm's network, which may be this driver's on another node.
 	Overlay bool `json:"overlay,omitempty"`
-	// Serving holds those of its containers that are name servers of the host.
+	// Serving holds the network's containers that are name servers of the host.
 	Serving []netip.Addr `json:"serving,omitempty"`
 }
 

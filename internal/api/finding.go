@@ -20,7 +20,7 @@ const (
 // An Impact says in a word what a finding does to a network or to the host.
 type Impact string
 
-// The impacts on a network, which status shows as its state, and those on the host.
+// The impacts on a network, which status shows as its state, and the impacts on the host.
 const (
 	Isolated   Impact = "isolated"
 	CutOff     Impact = "cut off"

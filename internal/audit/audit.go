@@ -29,7 +29,7 @@ type Report struct {
 	Findings []api.Finding `json:"findings"`
 	// Fix is the one command that cures several of the findings, if there is one.
 	Fix string `json:"fix,omitempty"`
-	// DockerPools is the room in the built-in driver's pools, if those are known.
+	// DockerPools is the room in the built-in driver's pools, if the pools are known.
 	DockerPools DockerPools `json:"docker_pools,omitzero"`
 	// States is there in a brief audit, with an entry for each subnet of each network.
 	States []NetworkState `json:"docker_networks,omitempty"`
@@ -48,15 +48,15 @@ type Report struct {
 	Time time.Time       `json:"-"`
 	// Resolvers holds the host's name servers.
 	Resolvers []netip.Addr `json:"resolvers,omitempty"`
-	// InForce holds the running engine's ranges, with no pools if those are its defaults or not known.
+	// InForce holds the running engine's ranges, with no pools if the pools are its defaults or not known.
 	InForce state.EngineRanges `json:"-"`
-	// InSwarm says that the engine is a node of one, and SwarmPools holds those of a manager's.
+	// InSwarm says that the engine is a node of a Swarm, and SwarmPools holds a manager's address pools.
 	InSwarm    bool           `json:"-"`
 	SwarmPools []netip.Prefix `json:"-"`
 	// Unsettled says that something may prove to be a leak or an unfinished move, once it is older.
 	Unsettled bool `json:"-"`
 
-	// These are empty if the agent has made the audit.
+	// The fields below are empty if the agent has made the audit.
 	excluded    *cidr.Set
 	enginePools []cidr.Pool
 	room        ipam.Room
@@ -71,9 +71,9 @@ type audit struct {
 	stored, settings settings.Settings
 
 	docker *docker.Client // nil if it cannot be reached
-	// networks holds those that have addresses, and listed all.
+	// networks holds the networks that have addresses, and listed all.
 	networks, listed docker.Networks
-	counted          map[string]bool // the ids of those whose containers a brief audit has only counted
+	counted          map[string]bool // the ids of the networks whose containers a brief audit has only counted
 	installed        []docker.Plugin
 	info             docker.Info
 	infoErr          error

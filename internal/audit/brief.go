@@ -29,7 +29,7 @@ type NetworkState struct {
 	State api.Impact `json:"state"`
 }
 
-// StateOK is that of a network which has no finding but notes.
+// StateOK is the state of a network which has no finding but notes.
 const StateOK api.Impact = "ok"
 
 func (r Report) networkStates() []NetworkState {

@@ -139,7 +139,7 @@ func (r *Report) ShareFix(given settings.Given) {
 			moves = append(moves, &r.Findings[i])
 		}
 	}
-	// Whoever has chosen MODE=warn is not to end that for the sake of a move.
+	// Whoever has chosen MODE=warn is not to end the mode for the sake of a move.
 	if !r.WarnOnly && slices.ContainsFunc(protects, func(f *api.Finding) bool { return r.counts(*f) }) {
 		r.shareProtect(append(protects, moves...))
 	} else {
@@ -147,7 +147,7 @@ func (r *Report) ShareFix(given settings.Given) {
 	}
 }
 
-// shareProtect takes the fix that has the most flags, for each finding that has no flag of its own beside those.
+// shareProtect takes the fix that has the most flags, for each finding that has no flag of its own beyond the fix's.
 func (r *Report) shareProtect(findings []*api.Finding) {
 	flagsOf := func(f *api.Finding) []string {
 		command, _ := text.CutComment(f.Fix[0])

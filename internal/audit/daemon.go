@@ -81,17 +81,19 @@ func (a *audit) runsUnderSystemd(ctx context.Context, d dockerd.Daemon) bool {
 
 // auditLapse notes for a day that the guard has failed open.
 func (a *audit) auditLapse() {
-	if last := fallback.LastLapse(); time.Since(last) < 24*time.Hour {
+	const notedFor = 24 * time.Hour
+	if last := fallback.LastLapse(); time.Since(last) < notedFor {
 		a.add(finding.GuardLapsed.With(last.UTC().Format(time.DateTime + " MST")))
 	}
 }
 
 func (a *audit) auditNextStart(ctx context.Context, d dockerd.Daemon) {
+	const patience = 10 * time.Second // for dockerd's check of its own settings
 	stops := func(cause string, fix ...string) {
 		a.add(finding.StartFails.With(cause), fix...)
 	}
 	edit := "sudoedit " + text.ShellWord(d.Path)
-	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
+	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	switch fault := cmp.Or(d.FileErr, d.RangeFault()); {
 	case fault != nil:

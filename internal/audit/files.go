@@ -10,7 +10,7 @@ import (
 // loadCommand changes no setting, but reads the files as each set does.
 const loadCommand = "sudo safe-ipam set EXCLUDE_FROM+=  # loads the files as they are now"
 
-// auditFiles reports those that cannot be used as they are now, or that nothing has loaded.
+// auditFiles reports the operator's files that cannot be used as they are now, or that nothing has loaded.
 func (a *audit) auditFiles() {
 	files, unfollowed := a.settings.Files, a.plugin != nil && !a.status.FilesFollowed
 	then := []string{"# mend the file, and it is loaded by itself"}

@@ -49,7 +49,7 @@ func (a *audit) lastingMatch(s networkSubnet) match {
 	return match{source: source}
 }
 
-// String says whose packets those are, for use inside a sentence.
+// String says whose packets the match picks out, for use inside a sentence.
 func (m match) String() string {
 	switch {
 	case m.source.IsValid():

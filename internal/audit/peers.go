@@ -37,7 +37,7 @@ type traffic struct {
 	neighbours func() ([]routes.Neighbour, error)
 }
 
-// readTraffic begins to read the tracked flows, since that takes the kernel longest. It keeps only those
+// readTraffic begins to read the tracked flows, since the reading takes the kernel longest. It keeps only the flows
 // that could show a machine hidden in these subnets: answered from there, or still opening from there.
 func readTraffic(subnets *cidr.Set) traffic {
 	read := job.Go(func() (map[routes.Flow]bool, error) {
@@ -89,7 +89,7 @@ func (s search) note(addr netip.Addr, source string, weigh func(networkSubnet) (
 
 // shadowedPeers finds, for each subnet, a machine outside the host that has an address in its
 // subnet. No route shows a LAN behind the gateway. The connections that were made before the
-// network existed still do, and so do those that such a machine fails to make now.
+// network existed still do, and so do the connections that such a machine fails to make now.
 func (a *audit) shadowedPeers(all []networkSubnet, kernel traffic) []evidence {
 	s := search{subnets: all, found: make([]evidence, len(all)), covered: &cidr.Set{}, own: a.snap.Own()}
 	if a.docker == nil {

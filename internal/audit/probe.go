@@ -85,6 +85,7 @@ func (a *audit) probeSubnet(name string) (networkSubnet, error) {
 }
 
 func connect(ctx context.Context, s networkSubnet) (from netip.Addr, _ dialResult, _ error) {
+	const connectTimeout = 5 * time.Second
 	from, ok := s.spare()
 	if !ok {
 		return from, dialResult{}, fmt.Errorf("subnet %s has no free address to connect from", s.Subnet)
@@ -99,7 +100,7 @@ func connect(ctx context.Context, s networkSubnet) (from netip.Addr, _ dialResul
 	}
 	defer func() { _ = listener.Close() }()
 	// A new port can take a second to forward, and a lost SYN another to be resent.
-	ctx, cancel := context.WithTimeout(ctx, 5*time.Second)
+	ctx, cancel := context.WithTimeout(ctx, connectTimeout)
 	defer cancel()
 	to := netip.AddrPortFrom(s.Gateway, listener.Addr().(*net.TCPAddr).AddrPort().Port())
 	outcome, err := dialFromNamespace(ctx, s.Bridge, netip.PrefixFrom(from, s.Subnet.Bits()), to)

@@ -90,7 +90,7 @@ func (r Report) OwnNetworkCollides() bool {
 	return found
 }
 
-// CountRoom returns for how many more networks Docker's present pools have a block, or nil if those are not known or have ample room.
+// CountRoom returns for how many more networks Docker's present pools have a block, or nil if the pools are not known or have ample room.
 func (r Report) CountRoom() *int {
 	if len(r.enginePools) == 0 {
 		return nil
@@ -154,7 +154,7 @@ func (a *audit) auditProtection() {
 	a.add(unprotected, a.protectCommand(a.Pending != ""))
 }
 
-// auditMissingPools says that only steering protects the host, since daemon.json has no pools. That is a fault if it had them.
+// auditMissingPools says that only steering protects the host, since daemon.json has no pools. Their absence is a fault if the file had them.
 func (a *audit) auditMissingPools(written bool) {
 	if written || a.InForce.Pools != nil {
 		a.add(finding.PoolsGone.With(), a.protectCommand(WithoutRestart)+"  # if another program writes that file, add --no-daemon-config")

@@ -37,7 +37,7 @@ type pastChange struct {
 	outcome string
 }
 
-// AddReferences finds those that a change of safe-ipam's has left behind, and sees to it that each move which
+// AddReferences finds the references that a change of safe-ipam's has left behind, and sees to it that each move which
 // is advised gets past the others. It is no part of Run, because it inspects every container.
 func (r *Report) AddReferences(ctx context.Context, target docker.Target, former Former) {
 	engine, err := docker.Connect(ctx, target)

@@ -27,7 +27,7 @@ type DockerPools struct {
 // AmpleRoom is more networks than a host has.
 const AmpleRoom = 1000
 
-// auditRoom finds that the built-in driver has no block left, or only those of the last resort.
+// auditRoom finds that the built-in driver has no block left, or only the blocks of the last resort.
 func (a *audit) auditRoom(steered, guarded bool) {
 	if len(a.enginePools) == 0 || !a.networks.AreHere(a.snap.Links) {
 		return
@@ -97,7 +97,7 @@ func (a *audit) cureRejection(route host.Obstacle) string {
 	return "safe-ipam pick  # pin what that prints, or disconnect the VPN while you make networks"
 }
 
-// auditLastResort makes a mere note where Docker can do no better, and only a guess speaks against its blocks. That is every laptop on a company's VPN.
+// auditLastResort makes a mere note where Docker can do no better, and only a guess speaks against its blocks. So it is for every laptop on a company's VPN.
 func (a *audit) auditLastResort() {
 	f := finding.LastResort.With(a.room.LastResort)
 	switch rule, open := a.room.HeldBy, a.room.OpenInPresumedLAN; {

@@ -66,7 +66,7 @@ func (w *Watcher) confirmed(ctx context.Context, audit func(context.Context) (Re
 	return second, err
 }
 
-// stillApplying returns the findings but for those about a network that a later audit
+// stillApplying returns the findings but for the findings about a network that a later audit
 // has not seen. One that is made again under the same name is another network.
 func (r Report) stillApplying(later Report) []api.Finding {
 	exists, gone := map[string]bool{}, map[string]bool{}

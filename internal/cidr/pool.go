@@ -8,7 +8,7 @@ import (
 	"go4.org/netipx"
 )
 
-// A Pool is a range that is cut into blocks. Its JSON is that of an entry of
+// A Pool is a range that is cut into blocks. Its JSON is the same as an entry of
 // Docker's default-address-pools.
 type Pool struct {
 	Base netip.Prefix `json:"base"`
@@ -52,7 +52,7 @@ func FreeBlocks(pools []Pool, enough int, avoid ...*Set) (n int) {
 	return n
 }
 
-// CountBlocks counts those of IPv4 pools.
+// CountBlocks counts the blocks of IPv4 pools.
 func CountBlocks(pools []Pool) (n int) {
 	for _, p := range pools {
 		n += 1 << min(max(p.Size-p.Base.Bits(), 0), 24)

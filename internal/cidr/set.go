@@ -1,7 +1,7 @@
 // Package cidr parses prefixes, cuts pools into blocks, and has a set of IP addresses that can be changed in place.
 //
 // A netipx.IPSet is rebuilt for every change and scanned for every overlap
-// test. That is too slow for one lease among 60,000, or for a million routes.
+// test. Both are too slow for one lease among 60,000, or for a million routes.
 package cidr
 
 import (

@@ -8,7 +8,7 @@ type Shift struct {
 	To   netip.Prefix `json:"to"`
 }
 
-// Addr returns where addr goes. That is outside To if To is too small for its offset.
+// Addr returns where addr goes. The result is outside To if To is too small for its offset.
 func (s Shift) Addr(addr netip.Addr) netip.Addr {
 	if !s.From.Contains(addr) {
 		return addr

@@ -212,7 +212,7 @@ func (c *cli) jsonEncoder(indent string) *json.Encoder {
 	return encoder
 }
 
-// report prints a result as JSON if that was asked for, and else as text. The
+// report prints a result as JSON if --json was given, and else as text. The
 // command then exits with 1 unless the result is fine.
 func report[Result any](c *cli, result Result, fine bool, asText func()) error {
 	if !c.json {

@@ -102,7 +102,7 @@ func (c *cli) printDaemonConfig(cmd *cobra.Command, asFlags bool) error {
 	return err
 }
 
-// daemonHost gathers what a daemon's ranges are judged against. It does without the engine if that is down.
+// daemonHost gathers what a daemon's ranges are judged against. It does without the engine if it is down.
 func (c *cli) daemonHost(cmd *cobra.Command, daemon dockerd.Daemon) (dockerd.Host, error) {
 	ctx := cmd.Context()
 	advisor, _, err := c.chooser(cmd)

@@ -175,13 +175,14 @@ func (c *cli) watch(ctx context.Context, sources audit.Sources, req audit.Reques
 
 // followPlugin calls changed when the plugin has news that could bear on a finding.
 func (c *cli) followPlugin(ctx context.Context, changed func()) {
+	const redialAfter = time.Second
 	for last := (api.Cursor{}); ctx.Err() == nil; {
 		var activity api.Activity
 		if driver, err := c.dial(); err == nil {
 			activity, _ = driver.NextActivity(ctx, api.ActivityRequest{After: last}) // None is news too.
 			driver.Close()
 		} else {
-			job.Sleep(ctx, time.Second)
+			job.Sleep(ctx, redialAfter)
 		}
 		if activity.Cursor != last {
 			changed()

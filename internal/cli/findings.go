@@ -25,7 +25,7 @@ func (c *cli) printSummary(p audit.Protection) {
 	}
 }
 
-// printReport prints first the one command that cures several findings, with those, and then the others.
+// printReport prints first the one command that cures several findings, with its findings, and then the others.
 func (c *cli) printReport(fix string, findings []api.Finding) {
 	sharesFix := func(f api.Finding) bool { return f.SharesFix }
 	others := slices.DeleteFunc(slices.Clone(findings), sharesFix)
@@ -73,7 +73,7 @@ func printsNoFix(f api.Finding) bool {
 	return f.SharesFix || len(f.Fix) == 0
 }
 
-// afterSubnet returns what a message says of a network's subnet, if it starts with that.
+// afterSubnet returns what a message says of a network's subnet, if the message starts with the subnet.
 func afterSubnet(f api.Finding) (rest string, found bool) {
 	rest, found = strings.CutPrefix(f.Message, fmt.Sprintf("subnet %s ", f.Subnet))
 	return rest, found && f.Network != ""

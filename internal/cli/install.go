@@ -75,14 +75,14 @@ The agent is granted the Engine API, which is as good as root. The driver is not
 	return c.withJSON(cmd)
 }
 
-// givenSettings returns those whose flags were given. The environment is not meant for the plugins.
+// givenSettings returns the settings whose flags were given. The environment is not meant for the plugins.
 func givenSettings(cmd *cobra.Command, names []settings.Name) settings.Raw {
 	given := settings.ReadStart(names, cmd.Flags(), func(settings.Name) string { return "" }).Values
 	maps.DeleteFunc(given, func(name settings.Name, _ string) bool { return !cmd.Flags().Changed(name.Flag()) })
 	return given
 }
 
-// keepBlankLists keeps an unset shell variable from clearing a list. That takes the word for it.
+// keepBlankLists keeps an unset shell variable from clearing a list. Clearing one takes the word none.
 func (c *cli) keepBlankLists(given settings.Raw) {
 	for _, name := range settings.Names() {
 		switch value, has := given[name]; {

@@ -86,7 +86,7 @@ func oneOfEachFamily(given []string) (subnets []netip.Prefix, _ error) {
 	return subnets, nil
 }
 
-// move moves the networks, or else those that collide.
+// move moves the networks, or else the networks that collide.
 func (c *cli) move(cmd *cobra.Command, req move.Request, networks []string) ([]move.Result, error) {
 	ctx := cmd.Context()
 	if err := c.target.Elsewhere(); err != nil {

@@ -38,8 +38,9 @@ type Client struct {
 
 // New returns a client for the socket, which need not exist yet.
 func New(socket string) *Client {
+	const callTimeout = time.Minute // A repair of a large state is slow.
 	return &Client{http: &http.Client{
-		Timeout: time.Minute,
+		Timeout: callTimeout,
 		Transport: &http.Transport{DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
 			return new(net.Dialer).DialContext(ctx, "unix", socket)
 		}},
@@ -54,6 +55,7 @@ func (c *Client) Within(d time.Duration) *Client {
 // Dial returns a client if the plugin answers, and otherwise says why not. The
 // error is fs.ErrPermission if the socket may be there but is closed to us.
 func Dial(socket string) (*Client, error) {
+	const greetingTimeout = 5 * time.Second
 	if socket == "" {
 		return nil, errors.New("--socket is empty")
 	}
@@ -61,7 +63,7 @@ func Dial(socket string) (*Client, error) {
 		return nil, fmt.Errorf("%s has no driver just now", socket)
 	}
 	c := New(socket)
-	ctx, cancel := context.WithTimeout(context.Background(), 5*time.Second)
+	ctx, cancel := context.WithTimeout(context.Background(), greetingTimeout)
 	defer cancel()
 	_, err := c.post(ctx, "/Plugin.Activate", nil)
 	if err == nil {
@@ -162,15 +164,20 @@ func (c *Client) NoteEngine(engine state.EngineRanges) error {
 	return err
 }
 
-// NextActivity is Activity for those who follow the plugin, and call it in a loop. It pauses
+// NextActivity is Activity for the callers who follow the plugin, and call it in a loop. It pauses
 // first, and gives up on a plugin that hangs, or when ctx ends.
 func (c *Client) NextActivity(ctx context.Context, req api.ActivityRequest) (api.Activity, error) {
-	pause := time.Second / 4
+	const (
+		answerTime = 5 * time.Second // beyond the time for which the driver holds the answer back
+		usualPause = time.Second / 4 // It lets a burst of calls end.
+		longPause  = time.Second
+	)
+	pause := usualPause
 	if req.After == (api.Cursor{}) {
-		pause = time.Second // The plugin will not hold this one back.
+		pause = longPause // The plugin will not hold this one back.
 	}
 	job.Sleep(ctx, pause)
-	return Call(ctx, c.Within(api.ActivityWait+5*time.Second), api.ActivityMethod, req)
+	return Call(ctx, c.Within(api.ActivityWait+answerTime), api.ActivityMethod, req)
 }
 
 // Metrics returns the agent's metrics, as text.

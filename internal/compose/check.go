@@ -236,7 +236,7 @@ func (p *Project) owns(n Network, e docker.Network) bool {
 	return e.Name == n.Name || key == n.Key && key != "" && (project == p.Name || !p.named && e.Labels[docker.StackLabel] != "")
 }
 
-// Deployed returns those of the existing networks that are n.
+// Deployed returns the existing networks that are n.
 func (p *Project) Deployed(n Network, existing docker.Networks) docker.Networks {
 	return existing.Where(func(e docker.Network) bool { return p.owns(n, e) })
 }

@@ -22,7 +22,7 @@ const (
 	// maxNodes bounds a file once its aliases are expanded. Nine lines of nested
 	// aliases can stand for a billion values.
 	maxNodes = 100_000
-	// maxExtended bounds what services copy from those that they extend.
+	// maxExtended bounds what services copy from the services that they extend.
 	maxExtended = 5 * maxNodes
 	// maxNetworks is more than a host can have bridges for, and each is compared with all the others.
 	maxNetworks = 2000
@@ -38,12 +38,12 @@ type files struct {
 	given     int      // how many of list were named on the command line
 	dirs      []string // where a relative path may lead
 	refusal   error
-	envFiles  []string          // that have been read, in the order in which each overrules those before it
+	envFiles  []string          // that have been read, in the order in which each overrules the files before it
 	drafts    map[string][]byte // as in Options
 	templates map[string]string // as in Source
 
 	services       map[string]service // of all files, by name
-	extendingFiles int                // how many of those extend one in another file
+	extendingFiles int                // how many of the services extend one in another file
 	env            types.Mapping      // all variables that an included file may have
 	text           int                // the bytes that variables and aliases have expanded to so far
 }
@@ -193,7 +193,7 @@ func (fs *files) Load(context.Context, string) (string, error) { return "", fs.r
 func (*files) Dir(path string) string { return filepath.Dir(path) }
 
 // declaring returns the file to edit for a network: the last to give it an ipam
-// section, or else to name it. Included files yield to those that were given.
+// section, or else to name it. Included files yield to the files that were given.
 func (fs *files) declaring(key string) string {
 	for _, needIPAM := range []bool{true, false} {
 		for _, f := range slices.Backward(slices.Concat(fs.list[fs.given:], fs.list[:fs.given])) {

@@ -22,7 +22,7 @@ import (
 	"safe-ipam/internal/text"
 )
 
-// Options are those of the docker compose command that shape a project.
+// Options are the flags of the docker compose command that shape a project.
 type Options struct {
 	Files, EnvFiles  []string
 	ProjectName, Dir string
@@ -75,7 +75,7 @@ type Network struct {
 	// Key names it in File.
 	Key, File string
 	// Written holds its subnets as text, since the file may have them wrong. It leaves out
-	// those of a family that is off, which are never asked for.
+	// the subnets of a family that is off, which are never asked for.
 	Written []Subnet
 	// Fixed holds the addresses that services ask for by value.
 	Fixed []netip.Addr

@@ -32,7 +32,7 @@ type Site struct {
 	SwarmCovered func() bool
 	// Compose returns the version that is installed.
 	Compose func() Version
-	// EnginePools holds those of the built-in driver, which are taken to be its defaults if the engine is not asked.
+	// EnginePools holds the pools of the built-in driver, which are taken to be its defaults if the engine is not asked.
 	EnginePools []cidr.Pool
 	// IsAutomatic reports whether one of Existing has its subnet by Docker's choice, and can be moved with no more ado.
 	IsAutomatic func(docker.Network) bool
@@ -43,7 +43,7 @@ type Site struct {
 }
 
 // Survey returns the site of an engine, for the caller to add the advisor. It asks the engine
-// only if askEngine is set, and is of use even if that fails.
+// only if askEngine is set, and is of use even if dockerd does not answer.
 func Survey(ctx context.Context, target docker.Target, askEngine bool) (*Site, error) {
 	s := &Site{Elsewhere: target.Elsewhere(), Installed: client.Listens(), EnginePools: docker.DefaultPools()}
 	s.Compose = sync.OnceValue(func() Version { return installedVersion(ctx) })

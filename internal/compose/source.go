@@ -12,7 +12,7 @@ import (
 	"go.yaml.in/yaml/v4"
 )
 
-// A Source says what a project was loaded from, for those who would change it.
+// A Source says what a project was loaded from, for the callers who would change it.
 type Source struct {
 	// Options are as they were given.
 	Options Options
@@ -41,7 +41,7 @@ func DefaultsIn(text string) map[string]string {
 type Model struct {
 	// Settings is a mapping in the form of a Compose file. The variables of each env_file are in the service's environment.
 	Settings *yaml.Node
-	// EnvFiles holds those of the services, and Mounted the files and folders that their containers and images get.
+	// EnvFiles holds the env files of the services, and Mounted the files and folders that their containers and images get.
 	EnvFiles, Mounted []string
 	// Unread says which env files could not be read, and why.
 	Unread []string

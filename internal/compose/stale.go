@@ -53,7 +53,7 @@ func (d Deployed) Pins(subnet netip.Prefix) bool {
 	return slices.ContainsFunc(d.Written, func(s Subnet) bool { return s.Prefix() == subnet })
 }
 
-// LoadDeployed takes the labels of a network and then those of its containers, which alone name the project's files.
+// LoadDeployed takes the labels of a network and then the labels of its containers, which alone name the project's files.
 func LoadDeployed(ctx context.Context, labels []map[string]string) (Deployed, error) {
 	const prefix = docker.ComposeLabel
 	name, key := labels[0][prefix+"project"], labels[0][prefix+"network"]

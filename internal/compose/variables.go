@@ -53,7 +53,7 @@ func (fs *files) counted(lookup func(string) (string, bool)) func(string) (strin
 	}
 }
 
-// parseEnv adds the variables of an env file to vars. Those of outer take precedence in its values.
+// parseEnv adds the variables of an env file to vars. The variables of outer take precedence in its values.
 func (fs *files) parseEnv(path string, content []byte, outer, vars types.Mapping) error {
 	if !fs.spendOnDefaults(string(content)) {
 		return fmt.Errorf("%s: %w", path, errTooMuchText)
@@ -111,7 +111,7 @@ func (fs *files) checkEnvFile(path string) error {
 	return nil
 }
 
-// bound applies the limits to interpolation. That is also the only step at which compose-go shows
+// bound applies the limits to interpolation. Interpolation is also the only step at which compose-go shows
 // where an include's env files are, as values that it offers for a cast.
 func (fs *files) bound(options *interpolation.Options) {
 	substitute := options.Substitute

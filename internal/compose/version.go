@@ -9,7 +9,7 @@ import (
 	"time"
 )
 
-// A Version is that of a Compose. The zero value stands for one that is not installed, or does not say.
+// A Version is a Compose's. The zero value stands for one that is not installed, or does not say.
 type Version [3]int
 
 func (v Version) String() string {
@@ -35,9 +35,10 @@ func (v Version) LacksOverrideTag() bool {
 	return v.isBefore(FirstWithOverrideTag())
 }
 
-// installedVersion returns that of the Compose that this user would run.
+// installedVersion returns the version of the Compose that this user would run.
 func installedVersion(ctx context.Context) Version {
-	ctx, cancel := context.WithTimeout(ctx, 10*time.Second)
+	const patience = 10 * time.Second // Compose 1 is slow to start.
+	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	for _, command := range [][]string{{"docker", "compose"}, {"docker-compose"}} {
 		output, err := exec.CommandContext(ctx, command[0], append(command[1:], "version", "--short")...).Output()

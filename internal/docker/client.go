@@ -29,16 +29,17 @@ const (
 	docker25 = "1.44"
 	// From 28 a bridge can be isolated, or do without IPv4, and no gateway is asked for that
 	// a network would not use.
+	// See https://github.com/moby/moby/pull/49261.
 	docker28 = "1.48"
-	// From 29 that goes for every macvlan and ipvlan network.
+	// From 29 no gateway is asked for on any macvlan or ipvlan network.
 	docker29 = "1.52"
-	// From 25 until 29.3, connecting a container ignores the MAC address that is asked for.
+	// From 25 until 29.3, connecting a container ignores the MAC address that is asked for: https://github.com/moby/moby/pull/52040
 	docker293 = "1.54"
 )
 
 // A Client calls one engine. It is safe for concurrent use.
 //
-// It has Docker's own client make most calls. Those that the guard needs, and all that return
+// It has Docker's own client make most calls. The calls that the guard needs, and all that return
 // networks or pools, it makes itself: that client pings before its first call, keeps the API version
 // of an engine that has since been upgraded, and rejects whole answers for one odd address.
 type Client struct {
@@ -50,9 +51,10 @@ type Client struct {
 
 // NewClient returns a client for an engine that need not be running yet.
 func NewClient(target Target) *Client {
+	const answerTimeout = time.Minute
 	c := &Client{Target: target, http: &http.Client{Transport: &http.Transport{
 		DialContext:           func(ctx context.Context, _, _ string) (net.Conn, error) { return target.dial(ctx) },
-		ResponseHeaderTimeout: time.Minute,
+		ResponseHeaderTimeout: answerTimeout,
 		MaxIdleConnsPerHost:   inspectsAtOnce,
 	}}}
 	c.version.Store(new(string))
@@ -104,6 +106,7 @@ func (c *Client) since(version string) bool {
 }
 
 // TakesHostBits reports whether the engine accepts a subnet such as 10.1.0.5/24, as before Docker 25.
+// See https://github.com/moby/moby/pull/45759.
 func (c *Client) TakesHostBits() bool {
 	return !c.since(docker25)
 }
@@ -174,7 +177,7 @@ type Probe struct {
 }
 
 // ProbeGuard makes the one call that the guard always refuses, since a refusal is all that can
-// come back from it. That leaves an error line in dockerd's log.
+// come back from it. The probe leaves an error line in dockerd's log.
 func ProbeGuard(ctx context.Context, target Target) Probe {
 	const timeout = 5 * time.Second
 	c := NewClient(target)

@@ -20,7 +20,7 @@ import (
 	"safe-ipam/internal/cidr"
 )
 
-// containers lists those on some networks, or all if none is given.
+// containers lists the containers on some networks, or all if none is given.
 func (c *Client) containers(ctx context.Context, on ...Network) ([]container.Summary, error) {
 	filters := client.Filters{}
 	for _, n := range on {
@@ -37,7 +37,7 @@ func networksOf(ctr container.Summary) map[string]*network.EndpointSettings {
 // inspectsAtOnce keeps a long list from taking the sum of its round trips.
 const inspectsAtOnce = 4
 
-// inspectEach inspects the wanted containers, and yields those that still exist in the order of the list.
+// inspectEach inspects the wanted containers, and yields the containers that still exist in the order of the list.
 func (c *Client) inspectEach(ctx context.Context, wanted func(container.Summary) bool, yield func(container.InspectResponse)) error {
 	all, err := c.containers(ctx)
 	if err != nil {
@@ -199,6 +199,7 @@ func (c *Client) findChosenMAC(ctx context.Context, ctr container.InspectRespons
 }
 
 // derivedMAC returns the start of a MAC address that is made of the IPv4 one, as before Docker 28.
+// See https://github.com/moby/moby/pull/48808.
 func derivedMAC() []byte {
 	return []byte{0x02, 0x42}
 }
@@ -222,7 +223,7 @@ func needsOf(ctr container.InspectResponse) Needs {
 	return needs
 }
 
-// ContainerSettings are those of a container in which an address can be written.
+// ContainerSettings are the parts of a container in which an address can be written.
 type ContainerSettings struct {
 	// Project is the Compose project that it belongs to, if any.
 	Name, Project              string
@@ -230,7 +231,7 @@ type ContainerSettings struct {
 	ExtraHosts, DNS, Published []netip.Addr
 }
 
-// ContainerSettings returns those of all containers, running or not.
+// ContainerSettings returns the settings of all containers, running or not.
 func (c *Client) ContainerSettings(ctx context.Context) (all []ContainerSettings, _ error) {
 	err := c.inspectEach(ctx, func(container.Summary) bool { return true }, func(ctr container.InspectResponse) {
 		if isGoing(ctr) {
@@ -291,7 +292,7 @@ func (c *Client) AttachIfUp(ctx context.Context, n Network, m Member) (attached 
 	return err == nil, err
 }
 
-// LostSandboxFiles reports whether an error is that of a container whose resolv.conf the engine no longer finds.
+// LostSandboxFiles reports whether an error is about a container whose resolv.conf the engine no longer finds.
 // See https://github.com/moby/moby/issues/53089.
 func LostSandboxFiles(err error) bool {
 	return strings.Contains(err.Error(), "resolv.conf: no such file")
@@ -356,7 +357,7 @@ func (m Member) request(n Network) *network.EndpointSettings {
 		request.NetworkID = n.ID // The engine does not fill it in for a stopped container, and Compose compares it.
 	}
 	// Back on the same bridge, a new MAC address would be unreachable until its neighbours forget the
-	// old one. Before 28 one is made of the IPv4 address, and must not stay without that.
+	// old one. Before 28 one is made of the IPv4 address, and must not stay without the address.
 	if (m.ChoseMAC || was.NetworkID == n.ID) && !m.derivesMAC() {
 		request.MacAddress = was.MacAddress
 	}

@@ -17,7 +17,7 @@ import (
 
 // A Follower follows an engine through its restarts.
 type Follower struct {
-	// Session is called for each connection. It must return when ctx ends, with that.
+	// Session is called for each connection. It must return when ctx ends, as it does with the connection.
 	Session func(ctx context.Context, c *Client)
 	// Changed is called when a network or a plugin has come or gone, or the engine has reloaded.
 	Changed func()
@@ -27,8 +27,9 @@ type Follower struct {
 
 // Follow connects to the engine again and again, until ctx ends.
 func (f Follower) Follow(ctx context.Context, target Target) {
+	const reconnectAfter = time.Second
 	var left daemonFiles
-	for said := false; ctx.Err() == nil; job.Sleep(ctx, time.Second) {
+	for said := false; ctx.Err() == nil; job.Sleep(ctx, reconnectAfter) {
 		if left.wouldWake() {
 			continue
 		}
@@ -81,8 +82,9 @@ func (c *Client) awaitShutdown(ctx context.Context) error {
 // holdOpen returns when conn is closed. It pings, because Docker 20.10 would otherwise
 // close it after five minutes.
 func holdOpen(conn net.Conn) {
+	const pingTimeout = 2 * time.Minute
 	for err := os.ErrDeadlineExceeded; errors.Is(err, os.ErrDeadlineExceeded); {
-		_ = conn.SetDeadline(time.Now().Add(2 * time.Minute))
+		_ = conn.SetDeadline(time.Now().Add(pingTimeout))
 		_, _ = io.WriteString(conn, "GET /_ping HTTP/1.1\r\nHost: docker\r\n\r\n")
 		_, err = io.Copy(io.Discard, conn)
 	}
@@ -105,7 +107,7 @@ func filesOf(socket string) daemonFiles {
 }
 
 // wouldWake reports whether the daemon is stopping or has stopped, while its socket
-// lives on. Then systemd holds that, and a connection would undo 'systemctl stop docker'.
+// lives on. Then systemd holds the socket, and a connection would undo 'systemctl stop docker'.
 func (was daemonFiles) wouldWake() bool {
 	const longestStop = 20 * time.Second
 	now := filesOf(was.socket)

@@ -62,7 +62,7 @@ func (i Info) Pools() []cidr.Pool {
 	return i.poolsWhere(netip.Addr.Is4)
 }
 
-// IPv6Pools returns those that the engine is given.
+// IPv6Pools returns the IPv6 pools that the engine is given.
 func (i Info) IPv6Pools() []cidr.Pool {
 	return i.poolsWhere(netip.Addr.Is6)
 }
@@ -76,7 +76,7 @@ func (i Info) poolsWhere(isOfFamily func(netip.Addr) bool) (pools []cidr.Pool) {
 	return pools
 }
 
-// DefaultPools returns those of an engine that is given none.
+// DefaultPools returns the pools of an engine that is given none.
 func DefaultPools() (pools []cidr.Pool) {
 	for _, base := range []string{"172.17.0.0/16", "172.18.0.0/16", "172.19.0.0/16", "172.20.0.0/14", "172.24.0.0/14", "172.28.0.0/14"} {
 		pools = append(pools, cidr.Pool{Base: netip.MustParsePrefix(base), Size: 16})
@@ -84,12 +84,12 @@ func DefaultPools() (pools []cidr.Pool) {
 	return append(pools, cidr.Pool{Base: netip.MustParsePrefix("192.168.0.0/16"), Size: 20})
 }
 
-// AreDefaultPools reports whether pools are those that an engine has if it is given none.
+// AreDefaultPools reports whether pools are the ones that an engine has if it is given none.
 func AreDefaultPools(pools []cidr.Pool) bool {
 	return slices.Equal(pools, DefaultPools())
 }
 
-// ConfiguredPools returns the bases of those pools, unless they are the engine's defaults.
+// ConfiguredPools returns the bases of the IPv4 pools, unless they are the engine's defaults.
 func (i Info) ConfiguredPools() []netip.Prefix {
 	if len(i.DefaultAddressPools) == 0 {
 		return nil
@@ -123,7 +123,7 @@ func (i Info) SwarmPools() []netip.Prefix {
 	return swarmPools(i.Swarm.Cluster.DefaultAddrPool)
 }
 
-// DefaultSwarmPool returns that of a Swarm which is given none.
+// DefaultSwarmPool returns the address pool of a Swarm which is given none.
 func DefaultSwarmPool() netip.Prefix {
 	return netip.MustParsePrefix("10.0.0.0/8")
 }

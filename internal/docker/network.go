@@ -48,7 +48,7 @@ type Network struct {
 	// Containers holds the endpoints of a network that has been inspected.
 	Containers map[string]network.EndpointResource `json:",omitempty"`
 
-	// Subnets holds those of a network that exists, with as much of their use as was asked for.
+	// Subnets holds the subnets of a network that exists, with as much of their use as was asked for.
 	Subnets []ipam.NetworkSubnet `json:"-"`
 
 	granted []IPAMConfig // by a Swarm's leader
@@ -217,7 +217,7 @@ func (n Network) Configs() (configs []IPAMConfig) {
 	return configs
 }
 
-// Prefixes returns the subnets of those.
+// Prefixes returns the subnets of its IPAM configurations.
 func (n Network) Prefixes() []netip.Prefix {
 	return prefixes(n.Configs())
 }
@@ -231,7 +231,7 @@ func prefixes(configs []IPAMConfig) (subnets []netip.Prefix) {
 	return subnets
 }
 
-// Addresses returns those that the host and the containers have in it, or ask for.
+// Addresses returns the addresses that the host and the containers have in it, or ask for.
 func (n Network) Addresses() (all []netip.Addr) {
 	for _, c := range n.Configs() {
 		all = append(all, c.HostAddress())
@@ -289,7 +289,7 @@ func (n Network) Shifted(s cidr.Shift) Network {
 	return n
 }
 
-// LikelyNextAddresses returns those that its stopped containers would get if they all started now, and so have probably had.
+// LikelyNextAddresses returns the addresses that its stopped containers would get if they all started now, and so have probably had.
 func (n Network) LikelyNextAddresses() (next []netip.Addr) {
 	for _, s := range n.Subnets {
 		taken, left := s.Addresses(), n.stopped

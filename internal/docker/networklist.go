@@ -11,7 +11,7 @@ import (
 	"safe-ipam/routes/host"
 )
 
-// Networks are those of one engine.
+// Networks are the networks of one dockerd.
 type Networks []Network
 
 // On returns the networks whose bridge has this name.
@@ -34,19 +34,19 @@ func Bridges(addresses []host.Address) (networks Networks) {
 	return networks
 }
 
-// Where returns those for which keep is true.
+// Where returns the networks for which keep is true.
 func (ns Networks) Where(keep func(Network) bool) Networks {
 	return slices.DeleteFunc(slices.Clone(ns), func(n Network) bool { return !keep(n) })
 }
 
-// Addressed returns those that hold addresses, sorted by name.
+// Addressed returns the networks that hold addresses, sorted by name.
 func (ns Networks) Addressed() Networks {
 	addressed := ns.Where(func(n Network) bool { return !n.ConfigOnly && n.Driver != "host" && n.Driver != "null" })
 	slices.SortFunc(addressed, func(a, b Network) int { return cmp.Compare(a.Name, b.Name) })
 	return addressed
 }
 
-// Named returns those with a name. Docker 20.10 may have several.
+// Named returns the networks with a name. Docker 20.10 may have several.
 func (ns Networks) Named(name string) Networks {
 	return ns.Where(func(n Network) bool { return n.Name == name })
 }
@@ -76,12 +76,12 @@ func (ns Networks) Overlays() (subnets []netip.Prefix) {
 	return subnets
 }
 
-// BuiltIn returns those whose subnets come from the built-in driver's pools on this host.
+// BuiltIn returns the networks whose subnets come from the built-in driver's pools on this host.
 func (ns Networks) BuiltIn() Networks {
 	return ns.Where(func(n Network) bool { return n.IPAMDriver() == BuiltInDriver && !n.ConfigOnly && !n.IsOverlay() })
 }
 
-// PluginSubnets returns the subnets of those that are not the built-in driver's.
+// PluginSubnets returns the subnets of the networks that are not the built-in driver's.
 func (ns Networks) PluginSubnets() (subnets []ipam.NetworkSubnet) {
 	for _, n := range ns {
 		if n.IPAMDriver() != BuiltInDriver {
@@ -112,7 +112,7 @@ func (ns Networks) AreHere(links []host.Link) bool {
 	return 2*len(ns.Where(func(n Network) bool { return has[n.Bridge()] })) >= len(ns.Where(func(n Network) bool { return n.Bridge() != "" }))
 }
 
-// Resolve returns a request as their engine will take it, and whether that is sure to be all
+// Resolve returns a request as their engine will take it, and whether the result is sure to be all
 // of it. Docker 29 does not show the subnets of a configuration network.
 func (ns Networks) Resolve(n Network) (_ Network, whole bool) {
 	if n.old = len(ns) > 0 && ns[0].old; n.ConfigFrom.Network == "" {

@@ -97,7 +97,7 @@ func (n *Network) addSettings(endpoint *network.EndpointSettings) {
 	}
 }
 
-// Networks returns every network that holds addresses, with those that its containers show,
+// Networks returns every network that holds addresses, with the addresses that its containers show,
 // sorted by name. It fails rather than leave out one that exists.
 func (c *Client) Networks(ctx context.Context) (Networks, error) {
 	return c.Inspected(ctx, func(Network) bool { return false })
@@ -112,7 +112,7 @@ func (c *Client) Inspected(ctx context.Context, chosen func(Network) bool) (Netw
 	return listing.inspected(ctx, chosen)
 }
 
-// A Listing is the engine's networks, while their containers are still being listed. Docker 29 takes about a millisecond for each of those.
+// A Listing is the engine's networks, while their containers are still being listed. Docker 29 takes about a millisecond for each container.
 type Listing struct {
 	// All is what ListNetworks returns.
 	All         Networks
@@ -180,12 +180,12 @@ func (l Listing) inspected(ctx context.Context, chosen func(Network) bool) (netw
 type Endpoint struct {
 	Container string
 	Running   bool
-	// Addresses holds those that it has now, and Fixed those that it asks for by value.
+	// Addresses holds the addresses that it has now, and Fixed the addresses that it asks for by value.
 	Addresses, Fixed []netip.Addr
 	Labels           map[string]string
 }
 
-// Endpoints returns those of one network, of stopped containers too. It costs nothing for the containers of other networks.
+// Endpoints returns the endpoints of one network, of stopped containers too. It costs nothing for the containers of other networks.
 func (c *Client) Endpoints(ctx context.Context, n Network) (endpoints []Endpoint, _ error) {
 	containers, err := c.containers(ctx, n)
 	for _, summary := range containers {
@@ -217,7 +217,7 @@ func (n Network) With(endpoints []Endpoint) Network {
 	return n
 }
 
-// LabelsWith returns its own labels, and then those of each endpoint's container.
+// LabelsWith returns its own labels, and then the labels of each endpoint's container.
 func (n Network) LabelsWith(endpoints []Endpoint) []map[string]string {
 	labels := []map[string]string{n.Labels}
 	for _, e := range endpoints {
@@ -232,7 +232,7 @@ type attachment struct {
 	up bool // A container that is not may still show its last address.
 }
 
-// attachments returns those of the containers on some networks, or on any, by the name or the id of the network.
+// attachments returns the attachments of the containers on some networks, or on any, by the name or the id of the network.
 func (c *Client) attachments(ctx context.Context, on Networks) (map[string][]attachment, error) {
 	containers, err := c.containers(ctx, on...)
 	attached := map[string][]attachment{}
@@ -268,7 +268,7 @@ func (c *Client) CreateNetwork(ctx context.Context, n Network) (string, error) {
 	return created.ID, doing(err, "creating network %s", n.Name)
 }
 
-// StoreLabels keeps labels in a configuration network. That has no subnet, no interface and no
+// StoreLabels keeps labels in a configuration network. Such a network has no subnet, no interface and no
 // containers, and 'docker network prune' spares it.
 func (c *Client) StoreLabels(ctx context.Context, name string, labels map[string]string) error {
 	_, err := c.api.NetworkCreate(ctx, name, client.NetworkCreateOptions{ConfigOnly: true, Labels: labels})

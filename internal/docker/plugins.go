@@ -31,7 +31,7 @@ const (
 	DriverName = "safe-ipam"
 	PluginName = "safe-ipam:v1"
 	AgentName  = "safe-ipam-agent:v1"
-	// HostAgentName is that of an agent that runs as a host process.
+	// HostAgentName is the name of an agent that runs as a host process.
 	HostAgentName = "safe-ipam-agent"
 )
 
@@ -124,6 +124,10 @@ func (c *Client) PluginName(ctx context.Context, reference string) (string, erro
 // CreatePlugin makes a plugin, disabled, from its config.json and the files of its root
 // file system. It comes to exist whole or not at all.
 func (c *Client) CreatePlugin(ctx context.Context, name string, config plugin.Config, rootfs map[string][]byte) error {
+	const (
+		patience = 2 * time.Minute
+		pause    = time.Second
+	)
 	content, err := json.Marshal(config)
 	// The engine refuses a root file system that another plugin has, or had a moment ago.
 	files := map[string][]byte{"config.json": content, "rootfs/.unique": []byte(rand.Text())}
@@ -138,7 +142,7 @@ func (c *Client) CreatePlugin(ctx context.Context, name string, config plugin.Co
 	}
 	if err = errors.Join(err, w.Close()); err == nil {
 		// The engine may still be creating one of that name, for a process that was killed.
-		err = retry.Do(ctx, retry.WithMaxDuration(2*time.Minute, retry.NewConstant(time.Second)), func(ctx context.Context) error {
+		err = retry.Do(ctx, retry.WithMaxDuration(patience, retry.NewConstant(pause)), func(ctx context.Context) error {
 			_, err := c.api.PluginCreate(ctx, bytes.NewReader(archive.Bytes()), client.PluginCreateOptions{RepoName: name})
 			if err != nil && strings.Contains(err.Error(), " locked") {
 				return retry.RetryableError(err)
@@ -184,13 +188,13 @@ func (c *Client) Remove(ctx context.Context, p *Plugin) error {
 	return nil
 }
 
-// readerName is that of the container by which PluginFiles reads, and of its empty image.
+// readerName is the name of the container by which PluginFiles reads, and of its empty image.
 const readerName = "safe-ipam-upgrade"
 
 // PluginFiles returns the files in a plugin's directory on the engine, by their paths
 // there. Ready is called just before they are read.
 //
-// It copies them out of a container that is never started, as docker cp would. That is the
+// It copies them out of a container that is never started, as docker cp would. A copy is the
 // only way that takes neither root nor the engine's own machine. RemoveReader must follow.
 func (c *Client) PluginFiles(ctx context.Context, p Plugin, ready func() error) (map[string][]byte, error) {
 	id, err := c.createReader(ctx, p)

@@ -30,7 +30,7 @@ type Container struct {
 	EndsWithClient bool
 	// StopTimeout is how long it may take to stop.
 	StopTimeout time.Duration
-	// Shares holds the names or ids of the containers whose namespaces it has joined. Links holds those of its legacy links.
+	// Shares holds the names or ids of the containers whose namespaces it has joined. Links holds the names of its legacy links.
 	Shares, Links []string
 	// Binds holds the host's paths that it mounts, and Volumes the names of its volumes.
 	Binds, Volumes []string
@@ -45,7 +45,7 @@ func (c Container) Is(reference string) bool {
 // Containers are some of one engine's.
 type Containers []Container
 
-// Where returns those that are wanted.
+// Where returns the containers that are wanted.
 func (all Containers) Where(wanted func(Container) bool) Containers {
 	return slices.DeleteFunc(slices.Clone(all), func(c Container) bool { return !wanted(c) })
 }
@@ -72,7 +72,7 @@ func (c *Client) Running(ctx context.Context) (Containers, error) {
 	return found.Where(func(ctr Container) bool { return ctr.Running }), err
 }
 
-// Containers returns those with these ids that still exist, by name.
+// Containers returns the containers with these ids that still exist, by name.
 func (c *Client) Containers(ctx context.Context, ids []string) (Containers, error) {
 	return c.inspectContainers(ctx, func(ctr container.Summary) bool { return slices.Contains(ids, ctr.ID) })
 }

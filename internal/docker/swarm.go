@@ -63,7 +63,7 @@ func (c *Client) SwarmRecords(ctx context.Context, networks Networks, drivers []
 // An overlayUse is what services and tasks have of one network.
 type overlayUse struct {
 	addresses []netip.Prefix
-	// nodes has those with a task, and since when one has been running there, if any is.
+	// nodes has the nodes with a task, and since when one has been running there, if any is.
 	nodes map[string]time.Time
 }
 
@@ -113,7 +113,7 @@ func (u overlayUse) withTask(t swarm.Task) overlayUse {
 	return u
 }
 
-// lastChange returns when a task reached its state. That is by its node's clock, unless that is
+// lastChange returns when a task reached its state. The time is by its node's clock, unless the clock is
 // plainly wrong. The leader's own stamp moves on whenever the node reconnects, as after an upgrade.
 func lastChange(t swarm.Task) time.Time {
 	if at := t.Status.Timestamp; at.After(t.CreatedAt) && at.Before(t.UpdatedAt) {
@@ -122,7 +122,7 @@ func lastChange(t swarm.Task) time.Time {
 	return t.UpdatedAt
 }
 
-// overlayUses returns them by the network's id.
+// overlayUses returns the uses by the network's id.
 func (c *Client) overlayUses(ctx context.Context) (map[string]overlayUse, error) {
 	services, err := c.api.ServiceList(ctx, client.ServiceListOptions{})
 	if err != nil {
@@ -154,12 +154,16 @@ func (c *Client) overlayUses(ctx context.Context) (map[string]overlayUse, error)
 // after five minutes, or when something is freed. So this makes and removes a network that has no subnet.
 // The leader takes changes in order, so all earlier ones are done once it has come to that network.
 func (c *Client) RetryAllocations(ctx context.Context) error {
+	const (
+		patience = time.Minute
+		pause    = 100 * time.Millisecond
+	)
 	const name = "safe-ipam-nudge" // Users see this name, and the manual gives it.
 	nudge := Network{ID: name, Name: name}
 	_ = c.RemoveNetwork(ctx, nudge) // One may be left from a kill. If it stays, the create says so.
 	_, err := c.api.NetworkCreate(ctx, name, client.NetworkCreateOptions{Driver: "bridge", Scope: "swarm"})
 	if err == nil {
-		err = retry.Do(ctx, retry.WithMaxDuration(time.Minute, retry.NewConstant(100*time.Millisecond)), func(ctx context.Context) error {
+		err = retry.Do(ctx, retry.WithMaxDuration(patience, retry.NewConstant(pause)), func(ctx context.Context) error {
 			n, err := c.InspectNetwork(ctx, name)
 			if err == nil && n.Unallocated() {
 				err = retry.RetryableError(errors.New("the leader is busy"))

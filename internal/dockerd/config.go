@@ -48,7 +48,7 @@ func ReadConfig(flags Flags, path string) Config {
 	return c
 }
 
-// NextConfigs returns what the daemons that are installed here would start with: that of docker.service,
+// NextConfigs returns what the daemons that are installed here would start with: the config of docker.service,
 // which has this command, and the snap's.
 func NextConfigs(command string) (all []Config) {
 	const snap = "/var/snap/docker/current/config/daemon.json"
@@ -74,7 +74,7 @@ func (c Config) InFile(s Setting) []string {
 	return values
 }
 
-// Values is InFile with those of the flags too.
+// Values is InFile with the values of the flags too.
 func (c Config) Values(s Setting) []string {
 	return slices.Concat(c.InFile(s), c.Flags.Values(s))
 }
@@ -154,7 +154,7 @@ func (c Config) PauseFile() string {
 	return c.Path + ".safe-ipam-paused"
 }
 
-// Paused reports whether that exists.
+// Paused reports whether the pause file exists.
 func (c Config) Paused() bool {
 	_, err := os.Stat(c.PauseFile())
 	return err == nil
@@ -216,7 +216,7 @@ func (s Setting) Flag() string {
 	return string(s)
 }
 
-// ParseFlags reads arguments as dockerd does, and passes over those that it does not know.
+// ParseFlags reads arguments as dockerd does, and passes over the flags that it does not know.
 func ParseFlags(args []string) Flags {
 	set := pflag.NewFlagSet("dockerd", pflag.ContinueOnError)
 	set.ParseErrorsAllowlist.UnknownFlags = true
@@ -244,7 +244,7 @@ func (f Flags) Values(s Setting) []string {
 // WrapConfigFile is where wrap gives dockerd its usual file with the guard added. It is a pipe, and for dockerd alone.
 const WrapConfigFile = "/run/docker-guard/daemon.json"
 
-// Wrapped reports whether dockerd reads that.
+// Wrapped reports whether dockerd reads wrap's file.
 func (f Flags) Wrapped() bool {
 	return last(f.Values(configFile)) == WrapConfigFile
 }

@@ -97,7 +97,7 @@ func AnyRunning() bool {
 	return commandLine(Search{}.usual()) != nil || len(Search{}.candidates()) > 0
 }
 
-// running returns those that are named by their own pid files, which a child that is
+// running returns the daemons that are named by their own pid files, which a child that is
 // between fork and exec is not.
 func (s Search) running() (all []Daemon) {
 	for _, p := range s.candidates() {
@@ -108,7 +108,7 @@ func (s Search) running() (all []Daemon) {
 	return all
 }
 
-// commandLine returns that of a process, if it is root's dockerd and in no container. Anyone can
+// commandLine returns the arguments of a process, if it is root's dockerd and in no container. Anyone can
 // give a process that name, and root is about to edit the file that it names, or run its program.
 func commandLine(p procfs.Proc) []string {
 	isDockerd := func(path string) bool { return strings.HasPrefix(filepath.Base(path), "dockerd") }
@@ -142,7 +142,7 @@ func (d Daemon) Search() Search {
 	return Search{Engine: d.Engine, ConfigFile: d.Path, PIDFile: d.pidFile}
 }
 
-// configOf returns the settings of a process, if it is a dockerd, with another file if that is given.
+// configOf returns the settings of a process, if it is a dockerd, with another file if one is given.
 func configOf(p procfs.Proc, given string) Config {
 	var flags Flags
 	if args := commandLine(p); args != nil {
@@ -203,7 +203,8 @@ func (d Daemon) Objection(ctx context.Context) string {
 
 // Validate returns an error if dockerd objects to another file in place of its own. If none runs, the one on the PATH is asked.
 func (d Daemon) Validate(ctx context.Context, next *File) error {
-	ctx, cancel := context.WithTimeout(ctx, 20*time.Second)
+	const patience = 20 * time.Second
+	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	var objection string
 	if err := file.WithTemp(next.Bytes(), func(draft string) {
@@ -240,7 +241,7 @@ func (d Daemon) program() (path, dir string) {
 	return "dockerd", ""
 }
 
-// A Version is the first two numbers of dockerd's, or empty if those are not known.
+// A Version is the first two numbers of dockerd's version, or empty if the numbers are not known.
 type Version string
 
 // VersionIn returns the first version that a text names.
@@ -288,7 +289,7 @@ func ForFile(path string, given *File, target docker.Target) Daemon {
 	return Daemon{Config: Config{Path: path, File: given}, Engine: target}
 }
 
-// Wrapped returns the settings of the dockerd that wrap has started, by way of whatever entrypoint, if that runs.
+// Wrapped returns the settings of the dockerd that wrap has started, by way of whatever entrypoint, if it runs.
 func Wrapped() (_ Config, found bool) {
 	for _, p := range (Search{}).candidates() {
 		if c := configOf(p, ""); c.Flags.Wrapped() {

@@ -48,7 +48,7 @@ func (f *File) realPath() string {
 	return filepath.Join(filepath.Dir(f.path), path)
 }
 
-// Unwritable says why not even root can save the file, if that is so. The reason follows the file's name in a sentence.
+// Unwritable says why not even root can save the file, if root cannot. The reason follows the file's name in a sentence.
 func (f *File) Unwritable() string {
 	path := f.realPath()
 	isMount, _ := mountinfo.Mounted(path) // The file need not exist.
@@ -80,7 +80,7 @@ func isImmutable(path string) bool {
 	return err == nil && stat.Attributes&(unix.STATX_ATTR_IMMUTABLE|unix.STATX_ATTR_APPEND) != 0
 }
 
-// BackUp keeps the file under a new name, which it returns, with other content if that is given.
+// BackUp keeps the file under a new name, which it returns, with other content if any is given.
 // It does nothing if there is no file.
 func (f *File) BackUp(content []byte) (backup string, _ error) {
 	path, err := filepath.EvalSymlinks(f.path)

@@ -22,7 +22,7 @@ func (m *updater) mendBIP() error {
 	return m.With(m.Edited).RangeFault()
 }
 
-// nextDocker0 returns the address that docker0 would have after a start with the present settings, if that is known.
+// nextDocker0 returns the address that docker0 would have after a start with the present settings, if it is known.
 func (m *updater) nextDocker0(configured []cidr.Pool) netip.Prefix {
 	own, _ := m.Docker0()
 	fixed := m.prefix(FixedCIDR)
@@ -131,7 +131,7 @@ func (m *updater) tieOfDocker0(bip netip.Prefix) string {
 	return ""
 }
 
-// keepDocker0 writes down that bridge's present address if no setting has it. Given pools, dockerd would take another from those at its next start.
+// keepDocker0 writes down docker0's present address if no setting has it. Given pools, dockerd would take another address from the pools at its next start.
 func (m *updater) keepDocker0() {
 	isPlaced := m.Ranges.BIP.IsValid() || m.given(BIP) != "" || m.given(Bridge) != "" || len(m.Flags.Values(BIP)) > 0
 	if isPlaced || !m.current.IsValid() {
@@ -152,6 +152,7 @@ func (m *updater) keepDocker0() {
 }
 
 // sameOffsets returns the part of an IPv4 subnet that has the host bits of a range outside it. Docker before 28 reads fixed-cidr so.
+// See https://github.com/moby/moby/pull/48319.
 func sameOffsets(outside, subnet netip.Prefix) netip.Prefix {
 	if outside.Bits() <= subnet.Bits() || !outside.Addr().Is4() {
 		return subnet.Masked()

@@ -124,7 +124,7 @@ func (f *File) Has(name string) bool {
 	return f != nil && f.values[name] != nil
 }
 
-// Text returns a key's value, if that is a string.
+// Text returns a key's value, if the value is a string.
 func (f *File) Text(name string) (s string) {
 	if f.Has(name) {
 		_ = json.Unmarshal(f.values[name], &s)
@@ -141,7 +141,7 @@ func (f *File) List(name string) (list []string, _ error) {
 }
 
 // WithList returns a copy with a key set to list. An empty one takes the key out,
-// since dockerd would not start with that and its flag.
+// since dockerd would not start with both the key and its flag.
 func (f *File) WithList(name string, list []string) *File {
 	if len(list) == 0 {
 		return f.with(name, nil)
@@ -186,13 +186,13 @@ func (f *File) Pools() ([]cidr.Pool, error) {
 	return slices.DeleteFunc(pools, func(p cidr.Pool) bool { return !p.Base.Addr().Is4() }), err
 }
 
-// HasIPv6Pool reports whether any of the file's pools is one.
+// HasIPv6Pool reports whether any of the file's pools is of IPv6.
 func (f *File) HasIPv6Pool() bool {
 	pools, _ := f.allPools() // Pools says what is wrong.
 	return slices.ContainsFunc(pools, func(p cidr.Pool) bool { return p.Base.Addr().Is6() })
 }
 
-// Merge returns a copy with ranges in it. What those leave empty stays, and so do IPv6 pools.
+// Merge returns a copy with ranges in it. What the ranges leave empty stays, and so do IPv6 pools.
 func (f *File) Merge(r Ranges) *File {
 	if r.Pools != nil {
 		var pools []json.RawMessage

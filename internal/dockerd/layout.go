@@ -126,7 +126,7 @@ func (s style) layOut(value json.RawMessage) hujson.ValueTrimmed {
 	return parseValue([]byte(breaks.Replace(indented.String()))).Value
 }
 
-// layOutElements returns a list's next elements. Those that it had before keep their spelling, and the others follow its last.
+// layOutElements returns a list's next elements. The elements that it had before keep their spelling, and the others follow its last.
 func (s style) layOutElements(old, next []hujson.Value) []hujson.Value {
 	model := old[len(old)-1]
 	gap := cmp.Or(lineStartOf(model), s.space)

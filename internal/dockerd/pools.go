@@ -100,7 +100,7 @@ func (m *updater) updatePools(configured []cidr.Pool) error {
 	if len(m.Flags.Values(Pools)) > 0 {
 		return flaggedPools(configured, next, flaws)
 	}
-	// Only pools that stand in for Docker's own must do all that those do.
+	// Only pools that stand in for Docker's own must do all that Docker's own do.
 	allOurs := len(without(kept, m.Written)) == 0
 	if allOurs {
 		next = site.WithReserve(next)
@@ -197,7 +197,7 @@ func (m *updater) describeGonePools(gone []cidr.Pool, flaws map[cidr.Pool]string
 	}
 }
 
-// noteCaptures gives the cure for each new pool whose traffic a VPN would take, as it would take that of Docker's own.
+// noteCaptures gives the cure for each new pool whose traffic a VPN would take, as it would take the traffic of Docker's own.
 func (m *updater) noteCaptures(added []cidr.Pool) error {
 	for _, pool := range added {
 		if pools.IsReserve(pool) || !cidr.SetOf(m.site.Captured...).Overlaps(pool.Base) {

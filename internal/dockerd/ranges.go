@@ -87,7 +87,7 @@ func (c Config) Pools() ([]cidr.Pool, error) {
 	return pools, err
 }
 
-// prefix returns the value of a setting, if that is a CIDR.
+// prefix returns the value of a setting, if the value is a CIDR.
 func (c Config) prefix(s Setting) netip.Prefix {
 	p, _ := netip.ParsePrefix(c.given(s)) // RangeFault says what is wrong.
 	return p

@@ -26,7 +26,7 @@ func (c Config) reloadDamage(version string) Damage {
 	between := func(first, fixed string) bool {
 		return versions.GreaterThanOrEqualTo(version, first) && versions.LessThan(version, fixed)
 	}
-	// A reload copies the settings in a way that empties each netip value, and those grew from release to release.
+	// A reload copies the settings in a way that empties each netip value, and such values grew in number from release to release.
 	if between("28.0", "29.3") {
 		return Damage("break host-gateway for new containers on Docker " + version)
 	}
@@ -43,7 +43,7 @@ func (c Config) reloadDamage(version string) Damage {
 	return ""
 }
 
-// Reload has it read its file again, unless that would do a Damage. The signal would end a daemon that is still starting.
+// Reload has dockerd read its file again, unless the reload would do a Damage. The signal would end a daemon that is still starting.
 func (d Daemon) Reload(ctx context.Context) error {
 	process, err := os.FindProcess(d.PID) // This holds on to the process, whatever becomes of its id.
 	if err != nil || !d.Running() {

@@ -30,7 +30,7 @@ func (d Daemon) IsReplaced() bool {
 	return strings.HasSuffix(program, " (deleted)")
 }
 
-// OwnSockets returns the paths of the Engine API's sockets, unless dockerd has those from systemd. Each start makes them anew.
+// OwnSockets returns the paths of the Engine API's sockets, unless dockerd has the sockets from systemd. Each start makes them anew.
 func (d Daemon) OwnSockets() (paths []string) {
 	if slices.ContainsFunc(d.Values(Hosts), func(host string) bool { return strings.HasPrefix(host, "fd://") }) {
 		return nil
@@ -42,7 +42,7 @@ func (d Daemon) OwnSockets() (paths []string) {
 	return paths
 }
 
-// Command reads that from the running process. It takes root.
+// Command reads dockerd's command from the running process. It takes root.
 func (d Daemon) Command() (*Command, error) {
 	program, programErr := d.process.Executable()
 	dir, dirErr := d.process.Cwd()
@@ -68,6 +68,7 @@ func (d Daemon) Command() (*Command, error) {
 // that Docker comes back whatever becomes of this one. It pauses in between, for a supervisor that no process shows, such as an inittab line.
 // Restart returns when the new one has written its pid file, or has exited.
 func (c *Command) Restart(ctx context.Context) error {
+	const pollInterval = 100 * time.Millisecond
 	const script = `if [ "$0" != 0 ] && kill "$0"; then while [ -e "/proc/$0/exe" ]; do sleep 0.1; done; sleep 0.5; fi; exec "$@"`
 	pid := 0
 	if c.daemon.Running() {
@@ -85,7 +86,7 @@ func (c *Command) Restart(ctx context.Context) error {
 			return nil
 		case <-ctx.Done():
 			return ctx.Err()
-		case <-time.After(100 * time.Millisecond):
+		case <-time.After(pollInterval):
 		}
 	}
 	return nil

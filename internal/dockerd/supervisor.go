@@ -14,7 +14,7 @@ import (
 )
 
 // A Supervisor is what would notice the end of a dockerd, other than systemd. It would start a second
-// dockerd beside the one that takes its place, or lose track of that, or end too. It is named for use inside a sentence.
+// dockerd beside the one that takes its place, or lose track of the new one, or end too. It is named for use inside a sentence.
 type Supervisor string
 
 // The supervisors that are not named by their program.
@@ -30,7 +30,7 @@ const (
 const openRCMark = "/run/openrc/started/docker"
 
 var (
-	// isManager matches the supervisors that have many children. One that has dockerd alone is known by that.
+	// isManager matches the supervisors that have many children. One that has dockerd alone is known by its only child.
 	isManager = regexp.MustCompile(`^(supervisord|runsv|procd|dinit|finit|shepherd|pebble|circusd|PM2.*)$`).MatchString
 	isShell   = regexp.MustCompile(`^(sh|ash|bash|dash|ksh|zsh|busybox)$`).MatchString
 	// isLauncher matches the programs that wait for a child, and then only end.
@@ -38,7 +38,7 @@ var (
 	hasLoop    = regexp.MustCompile(`(?s)\b(while|until)\b.*\bdo\b|\bfor\b.*\bdo\b.*\bdockerd\b.*\bdone\b`).MatchString
 )
 
-// Supervisor finds that of the running daemon. It takes root.
+// Supervisor finds the supervisor of the running daemon. It takes root.
 func (d Daemon) Supervisor() (Supervisor, error) {
 	env, err := d.process.Environ()
 	if err != nil {

@@ -22,18 +22,18 @@ type Host struct {
 	Addresses  []host.Address
 	Networks   docker.Networks
 	SwarmPools []netip.Prefix
-	// Version is dockerd's, if that is known.
+	// Version is dockerd's, if it is known.
 	Version Version
-	// NamesDockerRange reports whether a reference does. It is called only if that matters.
+	// NamesDockerRange reports whether a reference names Docker's usual range. It is called only if the answer matters.
 	NamesDockerRange func() bool
 	// Steered says that an agent will steer Docker.
 	Steered bool
-	// Written holds the pools that protect has written, and Rechoose says that those are to follow POOLS.
+	// Written holds the pools that protect has written, and Rechoose says that these pools are to follow POOLS.
 	Written  []cidr.Pool
 	Rechoose bool
 }
 
-// Docker0 returns that bridge's address, if it has one, and those of its containers.
+// Docker0 returns docker0's address, if it has one, and the addresses of its containers.
 func (h Host) Docker0() (own netip.Prefix, containers []netip.Addr) {
 	for _, a := range h.Addresses {
 		if a.Link == host.DefaultBridge && a.Addr.Is4() {
@@ -52,15 +52,15 @@ func (h Host) Docker0() (own netip.Prefix, containers []netip.Addr) {
 type Update struct {
 	// Edited is the file with all changes.
 	Edited *File
-	// Ranges holds those that it sets anew.
+	// Ranges holds the ranges that the update sets anew.
 	Ranges Ranges
-	// Changes says what differs from the file and why, Effects what the workloads will notice of that, and Notes what else there is to know.
+	// Changes says what differs from the file and why, Effects what the workloads will notice of the changes, and Notes what else there is to know.
 	Changes, Effects, Notes []string
 	// Refusal says why no range is free, if none is.
 	Refusal string
 	// Unusable says why dockerd could make no network from the new pools just now, if it could not.
 	Unusable string
-	// PendingBIP is what the result gives docker0, if that has another address now.
+	// PendingBIP is what the result gives docker0, if docker0 has another address now.
 	PendingBIP netip.Prefix
 }
 
@@ -69,12 +69,12 @@ type updater struct {
 	Host
 	Update
 	site    pools.Site
-	current netip.Prefix // docker0's address at the next start, if that is known
+	current netip.Prefix // docker0's address at the next start, if it is known
 	// leaves says that Docker is to leave its usual range, because the host lives there.
 	leaves bool
 }
 
-// SafeRanges keeps the ranges that are safe, and replaces those that collide or are missing. A second run changes nothing.
+// SafeRanges keeps the ranges that are safe, and replaces the ranges that collide or are missing. A second run changes nothing.
 func (d Daemon) SafeRanges(h Host) (Update, error) {
 	space, err := h.Advisor.Space()
 	if codes.Of(err) == codes.BadSetting {

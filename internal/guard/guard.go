@@ -91,13 +91,14 @@ type Counts struct {
 	Steered, Unjudged uint64
 }
 
-// Counts returns them.
+// Counts returns what the guard has done so far.
 func (g *Guard) Counts() Counts {
 	return Counts{Active: g.calls.Load() != g.callsWhenIdle.Load(), Steered: g.steered.Load(), Unjudged: g.unjudged.Load()}
 }
 
 // Serve answers the engine until l is closed. It never drops an idle connection, since a
 // call that meets a closing one is delayed, and then sent again without its body.
+// See https://github.com/moby/moby/issues/39331.
 func (g *Guard) Serve(l net.Listener) error {
 	h := sdk.NewHandler(fmt.Sprintf(`{"Implements": [%q]}`, authorization.AuthZApiImplements))
 	h.HandleFunc("/"+authorization.AuthZApiRequest, answering(g.before))

@@ -37,7 +37,7 @@ func (c approval) covers(subnet netip.Prefix) bool {
 	return slices.Contains(c.pins, subnet) || c.complete && c.left != nil && c.left.Covers(subnet)
 }
 
-// asked returns the network that a call asks for, and whether that may need judging.
+// asked returns the network that a call asks for, and whether the network may need judging.
 func (c call) asked() (_ docker.Network, concerns bool) {
 	n, ok := docker.ReadCreate(c.RequestBody, c.version)
 	return n, c.withheld || ok && n.IsForeignBridge()
@@ -85,7 +85,7 @@ func (g *Guard) firstLook(ctx context.Context, cr *create, n docker.Network, wit
 	n, whole := existing.Resolve(n)
 	approved := approval{complete: whole && !withheld}
 	exists := func(name string) bool { return len(existing.Named(name)) > 0 }
-	if exists(n.Name) { // Programs act on the engine's own words for that.
+	if exists(n.Name) { // Programs act on the engine's own words for a name that is taken.
 		return api.Ruling{}, approval{}, nil
 	}
 	req := ipam.ForeignRequest{Automatic: automatic(n, existing)}

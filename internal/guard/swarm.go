@@ -49,7 +49,7 @@ func overlayPins(n docker.Network, others []netip.Prefix) (pins []ipam.Pin) {
 	return pins
 }
 
-// beforeInit judges the whole of each pool, since that cannot be changed later.
+// beforeInit judges the whole of each pool, since a pool cannot be changed later.
 func (g *Guard) beforeInit(c call) string {
 	pools, isNew := docker.ReadInit(c.RequestBody)
 	if !isNew && !c.withheld {

@@ -227,12 +227,13 @@ func writeAuthorizers(d dockerd.Daemon, names []string) error {
 
 // reload signals dockerd, which gives no answer, and watches its API until done.
 func reload(ctx context.Context, d dockerd.Daemon, done func(docker.Probe) bool) (docker.Probe, error) {
+	const patience = 10 * time.Second // for dockerd to act on the signal
 	if err := d.Reload(ctx); err != nil {
 		return docker.Probe{}, err
 	}
 	const pause = 100 * time.Millisecond
 	job.Sleep(ctx, pause)
-	return retry.DoValue(ctx, retry.WithMaxDuration(10*time.Second, retry.NewConstant(pause)), func(ctx context.Context) (docker.Probe, error) {
+	return retry.DoValue(ctx, retry.WithMaxDuration(patience, retry.NewConstant(pause)), func(ctx context.Context) (docker.Probe, error) {
 		p := docker.ProbeGuard(ctx, d.Engine)
 		switch {
 		case done(p):

@@ -93,15 +93,20 @@ func fallbackIsUsed(ctx context.Context, d dockerd.Daemon) bool {
 
 // leave has a running dockerd follow a file that no longer names the guard.
 func leave(ctx context.Context, d dockerd.Daemon) (reloaded bool, _ error) {
+	const (
+		startPatience = time.Minute // for a dockerd that is still starting
+		pollInterval  = 200 * time.Millisecond
+		listPatience  = 5 * time.Second
+	)
 	engine := docker.NewClient(d.Engine)
 	defer engine.Close()
 	if d.PID == 0 {
 		return false, withoutProcess(ctx, d)
 	}
-	starting, cancel := context.WithTimeout(ctx, time.Minute)
+	starting, cancel := context.WithTimeout(ctx, startPatience)
 	defer cancel()
 	for !engine.Serving(starting) {
-		if job.Sleep(starting, 200*time.Millisecond); !d.Running() {
+		if job.Sleep(starting, pollInterval); !d.Running() {
 			return false, nil
 		}
 		if starting.Err() != nil {
@@ -112,7 +117,7 @@ func leave(ctx context.Context, d dockerd.Daemon) (reloaded bool, _ error) {
 	case d.Flagged() || p.State == docker.Unguarded && !fallbackIsUsed(ctx, d):
 		return false, nil
 	case p.State == docker.Guarded && len(d.OtherAuthorizers()) > 0:
-		briefly, cancel := context.WithTimeout(ctx, 5*time.Second) // The way out must not hang on this.
+		briefly, cancel := context.WithTimeout(ctx, listPatience) // The way out must not hang on this.
 		defer cancel()
 		if plugins, err := engine.AllPlugins(briefly); err == nil && reloadable(d, plugins) != nil {
 			return false, reloadable(d, plugins)

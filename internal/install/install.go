@@ -31,11 +31,11 @@ import (
 // Options say what to install.
 type Options struct {
 	Engine docker.Target
-	// Binary is the path of the program to install, if that is not this one.
+	// Binary is the path of the program to install, if it is not this one.
 	Binary string
 	// Socket is the driver's bare one, for changing settings with no restart.
 	Socket string
-	// Settings holds those that were given. The others stay as they are.
+	// Settings holds the settings that were given. The others stay as they are.
 	Settings settings.Raw
 	NoAgent  bool
 	// KeepDriver has Uninstall remove only the agent.
@@ -191,7 +191,7 @@ func (in *installer) putInPlace(ctx context.Context, driver, agent spec, stale [
 	default:
 		err = in.runManagedAgent(ctx, agent, pause, renewAgent, r)
 	}
-	if err == nil && agent.engineSocket == in.Engine.Socket() { // That can be seen only from the engine's own machine.
+	if err == nil && agent.engineSocket == in.Engine.Socket() { // The agent's socket can be seen only from the engine's own machine.
 		err = awaitAgent(ctx, agent.engineSocket)
 	}
 	if r.Agent.Problem = ""; err != nil {
@@ -220,9 +220,14 @@ func (in *installer) runManagedAgent(ctx context.Context, agent spec, pause, ren
 
 // awaitAgent waits until the agent has reached both the engine and the driver.
 func awaitAgent(ctx context.Context, engineSocket string) error {
-	agent := client.New(api.AgentSocket(engineSocket)).Within(5 * time.Second)
+	const (
+		callTimeout = 5 * time.Second
+		patience    = 20 * time.Second // The agent first has to prove that dockerd uses this driver.
+		pause       = 100 * time.Millisecond
+	)
+	agent := client.New(api.AgentSocket(engineSocket)).Within(callTimeout)
 	defer agent.Close()
-	return retry.Do(ctx, retry.WithMaxDuration(20*time.Second, retry.NewConstant(100*time.Millisecond)), func(context.Context) error {
+	return retry.Do(ctx, retry.WithMaxDuration(patience, retry.NewConstant(pause)), func(context.Context) error {
 		switch status, err := client.Call(ctx, agent, api.SampledMethod, api.None{}); {
 		case err == nil && status.Agent:
 			return nil
@@ -235,7 +240,7 @@ func awaitAgent(ctx context.Context, engineSocket string) error {
 }
 
 // applySettings puts the given settings in force with no restart, if the driver can be
-// reached. Otherwise it returns those that are not in force.
+// reached. Otherwise it returns the settings that are not in force.
 func (in *installer) applySettings(ctx context.Context, driver spec, r *Result) (stale []settings.Name, _ error) {
 	found, err := in.find(ctx, driver.name)
 	if err != nil || found.current == nil {
@@ -272,8 +277,9 @@ func (in *installer) applySettings(ctx context.Context, driver spec, r *Result) 
 // reach returns a client of this very plugin, or nil. The sockets here may lead to the
 // driver of another engine, or to a host process.
 func (in *installer) reach(ctx context.Context, p docker.Plugin) *client.Client {
+	const callTimeout = 10 * time.Second
 	for _, socket := range []string{in.Socket, api.AgentSocket(in.Engine.Socket())} {
-		driver := client.New(socket).Within(10 * time.Second)
+		driver := client.New(socket).Within(callTimeout)
 		if activity, err := driver.Activity(ctx); err == nil && activity.Installation == idOf(p) {
 			return driver
 		}
@@ -284,7 +290,7 @@ func (in *installer) reach(ctx context.Context, p docker.Plugin) *client.Client 
 
 func (in *installer) setLive(ctx context.Context, driver *client.Client, r *Result) error {
 	result, err := driver.Set(ctx, in.Settings.Assignments())
-	if err != nil && (len(in.Settings) > 0 || codes.Of(err) != codes.BadState) { // That is reported below.
+	if err != nil && (len(in.Settings) > 0 || codes.Of(err) != codes.BadState) { // A bad state is reported below.
 		return err
 	}
 	if r.Changed = result.Changed; result.Changed {

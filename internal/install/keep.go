@@ -12,7 +12,7 @@ import (
 // A Keeper is the part of the agent's service that keeps a managed driver in place.
 type Keeper struct {
 	Engine docker.Target
-	// Settings are those that the driver last had, if it was a managed plugin.
+	// Settings are the values that the driver last had, if it was a managed plugin.
 	Settings settings.Raw
 	// Started says that dockerd or the service has just done so. Only then is a disabled driver enabled: the
 	// engine disables one that is slow to start, and at other times someone may be changing its settings.

@@ -22,7 +22,7 @@ func unpause(d dockerd.Daemon) error {
 	return os.RemoveAll(d.PauseFile()) // It may have gone meanwhile.
 }
 
-// localDaemon returns the engine's dockerd, if that is seen to run on this machine.
+// localDaemon returns the engine's dockerd, if it is seen to run on this machine.
 func (in *installer) localDaemon() (_ dockerd.Daemon, found bool) {
 	d, err := dockerd.Find(dockerd.Search{Engine: in.Engine})
 	return d, err == nil && d.PID != 0

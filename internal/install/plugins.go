@@ -24,7 +24,7 @@ import (
 )
 
 // Upgrading a plugin in place takes a registry, and removing one deletes its state. So while
-// a plugin is replaced, its settings and its state live in one place, its backup. That is a
+// a plugin is replaced, its settings and its state live in one place, its backup. The backup is a
 // plugin too, since no prune removes one. The engine makes each step whole or not at all:
 //
 //  1. A new driver is tried out under another name: see trial.go.
@@ -136,7 +136,7 @@ func (s spec) program() map[string][]byte {
 	return map[string][]byte{programFile: s.binary, launcherFile: []byte(launcher)}
 }
 
-// backupConfig returns that of a plugin which has the settings and no program, and so cannot be enabled.
+// backupConfig returns the config of a plugin which has the settings and no program, and so cannot be enabled.
 func (s spec) backupConfig(env settings.Raw) managed.Config {
 	config := managed.Config{Description: "Run 'safe-ipam install' to finish an upgrade"}
 	for _, name := range s.settings {
@@ -145,14 +145,14 @@ func (s spec) backupConfig(env settings.Raw) managed.Config {
 	return config
 }
 
-// helperName returns that of a plugin's backup or its trial.
+// helperName returns the name of a plugin's backup or its trial.
 func helperName(plugin, suffix string) string {
 	return strings.Replace(plugin, ":", suffix+":", 1)
 }
 
 const backupSuffix, trialSuffix = "-upgrade", "-trial"
 
-// An installation is a plugin, and those that exist only during its upgrade. Each is nil if it does not exist.
+// An installation is a plugin, and the helpers that exist only during its upgrade. Each is nil if it does not exist.
 type installation struct {
 	current, backup, trial *docker.Plugin
 }

@@ -18,7 +18,7 @@ import (
 // the build starts on this engine before the old one is touched. It then holds the engine's calls
 // for as long as there is no driver, since the engine itself would give up after 15 s.
 
-// trialFile tells the driver that it is one.
+// trialFile tells the driver that it is a trial.
 const trialFile = "/trial"
 
 // HoldCalls does the holding until ctx ends, if this process is a trial at its first start.
@@ -50,7 +50,7 @@ func (in *installer) try(ctx context.Context, s spec, old docker.Plugin) error {
 	files[predecessorFile], files[trialFile] = []byte(old.ID), []byte(config.Mounts[0].Destination+"/"+docker.DriverName+".sock")
 
 	// The engine may still be creating or enabling the trial of a run that was killed.
-	found, err := retry.DoValue(ctx, retry.WithMaxRetries(2, retry.NewConstant(time.Second)), func(ctx context.Context) (installation, error) {
+	found, err := retry.DoValue(ctx, afterKilledRun(), func(ctx context.Context) (installation, error) {
 		found, err := in.find(ctx, s.name)
 		if found.trial != nil && !found.trial.Enabled {
 			time.Sleep(enableTime)

@@ -25,6 +25,15 @@ var errTooNew = errors.New("the installed driver's state is too new for this ver
 // enableTime is left to an engine that may still be enabling a plugin for a run that was killed. It would botch a second call.
 const enableTime = 2 * time.Second
 
+// afterKilledRun returns the pauses between the tries of a step that a killed run may still have under way.
+func afterKilledRun() retry.Backoff {
+	const (
+		retries = 2
+		pause   = time.Second
+	)
+	return retry.WithMaxRetries(retries, retry.NewConstant(pause))
+}
+
 // An upgrade brings one plugin in line, by the steps in plugins.go.
 type upgrade struct {
 	*installer
@@ -55,7 +64,7 @@ func (in *installer) converge(ctx context.Context, s spec, renew bool, outcome *
 		}
 	}
 	// A failure may be a step of a killed run that was still under way.
-	err = retry.Do(ctx, retry.WithMaxRetries(2, retry.NewConstant(time.Second)), u.attempt)
+	err = retry.Do(ctx, afterKilledRun(), u.attempt)
 	switch {
 	case err == nil || !s.hasState():
 		outcome.Action = u.action
@@ -87,40 +96,55 @@ func (in *installer) checkInherited(ctx context.Context, old docker.Plugin) erro
 	return nil
 }
 
+// attempt takes the plugin as far as it can, from wherever it is. Its error says whether another attempt could help.
 func (u *upgrade) attempt(ctx context.Context) error {
-	found, err := u.find(ctx, u.name)
-	if err == nil && (found.backup != nil || found.current != nil && !found.current.Enabled) {
-		time.Sleep(enableTime)
-		found, err = u.find(ctx, u.name)
-	}
-	action := u.plan(found, u.renew)
-	if err == nil && (action == Installed || action == Replaced) {
-		if found, err = u.create(ctx, found); err == nil {
-			u.renew, u.action = false, action
-		}
-	}
-	if errors.Is(err, errTooNew) {
-		return err
-	} else if err != nil {
+	found, err := u.findSettled(ctx)
+	if err != nil {
 		return retry.RetryableError(err)
 	}
+	action := u.plan(found, u.renew)
+	if action == Installed || action == Replaced {
+		found, err = u.create(ctx, found)
+		if errors.Is(err, errTooNew) {
+			return err
+		}
+		if err != nil {
+			return retry.RetryableError(err)
+		}
+		u.action = action
+	}
+
 	if !found.current.Enabled {
 		u.Progress("starting " + u.name)
 		err = u.docker.Enable(ctx, *found.current)
 	}
-	// A driver that was there and does not start may have lost its program.
-	if u.renew = errors.Is(err, docker.ErrStuck) || err != nil && action == Enabled && u.hasState(); u.renew {
+	driverFails := err != nil && u.hasState()
+	mayLackProgram := driverFails && action == Enabled // It was there before, and does not start.
+	u.renew = mayLackProgram || errors.Is(err, docker.ErrStuck)
+	switch {
+	case u.renew:
 		return retry.RetryableError(err)
-	} else if err != nil && u.hasState() {
+	case driverFails:
 		return err // Its backup stays, for a rollback.
+	case err != nil:
+		_ = u.removeLeftovers(ctx, found) // The agent's failure is the one to report.
+		return err
 	}
-	if err == nil && u.action == Unchanged {
+	if u.action == Unchanged {
 		u.action = action
 	}
-	if removal := u.removeLeftovers(ctx, found); removal != nil && err == nil {
-		return retry.RetryableError(removal)
+	return retry.RetryableError(u.removeLeftovers(ctx, found))
+}
+
+// findSettled is find, once dockerd has had the time to finish what a killed run has begun.
+func (u *upgrade) findSettled(ctx context.Context) (installation, error) {
+	found, err := u.find(ctx, u.name)
+	mayBeEnabling := found.backup != nil || found.current != nil && !found.current.Enabled
+	if err != nil || !mayBeEnabling {
+		return found, err
 	}
-	return err
+	time.Sleep(enableTime)
+	return u.find(ctx, u.name)
 }
 
 // The contents of a plugin are what a new one takes over from it.
@@ -214,7 +238,7 @@ func (u *upgrade) add(ctx context.Context, config managed.Config, c contents, pr
 }
 
 // createDurably creates a plugin, or with a suffix its helper, and returns the installation as it then is.
-// It removes the plugin again if that cannot be written to the disk, so that no later step relies on it.
+// It removes the plugin again if the plugin cannot be written to the disk, so that no later step relies on it.
 func (in *installer) createDurably(ctx context.Context, plugin, suffix string, config managed.Config, files map[string][]byte) (found installation, _ error) {
 	name := helperName(plugin, suffix)
 	err := in.docker.CreatePlugin(ctx, name, config, files)

@@ -26,7 +26,7 @@ type Pace struct {
 	Settle time.Duration
 	// Rest is the pause after a run, as a multiple of the run's cost.
 	Rest Multiple
-	// Idle is the same for the pause in which nobody kicks, if that makes over a minute. By default it is UsualIdle.
+	// Idle is the same for the pause in which nobody kicks, if it makes over a minute. By default it is UsualIdle.
 	Idle Multiple
 }
 
@@ -168,7 +168,7 @@ func Safely(f func() error) (err error) {
 // ready to use.
 type Once struct{ last string }
 
-// IsNews reports whether err is an error, and not that of the last call.
+// IsNews reports whether err is an error, and not the error of the last call.
 func (o *Once) IsNews(err error) bool {
 	last := o.last
 	if o.last = ""; err != nil {

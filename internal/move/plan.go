@@ -26,7 +26,7 @@ type plan struct {
 	req     Request
 	advisor api.Advisor
 	taken   []netip.Prefix
-	// references are those of the whole host.
+	// references are from the whole host.
 	references references.List
 	// needRenumber holds the reasons, if the move is refused for want of that flag alone.
 	needRenumber []string
@@ -35,7 +35,7 @@ type plan struct {
 	routers      []netip.Addr // of the host's routes through the bridge
 }
 
-// plan gathers what the engine and the host say of a network, and decides on that.
+// plan gathers what the engine and the host say of a network, and decides on the move.
 func (m *Mover) plan(ctx context.Context, req Request, n docker.Network, all docker.Networks) (*plan, error) {
 	if err := Movable(n); err != nil && !req.SwarmBridge {
 		return nil, err
@@ -140,7 +140,7 @@ func (p *plan) checkEffects() error {
 	return p.checkWrittenAddresses()
 }
 
-// checkWrittenAddresses lists the fixed addresses and the references that the move leaves behind. Those take --renumber.
+// checkWrittenAddresses lists the fixed addresses and the references that the move leaves behind. Either takes --renumber.
 func (p *plan) checkWrittenAddresses() error {
 	var refusals []string
 	for _, shift := range p.Shifts {
@@ -164,7 +164,7 @@ func (p *plan) checkWrittenAddresses() error {
 	return nil
 }
 
-// addresses returns those that the host and the containers have in a subnet.
+// addresses returns the addresses that the host and the containers have in a subnet.
 func (p *plan) addresses(subnet netip.Prefix) []netip.Prefix {
 	own := []netip.Addr{p.gateway(subnet)}
 	for _, m := range p.Members {

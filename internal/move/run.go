@@ -45,7 +45,7 @@ type record struct {
 	Ranges []netip.Prefix `json:"ranges,omitempty"`
 }
 
-// leftBehindLabel is on a network whose move has left references behind, and holds the addresses that those name.
+// leftBehindLabel is on a network whose move has left references behind, and holds the addresses that the references name.
 const leftBehindLabel = "safe-ipam.left-behind"
 
 // LeftBehind returns the addresses that a network has given up, and that references named at the time.
@@ -97,7 +97,7 @@ func (l layout) is(n docker.Network) bool {
 	return n.ID == l.ID || n.IPAM.Driver == l.IPAM.Driver && slices.Equal(n.Prefixes(), l.Prefixes())
 }
 
-// name is that of the network that holds the record.
+// name names the network that holds the record.
 func (r record) name() string {
 	return fmt.Sprintf("safe-ipam-move-%.12s", r.Network.ID)
 }
@@ -278,7 +278,7 @@ func (r record) connected(ctx context.Context, engine *docker.Client, n docker.N
 	endpoints := inspected.Containers
 	for _, m := range r.Members {
 		had := len(endpoints)
-		// That of a container which is just starting has only its name.
+		// The endpoint of a container which is just starting has only its name.
 		if maps.DeleteFunc(endpoints, func(id string, e network.EndpointResource) bool { return id == m.ID || e.Name == m.Name }); len(endpoints) < had {
 			members = append(members, m)
 		}
@@ -292,6 +292,7 @@ func (r record) connected(ctx context.Context, engine *docker.Client, n docker.N
 
 // attach connects every container that it can. Fixed addresses come first, or they would be taken.
 func (r *run) attach(ctx context.Context, l layout) error {
+	const precision = 10 * time.Millisecond
 	var fixed, running, stopped []docker.Member
 	for _, m := range l.members {
 		switch {
@@ -315,14 +316,14 @@ func (r *run) attach(ctx context.Context, l layout) error {
 	fixedErr := each(width, fixed, attach)
 	runningErr := each(width, running, attach)
 	if !r.cut.IsZero() && len(fixed)+len(running) > 0 {
-		r.result.Offline = time.Since(r.cut).Round(10 * time.Millisecond).Seconds()
+		r.result.Offline = time.Since(r.cut).Round(precision).Seconds()
 	}
 	stoppedErr := each(width, stopped, attach)
 	startErr := r.startFailed(ctx, l)
 	return cmp.Or(fixedErr, runningErr, stoppedErr, startErr)
 }
 
-// startFailed starts the containers whose restart fell in the gap. The engine does not try those again.
+// startFailed starts the containers whose restart fell in the gap. The engine does not try the containers again.
 func (r *run) startFailed(ctx context.Context, l layout) error {
 	failed, err := r.docker.FailedStarts(ctx, []string{l.Name})
 	for _, c := range failed {
@@ -355,7 +356,8 @@ func (r *run) removeRecord(ctx context.Context) error {
 
 // withRetries gets over a container that was just starting, or an answer that was lost.
 func withRetries(ctx context.Context, step func() error) error {
-	return retry.Do(ctx, retry.WithMaxRetries(2, retry.NewExponential(200*time.Millisecond)), func(context.Context) error { return retry.RetryableError(step()) })
+	const firstPause = 200 * time.Millisecond
+	return retry.Do(ctx, retry.WithMaxRetries(2, retry.NewExponential(firstPause)), func(context.Context) error { return retry.RetryableError(step()) })
 }
 
 // each acts on all containers, width at a time, and returns the first failure.

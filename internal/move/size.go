@@ -120,7 +120,7 @@ func (p *plan) room(from netip.Prefix, times int) int {
 type Choice struct {
 	Advisor api.Advisor
 	From    netip.Prefix
-	// Size is a prefix length, or zero for that of a block.
+	// Size is a prefix length, or zero for the length of a block.
 	Size int
 	// BuiltIn says that the network has Docker's own IPAM driver.
 	BuiltIn bool
@@ -129,7 +129,7 @@ type Choice struct {
 	Check func(netip.Prefix) (ipam.Verdict, error)
 }
 
-// Pick keeps the network in its private range if that has a safe block, since firewalls name those ranges.
+// Pick keeps the network in its private range if the range has a safe block, since firewalls name the private ranges.
 func (c Choice) Pick() (ipam.Verdict, error) {
 	req := ipam.PickRequest{Size: c.Size, IPv6: c.From.Addr().Is6(), Avoid: c.Avoid}
 	private := host.PrivateRangeOf(c.From)

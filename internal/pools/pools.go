@@ -33,7 +33,7 @@ type Site struct {
 	Avoid []netip.Prefix
 	// Stay is the private range to try first, if there is one.
 	Stay netip.Prefix
-	// Size is the prefix length of a network, if that is not to be the usual one.
+	// Size is the prefix length of a network, if it is not to be the usual one.
 	Size int
 	// Steered says that an agent will close a pool for as long as a route covers it.
 	Steered bool
@@ -285,7 +285,7 @@ func (s Site) WithReserve(pools []cidr.Pool) []cidr.Pool {
 	return pools
 }
 
-// Subnet returns a free one for a network. With no length, it has that of the pool which it comes from.
+// Subnet returns a free subnet for a network. With no length, it has the length of the pool which it comes from.
 func (s Site) Subnet(bits int) (netip.Prefix, bool) {
 	return s.subnetFrom(s.sources(), bits)
 }

@@ -41,7 +41,7 @@ func begin(ctx context.Context, opts Options, command string) (_ *session, end f
 	return s, func() { s.close(); unlock() }, err
 }
 
-// Apply does what is missing, as far as a plan that was confirmed has shown it. Ending ctx does not stop it, since that is what a lost terminal does.
+// Apply does what is missing, as far as a plan that was confirmed has shown it. Ending ctx does not stop it, since a lost terminal ends ctx.
 func Apply(ctx context.Context, opts Options, confirmed Result) (result Result, _ error) {
 	s, end, err := begin(ctx, opts, "protect")
 	if err != nil {
@@ -218,6 +218,7 @@ func (s *session) moveNetwork(ctx context.Context, p *Step) error {
 
 // conclude drops what was deferred, and waits for the agent's steering to be in place.
 func (s *session) conclude(ctx context.Context) error {
+	const pollInterval = time.Second / 4
 	if err := systemd.Undefer(ctx); err != nil {
 		return err
 	}
@@ -228,7 +229,7 @@ func (s *session) conclude(ctx context.Context) error {
 	}
 	_ = s.tellDriver(s.daemon.NextRanges()) // Each command that chooses a block does so again.
 	for deadline := time.Now().Add(agentPatience); !s.isSettled() && time.Now().Before(deadline); {
-		job.Sleep(ctx, time.Second/4)
+		job.Sleep(ctx, pollInterval)
 		if err := s.review(ctx); err != nil {
 			return err
 		}

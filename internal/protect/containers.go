@@ -27,7 +27,7 @@ const (
 	healthPatience = 2 * time.Minute
 )
 
-// withSharers adds to some containers those that have joined their namespaces, and so have to be restarted with them.
+// withSharers adds to some containers the others that have joined their namespaces, and so have to be restarted with them.
 func withSharers(some, all docker.Containers) docker.Containers {
 	isAmong := func(reference string) bool {
 		return slices.ContainsFunc(some, func(c docker.Container) bool { return c.Is(reference) })
@@ -45,7 +45,7 @@ type dependency struct {
 	healthy bool
 }
 
-// dependencies returns those that a container has among others.
+// dependencies returns the dependencies that a container has among others.
 func dependencies(c docker.Container, others docker.Containers) (found []dependency) {
 	label := func(of docker.Container, name string) string { return of.Needs.Labels[docker.ComposeLabel+name] }
 	// Each entry of the label is service:condition:restart.
@@ -104,11 +104,12 @@ func (r restartRecord) hasEnded(c docker.Container) bool {
 // stopAll stops containers all at once, as dockerd does. It reports no failure, since the restart
 // has to go on: the others are down, and it may be what ends a deadlock of Docker 20.10's.
 func stopAll(ctx context.Context, engine *docker.Client, containers docker.Containers) {
+	const pause = time.Second
 	var wg sync.WaitGroup
 	for _, c := range containers {
 		wg.Go(func() {
 			// The client gives up on an answer after a minute, and the container may be allowed longer.
-			_ = retry.Do(ctx, retry.WithMaxDuration(c.StopTimeout, retry.NewConstant(time.Second)), func(ctx context.Context) error {
+			_ = retry.Do(ctx, retry.WithMaxDuration(c.StopTimeout, retry.NewConstant(pause)), func(ctx context.Context) error {
 				return retry.RetryableError(engine.Stop(ctx, c.ID))
 			})
 		})
@@ -120,14 +121,14 @@ func stopAll(ctx context.Context, engine *docker.Client, containers docker.Conta
 type starter struct {
 	engine   *docker.Client
 	progress func(doing string)
-	// all holds those containers, as last seen.
+	// all holds the containers that ran, as last seen.
 	all docker.Containers
 
 	mu       sync.Mutex       // guards failures
 	failures map[string]error // of each container's last start, by its id
 }
 
-// bringBack starts some of the containers, and returns those of them that do not run in the end. One that exits with 0 has done its work.
+// bringBack starts some of the containers, and returns the ones that do not run in the end. One that exits with 0 has done its work.
 func (s *starter) bringBack(ctx context.Context, due docker.Containers) (down docker.Containers, err error) {
 	for round := 0; round < startRounds && len(due) > 0; round++ {
 		s.progress("starting " + text.Count(len(due), "container"))
@@ -154,7 +155,7 @@ func (s *starter) startAll(ctx context.Context, due docker.Containers) {
 	var wg sync.WaitGroup
 	for _, c := range inStartOrder(due) {
 		needs := dependencies(c, s.all)
-		var earlier []chan struct{} // Only those count, so that a cycle holds up nothing.
+		var earlier []chan struct{} // Only earlier containers count, so that a cycle holds up nothing.
 		for _, d := range needs {
 			if ended, isDue := tried[d.ID]; isDue {
 				earlier = append(earlier, ended)
@@ -176,13 +177,14 @@ func (s *starter) startAll(ctx context.Context, due docker.Containers) {
 
 // awaitHealth waits for the result of the health checks that are asked for. Whatever that is, the dependent is better off started.
 func (s *starter) awaitHealth(ctx context.Context, needs []dependency) {
+	const pollInterval = time.Second / 2
 	var ids []string
 	for _, d := range needs {
 		if d.healthy {
 			ids = append(ids, d.ID)
 		}
 	}
-	for deadline := time.Now().Add(healthPatience); ids != nil && time.Now().Before(deadline); job.Sleep(ctx, time.Second/2) {
+	for deadline := time.Now().Add(healthPatience); ids != nil && time.Now().Before(deadline); job.Sleep(ctx, pollInterval) {
 		now, err := s.engine.Containers(ctx, ids)
 		if err != nil || !slices.ContainsFunc(now, func(c docker.Container) bool { return c.AwaitsHealth }) {
 			return

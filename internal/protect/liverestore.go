@@ -41,6 +41,7 @@ func (s *session) writeLiveRestore(on *bool) error {
 }
 
 func (s *session) reloadWithoutLiveRestore(ctx context.Context) error {
+	const pause = 100 * time.Millisecond
 	checkOff := func(ctx context.Context) error {
 		info, err := s.engine.Info(ctx)
 		if err == nil && info.LiveRestoreEnabled {
@@ -54,5 +55,5 @@ func (s *session) reloadWithoutLiveRestore(ctx context.Context) error {
 	if err := s.asItRuns().Reload(ctx); err != nil {
 		return err
 	}
-	return retry.Do(ctx, retry.WithMaxDuration(reloadPatience, retry.NewConstant(100*time.Millisecond)), checkOff)
+	return retry.Do(ctx, retry.WithMaxDuration(reloadPatience, retry.NewConstant(pause)), checkOff)
 }

@@ -27,7 +27,7 @@ type Options struct {
 	Daemon    dockerd.Search
 	// Socket is the driver's.
 	Socket string
-	// LastSettings returns those of a driver that does not answer.
+	// LastSettings returns the settings of a driver that does not answer.
 	LastSettings func() settings.Record
 	// Progress is told what the work has come to or waits for, and StepEnded of each step's outcome. Neither may block.
 	Progress  func(doing string)
@@ -36,7 +36,7 @@ type Options struct {
 
 // A Request is the part of the options that can wait for dockerd's start.
 type Request struct {
-	// Settings holds those that were given. The others stay as they are.
+	// Settings holds the settings that were given. The others stay as they are.
 	Settings settings.Raw `json:"settings,omitempty"`
 	Guard    bool         `json:"guard,omitempty"`
 	// Unsupervised allows a guard that could not fail open.

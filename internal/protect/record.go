@@ -60,7 +60,7 @@ type part struct {
 
 type edit struct {
 	dockerd.Edit
-	// Run names that of dockerd, if one was under way.
+	// Run names the run of dockerd, if one was under way.
 	Run string `json:"run,omitempty"`
 }
 
@@ -75,7 +75,7 @@ type restartRecord struct {
 	Unit systemd.Unit `json:"unit,omitempty"`
 	// Time is after the last start of each container that is to be started again.
 	Time time.Time `json:"time,omitzero"`
-	// Stopped holds the containers to start afterwards, and Carried those that are to run on. Paused holds those of both that were.
+	// Stopped holds the containers to start afterwards, and Carried the containers that are to run on. Paused holds the containers of both that were.
 	Stopped []string `json:"stopped,omitempty"`
 	Carried []string `json:"carried,omitempty"`
 	Paused  []string `json:"paused,omitempty"`

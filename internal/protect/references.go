@@ -59,7 +59,7 @@ type rangeChange struct {
 	networks docker.Networks
 }
 
-// surveyReferences finds those that the new ranges would leave behind.
+// surveyReferences finds the references that the new ranges would leave behind.
 func (s *session) surveyReferences(ctx context.Context, h dockerd.Host) {
 	if len(s.config.ranges.Changes) == 0 {
 		return
@@ -112,7 +112,7 @@ func (c rangeChange) leavesBehind(list references.List) (effects []string, refer
 	return effects, referenced
 }
 
-// automaticAddresses returns those in the subnets that Docker has probably chosen from its pools, and the first that it would choose.
+// automaticAddresses returns the addresses in the subnets that Docker has probably chosen from its pools, and the first that it would choose.
 func (c rangeChange) automaticAddresses() []netip.Prefix {
 	now := c.configured
 	if len(now) == 0 {

@@ -100,7 +100,7 @@ func (s *session) prepareRestart(ctx context.Context, p Step) (restarter, error)
 	})
 }
 
-// record returns that of a restart which is about to end a run of dockerd.
+// record returns the record of a restart which is about to end a run of dockerd.
 func (f restartFacts) record(reasons restartReasons, run string) restartRecord {
 	r := restartRecord{Of: run, Unit: f.service.Unit, Time: time.Now()}
 	stopping := f.stopping(reasons).IDs()

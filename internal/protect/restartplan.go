@@ -110,6 +110,7 @@ func (f restartFacts) harmedByLiveRestore(c docker.Container) bool {
 		return true
 	}
 	// Until 24.0.8 the next dockerd deletes a running --rm container, and until 24.0.6 it unmounts a volume that is in use.
+	// For the second, see https://github.com/moby/moby/pull/45754.
 	isOld := f.version == "" || f.version.Before("25.0")
 	return isOld && (c.AutoRemove || holdsAny(c.Volumes, f.mountedVolumes))
 }

@@ -30,7 +30,7 @@ func (p postponed) Error() string { return string(p) }
 // errPutBack ends a run, since all that follows was planned for settings that are gone again.
 var errPutBack = errors.New("its settings are put back")
 
-// run returns the steps as they have ended. After errPutBack those are the ones so far.
+// run returns the steps as they have ended. After errPutBack they are only the steps so far.
 func (r *runner) run() ([]Step, error) {
 	r.steps = []Step{}
 	planned, err := r.plan()
@@ -49,7 +49,7 @@ func stepsOf(t task, steps []Step) []Step {
 	return slices.DeleteFunc(slices.Clone(steps), func(s Step) bool { return s.task != t })
 }
 
-// take carries out the steps of one task, and returns those whose work it has begun.
+// take carries out the steps of one task, and returns the steps whose work it has begun.
 func (r *runner) take(steps []Step) (tried []Step, _ error) {
 	for _, s := range steps {
 		if cause := r.hindrance(s); cause != "" {

@@ -25,9 +25,9 @@ type session struct {
 	command string
 	// confirmed holds the choices of the plan that is being carried out.
 	confirmed choices
-	// lastingNotes are those that no later survey would make again.
+	// lastingNotes are the notes that no later survey would make again.
 	lastingNotes []string
-	// These are as of the last survey. The first two are nil where they cannot be reached.
+	// The connections are as of the last survey. The first two are nil where they cannot be reached.
 	engine  *docker.Client
 	driver  *client.Client
 	advisor api.Advisor
@@ -102,10 +102,14 @@ func (s *session) connectEngine(ctx context.Context) (err error) {
 
 // findDaemon waits for one that is starting, or that a restart is about to start. Ended names a run that does not count.
 func (s *session) findDaemon(ctx context.Context, ended string) (err error) {
+	const (
+		pollInterval = 200 * time.Millisecond
+		restartGap   = 5 * time.Second // How long no dockerd may run between a restart's stop and its start.
+	)
 	ctx, cancel := context.WithTimeout(ctx, patience)
 	defer cancel()
 	s.Daemon.Sole = true
-	for lastSeen := time.Now(); ctx.Err() == nil; job.Sleep(ctx, 200*time.Millisecond) {
+	for lastSeen := time.Now(); ctx.Err() == nil; job.Sleep(ctx, pollInterval) {
 		if s.daemon, err = dockerd.Find(s.Daemon); err != nil {
 			return err
 		}
@@ -125,7 +129,7 @@ func (s *session) findDaemon(ctx context.Context, ended string) (err error) {
 			return err
 		}
 		if !s.running() {
-			if s.record.Restart == nil || time.Since(lastSeen) > 5*time.Second {
+			if s.record.Restart == nil || time.Since(lastSeen) > restartGap {
 				return nil
 			}
 			continue

@@ -99,7 +99,7 @@ type Step struct {
 	task task
 	// scope lists what the step does to the workloads. A step without one follows from the flags alone.
 	scope []string
-	// reasons are those of a restart.
+	// reasons are why a restart is needed.
 	reasons restartReasons
 }
 
@@ -140,7 +140,7 @@ type Result struct {
 	choices choices
 }
 
-// The choices of a plan are those that a later survey could make otherwise, though the host has not changed.
+// The choices of a plan are the results that a later survey could make otherwise, though the host has not changed.
 // The driver, once it is installed, knows more than its stand-in did.
 type choices struct {
 	// ranges is an update of file.

@@ -10,7 +10,7 @@ import (
 	"safe-ipam/ipam"
 )
 
-// surveySwarmPool warns of a plain 'docker swarm init' where that would do harm. Swarm takes no pool from
+// surveySwarmPool warns of a plain 'docker swarm init' where the command would do harm. Swarm takes no pool from
 // daemon.json and sees no steering route, and its pool cannot be changed afterwards.
 func (s *session) surveySwarmPool() error {
 	if s.report.InSwarm {

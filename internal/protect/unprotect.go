@@ -154,7 +154,8 @@ const sweepPatience = 3 * time.Second
 
 // sweep leaves the routes to the agent at first, since that puts back any that it takes to be wanted.
 func sweep(ctx context.Context) error {
-	for deadline := time.Now().Add(sweepPatience); time.Now().Before(deadline); job.Sleep(ctx, 100*time.Millisecond) {
+	const pollInterval = 100 * time.Millisecond
+	for deadline := time.Now().Add(sweepPatience); time.Now().Before(deadline); job.Sleep(ctx, pollInterval) {
 		if left, err := steering.Found(); err != nil || len(left) == 0 {
 			return err
 		}

@@ -79,7 +79,7 @@ func sameSet(a, b []netip.Prefix) bool {
 	return slices.Equal(cidr.SetOf(a...).Prefixes(), cidr.SetOf(b...).Prefixes())
 }
 
-// formerSettings returns the values to go back to, of those that nobody else has changed since.
+// formerSettings returns the values to go back to, of the settings that nobody else has changed since.
 func (f facts) formerSettings() settings.Raw {
 	former := settings.Raw{}
 	for name, c := range f.record.Settings {

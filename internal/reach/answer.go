@@ -76,7 +76,7 @@ func (q *inquiry) isGateway(t Target, h Holder) bool {
 	})
 }
 
-// ownLink returns the interface that has a target's address, if that is no network's bridge.
+// ownLink returns the interface that has a target's address, if the interface is no network's bridge.
 func (q *inquiry) ownLink(t Target) string {
 	for _, own := range q.snap.Addresses {
 		if t.Range.IsSingleIP() && own.Addr == t.Range.Addr() && q.networkOn(own.Link) == nil {

@@ -24,7 +24,7 @@ type cure struct {
 	restart audit.Restart
 	// stray holds the bridges to delete.
 	stray []string
-	// renumber holds the networks whose addresses are written down, and fixPins the commands for those that a Compose file pins.
+	// renumber holds the networks whose addresses are written down, and fixPins the commands for the networks that a Compose file pins.
 	renumber, fixPins []string
 	// moved holds all networks that are moved, and unread the projects that may pin one.
 	moved, unread []string

@@ -36,7 +36,7 @@ type Report struct {
 	Fix    string `json:"fix,omitempty"`
 	// Effects say what the fix does, and what it leaves to do.
 	Effects []string `json:"effects,omitempty"`
-	// Skipped says what could not be examined, and Inconclusive that an answer depends on that.
+	// Skipped says what could not be examined, and Inconclusive that an answer depends on a skipped source.
 	Skipped      []string `json:"skipped"`
 	Inconclusive bool     `json:"inconclusive,omitempty"`
 }
@@ -47,7 +47,7 @@ type Answer struct {
 	// Summary is the answer in one sentence.
 	Summary string `json:"summary"`
 	Hidden  bool   `json:"hidden"`
-	// Networks holds those whose subnets overlap it.
+	// Networks holds the networks whose subnets overlap the target.
 	Networks []Holder `json:"networks"`
 	// FromHost and FromContainers say where its packets go, and Notes what else is known of it.
 	FromHost       []string `json:"from_host"`
@@ -81,7 +81,7 @@ type inquiry struct {
 	// knowsSettings is as complete in Options.Settings.
 	knowsSettings bool
 	references    func() references.List
-	// endpoints holds those of the networks that overlap a target, by the network's id.
+	// endpoints holds the endpoints of the networks that overlap a target, by the network's id.
 	endpoints map[string][]docker.Endpoint
 }
 
@@ -162,7 +162,7 @@ func (q *inquiry) strayBridges() docker.Networks {
 	})
 }
 
-// isStray reports whether a network is one of those.
+// isStray reports whether a network is only a bridge that dockerd does not list.
 func (q *inquiry) isStray(n docker.Network) bool {
 	return n.ID == "" && q.engine != nil
 }

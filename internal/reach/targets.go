@@ -37,7 +37,7 @@ func (t Target) String() string {
 }
 
 const (
-	// widestRange is that of the largest private range. Docker could not be kept off anything wider.
+	// widestRange is the prefix length of the largest private range. Docker could not be kept off anything wider.
 	widestRange = 8
 	maxTargets  = 256
 	// resolverPatience is enough for a name server that is hidden to fail, and for the next to answer.

@@ -32,7 +32,7 @@ type Healer struct {
 	// Changed is called when a repair may have changed what an audit finds.
 	Changed func()
 	// Stopped reports whether a container was told to stop, and not to start since. The engine keeps no trace of
-	// that for one that is down already, so only the guard can know. Watched says that it sees all calls.
+	// a stop for a container that is down already, so only the guard can know. Watched says that it sees all calls.
 	Stopped func(id, name string) (stopped, watched bool)
 
 	left atomic.Pointer[job.Result[[]repair.Step]]
@@ -148,7 +148,7 @@ func (h *Healer) startFailed(ctx context.Context, networks docker.Networks, acti
 	return err
 }
 
-// start starts a container, and those that could not start for want of its network.
+// start starts a container, and the others that could not start for want of its network.
 // A refusal by the driver is no failure, for another try would change nothing.
 func (h *Healer) start(ctx context.Context, c docker.FailedStart) error {
 	log := h.Log.WithField("container", c.Name)
@@ -177,7 +177,8 @@ var unreachable = regexp.MustCompile(`/IpamDriver\.|safe-ipam\.sock|(plugin|ipam
 // That its address is free does not suffice. The container that had it may be about to
 // come back, so it takes a repair to have freed it.
 func cured(c docker.FailedStart, freed []netip.Addr, now time.Time) bool {
-	if !c.HasRun && now.Sub(c.Created) > time.Hour {
+	const abandonedAfter = time.Hour
+	if !c.HasRun && now.Sub(c.Created) > abandonedAfter {
 		return false // Whoever ran it saw the error, and has moved on.
 	}
 	switch refusal := codes.ParseTag(c.Error); refusal.Code {

@@ -67,7 +67,8 @@ func (r *Reconciler) Repair(ctx context.Context, dryRun bool) (Result, error) {
 
 // persist begins again if the driver has restarted, or another repair has come between.
 func (r *Reconciler) persist(ctx context.Context, dryRun, replayNodes bool) (Result, error) {
-	return retry.DoValue(context.WithoutCancel(ctx), retry.WithMaxRetries(2, retry.NewConstant(time.Millisecond)), func(context.Context) (Result, error) {
+	const pause = time.Millisecond // The next try need not wait.
+	return retry.DoValue(context.WithoutCancel(ctx), retry.WithMaxRetries(2, retry.NewConstant(pause)), func(context.Context) (Result, error) {
 		result, err := r.repair(ctx, dryRun, replayNodes)
 		if codes.Of(err) == codes.RepairOvertaken {
 			err = retry.RetryableError(err)
@@ -152,11 +153,12 @@ func (r *Reconciler) lookAgain(ctx context.Context, first docker.Networks, ours 
 
 // settle waits for the work on containers. The pause is for endpoints that have none.
 func (r *Reconciler) settle(ctx context.Context) error {
-	time.Sleep(time.Second)
+	const pause = time.Second
+	time.Sleep(pause)
 	return r.Docker.Settle(ctx)
 }
 
-// request returns that for a dry run.
+// request returns the request for a dry run.
 func (r *Reconciler) request(ctx context.Context, token repair.Token, networks docker.Networks, ours []string) ipam.RepairRequest {
 	req := ipam.RepairRequest{Token: token, DryRun: true, Unattended: r.Unattended}
 	req.Swarm, _ = r.Docker.SwarmRecords(ctx, networks, ours) // A Swarm with no leader must not hold up the rest.
@@ -164,7 +166,7 @@ func (r *Reconciler) request(ctx context.Context, token repair.Token, networks d
 		for _, s := range n.Subnets {
 			switch {
 			case n.IPAMDriver() == docker.BuiltInDriver:
-			case n.Global() && len(s.InUse) == 0: // A manager also lists those of which it has no part.
+			case n.Global() && len(s.InUse) == 0: // A manager also lists the overlays of which it has no part.
 			case slices.Contains(ours, n.IPAMDriver()):
 				req.Subnets = append(req.Subnets, s)
 			default:

@@ -215,7 +215,7 @@ type draft struct {
 	index    map[string][]int
 	unknown  error // why the value before the edits cannot be built upon
 	assigned bool
-	missed   []netip.Prefix // those that were to be removed, and were not there
+	missed   []netip.Prefix // the ranges that were to be removed, and were not there
 
 	// The default pools are in force while there is no other IPv4 one, so they are what is edited.
 	hasIPv4, tookDefaults bool

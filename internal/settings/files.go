@@ -17,7 +17,7 @@ const (
 	RangeDir = Dir + "/ranges.d"
 )
 
-// Files is what those files held when each was last good.
+// Files is what the operator's files held when each was last good.
 type Files struct {
 	// Digest tells one reading from another. It is empty until there has been something to read.
 	Digest   string `json:"digest,omitempty"`
@@ -27,7 +27,7 @@ type Files struct {
 	Ranges          []RangeFile `json:"range_files,omitempty"`
 }
 
-// Sealed returns them with the digest of what they hold.
+// Sealed returns the files with the digest of what they hold.
 func (f Files) Sealed() Files {
 	f.Digest = ""
 	hash := sha256.New()
@@ -36,7 +36,7 @@ func (f Files) Sealed() Files {
 	return f
 }
 
-// Differ reports whether they are news to someone who has those of a digest.
+// Differ reports whether the files are news to someone who has the files of a digest.
 func (f Files) Differ(digest string) bool {
 	return f.Digest != cmp.Or(digest, Files{}.Sealed().Digest)
 }
@@ -50,7 +50,7 @@ func (f Files) Problems() []string {
 	return slices.DeleteFunc(all, func(problem string) bool { return problem == "" })
 }
 
-// Without returns them without the range files that the edits take off EXCLUDE_FROM. That is
+// Without drops the range files that the edits take off EXCLUDE_FROM. This is
 // how a file of a folder is forgotten, whose deletion alone might be an accident.
 func (f Files) Without(edits []Edit) Files {
 	had := len(f.Ranges)
@@ -66,7 +66,7 @@ func (f Files) Without(edits []Edit) Files {
 	return f.Sealed()
 }
 
-// Unlike returns the range files whose ranges are not those that they had before, and the paths of those that count no more.
+// Unlike returns the range files whose ranges are not the ranges that they had before, and the paths of the files that count no more.
 func (f Files) Unlike(before Files) (changed []RangeFile, dropped []string) {
 	had := map[string][]Range{}
 	for _, r := range before.Ranges {

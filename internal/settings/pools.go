@@ -59,7 +59,7 @@ func (e poolEntry) parse() (cidr.Pool, error) {
 }
 
 // splitPools reads the list form. Commas part both entries and their halves, so
-// a size belongs to the base before it, unless that has one already.
+// a size belongs to the base before it, unless the base has one already.
 func splitPools(value string) ([]poolEntry, error) {
 	var entries []poolEntry
 	for _, field := range text.Fields(value) {

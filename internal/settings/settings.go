@@ -81,7 +81,7 @@ func (s Settings) With(files Files) Settings {
 // Given is what a command adds to the settings, for itself alone.
 type Given struct {
 	Lists Raw `json:"lists,omitempty"`
-	// Files holds those of its EXCLUDE_FROM.
+	// Files holds the range files of its EXCLUDE_FROM.
 	Files []RangeFile `json:"range_files,omitempty"`
 }
 
@@ -96,7 +96,7 @@ func (s Settings) Plus(given Given) Settings {
 	s.ExcludeFrom, s.ExcludeExcept = union(s.ExcludeFrom, more.ExcludeFrom), union(s.ExcludeExcept, more.ExcludeExcept)
 	s.Exclude, s.AllowOverlap = union(s.Exclude, more.Exclude), union(s.AllowOverlap, more.AllowOverlap)
 	s.IgnoreRoutes, s.Err = cidr.ListOf(union(s.IgnoreRoutes, more.IgnoreRoutes)), cmp.Or(s.Err, more.Err)
-	if len(more.Exclude)+len(more.ExcludeExcept)+len(given.Files) > 0 { // That is slow with long lists.
+	if len(more.Exclude)+len(more.ExcludeExcept)+len(given.Files) > 0 { // The sort is slow with long lists.
 		s.Excluded = newExclusions(s.Exclude, slices.Concat(s.Files.Ranges, given.Files), s.ExcludeExcept)
 	}
 	return s

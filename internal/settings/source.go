@@ -21,7 +21,7 @@ import (
 // A Start is the settings that a process is started with.
 type Start struct {
 	Values Raw `json:"values"`
-	// Flagged names those that came from flags, and not from the environment.
+	// Flagged names the settings that came from flags, and not from the environment.
 	Flagged []Name `json:"flagged,omitempty"`
 }
 
@@ -111,7 +111,7 @@ type Stored struct {
 	File Raw `json:"file,omitempty"`
 	// Set holds the values from the set command since then.
 	Set Raw `json:"set,omitempty"`
-	// Lost says that those were lost, and that EXCLUDE has not been given again since.
+	// Lost says that the set values were lost, and that EXCLUDE has not been given again since.
 	Lost bool `json:"lost,omitempty"`
 	// HadSet says that there have been some. It tells values that were taken back from a state that is new.
 	HadSet bool `json:"had_set,omitempty"`
@@ -220,7 +220,7 @@ type Value struct {
 	Source Source `json:"source,omitempty"`
 }
 
-// Values describes every setting. Flagged names those that were started as flags.
+// Values describes every setting. Flagged names the settings that were started as flags.
 func (s Stored) Values(flagged []Name) (values []Value) {
 	inForce := s.InForce()
 	for _, name := range AllNames() {

@@ -111,7 +111,7 @@ func writerOf(path string) string {
 	if err != nil {
 		return "" // The reading names the cause.
 	}
-	defer func() { _ = f.Close() }() // That ends the lease.
+	defer func() { _ = f.Close() }() // Closing ends the lease.
 	_, err = unix.FcntlInt(f.Fd(), unix.F_SETLEASE, unix.F_RDLCK)
 	switch {
 	case err == nil:

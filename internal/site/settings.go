@@ -13,7 +13,7 @@ import (
 	"safe-ipam/internal/text"
 )
 
-// ReadSettings returns the values of a settings file, or with an error those that it had last.
+// ReadSettings returns the values of a settings file, or with an error the values that it had last.
 func ReadSettings(path string, last settings.Raw) (settings.Raw, error) {
 	content, unfinished, err := readSettingsText(path)
 	switch isEmpty := errors.Is(err, fs.ErrNotExist) || errors.Is(err, errEmpty); {

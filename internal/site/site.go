@@ -166,7 +166,7 @@ func Check(list string) error {
 	return Problem(settings.Files{Ranges: slices.DeleteFunc(files, func(f settings.RangeFile) bool { return !slices.Contains(paths, f.Path) })})
 }
 
-// Problem returns that of the first file to have one, with what to do about it.
+// Problem returns the problem of the first file to have one, with what to do about it.
 func Problem(files settings.Files) error {
 	if files.SettingsProblem != "" {
 		return errors.New(files.SettingsProblem)

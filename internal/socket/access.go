@@ -79,7 +79,7 @@ type Peer struct {
 	groups []uint32
 }
 
-// PeerOf returns that of a Unix socket.
+// PeerOf returns the peer of a Unix socket.
 func PeerOf(conn *net.UnixConn) (p Peer, failure error) {
 	raw, err := conn.SyscallConn()
 	if err != nil {

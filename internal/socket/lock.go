@@ -20,7 +20,7 @@ var ErrLocked = errors.New("another run is still under way")
 // A Lock makes the users of an engine take turns, within a network namespace.
 //
 // They have no directory in common that others could not write to, so it is made of abstract sockets,
-// which also go with their processes. Anyone can bind any of those. So each contender binds a name of
+// which also go with their processes. Anyone can bind any abstract name. So each contender binds a name of
 // its own, and yields to the others that it then finds, but only if their users may use the engine.
 type Lock struct {
 	Name string
@@ -67,9 +67,13 @@ func (l Lock) checkOthers(own string) error {
 
 // Take is Try for up to five minutes. It calls waiting if it has to wait.
 func (l Lock) Take(ctx context.Context, waiting func()) (unlock func(), _ error) {
+	const (
+		pause    = 200 * time.Millisecond
+		patience = 5 * time.Minute
+	)
 	waiting = sync.OnceFunc(waiting)
-	pauses := retry.WithJitterPercent(50, retry.NewConstant(200*time.Millisecond)) // Two that start together both yield.
-	return retry.DoValue(ctx, retry.WithMaxDuration(5*time.Minute, pauses), func(context.Context) (func(), error) {
+	pauses := retry.WithJitterPercent(50, retry.NewConstant(pause)) // Two that start together both yield.
+	return retry.DoValue(ctx, retry.WithMaxDuration(patience, pauses), func(context.Context) (func(), error) {
 		unlock, err := l.Try()
 		if errors.Is(err, ErrLocked) {
 			waiting()

@@ -20,7 +20,7 @@ import (
 // A Listener is a socket with its file.
 type Listener struct {
 	net.Listener
-	// Release closes the socket and removes its file, if that is still ours: a
+	// Release closes the socket and removes its file, if the file is still ours: a
 	// dead socket stalls every Docker command that scans for plugins.
 	Release func()
 }

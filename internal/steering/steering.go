@@ -130,7 +130,7 @@ func isUp(link netlink.Link) bool {
 	return link.Attrs().Flags&net.FlagUp != 0
 }
 
-// watchBridges calls up with the name of each bridge that comes up, until ctx ends. That is the last thing that dockerd
+// watchBridges calls up with the name of each bridge that comes up, until ctx ends. Bringing it up is the last thing that dockerd
 // does to a new bridge. It does not wait for a burst of changes to end, since the next create may be a moment away.
 func watchBridges(ctx context.Context, up func(name string)) {
 	const resubscribeAfter = time.Second

@@ -64,7 +64,7 @@ func Writable() bool {
 	return unix.Access(adminDir, unix.W_OK) == nil && unix.Access("/usr/local", unix.W_OK) == nil
 }
 
-// Program returns the path of the service's program, if that is there.
+// Program returns the path of the service's program, if the program is there.
 func Program() string {
 	for _, path := range []string{localProgram, packagedProgram} {
 		if _, err := os.Stat(path); err == nil {

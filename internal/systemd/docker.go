@@ -34,7 +34,7 @@ type Service struct {
 	Dependents []string
 }
 
-// ServiceOf returns that of a running dockerd. The snap's has a name of its own.
+// ServiceOf returns the service of a running dockerd. The snap's has a name of its own.
 func ServiceOf(ctx context.Context, pid int) (Service, error) {
 	if !Booted() {
 		return Service{}, nil
@@ -75,7 +75,7 @@ func enclosingService(pid int) (Unit, error) {
 	return "", err
 }
 
-// activeServices returns those among some units, sorted, and without the agent's.
+// activeServices returns the active services among some units, sorted, and without the agent's.
 func activeServices(ctx context.Context, units []Unit) (names []string, _ error) {
 	for _, unit := range slices.Compact(slices.Sorted(slices.Values(units))) {
 		if path.Ext(string(unit)) != ".service" || unit == AgentUnit {
@@ -92,7 +92,7 @@ func activeServices(ctx context.Context, units []Unit) (names []string, _ error)
 	return names, nil
 }
 
-// Restart restarts a service, and returns once it is ready or has failed. systemd goes on with that if this process ends.
+// Restart restarts a service, and returns once it is ready or has failed. systemd goes on with the restart if this process ends.
 func (u Unit) Restart(ctx context.Context) error {
 	// Docker's unit allows three starts in a minute, and its socket fails with it. The socket need not exist.
 	_ = do(ctx, "reset-failed", string(u), strings.TrimSuffix(string(u), "service")+"socket")

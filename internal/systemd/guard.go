@@ -15,7 +15,7 @@ const (
 	linkUnit     = "docker-guard.service"
 )
 
-// guardFiles lists those that supervise the guard, each after all that it names.
+// guardFiles lists the unit files that supervise the guard, each after all that it names.
 func guardFiles() []string {
 	return []string{"docker-guard-fallback@.service", fallbackUnit, dockerUnit + ".d/guard-fallback.conf", linkUnit, AgentUnit + ".d/guard.conf"}
 }

@@ -60,7 +60,7 @@ func reloadAndRestart(ctx context.Context, unit string) error {
 	return do(ctx, "restart", unit)
 }
 
-// stop stops units. It is no failure that one does not exist, unless that is still running.
+// stop stops units. It is no failure that one does not exist, unless it is still running.
 func stop(ctx context.Context, units ...Unit) error {
 	for _, unit := range units {
 		failure := do(ctx, "stop", string(unit))
@@ -95,7 +95,7 @@ func uncommented(path string) (lines string) {
 	return lines
 }
 
-// put gives a file this content, and reports whether that is a change.
+// put gives a file this content, and reports whether the file has changed.
 func put(path string, content []byte, perm fs.FileMode) (changed bool, _ error) {
 	if old, err := os.ReadFile(path); err == nil && bytes.Equal(old, content) {
 		return false, nil
@@ -103,7 +103,7 @@ func put(path string, content []byte, perm fs.FileMode) (changed bool, _ error) 
 	return true, errors.Join(os.MkdirAll(filepath.Dir(path), 0o755), file.Replace(path, content, perm))
 }
 
-// remove deletes files, and each one's directory if that is left empty and is a unit's or ours.
+// remove deletes files, and each one's directory if it is left empty and is a unit's or ours.
 func remove(paths ...string) (changed bool, failure error) {
 	for _, path := range paths {
 		if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {

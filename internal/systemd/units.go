@@ -77,7 +77,7 @@ func parseStatus(output string) (s status, answered bool) {
 	return s, answered
 }
 
-// Services holds Docker's and safe-ipam's, as of one moment. The zero value is that of a machine without systemd.
+// Services holds the state of Docker's services and safe-ipam's, as of one moment. The zero value is that of a machine without systemd.
 type Services struct {
 	docker, agent, driver status
 }
@@ -105,7 +105,7 @@ func (s Services) DockerRuns() bool {
 }
 
 // DockerCommand returns text that holds the arguments that docker.service would start dockerd with, among
-// them those in its variables. It is empty if there is no such unit.
+// them the arguments in its variables. It is empty if there is no such unit.
 func (s Services) DockerCommand() string {
 	if !s.docker.loaded {
 		return ""

@@ -12,7 +12,7 @@ import (
 type Column struct {
 	// Title is empty in a table that has no header.
 	Title string
-	// YieldsTo is the width down to which its cells are wrapped before those of a column that has none.
+	// YieldsTo is the width down to which its cells are wrapped before the cells of a column that has none.
 	YieldsTo int
 }
 

@@ -72,12 +72,16 @@ func (s *supervisor) reap() map[int]syscall.WaitStatus {
 }
 
 func (s *supervisor) startHelper(args, env []string, ready func() bool) error {
+	const (
+		patience     = time.Minute
+		pollInterval = 10 * time.Millisecond // dockerd's start waits for the helper.
+	)
 	h := &helper{args: args, env: env}
 	s.helpers = append(s.helpers, h)
 	if err := s.spawn(h); err != nil {
 		return err
 	}
-	for deadline := time.After(time.Minute); !ready(); {
+	for deadline := time.After(patience); !ready(); {
 		select {
 		case <-s.exited:
 			if s.reap(); h.process == nil {
@@ -87,7 +91,7 @@ func (s *supervisor) startHelper(args, env []string, ready func() bool) error {
 			return errors.New("a signal came before dockerd was started")
 		case <-deadline:
 			return fmt.Errorf("'safe-ipam %s' does not listen; its log is above", args[0])
-		case <-time.After(10 * time.Millisecond):
+		case <-time.After(pollInterval):
 		}
 	}
 	return nil
@@ -122,12 +126,16 @@ func (s *supervisor) run(argv []string, watch func(*os.Process), passes func(os.
 
 // restart starts the helpers that have ended, each at most once a second. It says when to look again.
 func (s *supervisor) restart() (again <-chan time.Time) {
+	const (
+		shortestRun = time.Second
+		retryAfter  = time.Second / 4
+	)
 	for _, h := range s.helpers {
 		if h.process != nil {
 			continue
 		}
-		if time.Since(h.started) < time.Second || s.spawn(h) != nil {
-			again = time.After(time.Second / 4)
+		if time.Since(h.started) < shortestRun || s.spawn(h) != nil {
+			again = time.After(retryAfter)
 		} else {
 			s.notef("'safe-ipam %s' had ended, and is started again", h.args[0])
 		}
@@ -141,10 +149,11 @@ func (s *supervisor) running() []*helper {
 
 // end stops the helpers.
 func (s *supervisor) end() {
+	const patience = 8 * time.Second // Docker kills a container after 10 s.
 	for _, h := range s.running() {
 		_ = h.process.Signal(syscall.SIGTERM)
 	}
-	for deadline := time.After(8 * time.Second); len(s.running()) > 0; s.reap() {
+	for deadline := time.After(patience); len(s.running()) > 0; s.reap() {
 		select {
 		case <-s.exited:
 		case <-deadline:

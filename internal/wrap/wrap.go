@@ -154,9 +154,10 @@ func checkFiles(driver *client.Client) error {
 
 // isGuarded waits for the engine, and reports false only if it answers without the guard.
 func isGuarded(ctx context.Context, target docker.Target) bool {
+	const pollInterval = 200 * time.Millisecond
 	engine := docker.NewClient(target)
 	defer engine.Close()
-	for ; ctx.Err() == nil; job.Sleep(ctx, 200*time.Millisecond) {
+	for ; ctx.Err() == nil; job.Sleep(ctx, pollInterval) {
 		if !engine.Serving(ctx) {
 			continue
 		}

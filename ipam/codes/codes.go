@@ -72,7 +72,7 @@ func Collisions() []Code {
 	return []Code{GatewaySwallowed, NetworkIsolated, RouteShadowed, ResolverShadowed, ExcludeShadowed, PeerShadowed, HintShadowed, SubnetUnusable}
 }
 
-// IsCollision reports whether the code is one of those.
+// IsCollision reports whether the code is one of Collisions.
 func (c Code) IsCollision() bool {
 	return slices.Contains(Collisions(), c)
 }

@@ -7,11 +7,11 @@ import (
 	"regexp"
 )
 
-// A Refusal is an error with a code. Its JSON is that of an error in Docker's plugin protocol.
+// A Refusal is an error with a code. Its JSON is the same as an error in Docker's plugin protocol.
 type Refusal struct {
 	Code    Code   `json:",omitempty"`
 	Message string `json:"Err"`
-	// Wanted holds the addresses of which one had to be free, if that is the cause.
+	// Wanted holds the addresses of which one had to be free, if their use is the cause.
 	Wanted netip.Prefix `json:",omitzero"`
 }
 

@@ -21,7 +21,7 @@ type Network struct {
 	Range   netip.Prefix `json:"range,omitzero"`
 	// InUse covers the addresses of its services, and of its tasks that have not ended.
 	InUse []netip.Prefix `json:"in_use,omitempty"`
-	// Doubled holds those that it has twice.
+	// Doubled holds the addresses that it has twice.
 	Doubled []netip.Addr `json:"doubled,omitempty"`
 	// Partial says that they were too many to send.
 	Partial bool `json:"partial,omitempty"`
@@ -29,6 +29,6 @@ type Network struct {
 	Unsure bool `json:"unsure,omitempty"`
 	// Nodes is how many have an address of their own in it, which the Engine API does not show.
 	Nodes int `json:"nodes,omitempty"`
-	// Joined is a time by which each of those had it, if one is known.
+	// Joined is a time by which each of the nodes had its address, if one is known.
 	Joined time.Time `json:"joined,omitzero"`
 }

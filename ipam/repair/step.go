@@ -30,7 +30,7 @@ type Step struct {
 	Doubled bool `json:"doubled,omitempty"`
 	// Lost marks an overlay whose record only Swarm can restore.
 	Lost bool `json:"lost,omitempty"`
-	// Suspended marks one in which no address is chosen until Swarm has replayed those of its nodes.
+	// Suspended marks an overlay in which no address is chosen until Swarm has replayed the addresses of its nodes.
 	Suspended bool `json:"suspended,omitempty"`
 }
 

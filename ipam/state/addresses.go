@@ -18,7 +18,7 @@ type AddressRequest struct {
 	Gateway bool
 	// Serial asks for the next free address after the last one given.
 	Serial bool
-	// Endpoint says that dockerd named a container, as Docker 29 does.
+	// Endpoint says that dockerd named a container, as Docker 29 does: https://github.com/moby/moby/pull/50586
 	Endpoint bool
 }
 

@@ -176,7 +176,7 @@ func (m Meta) Loss() string {
 	return "the state file was damaged and set aside as " + m.SetAside
 }
 
-// EngineRanges are those that dockerd's settings give it at its next start.
+// EngineRanges are the ranges that dockerd's settings give it at its next start.
 type EngineRanges struct {
 	// Docker0 holds that bridge's subnets. dockerd does not start if a network overlaps one.
 	Docker0 []netip.Prefix `json:"docker0,omitempty"`
@@ -184,7 +184,7 @@ type EngineRanges struct {
 	Pools []netip.Prefix `json:"pools,omitempty"`
 }
 
-// Less returns those that are not in force yet, given those that are.
+// Less returns the ranges that are not in force yet, given the ranges that are.
 func (e EngineRanges) Less(inForce EngineRanges) (pending EngineRanges) {
 	if !slices.Equal(e.Pools, inForce.Pools) {
 		pending.Pools = e.Pools
@@ -334,7 +334,7 @@ type Space string
 
 // The spaces.
 const (
-	// Local is that of this host's own networks.
+	// Local is the space of this host's own networks.
 	Local Space = ""
 	// Cluster is the global address space, in which a Swarm's leader gives out overlays.
 	Cluster Space = "swarm/"

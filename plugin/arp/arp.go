@@ -1,6 +1,6 @@
 // Package arp has a new container's neighbours learn its MAC address.
 //
-// From Docker 28 a container has a new one at each start, and the engine announces it by ARP. But for an
+// From Docker 28 a container has a new address at each start (https://github.com/moby/moby/pull/48808), and the engine announces it by ARP. But for an
 // address from any IPAM plugin it announces 0.0.0.0. The host and the other containers would then go on
 // sending to the old one for most of a minute.
 package arp

@@ -17,6 +17,9 @@ import (
 
 // errDamaged marks a file that cannot be trusted, as opposed to one that cannot
 // be reached just now.
+// lockTimeout bounds the wait for bbolt's own lock, which only a process that ignores the directory's can hold.
+const lockTimeout = time.Second
+
 var errDamaged = errors.New("the file is damaged")
 
 func damaged(cause error) error {
@@ -27,7 +30,7 @@ func damaged(cause error) error {
 type database struct {
 	path string
 
-	// These are nil while it is closed.
+	// The fields below are nil while the file is closed.
 	db     *bolt.DB
 	file   *os.File // bbolt's own
 	opened fs.FileInfo
@@ -39,7 +42,7 @@ func (d *database) open() (err error) {
 		d.file, err = os.OpenFile(path, flag, perm)
 		return d.file, err
 	}
-	if d.db, err = bolt.Open(d.path, 0o600, &bolt.Options{Timeout: time.Second, OpenFile: keepFile}); err != nil {
+	if d.db, err = bolt.Open(d.path, 0o600, &bolt.Options{Timeout: lockTimeout, OpenFile: keepFile}); err != nil {
 		return err
 	}
 	d.opened, err = d.file.Stat()
@@ -101,7 +104,7 @@ func (d *database) restore() error {
 	return d.replace(records)
 }
 
-// setAside gives a damaged file another name, and returns that for state.Meta.
+// setAside gives a damaged file another name, and returns the name for state.Meta.
 func (d *database) setAside() string {
 	info, err := os.Stat(d.path)
 	if err != nil {
@@ -129,7 +132,7 @@ func load(path string) (records Records, format int, err error) {
 			records, format, err = Records{}, 0, damaged(fmt.Errorf("%v", cause))
 		}
 	}()
-	db, err := bolt.Open(path, 0o600, &bolt.Options{ReadOnly: true, Timeout: time.Second})
+	db, err := bolt.Open(path, 0o600, &bolt.Options{ReadOnly: true, Timeout: lockTimeout})
 	if err != nil {
 		return records, format, fmt.Errorf("opening %s: %w", path, err)
 	}

@@ -212,7 +212,7 @@ func encodeLease(l state.Lease) []byte {
 type reader struct {
 	Records
 	format int
-	ids    map[string]state.PoolID // those of the grants, and the tagged ones seen so far
+	ids    map[string]state.PoolID // the ids of the grants, and the tagged ones seen so far
 }
 
 func (r *reader) record(bucket string, key, value []byte) error {
@@ -277,7 +277,7 @@ func (r *reader) lease(key, value []byte) error {
 	return nil
 }
 
-// pool returns the zero id unless text is that of a grant that has been read.
+// pool returns the zero id unless text is the id of a grant that has been read.
 func (r *reader) pool(text []byte) state.PoolID {
 	if _, known := r.ids[string(text)]; !known {
 		if id, _ := state.ParsePoolID(string(text)); r.ids[id.GrantID.String()].GrantID == id.GrantID {

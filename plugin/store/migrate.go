@@ -48,7 +48,7 @@ const (
 	overlaysFile = "overlays.log"
 )
 
-// readBesideFormat2 returns what those hold, and what is wrong with them.
+// readBesideFormat2 returns what the files hold, and what is wrong with them.
 func readBesideFormat2(dir string) (r Records, damage, failure error) {
 	stored, storedErr := os.ReadFile(filepath.Join(dir, settingsFile))
 	log, logErr := os.ReadFile(filepath.Join(dir, overlaysFile))

@@ -25,7 +25,7 @@ const (
 	// FileName holds all that has to outlast a power cut.
 	FileName = "state.db"
 	// JournalName holds a copy of the settings, which no repair could rebuild, and a Swarm leader's
-	// overlays. Those are not synced: a failover writes thousands, and after a reboot Swarm replays
+	// overlays. The overlays are not synced: a failover writes thousands, and after a reboot Swarm replays
 	// them. An unsynced commit puts its whole file at risk in a power cut, and hence a second file.
 	JournalName = "journal.db"
 

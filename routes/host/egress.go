@@ -16,7 +16,7 @@ type DefaultRoute struct {
 
 // Egress is all that the host needs in order to reach the outside.
 type Egress struct {
-	// Gateways are those that its traffic really goes by, and not those of spare routes.
+	// Gateways are the gateways that its traffic really goes by, and not the gateways of spare routes.
 	Gateways    []Gateway
 	NameServers []Destination
 }

@@ -48,7 +48,7 @@ func (k Kind) Ignorable() bool {
 	return k == KindRoute || k == KindRule || k == KindIPsec
 }
 
-// IsHop reports whether the kind is that of a router's address.
+// IsHop reports whether the kind stands for a router's address.
 func (k Kind) IsHop() bool {
 	return k == KindGateway || k == KindNextHop
 }
@@ -304,7 +304,7 @@ type Query struct {
 	// The names of bridges decide the rest.
 	Granted []netip.Prefix
 	Bridges []string
-	// NameServers count as well as those that this process can read.
+	// NameServers count as well as the name servers that this process can read.
 	NameServers []netip.Addr
 	// Firewall has the firewall read too, which few decisions need.
 	Firewall bool
@@ -325,7 +325,7 @@ type Snapshot struct {
 	Bulk []netip.Prefix
 	// Overlays holds the subnets of a Swarm's networks, as far as the agent has told of them.
 	Overlays []netip.Prefix
-	// EnginePools holds those of the built-in driver, if the agent has found them configured.
+	// EnginePools holds the pools of the built-in driver, if the agent has found them configured.
 	EnginePools []netip.Prefix
 	// Omitted counts the obstacles that are not in Obstacles.
 	Omitted int
@@ -407,7 +407,7 @@ func (s *Snapshot) Own() map[netip.Addr]bool {
 	return own
 }
 
-// BareBridges counts the bridges that have no address of a family, as that of an
+// BareBridges counts the bridges that have no address of a family, as the bridge of an
 // isolated network has none.
 func (s *Snapshot) BareBridges(v6 bool) (n int) {
 	addressed := map[string]bool{}

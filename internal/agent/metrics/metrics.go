@@ -82,6 +82,7 @@ func (s scrape) flag(name, help string, set bool) {
 
 // Gather implements prometheus.Gatherer.
 func (s Source) Gather() ([]*dto.MetricFamily, error) {
+	const scrapeTimeout = 8 * time.Second
 	m := scrape{prometheus.NewRegistry()}
 	latest, engineUp := s.Latest()
 	m.flag("engine_up", "Whether the engine answers.", engineUp)
@@ -109,7 +110,7 @@ func (s Source) Gather() ([]*dto.MetricFamily, error) {
 		}
 	}
 
-	ctx, cancel := context.WithTimeout(context.Background(), 8*time.Second) // Prometheus gives up after ten.
+	ctx, cancel := context.WithTimeout(context.Background(), scrapeTimeout) // Prometheus gives up after ten.
 	defer cancel()
 	var status api.Status
 	activity, err := s.Driver.Activity(ctx)

@@ -59,7 +59,7 @@ type Site struct {
 	host.Egress
 	// Addresses are the host's.
 	Addresses []host.Address
-	// Servers holds the addresses that containers have or may have had. A name server among those is no machine outside.
+	// Servers holds the addresses that containers have or may have had. A name server among them is no machine outside.
 	Servers []netip.Addr
 	// ServersUnknown says that the engine has not been asked yet.
 	ServersUnknown bool

@@ -107,7 +107,7 @@ func (p *planner) noteOverruled(paths []string) {
 	}
 }
 
-// listReferences adds those of the host: its firewall, and the containers of other projects.
+// listReferences adds the references of the host: its firewall, and the containers of other projects.
 func (p *planner) listReferences() {
 	list, search := p.host.References(), p.newSearch()
 	list.References = slices.DeleteFunc(list.References, func(r references.Reference) bool { return r.Project == p.original.Name })

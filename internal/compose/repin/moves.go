@@ -33,7 +33,7 @@ func (p *planner) chooseMoves(misfits []compose.Judged, model compose.Model) err
 	return nil
 }
 
-// mentionedRanges returns what the project means to reach. A range as wide as a private one says nothing of that.
+// mentionedRanges returns what the project means to reach. A range as wide as a private one says nothing of what is meant.
 func mentionedRanges(model compose.Model) (mentioned []netip.Prefix) {
 	for v := range valuesIn(model.Settings) {
 		for _, m := range references.MentionsIn(v.text) {
@@ -45,7 +45,7 @@ func mentionedRanges(model compose.Model) (mentioned []netip.Prefix) {
 	return mentioned
 }
 
-// movesFor returns the move of a pin, and those of the pins that share a variable with it.
+// movesFor returns the move of a pin, and the moves of the pins that share a variable with it.
 func (p *planner) movesFor(n compose.Network, from netip.Prefix, model compose.Model, avoid []netip.Prefix) ([]Move, error) {
 	smallest := smallestHolding(from, newShifter([]Move{{n.Key, cidr.Shift{From: from, To: from}}}, model).addresses())
 	// A network that has been moved already stays where it is.

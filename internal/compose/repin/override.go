@@ -18,7 +18,7 @@ import (
 	"safe-ipam/ipam/codes"
 )
 
-// This file moves the rest with an override. That is a YAML document of its own, also at the end
+// This file moves the rest with an override. An override is a YAML document of its own, also at the end
 // of the user's file. Compose merges each document in turn, so the user's part stays as it is, byte for byte.
 
 // header starts each such document.
@@ -154,7 +154,7 @@ func hasAddressInDefault(s shifter, template string) bool {
 	return false
 }
 
-// overridePath returns the last of a project's files if that is an override, and else the name that Compose looks for beside it.
+// overridePath returns the last of a project's files if the file is an override, and else the name that Compose looks for beside it.
 // A file of that name which the project is not using is someone else's.
 func overridePath(files []string) string {
 	last := files[len(files)-1]

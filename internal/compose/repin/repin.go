@@ -1,5 +1,5 @@
 // Package repin is check --fix. It moves a Compose project's pins that do not fit this host, and every mention of their
-// addresses, by the smallest change that is local: variables in the env file, and an override for what those do not reach.
+// addresses, by the smallest change that is local: variables in the env file, and an override for what the variables do not reach.
 //
 // No edit is trusted. Each is loaded as a draft, the way Compose would load it, and the next step works on what comes out.
 package repin
@@ -48,7 +48,7 @@ type Change struct {
 // A Host is where the project is to run.
 type Host struct {
 	compose.Site
-	// References returns those of the host's firewall and containers.
+	// References returns the references of the host's firewall and containers.
 	References func() references.List
 }
 

@@ -51,7 +51,7 @@ func newShifter(moves []Move, model compose.Model) (s shifter) {
 	return s
 }
 
-// addresses returns those whose offsets the new subnets must have room for.
+// addresses returns the addresses whose offsets the new subnets must have room for.
 func (s shifter) addresses() (all []netip.Addr) {
 	for _, o := range s {
 		all = append(append(all, o.gateway), o.fixed...)
@@ -114,7 +114,7 @@ func (s shifter) mentionsNew(text string) bool {
 	})
 }
 
-// shift returns a text with those mentions replaced, and the changes that it has made at a place.
+// shift returns a text with the mentions replaced, and the changes that it has made at a place.
 func (s shifter) shift(text, place string) (_ string, changes []Change) {
 	var shifted strings.Builder
 	copied := 0

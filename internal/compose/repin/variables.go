@@ -21,7 +21,7 @@ import (
 // A stem is a variable that holds the first parts of a pin, as NET does in ${NET:-172.22.1}.0/24.
 type stem struct {
 	name, value string
-	// covers is all that starts with those parts.
+	// covers is all that starts with the written parts.
 	covers netip.Prefix
 }
 
@@ -108,7 +108,7 @@ func (p *planner) editVariables(ctx context.Context) error {
 	return nil
 }
 
-// envFiles returns those of the project, or else the one that Compose would read if it were there.
+// envFiles returns the env files of the project, or else the one that Compose would read if it were there.
 func (p *planner) envFiles() (files []File, _ error) {
 	source := p.original.Source
 	paths := source.EnvFiles

@@ -9,7 +9,7 @@ import (
 )
 
 // JSON is read by the names of the fields that hold a network's own ranges. A listing has
-// many other addresses, such as those of routes, firewall rules and name servers.
+// many other addresses, such as the addresses of routes, firewall rules and name servers.
 
 // An entry has the fields of all tools.
 type entry struct {

@@ -28,7 +28,7 @@ type column struct {
 }
 
 var (
-	// aboutOthers matches the whole name of a column whose addresses are not those of its row's network.
+	// aboutOthers matches the whole name of a column whose addresses are not the addresses of its row's network.
 	aboutOthers = regexp.MustCompile(`^(` + strings.Join([]string{
 		`(parent|master)([ _-]?(subnet|prefix|network|range|block|cidr))?|supernet`,
 		`((default|ipv[46])[ _-]?)?(gateway|gw|router|next[ _-]?hop|dns|name ?server)s?([ _-]?(ip|address|servers?|\d))?`,

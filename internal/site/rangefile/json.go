@@ -21,7 +21,7 @@ type listing struct {
 	input   *jsonInput
 	decoder *json.Decoder
 	entries int
-	// lastPage is that of the last reply.
+	// lastPage is from the last reply.
 	lastPage page
 }
 
@@ -92,7 +92,7 @@ func (j *listing) readArray() error {
 	return err
 }
 
-// readObject reads what follows an opening brace. That is one entry, or a page that wraps its entries, as NetBox's and AWS's do.
+// readObject reads what follows an opening brace. An object is one entry, or a page that wraps its entries, as NetBox's and AWS's do.
 func (j *listing) readObject() error {
 	wrappers := []string{"results", "vpcs", "subnets"}
 	isPage := false

@@ -79,10 +79,10 @@ func formatOf(path, sample string) Format {
 	return Text
 }
 
-// lines reads those of a file, whichever system has ended them.
+// lines reads the lines of a file, whichever system has ended them.
 type lines struct {
 	scanner *bufio.Scanner
-	// number is that of the last line that next returned.
+	// number counts up to the last line that next returned.
 	number int
 }
 

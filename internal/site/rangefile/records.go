@@ -65,7 +65,7 @@ func (r *records) next() ([]string, error) {
 	return cells[:end], nil
 }
 
-// nextRecord returns the next line that is no comment, and with it those up to the end of a quoted cell.
+// nextRecord returns the next line that is no comment, and with it the lines up to the end of a quoted cell.
 func (r *records) nextRecord() (string, error) {
 	line, err := r.lines.next()
 	for err == nil && isComment(line) {

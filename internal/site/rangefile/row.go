@@ -17,7 +17,7 @@ import (
 // A row is a line of text, a row of a table, or a field of JSON. Its mentions explain each other:
 // a mask belongs to an address, and a gateway lies inside its network.
 type row struct {
-	// mentions are those that must count, in the order in which they are written.
+	// mentions are the ones that must count, in the order in which they are written.
 	mentions []mention
 	leftOut  []omission
 	label    func(mention) string
@@ -57,7 +57,7 @@ func (r *row) addTo(l *list) error {
 	return nil
 }
 
-// applyMasks joins each mask to the single addresses before it, or if there are none, to those after it.
+// applyMasks joins each mask to the single addresses before it, or if there are none, to the addresses after it.
 func (r *row) applyMasks() {
 	start := 0
 	for i, m := range r.mentions {

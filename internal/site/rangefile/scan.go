@@ -35,7 +35,7 @@ const (
 type mention struct {
 	kind kind
 	text string
-	// addresses are those that it stands for. Of an unclear mention they are those that can be made out, if any.
+	// addresses are what the mention stands for. Of an unclear mention they are the ones that can be made out, if any.
 	addresses netipx.IPRange
 	// fault says why it cannot count as it is written.
 	fault error

@@ -79,7 +79,7 @@ func (t *table) readRow(cells []string, line int) error {
 	return r.addTo(t.list)
 }
 
-// mentionsIn returns those of one of a row's cells.
+// mentionsIn returns the mentions of one of a row's cells.
 func mentionsIn(cells []string, i int, c column) []mention {
 	mentions := scan(cells[i])
 	length, hasSlash := strings.CutPrefix(cells[i], "/")

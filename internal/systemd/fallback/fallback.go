@@ -1,7 +1,7 @@
 // Package fallback makes the guard fail open, which the engine has no setting for.
 //
 // The engine dials the guard's socket by its path for each new connection. Under supervision that path
-// is a link. It leads to the agent while that is healthy, and otherwise to a fallback that allows every
+// is a link. It leads to the agent while the agent is healthy, and otherwise to a fallback that allows every
 // call. So failing open takes no reload of dockerd, no room on a disk, and nothing of the agent.
 //
 // Under systemd both the link and the fallback are the work of units, so that they need no program
