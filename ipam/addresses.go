@@ -39,7 +39,8 @@ func (a *Allocator) RequestAddress(req state.AddressRequest) (_ netip.Addr, reas
 
 	addr, reason := req.Addr, "asked for by value"
 	if !addr.IsValid() && req.Gateway && e.LAN {
-		addr, reason = a.local.lanGateway(e), "the router of this LAN"
+		addr = a.local.lanGateway(e)
+		reason = "the router of this LAN"
 	}
 	automatic := !addr.IsValid()
 	var err error
@@ -119,7 +120,8 @@ func (l *ledger) freeAddress(e *entry, serial bool) (addr netip.Addr, reason str
 
 // checkAddress decides on an address that is asked for by value.
 func (a *Allocator) checkAddress(e *entry, addr netip.Addr, req state.AddressRequest, mayBeAuxiliary bool) error {
-	subnet, occupied := e.ID.Subnet, a.local.leases[addr].occupied(req, a.boot)
+	subnet := e.ID.Subnet
+	occupied := a.local.leases[addr].occupied(req, a.boot)
 	var cause string
 	switch {
 	case req.Gateway && addr == e.Router:
@@ -179,16 +181,19 @@ func (a *Allocator) withNeighbours(record state.Grant, snap *Snapshot) (_ state.
 	}
 	v = a.viewLAN(record.ID.Subnet, snap)
 	if v.router != record.Router && (v.router.IsValid() || a.occupantOf(record.Router) != otherMachine) {
-		record.Router, changed = v.router, true
+		record.Router = v.router
+		changed = true
 	}
 	comesBack := func(addr netip.Addr) bool {
 		return a.occupantOf(addr) == automaticContainer && !slices.Contains(v.own, addr)
 	}
-	current, known := slices.DeleteFunc(slices.Concat(v.own, v.hops), comesBack), addrSet(record.Reserved)
+	current := slices.DeleteFunc(slices.Concat(v.own, v.hops), comesBack)
+	known := addrSet(record.Reserved)
 	if slices.ContainsFunc(current, func(addr netip.Addr) bool { return !known.Contains(addr) }) || slices.ContainsFunc(record.Reserved, comesBack) {
 		former := slices.DeleteFunc(slices.DeleteFunc(slices.Clone(record.Reserved), addrSet(current).Contains), comesBack)
 		slices.SortFunc(current, netip.Addr.Compare)
-		record.Reserved, changed = append(slices.Compact(current), former[:min(len(former), maxFormer)]...), true
+		record.Reserved = append(slices.Compact(current), former[:min(len(former), maxFormer)]...)
+		changed = true
 	}
 	return record, v, changed
 }

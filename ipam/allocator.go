@@ -222,7 +222,8 @@ func (l *ledger) setGateways(before, after []netip.Addr) {
 		l.reindex(addr)
 	}
 	for _, addr := range before {
-		if l.gateways[addr]--; l.gateways[addr] == 0 {
+		l.gateways[addr]--
+		if l.gateways[addr] == 0 {
 			delete(l.gateways, addr)
 		}
 		l.reindex(addr)

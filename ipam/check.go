@@ -42,7 +42,9 @@ func (a *Allocator) Pick(pick PickRequest, snap *Snapshot) Verdict {
 func (a *Allocator) Check(req Request, snap *Snapshot) Verdict {
 	grant, err := a.decider(snap).decide(req)
 	verdict := verdictOn(req, grant, err)
-	if verdict.Skipped, verdict.BadFiles = snap.Skipped, snap.Policy.BadFiles; verdict.Accepted && slices.ContainsFunc(snap.PresumedLAN(), verdict.Subnet.Overlaps) {
+	verdict.Skipped = snap.Skipped
+	verdict.BadFiles = snap.Policy.BadFiles
+	if verdict.Accepted && slices.ContainsFunc(snap.PresumedLAN(), verdict.Subnet.Overlaps) {
 		verdict.Presumed, verdict.Cause = true, cmp.Or(verdict.Cause, "overlaps "+host.PresumedLANName)
 	}
 	return verdict

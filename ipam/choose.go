@@ -33,7 +33,8 @@ func (d decider) choose(req Request) (Grant, error) {
 		hard = append(hard, cidr.SetOf(host.BenchmarkRange()))
 	}
 	// The copy of a network that is gone is in the way of all but its own key.
-	order, avoid := d.searchOrder(req), append(slices.Clip(hard), cidr.SetOf(host.Prefixes(d.copies())...))
+	order := d.searchOrder(req)
+	avoid := append(slices.Clip(hard), cidr.SetOf(host.Prefixes(d.copies())...))
 	grant, found := firstBlock(order, avoid)
 	var gaveUp string
 	for _, w := range d.preferences(req) {
@@ -46,7 +47,8 @@ func (d decider) choose(req Request) (Grant, error) {
 			}
 			grant = better
 		}
-		if avoid = more; !w.weak {
+		avoid = more
+		if !w.weak {
 			hard = append(hard, w.avoid)
 		}
 	}
@@ -65,7 +67,8 @@ func (d decider) choose(req Request) (Grant, error) {
 	route, risky := d.rejectingRoute(subnet, stopsSomeEngine)
 	// The engine asks for a gateway as soon as it accepts a block, and no burst of new networks has this many
 	// waiting, so it is rejecting one after another. An isolated network asks for none, but has a bridge to show for it.
-	if grant.mayBeRejected = risky && req.engineChecks; grant.mayBeRejected && d.contested()-d.BareBridges(false) >= 256 {
+	grant.mayBeRejected = risky && req.engineChecks
+	if grant.mayBeRejected && d.contested()-d.BareBridges(false) >= 256 {
 		return Grant{}, codes.Refuse(codes.NoBlock, "%s", adviseAnySubnet(route, subnet.Bits()))
 	}
 	grant.conflicts = d.judge(Network{Driver: req.network.Driver}, subnet)
@@ -119,7 +122,8 @@ func (d decider) overlays() *cidr.Set {
 func (d decider) candidates(req Request) []cidr.Pool {
 	var pools []cidr.Pool
 	for _, p := range d.Policy.Pools {
-		if p.Size = cmp.Or(req.bits, p.Size); p.Base.Addr().Is6() == req.v6 && p.Size >= p.Base.Bits() {
+		p.Size = cmp.Or(req.bits, p.Size)
+		if p.Base.Addr().Is6() == req.v6 && p.Size >= p.Base.Bits() {
 			pools = append(pools, p)
 		}
 	}
@@ -271,7 +275,8 @@ func (d decider) copies() (found []host.Obstacle) {
 
 // hintSets returns the neighbourhoods and the memory, as far as they touch the areas.
 func (d decider) hintSets(areas []netip.Prefix) (near, remembered *cidr.Set) {
-	outside, sliced := make([]host.Obstacle, 0, len(d.Obstacles)), map[netip.Prefix]bool{}
+	outside := make([]host.Obstacle, 0, len(d.Obstacles))
+	sliced := map[netip.Prefix]bool{}
 	for _, o := range d.Obstacles {
 		if slicedBy(d.Policy.Pools, o) {
 			sliced[o.Prefix] = true
@@ -287,7 +292,8 @@ func (d decider) hintSets(areas []netip.Prefix) (near, remembered *cidr.Set) {
 	}
 	pools, near := cidr.SetOf(areas...), &cidr.Set{}
 	for _, p := range slices.Concat(host.Prefixes(outside), d.Bulk, memory) {
-		if p = cidr.Neighbourhood(p); pools.Overlaps(p) && !near.Covers(p) {
+		p = cidr.Neighbourhood(p)
+		if pools.Overlaps(p) && !near.Covers(p) {
 			near.Add(p)
 		}
 	}
@@ -368,7 +374,8 @@ func (a *Allocator) noteReturned(change *state.Change, e *entry, onHost []host.A
 // returned gives the blocks that came back unused. While the host has a bridge
 // that could be the cause, it also gives the ranges that this may hold.
 func (d decider) returned(v6 bool) (blocks, suspects *cidr.Set) {
-	blocks, suspects = cidr.SetOf(d.history.ranges(state.WasReturned, d.now)...), &cidr.Set{}
+	blocks = cidr.SetOf(d.history.ranges(state.WasReturned, d.now)...)
+	suspects = &cidr.Set{}
 	if noted := d.history.ranges(state.WasSuspect, d.now); len(noted) > 0 && d.BareBridges(v6) > 0 {
 		suspects = cidr.SetOf(noted...)
 	}

@@ -12,7 +12,8 @@ import (
 // NoteEngine keeps what dockerd's settings give it at its next start, and reports whether the ranges are news.
 func (a *Allocator) NoteEngine(engine state.EngineRanges) (news bool) {
 	meta := a.meta
-	if news = !slices.Equal(engine.Docker0, meta.Engine.Docker0) || !slices.Equal(engine.Pools, meta.Engine.Pools); news {
+	news = !slices.Equal(engine.Docker0, meta.Engine.Docker0) || !slices.Equal(engine.Pools, meta.Engine.Pools)
+	if news {
 		meta.Engine = engine
 		a.commit(state.Change{Put: state.Records{Meta: &meta}})
 	}

@@ -61,7 +61,8 @@ func (a *Allocator) Authorize(pins []Request, automatic *BuiltInRequest, snap *S
 		grant, err := d.decide(req)
 		refused, conflicts := errors.AsType[*refusal](err)
 		if conflicts {
-			refused.foreign, refused.made = true, len(req.network.Current) > 0
+			refused.foreign = true
+			refused.made = len(req.network.Current) > 0
 		}
 		if conflicts || err != nil && req.network.IsOverlay() { // The leader's refusal would go unseen.
 			verdict = verdictOn(req, grant, err)
@@ -74,6 +75,7 @@ func (a *Allocator) Authorize(pins []Request, automatic *BuiltInRequest, snap *S
 		verdict = d.steer(*automatic)
 		verdict.Steering = snap.Steering
 	}
-	verdict.Accepted, verdict.Warnings = verdict.Refusal == "", append(warnings, verdict.Warnings...)
+	verdict.Accepted = verdict.Refusal == ""
+	verdict.Warnings = append(warnings, verdict.Warnings...)
 	return verdict
 }

@@ -29,7 +29,9 @@ type Grant struct {
 func (a *Allocator) RequestPool(req Request, snap *Snapshot) (Grant, error) {
 	// An engine that is killed forgets its overlays, releases nothing, and asks again.
 	if e := a.local.grants[req.pin]; req.part && e != nil && e.Overlay {
-		req.network.Current, req.network.Bridges, req.network.Fixed = []netip.Prefix{req.pin.Subnet}, []string{""}, []netip.Addr{}
+		req.network.Current = []netip.Prefix{req.pin.Subnet}
+		req.network.Bridges = []string{""}
+		req.network.Fixed = []netip.Addr{}
 	}
 	grant, err := a.decider(snap).decide(req)
 	if err != nil {
@@ -59,8 +61,10 @@ func (a *Allocator) RequestPool(req Request, snap *Snapshot) (Grant, error) {
 	a.commitWithGateway(change)
 	a.repairs.NoteGrant(record.ID, now)
 	e := a.local.grants[record.ID]
-	if e.lan = lan; !record.LAN {
-		e.contested, e.unused = grant.mayBeRejected, !pinned
+	e.lan = lan
+	if !record.LAN {
+		e.contested = grant.mayBeRejected
+		e.unused = !pinned
 	}
 	// A lost LAN network leaves no trace on the host.
 	if record.LAN && !a.meta.Reconciled {
@@ -101,7 +105,8 @@ func (d decider) decide(req Request) (Grant, error) {
 	if err := d.Policy.Fault; err != nil {
 		return Grant{}, codes.Refuse(codes.BadSetting, "%v; no new network is made until that is mended with 'safe-ipam set' or 'docker plugin set'", err)
 	}
-	if d.others = req.others; req.pin.Subnet.IsValid() {
+	d.others = req.others
+	if req.pin.Subnet.IsValid() {
 		grant, refused := d.pin(req.network, req.pin)
 		if refused == nil {
 			return grant, nil
@@ -147,13 +152,16 @@ func (d decider) instead(pin Request) netip.Prefix {
 
 func (d decider) judge(n Network, subnet netip.Prefix) []Conflict {
 	view := ViewOf(d.Snapshot)
-	view.Hints, view.Servers, view.GrantsLost = d.hints, d.servers, d.meta.SetAside != ""
+	view.Hints = d.hints
+	view.Servers = d.servers
+	view.GrantsLost = d.meta.SetAside != ""
 	for _, g := range d.local.overlapping(subnet) {
 		if !g.Overlay || !n.IsOverlay() { // A node keeps its part of one for a while after it is gone.
 			view.Grants = append(view.Grants, g.Grant)
 		}
 	}
-	if n.Subnet = subnet; n.IsOverlay() {
+	n.Subnet = subnet
+	if n.IsOverlay() {
 		for _, other := range d.others {
 			view.Grants = append(view.Grants, state.Grant{ID: whole(other)})
 		}
@@ -225,7 +233,8 @@ func (a *Allocator) ReleasePool(id state.PoolID, onHost []host.Address) (known b
 			change.Put.Leases = append(change.Put.Leases, l)
 			continue
 		}
-		if change.Delete.Leases = append(change.Delete.Leases, l); l.Fixed {
+		change.Delete.Leases = append(change.Delete.Leases, l)
+		if l.Fixed {
 			fixed = append(fixed, cidr.Single(l.Addr))
 		}
 	}
@@ -251,7 +260,9 @@ func (l *ledger) heir(lease state.Lease, e *entry) *entry {
 
 // ReleaseAddress takes an address back, and reports whether that network held it.
 func (a *Allocator) ReleaseAddress(id state.PoolID, addr netip.Addr) (known bool) {
-	e, l, now := a.local.grants[id.GrantID], a.local.leases[addr], a.clock()
+	e := a.local.grants[id.GrantID]
+	l := a.local.leases[addr]
+	now := a.clock()
 	gateway := e != nil && slices.Contains(e.Gateways(), addr)
 	a.repairs.NoteAddress(id.GrantID, addr, gateway, now)
 	if e == nil {
@@ -296,7 +307,8 @@ func (e *entry) settle(change *state.Change, i int) {
 
 // vacate ends a container's use of an address.
 func vacate(change *state.Change, l state.Lease) {
-	if l.Held = false; l.Use == state.UseKept {
+	l.Held = false
+	if l.Use == state.UseKept {
 		change.Put.Leases = append(change.Put.Leases, l)
 	} else {
 		free(change, l)
@@ -305,7 +317,9 @@ func vacate(change *state.Change, l state.Lease) {
 
 // free ends every use of an address.
 func free(change *state.Change, l state.Lease) {
-	if l.Held, l.Use = false, state.UseContainer; l.Fixed {
+	l.Held = false
+	l.Use = state.UseContainer
+	if l.Fixed {
 		change.Put.Leases = append(change.Put.Leases, l)
 	} else {
 		change.Delete.Leases = append(change.Delete.Leases, l)

@@ -88,7 +88,9 @@ type Conflict struct {
 // It is the only judgement of overlap: the driver, check, doctor and the
 // collision log differ in what they know and in their words, and in nothing else.
 func Judge(n Network, v View) (conflicts []Conflict) {
-	subnet, lan, allowed := n.Subnet, n.OnLAN() || n.joinsBridge(v), n.mayOverlap(n.Subnet, v.Policy)
+	subnet := n.Subnet
+	lan := n.OnLAN() || n.joinsBridge(v)
+	allowed := n.mayOverlap(n.Subnet, v.Policy)
 	found := func(code codes.Code, with host.Obstacle, lift Lift) {
 		lifted := lift == LiftUnneeded || lift == LiftOverlap && (allowed || slices.Contains(n.Tolerated, with.Prefix))
 		conflicts = append(conflicts, Conflict{Code: code, Subnet: subnet, With: with, Lift: lift, Lifted: lifted, Overlay: n.IsOverlay()})
@@ -98,7 +100,8 @@ func Judge(n Network, v View) (conflicts []Conflict) {
 	var overlapping, inWay []host.Obstacle
 	var slice bool // of a sparse range, and so of the host's own space
 	if !lan {
-		n.Bridges, overlapping = n.bridges(v), host.Overlapping(v.Obstacles, subnet)
+		n.Bridges = n.bridges(v)
+		overlapping = host.Overlapping(v.Obstacles, subnet)
 		slice = slices.ContainsFunc(overlapping, func(o host.Obstacle) bool { return o.HasRoomFor(subnet) })
 		inWay = slices.DeleteFunc(slices.Clone(overlapping), func(o host.Obstacle) bool {
 			// Unless this is a slice, the subnet of an address stands for it.

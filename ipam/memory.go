@@ -67,7 +67,8 @@ func (a *Allocator) Observe(snap *Snapshot) {
 			continue
 		}
 		if o.Kind == host.KindPeer {
-			o.Prefix, o.Kind = host.PeerRange(o.Prefix.Addr()), host.KindFlow
+			o.Prefix = host.PeerRange(o.Prefix.Addr())
+			o.Kind = host.KindFlow
 		}
 		seen = append(seen, state.Hint{Prefix: o.Prefix, Kind: o.Kind, Link: o.Link})
 	}

@@ -51,7 +51,8 @@ func (p Policy) HasDefaultPools() bool {
 // The second list is empty unless all the defaults are there. A command's pools come before the defaults,
 // and 'set POOLS+=' adds after them.
 func (p Policy) SplitPools() (named, defaults []cidr.Pool) {
-	named, defaults = p.ipv4Pools(), DefaultPools()
+	named = p.ipv4Pools()
+	defaults = DefaultPools()
 	if slices.ContainsFunc(defaults, func(pool cidr.Pool) bool { return !slices.Contains(named, pool) }) {
 		return named, nil
 	}

@@ -84,7 +84,8 @@ func (r *refusal) explain() (cause, advice string) {
 	if r.foreign {
 		lift = "label " + OverlapLabel
 	}
-	if advice = "if the overlap is meant, set the " + lift + "=true or add the subnet to ALLOW_OVERLAP"; r.Overlay {
+	advice = "if the overlap is meant, set the " + lift + "=true or add the subnet to ALLOW_OVERLAP"
+	if r.Overlay {
 		return fmt.Sprintf("%s %s and would hide it from the overlay's containers", verb, r.With), advice
 	}
 	return fmt.Sprintf("%s %s and would hide it from this host", verb, r.With), withBypass(advice, r.Subnet, r.inWay...)

@@ -90,7 +90,8 @@ func (a *Allocator) Repair(req RepairRequest, snap *Snapshot) ([]repair.Step, er
 	}
 	mended := !r.change.Empty()
 	if meta := a.meta; meta.SetAside != "" || !meta.Reconciled {
-		meta.SetAside, meta.Reconciled = "", true
+		meta.SetAside = ""
+		meta.Reconciled = true
 		r.change.Put.Meta = &meta
 	}
 	a.commit(r.change)
@@ -180,9 +181,11 @@ func (r *repairer) repairGrant(id state.GrantID) bool {
 		record.Tolerated = tolerated(Judge(c.network, ViewOf(r.snap)))
 	}
 	record, _, _ = r.withNeighbours(record, r.snap)
-	before, mayFree := len(r.steps), e != nil && !r.journal.IsRecent(e.Since) && r.doubt(e) == ""
+	before := len(r.steps)
+	mayFree := e != nil && !r.journal.IsRecent(e.Since) && r.doubt(e) == ""
 
-	holders, surplus := slices.Clone(record.Holders), len(record.Holders)-len(c.names)
+	holders := slices.Clone(record.Holders)
+	surplus := len(record.Holders) - len(c.names)
 	if surplus < 0 {
 		holders = append(holders, make([]state.Holder, -surplus)...)
 		r.step(repair.Restore, id.Subnet, netip.Addr{}, c.networks()+" has it")
@@ -190,7 +193,8 @@ func (r *repairer) repairGrant(id state.GrantID) bool {
 		holders = make([]state.Holder, len(c.names)) // The engine does not show whose tags are left.
 		r.step(repair.Free, id.Subnet, netip.Addr{}, overcounted(record, c))
 	}
-	if assignGateways(holders, r.gateways(record, c, mayFree)); len(r.steps) > before || record.Overlay {
+	assignGateways(holders, r.gateways(record, c, mayFree))
+	if len(r.steps) > before || record.Overlay {
 		record.Overlay = false
 		record.Holders, record.Since = holders, cmp.Or(record.Since, r.now)
 		r.change.Put.Grants = append(r.change.Put.Grants, record)
@@ -204,7 +208,9 @@ func overcounted(record state.Grant, c *claim) string {
 
 // gateways returns the gateways that a grant should have, the surest first.
 func (r *repairer) gateways(record state.Grant, c *claim, mayFree bool) []netip.Addr {
-	subnet, wanted, spare := record.ID.Subnet, slices.Clone(c.gateways), record.Gateways()
+	subnet := record.ID.Subnet
+	wanted := slices.Clone(c.gateways)
+	spare := record.Gateways()
 	for _, gateway := range wanted {
 		if i := slices.Index(spare, gateway); i >= 0 {
 			spare = slices.Delete(spare, i, i+1)
@@ -237,7 +243,8 @@ func assignGateways(holders []state.Holder, gateways []netip.Addr) {
 	}
 	for i, h := range slices.Backward(holders) { // Restored holders come last.
 		if withoutGateway(h) && len(gateways) > 0 {
-			holders[i].Gateway, gateways = gateways[0], gateways[1:]
+			holders[i].Gateway = gateways[0]
+			gateways = gateways[1:]
 		}
 	}
 }
@@ -262,15 +269,18 @@ func (r *repairer) restoreLeases(id state.GrantID) {
 		case len(users) > 1:
 			r.step(repair.Keep, id.Subnet, addr, fmt.Sprintf("it is in use twice, on %s; restart one of those containers, or give it another address, and repair again", networkNames(users)))
 			r.steps[len(r.steps)-1].Doubled = true
-			if record.Use = state.UseDoubled; l.use == record.Use {
+			record.Use = state.UseDoubled
+			if l.use == record.Use {
 				continue
 			}
 		case l.held && l.owner.ID == id:
 			// Learning what has the address mends nothing, so it takes no step.
-			if record.Use = c.use(addr); l.use == record.Use || record.Use == state.UseUnsure && l.use != state.UseDoubled {
+			record.Use = c.use(addr)
+			if l.use == record.Use || record.Use == state.UseUnsure && l.use != state.UseDoubled {
 				continue
 			}
-			if record.Since = l.record(addr).Since; l.use != state.UseDoubled {
+			record.Since = l.record(addr).Since
+			if l.use != state.UseDoubled {
 				record.Pool.Tag = l.tag
 			}
 		default:
@@ -319,7 +329,8 @@ func (r *repairer) addClaim(s NetworkSubnet) error {
 		r.addPart(s)
 		return nil
 	}
-	if s = s.Completed(r.snap.Addresses); s.Subnet.Addr().IsUnspecified() {
+	s = s.Completed(r.snap.Addresses)
+	if s.Subnet.Addr().IsUnspecified() {
 		r.unsure = append(r.unsure, s.Subnet)
 		r.step(repair.Keep, s.Subnet, netip.Addr{}, fmt.Sprintf("Docker does not show the subnet of network %s; if its containers cannot start, create it again", text.Plain(s.Network)))
 		return nil
@@ -335,7 +346,8 @@ func (r *repairer) addClaim(s NetworkSubnet) error {
 			lan: s.LAN, network: Network{Subnet: id.Subnet, Options: s.Options, Current: []netip.Prefix{id.Subnet}, Bridges: []string{s.Bridge}, Fixed: s.Addresses()},
 			inUse: map[netip.Addr]bool{}, fixed: map[netip.Addr]bool{},
 		}
-		if r.claims[id] = c; s.Auxiliary != nil {
+		r.claims[id] = c
+		if s.Auxiliary != nil {
 			c.auxiliary = map[netip.Addr]bool{}
 		}
 	}
@@ -352,7 +364,8 @@ func (r *repairer) addClaim(s NetworkSubnet) error {
 		if !counted[addr] || slices.Contains(s.Auxiliary, addr) {
 			r.users[addr] = append(r.users[addr], s.Network)
 		}
-		c.inUse[addr], counted[addr] = true, true
+		c.inUse[addr] = true
+		counted[addr] = true
 	}
 	for _, addr := range s.Fixed {
 		c.fixed[addr] = true

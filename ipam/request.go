@@ -81,8 +81,12 @@ func ParseRequest(subnet, addrRange string, v6 bool, options map[string]string) 
 // ParsePin is ParseRequest for a question from the command line.
 func ParsePin(pin Pin) (Request, error) {
 	req, err := ParseRequest(pin.Subnet, pin.Range, false, pin.Options)
-	req.network.Current, req.network.Bridges, req.network.Fixed = pin.Replaces, pin.Bridges, pin.Fixed
-	req.network.Bridge, req.network.Gateway, req.others = pin.Bridge, pin.Gateway, pin.Others
+	req.network.Current = pin.Replaces
+	req.network.Bridges = pin.Bridges
+	req.network.Fixed = pin.Fixed
+	req.network.Bridge = pin.Bridge
+	req.network.Gateway = pin.Gateway
+	req.others = pin.Others
 	if pin.Overlay {
 		req = req.AsOverlay()
 	}
@@ -91,7 +95,9 @@ func ParsePin(pin Pin) (Request, error) {
 
 // AsOverlay makes it a request for a Swarm's network. It drops the key, which only one node would remember.
 func (req Request) AsOverlay() Request {
-	req.network.Driver, req.engineChecks, req.key = OverlayDriver, false, ""
+	req.network.Driver = OverlayDriver
+	req.engineChecks = false
+	req.key = ""
 	return req
 }
 

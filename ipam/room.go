@@ -23,7 +23,8 @@ func SpaceAreas(s Policy) []netip.Prefix {
 // SpaceQuery says what a snapshot must hold for Space.
 func (a *Allocator) SpaceQuery(s Policy) Query {
 	query := a.Query(s)
-	query.Areas, query.Firewall = SpaceAreas(query.Policy), true
+	query.Areas = SpaceAreas(query.Policy)
+	query.Firewall = true
 	return query
 }
 
@@ -111,7 +112,8 @@ func SpaceIn(snap *Snapshot, hints []state.Hint) Space {
 
 // RoomIn judges the built-in driver's pools, given the subnets of its networks. It has the firewall read if the rules matter.
 func RoomIn(pools []cidr.Pool, snap *Snapshot, hints []state.Hint, networks []netip.Prefix, readFirewall func() host.Firewall) Room {
-	d, builtIn := observer(snap, hints), BuiltInRequest{Pools: pools, Taken: networks, Standing: true}
+	d := observer(snap, hints)
+	builtIn := BuiltInRequest{Pools: pools, Taken: networks, Standing: true}
 	if d.needsFirewall(builtIn) {
 		d.Firewall = readFirewall()
 	}

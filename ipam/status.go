@@ -124,7 +124,8 @@ func (d decider) usage(pools []cidr.Pool) []PoolUse {
 				}
 			}
 			sofar := countBlocks(&filled, p)
-			*count, before = new(big.Int).Sub(sofar, before), sofar
+			*count = new(big.Int).Sub(sofar, before)
+			before = sofar
 		}
 		use.Free = new(big.Int).Sub(use.Blocks, before)
 		uses = append(uses, use)
@@ -160,7 +161,8 @@ func drawMap(p cidr.Pool, layers []layer) string {
 		if i := slices.IndexFunc(layers, func(l layer) bool { return l.set.Overlaps(cell) }); i >= 0 {
 			mark = layers[i].mark
 		}
-		marks, at = append(marks, mark), netipx.PrefixLastIP(cell).Next()
+		marks = append(marks, mark)
+		at = netipx.PrefixLastIP(cell).Next()
 	}
 	return string(marks)
 }
@@ -183,14 +185,17 @@ func (d decider) explainFull(req Request) error {
 		culprit, remedy := d.widestCulprit(use)
 		// Docker's own check is to blame where it spoils the free blocks, or has used them up.
 		if route, rejected := d.rejectingRoute(use.Base, stopsEveryEngine); rejected && req.engineChecks && use.Free.Sign()+use.Remembered.Sign() > 0 {
-			culprit, remedy = route.String(), adviseAnySubnet(route, use.Size)
+			culprit = route.String()
+			remedy = adviseAnySubnet(route, use.Size)
 		} else if route, rejected = d.rejectingRoute(use.Base, stopsSomeEngine); rejected && !stopsEveryEngine(route) && req.engineChecks && d.contested() > 0 {
-			culprit, remedy = route.String(), adviseAnySubnet(route, use.Size)
+			culprit = route.String()
+			remedy = adviseAnySubnet(route, use.Size)
 		}
 		if culprit != "" {
 			part += ", the widest culprit being " + culprit
 		}
-		if parts = append(parts, part); remedy != "" {
+		parts = append(parts, part)
+		if remedy != "" {
 			advise(remedy)
 		}
 	}
@@ -209,7 +214,9 @@ func (d decider) widestCulprit(use PoolUse) (culprit, remedy string) {
 	bits := use.Base.Addr().BitLen() + 1
 	consider := func(p netip.Prefix, what, how string) {
 		if p.Overlaps(use.Base) && p.Bits() < bits {
-			bits, culprit, remedy = p.Bits(), what, how
+			bits = p.Bits()
+			culprit = what
+			remedy = how
 		}
 	}
 	for _, p := range d.local.overlapping(use.Base) {

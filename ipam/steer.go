@@ -68,7 +68,8 @@ type engineSpace struct {
 func (d decider) engineSpace(builtIn BuiltInRequest) engineSpace {
 	s := engineSpace{closed: d.unseenByEngine(), doubtful: d.rejected(stopsSomeEngine)}
 	for _, p := range builtIn.Pools {
-		if p.Size = cmp.Or(builtIn.Size, p.Size); p.Size >= p.Base.Bits() {
+		p.Size = cmp.Or(builtIn.Size, p.Size)
+		if p.Size >= p.Base.Bits() {
 			s.pools = append(s.pools, p)
 		}
 	}
@@ -194,7 +195,8 @@ func (d decider) deadSpace() *cidr.Set {
 
 // unseenByEngine returns every obstacle but the whole routes, and the container bridges, which the engine knows.
 func (d decider) unseenByEngine() *cidr.Set {
-	used, bridged := slices.Concat(d.Bulk, d.overlays().Prefixes()), cidr.SetOf(d.Snapshot.Networks()...)
+	used := slices.Concat(d.Bulk, d.overlays().Prefixes())
+	bridged := cidr.SetOf(d.Snapshot.Networks()...)
 	for _, o := range d.Obstacles {
 		isBridge := o.Container && o.Kind == host.KindInterface
 		if !isBridge && !isWholeRoute(o) {
@@ -269,7 +271,8 @@ func (s engineSpace) isFull() bool {
 
 // steer returns what to keep the built-in driver away from, or a refusal if no block would be left.
 func (d decider) steer(builtIn BuiltInRequest) (verdict Verdict) {
-	space, inner := d.engineSpace(builtIn), slices.Concat(builtIn.Taken, host.Prefixes(d.Obstacles))
+	space := d.engineSpace(builtIn)
+	inner := slices.Concat(builtIn.Taken, host.Prefixes(d.Obstacles))
 	switch full := space.isFull(); {
 	case len(builtIn.Pools) == 0:
 		return Verdict{Avoid: pieces(d.avoidBlindly(space), 0, inner)}
@@ -295,7 +298,8 @@ func (d decider) steer(builtIn BuiltInRequest) (verdict Verdict) {
 		avoid.Merge(set)
 	}
 	for _, pool := range space.pools {
-		blocks, reserve := avoid.Blocks(pool.Base, pool.Size), space.lastResorts[inPresumedLAN].Blocks(pool.Base, pool.Size)
+		blocks := avoid.Blocks(pool.Base, pool.Size)
+		reserve := space.lastResorts[inPresumedLAN].Blocks(pool.Base, pool.Size)
 		reserve.Merge(space.lastResorts[keptForRestart].Blocks(pool.Base, pool.Size))
 		if !slices.Contains(space.preferred, pool) {
 			reserve.Add(pool.Base)
@@ -316,7 +320,8 @@ func (d decider) steer(builtIn BuiltInRequest) (verdict Verdict) {
 
 // avoidBlindly is for an engine that does not show its pools. No guess is followed, for it might cover the whole of them.
 func (d decider) avoidBlindly(space engineSpace) *cidr.Set {
-	avoid, routed := space.closed, space.lastResorts[underWholeRoute]
+	avoid := space.closed
+	routed := space.lastResorts[underWholeRoute]
 	if slices.ContainsFunc(d.enginePools(), func(pool netip.Prefix) bool { return !routed.Overlaps(pool) }) {
 		avoid.Merge(routed)
 	}

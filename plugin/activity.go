@@ -67,7 +67,8 @@ func (a *activity) refused(code codes.Code, unenforced bool) {
 func (a *activity) repaired(step repair.Step) {
 	const maxFreed = 4096
 	a.note(func() {
-		if a.now.Repairs++; step.Action == repair.Free && step.Address.IsValid() {
+		a.now.Repairs++
+		if step.Action == repair.Free && step.Address.IsValid() {
 			if len(a.freed) == maxFreed {
 				clear(a.freed)
 			}
@@ -103,9 +104,12 @@ func (d *Driver) awaitActivity(req api.ActivityRequest) (api.Activity, error) {
 		}
 		now, _ = d.activity.read()
 	}
-	now.Version, now.Managed, now.Installation = d.cfg.Version, d.cfg.Deployment == api.ManagedPlugin, d.cfg.Installation
+	now.Version = d.cfg.Version
+	now.Managed = d.cfg.Deployment == api.ManagedPlugin
+	now.Installation = d.cfg.Installation
 	if c := d.config.Load(); c.loaded {
-		now.Stored, now.Files = &c.record.Stored, c.Files.Digest
+		now.Stored = &c.record.Stored
+		now.Files = c.Files.Digest
 	}
 	return now, nil
 }

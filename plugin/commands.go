@@ -35,7 +35,8 @@ func (d *Driver) Check(pins []ipam.Pin) ([]ipam.Verdict, error) {
 }
 
 func (d *Driver) check(asked api.CheckRequest) ([]ipam.Verdict, error) {
-	verdicts, requests := make([]ipam.Verdict, len(asked.Pins)), make([]ipam.Request, len(asked.Pins))
+	verdicts := make([]ipam.Verdict, len(asked.Pins))
+	requests := make([]ipam.Request, len(asked.Pins))
 	for i, pin := range asked.Pins {
 		var err error
 		if requests[i], err = ipam.ParsePin(pin); err != nil {

@@ -147,7 +147,8 @@ func decode[Request any](w http.ResponseWriter, r *http.Request) (none Request, 
 			"try again, and if that reports an overlap or an address in use, run 'safe-ipam repair'")
 	}
 	var request *Request
-	if err = json.Unmarshal(body, &request); err != nil || request == nil {
+	err = json.Unmarshal(body, &request)
+	if err != nil || request == nil {
 		return none, fmt.Errorf("the request is not valid JSON for %s (%.200s), so nothing was changed", r.URL.Path, cmp.Or(err, errors.New("it is null")).Error())
 	}
 	return *request, nil
@@ -156,7 +157,8 @@ func decode[Request any](w http.ResponseWriter, r *http.Request) (none Request, 
 // refusal logs and counts the error of a call, and returns it as the caller gets it.
 func (h handler) refusal(path string, err error) codes.Refusal {
 	refusal, _ := errors.AsType[codes.Refusal](err)
-	refusal.Code, refusal.Message = cmp.Or(refusal.Code, codes.BadRequest), text.Plain(err.Error())
+	refusal.Code = cmp.Or(refusal.Code, codes.BadRequest)
+	refusal.Message = text.Plain(err.Error())
 	challenge := refusal.Code == codes.OwnChallenge || refusal.Code == codes.OtherChallenge
 	if !challenge {
 		h.driver.log.WithField("call", path[1:]).Warn("refused: " + err.Error())

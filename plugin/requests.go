@@ -49,7 +49,8 @@ func (d *Driver) requestPool(r protocol.RequestPoolRequest, tagged bool) (none s
 	req, err := ipam.ParseRequest(r.Pool, r.SubPool, r.V6, r.Options)
 	// Swarm may have granted a subnet that it names, so no option may stand in the way of the pin.
 	bare, _ := ipam.ParseRequest(r.Pool, r.SubPool, r.V6, nil)
-	global, pinned := r.AddressSpace == globalSpace, bare.Pin().Subnet.IsValid()
+	global := r.AddressSpace == globalSpace
+	pinned := bare.Pin().Subnet.IsValid()
 	switch {
 	case pinned && global:
 		return d.pinOverlay(bare)
@@ -143,7 +144,8 @@ func (d *Driver) releasePool(r protocol.ReleasePoolRequest) (none api.None, _ er
 	d.noteReturned(pool)
 	var unused bool
 	onHost := &host.Snapshot{} // Without the real one, a good block is passed over for a while.
-	if _ = d.do(func(a *ipam.Allocator) { unused = a.Unused(pool.PoolID) }); unused {
+	_ = d.do(func(a *ipam.Allocator) { unused = a.Unused(pool.PoolID) })
+	if unused {
 		interfaces, _ := d.tracker.Interfaces()
 		onHost = cmp.Or(interfaces, onHost)
 	}
@@ -193,7 +195,8 @@ func (d *Driver) requestAddress(r protocol.RequestAddressRequest) (none protocol
 	}
 	log := d.log.WithField("pool", pool.GrantID)
 	if endpoint, named := r.Options[endpointOption]; named { // A name can change, so it serves only the log.
-		req.Endpoint, log = true, log.WithField("endpoint", endpoint)
+		req.Endpoint = true
+		log = log.WithField("endpoint", endpoint)
 	}
 	if pool.Unrecorded() && req.Gateway && req.Addr.IsValid() {
 		return protocol.RequestAddressResponse{Address: d.standInGateway(pool.GrantID).String()}, nil
@@ -221,7 +224,8 @@ func (d *Driver) localAddress(req state.AddressRequest, log *logrus.Entry) (neti
 		}
 		return addr, err
 	})
-	if log = log.WithFields(logrus.Fields{"address": addr, "reason": reason}); err == nil && req.Gateway {
+	log = log.WithFields(logrus.Fields{"address": addr, "reason": reason})
+	if err == nil && req.Gateway {
 		log.Info("gateway given out")
 	} else if err == nil {
 		log.Info("address given out")

@@ -146,7 +146,8 @@ func collisions(networks []ipam.Network, snap *ipam.Snapshot) (found []ipam.Conf
 		for _, c := range ipam.Judge(n, view) {
 			// A peer inside a network was there first, so it too was allowed.
 			if counts := !c.Lifted && c.Code != codes.PeerShadowed || c.Code == codes.PolicyCapture; counts && !seen[keyOf(c)] {
-				found, seen[keyOf(c)] = append(found, c), true
+				found = append(found, c)
+				seen[keyOf(c)] = true
 			}
 		}
 	}

@@ -22,7 +22,8 @@ type tableRoute struct {
 // looks captured than is, which costs a warning.
 func (b *builder) noteTableRoute(route *Route, link int) {
 	const maxThrows = 4096
-	key, throw := familyTable{route.Dst.Addr().Is6(), route.Table}, route.Action == Pass
+	key := familyTable{route.Dst.Addr().Is6(), route.Table}
+	throw := route.Action == Pass
 	if b.ahead[key] != 0 && (isDefault(route.Dst) || throw && len(b.tableRoutes[key]) < maxThrows) {
 		b.tableRoutes[key] = append(b.tableRoutes[key], tableRoute{host.Obstacle{Prefix: route.Dst, Kind: host.KindRoute, Link: b.linkName(link), Table: route.Table}, throw})
 	}

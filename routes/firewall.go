@@ -152,7 +152,8 @@ func listIPSets() (rules []host.FirewallRule, _ error) {
 			addr, _ := netipx.FromStdIP(entry.IP)
 			members = append(members, netip.PrefixFrom(addr, cmp.Or(int(entry.CIDR), addr.BitLen())))
 		}
-		if members = local(members); len(members) > 0 {
+		members = local(members)
+		if len(members) > 0 {
 			rules = append(rules, host.FirewallRule{Table: set.SetName, Sources: members})
 		}
 	}

@@ -113,12 +113,15 @@ func (f legacyFamily) parseTable(table string, info legacyInfo, entries []byte) 
 
 		// A user's chain starts with an entry whose target is ERROR, and holds the chain's name.
 		if target := parseExtension(entry[binary.NativeEndian.Uint16(entry[f.target:]):]); target.name == "ERROR" {
-			chain, number = unix.ByteSliceToString(target.info), 0
+			chain = unix.ByteSliceToString(target.info)
+			number = 0
 			continue
 		}
 		number++
 		r := f.parseEntry(entry)
-		r.Table, r.Chain, r.Number = table, chain, number
+		r.Table = table
+		r.Chain = chain
+		r.Number = number
 		rules = append(rules, r)
 	}
 	return rules
@@ -128,7 +131,8 @@ func (f legacyFamily) parseEntry(entry []byte) (r firewallRule) {
 	const notIn, notOut = 1 << 0, 1 << 1
 	addr := func(i int) []byte { return entry[i*f.addrSize : (i+1)*f.addrSize] }
 	r.Family, r.Legacy = f.name, true
-	r.Sources, r.Destinations = masked(addr(0), addr(2)), masked(addr(1), addr(3))
+	r.Sources = masked(addr(0), addr(2))
+	r.Destinations = masked(addr(1), addr(3))
 
 	r.shape = append(r.shape, entry[4*f.addrSize:f.negations+1]...)
 	r.sparesLink = entry[f.negations]&(notIn|notOut) != 0

@@ -55,7 +55,9 @@ func dump(protocol, request int, payload []byte, minLen int, each func(msg []byt
 			return err
 		}
 		for len(b) >= unix.NLMSG_HDRLEN {
-			size, kind, flags := int(uint32Of(b)), binary.NativeEndian.Uint16(b[4:]), binary.NativeEndian.Uint16(b[6:])
+			size := int(uint32Of(b))
+			kind := binary.NativeEndian.Uint16(b[4:])
+			flags := binary.NativeEndian.Uint16(b[6:])
 			if size < unix.NLMSG_HDRLEN || size > len(b) {
 				return unix.EBADMSG
 			}

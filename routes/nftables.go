@@ -65,7 +65,9 @@ func listNftables() (rules []firewallRule, _ error) {
 	counted := map[[3]string]int{}
 	err := dumpNftables(unix.NFT_MSG_GETRULE, unix.NFPROTO_UNSPEC, nil, func(family byte, f fields) {
 		var r firewallRule
-		r.Family, r.Table, r.Chain = families[family], f.text(unix.NFTA_RULE_TABLE), f.text(unix.NFTA_RULE_CHAIN)
+		r.Family = families[family]
+		r.Table = f.text(unix.NFTA_RULE_TABLE)
+		r.Chain = f.text(unix.NFTA_RULE_CHAIN)
 		if r.Family == "" || r.isInDockersChain() {
 			return
 		}
@@ -96,7 +98,8 @@ func (r *firewallRule) loadedBy(payload fields) *loadedAddress {
 	if payload.number(unix.NFTA_PAYLOAD_BASE) != unix.NFT_PAYLOAD_NETWORK_HEADER {
 		return nil
 	}
-	offset, length := payload.number(unix.NFTA_PAYLOAD_OFFSET), payload.number(unix.NFTA_PAYLOAD_LEN)
+	offset := payload.number(unix.NFTA_PAYLOAD_OFFSET)
+	length := payload.number(unix.NFTA_PAYLOAD_LEN)
 	size, sourceOffset := net.IPv4len, 12
 	// IPv4 has its one byte of TTL where IPv6 has the source.
 	if r.Family == "ip6" || r.Family != "ip" && (offset == 8 && length > 1 || offset == 24) {
@@ -131,7 +134,8 @@ func (p *nftParser) parse(r *firewallRule, family byte, expressions []byte) {
 	)
 	for _, element := range attributes(expressions) {
 		expression := fieldsOf(element)
-		name, raw := expression.text(unix.NFTA_EXPR_NAME), expression[unix.NFTA_EXPR_DATA]
+		name := expression.text(unix.NFTA_EXPR_NAME)
+		raw := expression[unix.NFTA_EXPR_DATA]
 		f := fieldsOf(raw)
 		if address != nil && p.test(r, family, address, name, f) {
 			continue
@@ -169,7 +173,8 @@ func (p *nftParser) test(r *firewallRule, family byte, address *loadedAddress, n
 	case "bitwise":
 		address.mask = address.padded(f.data(unix.NFTA_BITWISE_MASK))
 	case "cmp":
-		value, operator := address.padded(f.data(unix.NFTA_CMP_DATA)), f.number(unix.NFTA_CMP_OP)
+		value := address.padded(f.data(unix.NFTA_CMP_DATA))
+		operator := f.number(unix.NFTA_CMP_OP)
 		r.shape = append(r.shape, byte(operator))
 		switch operator {
 		case unix.NFT_CMP_EQ, unix.NFT_CMP_NEQ:

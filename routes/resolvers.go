@@ -49,7 +49,8 @@ func NameServersInUse() []netip.Addr {
 func readNameServers(paths []string) (servers []netip.Addr, failures error) {
 	for _, path := range paths {
 		conf, err := os.ReadFile(path)
-		if servers = append(servers, nameServers(string(conf))...); !errors.Is(err, fs.ErrNotExist) {
+		servers = append(servers, nameServers(string(conf))...)
+		if !errors.Is(err, fs.ErrNotExist) {
 			failures = errors.Join(failures, err)
 		}
 	}

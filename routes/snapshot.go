@@ -138,7 +138,8 @@ func newBuilder(query host.Query) *builder {
 // Interfaces takes the links and their addresses.
 func (b *builder) Interfaces(links []host.Link, addrs []linkAddress) {
 	for _, l := range links {
-		if b.links[l.Index] = l; l.Bridge {
+		b.links[l.Index] = l
+		if l.Bridge {
 			b.kept.bridges[l.Name] = true
 		}
 	}
@@ -333,7 +334,8 @@ func (b *builder) finish(bridges map[string]bool, peers func(*host.Snapshot) []n
 	for _, peer := range peers(&snap) {
 		b.kept.offer(host.Obstacle{Prefix: cidr.Single(peer), Kind: host.KindPeer})
 	}
-	snap.Obstacles, snap.Omitted = b.kept.obstacles, b.kept.omitted
+	snap.Obstacles = b.kept.obstacles
+	snap.Omitted = b.kept.omitted
 	snap.Bulk = slices.Concat(b.kept.bulk4.prefixes, b.kept.bulk6.prefixes)
 
 	networks := cidr.SetOf(snap.Networks()...)
@@ -495,7 +497,8 @@ func (f *filter) wantedBySubnet(o host.Obstacle) (wanted bool) {
 			wanted = true
 		case !f.bridges[o.Link]:
 			f.perSubnet[i]++
-			wanted, filled = true, filled || f.perSubnet[i] == maxPerSubnet
+			wanted = true
+			filled = filled || f.perSubnet[i] == maxPerSubnet
 		case f.perBridge[key] < maxPerSubnet:
 			f.perBridge[key]++
 			wanted = true
@@ -520,7 +523,8 @@ func (c *cover) add(p netip.Prefix) {
 	if n := len(c.prefixes); n > 0 && c.prefixes[n-1] == p {
 		return // The kernel lists neighbours together.
 	}
-	if c.prefixes = append(c.prefixes, p); len(c.prefixes) < 2*maxBulk {
+	c.prefixes = append(c.prefixes, p)
+	if len(c.prefixes) < 2*maxBulk {
 		return
 	}
 	slices.SortFunc(c.prefixes, func(a, b netip.Prefix) int { return cmp.Or(a.Addr().Compare(b.Addr()), a.Bits()-b.Bits()) })

@@ -107,7 +107,12 @@ func dumpRoutes(yield func(*Route)) error {
 
 // parseRoute fills r, and returns the id of its nexthop object if it has one.
 func parseRoute(msg []byte, r *Route) (object uint32, ok bool) {
-	family, bits, table, protocol, scope, routeType := msg[0], msg[1], msg[4], msg[5], msg[6], msg[7]
+	family := msg[0]
+	bits := msg[1]
+	table := msg[4]
+	protocol := msg[5]
+	scope := msg[6]
+	routeType := msg[7]
 	dst := unspecified(family)
 	if !dst.IsValid() || uint32Of(msg[8:])&unix.RTM_F_CLONED != 0 {
 		return 0, false // A clone is a cached path to one destination, not a route.
@@ -198,7 +203,8 @@ func appendMultipath(hops []Hop, b []byte) []Hop {
 				hop.Addr = gatewayOf(kind, value)
 			}
 		}
-		hops, b = append(hops, hop), skip(b, size)
+		hops = append(hops, hop)
+		b = skip(b, size)
 	}
 	return hops
 }
@@ -305,7 +311,11 @@ func listRules() (map[byte][]Rule, error) {
 	const header = unix.SizeofRtMsg // struct fib_rule_hdr has the same size.
 	rules := map[byte][]Rule{}
 	err := dump(unix.NETLINK_ROUTE, unix.RTM_GETRULE, make([]byte, header), header, func(msg []byte) {
-		family, bits, tos, table, action := msg[0], msg[1], msg[3], msg[4], msg[7]
+		family := msg[0]
+		bits := msg[1]
+		tos := msg[3]
+		table := msg[4]
+		action := msg[7]
 		to := unspecified(family)
 		rule := Rule{
 			Table:     uint32(table),
@@ -327,15 +337,18 @@ func listRules() (map[byte][]Rule, error) {
 			case unix.FRA_GOTO:
 				rule.Goto = uint32Of(value)
 			case unix.FRA_SRC:
-				rule.From, rule.Selective = netip.PrefixFrom(addrOf(value), int(msg[2])), true
+				rule.From = netip.PrefixFrom(addrOf(value), int(msg[2]))
+				rule.Selective = true
 			case unix.FRA_FWMARK:
-				rule.Mark, rule.Selective = uint32Of(value), true
+				rule.Mark = uint32Of(value)
+				rule.Selective = true
 			case unix.FRA_PROTOCOL, unix.FRA_PAD:
 			default:
 				rule.Selective = true
 			}
 		}
-		if rule.To = netip.PrefixFrom(to, int(bits)).Masked(); rule.To.IsValid() {
+		rule.To = netip.PrefixFrom(to, int(bits)).Masked()
+		if rule.To.IsValid() {
 			rules[family] = append(rules[family], rule)
 		}
 	})
@@ -366,7 +379,8 @@ func listIPsec() (selectors []netip.Prefix, err error) {
 		switch netlink.Dir(policy.Dir) {
 		case netlink.XFRM_DIR_OUT:
 		case netlink.XFRM_DIR_IN:
-			addr, bits = policy.Sel.Saddr, policy.Sel.PrefixlenS
+			addr = policy.Sel.Saddr
+			bits = policy.Sel.PrefixlenS
 		default:
 			return // A forwarding policy repeats an inbound or an outbound one, in either direction.
 		}

@@ -65,9 +65,11 @@ func (t *Tracker) classify(b *builder) *host.Snapshot {
 		}
 	}
 	if b.sockets == nil { // They could not be read, so the old verdicts stand.
-		sockets.subnets, sockets.lingering = t.sockets.subnets, t.sockets.lingering
+		sockets.subnets = t.sockets.subnets
+		sockets.lingering = t.sockets.lingering
 	}
-	t.sockets, t.copies = sockets, copies
+	t.sockets = sockets
+	t.copies = copies
 	return snap
 }
 
@@ -246,7 +248,8 @@ func newPass(started time.Time, granted []netip.Prefix, connections int) pass {
 }
 
 func (p pass) note(connection uint64, subnet netip.Prefix) {
-	if p.subnets[connection] = subnet; subnet.IsValid() && !p.granted.has[subnet] {
+	p.subnets[connection] = subnet
+	if subnet.IsValid() && !p.granted.has[subnet] {
 		p.lingering[subnet] = true
 	}
 }
@@ -260,7 +263,8 @@ type subnetIndex struct {
 func indexOf(subnets []netip.Prefix) *subnetIndex {
 	index := &subnetIndex{has: make(map[netip.Prefix]bool, len(subnets))}
 	for _, p := range subnets {
-		if index.has[p] = true; !slices.Contains(index.lengths, p.Bits()) {
+		index.has[p] = true
+		if !slices.Contains(index.lengths, p.Bits()) {
 			index.lengths = append(index.lengths, p.Bits())
 		}
 	}
@@ -295,7 +299,8 @@ func (t *Tracker) livePeers(sockets []Socket, snap *host.Snapshot, now pass) []n
 	t.mu.Lock()
 	before := t.sockets
 	t.mu.Unlock()
-	own, others := snap.Own(), indexOf(append(t.networksSince(before.started), snap.Networks()...))
+	own := snap.Own()
+	others := indexOf(append(t.networksSince(before.started), snap.Networks()...))
 	peers := make([]netip.Addr, 0, len(sockets))
 	for _, s := range sockets {
 		if !own[s.Local] || own[s.Remote] || s.Remote.IsLoopback() || host.LinkLocal6(s.Remote) {
@@ -305,7 +310,8 @@ func (t *Tracker) livePeers(sockets []Socket, snap *host.Snapshot, now pass) []n
 		if !judged {
 			subnet = cmp.Or(now.granted.around(s.Remote), others.around(s.Remote))
 		}
-		if now.note(s.Cookie, subnet); !subnet.IsValid() {
+		now.note(s.Cookie, subnet)
+		if !subnet.IsValid() {
 			peers = append(peers, s.Remote)
 		}
 	}
@@ -318,7 +324,8 @@ func (t *Tracker) livePeers(sockets []Socket, snap *host.Snapshot, now pass) []n
 // sample, and need not be fresh.
 func (t *Tracker) SampleFlows(snap *host.Snapshot, query host.Query, read func(func(Flow)) error) ([]netip.Prefix, error) {
 	const maxFound = 4096 // near the pools, and as many again
-	now, areas := newPass(time.Now(), query.Granted, 0), cidr.SetOf(query.Areas...)
+	now := newPass(time.Now(), query.Granted, 0)
+	areas := cidr.SetOf(query.Areas...)
 	t.mu.Lock()
 	before, sampled := t.flows, t.sockets.started
 	t.mu.Unlock()
@@ -326,7 +333,9 @@ func (t *Tracker) SampleFlows(snap *host.Snapshot, query host.Query, read func(f
 	others := indexOf(append(t.networksSince(time.Time{}), snap.Networks()...))
 
 	own, networks := snap.Own(), cidr.SetOf(snap.Networks()...)
-	found, pools, spent := map[netip.Prefix]netip.Addr{}, cidr.Neighbourhoods(snap.Pools), map[bool]int{}
+	found := map[netip.Prefix]netip.Addr{}
+	pools := cidr.Neighbourhoods(snap.Pools)
+	spent := map[bool]int{}
 	err := read(func(f Flow) {
 		end, ok := f.outsideEnd(own, networks)
 		if !ok || !areas.Contains(end) {
@@ -401,7 +410,8 @@ func (t *Tracker) markCopies(b *builder, snap *host.Snapshot, granted *subnetInd
 	t.mu.Lock()
 	before, sampled := t.copies, t.sockets.started
 	t.mu.Unlock()
-	bridges, gone := bridgesBySubnet(snap), indexOf(t.networksSince(sampled))
+	bridges := bridgesBySubnet(snap)
+	gone := indexOf(t.networksSince(sampled))
 
 	repeats := map[exit][]*host.Obstacle{}
 	for i, o := range snap.Obstacles {
@@ -418,7 +428,9 @@ func (t *Tracker) markCopies(b *builder, snap *host.Snapshot, granted *subnetInd
 		})
 		for _, o := range routes {
 			if key := (copyKey{at, o.Prefix}); proven || before[key] {
-				o.Copy, o.Original, copies[key] = true, bridges[o.Prefix], true
+				o.Copy = true
+				o.Original = bridges[o.Prefix]
+				copies[key] = true
 			}
 		}
 	}
@@ -442,7 +454,8 @@ func repeatsAll(routes []*host.Obstacle, bridges map[netip.Prefix]*host.Link) bo
 
 // bridgesBySubnet returns the container bridges.
 func bridgesBySubnet(s *host.Snapshot) map[netip.Prefix]*host.Link {
-	named, bridges := map[string]*host.Link{}, map[netip.Prefix]*host.Link{}
+	named := map[string]*host.Link{}
+	bridges := map[netip.Prefix]*host.Link{}
 	for i, l := range s.Links {
 		named[l.Name] = &s.Links[i]
 	}

@@ -109,7 +109,8 @@ func (w Watcher) pollUnannounced(ctx context.Context) {
 		selectorsNow, _ := uninterrupted(listIPsec) // A snapshot says what cannot be read.
 		serversNow, _ := NameServers()
 		if !slices.Equal(selectors, selectorsNow) || !slices.Equal(servers, serversNow) {
-			selectors, servers = selectorsNow, serversNow
+			selectors = selectorsNow
+			servers = serversNow
 			w.Kick()
 		}
 	})

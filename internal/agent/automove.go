@@ -155,7 +155,8 @@ func (m *autoMover) noteOffTheAir(report audit.Report) {
 		if !f.OffTheAir {
 			continue
 		}
-		if since[f.Network] = m.offTheAir[f.Network]; since[f.Network].IsZero() {
+		since[f.Network] = m.offTheAir[f.Network]
+		if since[f.Network].IsZero() {
 			since[f.Network] = time.Now()
 			m.job.KickAfter(offTheAirGrace)
 		}
@@ -177,7 +178,8 @@ func (m *autoMover) due(report audit.Report) map[task]move.Request {
 		}
 		// A host without its gateway has more to lose than a port number, and so have containers that are off the air.
 		isUrgent := t.offTheAir || f.Code == codes.GatewaySwallowed && f.Severity == api.Error
-		req.Leave, req.Cautious = append(req.Leave, f.Subnet), req.Cautious && !isUrgent
+		req.Leave = append(req.Leave, f.Subnet)
+		req.Cautious = req.Cautious && !isUrgent
 		requests[t] = req
 	}
 	return requests
@@ -204,7 +206,8 @@ func (m *autoMover) taskFor(f api.Finding, report audit.Report) (_ task, wanted 
 
 // conclude logs a result, and lets the network rest: for an hour if its containers have felt it.
 func (m *autoMover) conclude(t task, result move.Result) {
-	log, doer := m.log.WithField("network", result.Network), "AUTO_MOVE"
+	log := m.log.WithField("network", result.Network)
+	doer := "AUTO_MOVE"
 	if t.finish {
 		doer = "finishing an interrupted move"
 	}

@@ -29,7 +29,8 @@ func (e *exporter) listen(value string) {
 		_ = e.server.Close()
 		e.server = nil
 	}
-	if e.address = address; e.server == nil && address != "" {
+	e.address = address
+	if e.server == nil && address != "" {
 		var l net.Listener
 		if l, err = net.Listen("tcp", address); err == nil {
 			mux := http.NewServeMux()

@@ -174,7 +174,8 @@ func authorizersIn(ctx context.Context, dir string) (names []string) {
 	const activate api.Method[api.None, struct{ Implements []string }] = "/Plugin.Activate"
 	entries, _ := os.ReadDir(dir)
 	for _, entry := range entries {
-		name, path := strings.TrimSuffix(entry.Name(), ".sock"), filepath.Join(dir, entry.Name())
+		name := strings.TrimSuffix(entry.Name(), ".sock")
+		path := filepath.Join(dir, entry.Name())
 		if entry.IsDir() {
 			path = filepath.Join(path, name+".sock")
 		}

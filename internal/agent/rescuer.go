@@ -74,7 +74,8 @@ func (r *rescuer) judge(ctx context.Context, site rescue.Site, suspects []rescue
 	isIsolated := func(b rescue.Bridge) bool { return b.Withheld.IsValid() }
 	if len(isolate) > 0 || slices.ContainsFunc(suspects, isIsolated) {
 		networks = r.networks(ctx)
-		site.Servers, site.ServersUnknown = r.possibleServers(networks), networks == nil
+		site.Servers = r.possibleServers(networks)
+		site.ServersUnknown = networks == nil
 		isolate, _ = site.Decide(suspects)
 		site.Servers = append(site.Servers, r.askBridges(isolate, nameServers)...)
 		isolate, restore = site.Decide(suspects)
@@ -128,7 +129,8 @@ func (r *rescuer) isolate(ctx context.Context, bridges []rescue.Bridge, networks
 	if !r.enforcer.permits(metrics.Rescue, targets...) || len(bridges) == 0 {
 		return nil
 	}
-	if job.Sleep(ctx, engineCheckTime); ctx.Err() != nil {
+	job.Sleep(ctx, engineCheckTime)
+	if ctx.Err() != nil {
 		return nil
 	}
 	for _, b := range bridges {

@@ -110,7 +110,8 @@ func (s Sources) Run(ctx context.Context, req Request) (Report, error) {
 	a.auditProtection()
 	if req.Probe != "" {
 		if err := a.probe(ctx, req.Probe); err != nil {
-			a.Skipped, a.Inconclusive = append(a.Skipped, fmt.Sprintf("the probe: %v", err)), true
+			a.Skipped = append(a.Skipped, fmt.Sprintf("the probe: %v", err))
+			a.Inconclusive = true
 		}
 	}
 	if ctx.Err() != nil {
@@ -170,6 +171,7 @@ func (a *audit) add(f api.Finding, fix ...string) {
 
 // addAt notes a finding about a subnet.
 func (a *audit) addAt(s networkSubnet, f api.Finding, fix ...string) {
-	f.Network, f.Subnet = s.Network, s.Subnet
+	f.Network = s.Network
+	f.Subnet = s.Subnet
 	a.add(f, fix...)
 }

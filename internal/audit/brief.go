@@ -33,7 +33,8 @@ type NetworkState struct {
 const StateOK api.Impact = "ok"
 
 func (r Report) networkStates() []NetworkState {
-	states, impacts := []NetworkState{}, finding.WorstImpacts(r.Findings)
+	states := []NetworkState{}
+	impacts := finding.WorstImpacts(r.Findings)
 	for _, n := range r.Seen {
 		state := NetworkState{Name: n.Name, IPAMDriver: n.IPAMDriver(), Overlay: n.Global(), State: cmp.Or(impacts[n.Name], StateOK)}
 		state.Project, _ = n.ComposeKey()
@@ -44,7 +45,8 @@ func (r Report) networkStates() []NetworkState {
 			states = append(states, state)
 		}
 		for _, s := range n.Subnets {
-			state.Subnet, state.AddressUse = s.Subnet, s.AddressUse()
+			state.Subnet = s.Subnet
+			state.AddressUse = s.AddressUse()
 			states = append(states, state)
 		}
 	}
@@ -54,7 +56,8 @@ func (r Report) networkStates() []NetworkState {
 // countContainers counts them where the ports of a bridge give that number, and reads the others.
 func (a *audit) countContainers(ctx context.Context) error {
 	ports := routes.ContainerPorts(&a.snap.Snapshot)
-	a.networks, a.counted = a.listed.Addressed(), map[string]bool{}
+	a.networks = a.listed.Addressed()
+	a.counted = map[string]bool{}
 	for _, n := range a.networks.Where(isCountable) {
 		a.counted[n.ID] = true
 		for i := range n.Subnets {
@@ -78,7 +81,8 @@ func isCountable(n docker.Network) bool {
 
 // readContainers replaces the count of some networks' containers with their addresses.
 func (a *audit) readContainers(ctx context.Context, wanted func(docker.Network) bool) error {
-	some, others := a.networks.Where(wanted), slices.DeleteFunc(a.networks, wanted)
+	some := a.networks.Where(wanted)
+	others := slices.DeleteFunc(a.networks, wanted)
 	if len(some) == 0 {
 		return nil
 	}

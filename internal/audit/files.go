@@ -12,7 +12,8 @@ const loadCommand = "sudo safe-ipam set EXCLUDE_FROM+=  # loads the files as the
 
 // auditFiles reports the operator's files that cannot be used as they are now, or that nothing has loaded.
 func (a *audit) auditFiles() {
-	files, unfollowed := a.settings.Files, a.plugin != nil && !a.status.FilesFollowed
+	files := a.settings.Files
+	unfollowed := a.plugin != nil && !a.status.FilesFollowed
 	then := []string{"# mend the file, and it is loaded by itself"}
 	if unfollowed {
 		then = []string{"# mend the file, and then:", loadCommand}

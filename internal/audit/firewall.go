@@ -64,7 +64,8 @@ func (m match) String() string {
 func (m match) firewallFixes(v6 bool) []string {
 	family, iptables := "ip", "iptables"
 	if v6 {
-		family, iptables = "ip6", "ip6tables"
+		family = "ip6"
+		iptables = "ip6tables"
 	}
 	link := text.ShellWord(cmp.Or(m.link, bridgePrefix+"+"))
 	var (

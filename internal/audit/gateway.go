@@ -62,7 +62,8 @@ func (a *audit) judgeGateway(s networkSubnet, gateway host.Obstacle) api.Finding
 		return finding.GatewayCutsContainers.With(s.Subnet, gateway)
 	}
 	egress, known := a.readEgress()
-	own, joinsLAN := netip.PrefixFrom(s.Gateway, s.Subnet.Bits()), routes.JoinsLAN(&a.snap.Snapshot, s.Bridge)
+	own := netip.PrefixFrom(s.Gateway, s.Subnet.Bits())
+	joinsLAN := routes.JoinsLAN(&a.snap.Snapshot, s.Bridge)
 	cutGateway, cut := egress.CutGateway(host.BridgeAddress{Bridge: s.Bridge, Address: own})
 	if cut {
 		gateway = host.Obstacle{Prefix: cidr.Single(cutGateway.Addr), Kind: host.KindGateway, Link: cutGateway.Uplink}

@@ -132,7 +132,8 @@ func (a *audit) auditMoves(ctx context.Context) {
 		return
 	}
 	names, underWay, err := move.Unfinished(ctx, a.docker)
-	if a.Unsettled = a.Unsettled || underWay; err != nil {
+	a.Unsettled = a.Unsettled || underWay
+	if err != nil {
 		a.Skipped = append(a.Skipped, fmt.Sprintf("unfinished moves: %v", err))
 	}
 	for _, name := range names {
@@ -163,7 +164,8 @@ func (a *audit) auditState(ctx context.Context) {
 		a.add(finding.RecordsLeaked.With(text.Count(len(leaked), "change"), leaked[0]), repairCommand)
 	}
 	for _, step := range steps {
-		if a.Unsettled = a.Unsettled || step.Young; step.Doubled {
+		a.Unsettled = a.Unsettled || step.Young
+		if step.Doubled {
 			a.foundDoubled(step)
 		} else if step.Lost {
 			a.addAt(networkSubnet{NetworkSubnet: ipam.NetworkSubnet{Subnet: step.Subnet}}, finding.OverlayLost.With(step.Reason), "sudo systemctl restart docker  # stops this node's containers for a moment")
@@ -191,7 +193,9 @@ func (a *audit) foundDoubled(step repair.Step) {
 // auditPools warns when at most a tenth of a family's usable blocks is left.
 func (a *audit) auditPools() {
 	for _, family := range []string{"IPv4", "IPv6"} {
-		left, given, pools := new(big.Int), new(big.Int), 0
+		left := new(big.Int)
+		given := new(big.Int)
+		pools := 0
 		for _, p := range a.status.Pools {
 			if p.Base.Addr().Is4() == (family == "IPv4") {
 				left.Add(left, p.Free).Add(left, p.Remembered)

@@ -156,7 +156,9 @@ func visit(ctx context.Context, outside *netlink.Handle, bridge *netlink.LinkAtt
 
 	// The port is named as Docker's are, or the bridge would no longer look like Docker's.
 	port := &netlink.Veth{LinkAttrs: netlink.NewLinkAttrs(), PeerName: "eth0", PeerNamespace: netlink.NsFd(ns)}
-	port.Name, port.MTU, port.Flags = fmt.Sprintf("veth%07x", rand.IntN(1<<28)), bridge.MTU, net.FlagUp
+	port.Name = fmt.Sprintf("veth%07x", rand.IntN(1<<28))
+	port.MTU = bridge.MTU
+	port.Flags = net.FlagUp
 	if err := outside.LinkAdd(port); err != nil {
 		return dialResult{}, fmt.Errorf("making a veth pair: %w", err)
 	}

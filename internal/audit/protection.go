@@ -50,7 +50,8 @@ func (r Report) summary() string {
 	sentence, link := "This host is not protected", ", and "
 	switch {
 	case r.Protected:
-		sentence, link = "This host is protected", ", but "
+		sentence = "This host is protected"
+		link = ", but "
 	case r.WarnOnly:
 		sentence = "This host is not protected, since MODE is warn"
 	case r.Exposure == "" && r.DockerDown:
@@ -120,7 +121,8 @@ func (a *audit) isSteered() bool {
 
 func (a *audit) auditProtection() {
 	asked := a.status.InForce().IsOn(settings.ProtectHost)
-	a.Protecting, a.WarnOnly = a.request.Protecting || asked, a.settings.Mode == settings.Warn
+	a.Protecting = a.request.Protecting || asked
+	a.WarnOnly = a.settings.Mode == settings.Warn
 	a.DockerDown = a.request.Stopped
 	next := a.request.Next
 	if next == nil && asked && a.plugin != nil { // The command that set it has told the driver.
@@ -129,7 +131,8 @@ func (a *audit) auditProtection() {
 	if a.docker == nil && (!a.request.Stopped || next == nil) || a.infoErr != nil || a.info.Confinement() != "" || !a.networks.AreHere(a.snap.Links) {
 		return
 	}
-	if a.InForce.Docker0 = a.networks.Named("bridge").Prefixes(); !docker.AreDefaultPools(a.enginePools) {
+	a.InForce.Docker0 = a.networks.Named("bridge").Prefixes()
+	if !docker.AreDefaultPools(a.enginePools) {
 		a.InForce.Pools = cidr.Bases(a.enginePools)
 	}
 	if next != nil && a.docker != nil {
@@ -143,13 +146,15 @@ func (a *audit) auditProtection() {
 		a.auditMissingPools(a.request.WrotePools)
 	}
 	a.Exposure = a.exposure(a.request.Guarded, a.isSteered(), next)
-	if a.Protected = a.Exposure == ""; a.Protected {
+	a.Protected = a.Exposure == ""
+	if a.Protected {
 		return
 	}
 	unprotected := finding.Unprotected.With(a.Exposure)
 	if collision, found := a.ownNetworkCollision(); found && a.docker != nil && !a.WarnOnly {
 		unprotected = finding.UnprotectedByOwnNetwork.With(collision.Network)
-		unprotected.Network, unprotected.Subnet = collision.Network, collision.Subnet
+		unprotected.Network = collision.Network
+		unprotected.Subnet = collision.Subnet
 	}
 	a.add(unprotected, a.protectCommand(a.Pending != ""))
 }

@@ -56,7 +56,8 @@ func (a *audit) read(ctx context.Context) error {
 	}
 	if engineErr != nil {
 		a.closeEngine()
-		a.Skipped, a.Inconclusive = append(a.Skipped, fmt.Sprintf("Docker's networks, apart from their bridges: %v", engineErr)), true
+		a.Skipped = append(a.Skipped, fmt.Sprintf("Docker's networks, apart from their bridges: %v", engineErr))
+		a.Inconclusive = true
 		a.networks = docker.Bridges(a.snap.Addresses)
 	}
 

@@ -121,7 +121,8 @@ func identify(f api.Finding) identity {
 // remembered. Each switch is one piece of news, so the note gets no event of its own.
 func changes(before, after []api.Finding, now time.Time) (events []Event) {
 	raised, cleared := routes.Diff(before, after, identify)
-	graveRaised, graveCleared := graveSubjects(raised), graveSubjects(cleared)
+	graveRaised := graveSubjects(raised)
+	graveCleared := graveSubjects(cleared)
 	remains := map[subject][]api.Finding{}
 	raised = slices.DeleteFunc(raised, func(f api.Finding) bool {
 		at := identify(f).subject

@@ -14,7 +14,8 @@ import (
 func ParseList(list string) (prefixes []netip.Prefix, failure error) {
 	for _, field := range text.Fields(list) {
 		p, err := ParseRange(field)
-		if failure = cmp.Or(failure, err); err == nil {
+		failure = cmp.Or(failure, err)
+		if err == nil {
 			prefixes = append(prefixes, p)
 		}
 	}

@@ -73,7 +73,8 @@ func (s *Set) add(from, to netip.Addr) {
 	}
 	j := i
 	for ; j < len(s.rr) && (!to.Less(s.rr[j].From()) || to.Next() == s.rr[j].From()); j++ {
-		from, to = lower(from, s.rr[j].From()), higher(to, s.rr[j].To())
+		from = lower(from, s.rr[j].From())
+		to = higher(to, s.rr[j].To())
 	}
 	s.rr = slices.Replace(s.rr, i, j, netipx.IPRangeFrom(from, to))
 }
@@ -171,7 +172,8 @@ func FirstFree(span netipx.IPRange, bits int, avoid ...*Set) (netip.Prefix, bool
 		free := block.Addr() == at
 		for _, set := range avoid {
 			if r, ok := set.hit(block); ok {
-				free, end = false, higher(end, r.To())
+				free = false
+				end = higher(end, r.To())
 			}
 		}
 		if free {
@@ -189,7 +191,8 @@ func LastFree(within netip.Prefix, bits int, avoid ...*Set) (netip.Prefix, bool)
 		start, free := block.Addr(), true
 		for _, set := range avoid {
 			if r, ok := set.hit(block); ok {
-				free, start = false, lower(start, r.From())
+				free = false
+				start = lower(start, r.From())
 			}
 		}
 		if free {

@@ -13,7 +13,9 @@ func (s Shift) Addr(addr netip.Addr) netip.Addr {
 	if !s.From.Contains(addr) {
 		return addr
 	}
-	from, to, bytes := s.From.Addr().AsSlice(), s.To.Addr().AsSlice(), addr.AsSlice()
+	from := s.From.Addr().AsSlice()
+	to := s.To.Addr().AsSlice()
+	bytes := addr.AsSlice()
 	for i, carry := len(bytes)-1, 0; i >= 0; i-- {
 		sum := int(to[i]) + int(bytes[i]^from[i]) + carry
 		bytes[i], carry = byte(sum), sum>>8

@@ -87,7 +87,9 @@ func (c *cli) check(cmd *cobra.Command, project *compose.Project, strict bool) e
 	// Subnets alone need the engine only to name the network that is in their way.
 	if err == nil && !needsEngine && api.AnyOf(result.Findings, api.Error) && c.target.Socket() != "" && !c.isStopped() {
 		named, unreachable := compose.Survey(cmd.Context(), c.target, true)
-		if named.Advisor, named.IsPlugin = site.Advisor, site.IsPlugin; unreachable == nil {
+		named.Advisor = site.Advisor
+		named.IsPlugin = site.IsPlugin
+		if unreachable == nil {
 			result, err = compose.Check(project, *named)
 		}
 	}

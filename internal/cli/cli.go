@@ -150,7 +150,8 @@ func (c *cli) underDocker(root *cobra.Command) *cobra.Command {
 
 	root.Use = "ipam"
 	// A command without a parent reports an unknown subcommand by itself.
-	root.Args, root.RunE = cobra.NoArgs, func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
+	root.Args = cobra.NoArgs
+	root.RunE = func(cmd *cobra.Command, _ []string) error { return cmd.Help() }
 	docker.AddCommand(root, &cobra.Command{
 		Use:    metadata.MetadataSubcommandName,
 		Hidden: true,

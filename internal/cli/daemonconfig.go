@@ -72,7 +72,8 @@ func (c *cli) printSwarmFlags(cmd *cobra.Command) error {
 	if err != nil {
 		return err
 	}
-	if c.noteVerdict(verdict); !verdict.Accepted {
+	c.noteVerdict(verdict)
+	if !verdict.Accepted {
 		return exit(exitFinding)
 	}
 	return c.printFlags(flags)
@@ -92,7 +93,8 @@ func (c *cli) printDaemonConfig(cmd *cobra.Command, asFlags bool) error {
 	if err != nil {
 		return err
 	}
-	if c.noteUpdate(update); update.Refusal != "" {
+	c.noteUpdate(update)
+	if update.Refusal != "" {
 		return exit(exitFinding)
 	}
 	if asFlags {
@@ -168,7 +170,8 @@ func (c *cli) mergeDaemonFile(cmd *cobra.Command, path string, write bool) error
 	if err != nil {
 		return err
 	}
-	if c.noteUpdate(update); update.Refusal != "" {
+	c.noteUpdate(update)
+	if update.Refusal != "" {
 		return exit(exitFinding)
 	}
 	c.noteEach("", update.Changes...)
@@ -181,7 +184,9 @@ func (c *cli) mergeDaemonFile(cmd *cobra.Command, path string, write bool) error
 			return fmt.Errorf("%s is unchanged: %w", path, err)
 		}
 		c.tellEngineRanges(h.Advisor)
-		if result.Changed, result.Backup = true, backup; backup != "" {
+		result.Changed = true
+		result.Backup = backup
+		if backup != "" {
 			c.notef("the old file is kept as %s", backup)
 		}
 		c.notef("wrote %s; restart Docker to apply it, and run 'safe-ipam move --colliding' for the networks that exist", path)

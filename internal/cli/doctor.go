@@ -160,7 +160,8 @@ func (c *cli) watch(ctx context.Context, sources audit.Sources, req audit.Reques
 		Changed: watcher.Kick,
 		Lost:    func(err error) { c.notef("waiting for Docker: %v", err) },
 		Session: func(ctx context.Context, engine *docker.Client) {
-			sources.Docker, sources.Leaks = engine, (&reconcile.Reconciler{Plugin: client.New(c.socket), Socket: c.socket, Docker: engine}).DryRun
+			sources.Docker = engine
+			sources.Leaks = (&reconcile.Reconciler{Plugin: client.New(c.socket), Socket: c.socket, Docker: engine}).DryRun
 			watcher.Run(ctx, func(ctx context.Context) (audit.Report, error) { return c.audit(ctx, sources, req) }, func(result audit.Report) {
 				for _, what := range result.Skipped {
 					if !said[what] {

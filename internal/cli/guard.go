@@ -80,12 +80,15 @@ func (c *cli) guardOn(ctx context.Context, search dockerd.Search, unsupervised b
 		return err
 	}
 	existing, err := audit.Sources{Socket: c.socket, Engine: d.Engine, Leaks: audit.NoLeaks}.Run(ctx, audit.Request{})
-	if r.WouldRefuse, r.Skipped = existing.WouldRefuse(), existing.Skipped; err != nil {
+	r.WouldRefuse = existing.WouldRefuse()
+	r.Skipped = existing.Skipped
+	if err != nil {
 		r.Skipped = append(r.Skipped, fmt.Sprintf("the existing networks: %v; run 'safe-ipam doctor'", err))
 	}
 	c.noteEach("could not examine ", r.Skipped...)
 	return report(c, r, r.Active && r.Pending == "", func() {
-		if c.printGuard(r); !r.Supervised {
+		c.printGuard(r)
+		if !r.Supervised {
 			c.printf("If Docker's API ever stops, or dockerd does not start: sudo safe-ipam guard off")
 		}
 		if !r.Supervised && r.Plugin == docker.HostAgentName {
@@ -108,7 +111,8 @@ func (c *cli) guardOff(ctx context.Context, search dockerd.Search) error {
 		return err
 	}
 	return report(c, g, g.Pending == "", func() {
-		if c.printGuard(g); g.Pending != "" && g.Blocked != "" {
+		c.printGuard(g)
+		if g.Pending != "" && g.Blocked != "" {
 			c.printf("To have the API back at once, and at that cost: sudo kill -HUP %d", d.PID)
 		} else if g.Stopped {
 			c.printf("dockerd is not running, and %s no longer keeps it from starting: sudo systemctl reset-failed docker; sudo systemctl start docker", g.ConfigFile)

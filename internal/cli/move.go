@@ -119,10 +119,13 @@ func (c *cli) move(cmd *cobra.Command, req move.Request, networks []string) ([]m
 	progress := c.startProgress()
 	defer progress.end()
 	mover := &move.Mover{Docker: engine, Advisor: advisor, Taken: c.untold, Progress: progress.say}
-	results, leave := []move.Result{}, move.Suspected(found.Findings)
+	results := []move.Result{}
+	leave := move.Suspected(found.Findings)
 	maps.Copy(leave, colliding)
 	for _, name := range networks {
-		req.Network, req.Leave, req.Resolvers = name, leave[name], found.Resolvers
+		req.Network = name
+		req.Leave = leave[name]
+		req.Resolvers = found.Resolvers
 		results = append(results, mover.Move(ctx, req))
 	}
 	logrus.SetOutput(io.Discard) // What compose-go has to say of the files is beside the point.

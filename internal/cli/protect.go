@@ -94,7 +94,8 @@ It works before Docker's first start too. If it is interrupted, run it again.
 
 func (c *cli) completeOptions(cmd *cobra.Command, opts *protect.Options) {
 	logrus.SetOutput(io.Discard) // What compose-go has to say of a project's files is beside the point.
-	opts.Daemon.Engine, opts.Socket = c.target, c.socket
+	opts.Daemon.Engine = c.target
+	opts.Socket = c.socket
 	opts.Progress = func(doing string) { c.notef("%s", doing) }
 	opts.LastSettings = func() settings.Record {
 		last, _ := c.lastSettings(cmd.Context())
@@ -136,7 +137,9 @@ func (c *cli) applyPlan(cmd *cobra.Command, opts protect.Options, plan protect.R
 	opts.Progress = progress.say
 	opts.StepEnded = func(s protect.Step) {
 		if slices.ContainsFunc(plan.Steps, func(planned protect.Step) bool { return planned.Detail == s.Detail }) {
-			s.Detail, s.Effects, s.DaemonJSON = "", nil, nil
+			s.Detail = ""
+			s.Effects = nil
+			s.DaemonJSON = nil
 		}
 		if !c.json && (s.State != protect.OK || s.Detail != "") {
 			progress.show(func() { c.printProtectSteps([]protect.Step{s}) })
@@ -223,7 +226,8 @@ networks keep their subnets. Docker keeps its pools until it is restarted.`,
 		Example: "  sudo safe-ipam unprotect",
 		Args:    cobra.NoArgs,
 		RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
-			if c.completeOptions(cmd, &opts); restart {
+			c.completeOptions(cmd, &opts)
+			if restart {
 				opts.Restart = protect.Always
 			}
 			result, err := c.unprotect(cmd, opts, dryRun)

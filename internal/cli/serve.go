@@ -46,7 +46,9 @@ is refused with the reason.`,
 			// The engine reads our output, and under live-restore we outlive it.
 			signal.Ignore(syscall.SIGPIPE)
 
-			cfg.Start, cfg.Version, cfg.Socket = settings.ReadStart(settings.Names(), cmd.Flags(), settings.OwnEnv), c.build.Version, c.socket
+			cfg.Start = settings.ReadStart(settings.Names(), cmd.Flags(), settings.OwnEnv)
+			cfg.Version = c.build.Version
+			cfg.Socket = c.socket
 			cfg.Deployment = api.HostProcess
 			if cfg.Alias != "" {
 				cfg.Deployment = api.ManagedPlugin
@@ -176,7 +178,9 @@ before dockerd starts.`,
 			return nil
 		},
 		RunE: func(cmd *cobra.Command, args []string) error {
-			opts.Command, opts.Socket, opts.Settings = args, c.socket, c.sharedStart(cmd, settings.AllNames()).Values
+			opts.Command = args
+			opts.Socket = c.socket
+			opts.Settings = c.sharedStart(cmd, settings.AllNames()).Values
 			status, err := wrap.Run(opts)
 			if err != nil {
 				return fmt.Errorf("cannot protect dockerd: %w", err)

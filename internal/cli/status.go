@@ -121,7 +121,8 @@ func (c *cli) printNetworks(networks []audit.NetworkState) {
 	for _, n := range networks {
 		subnet, use := "-", "-"
 		if n.Subnet.IsValid() {
-			subnet, use = n.Subnet.String(), strconv.Itoa(n.Used)
+			subnet = n.Subnet.String()
+			use = strconv.Itoa(n.Used)
 		}
 		if n.Subnet.IsValid() && n.Capacity.BitLen() <= 32 { // Most IPv6 subnets have no end worth a column.
 			use += " of " + n.Capacity.String()

@@ -69,7 +69,8 @@ func Dial(socket string) (*Client, error) {
 	if err == nil {
 		return c, nil
 	}
-	switch c.Close(); {
+	c.Close()
+	switch {
 	case errors.Is(err, fs.ErrNotExist), errors.Is(err, fs.ErrPermission) && socket == DefaultSocket && !Listens():
 		return nil, fmt.Errorf("%s %w", socket, ErrNoSocket)
 	case errors.Is(err, fs.ErrPermission):

@@ -51,7 +51,8 @@ func FromSubnets(subnets []string, options map[string]string) *Project {
 	project := &Project{}
 	for _, subnet := range subnets {
 		n := Network{Written: []Subnet{{Subnet: subnet}}}
-		n.IPAM.Driver, n.IPAM.Options = docker.DriverName, options
+		n.IPAM.Driver = docker.DriverName
+		n.IPAM.Options = options
 		project.Networks = append(project.Networks, n)
 	}
 	return project
@@ -67,7 +68,8 @@ func Check(project *Project, site Site) (Report, error) {
 			n = c.review(n)
 		}
 		for _, pin := range project.pins(n, site) {
-			pins, owners = append(pins, pin), append(owners, n)
+			pins = append(pins, pin)
+			owners = append(owners, n)
 		}
 	}
 
@@ -86,10 +88,12 @@ func Check(project *Project, site Site) (Report, error) {
 
 // finish names the networks, and notes a fix that several findings share.
 func (c *checker) finish() {
-	nameNetworks, fix := c.site.Existing.BridgeNamer(), []string{c.project.Source.Options.FixCommand()}
+	nameNetworks := c.site.Existing.BridgeNamer()
+	fix := []string{c.project.Source.Options.FixCommand()}
 	var sharing []int
 	for i, f := range c.Findings {
-		if c.Findings[i].Message = nameNetworks(f.Message); slices.Equal(f.Fix, fix) {
+		c.Findings[i].Message = nameNetworks(f.Message)
+		if slices.Equal(f.Fix, fix) {
 			sharing = append(sharing, i)
 		}
 	}
@@ -97,13 +101,16 @@ func (c *checker) finish() {
 		return
 	}
 	for _, i := range sharing {
-		c.Fix, c.Findings[i].SharesFix = fix[0], true
+		c.Fix = fix[0]
+		c.Findings[i].SharesFix = true
 	}
 }
 
 // found notes a finding about a network.
 func (c *checker) found(n Network, f api.Finding, fix ...string) {
-	f.File, f.Network, f.Fix = n.File, n.Key, append(f.Fix, fix...)
+	f.File = n.File
+	f.Network = n.Key
+	f.Fix = append(f.Fix, fix...)
 	c.Findings = append(c.Findings, f)
 }
 
@@ -139,7 +146,8 @@ func (p *Project) pins(n Network, site Site) (pins []ipam.Pin) {
 	for _, s := range n.Written {
 		pin := p.pin(n, s, site.Existing)
 		// Of a new network the plugin is told no address, and goes by what it remembers.
-		if pin.Planned = n.Fixed; pin.Bridges != nil || !site.IsPlugin || !ours {
+		pin.Planned = n.Fixed
+		if pin.Bridges != nil || !site.IsPlugin || !ours {
 			pin.Fixed = append(append([]netip.Addr{}, n.Fixed...), pin.Fixed...)
 		}
 		// A network that has its block already needs no room for another.
@@ -151,11 +159,14 @@ func (p *Project) pins(n Network, site Site) (pins []ipam.Pin) {
 }
 
 func (c *checker) add(n Network, pin ipam.Pin, verdict ipam.Verdict) error {
-	c.Skipped, c.BadFiles = verdict.Skipped, verdict.BadFiles
+	c.Skipped = verdict.Skipped
+	c.BadFiles = verdict.BadFiles
 	judged := Judged{File: n.File, Network: n.Key, Subnet: verdict.Subnet, Accepted: verdict.Accepted}
 	found := func(f api.Finding, repin bool) {
-		if f.Subnet = verdict.Subnet; repin {
-			f.Fix, judged.Repin = []string{c.project.Source.Options.FixCommand()}, true
+		f.Subnet = verdict.Subnet
+		if repin {
+			f.Fix = []string{c.project.Source.Options.FixCommand()}
+			judged.Repin = true
 		}
 		c.found(n, f)
 	}
@@ -212,7 +223,10 @@ func (p *Project) pin(n Network, s Subnet, existing docker.Networks) ipam.Pin {
 	config.IPRange, _ = netip.ParsePrefix(s.Range)
 	config.Gateway, _ = netip.ParseAddr(s.Within[gateway])
 	pin := n.Pin(config)
-	pin.Subnet, pin.Range, pin.Options, pin.Overlay = s.Subnet, s.Range, n.effectiveOptions(), n.IsOverlay()
+	pin.Subnet = s.Subnet
+	pin.Range = s.Range
+	pin.Options = n.effectiveOptions()
+	pin.Overlay = n.IsOverlay()
 	if !n.Ours() && n.IsBridge() && !n.Routes(!s.isIPv4()) {
 		pin.Options[ipam.DriverOption] = "macvlan" // Like such a network, it gives the host no route.
 	}
@@ -224,7 +238,8 @@ func (p *Project) pin(n Network, s Subnet, existing docker.Networks) ipam.Pin {
 		pin.Overlay = pin.Overlay || e.Global() // In a stack, that is the default.
 		pin.Bridges = append(pin.Bridges, e.Bridge())
 		for _, own := range e.Subnets {
-			pin.Replaces, pin.Fixed = append(pin.Replaces, own.Subnet), append(pin.Fixed, own.Addresses()...)
+			pin.Replaces = append(pin.Replaces, own.Subnet)
+			pin.Fixed = append(pin.Fixed, own.Addresses()...)
 		}
 	}
 	return pin

@@ -112,7 +112,8 @@ func (fs *files) read(path string) ([]byte, error) {
 
 // fits walks a document, through its aliases, until it is past a limit.
 func (fs *files) fits(node *yaml.Node, nodes *int) bool {
-	if *nodes++; *nodes > maxNodes || !fs.spend(node.Value) || node.Alias != nil && !fs.fits(node.Alias, nodes) {
+	*nodes++
+	if *nodes > maxNodes || !fs.spend(node.Value) || node.Alias != nil && !fs.fits(node.Alias, nodes) {
 		return false
 	}
 	return !slices.ContainsFunc(node.Content, func(child *yaml.Node) bool { return !fs.fits(child, nodes) })

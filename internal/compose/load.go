@@ -113,7 +113,8 @@ func Load(ctx context.Context, opts Options) (_ *Project, err error) {
 	opts.Files = found.ConfigPaths
 	env := found.Environment
 	details := types.ConfigDetails{WorkingDir: dir, Environment: env}
-	seen.dirs, seen.env = []string{dir}, env.Clone()
+	seen.dirs = []string{dir}
+	seen.env = env.Clone()
 	for _, path := range opts.Files {
 		content, err := seen.read(path)
 		if err != nil {
@@ -135,7 +136,9 @@ func Load(ctx context.Context, opts Options) (_ *Project, err error) {
 			o.SetProjectName(cmp.Or(loader.NormalizeProjectName(filepath.Base(dir)), "default"), false)
 		}
 		// Only networks matter, so a pipeline need not have the services' files.
-		o.SkipResolveEnvironment, o.SkipResolveLabels, o.SkipConsistencyCheck = true, true, true
+		o.SkipResolveEnvironment = true
+		o.SkipResolveLabels = true
+		o.SkipConsistencyCheck = true
 		// Any profile may be named later, on the command line of an 'up'.
 		o.Profiles = strings.Split(strings.ReplaceAll(cmp.Or(env[consts.ComposeProfiles], "*"), " ", ""), ",")
 		o.MaxNodeVisits = maxNodes
@@ -146,8 +149,13 @@ func Load(ctx context.Context, opts Options) (_ *Project, err error) {
 		return nil, seen.blame(err)
 	}
 	project := convert(loaded, seen)
-	source.Dir, source.Files, source.EnvFiles, source.Variables, source.loaded = dir, opts.Files, seen.envFiles, env, loaded
-	project.Source, project.named = source, opts.ProjectName != ""
+	source.Dir = dir
+	source.Files = opts.Files
+	source.EnvFiles = seen.envFiles
+	source.Variables = env
+	source.loaded = loaded
+	project.Source = source
+	project.named = opts.ProjectName != ""
 	return project, nil
 }
 
@@ -175,7 +183,9 @@ func convert(loaded *types.Project, seen *files) *Project {
 	for _, key := range slices.Sorted(maps.Keys(loaded.Networks)) {
 		if config := loaded.Networks[key]; !config.External {
 			n := convertNetwork(config)
-			n.Key, n.File, n.Fixed = key, seen.declaring(key), fixedAddresses(loaded.Services, key)
+			n.Key = key
+			n.File = seen.declaring(key)
+			n.Fixed = fixedAddresses(loaded.Services, key)
 			n.Fixed = slices.DeleteFunc(n.Fixed, func(addr netip.Addr) bool { return !n.Enabled(addr.Is6()) })
 			project.Networks = append(project.Networks, n)
 		}
@@ -187,7 +197,8 @@ func convertNetwork(config types.NetworkConfig) Network {
 	n := Network{Network: docker.Network{
 		Name: config.Name, Driver: config.Driver, EnableIPv4: config.EnableIPv4, EnableIPv6: config.EnableIPv6, Options: config.DriverOpts, Labels: config.Labels,
 	}}
-	n.IPAM.Driver, n.IPAM.Options = config.Ipam.Driver, config.Ipam.Options
+	n.IPAM.Driver = config.Ipam.Driver
+	n.IPAM.Options = config.Ipam.Options
 	for _, pool := range config.Ipam.Config {
 		if pool == nil || pool.Subnet == "" && pool.IPRange == "" {
 			continue

@@ -77,7 +77,8 @@ func Survey(ctx context.Context, target docker.Target, askEngine bool) (*Site, e
 		s.Elsewhere = fmt.Errorf("the bridges of the engine at %s are not on this host; run this where they are", engine.Target.Host())
 	}
 	plugins, err := engine.Plugins(ctx)
-	s.TakesHostBits, s.Installed = engine.TakesHostBits(), s.Installed || len(plugins) > 0
+	s.TakesHostBits = engine.TakesHostBits()
+	s.Installed = s.Installed || len(plugins) > 0
 	return s, err
 }
 
@@ -89,7 +90,8 @@ func (s *Site) areSafe(pools []netip.Prefix, overlay bool) bool {
 	var pins []ipam.Pin
 	for _, pool := range pools {
 		pin := s.Existing.Occupied()
-		pin.Subnet, pin.Overlay = pool.String(), overlay
+		pin.Subnet = pool.String()
+		pin.Overlay = overlay
 		pins = append(pins, pin)
 	}
 	verdicts, err := s.Advisor.Check(pins)

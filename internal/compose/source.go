@@ -49,9 +49,11 @@ type Model struct {
 
 // Model reads the services' env files, which judging the networks does not need.
 func (s Source) Model() (Model, error) {
-	m, services := Model{Settings: &yaml.Node{}}, s.loaded.AllServices()
+	m := Model{Settings: &yaml.Node{}}
+	services := s.loaded.AllServices()
 	for name, service := range services {
-		service.Environment, service.EnvFiles = s.environmentOf(service, &m), nil
+		service.Environment = s.environmentOf(service, &m)
+		service.EnvFiles = nil
 		services[name] = service
 		for _, volume := range service.Volumes {
 			if volume.Type == types.VolumeTypeBind {

@@ -56,7 +56,8 @@ func (d Deployed) Pins(subnet netip.Prefix) bool {
 // LoadDeployed takes the labels of a network and then the labels of its containers, which alone name the project's files.
 func LoadDeployed(ctx context.Context, labels []map[string]string) (Deployed, error) {
 	const prefix = docker.ComposeLabel
-	name, key := labels[0][prefix+"project"], labels[0][prefix+"network"]
+	name := labels[0][prefix+"project"]
+	key := labels[0][prefix+"network"]
 	i := slices.IndexFunc(labels, func(l map[string]string) bool {
 		return l[prefix+"project"] == name && l[prefix+"project.config_files"] != ""
 	})

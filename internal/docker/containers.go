@@ -165,7 +165,8 @@ func (c *Client) Members(ctx context.Context, n Network, all Networks) (members 
 	err := c.inspectEach(ctx, wanted, func(ctr container.InspectResponse) {
 		if !isGoing(ctr) && keyIn(ctr.NetworkSettings.Networks) != "" {
 			m := Member{ID: ctr.ID, Name: strings.TrimPrefix(ctr.Name, "/"), Running: ctr.State.Running, Key: keyIn(ctr.NetworkSettings.Networks), Needs: needsOf(ctr)}
-			m.Endpoint, m.Needs.ID = *ctr.NetworkSettings.Networks[m.Key], c.since(docker25) && isID(string(ctr.HostConfig.NetworkMode))
+			m.Endpoint = *ctr.NetworkSettings.Networks[m.Key]
+			m.Needs.ID = c.since(docker25) && isID(string(ctr.HostConfig.NetworkMode))
 			c.findChosenMAC(ctx, ctr, &m)
 			members = append(members, m)
 		}
@@ -177,7 +178,8 @@ func (c *Client) Members(ctx context.Context, n Network, all Networks) (members 
 // findChosenMAC asks the older API, which alone says so, even of a stopped container, but only of its
 // first network. On any other, only an address that the engine would never make is sure to be chosen.
 func (c *Client) findChosenMAC(ctx context.Context, ctr container.InspectResponse, m *Member) {
-	if m.ChoseMAC = true; !c.since(docker25) {
+	m.ChoseMAC = true
+	if !c.since(docker25) {
 		return
 	}
 	const locallyAdministered = 0x02
@@ -218,7 +220,8 @@ func needsOf(ctr container.InspectResponse) Needs {
 	needs.HostGateway = slices.ContainsFunc(ctr.HostConfig.ExtraHosts, func(entry string) bool { return strings.HasSuffix(entry, "host-gateway") })
 	for _, binding := range slices.Concat(slices.Collect(maps.Values(ctr.HostConfig.PortBindings))...) {
 		port, _ := strconv.Atoi(binding.HostPort)
-		needs.Bindings, needs.RandomPorts = append(needs.Bindings, binding.HostIP), needs.RandomPorts || port == 0
+		needs.Bindings = append(needs.Bindings, binding.HostIP)
+		needs.RandomPorts = needs.RandomPorts || port == 0
 	}
 	return needs
 }

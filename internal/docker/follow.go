@@ -36,7 +36,8 @@ func (f Follower) Follow(ctx context.Context, target Target) {
 		c, err := Connect(ctx, target)
 		if err == nil {
 			left = filesOf(target.Socket())
-			err, said = f.session(ctx, c), false
+			err = f.session(ctx, c)
+			said = false
 			left.lost = time.Now()
 		}
 		if !said && ctx.Err() == nil {

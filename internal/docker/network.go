@@ -103,7 +103,8 @@ func parseAddr(s string) netip.Addr {
 // any case. Version is the API version in its path, if it has one.
 func ReadCreate(body []byte, version string) (n Network, ok bool) {
 	err := json.NewDecoder(bytes.NewReader(body)).Decode(&n) // Its message may quote the body.
-	if n.ID = ""; version != "" && versions.LessThan(version, docker28) {
+	n.ID = ""
+	if version != "" && versions.LessThan(version, docker28) {
 		n.EnableIPv4 = nil
 	}
 	return n, err == nil
@@ -183,7 +184,8 @@ func (n Network) PinOptions() map[string]string {
 func (n Network) Pin(c IPAMConfig) ipam.Pin {
 	pin := ipam.Pin{Subnet: c.Subnet.String(), Options: n.PinOptions()}
 	if !n.Ours() {
-		pin.Bridge, pin.Gateway = n.NamedBridge(), c.HostAddress()
+		pin.Bridge = n.NamedBridge()
+		pin.Gateway = c.HostAddress()
 	}
 	return pin
 }
@@ -210,7 +212,8 @@ func (n Network) option(name string, otherwise bool) bool {
 // Without --ipv6, an IPv6 subnet is recorded but never asked for on a node.
 func (n Network) Configs() (configs []IPAMConfig) {
 	for _, c := range n.IPAM.Config {
-		if c.Subnet = c.Subnet.Masked(); c.Subnet.Addr().Is4() || c.Subnet.IsValid() && n.Enabled(true) {
+		c.Subnet = c.Subnet.Masked()
+		if c.Subnet.Addr().Is4() || c.Subnet.IsValid() && n.Enabled(true) {
 			configs = append(configs, c)
 		}
 	}
@@ -295,7 +298,8 @@ func (n Network) LikelyNextAddresses() (next []netip.Addr) {
 		taken, left := s.Addresses(), n.stopped
 		for addr := cmp.Or(s.Range, s.Subnet).Masked().Addr().Next(); left > 0 && s.Subnet.Contains(addr); addr = addr.Next() {
 			if !slices.Contains(taken, addr) {
-				next, left = append(next, addr), left-1
+				next = append(next, addr)
+				left = left - 1
 			}
 		}
 	}

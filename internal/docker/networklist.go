@@ -115,12 +115,17 @@ func (ns Networks) AreHere(links []host.Link) bool {
 // Resolve returns a request as their engine will take it, and whether the result is sure to be all
 // of it. Docker 29 does not show the subnets of a configuration network.
 func (ns Networks) Resolve(n Network) (_ Network, whole bool) {
-	if n.old = len(ns) > 0 && ns[0].old; n.ConfigFrom.Network == "" {
+	n.old = len(ns) > 0 && ns[0].old
+	if n.ConfigFrom.Network == "" {
 		return n, true
 	}
 	for _, config := range ns.Named(n.ConfigFrom.Network) {
 		if config.ConfigOnly {
-			config.ID, config.Name, config.Driver, config.Scope, config.ConfigOnly = "", n.Name, n.Driver, n.Scope, false
+			config.ID = ""
+			config.Name = n.Name
+			config.Driver = n.Driver
+			config.Scope = n.Scope
+			config.ConfigOnly = false
 			return config, n.old || len(config.IPAM.Config) > 0
 		}
 	}

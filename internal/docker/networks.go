@@ -48,7 +48,8 @@ func (c *Client) InspectNetwork(ctx context.Context, id string) (Network, error)
 
 // complete fills in what follows from the engine's JSON.
 func (c *Client) complete(n *Network) {
-	if n.old = !c.since(docker28); n.Global() {
+	n.old = !c.since(docker28)
+	if n.Global() {
 		n.granted = n.IPAM.Config
 	}
 	for _, config := range n.Configs() {
@@ -148,7 +149,8 @@ func (l Listing) inspected(ctx context.Context, chosen func(Network) bool) (netw
 		// The list has the Swarm's record of a network, which lacks what a node has added.
 		inspect := chosen(n) || n.Scope == "swarm" && !n.Global() || n.Global() && n.IPAMDriver() != BuiltInDriver && (n.Ingress || n.Enabled(true))
 		if granted := n.granted; inspect {
-			if n, err = l.client.InspectNetwork(ctx, n.ID); errdefs.IsNotFound(err) {
+			n, err = l.client.InspectNetwork(ctx, n.ID)
+			if errdefs.IsNotFound(err) {
 				continue
 			} else if err != nil {
 				return nil, err
@@ -263,7 +265,8 @@ func (c *Client) CreateNetwork(ctx context.Context, n Network) (string, error) {
 		return new(n.Enabled(v6))
 	}
 	n.old = !c.since(docker28)
-	options.EnableIPv4, options.EnableIPv6 = enable("enable_ipv4", false), enable("enable_ipv6", true)
+	options.EnableIPv4 = enable("enable_ipv4", false)
+	options.EnableIPv6 = enable("enable_ipv6", true)
 	created, err := c.api.NetworkCreate(ctx, n.Name, options)
 	return created.ID, doing(err, "creating network %s", n.Name)
 }

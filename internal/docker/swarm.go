@@ -46,13 +46,15 @@ func (c *Client) SwarmRecords(ctx context.Context, networks Networks, drivers []
 		for _, s := range n.granted {
 			o := overlay.Network{Network: n.Name, Subnet: s.Subnet.Masked(), Range: s.IPRange, Nodes: info.Swarm.Nodes, Unsure: !slices.Contains(drivers, n.IPAMDriver())}
 			if !n.Ingress { // That one is on every node.
-				o.Nodes, o.Joined = len(use.nodes), use.joined()
+				o.Nodes = len(use.nodes)
+				o.Joined = use.joined()
 			}
 			o.Doubled = use.doubled(o.Subnet)
 			if inUse := cidr.SetOf(use.addresses...).Take(o.Subnet).Prefixes(); len(inUse) > budget {
 				o.Partial = true
 			} else {
-				o.InUse, budget = inUse, budget-len(inUse)
+				o.InUse = inUse
+				budget = budget - len(inUse)
 			}
 			records.Overlays = append(records.Overlays, o)
 		}
@@ -84,7 +86,8 @@ func (u overlayUse) joined() (latest time.Time) {
 func (u overlayUse) doubled(subnet netip.Prefix) (doubled []netip.Addr) {
 	users := map[netip.Prefix]int{}
 	for _, p := range u.addresses {
-		if users[p]++; users[p] == 2 && subnet.Contains(p.Addr()) {
+		users[p]++
+		if users[p] == 2 && subnet.Contains(p.Addr()) {
 			doubled = append(doubled, p.Addr())
 		}
 	}

@@ -118,7 +118,8 @@ func (t Target) endpoint() (endpoint dockercontext.Endpoint, err error) {
 		o.TLSOptions = new(*o.TLSOptions)
 	}
 	o.SetDefaultOptions(t.Flags)
-	host, name := cmp.Or(append(o.Hosts, os.Getenv(client.EnvOverrideHost))...), o.Context
+	host := cmp.Or(append(o.Hosts, os.Getenv(client.EnvOverrideHost))...)
+	name := o.Context
 	if name == "" && host == "" {
 		file, _ := config.Load(o.ConfigDir) // The docker command goes on without it, too.
 		name = cmp.Or(os.Getenv("DOCKER_CONTEXT"), file.CurrentContext)
@@ -130,7 +131,8 @@ func (t Target) endpoint() (endpoint dockercontext.Endpoint, err error) {
 		return endpoint, err
 	}
 
-	if endpoint.Host, err = opts.ParseHost(o.TLS, host); err == nil && o.TLS {
+	endpoint.Host, err = opts.ParseHost(o.TLS, host)
+	if err == nil && o.TLS {
 		endpoint.SkipTLSVerify = o.TLSOptions.InsecureSkipVerify
 		endpoint.TLSData, err = tlscontext.TLSDataFromFiles(o.TLSOptions.CAFile, o.TLSOptions.CertFile, o.TLSOptions.KeyFile)
 	}

@@ -36,7 +36,8 @@ type Config struct {
 func ReadConfig(flags Flags, path string) Config {
 	c := Config{Flags: flags}
 	c.Path, _ = filepath.Abs(cmp.Or(path, flags.ConfigFile(), DefaultConfigFile))
-	if c.File, c.FileErr = Read(c.Path); errors.Is(c.FileErr, fs.ErrNotExist) {
+	c.File, c.FileErr = Read(c.Path)
+	if errors.Is(c.FileErr, fs.ErrNotExist) {
 		c.FileErr = nil
 	}
 	if c.FileErr == nil {

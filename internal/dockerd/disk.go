@@ -89,7 +89,8 @@ func (f *File) BackUp(content []byte) (backup string, _ error) {
 	}
 	backup = path + ".bak"
 	for n := 1; ; n++ {
-		if err = os.Link(path, backup); !errors.Is(err, fs.ErrExist) {
+		err = os.Link(path, backup)
+		if !errors.Is(err, fs.ErrExist) {
 			break
 		}
 		backup = fmt.Sprintf("%s.bak.%d", path, n)

@@ -157,7 +157,8 @@ func sameOffsets(outside, subnet netip.Prefix) netip.Prefix {
 	if outside.Bits() <= subnet.Bits() || !outside.Addr().Is4() {
 		return subnet.Masked()
 	}
-	addr, offset := subnet.Masked().Addr().As4(), outside.Addr().As4()
+	addr := subnet.Masked().Addr().As4()
+	offset := outside.Addr().As4()
 	for i, mask := range net.CIDRMask(subnet.Bits(), 32) {
 		addr[i] |= offset[i] &^ mask
 	}

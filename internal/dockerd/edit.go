@@ -69,12 +69,14 @@ func (e Edit) undoEntries(now json.RawMessage) json.RawMessage {
 			return slices.ContainsFunc(list, func(other json.RawMessage) bool { return same(entry, other) })
 		}
 	}
-	added, removed := slices.DeleteFunc(slices.Clone(after), in(before)), slices.DeleteFunc(before, in(after))
+	added := slices.DeleteFunc(slices.Clone(after), in(before))
+	removed := slices.DeleteFunc(before, in(after))
 	if !slices.ContainsFunc(entries, in(added)) {
 		return now // The list is all theirs.
 	}
 	entries = slices.DeleteFunc(entries, in(added))
-	if entries = append(slices.DeleteFunc(removed, in(entries)), entries...); len(entries) == 0 && e.Before == nil {
+	entries = append(slices.DeleteFunc(removed, in(entries)), entries...)
+	if len(entries) == 0 && e.Before == nil {
 		return nil
 	}
 	return marshal(append([]json.RawMessage{}, entries...))

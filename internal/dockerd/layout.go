@@ -45,12 +45,14 @@ func (d document) member(key string) *hujson.ObjectMember {
 	}
 	added := hujson.ObjectMember{Name: hujson.Value{Value: hujson.String(key)}, Value: hujson.Value{Value: hujson.Literal("null")}}
 	if len(d.object.Members) == 0 {
-		added.Name.BeforeExtra, added.Value.BeforeExtra = hujson.Extra("\n  "), hujson.Extra(" ")
+		added.Name.BeforeExtra = hujson.Extra("\n  ")
+		added.Value.BeforeExtra = hujson.Extra(" ")
 		d.object.AfterExtra = hujson.Extra("\n")
 	} else {
 		sibling := d.object.Members[len(d.object.Members)-1]
 		added.Name.BeforeExtra = hujson.Extra(cmp.Or(lineStartOf(sibling.Name), spaceOf(sibling)))
-		added.Name.AfterExtra, added.Value.BeforeExtra = sibling.Name.AfterExtra, hujson.Extra(spaceOf(sibling))
+		added.Name.AfterExtra = sibling.Name.AfterExtra
+		added.Value.BeforeExtra = hujson.Extra(spaceOf(sibling))
 	}
 	d.object.Members = append(d.object.Members, added)
 	return &d.object.Members[len(d.object.Members)-1]

@@ -130,7 +130,8 @@ func without(all, some []cidr.Pool) []cidr.Pool {
 
 // flaggedPools says what to change in pools that dockerd has as flags, if anything.
 func flaggedPools(configured, next []cidr.Pool, flaws map[cidr.Pool]string) error {
-	gone, added := without(configured, next), without(next, configured)
+	gone := without(configured, next)
+	added := without(next, configured)
 	switch {
 	case len(gone) > 0 && len(added) > 0:
 		return fmt.Errorf("%s; dockerd has its pools as flags and would not start with them in the file too, so make that flag --%s=%s", flaws[gone[0]], Pools.Flag(), added[0])
@@ -145,7 +146,8 @@ func flaggedPools(configured, next []cidr.Pool, flaws map[cidr.Pool]string) erro
 // describePools says what changes, and what that means for the workloads.
 func (m *updater) describePools(configured []cidr.Pool, flaws map[cidr.Pool]string) {
 	next := m.Ranges.Pools
-	gone, added := without(configured, next), without(next, configured)
+	gone := without(configured, next)
+	added := without(next, configured)
 	m.describeGonePools(gone, flaws)
 	main := slices.DeleteFunc(slices.Clone(added), pools.IsReserve)
 	switch {

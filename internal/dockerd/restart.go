@@ -75,7 +75,10 @@ func (c *Command) Restart(ctx context.Context) error {
 		pid = c.daemon.PID
 	}
 	cmd := exec.Command("/bin/sh", slices.Concat([]string{"-c", script, strconv.Itoa(pid), c.program}, c.daemon.Flags.args)...)
-	cmd.Dir, cmd.Env, cmd.Stdout, cmd.Stderr = cmp.Or(c.dir, "/"), c.env, c.output[0], c.output[1]
+	cmd.Dir = cmp.Or(c.dir, "/")
+	cmd.Env = c.env
+	cmd.Stdout = c.output[0]
+	cmd.Stderr = c.output[1]
 	cmd.SysProcAttr = &syscall.SysProcAttr{Setsid: true}
 	if err := cmd.Start(); err != nil {
 		return err

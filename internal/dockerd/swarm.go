@@ -37,7 +37,8 @@ func SwarmFlags(advisor api.Advisor) ([]string, ipam.Verdict, error) {
 // flaws ranks verdicts, with zero for the best.
 func flaws(v ipam.Verdict) (rank int) {
 	for _, flawed := range []bool{!v.Accepted, v.Captured, v.Public, v.Presumed, v.Hinted} {
-		if rank *= 2; flawed {
+		rank *= 2
+		if flawed {
 			rank++
 		}
 	}

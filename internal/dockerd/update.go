@@ -102,7 +102,8 @@ func (d Daemon) SafeRanges(h Host) (Update, error) {
 	}
 	m.current = m.nextDocker0(configured)
 	m.decideOnLeaving(configured)
-	if err = m.updateBIP(); err == nil && m.Refusal == "" {
+	err = m.updateBIP()
+	if err == nil && m.Refusal == "" {
 		err = m.updatePools(configured)
 	}
 	if err != nil || m.Refusal != "" {

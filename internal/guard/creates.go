@@ -104,7 +104,8 @@ func (c *creates) steer(cr *create, verdict ipam.Verdict) error {
 func (c *creates) admit(cr *create, approved approval) {
 	c.mu.Lock()
 	defer c.mu.Unlock()
-	cr.admitted, cr.approved = true, approved
+	cr.admitted = true
+	cr.approved = approved
 }
 
 // finish ends the create with this body, and returns what was approved for it.

@@ -176,7 +176,8 @@ func callOf(req *authorization.Request) call {
 	}
 	if u, err := url.ParseRequestURI(req.RequestURI); err == nil {
 		prefix := versionPrefix.FindString(u.Path)
-		c.version, c.path = strings.TrimPrefix(prefix, "/v"), u.Path[len(prefix):]
+		c.version = strings.TrimPrefix(prefix, "/v")
+		c.path = u.Path[len(prefix):]
 	}
 	return c
 }
@@ -187,7 +188,8 @@ func (c call) createsNetwork() bool {
 
 // stopsPlugin returns the plugin that the call disables or removes.
 func (c call) stopsPlugin() (reference string, ok bool) {
-	if reference, ok = strings.CutPrefix(c.path, "/plugins/"); ok && c.RequestMethod == http.MethodPost {
+	reference, ok = strings.CutPrefix(c.path, "/plugins/")
+	if ok && c.RequestMethod == http.MethodPost {
 		return strings.CutSuffix(reference, "/disable")
 	}
 	return reference, ok

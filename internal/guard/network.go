@@ -90,7 +90,8 @@ func (g *Guard) firstLook(ctx context.Context, cr *create, n docker.Network, wit
 	}
 	req := ipam.ForeignRequest{Automatic: automatic(n, existing)}
 	for _, c := range n.ForeignPins() {
-		approved.pins, req.Pins = append(approved.pins, c.Subnet), append(req.Pins, n.Pin(c))
+		approved.pins = append(approved.pins, c.Subnet)
+		req.Pins = append(req.Pins, n.Pin(c))
 	}
 	if req.Automatic != nil {
 		req.Automatic.Blocks = g.creates.wantBlock(cr, exists)
@@ -108,7 +109,8 @@ func (g *Guard) firstLook(ctx context.Context, cr *create, n docker.Network, wit
 	if err := g.creates.steer(cr, verdict.Verdict); err != nil {
 		return api.Ruling{}, approval{}, err
 	}
-	if approved.left = left(req.Automatic.Pools, verdict.Avoid); len(verdict.Avoid) > 0 {
+	approved.left = left(req.Automatic.Pools, verdict.Avoid)
+	if len(verdict.Avoid) > 0 {
 		g.steered.Add(1)
 		g.logFor(n).WithField("ranges", len(verdict.Avoid)).Info("steering Docker's choice of a subnet")
 	}
@@ -200,7 +202,9 @@ func (g *Guard) secondLook(ctx context.Context, id string, approved approval) (d
 	for _, s := range n.ForeignPins() {
 		if pin := n.Pin(s); !approved.covers(s.Subnet) {
 			pin.Bridge = "" // It has the address now, in any case.
-			pin.Replaces, pin.Bridges, pin.Fixed = []netip.Prefix{s.Subnet}, []string{n.Bridge()}, []netip.Addr{}
+			pin.Replaces = []netip.Prefix{s.Subnet}
+			pin.Bridges = []string{n.Bridge()}
+			pin.Fixed = []netip.Addr{}
 			req.Pins = append(req.Pins, pin)
 		}
 	}
@@ -224,14 +228,16 @@ func (g *Guard) logVerdict(n docker.Network, verdict api.Ruling) string {
 	for _, warning := range verdict.Warnings {
 		g.logFor(n).Warn("allowed, but " + warning)
 	}
-	if logRefusal(g.logFor(n), verdict); !verdict.Refuses() {
+	logRefusal(g.logFor(n), verdict)
+	if !verdict.Refuses() {
 		return ""
 	}
 	return fmt.Sprintf("network %s: %s", text.ShellWord(fmt.Sprintf("%.128s", n.Name)), verdict.Refusal)
 }
 
 func logRefusal(log logrus.FieldLogger, verdict api.Ruling) {
-	if log = log.WithField("code", verdict.Code); verdict.Refuses() {
+	log = log.WithField("code", verdict.Code)
+	if verdict.Refuses() {
 		log.Warn("refused: " + verdict.Refusal)
 	} else if verdict.Refusal != "" {
 		log.Warn("would refuse: " + verdict.Refusal)

@@ -29,7 +29,8 @@ func (s *stops) note(c call) {
 	}
 	s.mu.Lock()
 	defer s.mu.Unlock()
-	if s.calls++; s.last == nil {
+	s.calls++
+	if s.last == nil {
 		s.last = map[string]order{}
 	} else if len(s.last) > 2*kept {
 		maps.DeleteFunc(s.last, func(_ string, o order) bool { return o.serial+kept < s.calls })

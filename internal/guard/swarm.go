@@ -42,7 +42,8 @@ func overlayPins(n docker.Network, others []netip.Prefix) (pins []ipam.Pin) {
 		return []ipam.Pin{pin}
 	}
 	for _, c := range n.IPAM.Config {
-		if pin.Subnet = c.Subnet.Masked().String(); c.Subnet.IsValid() && (n.Ours() || !c.Subnet.Addr().IsUnspecified()) {
+		pin.Subnet = c.Subnet.Masked().String()
+		if c.Subnet.IsValid() && (n.Ours() || !c.Subnet.Addr().IsUnspecified()) {
 			pins = append(pins, pin)
 		}
 	}
@@ -72,7 +73,8 @@ func (g *Guard) beforeInit(c call) string {
 		return ""
 	}
 	verdict.Refusal = fmt.Sprintf("%s, in the Swarm's address pool, %s; add the flags that 'safe-ipam daemon-config --swarm' prints", verdict.Subnet, verdict.Cause)
-	if logRefusal(g.cfg.Log, verdict); !verdict.Refuses() {
+	logRefusal(g.cfg.Log, verdict)
+	if !verdict.Refuses() {
 		return ""
 	}
 	return verdict.Refusal
@@ -83,7 +85,8 @@ func (g *Guard) beforeInit(c call) string {
 func poolPins(pools []netip.Prefix, existing docker.Networks) (pins []ipam.Pin) {
 	for _, pool := range pools {
 		whole := existing.Where(docker.Network.IsBridge).Occupied()
-		whole.Subnet, whole.Overlay = pool.String(), true
+		whole.Subnet = pool.String()
+		whole.Overlay = true
 		pins = append(pins, whole)
 	}
 	first := netip.PrefixFrom(pools[0].Addr(), max(pools[0].Bits(), 16))

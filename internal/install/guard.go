@@ -55,7 +55,8 @@ type Guard struct {
 func guardOf(config dockerd.Config, p docker.Probe) Guard {
 	g := Guard{Active: p.State == docker.Guarded, Plugin: p.Plugin, ConfigFile: config.Path, PoolsUnknown: p.PoolsUnknown}
 	if config.File != nil && config.Guard() != "" {
-		g.Configured, g.Plugin = true, config.Guard()
+		g.Configured = true
+		g.Plugin = config.Guard()
 	}
 	g.Supervised = cmp.Or(p.Plugin, g.Plugin) == docker.HostAgentName && fallback.Ready()
 	if p.State == docker.Blocked {
@@ -99,7 +100,8 @@ func GuardOn(ctx context.Context, d dockerd.Daemon, unsupervised bool, progress 
 }
 
 func (in *installer) guardOn(ctx context.Context, d dockerd.Daemon, unsupervised bool) (Guard, error) {
-	if d.Config = dockerd.ReadConfig(d.Flags, d.Path); d.FileErr != nil { // It may have changed during the wait.
+	d.Config = dockerd.ReadConfig(d.Flags, d.Path)
+	if d.FileErr != nil { // It may have changed during the wait.
 		return Guard{}, d.FileErr
 	}
 	if d.Flags.Wrapped() {
@@ -115,7 +117,8 @@ func (in *installer) guardOn(ctx context.Context, d dockerd.Daemon, unsupervised
 		return Guard{}, err
 	}
 	g, err := enter(ctx, d, name)
-	if g.Changed = g.Changed || changed; err == nil && supervised && g.Pending == "" {
+	g.Changed = g.Changed || changed
+	if err == nil && supervised && g.Pending == "" {
 		_, err = in.uninstall(ctx, docker.AgentName)
 	}
 	if err == nil {
@@ -132,7 +135,8 @@ func (in *installer) mayGuard(ctx context.Context, d dockerd.Daemon, supervised,
 	}
 	name, err := guardName(plugins)
 	if supervised && (err == nil || in.services.HasAgent()) {
-		name, err = docker.HostAgentName, nil
+		name = docker.HostAgentName
+		err = nil
 	}
 	switch {
 	case err != nil:
@@ -160,7 +164,8 @@ func enter(ctx context.Context, d dockerd.Daemon, name string) (Guard, error) {
 	}
 	written := dockerd.ReadConfig(d.Flags, d.Path)
 	g := guardOf(written, p)
-	if g.Changed = changed; p.Plugin == name {
+	g.Changed = changed
+	if p.Plugin == name {
 		return g, nil
 	}
 	p, err := reload(ctx, d, func(p docker.Probe) bool { return p.Plugin == name || p.State == docker.Blocked })
@@ -186,7 +191,8 @@ func putBack(ctx context.Context, d dockerd.Daemon, cause error) error {
 	}
 	done := "the guard is off"
 	if err == nil && d.Guard() == "" {
-		err, done = d.File.Save(), "everything is put back"
+		err = d.File.Save()
+		done = "everything is put back"
 	}
 	if err != nil {
 		return fmt.Errorf("%w; undoing that failed too: %w; run 'sudo safe-ipam guard off'", cause, err)

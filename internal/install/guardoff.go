@@ -74,10 +74,13 @@ func guardOff(ctx context.Context, d dockerd.Daemon) (g Guard, err error) {
 	reloaded, err := leave(ctx, d)
 	if errors.As(err, new(dockerd.Damage)) {
 		pending := guardOf(dockerd.ReadConfig(d.Flags, d.Path), docker.ProbeGuard(ctx, d.Engine))
-		pending.Changed, pending.Pending = g.Changed, err.Error()
+		pending.Changed = g.Changed
+		pending.Pending = err.Error()
 		return pending, nil
 	}
-	if g.Changed, g.Stopped = g.Changed || reloaded, !d.Running(); err != nil {
+	g.Changed = g.Changed || reloaded
+	g.Stopped = !d.Running()
+	if err != nil {
 		return g, err
 	}
 	if _, unprotected := os.Stat(d.ProtectFile()); unprotected != nil {
@@ -106,7 +109,8 @@ func leave(ctx context.Context, d dockerd.Daemon) (reloaded bool, _ error) {
 	starting, cancel := context.WithTimeout(ctx, startPatience)
 	defer cancel()
 	for !engine.Serving(starting) {
-		if job.Sleep(starting, pollInterval); !d.Running() {
+		job.Sleep(starting, pollInterval)
+		if !d.Running() {
 			return false, nil
 		}
 		if starting.Err() != nil {

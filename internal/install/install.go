@@ -114,7 +114,8 @@ func begin(ctx context.Context, opts Options) (_ *installer, end func(), _ error
 // Run makes the driver and the agent match this binary and the given settings, and changes
 // nothing else. An agent that cannot run is no error: see Outcome.Problem.
 func Run(ctx context.Context, opts Options) (r Result, err error) {
-	if err = opts.Settings.Check(); err == nil && opts.Engine.Elsewhere() == nil {
+	err = opts.Settings.Check()
+	if err == nil && opts.Engine.Elsewhere() == nil {
 		err = site.Check(opts.Settings[settings.ExcludeFrom])
 	}
 	if err != nil {
@@ -134,8 +135,10 @@ func Run(ctx context.Context, opts Options) (r Result, err error) {
 	}
 	// From here Ctrl-C would leave the driver off, and the rest takes seconds.
 	ctx = context.WithoutCancel(ctx)
-	driver, agent := driverSpec(binary), agentSpec(binary, in.engineSocket())
-	r.Driver, r.Agent = Outcome{Name: driver.name, Action: Unchanged}, Outcome{Name: agent.name, Action: Unchanged}
+	driver := driverSpec(binary)
+	agent := agentSpec(binary, in.engineSocket())
+	r.Driver = Outcome{Name: driver.name, Action: Unchanged}
+	r.Agent = Outcome{Name: agent.name, Action: Unchanged}
 	if in.OnlyUpgrade {
 		err = in.upgradeService(ctx, driver, agent, &r)
 	} else {
@@ -194,7 +197,8 @@ func (in *installer) putInPlace(ctx context.Context, driver, agent spec, stale [
 	if err == nil && agent.engineSocket == in.Engine.Socket() { // The agent's socket can be seen only from the engine's own machine.
 		err = awaitAgent(ctx, agent.engineSocket)
 	}
-	if r.Agent.Problem = ""; err != nil {
+	r.Agent.Problem = ""
+	if err != nil {
 		r.Agent.Problem = err.Error()
 	}
 	return nil
@@ -293,7 +297,8 @@ func (in *installer) setLive(ctx context.Context, driver *client.Client, r *Resu
 	if err != nil && (len(in.Settings) > 0 || codes.Of(err) != codes.BadState) { // A bad state is reported below.
 		return err
 	}
-	if r.Changed = result.Changed; result.Changed {
+	r.Changed = result.Changed
+	if result.Changed {
 		r.Set = result.Settings
 	}
 	_, _ = dockerd.Tell(driver, in.Engine) // Each command that chooses a block does so again.
@@ -317,12 +322,14 @@ func Survey(ctx context.Context, engine *docker.Client) (r Result, _ error) {
 		if err != nil {
 			return r, err
 		}
-		if *outcome = (Outcome{Name: s.name, Action: s.plan(found, false)}); outcome.Action == Unchanged && (found.backup != nil || found.trial != nil) {
+		*outcome = (Outcome{Name: s.name, Action: s.plan(found, false)})
+		if outcome.Action == Unchanged && (found.backup != nil || found.trial != nil) {
 			outcome.Action = Replaced // An upgrade was killed at its end.
 		}
 	}
 	if in.wantedDeployment(ctx) == api.Service {
-		switch r.Agent.Name = systemd.AgentUnit; {
+		r.Agent.Name = systemd.AgentUnit
+		switch {
 		case in.services.AgentRuns(binary):
 			r.Agent.Action = Unchanged
 		case in.services.HasAgent() || r.Agent.Action != Installed:
@@ -355,7 +362,8 @@ func Uninstall(ctx context.Context, opts Options) (r Result, err error) {
 		return r, codes.Refuse(codes.Declined, "these networks use safe-ipam, and their containers could not start without it: %s"+
 			". Remove them first, with 'docker network rm' or 'docker compose down'", strings.Join(users, ", "))
 	}
-	if r.Agent, err = in.removeAgent(ctx); err == nil && !opts.KeepDriver { // The service goes first, or it would put the driver back.
+	r.Agent, err = in.removeAgent(ctx)
+	if err == nil && !opts.KeepDriver { // The service goes first, or it would put the driver back.
 		r.Driver, err = in.uninstall(ctx, docker.PluginName)
 	}
 	r.Changed = r.Driver.changed() || r.Agent.changed()

@@ -48,7 +48,8 @@ func (k Keeper) isContent(plugins []docker.Plugin) bool {
 func (k Keeper) keepDriver(ctx context.Context, in *installer, outcome *Outcome) error {
 	drivers, listing := in.docker.Plugins(ctx)
 	found, err := in.find(ctx, docker.PluginName)
-	switch err = errors.Join(listing, err); {
+	err = errors.Join(listing, err)
+	switch {
 	case err != nil || len(drivers) > 0 && (!k.Started || found.current == nil):
 		return err
 	case found.current != nil && found.current.Enabled:

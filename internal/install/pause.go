@@ -93,7 +93,8 @@ func (in *installer) resume(ctx context.Context, d dockerd.Daemon) *Outcome {
 	case g.Pending != "":
 		outcome.Problem = "that waits for a restart of Docker, since " + g.Pending
 	case g.Changed:
-		outcome.Action, outcome.Problem = Enabled, ""
+		outcome.Action = Enabled
+		outcome.Problem = ""
 	default:
 		return nil
 	}

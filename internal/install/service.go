@@ -61,7 +61,8 @@ func mayRunService(binary []byte) error {
 
 // runService makes the agent a service that runs this build, and moves the guard over if it is on.
 func (in *installer) runService(ctx context.Context, agent spec, r *Result) error {
-	r.Agent.Name, r.Agent.Grants = systemd.AgentUnit, []string{"root's user id with five capabilities, and so the Engine API, which is as good as root"}
+	r.Agent.Name = systemd.AgentUnit
+	r.Agent.Grants = []string{"root's user id with five capabilities, and so the Engine API, which is as good as root"}
 	if os.Geteuid() != 0 {
 		return nil
 	}

@@ -45,7 +45,8 @@ func (in *installer) try(ctx context.Context, s spec, old docker.Plugin) error {
 	}
 	config.Description = "A trial of a new safe-ipam driver; 'safe-ipam install' removes it"
 	config.Interface = managed.Interface{Socket: "trial.sock", Types: []managed.CapabilityID{{Prefix: docker.DriverName, Capability: "trial", Version: "1.0"}}}
-	config.Entrypoint, config.PropagatedMount = []string{launcherFile, "serve", "--socket=" + docker.SocketOf("trial")}, ""
+	config.Entrypoint = []string{launcherFile, "serve", "--socket=" + docker.SocketOf("trial")}
+	config.PropagatedMount = ""
 	files := s.program()
 	files[predecessorFile], files[trialFile] = []byte(old.ID), []byte(config.Mounts[0].Destination+"/"+docker.DriverName+".sock")
 

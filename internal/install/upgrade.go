@@ -166,7 +166,8 @@ func (c contents) rootfs() map[string][]byte {
 
 // overrule gives the contents the settings of this run, in place of any from the set command.
 func (c *contents) overrule(given settings.Raw) (err error) {
-	if maps.Copy(c.env, given); len(c.state) == 0 {
+	maps.Copy(c.env, given)
+	if len(c.state) == 0 {
 		return nil
 	}
 	c.state, err = store.EditSettings(c.state, func(stored settings.Stored) settings.Stored {
@@ -231,7 +232,8 @@ func (u *upgrade) create(ctx context.Context, found installation) (_ installatio
 // add creates the plugin under its real name.
 func (u *upgrade) add(ctx context.Context, config managed.Config, c contents, program map[string][]byte) (found installation, _ error) {
 	files := c.rootfs()
-	if maps.Copy(files, program); u.old != nil && u.hasState() {
+	maps.Copy(files, program)
+	if u.old != nil && u.hasState() {
 		files[predecessorFile] = []byte(u.old.ID)
 	}
 	return u.createDurably(ctx, u.name, "", config, files)

@@ -84,7 +84,8 @@ func (j *Job) Run(ctx context.Context, work func(context.Context) error, failed 
 		if ctx.Err() == nil && said.IsNews(err) {
 			failed(err)
 		}
-		if failures++; err == nil {
+		failures++
+		if err == nil {
 			failures = 0
 		} else if failures <= eagerTries {
 			j.KickAfter(time.Duration(failures) * retryStep)
@@ -171,7 +172,8 @@ type Once struct{ last string }
 // IsNews reports whether err is an error, and not the error of the last call.
 func (o *Once) IsNews(err error) bool {
 	last := o.last
-	if o.last = ""; err != nil {
+	o.last = ""
+	if err != nil {
 		o.last = err.Error()
 	}
 	return err != nil && o.last != last

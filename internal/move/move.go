@@ -137,17 +137,23 @@ func (m *Mover) move(ctx context.Context, req Request, result *Result) error {
 		return err
 	}
 	if n, err := find(req.Network, all); err == nil {
-		req.Network, result.Network = n.Name, n.Name
+		req.Network = n.Name
+		result.Network = n.Name
 	}
 	p, begun, err := m.planOrResume(ctx, req, all, unfinished)
 	if p != nil && len(p.needRenumber) > 0 { // The first reason is the error.
-		result.Notes, result.NeedsRenumber = p.needRenumber[1:], true
+		result.Notes = p.needRenumber[1:]
+		result.NeedsRenumber = true
 	}
 	if err != nil {
 		return err
 	}
-	result.Network, result.IPAMDriver, result.Containers, result.Notes = p.Network.Name, p.IPAMDriver, len(p.Members), slices.Concat(p.risks, p.notes)
-	result.Subnets, result.adopted = append(result.Subnets, p.Shifts...), p.IPAMDriver != p.Network.IPAM.Driver
+	result.Network = p.Network.Name
+	result.IPAMDriver = p.IPAMDriver
+	result.Containers = len(p.Members)
+	result.Notes = slices.Concat(p.risks, p.notes)
+	result.Subnets = append(result.Subnets, p.Shifts...)
+	result.adopted = p.IPAMDriver != p.Network.IPAM.Driver
 	result.Labels = []map[string]string{p.Network.Labels}
 	for _, member := range p.Members {
 		result.Members = append(result.Members, member.Name)

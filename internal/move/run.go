@@ -70,7 +70,8 @@ func (r record) before() layout {
 
 func (r record) after() layout {
 	l := layout{r.Network, slices.Clone(r.Members)}
-	l.ID, l.IPAM.Driver = "", r.IPAMDriver
+	l.ID = ""
+	l.IPAM.Driver = r.IPAMDriver
 	if len(r.LeftBehind) > 0 {
 		old := append(LeftBehind(r.Network), references.Singles(r.LeftBehind...)...)
 		slices.SortFunc(old, netip.Prefix.Compare)
@@ -231,7 +232,8 @@ func (r *run) converge(ctx context.Context, want, old layout) error {
 	all, err := r.docker.ListNetworks(ctx)
 	now := all.Named(want.Name)
 	if err == nil && len(now) > 0 && old.is(now[0]) {
-		err, now = r.clear(ctx, now[0], want), nil
+		err = r.clear(ctx, now[0], want)
+		now = nil
 	}
 	switch {
 	case err != nil:
@@ -279,7 +281,8 @@ func (r record) connected(ctx context.Context, engine *docker.Client, n docker.N
 	for _, m := range r.Members {
 		had := len(endpoints)
 		// The endpoint of a container which is just starting has only its name.
-		if maps.DeleteFunc(endpoints, func(id string, e network.EndpointResource) bool { return id == m.ID || e.Name == m.Name }); len(endpoints) < had {
+		maps.DeleteFunc(endpoints, func(id string, e network.EndpointResource) bool { return id == m.ID || e.Name == m.Name })
+		if len(endpoints) < had {
 			members = append(members, m)
 		}
 	}

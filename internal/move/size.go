@@ -43,7 +43,8 @@ func (p *plan) inUse(subnet netip.Prefix) ipam.NetworkSubnet {
 	s := ipam.NetworkSubnet{Subnet: subnet, Gateway: p.gateway(subnet)}
 	for _, config := range p.Network.IPAM.Config {
 		if config.Subnet.Masked() == subnet {
-			s.Range, s.Fixed = config.IPRange, slices.Collect(maps.Values(config.AuxAddress))
+			s.Range = config.IPRange
+			s.Fixed = slices.Collect(maps.Values(config.AuxAddress))
 			s.InUse = slices.Clone(s.Fixed)
 		}
 	}

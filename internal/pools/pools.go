@@ -262,7 +262,8 @@ func IsReserve(pool cidr.Pool) bool {
 // a bare Docker the other, and so must leave something here too. With POOLS of the administrator's choice there is none.
 func (s Site) WithReserve(pools []cidr.Pool) []cidr.Pool {
 	inLAN := len(slices.DeleteFunc(cidr.Bases(pools), func(p netip.Prefix) bool { return !host.LANRange().Overlaps(p) }))
-	from, widest := s.source(host.UpperLANRange().String()), host.ReserveRange().Bits()
+	from := s.source(host.UpperLANRange().String())
+	widest := host.ReserveRange().Bits()
 	switch {
 	case !s.UsesOwnRanges() || len(pools) == 0 || inLAN > 0 && inLAN < len(pools):
 		return pools

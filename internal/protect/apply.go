@@ -206,7 +206,8 @@ func (s *session) moveNetwork(ctx context.Context, p *Step) error {
 		request.Subnets = append(request.Subnets, shift.To)
 	}
 	result := compose.WithStalePins(ctx, s.mover().Move(ctx, request))
-	p.Detail, p.Effects = fmt.Sprintf("network %s: %s", p.Network, result), result.Notes
+	p.Detail = fmt.Sprintf("network %s: %s", p.Network, result)
+	p.Effects = result.Notes
 	switch result.Outcome {
 	case move.Moved, move.Unchanged:
 		return nil
@@ -251,7 +252,8 @@ func (s *session) review(ctx context.Context) error {
 	if err := s.connect(ctx); err != nil {
 		return err
 	}
-	s.values.target, s.values.files = target, files
+	s.values.target = target
+	s.values.files = files
 	return s.audit(ctx)
 }
 
@@ -260,9 +262,11 @@ func (s *session) giveUp(ctx context.Context, result *Result, isFirst bool) erro
 	if !isFirst {
 		return s.review(ctx)
 	}
-	s.Restart, s.StepEnded = Never, func(Step) {}
+	s.Restart = Never
+	s.StepEnded = func(Step) {}
 	undone, err := s.unprotect(ctx)
-	if result.Changed = undone.Has(Failed, Pending); result.Changed {
+	result.Changed = undone.Has(Failed, Pending)
+	if result.Changed {
 		s.lastingNotes = append(s.lastingNotes, "not all could be put back; run 'sudo safe-ipam unprotect'")
 	}
 	return err

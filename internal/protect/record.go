@@ -163,7 +163,8 @@ func without(c dockerd.Config, edits []edit) dockerd.Config {
 
 // undo takes edits out of daemon.json. A file that sets nothing then becomes what it was before: absent, or the same bytes.
 func (r record) undo(c dockerd.Config, edits []edit) error {
-	if c = dockerd.ReadConfig(c.Flags, c.Path); c.FileErr != nil || c.File.IsAbsent() {
+	c = dockerd.ReadConfig(c.Flags, c.Path)
+	if c.FileErr != nil || c.File.IsAbsent() {
 		return c.FileErr
 	}
 	switch undone := without(c, edits).File; {
@@ -187,7 +188,8 @@ func (r *Request) plus(later Request) Request {
 	sum := Request{settings.Raw{}, later.Guard, later.Unsupervised}
 	if r != nil {
 		maps.Copy(sum.Settings, r.Settings)
-		sum.Guard, sum.Unsupervised = sum.Guard || r.Guard, sum.Unsupervised || r.Unsupervised
+		sum.Guard = sum.Guard || r.Guard
+		sum.Unsupervised = sum.Unsupervised || r.Unsupervised
 	}
 	maps.Copy(sum.Settings, later.Settings)
 	return sum

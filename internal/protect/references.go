@@ -30,7 +30,8 @@ func (r record) former(c dockerd.Config) (f audit.Former) {
 	before := without(c, r.Edits)
 	poolsBefore, _ := before.Pools() // With bad ones dockerd did not start.
 	poolsNow, _ := c.Pools()
-	f.Range, f.Referenced = usualRange(poolsBefore), r.Referenced
+	f.Range = usualRange(poolsBefore)
+	f.Referenced = r.Referenced
 	f.Written = slices.DeleteFunc(poolsNow, func(p cidr.Pool) bool { return slices.Contains(poolsBefore, p) })
 
 	bipBefore := before.File.Text(string(dockerd.BIP))
@@ -72,7 +73,8 @@ func (s *session) surveyReferences(ctx context.Context, h dockerd.Host) {
 	change.configured, _ = s.daemon.Pools() // SafeRanges has read them.
 	effects, referenced := change.leavesBehind(references.Find(ctx, s.engine, s.report.Seen))
 	isKnown := func(effect string) bool { return slices.Contains(s.config.ranges.Effects, effect) } // The confirmed ranges have theirs.
-	s.config.ranges.Effects, s.config.referenced = slices.Concat(s.config.ranges.Effects, slices.DeleteFunc(effects, isKnown)), referenced
+	s.config.ranges.Effects = slices.Concat(s.config.ranges.Effects, slices.DeleteFunc(effects, isKnown))
+	s.config.referenced = referenced
 }
 
 // leavesBehind words the references that matter to the change, and returns the addresses of networks that they name.

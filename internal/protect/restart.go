@@ -55,7 +55,8 @@ func (s *session) restartDocker(ctx context.Context, p *Step, putBack func(conte
 func (s *session) compareContainers(ctx context.Context, p *Step, stopping docker.Containers) error {
 	now, err := s.engine.Containers(ctx, stopping.IDs())
 	back := now.Where(func(c docker.Container) bool { return c.Running })
-	p.Detail, p.Effects = fmt.Sprintf("Docker has %s, with %s running again", p.reasons, text.Count(len(back), "container")), nil
+	p.Detail = fmt.Sprintf("Docker has %s, with %s running again", p.reasons, text.Count(len(back), "container"))
+	p.Effects = nil
 	for _, c := range stopping.Where(func(c docker.Container) bool { return !slices.Contains(back.IDs(), c.ID) }) {
 		if c.Task {
 			p.Effects = append(p.Effects, fmt.Sprintf("the Swarm replaces its task %s", c.Name))
@@ -186,7 +187,8 @@ func (s *session) putBackRanges(ctx context.Context) error {
 	if err := s.record.undo(s.daemon.Config, unread); err != nil {
 		return err
 	}
-	if s.daemon.Config = dockerd.ReadConfig(s.daemon.Flags, s.daemon.Path); s.record.Guard && s.daemon.Guard() != "" {
+	s.daemon.Config = dockerd.ReadConfig(s.daemon.Flags, s.daemon.Path)
+	if s.record.Guard && s.daemon.Guard() != "" {
 		if _, err := install.GuardOff(ctx, dockerd.Daemon{Config: s.daemon.Config, Engine: s.daemon.Engine}, true); err != nil {
 			s.lastingNotes = append(s.lastingNotes, fmt.Sprintf("the guard is not turned off: %v", err))
 		}

@@ -36,7 +36,8 @@ func (r *runner) run() ([]Step, error) {
 	planned, err := r.plan()
 	for t := task(0); t < tasks && err == nil; t++ {
 		var tried []Step
-		if tried, err = r.take(stepsOf(t, planned)); err != nil || len(tried) == 0 {
+		tried, err = r.take(stepsOf(t, planned))
+		if err != nil || len(tried) == 0 {
 			continue
 		}
 		planned, err = r.plan()
@@ -65,7 +66,8 @@ func (r *runner) take(steps []Step) (tried []Step, _ error) {
 		if s.State == Failed || err != nil {
 			r.undone = append(r.undone, s.task)
 		}
-		if r.add(s); errors.Is(err, errPutBack) {
+		r.add(s)
+		if errors.Is(err, errPutBack) {
 			return tried, errPutBack
 		}
 	}
@@ -91,9 +93,13 @@ func (r *runner) try(s *Step) error {
 	case err == nil:
 		s.State = Done
 	case errors.As(err, new(postponed)):
-		s.State, s.Detail, s.Effects = Pending, err.Error(), nil
+		s.State = Pending
+		s.Detail = err.Error()
+		s.Effects = nil
 	default:
-		s.State, s.Detail, s.Effects = Failed, err.Error(), nil
+		s.State = Failed
+		s.Detail = err.Error()
+		s.Effects = nil
 	}
 	return err
 }

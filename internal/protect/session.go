@@ -66,7 +66,8 @@ func (s *session) connect(ctx context.Context) error {
 			return fmt.Errorf("the engine at %s is not run by root on this host, so its settings cannot be changed; run this on its host, or see 'safe-ipam install'", target.Host())
 		}
 	}
-	if s.driver, _ = client.Dial(s.Socket); s.driver == nil {
+	s.driver, _ = client.Dial(s.Socket)
+	if s.driver == nil {
 		s.values.loaded = s.LastSettings()
 		s.values.inForce = s.values.loaded.InForce()
 		return nil
@@ -113,7 +114,8 @@ func (s *session) findDaemon(ctx context.Context, ended string) (err error) {
 		if s.daemon, err = dockerd.Find(s.Daemon); err != nil {
 			return err
 		}
-		if s.run = s.daemon.Run(); !s.running() {
+		s.run = s.daemon.Run()
+		if !s.running() {
 			command, err := systemd.DockerSettings(ctx)
 			if err != nil {
 				return err
@@ -134,7 +136,8 @@ func (s *session) findDaemon(ctx context.Context, ended string) (err error) {
 			}
 			continue
 		}
-		if lastSeen = time.Now(); s.run != ended && s.serves(ctx) {
+		lastSeen = time.Now()
+		if s.run != ended && s.serves(ctx) {
 			s.Daemon = s.daemon.Search() // Whatever becomes of it, no other is taken for it.
 			return nil
 		}

@@ -28,7 +28,8 @@ func (s *session) survey(ctx context.Context) error {
 	}
 	s.wanted = s.record.Deferred.plus(s.Request)
 	s.wanted.Settings[settings.ProtectHost] = "true"
-	s.parts.canDefer, s.parts.deferred = systemd.CanDefer(), systemd.IsDeferred()
+	s.parts.canDefer = systemd.CanDefer()
+	s.parts.deferred = systemd.IsDeferred()
 	s.surveyOwnership()
 	if err := s.surveyFiles(); err != nil {
 		return fmt.Errorf("%w; then run this again", err)
@@ -43,7 +44,8 @@ func (s *session) survey(ctx context.Context) error {
 			return err
 		}
 	}
-	if s.advisor = s.driver; !s.driverIsReady() {
+	s.advisor = s.driver
+	if !s.driverIsReady() {
 		s.advisor = plugin.StandIn(settings.Start{Values: s.values.target}, s.values.files)
 	}
 	if err := s.surveyRanges(ctx); err != nil {
@@ -113,7 +115,8 @@ func (s *session) surveyRanges(ctx context.Context) error {
 		NamesDockerRange: func() bool { return references.Find(ctx, s.engine, s.report.Seen).MayNameDockerRange() },
 		Steered:          true, Written: s.record.former(s.daemon.Config).Written, Rechoose: givenPools,
 	}
-	s.config.next, s.config.presumesLAN = s.daemon.NextRanges(), slices.ContainsFunc(snap.PresumedLAN(), host.LowerLANRange().Overlaps)
+	s.config.next = s.daemon.NextRanges()
+	s.config.presumesLAN = slices.ContainsFunc(snap.PresumedLAN(), host.LowerLANRange().Overlaps)
 	s.config.ranges, s.config.rangesErr = s.daemon.SafeRanges(h)
 	if s.config.rangesErr == nil && s.confirmed.stillHold(s.daemon, s.config.ranges, h) {
 		s.config.ranges = s.confirmed.ranges

@@ -48,7 +48,9 @@ func (s *session) mover() *move.Mover {
 }
 
 func (s *session) surveyMoves(ctx context.Context) error {
-	colliding, mover, ends := move.Colliding(s.report.Findings), s.mover(), sshClients()
+	colliding := move.Colliding(s.report.Findings)
+	mover := s.mover()
+	ends := sshClients()
 	delete(colliding, "bridge") // Only dockerd's settings move that.
 	for _, name := range slices.Sorted(maps.Keys(colliding)) {
 		m := plannedMove{request: move.Request{Network: name, Leave: colliding[name], Resolvers: s.report.Resolvers, SwarmBridge: name == host.SwarmBridge, DryRun: true}}

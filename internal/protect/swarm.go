@@ -19,7 +19,8 @@ func (s *session) surveySwarmPool() error {
 	// Swarm gives out its pool from the start, so that is where ingress and the first 255 overlays go.
 	pool := docker.DefaultSwarmPool()
 	pin := s.report.Seen.Where(docker.Network.IsBridge).Occupied()
-	pin.Subnet, pin.Overlay = cidr.Widen(cidr.Single(pool.Addr()), 16).String(), true
+	pin.Subnet = cidr.Widen(cidr.Single(pool.Addr()), 16).String()
+	pin.Overlay = true
 	verdicts, err := s.advisor.Check([]ipam.Pin{pin})
 	if err != nil || !verdicts[0].Code.IsCollision() {
 		return err

@@ -50,7 +50,8 @@ func (s *session) unprotect(ctx context.Context) (result Result, err error) {
 	if err != nil && !errors.Is(err, errPutBack) {
 		return result, err
 	}
-	if result.Changed = result.Has(Done); !result.Has(Failed, Pending) {
+	result.Changed = result.Has(Done)
+	if !result.Has(Failed, Pending) {
 		if err := os.Remove(s.daemon.ProtectFile()); err == nil {
 			result.Changed = true
 		} else if !errors.Is(err, fs.ErrNotExist) {
@@ -71,7 +72,8 @@ func (s *session) surveyUndoing(ctx context.Context) (_ []Step, err error) {
 	if err != nil {
 		return nil, err
 	}
-	s.parts.deferred, s.left.steeringLeft = systemd.IsDeferred(), len(left) > 0
+	s.parts.deferred = systemd.IsDeferred()
+	s.left.steeringLeft = len(left) > 0
 	if !s.running() {
 		return s.planUndoing(s.Restart), nil
 	}

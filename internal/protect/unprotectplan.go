@@ -97,7 +97,8 @@ func (f facts) planUninstall() (steps []Step) {
 	if f.parts.deferred {
 		steps = append(steps, step(removeUnit, Todo, "remove the unit that would install the driver and the agent"))
 	}
-	former, users := f.formerSettings(), install.Users(f.left.networks)
+	former := f.formerSettings()
+	users := install.Users(f.left.networks)
 	removesDriver := f.record.Driver.Added && f.record.Agent.Added && len(users) == 0
 	switch {
 	case !f.running() && f.record.Agent.InUse:

@@ -129,7 +129,8 @@ func (q *inquiry) command(c cure) string {
 	}
 	flags := audit.ExcludeFlags(q.settings.Exclude, c.exclude...)
 	if !q.knowsSettings { // The flag would replace a list that cannot be repeated.
-		parts, flags = append(parts, "sudo safe-ipam set EXCLUDE+="+strings.TrimPrefix(exclude, "--exclude ")), nil
+		parts = append(parts, "sudo safe-ipam set EXCLUDE+="+strings.TrimPrefix(exclude, "--exclude "))
+		flags = nil
 	}
 	protect, _ := text.CutComment(audit.ProtectCommand(q.settings, c.restart, flags...))
 	return strings.Join(slices.Concat(parts, []string{protect}, c.fixPins), " && ")

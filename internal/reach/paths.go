@@ -124,7 +124,8 @@ func (q *inquiry) fromContainers(a Answer) (ways []string, _ error) {
 		return n.Routes(a.Range.Addr().Is6()) && !slices.Contains(namesOf(a.Networks), n.Name)
 	})
 	exceptions, usual, err := q.exceptions(a, others)
-	if ways = append(ways, exceptions...); err != nil || usual == 0 {
+	ways = append(ways, exceptions...)
+	if err != nil || usual == 0 {
 		return ways, err
 	}
 	way := "the same way"

@@ -109,9 +109,11 @@ func Explain(ctx context.Context, opts Options, targets []Target) (Report, error
 		return Report{}, err
 	}
 
-	q.snap, q.networks = snap, listing.Value
+	q.snap = snap
+	q.networks = listing.Value
 	if listing.Err != nil {
-		q.networks, q.Inconclusive = docker.Bridges(snap.Addresses), !opts.Stopped
+		q.networks = docker.Bridges(snap.Addresses)
+		q.Inconclusive = !opts.Stopped
 		q.Skipped = append(q.Skipped, fmt.Sprintf("Docker's networks, apart from their bridges: %v", listing.Err))
 	}
 	if !q.networks.AreHere(snap.Links) {
@@ -125,7 +127,8 @@ func Explain(ctx context.Context, opts Options, targets []Target) (Report, error
 		if err != nil {
 			return Report{}, err
 		}
-		q.Answers, q.Hidden = append(q.Answers, answer), q.Hidden || answer.Hidden
+		q.Answers = append(q.Answers, answer)
+		q.Hidden = q.Hidden || answer.Hidden
 	}
 	if q.Hidden {
 		q.findCure(ctx)

@@ -74,7 +74,8 @@ func (h *Healer) heal(ctx context.Context) error {
 	if err != nil && !errors.Is(err, ErrOtherEngine) {
 		return err
 	}
-	if h.noteResult(ctx, result.Steps, err); err != nil {
+	h.noteResult(ctx, result.Steps, err)
+	if err != nil {
 		return nil
 	}
 	now, err := h.Plugin.Activity(ctx)
@@ -141,7 +142,8 @@ func (h *Healer) startFailed(ctx context.Context, networks docker.Networks, acti
 			continue
 		}
 		failure := h.start(ctx, c)
-		if err = errors.Join(err, failure); failure == nil {
+		err = errors.Join(err, failure)
+		if failure == nil {
 			h.tried[c.ID] = now
 		}
 	}

@@ -116,9 +116,11 @@ func (r *Reconciler) repair(ctx context.Context, dryRun, replayNodes bool) (resu
 	}
 	result.ours = networks.Where(func(n docker.Network) bool { return slices.Contains(ours, n.IPAMDriver()) })
 	if req.Swarm != nil && req.Swarm.Leader {
-		result.led, req.Swarm.NodesReplayed = networks.Where(docker.Network.Global), replayNodes
+		result.led = networks.Where(docker.Network.Global)
+		req.Swarm.NodesReplayed = replayNodes
 	}
-	req.DryRun, result.DryRun = dryRun, dryRun
+	req.DryRun = dryRun
+	result.DryRun = dryRun
 	result.Steps, err = client.Call(context.WithoutCancel(ctx), r.Plugin, api.RepairMethod, req)
 	return result, err
 }

@@ -29,7 +29,9 @@ func MentionsIn(text string) (found []Mention) {
 		if match == nil {
 			break
 		}
-		start, addrEnd, end := at+match[0], at+match[3], at+match[1]
+		start := at + match[0]
+		addrEnd := at + match[3]
+		end := at + match[1]
 		addr, err := netip.ParseAddr(text[start:addrEnd])
 		if err != nil || addr.Is6() && !standsAlone(text, start, addrEnd) {
 			// An address may follow a colon, as in web:fd00::5 and in tcp:80:10.0.0.5.

@@ -40,7 +40,8 @@ type List struct {
 func Find(ctx context.Context, engine *docker.Client, networks docker.Networks) List {
 	list := Read(ctx, engine)
 	snap, err := routes.NewTracker().Interfaces()
-	if list.noteUnread(err); err != nil {
+	list.noteUnread(err)
+	if err != nil {
 		return list
 	}
 	return list.WithoutLANs(snap.Addresses, networks)

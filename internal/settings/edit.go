@@ -160,7 +160,8 @@ func (n Name) entries(value string) (entries []entry, err error) {
 		}
 	case LogLevel:
 		var level logrus.Level
-		if level, err = parseLevel(value); len(text.Fields(value)) > 0 {
+		level, err = parseLevel(value)
+		if len(text.Fields(value)) > 0 {
 			entries = []entry{{text: level.String()}}
 		}
 	case Metrics:
@@ -168,7 +169,8 @@ func (n Name) entries(value string) (entries []entry, err error) {
 		entries = []entry{{text: value}}
 	case AutoMove, ProtectHost:
 		var on bool
-		if on, err = ParseSwitch(value); len(text.Fields(value)) > 0 {
+		on, err = ParseSwitch(value)
+		if len(text.Fields(value)) > 0 {
 			entries = []entry{{text: strconv.FormatBool(on)}}
 		}
 	default:
@@ -188,7 +190,8 @@ func (s Stored) Edited(edits []Edit) (Stored, error) {
 		if drafts[e.Name] == nil {
 			drafts[e.Name] = newDraft(e.Name, inForce[e.Name])
 			if s.Lost && e.Name == Exclude {
-				drafts[e.Name].unknown, s.Lost = errLost, false
+				drafts[e.Name].unknown = errLost
+				s.Lost = false
 			}
 		}
 		if err := drafts[e.Name].apply(e); err != nil {
@@ -230,7 +233,8 @@ func newDraft(name Name, current string) *draft {
 
 func (d *draft) add(entries []entry) {
 	for _, e := range entries {
-		d.index[e.key()], d.entries = append(d.index[e.key()], len(d.entries)), append(d.entries, e)
+		d.index[e.key()] = append(d.index[e.key()], len(d.entries))
+		d.entries = append(d.entries, e)
 		d.hasIPv4 = d.hasIPv4 || isIPv4(e)
 	}
 }

@@ -68,7 +68,8 @@ func splitPools(value string) ([]poolEntry, error) {
 			key, val = "base", field
 		}
 		last := len(entries) - 1
-		switch key = strings.ToLower(key); {
+		key = strings.ToLower(key)
+		switch {
 		case key != "base" && key != "size" || val == "":
 			return nil, fmt.Errorf("%s is not understood: write CIDR, or base=CIDR,size=N", text.Quote(field))
 		case key == "base" && last >= 0 && entries[last].Base == "":
@@ -88,7 +89,8 @@ func splitPools(value string) ([]poolEntry, error) {
 func decodePools(value string) ([]poolEntry, error) {
 	array := strings.TrimFunc(value, func(r rune) bool { return unicode.IsSpace(r) || strings.ContainsRune(text.Quotes, r) })
 	keyed := regexp.MustCompile(`(?s)^\{?\s*"?default-address-pools"\s*:\s*(\[.*\])\s*,?\s*\}?$`)
-	if array = keyed.ReplaceAllString(array, "$1"); !strings.HasPrefix(array, "[") {
+	array = keyed.ReplaceAllString(array, "$1")
+	if !strings.HasPrefix(array, "[") {
 		array = "[" + array + "]"
 	}
 	var entries []poolEntry

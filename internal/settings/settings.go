@@ -51,7 +51,8 @@ func Parse(raw Raw) (s Settings) {
 	parse := func(name Name) []entry {
 		entries, err := name.entries(raw[name])
 		if err != nil {
-			problems, s.Bad = append(problems, err.Error()), append(s.Bad, name)
+			problems = append(problems, err.Error())
+			s.Bad = append(s.Bad, name)
 		}
 		return entries
 	}
@@ -61,8 +62,11 @@ func Parse(raw Raw) (s Settings) {
 	if s.Bad == nil && !slices.ContainsFunc(s.Pools, func(p cidr.Pool) bool { return p.Base.Addr().Is4() }) {
 		s.Pools = append(ipam.DefaultPools(), s.Pools...)
 	}
-	s.Exclude, s.IgnoreRoutes, s.AllowOverlap = spans(parse(Exclude)), cidr.ListOf(spans(parse(IgnoreRoutes))), spans(parse(AllowOverlap))
-	s.ExcludeFrom, s.ExcludeExcept = texts(parse(ExcludeFrom)), spans(parse(ExcludeExcept))
+	s.Exclude = spans(parse(Exclude))
+	s.IgnoreRoutes = cidr.ListOf(spans(parse(IgnoreRoutes)))
+	s.AllowOverlap = spans(parse(AllowOverlap))
+	s.ExcludeFrom = texts(parse(ExcludeFrom))
+	s.ExcludeExcept = spans(parse(ExcludeExcept))
 	s.Mode = cmp.Or(ModeValue(spell(parse(Mode))), Enforce)
 	parse(LogLevel)
 	s.LogLevel, _ = parseLevel(raw[LogLevel])
@@ -105,7 +109,8 @@ func (s Settings) Plus(given Given) Settings {
 func union[T comparable](first, second []T) []T {
 	seen := map[T]bool{}
 	return slices.DeleteFunc(append(append([]T{}, first...), second...), func(item T) (repeated bool) {
-		repeated, seen[item] = seen[item], true
+		repeated = seen[item]
+		seen[item] = true
 		return repeated
 	})
 }
@@ -167,7 +172,8 @@ func parsePaths(list string) (paths []string) {
 // SplitPaths returns the entries of a value of EXCLUDE_FROM, as they are given.
 func SplitPaths(list string) (paths []string) {
 	for _, path := range strings.FieldsFunc(list, func(r rune) bool { return r == ',' || r == '\n' }) {
-		if path = strings.Trim(strings.TrimSpace(path), text.Quotes); path != "" && list != None {
+		path = strings.Trim(strings.TrimSpace(path), text.Quotes)
+		if path != "" && list != None {
 			paths = append(paths, path)
 		}
 	}
@@ -176,7 +182,8 @@ func SplitPaths(list string) (paths []string) {
 
 // ParseListenAddress parses the value of METRICS. Empty means off.
 func ParseListenAddress(value string) (string, error) {
-	if value = strings.Trim(strings.TrimSpace(value), text.Quotes); value == "" {
+	value = strings.Trim(strings.TrimSpace(value), text.Quotes)
+	if value == "" {
 		return "", nil
 	}
 	host, port, _ := net.SplitHostPort(value)

@@ -48,9 +48,11 @@ func ReadStart(names []Name, flags *pflag.FlagSet, getenv func(Name) string) Sta
 		start.Values[name] = values[len(values)-1]
 		flagged := len(values) > 1
 		if name.IsList() {
-			start.Values[name], flagged = name.join(append(values[1:], values[0])), name.join(values[1:]) != ""
+			start.Values[name] = name.join(append(values[1:], values[0]))
+			flagged = name.join(values[1:]) != ""
 		}
-		if start.Values[name] = name.absolute(start.Values[name]); flagged {
+		start.Values[name] = name.absolute(start.Values[name])
+		if flagged {
 			start.Flagged = append(start.Flagged, name)
 		}
 	}
@@ -62,7 +64,8 @@ func (raw Raw) Over(others Raw) Raw {
 	sum := Raw{}
 	maps.Copy(sum, others)
 	for name, value := range raw {
-		if sum[name] = value; name.IsList() && value != "" {
+		sum[name] = value
+		if name.IsList() && value != "" {
 			sum[name] = name.join([]string{value, others[name]})
 		}
 	}
@@ -71,7 +74,8 @@ func (raw Raw) Over(others Raw) Raw {
 
 // join makes one list of several. A bad one stays as it is, and so is still reported.
 func (n Name) join(lists []string) string {
-	if lists = slices.DeleteFunc(slices.Clone(lists), func(list string) bool { return len(text.Fields(list)) == 0 }); len(lists) > 1 {
+	lists = slices.DeleteFunc(slices.Clone(lists), func(list string) bool { return len(text.Fields(list)) == 0 })
+	if len(lists) > 1 {
 		for i, list := range lists {
 			if entries, err := n.entries(list); err == nil {
 				lists[i] = spell(entries)
@@ -162,7 +166,8 @@ func (s Stored) Overruled(values Raw) Stored {
 	for name, value := range values {
 		delete(s.Set, name)
 		s.Lost = s.Lost && name != Exclude
-		if s.Started[name] = value; value == "" {
+		s.Started[name] = value
+		if value == "" {
 			delete(s.Started, name)
 		}
 	}
@@ -181,7 +186,8 @@ func (s Stored) Filed(values Raw) Stored {
 			continue
 		}
 		delete(next.Set, name)
-		if next.Lost = next.Lost && name != Exclude; !has && s.Started[name] != "" && name.Same(was, s.Started[name]) {
+		next.Lost = next.Lost && name != Exclude
+		if !has && s.Started[name] != "" && name.Same(was, s.Started[name]) {
 			next.Set[name] = ""
 		}
 	}
@@ -245,7 +251,8 @@ func (s Stored) Values(flagged []Name) (values []Value) {
 func (s Stored) Parsed() Settings {
 	parsed := Parse(s.InForce())
 	if s.Lost && parsed.Err == nil {
-		parsed.Err, parsed.Bad = errLost, []Name{Exclude}
+		parsed.Err = errLost
+		parsed.Bad = []Name{Exclude}
 	}
 	return parsed
 }

@@ -78,7 +78,8 @@ func (c *content) Read(p []byte) (int, error) {
 	}
 	n, err := c.decoded.Read(p)
 	if bytes.IndexByte(p[:n], 0) >= 0 {
-		n, err = 0, fmt.Errorf("%s is not text in UTF-8; if it is a spreadsheet, save it as CSV", c.path)
+		n = 0
+		err = fmt.Errorf("%s is not text in UTF-8; if it is a spreadsheet, save it as CSV", c.path)
 	}
 	if n > 0 {
 		c.blank = c.blank && len(bytes.TrimSpace(p[:n])) == 0

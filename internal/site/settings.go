@@ -60,14 +60,16 @@ var (
 func parseSettings(content string) (values settings.Raw, final settings.Name, _ error) {
 	lines := map[settings.Name][]string{}
 	for i, line := range strings.Split(content, "\n") {
-		if line = strings.TrimSpace(comment.ReplaceAllString(line, "")); line == "" {
+		line = strings.TrimSpace(comment.ReplaceAllString(line, ""))
+		if line == "" {
 			continue
 		}
 		name, value, err := parseAssignment(line)
 		if err != nil {
 			return nil, "", fmt.Errorf("line %d: %w", i+1, err)
 		}
-		final, lines[name] = name, append(lines[name], value)
+		final = name
+		lines[name] = append(lines[name], value)
 	}
 	values = settings.Raw{}
 	for name, given := range lines {

@@ -63,10 +63,13 @@ func expand(roots []string) (paths []string) {
 // ReadRanges returns the range files that count under some settings.
 func ReadRanges(values settings.Raw, last []settings.RangeFile) (files []settings.RangeFile) {
 	named := roots(values)
-	paths, former, room := expand(named), map[string]settings.RangeFile{}, settings.MaxEntries
+	paths := expand(named)
+	former := map[string]settings.RangeFile{}
+	room := settings.MaxEntries
 	for _, f := range last {
 		if len(f.Ranges) > 0 && (slices.Contains(named, f.Path) || slices.Contains(named, filepath.Dir(f.Path))) {
-			former[f.Path], paths = f, append(paths, f.Path)
+			former[f.Path] = f
+			paths = append(paths, f.Path)
 		}
 	}
 	slices.Sort(paths)
@@ -75,16 +78,20 @@ func ReadRanges(values settings.Raw, last []settings.RangeFile) (files []setting
 	reserved := map[string]int{}
 	for path, f := range former {
 		if _, err := os.Stat(path); err == nil {
-			reserved[path], room = len(f.Ranges), room-len(f.Ranges)
+			reserved[path] = len(f.Ranges)
+			room = room - len(f.Ranges)
 		}
 	}
 	for _, path := range paths {
 		f, err := rereadRanges(path, former[path], room+reserved[path])
 		if err != nil {
 			f = former[path]
-			f.Path, f.Problem, f.Gone = path, err.Error(), errors.Is(err, fs.ErrNotExist)
+			f.Path = path
+			f.Problem = err.Error()
+			f.Gone = errors.Is(err, fs.ErrNotExist)
 		}
-		if files = append(files, f); !f.Gone {
+		files = append(files, f)
+		if !f.Gone {
 			room += reserved[path] - len(f.Ranges)
 		}
 	}

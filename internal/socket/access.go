@@ -65,7 +65,9 @@ func (a Access) admits(p Peer) bool {
 	groupMay := a.mode&0o020 != 0 // With an ACL, that is its mask.
 	admitted := int(p.UID) == a.uid && a.mode&0o200 != 0 || a.mode&0o002 != 0 || a.acl == "" && groupMay && slices.Contains(p.groups, uint32(a.gid))
 	for entry := range slices.Chunk([]byte(a.acl[min(4, len(a.acl)):]), 8) { // The version comes first.
-		tag, writes, id := entry[0], entry[2]&0o2 != 0 && groupMay, binary.LittleEndian.Uint32(entry[4:])
+		tag := entry[0]
+		writes := entry[2]&0o2 != 0 && groupMay
+		id := binary.LittleEndian.Uint32(entry[4:])
 		admitted = admitted || writes && (tag == namedUser && id == p.UID ||
 			tag == namedGroup && slices.Contains(p.groups, id) || tag == ownGroup && slices.Contains(p.groups, uint32(a.gid)))
 	}

@@ -58,7 +58,8 @@ func (l Lock) checkOthers(own string) error {
 			continue
 		}
 		peer, err := PeerOf(conn)
-		if _ = conn.Close(); err == nil && (peer.UID == 0 || int(peer.UID) == os.Geteuid() || access.admits(peer)) {
+		_ = conn.Close()
+		if err == nil && (peer.UID == 0 || int(peer.UID) == os.Geteuid() || access.admits(peer)) {
 			return fmt.Errorf("%w, so nothing was changed; 'ss -xlp src %s' shows its process", ErrLocked, name)
 		}
 	}

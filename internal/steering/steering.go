@@ -100,7 +100,8 @@ func (t Table) Set(ranges []netip.Prefix, dockerdRuns bool) (failure error) {
 	stale := maps.Clone(t)
 	for _, p := range ranges {
 		wanted := routes.SteeringRoute{Dst: p, Link: link, Metric: metric}
-		if delete(stale, wanted); t[wanted] {
+		delete(stale, wanted)
+		if t[wanted] {
 			continue
 		}
 		// A plain add would fail while the range is still listed on another link.

@@ -94,7 +94,8 @@ func (a Agent) Install(ctx context.Context) (changed bool, _ error) {
 	changed, err = a.write()
 	if _, missing := os.Stat(enabledLink); err == nil && missing != nil {
 		_ = os.Remove(enabledLink) // systemctl would keep a link to the unit's former place.
-		changed, err = true, do(ctx, "enable", "--no-reload", AgentUnit)
+		changed = true
+		err = do(ctx, "enable", "--no-reload", AgentUnit)
 	}
 	if err != nil {
 		return changed, err
@@ -102,7 +103,8 @@ func (a Agent) Install(ctx context.Context) (changed bool, _ error) {
 	if !changed && bytes.Equal(former, a.Binary) {
 		return false, nil
 	}
-	if err = restartAgent(ctx); err != nil && former != nil && !bytes.Equal(former, a.Binary) {
+	err = restartAgent(ctx)
+	if err != nil && former != nil && !bytes.Equal(former, a.Binary) {
 		a.Binary = former
 		if _, undo := a.write(); undo == nil && restartAgent(ctx) == nil {
 			return false, fmt.Errorf("%w; the agent that ran before runs again", err)
@@ -175,7 +177,8 @@ func (a Agent) inherit() (changed bool, _ error) {
 	for _, name := range settings.AgentNames() {
 		value := a.Inherited[name]
 		if line := fmt.Appendf(nil, "\n%s=%q\n", name, value); value != "" && !bytes.Contains(content, line) {
-			content, changed = append(content, line...), true
+			content = append(content, line...)
+			changed = true
 		}
 	}
 	if !changed {

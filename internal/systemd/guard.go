@@ -32,7 +32,8 @@ func Supervise(ctx context.Context) (changed bool, _ error) {
 	}
 	for _, name := range guardFiles() {
 		did, err := put(filepath.Join(adminDir, name), unitFile(name), 0o644)
-		if changed = changed || did; err != nil {
+		changed = changed || did
+		if err != nil {
 			return changed, err
 		}
 	}

@@ -107,7 +107,8 @@ func put(path string, content []byte, perm fs.FileMode) (changed bool, _ error) 
 func remove(paths ...string) (changed bool, failure error) {
 	for _, path := range paths {
 		if err := os.Remove(path); !errors.Is(err, fs.ErrNotExist) {
-			changed, failure = true, errors.Join(failure, err)
+			changed = true
+			failure = errors.Join(failure, err)
 		}
 		if dir := filepath.Dir(path); filepath.Ext(dir) == ".d" || filepath.Base(dir) == "safe-ipam" {
 			_ = os.Remove(dir)

@@ -50,7 +50,8 @@ func parseStatus(output string) (s status, answered bool) {
 	for line := range strings.Lines(output) {
 		switch property, value, _ := strings.Cut(strings.TrimSpace(line), "="); property {
 		case "LoadState":
-			s.loaded, answered = value == "loaded", true
+			s.loaded = value == "loaded"
+			answered = true
 		case "ActiveState":
 			s.active = value == "active"
 		case "MainPID":

@@ -37,7 +37,8 @@ func newSupervisor(notef func(string, ...any)) *supervisor {
 }
 
 func start(cmd *exec.Cmd, ownGroup bool) (*os.Process, error) {
-	cmd.Stdout, cmd.Stderr = os.Stdout, os.Stderr
+	cmd.Stdout = os.Stdout
+	cmd.Stderr = os.Stderr
 	cmd.SysProcAttr = &syscall.SysProcAttr{Pdeathsig: syscall.SIGTERM, Setpgid: ownGroup}
 	err := cmd.Start()
 	return cmd.Process, err
@@ -46,7 +47,8 @@ func start(cmd *exec.Cmd, ownGroup bool) (*os.Process, error) {
 // spawn gives the helper a process group of its own, so that Ctrl-C does not stop it before dockerd.
 func (s *supervisor) spawn(h *helper) (err error) {
 	cmd := exec.Command("/proc/self/exe", h.args...)
-	cmd.Args[0], cmd.Env = "safe-ipam", h.env
+	cmd.Args[0] = "safe-ipam"
+	cmd.Env = h.env
 	h.started = time.Now()
 	h.process, err = start(cmd, true)
 	return err
@@ -84,7 +86,8 @@ func (s *supervisor) startHelper(args, env []string, ready func() bool) error {
 	for deadline := time.After(patience); !ready(); {
 		select {
 		case <-s.exited:
-			if s.reap(); h.process == nil {
+			s.reap()
+			if h.process == nil {
 				return fmt.Errorf("'safe-ipam %s' has failed, for the reason above", args[0])
 			}
 		case <-s.signals:

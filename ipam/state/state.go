@@ -273,7 +273,8 @@ type GrantID struct {
 // NewGrantID returns the id for a subnet and an optional address range. As in
 // the built-in driver, a range wider than the subnet means all of it.
 func NewGrantID(subnet, addrRange netip.Prefix) (GrantID, error) {
-	subnet, addrRange = subnet.Masked(), addrRange.Masked()
+	subnet = subnet.Masked()
+	addrRange = addrRange.Masked()
 	switch {
 	case !addrRange.IsValid() || cidr.Covers(addrRange, subnet):
 		return GrantID{subnet, subnet}, nil

@@ -135,7 +135,8 @@ func (s *socket) broadcast(p packet) error {
 		return err
 	}
 	everyone := s.link
-	everyone.Halen, everyone.Addr = 6, [8]byte{0xff, 0xff, 0xff, 0xff, 0xff, 0xff}
+	everyone.Halen = 6
+	everyone.Addr = [8]byte{0xff, 0xff, 0xff, 0xff, 0xff, 0xff}
 	return unix.Sendto(s.fd, payload, 0, &everyone)
 }
 

@@ -129,7 +129,9 @@ func load(path string) (records Records, format int, err error) {
 	defer debug.SetPanicOnFault(debug.SetPanicOnFault(true))
 	defer func() {
 		if cause := recover(); cause != nil {
-			records, format, err = Records{}, 0, damaged(fmt.Errorf("%v", cause))
+			records = Records{}
+			format = 0
+			err = damaged(fmt.Errorf("%v", cause))
 		}
 	}()
 	db, err := bolt.Open(path, 0o600, &bolt.Options{ReadOnly: true, Timeout: lockTimeout})

@@ -128,7 +128,8 @@ func (w *writer) settings(stored *settings.Stored, files *settings.Files) {
 
 func (w *writer) records(r state.Records, keep bool) {
 	set := func(bucket, key string, value []byte, err error) {
-		if w.err = errors.Join(w.err, err); !keep {
+		w.err = errors.Join(w.err, err)
+		if !keep {
 			value = nil
 		}
 		w.set(bucket, []byte(key), value)
@@ -239,7 +240,9 @@ func (r *reader) record(bucket string, key, value []byte) error {
 			return err
 		}
 		grant := &r.Grants[len(r.Grants)-1]
-		if r.ids[string(key)], grant.ID = id, id.GrantID; r.format == 1 {
+		r.ids[string(key)] = id
+		grant.ID = id.GrantID
+		if r.format == 1 {
 			return migrateGrant(grant, value)
 		}
 	case leaseBucket:
@@ -301,7 +304,8 @@ func read(tx *bolt.Tx) (_ Records, format int, _ error) {
 		return Records{}, 0, damaged(errors.New("it has no meta bucket"))
 	}
 	// The version comes first, for a later format may compute its digest otherwise.
-	if format, _ = strconv.Atoi(string(meta.Get([]byte(versionKey)))); format > version {
+	format, _ = strconv.Atoi(string(meta.Get([]byte(versionKey))))
+	if format > version {
 		return Records{}, 0, fmt.Errorf("%s has format %d and this safe-ipam reads format %d, so %w; "+
 			"upgrade safe-ipam again, or move the file away and run 'safe-ipam repair'", tx.DB().Path(), format, version, ErrTooNew)
 	}

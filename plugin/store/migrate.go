@@ -57,7 +57,8 @@ func readBesideFormat2(dir string) (r Records, damage, failure error) {
 			return r, nil, err
 		}
 	}
-	if r.Overlays, damage = decodeLog(string(log)); storedErr == nil {
+	r.Overlays, damage = decodeLog(string(log))
+	if storedErr == nil {
 		r.Settings = decodeSettings(stored)
 	}
 	return r, damage, nil
@@ -81,7 +82,8 @@ func decodeLog(content string) (log state.Log, damage error) {
 		sum, line, _ := strings.Cut(strings.TrimSuffix(whole, "\n"), " ")
 		boot, isHeader := strings.CutPrefix(line, "overlays 1 ")
 		e, err := decodeEvent(line)
-		switch log.Whole = true; {
+		log.Whole = true
+		switch {
 		case sum != fmt.Sprintf("%08x", crc32.ChecksumIEEE([]byte(line))) || !isHeader && err != nil:
 			damage = fmt.Errorf("%s is damaged", overlaysFile)
 		case isHeader:

@@ -70,8 +70,10 @@ func (w *pageWalk) metas() (sound [][]byte) {
 	for id := range uint64(2) {
 		meta := span(w.file, id*w.pageSize+pageHeader, metaSize)
 		h := fnv.New64a()
-		if _, _ = h.Write(meta[:metaSummed]); h.Sum64() == u64(meta[metaSummed:]) {
-			sound, w.pageSize = append(sound, meta), u32(meta[8:])
+		_, _ = h.Write(meta[:metaSummed])
+		if h.Sum64() == u64(meta[metaSummed:]) {
+			sound = append(sound, meta)
+			w.pageSize = u32(meta[8:])
 		}
 	}
 	return sound
@@ -82,7 +84,9 @@ func (w *pageWalk) run(metas [][]byte) error {
 		return errors.New("both of its meta pages fail their checksums")
 	}
 	newest := slices.MaxFunc(metas, func(a, b []byte) int { return cmp.Compare(u64(a[48:]), u64(b[48:])) })
-	root, freelist, pages := u64(newest[16:]), u64(newest[32:]), u64(newest[40:])
+	root := u64(newest[16:])
+	freelist := u64(newest[32:])
+	pages := u64(newest[40:])
 	w.file = span(w.file, 0, pages*w.pageSize)
 	return errors.Join(w.tree(root), w.freelist(freelist, pages))
 }

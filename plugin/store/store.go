@@ -96,7 +96,8 @@ func (s *Store) open() (Records, error) {
 			return records, failure
 		}
 	case journalErr != nil:
-		s.JournalDamage, journal.Settings = journalErr, &settings.Stored{Lost: true}
+		s.JournalDamage = journalErr
+		journal.Settings = &settings.Stored{Lost: true}
 	}
 	if errors.Is(err, errDamaged) || err != nil && !errors.Is(journalErr, fs.ErrNotExist) {
 		s.Damage, records.Meta = err, &state.Meta{SetAside: s.state.setAside()}
@@ -112,7 +113,8 @@ func (s *Store) open() (Records, error) {
 		records.Settings = journal.Settings
 		err = s.state.replace(records)
 	}
-	s.settings, records.Overlays = records.Settings, journal.Overlays
+	s.settings = records.Settings
+	records.Overlays = journal.Overlays
 	if err == nil && journalErr == nil && reflect.DeepEqual(journal.Settings, s.settings) {
 		err = s.journal.open()
 	} else if err == nil {

@@ -24,7 +24,8 @@ func Inherit(dir, from string) error {
 		if err != nil {
 			return err
 		}
-		if _, err = os.Stat(filepath.Join(dir, entry.Name())); errors.Is(err, fs.ErrNotExist) {
+		_, err = os.Stat(filepath.Join(dir, entry.Name()))
+		if errors.Is(err, fs.ErrNotExist) {
 			err = file.Replace(filepath.Join(dir, entry.Name()), content, 0o600)
 		}
 		if err != nil {

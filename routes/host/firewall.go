@@ -45,7 +45,8 @@ func (r FirewallRule) String() string {
 
 // Command returns the command that shows the rule.
 func (r FirewallRule) Command() string {
-	table, chain := text.ShellWord(text.Plain(r.Table)), text.ShellWord(text.Plain(r.Chain))
+	table := text.ShellWord(text.Plain(r.Table))
+	chain := text.ShellWord(text.Plain(r.Chain))
 	program := map[string]string{"ip": "iptables", "ip6": "ip6tables"}[r.Family]
 	switch {
 	case r.Chain == "":
@@ -81,7 +82,8 @@ func FirewallOf(rules []FirewallRule, unreadable error) Firewall {
 		f.Unreadable = unreadable.Error()
 		return f
 	}
-	private, holdsLAN := cidr.SetOf(Summaries()...), map[string]bool{}
+	private := cidr.SetOf(Summaries()...)
+	holdsLAN := map[string]bool{}
 	for _, rule := range rules {
 		for _, p := range slices.Concat(rule.Sources, rule.Destinations) {
 			wide := p.Addr().Is4() && p.Bits() <= 16

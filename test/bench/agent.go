@@ -28,7 +28,8 @@ func (b bench) fleetHost(networks int) *lab.Docker {
 	for i := range networks {
 		name := fmt.Sprint("net", i)
 		_, err := api.NetworkCreate(context.Background(), name, client.NetworkCreateOptions{IPAM: &network.IPAM{Driver: "safe-ipam"}})
-		if lab.Must(b, err); i%10 == 0 {
+		lab.Must(b, err)
+		if i%10 == 0 {
 			d.Container(name, "--network "+name)
 		}
 	}
@@ -125,7 +126,8 @@ func (b bench) heal() {
 	d.Container("holder", "--network app --ip6 fd09::9")
 	var slowest time.Duration
 	for round := range 5 {
-		name, flags := fmt.Sprint("web", round), fmt.Sprint("--network app --ip 10.9.0.10", round)
+		name := fmt.Sprint("web", round)
+		flags := fmt.Sprint("--network app --ip 10.9.0.10", round)
 		d.TryDocker("run "+flags+" --ip6 fd09::9 "+lab.Image+" true").Expect(b, 125)
 		slowest = max(slowest, b.timed(func() error {
 			d.TryDocker("run --detach --restart always --name "+name+" "+flags+" "+lab.Image+" sleep 999").Expect(b, 125, "already in use")

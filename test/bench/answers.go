@@ -20,7 +20,8 @@ func (b bench) answers() {
 	for i := range networks {
 		name := fmt.Sprint("net", i)
 		_, err := api.NetworkCreate(context.Background(), name, client.NetworkCreateOptions{})
-		if lab.Must(b, err); i%10 == 0 {
+		lab.Must(b, err)
+		if i%10 == 0 {
 			d.Container(name, "--network "+name)
 		}
 	}

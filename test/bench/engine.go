@@ -17,7 +17,8 @@ func (b bench) engine() {
 	d := h.StartDocker()
 	d.InstallBoth()
 	api := b.engineAPI(d)
-	ctx, on := context.Background(), " on Docker "+d.Docker("version --format {{.Server.Version}}")
+	ctx := context.Background()
+	on := " on Docker " + d.Docker("version --format {{.Server.Version}}")
 
 	b.ratio("`network create`"+on+", plugin over built-in", 1.08, 200, b.create(api, "safe-ipam"), b.create(api, "default"))
 

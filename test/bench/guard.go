@@ -27,7 +27,8 @@ func (b bench) guard() {
 	guarded, control := start(), start()
 	guarded.SwitchGuard("on")
 	b.authorizeIdly(control)
-	ctx, on := context.Background(), " on Docker "+guarded.Docker("version --format {{.Server.Version}}")
+	ctx := context.Background()
+	on := " on Docker " + guarded.Docker("version --format {{.Server.Version}}")
 
 	b.compare("A ping"+on+", guard over a plugin that does nothing", 1.15, 3000, guarded, control, func(api *client.Client) time.Duration {
 		return b.timed(func() error { _, err := api.Ping(ctx, client.PingOptions{}); return err })
@@ -43,7 +44,9 @@ func (b bench) guard() {
 func (b bench) authorizeIdly(d *lab.Docker) {
 	dir := lab.TempDir(b)
 	build := exec.Command("go", "build", "-buildvcs=false", "-o", filepath.Join(dir, "rootfs", "idle"), "./test/bench/idle")
-	build.Dir, build.Env, build.Stderr = lab.Root(b), append(os.Environ(), "CGO_ENABLED=0"), os.Stderr
+	build.Dir = lab.Root(b)
+	build.Env = append(os.Environ(), "CGO_ENABLED=0")
+	build.Stderr = os.Stderr
 	lab.Must(b, build.Run())
 	lab.WriteFile(b, filepath.Join(dir, "config.json"),
 		`{"entrypoint": ["/idle"], "interface": {"socket": "idle.sock", "types": ["docker.authz/1.0"]}, "network": {"type": "host"}}`)

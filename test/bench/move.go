@@ -32,7 +32,8 @@ func (b bench) move() {
 	d.IP("route del default")
 	var worst time.Duration
 	for i := range 5 {
-		name, gateway := fmt.Sprint("wifi", i), fmt.Sprintf("172.%d.0.1", 24+i)
+		name := fmt.Sprint("wifi", i)
+		gateway := fmt.Sprintf("172.%d.0.1", 24+i)
 		d.Docker("network create --subnet " + strings.TrimSuffix(gateway, "1") + "0/16 " + name)
 		for j := range 3 {
 			d.Container(fmt.Sprint(name, "-", j), "--network "+name)

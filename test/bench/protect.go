@@ -49,7 +49,9 @@ func (b bench) unedited() {
 		h, _ := b.lanHost()
 		hosts[i] = h.StartDocker()
 	}
-	protected, bare, control := hosts[0], hosts[1], hosts[2]
+	protected := hosts[0]
+	bare := hosts[1]
+	control := hosts[2]
 	protected.CLI("protect", "--yes", "--restart").Expect(b, 0, "This host is protected.")
 	bare.Restart(syscall.SIGTERM)
 	control.Restart(syscall.SIGTERM)
@@ -138,7 +140,9 @@ func (b bench) silence(h *lab.Host, work func()) (longest time.Duration) {
 			_ = conn.SetDeadline(time.Now().Add(20 * time.Millisecond))
 			_, _ = conn.WriteTo([]byte{0}, &net.UDPAddr{IP: net.ParseIP(lab.RouterAddr), Port: lab.EchoPort})
 			_, _, err := conn.ReadFrom(make([]byte, 1))
-			if longest, heard = max(longest, time.Since(last)), err == nil; heard {
+			longest = max(longest, time.Since(last))
+			heard = err == nil
+			if heard {
 				last = time.Now()
 			}
 		}

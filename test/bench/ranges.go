@@ -47,7 +47,8 @@ func (b bench) ranges() {
 	}
 	use(large)
 	pools, _ := dockerd.ReadConfig(dockerd.Flags{}, d.Path(lab.DaemonJSON)).Pools()
-	routes, blocks := len(strings.Fields(d.Steering())), cidr.CountBlocks(pools)
+	routes := len(strings.Fields(d.Steering()))
+	blocks := cidr.CountBlocks(pools)
 	lab.Equal(b, "it is steered around", d.SteersAround("10.73.255.0/24"), true)
 	b.row("Steering routes with 100,000, for each block of Docker's pools", fmt.Sprint(routes, " for ", blocks), float64(routes)/float64(blocks), 1, "")
 

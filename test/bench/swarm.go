@@ -73,7 +73,9 @@ func (b bench) failover() {
 // failOver returns the time until a new task runs: from the leader's death, and from the next one's election.
 func (b bench) failOver(s *lab.Swarm) (whole, elected time.Duration) {
 	const won = "became leader at term"
-	old, others, wins := s.Leader(), slices.Clone(s.Nodes[:3]), map[*lab.Docker]int{}
+	old := s.Leader()
+	others := slices.Clone(s.Nodes[:3])
+	wins := map[*lab.Docker]int{}
 	others = slices.DeleteFunc(others, func(d *lab.Docker) bool { return d == old })
 	for _, d := range others {
 		wins[d] = strings.Count(d.Daemon.Log(), won)
@@ -88,7 +90,8 @@ func (b bench) failOver(s *lab.Swarm) (whole, elected time.Duration) {
 	node := "node.id==" + leader.Docker("info --format {{.Swarm.NodeID}}")
 	leader.Service("probe", "--network n199 --constraint "+node)
 	lab.Await(b, "a task", func() bool { return len(leader.Tasks("probe")) == 1 })
-	whole, elected = time.Since(death), time.Since(election)
+	whole = time.Since(death)
+	elected = time.Since(election)
 
 	leader.Docker("service rm probe")
 	old.StartDaemon()
@@ -104,7 +107,8 @@ func (b bench) replay() {
 	took := medians(5, func() time.Duration {
 		return b.timed(func() error {
 			lab.Must(b, p.Greet())
-			ids, subnets := make([]string, overlays), make([]netip.Prefix, overlays)
+			ids := make([]string, overlays)
+			subnets := make([]netip.Prefix, overlays)
 			for i := range ids {
 				var err error
 				ids[i], subnets[i], err = p.Overlay(fmt.Sprintf("10.79.%d.0/24", i), fmt.Sprintf("10.79.%d.1", i))

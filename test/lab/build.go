@@ -35,7 +35,8 @@ func build(t T, kind string, env []string, flags ...string) string {
 	once, _ := builds.LoadOrStore(kind, sync.OnceValues(func() (string, error) {
 		path := filepath.Join(root, "build", "lab", kind, "safe-ipam")
 		cmd := exec.Command("go", slices.Concat([]string{"build", "-buildvcs=false", "-o", path}, flags, []string{"./cmd/safe-ipam"})...)
-		cmd.Dir, cmd.Env = root, append(os.Environ(), env...)
+		cmd.Dir = root
+		cmd.Env = append(os.Environ(), env...)
 		if output, err := cmd.CombinedOutput(); err != nil {
 			return "", fmt.Errorf("building safe-ipam: %w\n%s", err, strings.TrimSpace(string(output)))
 		}

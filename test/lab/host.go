@@ -90,7 +90,9 @@ func (h *Host) boot(netns string) {
 	} else {
 		Must(h.T, within([]string{netns}, cmd.Start))
 	}
-	h.init, h.alive, h.links = cmd, alive, map[string]bool{"lo": true}
+	h.init = cmd
+	h.alive = alive
+	h.links = map[string]bool{"lo": true}
 	h.initPID.Store(int64(cmd.Process.Pid))
 	if line, _ := bufio.NewReader(ready).ReadString('\n'); line != "ready\n" {
 		h.PowerOff()
@@ -227,7 +229,8 @@ func (r Result) String() string {
 // Exec runs cmd to its end. It may be called from any goroutine.
 func (h *Host) Exec(cmd *exec.Cmd) Result {
 	var stdout, stderr strings.Builder
-	cmd.Stdout, cmd.Stderr = &stdout, &stderr
+	cmd.Stdout = &stdout
+	cmd.Stderr = &stderr
 	if err := h.start(cmd); err != nil {
 		return Result{Stderr: err.Error(), Status: -1}
 	}

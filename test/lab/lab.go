@@ -130,7 +130,8 @@ func Run(tier Tier, body func(T)) {
 		os.Exit(2)
 	}
 	p := &program{}
-	interrupted, done := make(chan os.Signal, 1), make(chan struct{})
+	interrupted := make(chan os.Signal, 1)
+	done := make(chan struct{})
 	signal.Notify(interrupted, os.Interrupt, syscall.SIGTERM, syscall.SIGHUP, syscall.SIGPIPE)
 	go func() {
 		defer close(done)
@@ -152,7 +153,8 @@ func Scope(t T, body func(T)) {
 	inner := &program{}
 	t.Cleanup(inner.clean)
 	defer func() {
-		if inner.clean(); inner.Failed() {
+		inner.clean()
+		if inner.Failed() {
 			t.Errorf("stopping")
 		}
 	}()

@@ -90,7 +90,8 @@ func (h *Host) Cable(name string, other *Host, otherName string) {
 		h.T.Fatalf("cabling %s: %s", name, r)
 	}
 	other.Run("ip", "link", "set", otherName, "up")
-	h.links[name], other.links[otherName] = true, true
+	h.links[name] = true
+	other.links[otherName] = true
 }
 
 // EchoPort is where Echo listens.

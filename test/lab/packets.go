@@ -40,7 +40,8 @@ func (h *Host) LostTOS(addr string) (lost []int) {
 			return err
 		}
 		defer func() { _ = unix.Close(fd) }()
-		to, reply := &unix.SockaddrInet4{Addr: netip.MustParseAddr(addr).As4(), Port: EchoPort}, make([]byte, 8)
+		to := &unix.SockaddrInet4{Addr: netip.MustParseAddr(addr).As4(), Port: EchoPort}
+		reply := make([]byte, 8)
 		err = unix.SetsockoptTimeval(fd, unix.SOL_SOCKET, unix.SO_RCVTIMEO, &unix.Timeval{Sec: 10})
 		for tos := 0; tos < 256 && err == nil && len(lost) < 3; tos++ {
 			err = errors.Join(unix.SetsockoptInt(fd, unix.IPPROTO_IP, unix.IP_TOS, tos), unix.Sendto(fd, []byte{byte(tos)}, 0, to))

@@ -57,7 +57,8 @@ func (h *Host) ServeAuthorizer(name string, see func(method, uri string)) {
 }
 
 func (h *Host) relayTo(socket string) *httputil.ReverseProxy {
-	path, relay := h.Path(socket), httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: "relayed"})
+	path := h.Path(socket)
+	relay := httputil.NewSingleHostReverseProxy(&url.URL{Scheme: "http", Host: "relayed"})
 	relay.ErrorLog = log.New(io.Discard, "", 0)
 	relay.Transport = &http.Transport{DisableKeepAlives: true, DialContext: func(ctx context.Context, _, _ string) (net.Conn, error) {
 		return new(net.Dialer).DialContext(ctx, "unix", path)

@@ -104,7 +104,8 @@ func (s Source) Gather() ([]*dto.MetricFamily, error) {
 	m.counter("guard_unjudged_total", "Networks that the guard has let through with no verdict.")().Add(float64(counts.Unjudged))
 
 	if s.WouldAct != nil {
-		counted, undone := s.WouldAct(), m.counter("would_act_total", "What the agent has left undone because MODE is warn.", "action")
+		counted := s.WouldAct()
+		undone := m.counter("would_act_total", "What the agent has left undone because MODE is warn.", "action")
 		for _, action := range []Action{Steer, Rescue, Move} {
 			undone(string(action)).Add(float64(counted[action]))
 		}

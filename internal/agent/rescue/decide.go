@@ -40,7 +40,8 @@ func Suspects(snap *host.Snapshot, nameServers []netip.Addr) (found []Bridge) {
 		if i < 0 || !routes.ServesOnlyContainers(snap, snap.Links[i]) {
 			continue
 		}
-		link, address := snap.Links[i], netip.PrefixFrom(own.Addr, own.Subnet.Bits())
+		link := snap.Links[i]
+		address := netip.PrefixFrom(own.Addr, own.Subnet.Bits())
 		if !link.Withheld.IsValid() { // The mark holds one address.
 			found = append(found, Bridge{Link: link, Address: address, Dockers: own.Container})
 		}

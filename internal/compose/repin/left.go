@@ -78,7 +78,8 @@ func (p *planner) leave(m Mention, place string) {
 	i, known := p.leftAt[m.Written]
 	if !known {
 		i = len(p.Left)
-		p.Left, p.leftAt[m.Written] = append(p.Left, m), i
+		p.Left = append(p.Left, m)
+		p.leftAt[m.Written] = i
 	}
 	if !slices.Contains(p.Left[i].Places, place) {
 		p.Left[i].Places = append(p.Left[i].Places, place)
@@ -247,7 +248,8 @@ func (p *planner) searchMountedFile(s search, path string) bool {
 func (p *planner) searchFile(s search, path string, content []byte) {
 	said, number := map[string]bool{}, 0
 	for line := range bytes.Lines(content) {
-		if number++; !slices.ContainsFunc(s.hints, func(hint []byte) bool { return bytes.Contains(line, hint) }) {
+		number++
+		if !slices.ContainsFunc(s.hints, func(hint []byte) bool { return bytes.Contains(line, hint) }) {
 			continue
 		}
 		for _, m := range s.in(string(line)) {

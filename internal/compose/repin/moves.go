@@ -27,7 +27,8 @@ func (p *planner) chooseMoves(misfits []compose.Judged, model compose.Model) err
 			return err
 		}
 		for _, m := range moves {
-			p.Moves, avoid = append(p.Moves, m), append(avoid, m.To)
+			p.Moves = append(p.Moves, m)
+			avoid = append(avoid, m.To)
 		}
 	}
 	return nil
@@ -68,7 +69,8 @@ func (p *planner) movesFor(n compose.Network, from netip.Prefix, model compose.M
 	var verdict ipam.Verdict
 	for size := from.Bits(); size <= smallest; size++ {
 		var err error
-		if verdict, err = p.pick(n, from, size, avoid); err != nil || verdict.Accepted {
+		verdict, err = p.pick(n, from, size, avoid)
+		if err != nil || verdict.Accepted {
 			return []Move{{n.Key, cidr.Shift{From: from, To: verdict.Subnet}}}, err
 		}
 	}

@@ -55,7 +55,8 @@ func (p *planner) addOverride(ctx context.Context) error {
 		document = "---\n" + document
 	}
 	f.appendLines(document)
-	f.Changes, f.isOverride = changes, true
+	f.Changes = changes
+	f.isOverride = true
 
 	if p.Fixed, err = p.load(ctx, f); err != nil {
 		return fmt.Errorf("an override cannot be added to %s, so nothing was changed; see that it is YAML in UTF-8: %w", f.Path, err)
@@ -133,7 +134,8 @@ func (p *planner) spell(v value, changes *[]Change) string {
 	shifted, made := shifter.shift(v.text, v.path.String())
 	*changes = append(*changes, made...)
 
-	templates, asItem := p.Fixed.Source.Templates, v.path[len(v.path)-1]+"="
+	templates := p.Fixed.Source.Templates
+	asItem := v.path[len(v.path)-1] + "="
 	template, isItem := strings.CutPrefix(templates[asItem+v.text], asItem)
 	if !isItem {
 		template = templates[v.text]

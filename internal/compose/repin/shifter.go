@@ -121,7 +121,8 @@ func (s shifter) shift(text, place string) (_ string, changes []Change) {
 	for _, m := range references.MentionsIn(text) {
 		if replacement, isOwn := s.replacement(m); isOwn {
 			shifted.WriteString(text[copied:m.Start] + replacement)
-			changes, copied = append(changes, Change{place, text[m.Start:m.End], replacement}), m.End
+			changes = append(changes, Change{place, text[m.Start:m.End], replacement})
+			copied = m.End
 		}
 	}
 	return shifted.String() + text[copied:], changes

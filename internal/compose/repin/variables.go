@@ -59,7 +59,8 @@ func (s stem) movedTo(to netip.Prefix) string {
 	separator, parts := ".", strings.Split(to.Addr().String(), ".")
 	count := s.covers.Bits() / 8
 	if to.Addr().Is6() {
-		separator, parts = ":", strings.Split(to.Addr().StringExpanded(), ":")
+		separator = ":"
+		parts = strings.Split(to.Addr().StringExpanded(), ":")
 		count = (max(s.covers.Bits(), to.Bits()) + 15) / 16
 		for i, part := range parts {
 			parts[i] = cmp.Or(strings.TrimLeft(part, "0"), "0")
@@ -145,7 +146,8 @@ func (f *File) editValues(edit func(name, value string) (string, []Change)) {
 	for line := range strings.Lines(string(f.content)) {
 		if match := assignment.FindStringSubmatch(line); match != nil {
 			value, changes := edit(match[1], line[len(match[0]):])
-			line, f.Changes = match[0]+value, append(f.Changes, changes...)
+			line = match[0] + value
+			f.Changes = append(f.Changes, changes...)
 		}
 		edited.WriteString(line)
 	}
@@ -163,7 +165,8 @@ func (p *planner) assignDefaults(f *File, stems map[string]Change) {
 	for _, name := range sortedKeys(defaults) {
 		value, changes := p.shifter.shift(defaults[name], name)
 		if stem, isStem := stems[name]; isStem {
-			value, changes = stem.To, []Change{stem}
+			value = stem.To
+			changes = []Change{stem}
 		}
 		if isPlain := !strings.ContainsAny(value, " \t\r\n#$'\"\\"); len(changes) > 0 && isPlain && source.Variables[name] == "" && p.maySet(name) {
 			f.appendLines(fmt.Sprintf("%s=%s\n", name, value))

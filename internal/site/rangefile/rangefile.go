@@ -68,7 +68,8 @@ func formatOf(path, sample string) Format {
 		return JSON
 	}
 	for line := range strings.Lines(sample) {
-		if line = entryOf(line); line == "" {
+		line = entryOf(line)
+		if line == "" {
 			continue
 		}
 		if startsWithAddress(line) {

@@ -91,7 +91,8 @@ func applyMask(netmask mention, candidates []mention) {
 	for i, m := range slices.Backward(candidates) {
 		masked := m.withMask(netmask)
 		if isSoundNetwork(masked) && strings.HasSuffix(masked.text, "/"+lengthOf(netmask.text)) {
-			candidates[i], owner = masked, masked.addresses
+			candidates[i] = masked
+			owner = masked.addresses
 			candidates = candidates[i+1:]
 			break
 		}

@@ -65,7 +65,8 @@ func scan(cell string) (mentions []mention) {
 		m, end := readMention(cell, word)
 		m.before = cell[at:word.start]
 		mentions = append(mentions, m)
-		starts, ends = append(starts, word.start), append(ends, end)
+		starts = append(starts, word.start)
+		ends = append(ends, end)
 		at = end
 	}
 	nextRange := len(cell)
@@ -214,7 +215,8 @@ func readMention(cell string, word addressWord) (m mention, end int) {
 	}
 	if moreDigits.MatchString(cell[end:]) {
 		_, end = nextWord(cell, end)
-		m.kind, m.text = unclear, cell[word.start:end]
+		m.kind = unclear
+		m.text = cell[word.start:end]
 		m.fault = fmt.Errorf("%s is not one range; write it like 10.20.0.0/16, or like 10.20.0.10-10.20.0.99", text.Quote(m.text))
 	}
 	return m, end
