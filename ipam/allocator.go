@@ -38,7 +38,7 @@ type Allocator struct {
 	// The fields below are lost at a restart, harmlessly.
 	departed map[netip.Addr]time.Time // automatic addresses, from their release until a sample shows whether the host relies on them
 	repairs  repair.Journals
-	// started is when this allocator or the engine last did. No older call is under way.
+	// started is when this allocator or dockerd last did. No older call is under way.
 	started time.Time
 }
 
@@ -50,7 +50,7 @@ func New(records state.Records, boot state.Boot, clock func() time.Time) *Alloca
 		local: &ledger{grants: map[state.GrantID]*entry{}, leases: make(map[netip.Addr]lease, len(records.Leases)), gateways: map[netip.Addr]int{}},
 	}
 	a.leader = overlay.New(boot, clock, a.storeOverlays)
-	a.EngineStarted()
+	a.DockerdStarted()
 	a.apply(state.Change{Put: records})
 	for _, e := range a.local.grants {
 		e.loaded = true
@@ -66,9 +66,9 @@ func New(records state.Records, boot state.Boot, clock func() time.Time) *Alloca
 	return a
 }
 
-// EngineStarted notes that the engine has greeted the plugin, as it does after its start,
+// DockerdStarted notes that dockerd has greeted the plugin, as it does after its start,
 // after the plugin's, and when it comes to lead a Swarm.
-func (a *Allocator) EngineStarted() {
+func (a *Allocator) DockerdStarted() {
 	a.leader.Greet()
 	a.started = a.clock()
 }
@@ -244,7 +244,7 @@ func (l *ledger) reindex(addr netip.Addr) {
 	include(&l.recorded, gateway || recorded)
 }
 
-// A daemon that is killed while it removes a network repeats that network's
+// A dockerd that is killed while it removes a network repeats that network's
 // releases at its next start. So each network holds its grant under a tag of its
 // own, and a release names one holder or none.
 

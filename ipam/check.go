@@ -24,7 +24,7 @@ type PickRequest struct {
 
 // Pick returns the block that the next network would get, and reserves nothing.
 func (a *Allocator) Pick(pick PickRequest, snap *Snapshot) Verdict {
-	req := Request{v6: pick.IPv6, bits: pick.Size, avoid: pick.Avoid, engineChecks: true}
+	req := Request{v6: pick.IPv6, bits: pick.Size, avoid: pick.Avoid, dockerdChecks: true}
 	if pick.Size < 0 || pick.Size > 128 || pick.Size > 32 && !pick.IPv6 {
 		return Verdict{Refusal: fmt.Sprintf("/%d is not an %s prefix length", pick.Size, req.family()), Skipped: snap.Skipped}
 	}
@@ -34,7 +34,7 @@ func (a *Allocator) Pick(pick PickRequest, snap *Snapshot) Verdict {
 	if verdict := a.Check(req, snap); verdict.Accepted {
 		return verdict
 	}
-	req.engineChecks = false // The engine does not check a block that is then pinned.
+	req.dockerdChecks = false // dockerd does not check a block that is then pinned.
 	return a.Check(req, snap)
 }
 

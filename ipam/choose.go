@@ -26,8 +26,8 @@ type searchRange struct {
 // given up only if no block in any pool meets both it and the preferences that were kept.
 func (d decider) choose(req Request) (Grant, error) {
 	hard := []*cidr.Set{&d.local.subnets, d.overlays(), d.obstructed(d.candidates(req)), d.Policy.Excluded.Set(), forbidden(req.avoid)}
-	if req.engineChecks {
-		hard = append(hard, d.rejected(stopsEveryEngine))
+	if req.dockerdChecks {
+		hard = append(hard, d.rejected(stopsEveryDockerd))
 	}
 	if !d.mayUseBenchmarkRange() {
 		hard = append(hard, cidr.SetOf(host.BenchmarkRange()))
@@ -64,10 +64,10 @@ func (d decider) choose(req Request) (Grant, error) {
 	if d.unnamedBenchmarkRange().Overlaps(subnet) && !d.Firewall.Read {
 		return Grant{}, ErrFirewallUnread
 	}
-	route, risky := d.rejectingRoute(subnet, stopsSomeEngine)
-	// The engine asks for a gateway as soon as it accepts a block, and no burst of new networks has this many
+	route, risky := d.rejectingRoute(subnet, stopsSomeDockerd)
+	// dockerd asks for a gateway as soon as it accepts a block, and no burst of new networks has this many
 	// waiting, so it is rejecting one after another. An isolated network asks for none, but has a bridge to show for it.
-	grant.mayBeRejected = risky && req.engineChecks
+	grant.mayBeRejected = risky && req.dockerdChecks
 	if grant.mayBeRejected && d.contested()-d.BareBridges(false) >= 256 {
 		return Grant{}, codes.Refuse(codes.NoBlock, "%s", adviseAnySubnet(route, subnet.Bits()))
 	}
@@ -198,7 +198,7 @@ func forbidden(also []netip.Prefix) *cidr.Set {
 	return cidr.SetOf(slices.Concat(host.Prefixes(unusable()), also, []netip.Prefix{thisNetwork()})...)
 }
 
-// thisNetwork returns the range in which the engine reads 0.0.0.0/N as "any subnet".
+// thisNetwork returns the range in which dockerd reads 0.0.0.0/N as "any subnet".
 func thisNetwork() netip.Prefix {
 	return netip.MustParsePrefix("0.0.0.0/8")
 }
@@ -215,8 +215,8 @@ type preference struct {
 // preferences lists them from the strongest to the weakest.
 func (d decider) preferences(req Request) []preference {
 	risky := &cidr.Set{}
-	if req.engineChecks {
-		risky = d.rejected(stopsSomeEngine)
+	if req.dockerdChecks {
+		risky = d.rejected(stopsSomeDockerd)
 	}
 	near, remembered := d.hintSets(cidr.Bases(d.Policy.Pools))
 	returned, suspect := d.returned(req.v6)
@@ -241,7 +241,7 @@ func (d decider) preferences(req Request) []preference {
 		{avoid: near, what: "the neighbourhood of ranges in use", weak: true},
 		{avoid: suspect, weak: true},
 		{avoid: cidr.SetOf(d.oftenPinned()...), weak: true},
-		{avoid: cidr.SetOf(d.enginePools()...), weak: true},
+		{avoid: cidr.SetOf(d.builtInPools()...), weak: true},
 		{avoid: cidr.SetOf(builtIn), weak: true},
 		{avoid: cidr.SetOf(forOverlays), weak: true},
 	}
@@ -300,16 +300,16 @@ func (d decider) hintSets(areas []netip.Prefix) (near, remembered *cidr.Set) {
 	return near, cidr.SetOf(slices.DeleteFunc(memory, func(p netip.Prefix) bool { return !pools.Overlaps(p) })...)
 }
 
-// The engine tests an automatic block against the IPv4 link-scope routes of the
+// dockerd tests an automatic block against the IPv4 link-scope routes of the
 // main table. If they overlap it keeps the block, asks for another without
 // limit, and releases the rejects at the end. Docker 20.10 counts a route that
 // starts at 0.0.0.0, such as a VPN's 0.0.0.0/1, and Docker 29 does not. A plugin
 // cannot ask which Docker is calling. See https://github.com/moby/moby/pull/42598.
 
-func stopsSomeEngine(o host.Obstacle) bool  { return o.OnLink }
-func stopsEveryEngine(o host.Obstacle) bool { return o.OnLink && !o.Prefix.Addr().IsUnspecified() }
+func stopsSomeDockerd(o host.Obstacle) bool  { return o.OnLink }
+func stopsEveryDockerd(o host.Obstacle) bool { return o.OnLink && !o.Prefix.Addr().IsUnspecified() }
 
-// rejected returns where such routes make the engine reject a block. Only waived
+// rejected returns where such routes make dockerd reject a block. Only waived
 // ones and copies matter, for the others are obstacles to every network.
 func (d decider) rejected(stops func(host.Obstacle) bool) *cidr.Set {
 	return cidr.SetOf(host.Prefixes(slices.DeleteFunc(slices.Concat(d.Waived, d.copies()), func(o host.Obstacle) bool { return !stops(o) }))...)
@@ -330,7 +330,7 @@ func adviseAnySubnet(route host.Obstacle, bits int) string {
 		route, bits)
 }
 
-// contested counts the blocks that some engines reject, and in which no address has
+// contested counts the blocks that some releases of dockerd reject, and in which no address has
 // been asked for.
 func (d decider) contested() (n int) {
 	for _, e := range d.local.grants {
@@ -341,7 +341,7 @@ func (d decider) contested() (n int) {
 	return n
 }
 
-// The engine rejects a bridge network that overlaps another, even one that has no
+// dockerd rejects a bridge network that overlaps another, even one that has no
 // address on the host, and so shows in no snapshot. All that the plugin learns is
 // that its block comes straight back.
 
@@ -352,7 +352,7 @@ func (a *Allocator) Unused(id state.PoolID) bool {
 	return e != nil && e.unused && !e.contested
 }
 
-// noteReturned notes a block that never got a bridge. The engine releases a subnet
+// noteReturned notes a block that never got a bridge. dockerd releases a subnet
 // before it removes the bridge, so the subnet of a network that did exist is in onHost.
 func (a *Allocator) noteReturned(change *state.Change, e *entry, onHost []host.Address) {
 	block := e.ID.Subnet
@@ -382,7 +382,7 @@ func (d decider) returned(v6 bool) (blocks, suspects *cidr.Set) {
 	return blocks, suspects
 }
 
-// likelyTaken reports whether the engine would reject a subnet again. A network
+// likelyTaken reports whether dockerd would reject a subnet again. A network
 // that wants this very subnet tries again unless it is.
 func (d decider) likelyTaken(subnet netip.Prefix) bool {
 	return d.history.has(state.WasReturned, subnet, d.now) && d.BareBridges(subnet.Addr().Is6()) > 0

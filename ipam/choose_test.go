@@ -109,7 +109,7 @@ func TestRejectLoopIsToldFromIsolatedNetworks(t *testing.T) {
 		f.must(err)
 		return grant
 	}
-	for i := range 300 { // An engine that accepts asks for a gateway, or makes a bridge without one.
+	for i := range 300 { // A dockerd that accepts asks for a gateway, or makes a bridge without one.
 		_, _, err := f.RequestAddress(state.AddressRequest{Pool: granted().ID, Gateway: true})
 		f.must(err)
 		granted()

@@ -21,13 +21,13 @@ type Grant struct {
 	Warnings []string
 
 	conflicts     []Conflict // all of them lifted
-	mayBeRejected bool       // by some engines: see choose
+	mayBeRejected bool       // by some releases of dockerd: see choose
 }
 
 // RequestPool decides on a request and gives the subnet out. Snap must be fresh,
 // and taken with the request's Query.
 func (a *Allocator) RequestPool(req Request, snap *Snapshot) (Grant, error) {
-	// An engine that is killed forgets its overlays, releases nothing, and asks again.
+	// A dockerd that is killed forgets its overlays, releases nothing, and asks again.
 	if e := a.local.grants[req.pin]; req.part && e != nil && e.Overlay {
 		req.network.Current = []netip.Prefix{req.pin.Subnet}
 		req.network.Bridges = []string{""}
@@ -49,7 +49,7 @@ func (a *Allocator) RequestPool(req Request, snap *Snapshot) (Grant, error) {
 
 	var change state.Change
 	subnet := record.ID.Subnet
-	// While the engine rejects one block after another, the key keeps its first.
+	// While dockerd rejects one block after another, the key keeps its first.
 	if first := a.local.grants[whole(a.keys[keyName{req.key, req.v6}].Subnet)]; req.key != "" && (first == nil || !first.contested) {
 		change = a.keys.tie(state.Key{Name: req.key, Subnet: subnet, Used: now}, &a.local.subnets)
 	}
@@ -120,7 +120,7 @@ func (d decider) decide(req Request) (Grant, error) {
 		grant, refused := d.pin(req.network, whole(req.prefer))
 		if refused != nil {
 			passedOver, _ = refused.explain()
-		} else if route, rejected := d.rejectingRoute(req.prefer, stopsEveryEngine); rejected && req.engineChecks {
+		} else if route, rejected := d.rejectingRoute(req.prefer, stopsEveryDockerd); rejected && req.dockerdChecks {
 			passedOver = "lies under " + route.String() + ", where Docker rejects it"
 		} else if d.likelyTaken(req.prefer) {
 			passedOver = "was rejected by Docker before"
@@ -143,7 +143,7 @@ func (d decider) instead(pin Request) netip.Prefix {
 		req = req.AsOverlay()
 	}
 	free, _ := d.choose(req)
-	if slices.ContainsFunc(append(d.enginePools(), cidr.Bases(d.Policy.Pools)...), func(pool netip.Prefix) bool { return cidr.Covers(free.ID.Subnet, pool) }) {
+	if slices.ContainsFunc(append(d.builtInPools(), cidr.Bases(d.Policy.Pools)...), func(pool netip.Prefix) bool { return cidr.Covers(free.ID.Subnet, pool) }) {
 		req.bits = 0
 		free, _ = d.choose(req)
 	}
@@ -327,7 +327,7 @@ func free(change *state.Change, l state.Lease) {
 }
 
 // afterBoot returns the change that frees the addresses of an earlier boot's
-// containers. None survives a reboot, but the engine's record of one can be lost
+// containers. None survives a reboot, but dockerd's record of one can be lost
 // in a power cut, and then no release ever comes.
 func (l *ledger) afterBoot(boot state.Boot) (change state.Change) {
 	for addr, lease := range l.leases {
@@ -348,7 +348,7 @@ func (l *ledger) afterBoot(boot state.Boot) (change state.Change) {
 // occupied says why a request cannot have the address that it names, if its lease
 // is the reason.
 func (l lease) occupied(req state.AddressRequest, boot state.Boot) string {
-	// An engine that names containers would have named this one. Docker before 29 never
+	// A dockerd that names containers would have named this one. Docker before 29 never
 	// does, and its container must not stay down for a release that was lost.
 	mayBeAuxiliary := l.use == state.UseKept && !l.held || l.use == state.UseUnsure && l.boot.Predates(boot)
 	switch {

@@ -190,7 +190,7 @@ func (n Network) isLeasedBy(o host.Obstacle, v View) bool {
 }
 
 // splits reports whether the network has an address range of its own, with which the
-// built-in driver lets it overlap another. No address is given twice, and the engine
+// built-in driver lets it overlap another. No address is given twice, and dockerd
 // itself keeps two bridges apart.
 func (n Network) splits(granted state.GrantID) bool {
 	return n.Range.IsValid() && n.Range != n.Subnet && granted != state.GrantID{Subnet: n.Subnet, Range: n.Range}

@@ -329,13 +329,13 @@ func (m *model) reboot(t *rapid.T) {
 	}
 }
 
-// repair lets the engine remove networks and containers unheard, and perhaps the
-// plugin lose its state. The model is the engine, so a repair must come back to it.
+// repair lets dockerd remove networks and containers unheard, and perhaps the
+// plugin lose its state. The model is dockerd, so a repair must come back to it.
 func (m *model) repair(t *rapid.T) {
 	if m.f.full {
 		t.Skip("the disk is full")
 	}
-	m.removed = nil // The engine repeats releases before it answers anyone.
+	m.removed = nil // dockerd repeats releases before it answers anyone.
 	for _, n := range slices.Clone(m.networks) {
 		if rapid.IntRange(0, 7).Draw(t, "remove") == 7 {
 			m.remove(n, false)
@@ -363,7 +363,7 @@ func (m *model) repair(t *rapid.T) {
 	}
 }
 
-// records returns what the engine would show.
+// records returns what dockerd would show.
 func (m *model) records() (subnets []NetworkSubnet) {
 	for _, n := range m.networks {
 		s := NetworkSubnet{Network: "net", Subnet: n.subnet.prefix(), Range: n.dynamic.prefix(), LAN: n.lan, NoGateway: true, Auxiliary: []netip.Addr{}}

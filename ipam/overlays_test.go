@@ -111,11 +111,11 @@ func TestManagersAgainstAStore(t *testing.T) {
 			},
 			"restart the driver": func(*rapid.T) {
 				leader.restart()
-				leader.EngineStarted()
+				leader.DockerdStarted()
 			},
 			"fail over": func(t *rapid.T) {
 				leader = rapid.SampledFrom(managers).Draw(t, "leader")
-				leader.EngineStarted()
+				leader.DockerdStarted()
 				var err error
 				for _, n := range store {
 					n.id, _, err = leader.lead(n.id.Subnet.String(), n.gateway)
@@ -178,7 +178,7 @@ func TestAPinOnAnotherOverlay(t *testing.T) {
 	f.must(err)
 	_, err = f.RequestOverlayAddress(state.AddressRequest{Pool: first})
 	f.must(err)
-	f.EngineStarted()
+	f.DockerdStarted()
 	for range 2 {
 		_, _, err = f.lead("10.79.255.0/24", addr("10.79.255.1"))
 		f.must(err)
@@ -267,7 +267,7 @@ func TestRepairOfOverlays(t *testing.T) {
 	}
 }
 
-// An engine that is killed releases nothing of a node's part, and asks for it again.
+// A dockerd that is killed releases nothing of a node's part, and asks for it again.
 func TestRepairOfAPart(t *testing.T) {
 	f, subnet := newFixture(t, given{}), netip.MustParsePrefix("10.79.255.0/24")
 	join := func(tasks ...string) state.PoolID {

@@ -17,7 +17,7 @@ import (
 	"safe-ipam/routes/host"
 )
 
-// A repairer works out the change that brings the state in line with the engine.
+// A repairer works out the change that brings the state in line with dockerd.
 type repairer struct {
 	*Allocator // It is only read.
 	req        RepairRequest
@@ -106,7 +106,7 @@ func (r *repairer) step(action repair.Action, subnet netip.Prefix, addr netip.Ad
 	r.steps = append(r.steps, repair.Step{Action: action, Subnet: subnet, Address: addr, Reason: reason})
 }
 
-// doubt says why something of e's that the engine does not list must stay.
+// doubt says why something of e's that dockerd does not list must stay.
 func (r *repairer) doubt(e *entry) string {
 	if slices.ContainsFunc(r.unsure, func(shown netip.Prefix) bool { return CouldBe(shown, e.ID.Subnet) }) {
 		return "it may belong to a network that cannot be matched for certain"
@@ -118,7 +118,7 @@ func (r *repairer) doubt(e *entry) string {
 }
 
 // beingMade reports whether a network that holds e may be missing from the records
-// only because the engine is slow. Nothing in the Engine API waits for a create.
+// only because dockerd is slow. Nothing in the Engine API waits for a create.
 func (r *repairer) beingMade(e *entry) bool {
 	const patience = 10 * time.Minute
 	c := r.claims[e.ID]
@@ -190,7 +190,7 @@ func (r *repairer) repairGrant(id state.GrantID) bool {
 		holders = append(holders, make([]state.Holder, -surplus)...)
 		r.step(repair.Restore, id.Subnet, netip.Addr{}, c.networks()+" has it")
 	} else if surplus > 0 && mayFree {
-		holders = make([]state.Holder, len(c.names)) // The engine does not show whose tags are left.
+		holders = make([]state.Holder, len(c.names)) // dockerd does not show whose tags are left.
 		r.step(repair.Free, id.Subnet, netip.Addr{}, overcounted(record, c))
 	}
 	assignGateways(holders, r.gateways(record, c, mayFree))
@@ -222,7 +222,7 @@ func (r *repairer) gateways(record state.Grant, c *claim, mayFree bool) []netip.
 		r.step(repair.Free, subnet, spare[0], "no network has it as its gateway")
 		spare = spare[1:]
 	}
-	// A lost gateway that the engine hides is the one that we would have given.
+	// A lost gateway that dockerd hides is the one that we would have given.
 	if guess := cmp.Or(record.Router, record.ID.Dynamic().From()); subnet.Contains(guess) && !c.inUse[guess] {
 		for range min(c.hidden-len(spare), len(c.names)-len(record.Holders)) {
 			r.step(repair.Restore, subnet, guess, "it is the gateway of "+c.networks())
@@ -291,11 +291,11 @@ func (r *repairer) restoreLeases(id state.GrantID) {
 	}
 }
 
-// A claim is what the engine's records say of one grant.
+// A claim is what dockerd's records say of one grant.
 type claim struct {
 	names    []string
 	gateways []netip.Addr
-	hidden   int // how many further gateways the engine asked for, and does not show
+	hidden   int // how many further gateways dockerd asked for, and does not show
 	unlisted int // how many endpoints it has, and does not show
 	lan      bool
 	network  Network // the first, for Judge
@@ -360,7 +360,7 @@ func (r *repairer) addClaim(s NetworkSubnet) error {
 
 	counted := map[netip.Addr]bool{}
 	for _, addr := range s.InUse {
-		// The engine can list a dead endpoint beside the live one that took its address.
+		// dockerd can list a dead endpoint beside the live one that took its address.
 		if !counted[addr] || slices.Contains(s.Auxiliary, addr) {
 			r.users[addr] = append(r.users[addr], s.Network)
 		}
@@ -388,7 +388,7 @@ func (a *Allocator) Issued(token repair.Token) bool {
 	return a.repairs.Has(token, a.clock())
 }
 
-// A RepairRequest holds the engine's records, read after the token was issued.
+// A RepairRequest holds dockerd's records, read after the token was issued.
 type RepairRequest struct {
 	Token   repair.Token    `json:"token"`
 	DryRun  bool            `json:"dry_run"`
@@ -398,6 +398,6 @@ type RepairRequest struct {
 	Unsure []netip.Prefix `json:"unsure,omitempty"`
 	// Swarm is nil if it is not known what a Swarm holds. All of that is then left alone.
 	Swarm *overlay.Swarm `json:"swarm,omitempty"`
-	// Unattended says that no person has judged the engine to be at rest.
+	// Unattended says that no person has judged dockerd to be at rest.
 	Unattended bool `json:"unattended,omitempty"`
 }

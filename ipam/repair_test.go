@@ -100,7 +100,7 @@ func TestAnUnattendedRepairWaitsForANetworkInTheMaking(t *testing.T) {
 	}{
 		"slow-engine":      {func(*fixture, state.PoolID) {}, repair.Keep},
 		"long-ago":         {func(f *fixture, _ state.PoolID) { f.now = f.now.Add(10 * time.Minute) }, repair.Free},
-		"engine-restarted": {func(f *fixture, _ state.PoolID) { f.EngineStarted() }, repair.Free},
+		"engine-restarted": {func(f *fixture, _ state.PoolID) { f.DockerdStarted() }, repair.Free},
 		"driver-restarted": {func(f *fixture, _ state.PoolID) { f.restart() }, repair.Free},
 		"had-a-container":  {func(f *fixture, id state.PoolID) { _, _, _ = f.RequestAddress(state.AddressRequest{Pool: id}) }, repair.Free},
 	} {

@@ -18,9 +18,9 @@ import (
 type Request struct {
 	v6  bool
 	pin state.GrantID // zero for an automatic block
-	// engineChecks says that the engine will test the answer against its own
+	// dockerdChecks says that dockerd will test the answer against its own
 	// idea of the routes, as it does when no subnet was given at all.
-	engineChecks bool
+	dockerdChecks bool
 
 	// part says that it may be a node's request for a subnet that its Swarm has given out.
 	part bool
@@ -42,10 +42,10 @@ const (
 	OverlapLabel = "safe-ipam." + OverlapOption
 )
 
-// ParseRequest reads a pool request as the engine words it. Subnet is empty, a
+// ParseRequest reads a pool request as dockerd words it. Subnet is empty, a
 // pin, or an unspecified address with the size that is wanted.
 func ParseRequest(subnet, addrRange string, v6 bool, options map[string]string) (Request, error) {
-	req := Request{v6: v6, engineChecks: subnet == "", network: Network{Options: maps.Clone(options)}}
+	req := Request{v6: v6, dockerdChecks: subnet == "", network: Network{Options: maps.Clone(options)}}
 	var pin, within netip.Prefix
 	var err error
 	if subnet != "" {
@@ -96,7 +96,7 @@ func ParsePin(pin Pin) (Request, error) {
 // AsOverlay makes it a request for a Swarm's network. It drops the key, which only one node would remember.
 func (req Request) AsOverlay() Request {
 	req.network.Driver = OverlayDriver
-	req.engineChecks = false
+	req.dockerdChecks = false
 	req.key = ""
 	return req
 }

@@ -89,7 +89,7 @@ type Room struct {
 	// HeldBy is the firewall's rule that keeps Docker from better blocks outside its usual range, if one does.
 	HeldBy *host.FirewallRule
 
-	space engineSpace
+	space builtInSpace
 }
 
 // Blocks counts the blocks that steering would leave Docker, last resorts included. It stops at a limit.
@@ -117,7 +117,7 @@ func RoomIn(pools []cidr.Pool, snap *Snapshot, hints []state.Hint, networks []ne
 	if d.needsFirewall(builtIn) {
 		d.Firewall = readFirewall()
 	}
-	space := d.engineSpace(builtIn)
+	space := d.builtInSpace(builtIn)
 	open := space.open(fewestOpen)
 	room := Room{Exposure: d.exposure(pools, space.skipped, open.worst), Full: space.isFull(), space: space}
 	if open.worst == harmless || space.has(space.preferred, 1, harmless) {

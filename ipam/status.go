@@ -27,8 +27,8 @@ type Status struct {
 	Pools     []PoolUse       `json:"pools"`
 	Networks  []NetworkUse    `json:"networks"`
 	Obstacles []host.Obstacle `json:"obstacles"`
-	// Engine is what the driver has been told of dockerd's next start.
-	Engine state.EngineRanges `json:"engine,omitzero"`
+	// Dockerd is what the driver has been told of dockerd's next start.
+	Dockerd state.DockerdRanges `json:"engine,omitzero"`
 	// Omitted counts the obstacles that were too many to list.
 	Omitted int          `json:"obstacles_omitted"`
 	Hints   []state.Hint `json:"hints"`
@@ -42,7 +42,7 @@ func (a *Allocator) Status(snap *Snapshot) Status {
 		Pools:     d.usage(snap.Policy.Pools),
 		Networks:  []NetworkUse{},
 		Obstacles: append([]host.Obstacle{}, d.Obstacles...),
-		Engine:    a.meta.Engine,
+		Dockerd:    a.meta.Dockerd,
 		Omitted:   snap.Omitted,
 		Hints:     d.hints,
 		Skipped:   append([]string{}, snap.Skipped...),
@@ -184,10 +184,10 @@ func (d decider) explainFull(req Request) error {
 		part := fmt.Sprintf("%s (%s of /%d) has %s given out, %s routed and %s excluded", use.Base, use.Blocks, use.Size, use.Given, use.Routed, use.Excluded)
 		culprit, remedy := d.widestCulprit(use)
 		// Docker's own check is to blame where it spoils the free blocks, or has used them up.
-		if route, rejected := d.rejectingRoute(use.Base, stopsEveryEngine); rejected && req.engineChecks && use.Free.Sign()+use.Remembered.Sign() > 0 {
+		if route, rejected := d.rejectingRoute(use.Base, stopsEveryDockerd); rejected && req.dockerdChecks && use.Free.Sign()+use.Remembered.Sign() > 0 {
 			culprit = route.String()
 			remedy = adviseAnySubnet(route, use.Size)
-		} else if route, rejected = d.rejectingRoute(use.Base, stopsSomeEngine); rejected && !stopsEveryEngine(route) && req.engineChecks && d.contested() > 0 {
+		} else if route, rejected = d.rejectingRoute(use.Base, stopsSomeDockerd); rejected && !stopsEveryDockerd(route) && req.dockerdChecks && d.contested() > 0 {
 			culprit = route.String()
 			remedy = adviseAnySubnet(route, use.Size)
 		}
@@ -268,7 +268,7 @@ type PoolUse struct {
 type NetworkUse struct {
 	Subnet netip.Prefix `json:"subnet"`
 	Range  netip.Prefix `json:"range"`
-	// Names come from the engine. The plugin never learns them.
+	// Names come from dockerd. The plugin never learns them.
 	Names    []string  `json:"names"`
 	Networks int       `json:"networks"`
 	Used     int       `json:"addresses_used"`

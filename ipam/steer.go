@@ -53,20 +53,20 @@ const (
 	mostOpen = 32
 )
 
-// An engineSpace sorts the space of the built-in driver's pools.
-type engineSpace struct {
+// A builtInSpace sorts the space of the built-in driver's pools.
+type builtInSpace struct {
 	pools []cidr.Pool
 	// preferred holds the pools in host.DockerRange if the firewall names only that, and else all.
 	preferred []cidr.Pool
-	// closed is never opened, and the engine passes over skipped by itself.
+	// closed is never opened, and dockerd passes over skipped by itself.
 	closed, skipped *cidr.Set
-	// doubtful is what only some engines pass over.
+	// doubtful is what only some releases of dockerd pass over.
 	doubtful    *cidr.Set
 	lastResorts [harms]*cidr.Set
 }
 
-func (d decider) engineSpace(builtIn BuiltInRequest) engineSpace {
-	s := engineSpace{closed: d.unseenByEngine(), doubtful: d.rejected(stopsSomeEngine)}
+func (d decider) builtInSpace(builtIn BuiltInRequest) builtInSpace {
+	s := builtInSpace{closed: d.unseenByDockerd(), doubtful: d.rejected(stopsSomeDockerd)}
 	for _, p := range builtIn.Pools {
 		p.Size = cmp.Or(builtIn.Size, p.Size)
 		if p.Size >= p.Base.Bits() {
@@ -83,7 +83,7 @@ func (d decider) engineSpace(builtIn BuiltInRequest) engineSpace {
 		near.Remove(host.LANRange()) // The presumed LAN is the same guess, and POOLS can lift it.
 	}
 	s.closed.Merge(presumed.Take(host.LowerLANRange()))
-	s.closed.Merge(d.excludedFromEngine(builtIn))
+	s.closed.Merge(d.excludedFromBuiltIn(builtIn))
 	if d.opensPorts() {
 		s.closed.Add(host.BenchmarkRange())
 	}
@@ -91,7 +91,7 @@ func (d decider) engineSpace(builtIn BuiltInRequest) engineSpace {
 
 	skipped := slices.Concat(builtIn.Taken, d.Snapshot.Networks())
 	for _, o := range slices.Concat(d.Obstacles, d.Waived) {
-		if stopsEveryEngine(o) {
+		if stopsEveryDockerd(o) {
 			skipped = append(skipped, o.Prefix)
 		}
 	}
@@ -109,16 +109,16 @@ func (d decider) engineSpace(builtIn BuiltInRequest) engineSpace {
 
 // keepForRestart sets aside the highest free pool that waits for dockerd's next start. A restart may be
 // months away, and each network that is made meanwhile takes a whole /16, so four would leave the new pools no room.
-func (d decider) keepForRestart(s engineSpace) {
+func (d decider) keepForRestart(s builtInSpace) {
 	inForce := cidr.Bases(s.pools)
 	isTaken := func(pool netip.Prefix) bool {
 		return s.skipped.Overlaps(pool) || s.closed.Overlaps(pool) || !cidr.Covers(host.DockerRange(), pool)
 	}
-	free := slices.DeleteFunc(slices.Clone(d.meta.Engine.Pools), isTaken)
+	free := slices.DeleteFunc(slices.Clone(d.meta.Dockerd.Pools), isTaken)
 	isAtRisk := func(next netip.Prefix) bool {
 		return slices.ContainsFunc(s.pools, func(now cidr.Pool) bool { return now.Size <= next.Bits() && now.Base.Overlaps(next) })
 	}
-	isPending := !slices.Equal(cidr.SetOf(inForce...).Prefixes(), cidr.SetOf(d.meta.Engine.Pools...).Prefixes())
+	isPending := !slices.Equal(cidr.SetOf(inForce...).Prefixes(), cidr.SetOf(d.meta.Dockerd.Pools...).Prefixes())
 	hasSafeRoom := slices.ContainsFunc(free, func(next netip.Prefix) bool { return !isAtRisk(next) })
 	if isPending && len(free) > 0 && !hasSafeRoom {
 		s.lastResorts[keptForRestart].Add(slices.MaxFunc(free, netip.Prefix.Compare))
@@ -130,7 +130,7 @@ func inDockerRange(pools []cidr.Pool) []cidr.Pool {
 }
 
 // NeedsFirewall reports whether steering turns on the firewall's rules, and the snapshot lacks them. It does so
-// only when the engine's next networks would be outside Docker's usual range, so the slow read is mostly spared.
+// only when dockerd's next networks would be outside Docker's usual range, so the slow read is mostly spared.
 func (a *Allocator) NeedsFirewall(builtIn BuiltInRequest, snap *Snapshot) bool {
 	return a.decider(snap).needsFirewall(builtIn)
 }
@@ -145,11 +145,11 @@ func (d decider) needsFirewall(builtIn BuiltInRequest) bool {
 	case len(usual) == 0 || len(usual) == len(builtIn.Pools):
 		return false
 	}
-	return !d.engineSpace(builtIn).has(usual, max(builtIn.Blocks, fewestOpen), harmless)
+	return !d.builtInSpace(builtIn).has(usual, max(builtIn.Blocks, fewestOpen), harmless)
 }
 
-// spareOwnPools keeps a guess from closing this driver's own blocks for good. The engine rejects blocks under a standing route too.
-func (d decider) spareOwnPools(s engineSpace) {
+// spareOwnPools keeps a guess from closing this driver's own blocks for good. dockerd rejects blocks under a standing route too.
+func (d decider) spareOwnPools(s builtInSpace) {
 	for _, h := range []harm{keptForRestart, nearUsedRange, isRemembered, awaitsKey, isCaptured} {
 		givesWay := h == nearUsedRange || h == awaitsKey
 		if givesWay || cidr.FreeBlocks(d.candidates(Request{}), 1, s.closed, s.skipped, d.wholeRoutes(), s.lastResorts[h]) == 0 {
@@ -164,7 +164,7 @@ func (d decider) spareOwnPools(s engineSpace) {
 // An administrator who gives Docker no other pool has.
 func (d decider) opensPorts() bool {
 	elsewhere := func(pool netip.Prefix) bool { return !cidr.Covers(host.BenchmarkRange(), pool) }
-	return d.Firewall.SinglesOut != "" && !d.Policy.NamesBenchmarkRange() && slices.ContainsFunc(d.enginePools(), elsewhere)
+	return d.Firewall.SinglesOut != "" && !d.Policy.NamesBenchmarkRange() && slices.ContainsFunc(d.builtInPools(), elsewhere)
 }
 
 // isWholeRoute reports whether an obstacle claims a whole private range, of which its owner is unlikely to use more than a little.
@@ -193,8 +193,8 @@ func (d decider) deadSpace() *cidr.Set {
 	return dead
 }
 
-// unseenByEngine returns every obstacle but the whole routes, and the container bridges, which the engine knows.
-func (d decider) unseenByEngine() *cidr.Set {
+// unseenByDockerd returns every obstacle but the whole routes, and the container bridges, which dockerd knows.
+func (d decider) unseenByDockerd() *cidr.Set {
 	used := slices.Concat(d.Bulk, d.overlays().Prefixes())
 	bridged := cidr.SetOf(d.Snapshot.Networks()...)
 	for _, o := range d.Obstacles {
@@ -222,7 +222,7 @@ type opening struct {
 //
 // Any block of a preferred pool that works comes before the other pools. Hiding a /24 of a VPN's million addresses is what
 // a bare Docker does too. Outside the firewall's range, containers would lose what it allows, and outsiders get what it blocks.
-func (s engineSpace) open(wanted int) opening {
+func (s builtInSpace) open(wanted int) opening {
 	o := opening{blocks: &cidr.Set{}}
 	for h := harmless; h < isCaptured && o.count < wanted; h++ {
 		s.openMore(&o, s.preferred, h, wanted)
@@ -234,7 +234,7 @@ func (s engineSpace) open(wanted int) opening {
 }
 
 // openMore adds blocks whose harm is at most the worst.
-func (s engineSpace) openMore(o *opening, pools []cidr.Pool, worst harm, wanted int) {
+func (s builtInSpace) openMore(o *opening, pools []cidr.Pool, worst harm, wanted int) {
 	avoid := append([]*cidr.Set{s.closed, s.skipped, s.doubtful, o.blocks}, s.lastResorts[worst+1:]...)
 	for _, pool := range pools {
 		enough := max(wanted, fewestOpen)
@@ -260,26 +260,26 @@ func NextBlock(pool cidr.Pool, avoid ...*cidr.Set) (netip.Prefix, bool) {
 	return cidr.FirstFree(netipx.RangeOfPrefix(pool.Base), pool.Size, avoid...)
 }
 
-// has reports whether some engine finds so many blocks in the pools that have no harm beyond the worst.
-func (s engineSpace) has(pools []cidr.Pool, blocks int, worst harm) bool {
+// has reports whether some dockerd finds so many blocks in the pools that have no harm beyond the worst.
+func (s builtInSpace) has(pools []cidr.Pool, blocks int, worst harm) bool {
 	return cidr.FreeBlocks(pools, blocks, append([]*cidr.Set{s.closed, s.skipped}, s.lastResorts[worst+1:]...)...) == blocks
 }
 
-func (s engineSpace) isFull() bool {
+func (s builtInSpace) isFull() bool {
 	return !s.has(s.pools, 1, harms-1)
 }
 
 // steer returns what to keep the built-in driver away from, or a refusal if no block would be left.
 func (d decider) steer(builtIn BuiltInRequest) (verdict Verdict) {
-	space := d.engineSpace(builtIn)
+	space := d.builtInSpace(builtIn)
 	inner := slices.Concat(builtIn.Taken, host.Prefixes(d.Obstacles))
 	switch full := space.isFull(); {
 	case len(builtIn.Pools) == 0:
 		return Verdict{Avoid: pieces(d.avoidBlindly(space), 0, inner)}
 	case len(space.pools) == 0:
-		return verdict // The engine says what is wrong with that size.
+		return verdict // dockerd says what is wrong with that size.
 	case full && !builtIn.Standing:
-		return Verdict{Code: codes.NoBlock, Refusal: d.explainEngineFull(space.pools, d.PresumedLAN())}
+		return Verdict{Code: codes.NoBlock, Refusal: d.explainBuiltInFull(space.pools, d.PresumedLAN())}
 	case full && d.docker0LacksAddress():
 		return verdict // dockerd would look for a block for docker0 at its next start, with the routes still there.
 	}
@@ -318,11 +318,11 @@ func (d decider) steer(builtIn BuiltInRequest) (verdict Verdict) {
 	return verdict
 }
 
-// avoidBlindly is for an engine that does not show its pools. No guess is followed, for it might cover the whole of them.
-func (d decider) avoidBlindly(space engineSpace) *cidr.Set {
+// avoidBlindly is for a dockerd that does not show its pools. No guess is followed, for it might cover the whole of them.
+func (d decider) avoidBlindly(space builtInSpace) *cidr.Set {
 	avoid := space.closed
 	routed := space.lastResorts[underWholeRoute]
-	if slices.ContainsFunc(d.enginePools(), func(pool netip.Prefix) bool { return !routed.Overlaps(pool) }) {
+	if slices.ContainsFunc(d.builtInPools(), func(pool netip.Prefix) bool { return !routed.Overlaps(pool) }) {
 		avoid.Merge(routed)
 	}
 	return avoid.Take(netip.PrefixFrom(netip.IPv4Unspecified(), 0))
@@ -345,9 +345,9 @@ func keepWithin(set *cidr.Set, areas []netip.Prefix, kept *cidr.Set) {
 	}
 }
 
-// excludedFromEngine returns the blocks of the engine's pools that are excluded, of the smallest
+// excludedFromBuiltIn returns the blocks of dockerd's pools that are excluded, of the smallest
 // size that either driver gives. So the routes for them follow the pools, and not the length of a list.
-func (d decider) excludedFromEngine(builtIn BuiltInRequest) *cidr.Set {
+func (d decider) excludedFromBuiltIn(builtIn BuiltInRequest) *cidr.Set {
 	bits, areas := builtIn.Size, cidr.Bases(builtIn.Pools)
 	for _, p := range slices.Concat(builtIn.Pools, d.candidates(Request{})) {
 		bits = max(bits, p.Size)
@@ -358,7 +358,7 @@ func (d decider) excludedFromEngine(builtIn BuiltInRequest) *cidr.Set {
 		if all := d.Policy.Excluded.Set().Blocks(netip.PrefixFrom(netip.IPv4Unspecified(), 0), 32); len(all.Prefixes()) <= short {
 			return all
 		}
-		areas = d.enginePools()
+		areas = d.builtInPools()
 	}
 	blocks := &cidr.Set{}
 	for _, area := range areas {
@@ -371,7 +371,7 @@ func (d decider) excludedFromEngine(builtIn BuiltInRequest) *cidr.Set {
 //
 // Docker 29 loses its place in a range that has a narrower one inside, such as a network or
 // a name server, and takes the rest of it for free. So no piece of several blocks has any of
-// inner inside, and a short one goes block by block, for what the engine alone may know.
+// inner inside, and a short one goes block by block, for what dockerd alone may know.
 func pieces(set *cidr.Set, size int, inner []netip.Prefix) (list []netip.Prefix) {
 	const shortRun = 4 // bits, so 16 blocks
 	around := map[netip.Prefix]bool{}
@@ -395,8 +395,8 @@ func pieces(set *cidr.Set, size int, inner []netip.Prefix) (list []netip.Prefix)
 	return list
 }
 
-func (d decider) explainEngineFull(pools []cidr.Pool, presumed []netip.Prefix) string {
-	found := slices.Concat(d.Obstacles, slices.DeleteFunc(slices.Clone(d.Waived), func(o host.Obstacle) bool { return !stopsEveryEngine(o) }))
+func (d decider) explainBuiltInFull(pools []cidr.Pool, presumed []netip.Prefix) string {
+	found := slices.Concat(d.Obstacles, slices.DeleteFunc(slices.Clone(d.Waived), func(o host.Obstacle) bool { return !stopsEveryDockerd(o) }))
 	for _, pool := range pools {
 		if o, excluded := d.Policy.Excluded.Find(pool.Base); excluded {
 			found = append(found, o)
@@ -417,7 +417,7 @@ func (d decider) explainEngineFull(pools []cidr.Pool, presumed []netip.Prefix) s
 
 // A BuiltInRequest is what the built-in driver is about to be asked for.
 type BuiltInRequest struct {
-	// Pools are the engine's. There are none if they cannot be known.
+	// Pools are dockerd's. There are none if they cannot be known.
 	Pools []cidr.Pool `json:"pools,omitempty"`
 	// Size is zero for each pool's own.
 	Size int `json:"size,omitempty"`

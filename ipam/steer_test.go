@@ -86,7 +86,7 @@ func TestSteeringGivesUpTheNeighbourhoodFirst(t *testing.T) {
 	f := newFixture(t, given{})
 	remembered := netip.MustParsePrefix("192.168.20.0/24")
 	f.hints[remembered] = state.Hint{Prefix: remembered, Kind: host.KindFlow, Seen: f.now}
-	f.expect("172.18.5.0/24", "172.18.5.0/24") // It has no bridge for the engine to see.
+	f.expect("172.18.5.0/24", "172.18.5.0/24") // It has no bridge for dockerd to see.
 	builtIn := BuiltInRequest{Pools: []cidr.Pool{{Base: netip.MustParsePrefix("172.18.0.0/15"), Size: 16}, {Base: netip.MustParsePrefix("192.168.0.0/16"), Size: 20}}}
 	for blocks, want := range map[int]string{1: "172.18.0.0/16 192.168.0.0/16", 2: "172.18.0.0/16 192.168.0.0/17 192.168.128.0/18 192.168.192.0/20", 16: "172.18.0.0/16 192.168.16.0/20", 17: "172.18.0.0/16"} {
 		builtIn.Blocks = blocks

@@ -28,7 +28,7 @@ type NetworkSubnet struct {
 	Subnet  netip.Prefix `json:"subnet"`
 	Range   netip.Prefix `json:"range,omitzero"`
 	Gateway netip.Addr   `json:"gateway,omitzero"`
-	// NoGateway says that the engine asks for none here, unless it is given one.
+	// NoGateway says that dockerd asks for none here, unless it is given one.
 	NoGateway bool `json:"no_gateway,omitempty"`
 	// Auxiliary is nil if it is not known which of InUse are auxiliary.
 	Auxiliary []netip.Addr `json:"auxiliary,omitzero"`
@@ -89,7 +89,7 @@ func (s NetworkSubnet) IsNearlyFull() bool {
 	return left <= use.Capacity.Int64()/10 && (s.Counted > 0 || slices.ContainsFunc(s.InUse, isAutomatic))
 }
 
-// Completed fills in, from the network's bridge, what the engine does not show.
+// Completed fills in, from the network's bridge, what dockerd does not show.
 func (s NetworkSubnet) Completed(addresses []host.Address) NetworkSubnet {
 	for _, own := range addresses {
 		if own.Link != s.Bridge || own.Addr.IsLinkLocalUnicast() {
@@ -105,7 +105,7 @@ func (s NetworkSubnet) Completed(addresses []host.Address) NetworkSubnet {
 	return s
 }
 
-// CouldBe reports whether what the engine shows of a subnet fits the real one.
+// CouldBe reports whether what dockerd shows of a subnet fits the real one.
 func CouldBe(shown, subnet netip.Prefix) bool {
 	if !shown.Addr().IsUnspecified() {
 		return shown.Overlaps(subnet)

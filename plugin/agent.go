@@ -61,7 +61,7 @@ func (d *Driver) setForeign(subnets []api.ForeignSubnet) (none api.None, _ error
 // pin. So one with a bridge counts only while the bridge is there, and one without
 // only keeps automatic blocks away.
 func (n *agentNews) addForeign(snap *host.Snapshot) {
-	snap.EnginePools = n.latest().EnginePools
+	snap.BuiltInPools = n.latest().BuiltInPools
 	foreign := n.foreign.Load()
 	if foreign == nil || !n.alive() {
 		return

@@ -94,10 +94,10 @@ func (d *Driver) Authorize(asked api.ForeignRequest) (api.Ruling, error) {
 	return ruling, err
 }
 
-// NoteEngine implements api.Advisor.
-func (d *Driver) NoteEngine(engine state.EngineRanges) error {
+// NoteDockerdRanges implements api.Advisor.
+func (d *Driver) NoteDockerdRanges(engine state.DockerdRanges) error {
 	return d.do(func(a *ipam.Allocator) {
-		if a.NoteEngine(engine) {
+		if a.NoteDockerdRanges(engine) {
 			d.log.WithFields(logrus.Fields{"docker0": engine.Docker0, "pools": engine.Pools}).Info("noted the ranges of dockerd's next start")
 		}
 	})
@@ -199,7 +199,7 @@ func (d *Driver) challenge(token repair.Token) error {
 	return codes.Refuse(codes.OtherChallenge, "this check was begun with another safe-ipam")
 }
 
-// repair brings the state in line with the engine's records. It first tries without the routes,
+// repair brings the state in line with dockerd's records. It first tries without the routes,
 // since the agent makes one each minute, only a change depends on them, and they may be a million.
 func (d *Driver) repair(req ipam.RepairRequest) ([]repair.Step, error) {
 	interfaces, err := d.tracker.Interfaces()

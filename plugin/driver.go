@@ -35,10 +35,10 @@ type Config struct {
 	Inherited string
 	// Socket must be free, or Serve fails.
 	Socket string
-	// Alias is a managed plugin's second socket, and is taken as soon as it is free. The engine knows such
+	// Alias is a managed plugin's second socket, and is taken as soon as it is free. dockerd knows such
 	// a plugin only by its tagged name, and looks up the bare one in the host's plugin directory.
 	Alias string
-	// Former is where the plugin that this one has replaced listened, and where the engine goes
+	// Former is where the plugin that this one has replaced listened, and where dockerd goes
 	// on trying the calls that it made meanwhile.
 	Former string
 	// Announce is called, if it is set, with each address for a container on a bridge. It must not wait.
@@ -47,7 +47,7 @@ type Config struct {
 	Version, Installation string
 }
 
-// A Driver answers the engine, the agent and the command line. It is safe for concurrent use.
+// A Driver answers dockerd, the agent and the command line. It is safe for concurrent use.
 type Driver struct {
 	cfg       Config
 	log       *logrus.Logger

@@ -54,7 +54,7 @@ type handler struct {
 func newHandler(d *Driver, tagged bool) handler {
 	h := handler{sdk.NewHandler(`{"Implements": ["IpamDriver"]}`), d}
 	handle(h, capabilitiesPath, func(api.None) (protocol.CapabilitiesResponse, error) {
-		_ = d.do((*ipam.Allocator).EngineStarted) // The engine must get its answer, whatever the state.
+		_ = d.do((*ipam.Allocator).DockerdStarted) // dockerd must get its answer, whatever the state.
 		// It asks for no replay, which looks like a new pin and would be refused for overlapping its own bridge.
 		return protocol.CapabilitiesResponse{}, nil
 	})
@@ -81,7 +81,7 @@ func newHandler(d *Driver, tagged bool) handler {
 	handle(h, api.ActivityMethod, d.awaitActivity)
 	handle(h, api.AgentMethod, d.hearAgent)
 	handle(h, api.ForeignMethod, d.setForeign)
-	handle(h, api.EngineMethod, answeringNothing(d.NoteEngine))
+	handle(h, api.DockerdRangesMethod, answeringNothing(d.NoteDockerdRanges))
 	return h
 }
 
@@ -166,15 +166,15 @@ func (h handler) refusal(path string, err error) codes.Refusal {
 			h.driver.activity.refused(refusal.Code, false)
 		}
 	}
-	// The agent reads these from the engine: a container's record keeps why it got no address.
+	// The agent reads these from dockerd: a container's record keeps why it got no address.
 	if challenge || path == requestAddressPath {
 		refusal.Message = refusal.Tagged()
 	}
 	return refusal
 }
 
-// reply sends a whole reply before it returns. It states the length, because the
-// engine reads no further than the JSON: after a chunked reply, it would hang up
+// reply sends a whole reply before it returns. It states the length, because
+// dockerd reads no further than the JSON: after a chunked reply, it would hang up
 // and dial again for each call.
 func reply[T any](w http.ResponseWriter, status int, value T) {
 	body, _ := json.Marshal(value) // None of our types can fail.
@@ -189,7 +189,7 @@ func reply[T any](w http.ResponseWriter, status int, value T) {
 }
 
 // Serve answers requests and samples the host until it is told to stop. It listens before
-// it loads anything, because the engine dials half a second after the start.
+// it loads anything, because dockerd dials half a second after the start.
 func (d *Driver) Serve(running context.Context) error {
 	const (
 		lastSampleTime = 3 * time.Second
@@ -203,7 +203,7 @@ func (d *Driver) Serve(running context.Context) error {
 	go watchdog.Notify(running, func() bool { return watchdog.Reaches(d.cfg.Socket) }) // Under systemd, Docker waits for this.
 
 	// A call that meets a closing connection is sent again without its body, and so fails. So for a
-	// moment each reply has the engine close its own, and the sockets still take new ones.
+	// moment each reply has dockerd close its own, and the sockets still take new ones.
 	ctx, stop := context.WithCancel(context.Background())
 	defer stop()
 	defer context.AfterFunc(running, func() {
@@ -228,8 +228,8 @@ func (d *Driver) Serve(running context.Context) error {
 	close(d.activity.stopping)
 	wg.Wait()
 
-	// Meanwhile, connections that the engine has kept are still served. Replies matter
-	// more than a last sample, and the engine kills us after ten seconds.
+	// Meanwhile, connections that dockerd has kept are still served. Replies matter
+	// more than a last sample, and dockerd kills us after ten seconds.
 	sampled(lastSampleTime)
 	closed := start(d.Close)
 	closed(closingTime)
@@ -255,7 +255,7 @@ func (h handler) serve(ctx context.Context, l *socket.Listener) error {
 	return nil
 }
 
-// serveFormer listens for as long as the engine tries a call again.
+// serveFormer listens for as long as dockerd tries a call again.
 func (h handler) serveFormer(ctx context.Context, path string) {
 	const retryWindow = 30 * time.Second // dockerd tries a call again for 15 s, and may begin late.
 	ctx, cancel := context.WithTimeout(ctx, retryWindow)

@@ -22,7 +22,7 @@ import (
 	"safe-ipam/ipam/codes"
 )
 
-// The engine tries for 15 s to reach a driver that is not there. The wait is too short for a slow upgrade, and
+// dockerd tries for 15 s to reach a driver that is not there. The wait is too short for a slow upgrade, and
 // at its start, where it does so for one container after another, far too long. So at those times another process
 // holds the driver's socket: it puts a link there to one of its own, which a driver replaces as it starts.
 
@@ -90,7 +90,7 @@ func hold(ctx context.Context, path, pluginDir, name string, handler http.Handle
 	server.SetKeepAlivesEnabled(false)
 	go func() { _ = server.Serve(l) }()
 
-	link, _ := filepath.Rel(filepath.Dir(path), own) // The engine may know the directory by another name.
+	link, _ := filepath.Rel(filepath.Dir(path), own) // dockerd may know the directory by another name.
 	free := 0
 	job.Poll(ctx, holdPoll, func() {
 		if _, err := os.Lstat(path); !errors.Is(err, fs.ErrNotExist) {
@@ -113,11 +113,11 @@ func refuseAsAway(w http.ResponseWriter, _ *http.Request, _ error) {
 	reply(w, http.StatusInternalServerError, codes.Refusal{Code: refusal.Code, Message: refusal.Tagged()})
 }
 
-// passOn gives each of the engine's calls to the next driver that listens at path.
+// passOn gives each of dockerd's calls to the next driver that listens at path.
 func passOn(path string) http.HandlerFunc {
 	driver := client.New(path).Proxy(refuseAsAway)
 	return func(w http.ResponseWriter, r *http.Request) {
-		body, err := readBody(w, r) // Only after that is it noticed if the engine gives up.
+		body, err := readBody(w, r) // Only after that is it noticed if dockerd gives up.
 		if err != nil || r.URL.Path != "/Plugin.Activate" && !strings.HasPrefix(r.URL.Path, "/IpamDriver.") {
 			refuseAsAway(w, r, err)
 			return

@@ -50,7 +50,7 @@ type confirmation struct {
 
 // standInGateway answers for the gateway of a subnet with no record. A bridge takes its address and its route from
 // that answer, while an overlay only keeps it in a namespace of its own. So it is docker_gwbridge's address, for which
-// the engine refuses a second bridge; or with no such bridge, one that the RFCs give to no machine.
+// dockerd refuses a second bridge; or with no such bridge, one that the RFCs give to no machine.
 //
 // It must never overlap docker0. Docker 20.10 takes such an overlap for a stale default network, and deletes it.
 // That code was removed by https://github.com/moby/moby/pull/47022.

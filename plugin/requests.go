@@ -21,7 +21,7 @@ import (
 	"safe-ipam/routes/host"
 )
 
-// The engine's names for things.
+// dockerd's names for things.
 const (
 	localSpace  = "LocalDefault"
 	globalSpace = "GlobalDefault"
@@ -161,7 +161,7 @@ func (d *Driver) release(what string, log logrus.FieldLogger, release func(*ipam
 	var known bool
 	switch err := d.do(func(a *ipam.Allocator) { known = release(a) }); {
 	case err != nil:
-		// The engine does not ask twice.
+		// dockerd does not ask twice.
 		return fmt.Errorf("%w; the %s stays reserved until you run 'safe-ipam repair'", err, what)
 	case known:
 		log.Info(what + " released")

@@ -344,7 +344,7 @@ func (b *builder) finish(bridges map[string]bool, peers func(*host.Snapshot) []n
 		belongsToBridge := bridges[o.Link] && (o.Kind != host.KindRoute || !host.AllLinkLocal4(o.Prefix))
 		// A resolver or a next hop inside a container network is a container.
 		snap.Obstacles[i].Container = belongsToBridge || o.Kind == host.KindResolver && networks.Covers(o.Prefix)
-		snap.Obstacles[i].Sparse = o.Sparse && !belongsToBridge // The engine lets no two bridges overlap.
+		snap.Obstacles[i].Sparse = o.Sparse && !belongsToBridge // dockerd lets no two bridges overlap.
 	}
 	return &snap
 }

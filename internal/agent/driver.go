@@ -26,12 +26,12 @@ type driverLink struct {
 
 	// proven says that dockerd uses this driver. Until then, nothing passes between them.
 	proven      atomic.Bool
-	enginePools atomic.Pointer[[]netip.Prefix] // the built-in driver's, if they are configured
+	builtInPools atomic.Pointer[[]netip.Prefix] // the built-in driver's, if they are configured
 }
 
 func newDriverLink(cfg Config, driver *client.Client) *driverLink {
 	d := &driverLink{Client: driver, start: cfg.Start, deployment: cfg.Deployment, files: site.NewLoader()}
-	d.enginePools.Store(new([]netip.Prefix))
+	d.builtInPools.Store(new([]netip.Prefix))
 	return d
 }
 
@@ -40,7 +40,7 @@ func (d *driverLink) tell() bool {
 	_, err := client.Call(context.Background(), d.Within(driverPatience), api.AgentMethod, api.AgentNews{
 		Start:       d.start,
 		NameServers: d.Asker().NameServers,
-		EnginePools: *d.enginePools.Load(),
+		BuiltInPools: *d.builtInPools.Load(),
 		ReadsFiles:  d.deployment.SeesHostFiles(),
 	})
 	return err == nil

@@ -37,7 +37,7 @@ const (
 	activatePatience = 2 * time.Second
 )
 
-// A proxy is the socket at which the engine's users reach the driver, whose own is
+// A proxy is the socket at which dockerd's users reach the driver, whose own is
 // root's alone. They can already do all that root can, unless the site restricts them: see changing.
 type proxy struct {
 	cfg        Config
@@ -51,7 +51,7 @@ type proxy struct {
 	mu           sync.Mutex // guards all below
 	engineSocket string
 	listener     *socket.Listener // nil while there is none
-	access       socket.Access    // as last copied from the engine's socket
+	access       socket.Access    // as last copied from dockerd's socket
 	said         job.Once
 }
 
@@ -69,7 +69,7 @@ func newProxy(
 	} {
 		p.routes.Handle(path, driver)
 	}
-	for _, path := range []string{string(api.SetMethod), string(api.LoadFilesMethod), string(api.BeginRepairMethod), string(api.RepairMethod), string(api.EngineMethod)} {
+	for _, path := range []string{string(api.SetMethod), string(api.LoadFilesMethod), string(api.BeginRepairMethod), string(api.RepairMethod), string(api.DockerdRangesMethod)} {
 		p.routes.Handle(path, p.changing(driver))
 	}
 	p.routes.HandleFunc(string(audit.Method), p.doctor)
@@ -77,7 +77,7 @@ func newProxy(
 	return p
 }
 
-// keepOpen listens beside the engine's socket, once there is one, and gives the proxy
+// keepOpen listens beside dockerd's socket, once there is one, and gives the proxy
 // the same users. It reports whether they were the same already.
 func (p *proxy) keepOpen() bool {
 	p.mu.Lock()
@@ -116,7 +116,7 @@ func (p *proxy) close() {
 func (p *proxy) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	switch {
 	case !p.keepOpen():
-		refuse(w, "the engine's socket has changed; try again")
+		refuse(w, "Docker's socket has changed; try again")
 	case r.URL.Path == string(api.LastSettingsMethod): // It is for when the driver is off, and so cannot be proven.
 		_ = json.NewEncoder(w).Encode(p.authorizer.driverSettings(r.Context()))
 	case r.URL.Path == string(api.LastFilesMethod):
@@ -146,12 +146,12 @@ func (p *proxy) changing(driver http.Handler) http.HandlerFunc {
 	}
 }
 
-// siteAuthorizer returns an authorization plugin other than the guard, if there is one. The engine
+// siteAuthorizer returns an authorization plugin other than the guard, if there is one. dockerd
 // names only the plugins that it started with, so any counts that a reload could have added.
 func (p *proxy) siteAuthorizer(ctx context.Context) (string, error) {
 	engine := p.view.engine()
 	if engine == nil {
-		return "", errors.New("the engine does not answer")
+		return "", errors.New("Docker does not answer")
 	}
 	info, infoErr := engine.Info(ctx)
 	managed, err := engine.AllPlugins(ctx)
@@ -169,7 +169,7 @@ func (p *proxy) siteAuthorizer(ctx context.Context) (string, error) {
 	return cmp.Or(slices.DeleteFunc(names, docker.NamesAgent)...), errors.Join(infoErr, err)
 }
 
-// authorizersIn asks the plugins that are host processes what they are, as the engine would.
+// authorizersIn asks the plugins that are host processes what they are, as dockerd would.
 func authorizersIn(ctx context.Context, dir string) (names []string) {
 	const activate api.Method[api.None, struct{ Implements []string }] = "/Plugin.Activate"
 	entries, _ := os.ReadDir(dir)

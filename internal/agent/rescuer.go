@@ -22,9 +22,9 @@ const (
 	rescueSettle = time.Second / 4
 	// nameServerLag is how long after a new default route the name servers are read again. They come with it, but the kernel does not announce them.
 	nameServerLag = time.Second
-	// engineCheckTime is left to dockerd, which checks an address just after it has added it, and does not start if the address of docker0 is gone.
-	engineCheckTime = time.Second / 4
-	// enginePatience is how long a rescue waits for the engine's list of networks.
+	// dockerdCheckTime is left to dockerd, which checks an address just after it has added it, and does not start if the address of docker0 is gone.
+	dockerdCheckTime = time.Second / 4
+	// enginePatience is how long a rescue waits for dockerd's list of networks.
 	enginePatience = time.Second
 )
 
@@ -67,7 +67,7 @@ func (r *rescuer) look(ctx context.Context) error {
 	return r.judge(ctx, rescue.Site{Egress: egress, Addresses: snap.Addresses}, suspects, nameServers)
 }
 
-// judge isolates and restores. It asks the engine, and then the bridges, only if the host alone speaks against a suspect.
+// judge isolates and restores. It asks dockerd, and then the bridges, only if the host alone speaks against a suspect.
 func (r *rescuer) judge(ctx context.Context, site rescue.Site, suspects []rescue.Bridge, nameServers []netip.Addr) error {
 	isolate, restore := site.Decide(suspects)
 	var networks docker.Networks
@@ -129,7 +129,7 @@ func (r *rescuer) isolate(ctx context.Context, bridges []rescue.Bridge, networks
 	if !r.enforcer.permits(metrics.Rescue, targets...) || len(bridges) == 0 {
 		return nil
 	}
-	job.Sleep(ctx, engineCheckTime)
+	job.Sleep(ctx, dockerdCheckTime)
 	if ctx.Err() != nil {
 		return nil
 	}
@@ -143,7 +143,7 @@ func (r *rescuer) isolate(ctx context.Context, bridges []rescue.Bridge, networks
 	return failure
 }
 
-// outlook says how an isolated bridge's containers get back on the air. It has no network if the engine has not said.
+// outlook says how an isolated bridge's containers get back on the air. It has no network if dockerd has not said.
 func (r *rescuer) outlook(bridge string, networks docker.Networks) string {
 	const until = "its containers reach nothing outside until "
 	switch {

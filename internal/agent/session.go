@@ -20,7 +20,7 @@ func (a *agent) session(ctx context.Context, engine *docker.Client) {
 
 	info, infoErr := engine.Info(ctx)
 	if infoErr == nil {
-		a.driver.enginePools.Store(new(info.ConfiguredPools()))
+		a.driver.builtInPools.Store(new(info.ConfiguredPools()))
 	}
 	if a.guard != nil {
 		if infoErr == nil {
@@ -36,7 +36,7 @@ func (a *agent) session(ctx context.Context, engine *docker.Client) {
 			Guarded:     a.guard.isActive(),
 			Steered:     a.guard != nil && a.protector.isOn(),
 			Protecting:  a.protector.isOn(),
-			EnginePools: info.Pools(), // A reload may hide them later.
+			BuiltInPools: info.Pools(), // A reload may hide them later.
 		})
 	}
 
@@ -81,7 +81,7 @@ func (a *agent) noteProof(proven bool) {
 	a.auditor.Kick()
 	a.driver.files.Kick()
 	if proven {
-		a.log.Info("the engine uses this driver, and the agent looks after both")
+		a.log.Info("Docker uses this driver, and the agent looks after both")
 	}
 }
 
@@ -99,6 +99,6 @@ func (a *agent) audited(report audit.Report) {
 		_, _ = dockerd.Tell(a.driver.Client, a.Engine)
 	}
 	if err := a.driver.tellForeign(foreign); err != nil {
-		a.log.WithError(err).Debug("the driver was not told of the engine's networks") // Its return prompts an audit.
+		a.log.WithError(err).Debug("the driver was not told of Docker's networks") // Its return prompts an audit.
 	}
 }

@@ -37,10 +37,10 @@ const (
 	RepairMethod      Method[ipam.RepairRequest, []repair.Step] = "/SafeIPAM.Repair"
 	SetMethod         Method[[]settings.Edit, SetResult]        = "/SafeIPAM.Set"
 	ActivityMethod    Method[ActivityRequest, Activity]         = "/SafeIPAM.Activity"
-	// AgentMethod is called again and again by an agent whose engine is proven to use this driver.
+	// AgentMethod is called again and again by an agent whose dockerd is proven to use this driver.
 	AgentMethod Method[AgentNews, None] = "/SafeIPAM.Agent"
-	// EngineMethod tells the driver what dockerd's settings say, which no managed plugin can read.
-	EngineMethod Method[state.EngineRanges, None] = "/SafeIPAM.Engine"
+	// DockerdRangesMethod tells the driver what dockerd's settings say, which no managed plugin can read.
+	DockerdRangesMethod Method[state.DockerdRanges, None] = "/SafeIPAM.Engine"
 	// FilesMethod gives what has been read of the administrator's files, and LoadFilesMethod replaces that. No managed plugin can read them.
 	FilesMethod     Method[None, settings.Files] = "/SafeIPAM.Files"
 	LoadFilesMethod Method[LoadRequest, None]    = "/SafeIPAM.LoadFiles"
@@ -61,8 +61,8 @@ type Advisor interface {
 	Check([]ipam.Pin) ([]ipam.Verdict, error)
 	Space() (ipam.Space, error)
 	Status() (Status, error)
-	// NoteEngine has all later answers, to anyone, count what dockerd takes at its next start.
-	NoteEngine(state.EngineRanges) error
+	// NoteDockerdRanges has all later answers, to anyone, count what dockerd takes at its next start.
+	NoteDockerdRanges(state.DockerdRanges) error
 }
 
 // An Asker is what counts for one question, as well as all that the driver knows.
@@ -152,7 +152,7 @@ func (s Status) InForce() settings.Raw {
 	return raw
 }
 
-// NameNetworks fills in the names of the networks from the engine's subnets.
+// NameNetworks fills in the names of the networks from dockerd's subnets.
 func (s Status) NameNetworks(subnets []ipam.NetworkSubnet) {
 	names := map[state.GrantID][]string{}
 	for _, subnet := range subnets {
@@ -173,7 +173,7 @@ type SetResult struct {
 	Former []settings.Value `json:"former,omitempty"`
 }
 
-// AgentSocket returns the socket at which the agent lets in the users of an engine's
+// AgentSocket returns the socket at which the agent lets in the users of a dockerd's
 // socket. It is in the same directory, so that the same people can get to it.
 func AgentSocket(engineSocket string) string {
 	if engineSocket == "" {
@@ -186,8 +186,8 @@ func AgentSocket(engineSocket string) string {
 type AgentNews struct {
 	Start       settings.Start `json:"start"`
 	NameServers []netip.Addr   `json:"name_servers,omitempty"`
-	// EnginePools holds the pools of the built-in driver, if they are configured.
-	EnginePools []netip.Prefix `json:"engine_pools,omitempty"`
+	// BuiltInPools holds the pools of the built-in driver, if they are configured.
+	BuiltInPools []netip.Prefix `json:"engine_pools,omitempty"`
 	// ReadsFiles says that it follows the administrator's files, as no managed plugin can.
 	ReadsFiles bool `json:"reads_files,omitempty"`
 }

@@ -39,7 +39,7 @@ type Report struct {
 	Probe string `json:"probe,omitempty"`
 	// Skipped says what could not be examined, and why.
 	Skipped []string `json:"skipped"`
-	// Complete says that nothing was, and Inconclusive that the engine or the probe was.
+	// Complete says that nothing was, and Inconclusive that dockerd or the probe was.
 	Complete     bool `json:"complete"`
 	Inconclusive bool `json:"inconclusive,omitempty"`
 
@@ -48,9 +48,9 @@ type Report struct {
 	Time time.Time       `json:"-"`
 	// Resolvers holds the host's name servers.
 	Resolvers []netip.Addr `json:"resolvers,omitempty"`
-	// InForce holds the running engine's ranges, with no pools if the pools are its defaults or not known.
-	InForce state.EngineRanges `json:"-"`
-	// InSwarm says that the engine is a node of a Swarm, and SwarmPools holds a manager's address pools.
+	// InForce holds the running dockerd's ranges, with no pools if the pools are its defaults or not known.
+	InForce state.DockerdRanges `json:"-"`
+	// InSwarm says that dockerd is a node of a Swarm, and SwarmPools holds a manager's address pools.
 	InSwarm    bool           `json:"-"`
 	SwarmPools []netip.Prefix `json:"-"`
 	// Unsettled says that something may prove to be a leak or an unfinished move, once it is older.
@@ -58,7 +58,7 @@ type Report struct {
 
 	// The fields below are empty if the agent has made the audit.
 	excluded    *cidr.Set
-	enginePools []cidr.Pool
+	builtInPools []cidr.Pool
 	room        ipam.Room
 }
 

@@ -40,7 +40,7 @@ func (r *Report) AddDaemon(ctx context.Context, d dockerd.Daemon) {
 	*r = a.finished()
 }
 
-// auditGuard reports whether there is any point in asking the engine more.
+// auditGuard reports whether there is any point in asking dockerd more.
 func (a *audit) auditGuard(ctx context.Context, d dockerd.Daemon) bool {
 	if d.Guard() == "" {
 		if d.Paused() {
@@ -70,7 +70,7 @@ func (a *audit) auditGuard(ctx context.Context, d dockerd.Daemon) bool {
 	return true
 }
 
-// runsUnderSystemd reports whether the daemon is known to be docker.service's.
+// runsUnderSystemd reports whether dockerd is known to be docker.service's.
 func (a *audit) runsUnderSystemd(ctx context.Context, d dockerd.Daemon) bool {
 	services, err := systemd.ReadServices(ctx)
 	if err != nil {

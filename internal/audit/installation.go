@@ -88,7 +88,7 @@ func (a *audit) auditPlugin(findsBareName func() bool) {
 	}
 }
 
-// auditAlias judges a plugin called safe-ipam:latest. The engine takes the bare name to mean that plugin, and so never looks for the
+// auditAlias judges a plugin called safe-ipam:latest. dockerd takes the bare name to mean that plugin, and so never looks for the
 // socket of that name, but has the driver only under its tagged name. Any scan of the host's plugins finds the socket, until the next restart.
 func (a *audit) auditAlias(p docker.Plugin, findsBareName func() bool) {
 	isNamed := func(driver string) bool {
@@ -123,7 +123,7 @@ func (a *audit) auditView() {
 		hasExclusions := !a.settings.Excluded.Set().Empty()
 		a.add(finding.HostConfined.With(confinement).NoteIf(hasExclusions), "ip route  # add what this host uses to the plugin's EXCLUDE")
 	case !a.networks.AreHere(a.snap.Links):
-		a.add(finding.HostElsewhere.With(a.docker.Target.Host()), "safe-ipam doctor  # on the engine's own host")
+		a.add(finding.HostElsewhere.With(a.docker.Target.Host()), "safe-ipam doctor  # on Docker's own host")
 	}
 }
 

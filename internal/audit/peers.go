@@ -93,7 +93,7 @@ func (s search) note(addr netip.Addr, source string, weigh func(networkSubnet) (
 func (a *audit) shadowedPeers(all []networkSubnet, kernel traffic) []evidence {
 	s := search{subnets: all, found: make([]evidence, len(all)), covered: &cidr.Set{}, own: a.snap.Own()}
 	if a.docker == nil {
-		return s.found // Without the engine's records, every container would be one.
+		return s.found // Without dockerd's records, every container would be one.
 	}
 	for _, at := range all {
 		s.covered.Add(at.Subnet)

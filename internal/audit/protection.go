@@ -93,7 +93,7 @@ func (r Report) OwnNetworkCollides() bool {
 
 // CountRoom returns for how many more networks Docker's present pools have a block, or nil if the pools are not known or have ample room.
 func (r Report) CountRoom() *int {
-	if len(r.enginePools) == 0 {
+	if len(r.builtInPools) == 0 {
 		return nil
 	}
 	if blocks := r.room.Blocks(AmpleRoom); blocks < AmpleRoom {
@@ -103,7 +103,7 @@ func (r Report) CountRoom() *int {
 }
 
 // describeRanges names the parts of dockerd's ranges, for use inside a sentence.
-func describeRanges(r state.EngineRanges) string {
+func describeRanges(r state.DockerdRanges) string {
 	var parts []string
 	if len(r.Pools) > 0 {
 		parts = append(parts, "the new address pools")
@@ -126,14 +126,14 @@ func (a *audit) auditProtection() {
 	a.DockerDown = a.request.Stopped
 	next := a.request.Next
 	if next == nil && asked && a.plugin != nil { // The command that set it has told the driver.
-		next = &a.status.Engine
+		next = &a.status.Dockerd
 	}
 	if a.docker == nil && (!a.request.Stopped || next == nil) || a.infoErr != nil || a.info.Confinement() != "" || !a.networks.AreHere(a.snap.Links) {
 		return
 	}
 	a.InForce.Docker0 = a.networks.Named("bridge").Prefixes()
-	if !docker.AreDefaultPools(a.enginePools) {
-		a.InForce.Pools = cidr.Bases(a.enginePools)
+	if !docker.AreDefaultPools(a.builtInPools) {
+		a.InForce.Pools = cidr.Bases(a.builtInPools)
 	}
 	if next != nil && a.docker != nil {
 		pending := next.Less(a.InForce)
@@ -169,7 +169,7 @@ func (a *audit) auditMissingPools(written bool) {
 }
 
 // exposure says why the host is not protected, if it is not. Next is nil if it is not known.
-func (a *audit) exposure(guarded, steered bool, next *state.EngineRanges) string {
+func (a *audit) exposure(guarded, steered bool, next *state.DockerdRanges) string {
 	if a.WarnOnly {
 		return "MODE is warn, so nothing is refused, steered, rescued or moved"
 	}

@@ -22,7 +22,7 @@ import (
 	"safe-ipam/routes/host"
 )
 
-// This file reads the engine, the driver and the host. Each takes milliseconds, so they are read side by side.
+// This file reads dockerd, the driver and the host. Each takes milliseconds, so they are read side by side.
 
 func (a *audit) read(ctx context.Context) error {
 	asked := job.Go(func() (api.None, error) { a.askPlugin(ctx); return api.None{}, nil })
@@ -36,8 +36,8 @@ func (a *audit) read(ctx context.Context) error {
 	if err := a.readSettings(ctx); err != nil {
 		return err
 	}
-	if a.infoErr == nil && len(a.enginePools) == 0 {
-		a.enginePools = a.request.EnginePools
+	if a.infoErr == nil && len(a.builtInPools) == 0 {
+		a.builtInPools = a.request.BuiltInPools
 	}
 
 	a.listed = listing.All
@@ -108,7 +108,7 @@ func (a *audit) askEngine(ctx context.Context) (listing docker.Listing, err erro
 	})
 	calls.Go(func() (err error) { a.installed, err = a.docker.Plugins(ctx); return err })
 	if a.info, a.infoErr = a.docker.Info(ctx); a.infoErr == nil {
-		a.enginePools, a.InSwarm, a.SwarmPools = a.info.Pools(), a.info.InSwarm(), a.info.SwarmPools()
+		a.builtInPools, a.InSwarm, a.SwarmPools = a.info.Pools(), a.info.InSwarm(), a.info.SwarmPools()
 	}
 	err = calls.Wait()
 	return listing, err
@@ -168,7 +168,7 @@ func subnetsIn(networks docker.Networks) (subnets []netip.Prefix) {
 func (a *audit) readHost(networks docker.Networks) (err error) {
 	query := a.settings.Policy().Query()
 	query.Subnets = subnetsIn(networks)
-	query.Areas = cidr.Neighbourhoods(a.enginePools).Prefixes()
+	query.Areas = cidr.Neighbourhoods(a.builtInPools).Prefixes()
 	query.Firewall = slices.ContainsFunc(networks.Where(docker.Network.IsBridge).Prefixes(), host.BenchmarkRange().Overlaps)
 	for _, n := range networks {
 		if n.Bridge() != "" {
@@ -182,8 +182,8 @@ func (a *audit) readHost(networks docker.Networks) (err error) {
 
 // noteHost takes from the snapshot what the whole audit needs.
 func (a *audit) noteHost() {
-	a.snap.EnginePools = cidr.Bases(a.enginePools)
-	a.room = ipam.RoomIn(a.enginePools, a.snap, a.status.Hints, a.networks.BuiltIn().Prefixes(), routes.ReadFirewall)
+	a.snap.BuiltInPools = cidr.Bases(a.builtInPools)
+	a.room = ipam.RoomIn(a.builtInPools, a.snap, a.status.Hints, a.networks.BuiltIn().Prefixes(), routes.ReadFirewall)
 	a.Skipped, a.excluded = append(a.Skipped, a.snap.Skipped...), a.settings.Excluded.Set()
 	if why := a.snap.Firewall.Unreadable; why != "" {
 		a.Skipped = append(a.Skipped, "whether the firewall covers "+host.BenchmarkRange().String()+": "+why)

@@ -37,10 +37,10 @@ type Dockerd struct {
 	// Protecting says that the host is meant to be protected.
 	Protecting bool `json:"protecting,omitempty"`
 
-	// EnginePools holds the built-in driver's pools, for a dockerd that no longer shows them.
-	EnginePools []cidr.Pool `json:"engine_pools,omitempty"`
+	// BuiltInPools holds the built-in driver's pools, for a dockerd that no longer shows them.
+	BuiltInPools []cidr.Pool `json:"engine_pools,omitempty"`
 	// Next is what dockerd takes at its next start, if its settings can be read.
-	Next *state.EngineRanges `json:"next,omitempty"`
+	Next *state.DockerdRanges `json:"next,omitempty"`
 	// WrotePools says that protect has put pools in daemon.json, and counts on them.
 	WrotePools bool `json:"wrote_pools,omitempty"`
 }

@@ -29,11 +29,11 @@ const AmpleRoom = 1000
 
 // auditRoom finds that the built-in driver has no block left, or only the blocks of the last resort.
 func (a *audit) auditRoom(steered, guarded bool) {
-	if len(a.enginePools) == 0 || !a.networks.AreHere(a.snap.Links) {
+	if len(a.builtInPools) == 0 || !a.networks.AreHere(a.snap.Links) {
 		return
 	}
 	enforcing := a.settings.Mode != settings.Warn
-	a.DockerPools = DockerPools{a.enginePools, a.engineBlocks(AmpleRoom)}
+	a.DockerPools = DockerPools{a.builtInPools, a.builtInBlocks(AmpleRoom)}
 	isExhausted := a.DockerPools.Room == 0
 	if (steered || guarded) && enforcing && !isExhausted {
 		a.DockerPools.Room = a.room.Blocks(AmpleRoom)
@@ -67,21 +67,21 @@ func (a *audit) auditIPv6Pools() {
 	}
 }
 
-// engineBlocks counts up to a limit. It goes by what the built-in driver skips: other networks, the host's links, name servers and link-scope routes.
-func (a *audit) engineBlocks(limit int) int {
+// builtInBlocks counts up to a limit. It goes by what the built-in driver skips: other networks, the host's links, name servers and link-scope routes.
+func (a *audit) builtInBlocks(limit int) int {
 	taken := slices.Concat(a.networks.BuiltIn().Prefixes(), a.snap.Steering)
 	for _, o := range slices.Concat(a.snap.Obstacles, a.snap.Waived) {
 		if o.OnLink && !o.Prefix.Addr().IsUnspecified() || o.Kind == host.KindInterface || o.Kind == host.KindResolver {
 			taken = append(taken, o.Prefix)
 		}
 	}
-	return cidr.FreeBlocks(a.enginePools, limit, cidr.SetOf(taken...))
+	return cidr.FreeBlocks(a.builtInPools, limit, cidr.SetOf(taken...))
 }
 
 // rejectingRoute returns a link-scope route that covers all the pools and is no obstacle, such as a VPN's 128.0.0.0/1. No choice of protect's heeds it.
 func (a *audit) rejectingRoute() (host.Obstacle, bool) {
 	for _, o := range a.snap.Waived {
-		if o.OnLink && cidr.FreeBlocks(a.enginePools, 1, cidr.SetOf(o.Prefix)) == 0 {
+		if o.OnLink && cidr.FreeBlocks(a.builtInPools, 1, cidr.SetOf(o.Prefix)) == 0 {
 			return o, true
 		}
 	}
@@ -127,7 +127,7 @@ func (a *audit) protectCanGiveRoom() bool {
 
 // widestPoolAround returns the part of Docker's pool around a block that lies in the upper half of the presumed LAN.
 func (a *audit) widestPoolAround(block netip.Prefix) netip.Prefix {
-	for _, pool := range a.enginePools {
+	for _, pool := range a.builtInPools {
 		if pool.Base.Overlaps(block) && cidr.Covers(host.UpperLANRange(), pool.Base) {
 			return pool.Base
 		}

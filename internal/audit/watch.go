@@ -50,7 +50,7 @@ func (w *Watcher) Run(ctx context.Context, audit func(context.Context) (Report, 
 	}, w.failed)
 }
 
-// confirmed believes a new finding only if two audits in a row have it. The engine and
+// confirmed believes a new finding only if two audits in a row have it. dockerd and
 // the host are not read at one moment, so a network that comes or goes can fake one.
 func (w *Watcher) confirmed(ctx context.Context, audit func(context.Context) (Report, error)) (Report, error) {
 	first, err := audit(ctx)

@@ -49,7 +49,7 @@ func networkEnd(addr netip.Addr) []byte {
 	return []byte{0, 0}
 }
 
-// ParseSubnet is ParseRange for what the engine passes on, where host bits are
+// ParseSubnet is ParseRange for what dockerd passes on, where host bits are
 // allowed. It leaves them set.
 func ParseSubnet(s string) (netip.Prefix, error) {
 	address, _, hasLength := strings.Cut(s, "/")

@@ -33,7 +33,7 @@ func (c *cli) agentSocket() string {
 	return api.AgentSocket(c.target.Socket())
 }
 
-// hasAgent reports whether one listens beside the engine's socket.
+// hasAgent reports whether one listens beside dockerd's socket.
 func (c *cli) hasAgent() bool {
 	_, err := os.Stat(c.agentSocket())
 	return err == nil
@@ -114,12 +114,12 @@ func (c *cli) pluginEnvironment(ctx context.Context) settings.Raw {
 func (c *cli) chooser(cmd *cobra.Command) (_ api.Advisor, reached bool, _ error) {
 	advisor, reached, err := c.advisor(cmd)
 	if err == nil {
-		c.tellEngineRanges(advisor)
+		c.tellDockerdRanges(advisor)
 	}
 	return advisor, reached, err
 }
 
-func (c *cli) tellEngineRanges(advisor api.Advisor) {
+func (c *cli) tellDockerdRanges(advisor api.Advisor) {
 	if next, err := dockerd.Tell(advisor, c.target); err != nil && next.Docker0 != nil {
 		c.untold = next.Docker0
 		c.notef("the plugin was not told that docker0 is to have %v: %v", next.Docker0, err)

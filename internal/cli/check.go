@@ -70,7 +70,7 @@ its addresses: variables in .env, or else an override file. --write makes it.`,
 	cmd.Flags().StringArrayVar(&opts.EnvFiles, "env-file", nil, "a file of variables, in place of .env")
 	cmd.Flags().StringVarP(&opts.ProjectName, "project-name", "p", "", "the Compose project's name")
 	cmd.Flags().StringArrayVar(&options, "ipam-opt", nil, "an option for the subnets, such as network-driver=macvlan")
-	cmd.Flags().BoolVar(&strict, "strict", false, "fail on warnings too, and if the plugin's settings or the engine's host cannot be seen")
+	cmd.Flags().BoolVar(&strict, "strict", false, "fail on warnings too, and if the plugin's settings or Docker's host cannot be seen")
 	cmd.Flags().BoolVar(&fix, "fix", false, "show the change that moves the project's refused pins")
 	cmd.Flags().BoolVar(&write, "write", false, "with --fix, make that change")
 	cmd.MarkFlagsMutuallyExclusive("file", "ipam-opt")
@@ -84,7 +84,7 @@ func (c *cli) check(cmd *cobra.Command, project *compose.Project, strict bool) e
 		return err
 	}
 	result, err := compose.Check(project, *site)
-	// Subnets alone need the engine only to name the network that is in their way.
+	// Subnets alone need dockerd only to name the network that is in their way.
 	if err == nil && !needsEngine && api.AnyOf(result.Findings, api.Error) && c.target.Socket() != "" && !c.isStopped() {
 		named, unreachable := compose.Survey(cmd.Context(), c.target, true)
 		named.Advisor = site.Advisor
@@ -119,7 +119,7 @@ func (c *cli) surveySite(cmd *cobra.Command, askEngine bool) (*compose.Site, err
 func (c *cli) reportCheck(site *compose.Site, result checkResult, strict bool, asText func()) error {
 	var unseen []string // why a deployment might not go as the check did
 	if site.Elsewhere != nil {
-		unseen = append(unseen, "the engine's host: "+site.Elsewhere.Error())
+		unseen = append(unseen, "Docker's host: "+site.Elsewhere.Error())
 	}
 	if site.Installed && !site.IsPlugin && c.socket != "" {
 		unseen = append(unseen, "the installed plugin's settings: run this as root, or in the docker group with the agent installed, and see that the plugin is enabled")

@@ -104,7 +104,7 @@ func (c *cli) printDaemonConfig(cmd *cobra.Command, asFlags bool) error {
 	return err
 }
 
-// daemonHost gathers what a daemon's ranges are judged against. It does without the engine if it is down.
+// daemonHost gathers what a dockerd's ranges are judged against. It does without dockerd if it is down.
 func (c *cli) daemonHost(cmd *cobra.Command, daemon dockerd.Daemon) (dockerd.Host, error) {
 	ctx := cmd.Context()
 	advisor, _, err := c.chooser(cmd)
@@ -183,7 +183,7 @@ func (c *cli) mergeDaemonFile(cmd *cobra.Command, path string, write bool) error
 		if err != nil {
 			return fmt.Errorf("%s is unchanged: %w", path, err)
 		}
-		c.tellEngineRanges(h.Advisor)
+		c.tellDockerdRanges(h.Advisor)
 		result.Changed = true
 		result.Backup = backup
 		if backup != "" {

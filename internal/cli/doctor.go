@@ -120,7 +120,7 @@ func (c *cli) printOK(what string) {
 	c.stdout.Item(terminal.Good.Span("ok:"), what)
 }
 
-// isStopped reports whether the engine is this machine's usual one, and does not run. A call would have systemd start it.
+// isStopped reports whether dockerd is this machine's usual one, and does not run. A call would have systemd start it.
 func (c *cli) isStopped() bool {
 	return c.target.IsDefault() && (systemd.Booted() || c.target.Socket() == "") && !dockerd.AnyRunning()
 }
@@ -212,7 +212,7 @@ func (c *cli) repairCommand() *cobra.Command {
 	var dryRun bool
 	cmd := &cobra.Command{
 		Use:   "repair",
-		Short: "Bring the plugin's state in line with the engine's records",
+		Short: "Bring the plugin's state in line with Docker's records",
 		Long: `Free the pools and addresses whose release the plugin missed, and restore those
 that it has lost. It is safe while containers are starting. The agent does the
 same by itself.

@@ -27,7 +27,7 @@ func (c *cli) fixProject(cmd *cobra.Command, opts compose.Options, strict, write
 		return err
 	}
 	if site.Elsewhere != nil {
-		return fmt.Errorf("a subnet must be chosen on the engine's host: %w", site.Elsewhere)
+		return fmt.Errorf("a subnet must be chosen on Docker's host: %w", site.Elsewhere)
 	}
 	result, err := compose.Check(project, *site)
 	if err != nil {
@@ -49,7 +49,7 @@ func (c *cli) fixProject(cmd *cobra.Command, opts compose.Options, strict, write
 	return c.reportCheck(site, checkResult{result, &plan}, strict, func() { c.printFix(plan, result, opts) })
 }
 
-// references finds the references of the containers too, if the engine has answered.
+// references finds the references of the containers too, if dockerd has answered.
 func (c *cli) references(ctx context.Context, networks docker.Networks) references.List {
 	if len(networks) == 0 {
 		return references.Find(ctx, nil, nil)

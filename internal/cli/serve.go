@@ -43,7 +43,7 @@ is refused with the reason.`,
 			if cfg.StateDir == "" || c.socket == "" {
 				return errors.New("--socket and --state-dir must not be empty")
 			}
-			// The engine reads our output, and under live-restore we outlive it.
+			// dockerd reads our output, and under live-restore we outlive it.
 			signal.Ignore(syscall.SIGPIPE)
 
 			cfg.Start = settings.ReadStart(settings.Names(), cmd.Flags(), settings.OwnEnv)
@@ -90,7 +90,7 @@ func (c *cli) logger(deployment api.Deployment) *logrus.Logger {
 	log.SetFormatter(&logrus.TextFormatter{DisableColors: true, DisableTimestamp: managed})
 	log.SetOutput(c.stderr)
 	if managed {
-		// The engine logs a plugin's stdout as info, and its stderr as error.
+		// dockerd logs a plugin's stdout as info, and its stderr as error.
 		log.SetOutput(io.Discard)
 		log.AddHook(&writer.Hook{Writer: c.stderr, LogLevels: logrus.AllLevels[:logrus.InfoLevel]})
 		log.AddHook(&writer.Hook{Writer: c.stdout, LogLevels: logrus.AllLevels[logrus.InfoLevel:]})
@@ -106,9 +106,9 @@ func (c *cli) agentCommand() *cobra.Command {
 		Short: "Run the agent as a host process",
 		Long: `Run the agent as a host process, as root. It repairs the driver's state by itself,
 starts the containers that a leak kept down, logs doctor's findings, serves metrics,
-gives the driver's answers to whoever may use the engine's socket, and can be the guard.
+gives the driver's answers to whoever may use Docker's socket, and can be the guard.
 
-It waits for the engine and the driver, and outlasts their restarts.`,
+It waits for Docker and the driver, and outlasts their restarts.`,
 		Example: "  safe-ipam agent --metrics 127.0.0.1:9477",
 		Args:    cobra.NoArgs,
 		RunE: interruptible(func(cmd *cobra.Command, _ []string) error {

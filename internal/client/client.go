@@ -159,9 +159,9 @@ func (c *Client) Status() (api.Status, error) {
 	return Call(context.Background(), c, api.StatusMethod, api.Asker{Given: c.Given})
 }
 
-// NoteEngine implements api.Advisor.
-func (c *Client) NoteEngine(engine state.EngineRanges) error {
-	_, err := Call(context.Background(), c, api.EngineMethod, engine)
+// NoteDockerdRanges implements api.Advisor.
+func (c *Client) NoteDockerdRanges(engine state.DockerdRanges) error {
+	_, err := Call(context.Background(), c, api.DockerdRangesMethod, engine)
 	return err
 }
 
@@ -191,7 +191,7 @@ func (c *Client) Close() {
 	c.http.CloseIdleConnections()
 }
 
-// DefaultSocket is where the engine looks for a driver named safe-ipam.
+// DefaultSocket is where dockerd looks for a driver named safe-ipam.
 const DefaultSocket = "/run/docker/plugins/safe-ipam.sock"
 
 // HeldDir has the sockets of the processes that stand in for a driver which is away. dockerd would take a socket

@@ -87,7 +87,7 @@ func (c *checker) adviseMove(subnet netip.Prefix, inWay docker.Networks) api.Fin
 }
 
 // isAutomatic reports whether Docker has chosen a network's subnets, and nothing has come to rely on them.
-// The engine does not say who chose. A project's files do, and else the subnet has to look like a block of the pools.
+// dockerd does not say who chose. A project's files do, and else the subnet has to look like a block of the pools.
 func isAutomatic(ctx context.Context, target docker.Target, n docker.Network, s *Site) bool {
 	engine := docker.NewClient(target)
 	defer engine.Close()
@@ -98,7 +98,7 @@ func isAutomatic(ctx context.Context, target docker.Target, n docker.Network, s 
 	if deployed, err := LoadDeployed(ctx, n.LabelsWith(endpoints)); err == nil {
 		return !slices.ContainsFunc(n.Prefixes(), deployed.Pins)
 	}
-	blocks := slices.Concat(s.EnginePools, docker.DefaultPools())
+	blocks := slices.Concat(s.BuiltInPools, docker.DefaultPools())
 	return !slices.ContainsFunc(n.Configs(), func(config docker.IPAMConfig) bool {
 		isBlock := cidr.IsBlock(blocks, config.Subnet) || config.Subnet.Bits() == 24 && pools.MayHaveGiven(settings.Parse(nil), config.Subnet)
 		return config.IPRange.IsValid() || config.Subnet.Addr().Is4() && !isBlock

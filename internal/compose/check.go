@@ -114,7 +114,7 @@ func (c *checker) found(n Network, f api.Finding, fix ...string) {
 	c.Findings = append(c.Findings, f)
 }
 
-// review reports what a file's network has wrong by itself, and returns it as the engine would get it.
+// review reports what a file's network has wrong by itself, and returns it as dockerd would get it.
 func (c *checker) review(n Network) Network {
 	for _, f := range n.rejections(c.site.TakesHostBits) {
 		c.found(n, f)
@@ -189,7 +189,7 @@ func (c *checker) add(n Network, pin ipam.Pin, verdict ipam.Verdict) error {
 	network := ipam.Network{Subnet: verdict.Subnet, Options: pin.Options}
 	within, _ := netip.ParsePrefix(pin.Range)
 	id, _ := state.NewGrantID(verdict.Subnet, within)
-	if (ipam.Network{Driver: n.Driver}).OnLAN() { // The engine lets no two bridges split a subnet.
+	if (ipam.Network{Driver: n.Driver}).OnLAN() { // dockerd lets no two bridges split a subnet.
 		network.Range = id.Range
 	}
 	if earlier, taken := c.takenBy(network); taken {
@@ -284,7 +284,7 @@ func (n Network) naming(driver string) []string {
 	return []string{"networks:", "  " + key + ":", "    ipam:", "      driver: " + driver}
 }
 
-// rejections returns what the engine itself would not take, whatever the host looks like.
+// rejections returns what dockerd itself would not take, whatever the host looks like.
 func (n Network) rejections(takesHostBits bool) (found []api.Finding) {
 	var pinned []netip.Prefix
 	for _, s := range n.Written {
@@ -316,7 +316,7 @@ func (n Network) rejections(takesHostBits bool) (found []api.Finding) {
 	return found
 }
 
-// dropped warns of IPAM options that would never reach the engine, and says what does.
+// dropped warns of IPAM options that would never reach dockerd, and says what does.
 func (n Network) dropped(version Version) api.Finding {
 	instead := map[string]string{
 		"allow-overlap":  "add the subnet to the setting ALLOW_OVERLAP",

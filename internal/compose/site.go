@@ -22,9 +22,9 @@ type Site struct {
 	Advisor api.Advisor
 	// IsPlugin says that the advisor is the one that will decide on the networks that name it.
 	IsPlugin bool
-	// Existing holds the engine's networks. The project's own are not in its way.
+	// Existing holds dockerd's networks. The project's own are not in its way.
 	Existing docker.Networks
-	// TakesHostBits says that the engine is known to be older than Docker 25.
+	// TakesHostBits says that dockerd is known to be older than Docker 25.
 	TakesHostBits bool
 	// Covered reports whether steering or safe pools look after Docker's own choice.
 	Covered func() bool
@@ -32,20 +32,20 @@ type Site struct {
 	SwarmCovered func() bool
 	// Compose returns the version that is installed.
 	Compose func() Version
-	// EnginePools holds the pools of the built-in driver, which are taken to be its defaults if the engine is not asked.
-	EnginePools []cidr.Pool
+	// BuiltInPools holds the pools of the built-in driver, which are taken to be its defaults if dockerd is not asked.
+	BuiltInPools []cidr.Pool
 	// IsAutomatic reports whether one of Existing has its subnet by Docker's choice, and can be moved with no more ado.
 	IsAutomatic func(docker.Network) bool
-	// Elsewhere says why the engine is not on this host, if it is not.
+	// Elsewhere says why dockerd is not on this host, if it is not.
 	Elsewhere error
 	// Installed says that a driver is installed here, whether or not it answers.
 	Installed bool
 }
 
-// Survey returns the site of an engine, for the caller to add the advisor. It asks the engine
+// Survey returns the site of a dockerd, for the caller to add the advisor. It asks dockerd
 // only if askEngine is set, and is of use even if dockerd does not answer.
 func Survey(ctx context.Context, target docker.Target, askEngine bool) (*Site, error) {
-	s := &Site{Elsewhere: target.Elsewhere(), Installed: client.Listens(), EnginePools: docker.DefaultPools()}
+	s := &Site{Elsewhere: target.Elsewhere(), Installed: client.Listens(), BuiltInPools: docker.DefaultPools()}
 	s.Compose = sync.OnceValue(func() Version { return installedVersion(ctx) })
 	s.IsAutomatic = func(n docker.Network) bool { return isAutomatic(ctx, target, n, s) }
 	var info docker.Info
@@ -71,10 +71,10 @@ func Survey(ctx context.Context, target docker.Target, askEngine bool) (*Site, e
 		return s, err
 	}
 	if info, err = engine.Info(ctx); err == nil { // Without it, no pool is known to be safe.
-		s.EnginePools = info.Pools()
+		s.BuiltInPools = info.Pools()
 	}
 	if snap, err := routes.NewTracker().Interfaces(); err == nil && !s.Existing.AreHere(snap.Links) {
-		s.Elsewhere = fmt.Errorf("the bridges of the engine at %s are not on this host; run this where they are", engine.Target.Host())
+		s.Elsewhere = fmt.Errorf("the bridges of Docker at %s are not on this host; run this where they are", engine.Target.Host())
 	}
 	plugins, err := engine.Plugins(ctx)
 	s.TakesHostBits = engine.TakesHostBits()

@@ -20,7 +20,7 @@ func (v Version) isBefore(other Version) bool {
 	return v != Version{} && slices.Compare(v[:], other[:]) < 0
 }
 
-// DropsOptions reports whether it fails to pass ipam.options to the engine.
+// DropsOptions reports whether it fails to pass ipam.options to dockerd.
 func (v Version) DropsOptions() bool {
 	return v[0] >= 2 && v.isBefore(Version{5, 5, 1})
 }

@@ -23,7 +23,7 @@ import (
 	"safe-ipam/ipam/codes"
 )
 
-// The API versions of the engines that changed something of note.
+// The API versions of the releases of Docker that changed something of note.
 const (
 	docker23 = "1.42"
 	docker25 = "1.44"
@@ -37,19 +37,19 @@ const (
 	docker293 = "1.54"
 )
 
-// A Client calls one engine. It is safe for concurrent use.
+// A Client calls one dockerd. It is safe for concurrent use.
 //
 // It has Docker's own client make most calls. The calls that the guard needs, and all that return
 // networks or pools, it makes itself: that client pings before its first call, keeps the API version
-// of an engine that has since been upgraded, and rejects whole answers for one odd address.
+// of a dockerd that has since been upgraded, and rejects whole answers for one odd address.
 type Client struct {
 	Target  Target
 	http    *http.Client
 	api     *client.Client
-	version atomic.Pointer[string] // the newest of the API that the engine speaks, from its last answer
+	version atomic.Pointer[string] // the newest of the API that dockerd speaks, from its last answer
 }
 
-// NewClient returns a client for an engine that need not be running yet.
+// NewClient returns a client for a dockerd that need not be running yet.
 func NewClient(target Target) *Client {
 	const answerTimeout = time.Minute
 	c := &Client{Target: target, http: &http.Client{Transport: &http.Transport{
@@ -63,7 +63,7 @@ func NewClient(target Target) *Client {
 	return c
 }
 
-// Connect is NewClient for an engine that has to answer now.
+// Connect is NewClient for a dockerd that has to answer now.
 func Connect(ctx context.Context, target Target) (*Client, error) {
 	timeout := 5 * time.Second
 	if target.Anywhere {
@@ -79,13 +79,13 @@ func Connect(ctx context.Context, target Target) (*Client, error) {
 	return c, nil
 }
 
-// CountsRoutesFromZero reports whether the engine rejects an automatic subnet under a link-scope route that starts at 0.0.0.0.
+// CountsRoutesFromZero reports whether dockerd rejects an automatic subnet under a link-scope route that starts at 0.0.0.0.
 func (c *Client) CountsRoutesFromZero() bool {
 	return !c.since(docker28)
 }
 
 // EndpointsAtOnce returns how many containers may join or leave networks at a time. One by one takes twice as long,
-// but before Docker 23 the engine can deadlock when two do so on one network.
+// but before Docker 23 dockerd can deadlock when two do so on one network.
 func (c *Client) EndpointsAtOnce() int {
 	if !c.since(docker23) {
 		return 1
@@ -105,13 +105,13 @@ func (c *Client) since(version string) bool {
 	return versions.GreaterThanOrEqualTo(*c.version.Load(), version)
 }
 
-// TakesHostBits reports whether the engine accepts a subnet such as 10.1.0.5/24, as before Docker 25.
+// TakesHostBits reports whether dockerd accepts a subnet such as 10.1.0.5/24, as before Docker 25.
 // See https://github.com/moby/moby/pull/45759.
 func (c *Client) TakesHostBits() bool {
 	return !c.since(docker25)
 }
 
-// call makes one call at the engine's newest API version, and returns the body of a good answer.
+// call makes one call at dockerd's newest API version, and returns the body of a good answer.
 func (c *Client) call(ctx context.Context, method, path string) ([]byte, error) {
 	req, err := http.NewRequestWithContext(ctx, method, "http://docker"+path, nil)
 	if err != nil {
@@ -147,14 +147,14 @@ func doing(err error, format string, args ...any) error {
 	return fmt.Errorf("%s: %w", fmt.Sprintf(format, args...), err)
 }
 
-// Serving reports whether the engine has finished starting. It asks for a path that does
+// Serving reports whether dockerd has finished starting. It asks for a path that does
 // not exist, which no authorization plugin gets to see.
 func (c *Client) Serving(ctx context.Context) bool {
 	_, err := c.call(ctx, http.MethodGet, "/safe-ipam")
 	return errdefs.IsNotFound(err)
 }
 
-// A GuardState says what becomes of the engine's calls.
+// A GuardState says what becomes of dockerd's calls.
 type GuardState string
 
 // The states.
@@ -162,13 +162,13 @@ const (
 	Guarded   GuardState = "guarded"   // They pass through the guard.
 	Unguarded GuardState = "unguarded" // They are answered without it.
 	Blocked   GuardState = "blocked"   // They hang or fail in an authorization plugin.
-	Unknown   GuardState = "unknown"   // The engine is out of reach, or turns this caller away.
+	Unknown   GuardState = "unknown"   // dockerd is out of reach, or turns this caller away.
 )
 
 // A Probe is the outcome of asking the guard to show itself.
 type Probe struct {
 	State GuardState
-	// Plugin is the name under which the engine has the guard.
+	// Plugin is the name under which dockerd has the guard.
 	Plugin string
 	// PoolsUnknown says that the guard cannot tell the built-in driver's pools.
 	PoolsUnknown bool

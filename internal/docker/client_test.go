@@ -9,7 +9,7 @@ import (
 	"testing"
 )
 
-// Neither kind of engine can run in the lab, so a server says what they would.
+// Neither kind of dockerd can run in the lab, so a server says what they would.
 func TestConfinement(t *testing.T) {
 	for info, want := range map[string]string{
 		`{"OperatingSystem":"Docker Desktop"}`:                                 "Docker Desktop",

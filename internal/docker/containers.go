@@ -68,7 +68,7 @@ func (c *Client) inspectEach(ctx context.Context, wanted func(container.Summary)
 	return nil
 }
 
-// Settle returns once the engine has finished every start, stop, connect and
+// Settle returns once dockerd has finished every start, stop, connect and
 // disconnect that is under way, however slow it is. It holds a container's lock from
 // before it asks the plugin until it has recorded the answer, and inspecting the
 // container waits for that lock.
@@ -77,14 +77,14 @@ func (c *Client) Settle(ctx context.Context) error {
 }
 
 // A FailedStart is a container that has a restart policy, and is down because its start failed.
-// The engine does not try such a start again.
+// dockerd does not try such a start again.
 type FailedStart struct {
 	ID, Name string
 	Created  time.Time
 	HasRun   bool
 	// UnlessStopped says that by its restart policy, a stop is for good.
 	UnlessStopped bool
-	// Error is the engine's record of the failure.
+	// Error is dockerd's record of the failure.
 	Error string
 }
 
@@ -134,11 +134,11 @@ type Member struct {
 type Needs struct {
 	// ID says that it can only start while the network has the id that it has now.
 	ID bool
-	// MAC says that it has a chosen MAC address, which this engine would not give back.
+	// MAC says that it has a chosen MAC address, which this dockerd would not give back.
 	MAC bool
 	// Bindings are the host addresses on which it publishes ports.
 	Bindings []netip.Addr
-	// RandomPorts says that the engine chooses some of its ports, anew with each endpoint.
+	// RandomPorts says that dockerd chooses some of its ports, anew with each endpoint.
 	RandomPorts bool
 	// HostGateway says that one of its extra hosts has the address "host-gateway".
 	HostGateway bool
@@ -176,7 +176,7 @@ func (c *Client) Members(ctx context.Context, n Network, all Networks) (members 
 }
 
 // findChosenMAC asks the older API, which alone says so, even of a stopped container, but only of its
-// first network. On any other, only an address that the engine would never make is sure to be chosen.
+// first network. On any other, only an address that dockerd would never make is sure to be chosen.
 func (c *Client) findChosenMAC(ctx context.Context, ctr container.InspectResponse, m *Member) {
 	m.ChoseMAC = true
 	if !c.since(docker25) {
@@ -295,7 +295,7 @@ func (c *Client) AttachIfUp(ctx context.Context, n Network, m Member) (attached 
 	return err == nil, err
 }
 
-// LostSandboxFiles reports whether an error is about a container whose resolv.conf the engine no longer finds.
+// LostSandboxFiles reports whether an error is about a container whose resolv.conf dockerd no longer finds.
 // See https://github.com/moby/moby/issues/53089.
 func LostSandboxFiles(err error) bool {
 	return strings.Contains(err.Error(), "resolv.conf: no such file")
@@ -330,7 +330,7 @@ func (c *Client) Attach(ctx context.Context, n Network, m Member) error {
 		}
 		_, err = c.api.NetworkConnect(ctx, n.ID, client.NetworkConnectOptions{Container: m.ID, EndpointConfig: m.request(n)})
 	}
-	// Between restarts it gets an endpoint with no process, which an older engine keeps even if the
+	// Between restarts it gets an endpoint with no process, which an older dockerd keeps even if the
 	// container is then removed. Only a start clears that, so its next one is brought forward.
 	if err == nil && ctr.State.Restarting && !c.since(docker25) {
 		_, err = c.api.ContainerRestart(ctx, m.ID, client.ContainerRestartOptions{})
@@ -357,7 +357,7 @@ func (m Member) request(n Network) *network.EndpointSettings {
 		IPAMConfig: was.IPAMConfig, Links: was.Links, Aliases: was.Aliases, DriverOpts: was.DriverOpts, GwPriority: was.GwPriority,
 	}
 	if was.NetworkID != "" {
-		request.NetworkID = n.ID // The engine does not fill it in for a stopped container, and Compose compares it.
+		request.NetworkID = n.ID // dockerd does not fill it in for a stopped container, and Compose compares it.
 	}
 	// Back on the same bridge, a new MAC address would be unreachable until its neighbours forget the
 	// old one. Before 28 one is made of the IPv4 address, and must not stay without the address.

@@ -15,17 +15,17 @@ import (
 	"safe-ipam/internal/job"
 )
 
-// A Follower follows an engine through its restarts.
+// A Follower follows a dockerd through its restarts.
 type Follower struct {
 	// Session is called for each connection. It must return when ctx ends, as it does with the connection.
 	Session func(ctx context.Context, c *Client)
-	// Changed is called when a network or a plugin has come or gone, or the engine has reloaded.
+	// Changed is called when a network or a plugin has come or gone, or dockerd has reloaded.
 	Changed func()
 	// Lost is called once for each time that there is no connection.
 	Lost func(error)
 }
 
-// Follow connects to the engine again and again, until ctx ends.
+// Follow connects to dockerd again and again, until ctx ends.
 func (f Follower) Follow(ctx context.Context, target Target) {
 	const reconnectAfter = time.Second
 	var left daemonFiles
@@ -67,7 +67,7 @@ func (f Follower) session(ctx context.Context, c *Client) error {
 	return group.Wait()
 }
 
-// awaitShutdown holds an idle connection, which a daemon closes as soon as it begins
+// awaitShutdown holds an idle connection, which a dockerd closes as soon as it begins
 // to stop. Docker 29 would go on to wait 5 s for the stream of events to end.
 func (c *Client) awaitShutdown(ctx context.Context) error {
 	conn, err := c.Target.dial(ctx)
@@ -91,7 +91,7 @@ func holdOpen(conn net.Conn) {
 	}
 }
 
-// daemonFiles holds when a daemon's socket and pid file were written, while it ran.
+// daemonFiles holds when a dockerd's socket and pid file were written, while it ran.
 type daemonFiles struct {
 	socket                    string
 	socketTime, pidTime, lost time.Time
@@ -107,7 +107,7 @@ func filesOf(socket string) daemonFiles {
 	return daemonFiles{socket: socket, socketTime: modified(socket), pidTime: modified(filepath.Join(filepath.Dir(socket), "docker.pid"))}
 }
 
-// wouldWake reports whether the daemon is stopping or has stopped, while its socket
+// wouldWake reports whether dockerd is stopping or has stopped, while its socket
 // lives on. Then systemd holds the socket, and a connection would undo 'systemctl stop docker'.
 func (was daemonFiles) wouldWake() bool {
 	const longestStop = 20 * time.Second

@@ -14,13 +14,13 @@ import (
 	"safe-ipam/internal/cidr"
 )
 
-// Info is what an engine says of itself.
+// Info is what a dockerd says of itself.
 type Info struct {
 	ID, DockerRootDir, OperatingSystem string
 	ServerVersion                      string
 	SecurityOptions                    []string
 	LiveRestoreEnabled                 bool
-	Plugins                            struct{ Authorization []string } // as of the engine's start
+	Plugins                            struct{ Authorization []string } // as of dockerd's start
 	DefaultAddressPools                []struct {
 		Base string
 		Size int
@@ -28,12 +28,12 @@ type Info struct {
 	Swarm swarm.Info
 }
 
-// Info asks the engine.
+// Info asks dockerd.
 func (c *Client) Info(ctx context.Context) (Info, error) {
 	return get[Info](ctx, c, "/info")
 }
 
-// Arch returns the engine's architecture, as Go names it.
+// Arch returns dockerd's architecture, as Go names it.
 func (c *Client) Arch(ctx context.Context) (string, error) {
 	version, err := c.api.ServerVersion(ctx, client.ServerVersionOptions{})
 	return version.Arch, err
@@ -42,7 +42,7 @@ func (c *Client) Arch(ctx context.Context) (string, error) {
 // Desktop is the confinement of Docker Desktop.
 const Desktop = "Docker Desktop"
 
-// Confinement names what keeps the engine's networks in a namespace or a machine of their own, if anything does.
+// Confinement names what keeps dockerd's networks in a namespace or a machine of their own, if anything does.
 func (i Info) Confinement() string {
 	switch {
 	case strings.Contains(i.OperatingSystem, Desktop):
@@ -53,7 +53,7 @@ func (i Info) Confinement() string {
 	return ""
 }
 
-// Pools returns the built-in driver's IPv4 pools, or none if the engine does not say. After
+// Pools returns the built-in driver's IPv4 pools, or none if dockerd does not say. After
 // a reload, Docker 27 to 29 show no base for a configured pool, until their next start.
 func (i Info) Pools() []cidr.Pool {
 	if len(i.DefaultAddressPools) == 0 {
@@ -62,7 +62,7 @@ func (i Info) Pools() []cidr.Pool {
 	return i.poolsWhere(netip.Addr.Is4)
 }
 
-// IPv6Pools returns the IPv6 pools that the engine is given.
+// IPv6Pools returns the IPv6 pools that dockerd is given.
 func (i Info) IPv6Pools() []cidr.Pool {
 	return i.poolsWhere(netip.Addr.Is6)
 }
@@ -76,7 +76,7 @@ func (i Info) poolsWhere(isOfFamily func(netip.Addr) bool) (pools []cidr.Pool) {
 	return pools
 }
 
-// DefaultPools returns the pools of an engine that is given none.
+// DefaultPools returns the pools of a dockerd that is given none.
 func DefaultPools() (pools []cidr.Pool) {
 	for _, base := range []string{"172.17.0.0/16", "172.18.0.0/16", "172.19.0.0/16", "172.20.0.0/14", "172.24.0.0/14", "172.28.0.0/14"} {
 		pools = append(pools, cidr.Pool{Base: netip.MustParsePrefix(base), Size: 16})
@@ -84,12 +84,12 @@ func DefaultPools() (pools []cidr.Pool) {
 	return append(pools, cidr.Pool{Base: netip.MustParsePrefix("192.168.0.0/16"), Size: 20})
 }
 
-// AreDefaultPools reports whether pools are the ones that an engine has if it is given none.
+// AreDefaultPools reports whether pools are the ones that a dockerd has if it is given none.
 func AreDefaultPools(pools []cidr.Pool) bool {
 	return slices.Equal(pools, DefaultPools())
 }
 
-// ConfiguredPools returns the bases of the IPv4 pools, unless they are the engine's defaults.
+// ConfiguredPools returns the bases of the IPv4 pools, unless they are dockerd's defaults.
 func (i Info) ConfiguredPools() []netip.Prefix {
 	if len(i.DefaultAddressPools) == 0 {
 		return nil
@@ -97,12 +97,12 @@ func (i Info) ConfiguredPools() []netip.Prefix {
 	return cidr.Bases(i.Pools())
 }
 
-// InSwarm reports whether the engine is a node of one, or is about to be.
+// InSwarm reports whether dockerd is a node of one, or is about to be.
 func (i Info) InSwarm() bool {
 	return i.Swarm.LocalNodeState != "" && i.Swarm.LocalNodeState != swarm.LocalNodeStateInactive
 }
 
-// SwarmProblem says why the records of the engine's Swarm cannot be read just now, if they cannot.
+// SwarmProblem says why the records of dockerd's Swarm cannot be read just now, if they cannot.
 func (i Info) SwarmProblem() string {
 	switch state := i.Swarm.LocalNodeState; {
 	case i.Swarm.Error != "":

@@ -30,8 +30,8 @@ const (
 	StackLabel = "com.docker.stack.namespace"
 )
 
-// A Network is a Docker network, whether it exists or is only asked for. Its JSON is the
-// engine's, which has the same keys in a create request and in a listing.
+// A Network is a Docker network, whether it exists or is only asked for. Its JSON is
+// dockerd's, which has the same keys in a create request and in a listing.
 type Network struct {
 	ID                                        string `json:"Id"`
 	Name, Driver, Scope                       string
@@ -53,7 +53,7 @@ type Network struct {
 
 	granted []IPAMConfig // by a Swarm's leader
 	stopped int          // of its containers
-	old     bool         // The engine is older than Docker 28.
+	old     bool         // dockerd is older than Docker 28.
 }
 
 // An IPAMConfig is one entry of a network's IPAM configuration.
@@ -82,7 +82,7 @@ func (c IPAMConfig) HostAddress() netip.Addr {
 	return cmp.Or(c.Gateway, first)
 }
 
-// parseCIDR takes all that any engine does: host bits, a padded length, IPv4 written as IPv6.
+// parseCIDR takes all that any dockerd does: host bits, a padded length, IPv4 written as IPv6.
 func parseCIDR(s string) netip.Prefix {
 	ip, subnet, err := net.ParseCIDR(s)
 	if err != nil {
@@ -99,7 +99,7 @@ func parseAddr(s string) netip.Addr {
 	return addr.Unmap()
 }
 
-// ReadCreate reads a create request as the engine does: its first JSON value, with keys in
+// ReadCreate reads a create request as dockerd does: its first JSON value, with keys in
 // any case. Version is the API version in its path, if it has one.
 func ReadCreate(body []byte, version string) (n Network, ok bool) {
 	err := json.NewDecoder(bytes.NewReader(body)).Decode(&n) // Its message may quote the body.

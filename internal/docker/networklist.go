@@ -19,7 +19,7 @@ func (ns Networks) On(bridge string) Networks {
 	return ns.Where(func(n Network) bool { return n.Bridge() == bridge })
 }
 
-// Bridges stands in for the list of an engine that does not answer, by the host's addresses.
+// Bridges stands in for the list of a dockerd that does not answer, by the host's addresses.
 func Bridges(addresses []host.Address) (networks Networks) {
 	for _, own := range addresses {
 		if own.Container && !own.Addr.IsLinkLocalUnicast() {
@@ -112,7 +112,7 @@ func (ns Networks) AreHere(links []host.Link) bool {
 	return 2*len(ns.Where(func(n Network) bool { return has[n.Bridge()] })) >= len(ns.Where(func(n Network) bool { return n.Bridge() != "" }))
 }
 
-// Resolve returns a request as their engine will take it, and whether the result is sure to be all
+// Resolve returns a request as their dockerd will take it, and whether the result is sure to be all
 // of it. Docker 29 does not show the subnets of a configuration network.
 func (ns Networks) Resolve(n Network) (_ Network, whole bool) {
 	n.old = len(ns) > 0 && ns[0].old
@@ -132,7 +132,7 @@ func (ns Networks) Resolve(n Network) (_ Network, whole bool) {
 	return n, false
 }
 
-// Complete fills in, from the host's addresses, what the engine does not show of their subnets.
+// Complete fills in, from the host's addresses, what dockerd does not show of their subnets.
 func (ns Networks) Complete(addresses []host.Address) {
 	byLink := map[string][]host.Address{}
 	for _, own := range addresses {

@@ -26,7 +26,7 @@ import (
 // ListNetworks returns all networks in one call, with nothing of their containers.
 func (c *Client) ListNetworks(ctx context.Context) (Networks, error) {
 	all, err := get[Networks](ctx, c, "/networks")
-	// Every engine has "host" and "none". One that cannot read its store lists nothing.
+	// Every dockerd has "host" and "none". One that cannot read its store lists nothing.
 	if err == nil && len(all) == 0 {
 		err = errors.New("the list is empty")
 	}
@@ -46,7 +46,7 @@ func (c *Client) InspectNetwork(ctx context.Context, id string) (Network, error)
 	return n, doing(err, "inspecting network %.12s", id)
 }
 
-// complete fills in what follows from the engine's JSON.
+// complete fills in what follows from dockerd's JSON.
 func (c *Client) complete(n *Network) {
 	n.old = !c.since(docker28)
 	if n.Global() {
@@ -62,7 +62,7 @@ func (c *Client) complete(n *Network) {
 	}
 }
 
-// asksForNoGateway reports whether the engine does without one, since the network's driver has no use for it.
+// asksForNoGateway reports whether dockerd does without one, since the network's driver has no use for it.
 func (c *Client) asksForNoGateway(n Network, v6 bool) bool {
 	switch {
 	case n.old:
@@ -73,7 +73,7 @@ func (c *Client) asksForNoGateway(n Network, v6 bool) bool {
 	return n.Driver == "bridge" && (n.isolated(v6) || !v6 && n.Internal && n.option(bridgeOption+"inhibit_ipv4", false))
 }
 
-// addInUse adds an endpoint's addresses, which may also show a subnet that the engine does not.
+// addInUse adds an endpoint's addresses, which may also show a subnet that dockerd does not.
 func (n *Network) addInUse(addresses ...netip.Prefix) {
 	for i := range n.Subnets {
 		s := &n.Subnets[i]
@@ -113,7 +113,7 @@ func (c *Client) Inspected(ctx context.Context, chosen func(Network) bool) (Netw
 	return listing.inspected(ctx, chosen)
 }
 
-// A Listing is the engine's networks, while their containers are still being listed. Docker 29 takes about a millisecond for each container.
+// A Listing is dockerd's networks, while their containers are still being listed. Docker 29 takes about a millisecond for each container.
 type Listing struct {
 	// All is what ListNetworks returns.
 	All         Networks
@@ -257,7 +257,7 @@ func (c *Client) CreateNetwork(ctx context.Context, n Network) (string, error) {
 	for _, config := range n.IPAM.Config {
 		options.IPAM.Config = append(options.IPAM.Config, network.IPAMConfig(config))
 	}
-	// A newer engine drops the option if it gets the field too.
+	// A newer dockerd drops the option if it gets the field too.
 	enable := func(option string, v6 bool) *bool {
 		if _, given := n.Options[networkOption+option]; given && !n.old {
 			return nil
@@ -287,7 +287,7 @@ func (c *Client) RemoveNetwork(ctx context.Context, n Network) error {
 }
 
 // Challenge reports whether the driver name leads to the plugin that issued
-// token. It fails if the engine's answer does not say. See api.ChallengeOption.
+// token. It fails if dockerd's answer does not say. See api.ChallengeOption.
 func (c *Client) Challenge(ctx context.Context, driver string, token repair.Token) (bool, error) {
 	code, err := c.challenge(ctx, driver, token)
 	return code == codes.OwnChallenge, err

@@ -51,7 +51,7 @@ func bareName(plugin string) string {
 	return name
 }
 
-// SocketOf returns where the engine looks for a plugin that is a host process.
+// SocketOf returns where dockerd looks for a plugin that is a host process.
 func SocketOf(plugin string) string {
 	return "/run/docker/plugins/" + plugin + ".sock"
 }
@@ -68,7 +68,7 @@ type Plugin struct {
 	Authorizes bool
 }
 
-// AnswersTo reports whether the engine would take a reference to mean this plugin.
+// AnswersTo reports whether dockerd would take a reference to mean this plugin.
 func (p Plugin) AnswersTo(reference string) bool {
 	name := strings.TrimPrefix(strings.TrimPrefix(reference, "docker.io/"), "library/")
 	return p.Name == name || p.Name == name+":latest" || reference != "" && strings.HasPrefix(p.ID, reference)
@@ -129,7 +129,7 @@ func (c *Client) CreatePlugin(ctx context.Context, name string, config plugin.Co
 		pause    = time.Second
 	)
 	content, err := json.Marshal(config)
-	// The engine refuses a root file system that another plugin has, or had a moment ago.
+	// dockerd refuses a root file system that another plugin has, or had a moment ago.
 	files := map[string][]byte{"config.json": content, "rootfs/.unique": []byte(rand.Text())}
 	for path, content := range rootfs {
 		files["rootfs"+path] = content
@@ -141,7 +141,7 @@ func (c *Client) CreatePlugin(ctx context.Context, name string, config plugin.Co
 		_, _ = w.Write(content) // Close reports what is missing.
 	}
 	if err = errors.Join(err, w.Close()); err == nil {
-		// The engine may still be creating one of that name, for a process that was killed.
+		// dockerd may still be creating one of that name, for a process that was killed.
 		err = retry.Do(ctx, retry.WithMaxDuration(patience, retry.NewConstant(pause)), func(ctx context.Context) error {
 			_, err := c.api.PluginCreate(ctx, bytes.NewReader(archive.Bytes()), client.PluginCreateOptions{RepoName: name})
 			if err != nil && strings.Contains(err.Error(), " locked") {
@@ -153,7 +153,7 @@ func (c *Client) CreatePlugin(ctx context.Context, name string, config plugin.Co
 	return doing(err, "creating plugin %s", name)
 }
 
-// ErrStuck is what the engine makes of a plugin if it has once stopped while enabling it.
+// ErrStuck is what dockerd makes of a plugin if it has once stopped while enabling it.
 // containerd still has the plugin's id, so only a new plugin can be enabled.
 var ErrStuck = errors.New("containerd has its id already in use")
 
@@ -163,7 +163,7 @@ var stuckWords = regexp.MustCompile(`id already in use|task \w+: already exists|
 // Enable starts a plugin. This and the next two go by its id, so that they cannot hit
 // another that has taken its name.
 func (c *Client) Enable(ctx context.Context, p Plugin) error {
-	const patience = 120 // seconds for each of the engine's calls to the plugin, which may wait out an upgrade
+	const patience = 120 // seconds for each of dockerd's calls to the plugin, which may wait out an upgrade
 	_, err := c.api.PluginEnable(ctx, p.ID, client.PluginEnableOptions{Timeout: patience})
 	if err != nil && stuckWords.MatchString(err.Error()) {
 		err = ErrStuck
@@ -191,11 +191,11 @@ func (c *Client) Remove(ctx context.Context, p *Plugin) error {
 // readerName is the name of the container by which PluginFiles reads, and of its empty image.
 const readerName = "safe-ipam-upgrade"
 
-// PluginFiles returns the files in a plugin's directory on the engine, by their paths
+// PluginFiles returns the files in a plugin's directory on dockerd, by their paths
 // there. Ready is called just before they are read.
 //
 // It copies them out of a container that is never started, as docker cp would. A copy is the
-// only way that takes neither root nor the engine's own machine. RemoveReader must follow.
+// only way that takes neither root nor dockerd's own machine. RemoveReader must follow.
 func (c *Client) PluginFiles(ctx context.Context, p Plugin, ready func() error) (map[string][]byte, error) {
 	id, err := c.createReader(ctx, p)
 	if err != nil {
@@ -204,7 +204,7 @@ func (c *Client) PluginFiles(ctx context.Context, p Plugin, ready func() error) 
 	if err := ready(); err != nil {
 		return nil, err
 	}
-	// It copies the plugin whole. Asked for one path, the engine has the same answer for
+	// It copies the plugin whole. Asked for one path, dockerd has the same answer for
 	// a plugin with no state as for a container that is gone.
 	copied, err := c.api.CopyFromContainer(ctx, id, client.CopyFromContainerOptions{SourcePath: "/plugin"})
 	if err != nil {
@@ -264,7 +264,7 @@ func extract(archive *tar.Reader) (map[string][]byte, error) {
 		case errors.Is(err, io.EOF) && files["config.json"] != nil:
 			return files, nil
 		case errors.Is(err, io.EOF):
-			return nil, errors.New("the engine's copy of its directory is empty")
+			return nil, errors.New("Docker's copy of its directory is empty")
 		case err != nil:
 			return nil, err
 		}

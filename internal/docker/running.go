@@ -14,7 +14,7 @@ import (
 	"github.com/moby/moby/client"
 )
 
-// A Container is one as a restart of the engine affects it.
+// A Container is one as a restart of dockerd affects it.
 type Container struct {
 	ID, Name         string
 	Created, Started time.Time
@@ -24,7 +24,7 @@ type Container struct {
 	// AwaitsHealth says that its health check has yet to give a result.
 	AwaitsHealth bool
 
-	// AutoRemove says that the engine deletes it when it stops, and Task that a Swarm replaces it.
+	// AutoRemove says that dockerd deletes it when it stops, and Task that a Swarm replaces it.
 	AutoRemove, Task bool
 	// EndsWithClient says that its standard input is closed when its client loses it, as under 'docker run -i'.
 	EndsWithClient bool
@@ -42,7 +42,7 @@ func (c Container) Is(reference string) bool {
 	return reference == c.Name || len(reference) >= 12 && strings.HasPrefix(c.ID, reference)
 }
 
-// Containers are some of one engine's.
+// Containers are some of one dockerd's.
 type Containers []Container
 
 // Where returns the containers that are wanted.
@@ -87,7 +87,7 @@ func (c *Client) inspectContainers(ctx context.Context, wanted func(container.Su
 	return found, err
 }
 
-// defaultStopTimeout is the engine's, in seconds.
+// defaultStopTimeout is dockerd's, in seconds.
 const defaultStopTimeout = 10
 
 func containerOf(ctr container.InspectResponse) Container {

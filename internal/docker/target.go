@@ -22,7 +22,7 @@ import (
 	"safe-ipam/internal/text"
 )
 
-// A Target chooses an engine as the docker command does: by its global flags,
+// A Target chooses a dockerd as the docker command does: by its global flags,
 // the environment and the current context.
 //
 // docker/cli's command package would do all of this, but it brings gRPC and the
@@ -30,7 +30,7 @@ import (
 type Target struct {
 	// Flags are the docker command's. Left unparsed, they follow the environment.
 	Flags *pflag.FlagSet
-	// Anywhere allows an engine on another machine, for work that reads no routes.
+	// Anywhere allows a dockerd on another machine, for work that reads no routes.
 	Anywhere bool
 	options  *flags.ClientOptions
 	socket   string // overrules all else
@@ -46,18 +46,18 @@ func NewTarget() Target {
 // DefaultSocket is where dockerd listens unless it is told otherwise.
 const DefaultSocket = "/var/run/docker.sock"
 
-// At returns the target that is the engine at this socket.
+// At returns the target that is dockerd at this socket.
 func (t Target) At(socket string) Target {
 	t.socket = socket
 	return t
 }
 
-// IsDefault reports whether it is this machine's usual engine, running or not.
+// IsDefault reports whether it is this machine's usual dockerd, running or not.
 func (t Target) IsDefault() bool {
 	return t.Host() == "unix://"+DefaultSocket || t.Host() == "unix:///run/docker.sock"
 }
 
-// Socket returns the real path of the engine's socket, or nothing if it has none here.
+// Socket returns the real path of dockerd's socket, or nothing if it has none here.
 func (t Target) Socket() string {
 	endpoint, _ := t.endpoint()
 	path, local := strings.CutPrefix(endpoint.Host, "unix://")
@@ -67,7 +67,7 @@ func (t Target) Socket() string {
 	return ""
 }
 
-// Elsewhere returns an error if the engine is on another machine.
+// Elsewhere returns an error if dockerd is on another machine.
 func (t Target) Elsewhere() error {
 	at, err := url.Parse(t.Host())
 	if err != nil || at.Scheme != "ssh" && (at.Scheme != "tcp" || isOwn(at.Hostname())) {
@@ -82,7 +82,7 @@ func isOwn(name string) bool {
 	return err == nil && conn.Close() == nil
 }
 
-// Host returns the engine's address.
+// Host returns dockerd's address.
 func (t Target) Host() string {
 	endpoint, _ := t.endpoint()
 	return cmp.Or(endpoint.Host, client.DefaultDockerHost)

@@ -1,4 +1,4 @@
-// Package dockerd knows the daemon as a process on this machine: which one it is, what its
+// Package dockerd knows dockerd as a process on this machine: which one it is, what its
 // flags and its daemon.json say, and how it is made to read that again. None of it needs
 // the Engine API, which is what a broken guard takes away.
 package dockerd
@@ -49,7 +49,7 @@ func ReadConfig(flags Flags, path string) Config {
 	return c
 }
 
-// NextConfigs returns what the daemons that are installed here would start with: the config of docker.service,
+// NextConfigs returns what each dockerd that is installed here would start with: the config of docker.service,
 // which has this command, and the snap's.
 func NextConfigs(command string) (all []Config) {
 	const snap = "/var/snap/docker/current/config/daemon.json"

@@ -22,12 +22,12 @@ import (
 	"safe-ipam/internal/file"
 )
 
-// A Search says which daemon is meant.
+// A Search says which dockerd is meant.
 type Search struct {
 	Engine docker.Target
 	// ConfigFile and PIDFile overrule what is found.
 	ConfigFile, PIDFile string
-	// Sole takes this machine's only daemon, wherever Engine points.
+	// Sole takes this machine's only dockerd, wherever Engine points.
 	Sole bool
 
 	proc string // in place of /proc
@@ -44,10 +44,10 @@ type Daemon struct {
 	Engine docker.Target
 }
 
-// ErrElsewhere means that the engine is not known to run on this machine.
-var ErrElsewhere = errors.New("the engine's dockerd is not found on this machine")
+// ErrElsewhere means that dockerd is not known to run on this machine.
+var ErrElsewhere = errors.New("Docker's dockerd is not found on this machine")
 
-// Find returns the daemon. If none runs, that is the one that would start.
+// Find returns dockerd. If none runs, that is the one that would start.
 func Find(s Search) (Daemon, error) {
 	if s.PIDFile != "" {
 		p, _ := s.procs().Proc(pidIn(s.PIDFile)) // It may not be running.
@@ -137,7 +137,7 @@ func (s Search) describe(p procfs.Proc) Daemon {
 	return d
 }
 
-// Search returns the search that finds this daemon, or the one that takes its place.
+// Search returns the search that finds this dockerd, or the one that takes its place.
 func (d Daemon) Search() Search {
 	return Search{Engine: d.Engine, ConfigFile: d.Path, PIDFile: d.pidFile}
 }
@@ -276,7 +276,7 @@ func (d Daemon) validate(ctx context.Context, more ...string) (objection string,
 	return strings.Join(strings.Fields(string(output)), " "), true
 }
 
-// ForFile returns the daemon that reads a file, or else one that would, with no flags.
+// ForFile returns dockerd that reads a file, or else one that would, with no flags.
 func ForFile(path string, given *File, target docker.Target) Daemon {
 	absolute, _ := filepath.Abs(path)
 	info, _ := os.Stat(path)
@@ -299,7 +299,7 @@ func Wrapped() (_ Config, found bool) {
 	return Config{}, false
 }
 
-// CheckFile returns an error unless Path is the very file that the running daemon reads.
+// CheckFile returns an error unless Path is the very file that the running dockerd reads.
 func (d Daemon) CheckFile() error {
 	own := configOf(d.process, "")
 	ours, _ := os.Stat(d.Path)

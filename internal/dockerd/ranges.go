@@ -45,7 +45,7 @@ func (c Config) MentionsDocker0() bool {
 }
 
 // NextRanges returns what dockerd would take if it started now.
-func (c Config) NextRanges() (next state.EngineRanges) {
+func (c Config) NextRanges() (next state.DockerdRanges) {
 	given := []Setting{BIP}
 	if c.given(BIP) == "" {
 		given = append(given, FixedCIDR)
@@ -65,14 +65,14 @@ func (c Config) NextRanges() (next state.EngineRanges) {
 	return next
 }
 
-// Tell passes on to an advisor the next ranges of an engine's daemon, if its settings can be read.
-func Tell(advisor api.Advisor, engine docker.Target) (state.EngineRanges, error) {
+// Tell passes on to an advisor the next ranges of a dockerd's dockerd, if its settings can be read.
+func Tell(advisor api.Advisor, engine docker.Target) (state.DockerdRanges, error) {
 	d, err := Find(Search{Engine: engine})
 	if unseen := d.PID == 0 && d.File.IsAbsent(); err != nil || d.FileErr != nil || unseen || engine.Elsewhere() != nil { // as from inside a container
-		return state.EngineRanges{}, nil
+		return state.DockerdRanges{}, nil
 	}
 	next := d.NextRanges()
-	return next, advisor.NoteEngine(next)
+	return next, advisor.NoteDockerdRanges(next)
 }
 
 // Pools returns the IPv4 pools of the file and the flags.

@@ -12,7 +12,7 @@ import (
 	"github.com/moby/moby/client/pkg/versions"
 )
 
-// A Damage is what a reload would do to a daemon, besides what is meant. It lasts until a restart.
+// A Damage is what a reload would do to a dockerd, besides what is meant. It lasts until a restart.
 type Damage string
 
 func (d Damage) Error() string { return "a reload would " + string(d) }
@@ -43,7 +43,7 @@ func (c Config) reloadDamage(version string) Damage {
 	return ""
 }
 
-// Reload has dockerd read its file again, unless the reload would do a Damage. The signal would end a daemon that is still starting.
+// Reload has dockerd read its file again, unless the reload would do a Damage. The signal would end a dockerd that is still starting.
 func (d Daemon) Reload(ctx context.Context) error {
 	process, err := os.FindProcess(d.PID) // This holds on to the process, whatever becomes of its id.
 	if err != nil || !d.Running() {

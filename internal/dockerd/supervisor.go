@@ -38,7 +38,7 @@ var (
 	hasLoop    = regexp.MustCompile(`(?s)\b(while|until)\b.*\bdo\b|\bfor\b.*\bdo\b.*\bdockerd\b.*\bdone\b`).MatchString
 )
 
-// Supervisor finds the supervisor of the running daemon. It takes root.
+// Supervisor finds the supervisor of the running dockerd. It takes root.
 func (d Daemon) Supervisor() (Supervisor, error) {
 	env, err := d.process.Environ()
 	if err != nil {

@@ -15,7 +15,7 @@ import (
 	"safe-ipam/routes/host"
 )
 
-// A Host is what a daemon's ranges are judged against.
+// A Host is what a dockerd's ranges are judged against.
 type Host struct {
 	Advisor api.Advisor
 	// Addresses show Docker's networks too, since dockerd may be down.

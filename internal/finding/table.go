@@ -121,7 +121,7 @@ var (
 	HostConfined = Kind{codes.HostHidden, api.Warning, api.HostFaulty,
 		"under %s the plugin does not see this host's routes, so only POOLS and EXCLUDE protect it", nil}
 	HostElsewhere = Kind{codes.HostHidden, api.Warning, api.HostFaulty,
-		"the bridges of the engine at %s are not on this host, so its networks were compared with the wrong routes", nil}
+		"the bridges of Docker at %s are not on this host, so its networks were compared with the wrong routes", nil}
 )
 
 // The driver's installation.
@@ -137,7 +137,7 @@ var (
 	AliasWorks = Kind{codes.WrongAlias, api.Note, "",
 		"the plugin is installed as safe-ipam:latest, and works; but after a restart Docker finds the bare name safe-ipam only once it has listed its plugins, as for 'docker volume ls'", nil}
 	OtherEngine = Kind{codes.OtherEngine, api.Warning, api.HostFaulty,
-		"no IPAM driver of the engine at %s leads to the plugin on %s", []codes.Code{codes.WrongAlias}}
+		"no IPAM driver of Docker at %s leads to the plugin on %s", []codes.Code{codes.WrongAlias}}
 	DriverPoolsNearlyFull = Kind{codes.PoolNearlyFull, api.Warning, api.HostFaulty,
 		"the %s pools are nearly full: %s of their blocks are given out and %s left; 'safe-ipam status --verbose' shows what fills them", nil}
 )
@@ -157,11 +157,11 @@ var (
 	BadState = Kind{codes.BadState, api.Error, api.DriverFails,
 		"%s", nil}
 	RecordsLost = Kind{codes.StateLost, api.Error, api.DriverFails,
-		"the plugin has lost records that the engine has; a repair would make %s, the first being to %s", []codes.Code{codes.BadState}}
+		"the plugin has lost records that Docker has; a repair would make %s, the first being to %s", []codes.Code{codes.BadState}}
 	OverlayLost = Kind{codes.StateLost, api.Error, api.DriverFails,
 		"%s", nil}
 	RecordsLeaked = Kind{codes.StateLeaked, api.Warning, api.HostFaulty,
-		"the plugin holds what the engine has let go; a repair would make %s, the first being to %s", []codes.Code{codes.BadState}}
+		"the plugin holds what Docker has let go; a repair would make %s, the first being to %s", []codes.Code{codes.BadState}}
 )
 
 // The guard, and dockerd's next start.

@@ -13,15 +13,15 @@ import (
 )
 
 const (
-	// createTimeout ends a create whose end the engine does not report, as when another
+	// createTimeout ends a create whose end dockerd does not report, as when another
 	// authorization plugin has refused it. One that is only slow is judged when it is made.
 	createTimeout = 30 * time.Second
 	// inheritedTimeout is how long the routes of a crashed guard stay, from the last sign of a
-	// create that it had let through. The engine may have many queued.
+	// create that it had let through. dockerd may have many queued.
 	inheritedTimeout = 3 * time.Second
 )
 
-// A create is one that is under way, from the engine's question until its report. The two
+// A create is one that is under way, from dockerd's question until its report. The two
 // carry no id, so they are matched by the body's digest; creates that share one are alike.
 type create struct {
 	digest   [sha256.Size]byte

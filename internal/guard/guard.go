@@ -33,7 +33,7 @@ import (
 const (
 	// verdictTimeout is the longest that a call waits for a verdict.
 	verdictTimeout = 2 * time.Second
-	// engineTimeout is the part of that which may go on a question to the engine.
+	// engineTimeout is the part of that which may go on a question to dockerd.
 	engineTimeout = verdictTimeout / 4
 	// removalTimeout is for removing a harmful network. dockerd gives up on the guard after 30 s.
 	removalTimeout = 20 * time.Second
@@ -65,8 +65,8 @@ func New(cfg Config) *Guard {
 	return &Guard{cfg: cfg, creates: newCreates(cfg.Log, cfg.Routes)}
 }
 
-// Observe runs calls, which must reach the engine or fail, and learns from them whether the
-// guard is still in force. The engine drops one without a word. Its runs must not overlap.
+// Observe runs calls, which must reach dockerd or fail, and learns from them whether the
+// guard is still in force. dockerd drops one without a word. Its runs must not overlap.
 func (g *Guard) Observe(calls func() error) {
 	before := g.calls.Load()
 	if calls() != nil {
@@ -86,7 +86,7 @@ func (g *Guard) Observe(calls func() error) {
 
 // Counts says what a guard has done since it started.
 type Counts struct {
-	// Active says that the engine's calls pass through it.
+	// Active says that dockerd's calls pass through it.
 	Active            bool
 	Steered, Unjudged uint64
 }
@@ -96,7 +96,7 @@ func (g *Guard) Counts() Counts {
 	return Counts{Active: g.calls.Load() != g.callsWhenIdle.Load(), Steered: g.steered.Load(), Unjudged: g.unjudged.Load()}
 }
 
-// Serve answers the engine until l is closed. It never drops an idle connection, since a
+// Serve answers dockerd until l is closed. It never drops an idle connection, since a
 // call that meets a closing one is delayed, and then sent again without its body.
 // See https://github.com/moby/moby/issues/39331.
 func (g *Guard) Serve(l net.Listener) error {
@@ -106,8 +106,8 @@ func (g *Guard) Serve(l net.Listener) error {
 	return h.Serve(l)
 }
 
-// answering stands in for the library's handler, which fails the user's call when the
-// engine's is empty, as it is when the engine tries again after a crash of the plugin.
+// answering stands in for the library's handler, which fails the user's call when
+// dockerd's is empty, as it is when dockerd tries again after a crash of the plugin.
 func answering(refusal func(*authorization.Request) string) http.HandlerFunc {
 	return func(w http.ResponseWriter, r *http.Request) {
 		var req struct {
@@ -159,11 +159,11 @@ func (g *Guard) isAgent(reference string) bool {
 	return docker.NamesAgent(name)
 }
 
-// A call is a request with its path read as the engine's router reads it.
+// A call is a request with its path read as dockerd's router reads it.
 type call struct {
 	*authorization.Request
 	version, path string
-	// withheld says that the engine has kept the body to itself, as Docker 20.10 does a chunked one.
+	// withheld says that dockerd has kept the body to itself, as Docker 20.10 does a chunked one.
 	withheld bool
 }
 

@@ -20,16 +20,16 @@ import (
 	"safe-ipam/ipam/codes"
 )
 
-// A create is judged before the engine acts, and what that did not cover is judged afterwards,
+// A create is judged before dockerd acts, and what that did not cover is judged afterwards,
 // when the cure is to remove the network. So the first look may miss: an IPv6 subnet cannot be
-// steered, the engine does not show all of some requests, and a crash loses what was under way.
+// steered, dockerd does not show all of some requests, and a crash loses what was under way.
 
 // An approval is what the first look has found to be safe.
 type approval struct {
 	pins []netip.Prefix
 	// left is where the built-in driver was left to choose, if it was steered.
 	left *cidr.Set
-	// complete says that the engine showed the whole request.
+	// complete says that dockerd showed the whole request.
 	complete bool
 }
 
@@ -70,7 +70,7 @@ func (g *Guard) beforeCreate(c call) string {
 	return g.logVerdict(n, verdict)
 }
 
-// networks returns the engine's, if it is quick. Without them, the host still shows most.
+// networks returns dockerd's, if it is quick. Without them, the host still shows most.
 func (g *Guard) networks(ctx context.Context) docker.Networks {
 	briefly, cancel := context.WithTimeout(ctx, engineTimeout)
 	defer cancel()
@@ -85,7 +85,7 @@ func (g *Guard) firstLook(ctx context.Context, cr *create, n docker.Network, wit
 	n, whole := existing.Resolve(n)
 	approved := approval{complete: whole && !withheld}
 	exists := func(name string) bool { return len(existing.Named(name)) > 0 }
-	if exists(n.Name) { // Programs act on the engine's own words for a name that is taken.
+	if exists(n.Name) { // Programs act on dockerd's own words for a name that is taken.
 		return api.Ruling{}, approval{}, nil
 	}
 	req := ipam.ForeignRequest{Automatic: automatic(n, existing)}
@@ -101,7 +101,7 @@ func (g *Guard) firstLook(ctx context.Context, cr *create, n docker.Network, wit
 	}
 	verdict, err := g.cfg.Authorize(ctx, req)
 	switch {
-	case err != nil || leavesToEngine(verdict, existing, approved.complete):
+	case err != nil || leavesToDockerd(verdict, existing, approved.complete):
 		return api.Ruling{}, approval{}, err
 	case verdict.Refuses() || req.Automatic == nil:
 		return verdict, approved, nil
@@ -134,9 +134,9 @@ func automatic(n docker.Network, existing docker.Networks) *ipam.BuiltInRequest 
 	return req
 }
 
-// leavesToEngine reports whether a refusal is better not made: the request may have a pin that the
-// engine has not shown, or the engine will refuse it for another bridge, in words that programs know.
-func leavesToEngine(v api.Ruling, existing docker.Networks, complete bool) bool {
+// leavesToDockerd reports whether a refusal is better not made: the request may have a pin that
+// dockerd has not shown, or dockerd will refuse it for another bridge, in words that programs know.
+func leavesToDockerd(v api.Ruling, existing docker.Networks, complete bool) bool {
 	return v.Code == codes.NoBlock && !complete ||
 		(v.Code == codes.RouteShadowed || v.Code == codes.SubnetTaken) && slices.ContainsFunc(existing.Where(docker.Network.IsBridge).Prefixes(), v.Subnet.Overlaps)
 }

@@ -20,8 +20,8 @@ import (
 	"safe-ipam/test/lab"
 )
 
-// asks returns what the guard puts to the driver about a create, and its answer to the engine
-// when the driver gives the verdict. The engine has a bridge network and an overlay.
+// asks returns what the guard puts to the driver about a create, and its answer to dockerd
+// when the driver gives the verdict. dockerd has a bridge network and an overlay.
 func asks(t *testing.T, uri, body string, verdict ipam.Verdict) (question, refusal string) {
 	socket := lab.ServeSocket(t, lab.FakeEngine{Networks: []string{
 		`{"Id": "1", "Name": "old", "Driver": "bridge", "IPAM": {"Config": [{"Subnet": "172.18.0.0/16"}]}}`,

@@ -38,7 +38,7 @@ func (s *stops) note(c call) {
 	s.last[match[1]] = order{s.calls, match[2] == "stop" || match[2] == "kill"}
 }
 
-// Stopped reports whether the last order for a container was to stop, and whether the guard sees the engine's calls.
+// Stopped reports whether the last order for a container was to stop, and whether the guard sees dockerd's calls.
 func (g *Guard) Stopped(id, name string) (stopped, watched bool) {
 	g.stops.mu.Lock()
 	defer g.stops.mu.Unlock()

@@ -11,10 +11,10 @@ import (
 	"safe-ipam/internal/docker"
 )
 
-// The engine syncs none of a new plugin's files, so a power cut would empty them. Hence nothing that
+// dockerd syncs none of a new plugin's files, so a power cut would empty them. Hence nothing that
 // holds the state is removed until the plugin that holds it next is on the disk.
 
-// syncPlugin writes a plugin's files to the disk. Only root on the engine's machine can, and for anyone else it does nothing.
+// syncPlugin writes a plugin's files to the disk. Only root on dockerd's machine can, and for anyone else it does nothing.
 func syncPlugin(dataRoot string, p docker.Plugin) error {
 	dir := filepath.Join(dataRoot, "plugins", p.ID)
 	if _, err := os.Stat(dir); errors.Is(err, fs.ErrNotExist) || errors.Is(err, fs.ErrPermission) {

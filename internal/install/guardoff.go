@@ -19,7 +19,7 @@ import (
 )
 
 // GuardOff takes the agent out of the way of Docker's calls. It needs nothing of the agent,
-// the driver or the Engine API. Named says that the daemon's file was given.
+// the driver or the Engine API. Named says that dockerd's file was given.
 func GuardOff(ctx context.Context, d dockerd.Daemon, named bool) (g Guard, err error) {
 	services, unasked := systemd.ReadServices(ctx) // The way out must not depend on systemd's answer.
 	unit := services.DockerCommand()
@@ -89,7 +89,7 @@ func guardOff(ctx context.Context, d dockerd.Daemon) (g Guard, err error) {
 	return g, err
 }
 
-// fallbackIsUsed tells an engine whose guard is away from one that has none. Both allow the probe.
+// fallbackIsUsed tells a dockerd whose guard is away from one that has none. Both allow the probe.
 func fallbackIsUsed(ctx context.Context, d dockerd.Daemon) bool {
 	return fallback.Answers(func() { docker.ProbeGuard(ctx, d.Engine) })
 }
@@ -133,13 +133,13 @@ func leave(ctx context.Context, d dockerd.Daemon) (reloaded bool, _ error) {
 	return true, err
 }
 
-// withoutProcess checks that a daemon that was not found is not running either.
+// withoutProcess checks that a dockerd that was not found is not running either.
 func withoutProcess(ctx context.Context, d dockerd.Daemon) error {
 	if d.Engine.IsDefault() && !dockerd.AnyRunning() {
 		return nil // A call would have systemd start it.
 	}
 	if p := docker.ProbeGuard(ctx, d.Engine); p.State == docker.Guarded || p.State == docker.Blocked {
-		return errors.New("the engine still has the guard, and its dockerd is not found; run this on the engine's host, name its pid file with --pidfile, or restart it")
+		return errors.New("Docker still has the guard, and its dockerd is not found; run this on Docker's host, name its pid file with --pidfile, or restart it")
 	}
 	return nil
 }

@@ -194,7 +194,7 @@ func (in *installer) putInPlace(ctx context.Context, driver, agent spec, stale [
 	default:
 		err = in.runManagedAgent(ctx, agent, pause, renewAgent, r)
 	}
-	if err == nil && agent.engineSocket == in.Engine.Socket() { // The agent's socket can be seen only from the engine's own machine.
+	if err == nil && agent.engineSocket == in.Engine.Socket() { // The agent's socket can be seen only from dockerd's own machine.
 		err = awaitAgent(ctx, agent.engineSocket)
 	}
 	r.Agent.Problem = ""
@@ -222,7 +222,7 @@ func (in *installer) runManagedAgent(ctx context.Context, agent spec, pause, ren
 	return err
 }
 
-// awaitAgent waits until the agent has reached both the engine and the driver.
+// awaitAgent waits until the agent has reached both dockerd and the driver.
 func awaitAgent(ctx context.Context, engineSocket string) error {
 	const (
 		callTimeout = 5 * time.Second
@@ -279,7 +279,7 @@ func (in *installer) applySettings(ctx context.Context, driver spec, r *Result) 
 }
 
 // reach returns a client of this very plugin, or nil. The sockets here may lead to the
-// driver of another engine, or to a host process.
+// driver of another dockerd, or to a host process.
 func (in *installer) reach(ctx context.Context, p docker.Plugin) *client.Client {
 	const callTimeout = 10 * time.Second
 	for _, socket := range []string{in.Socket, api.AgentSocket(in.Engine.Socket())} {
@@ -341,7 +341,7 @@ func Survey(ctx context.Context, engine *docker.Client) (r Result, _ error) {
 }
 
 // Uninstall removes the driver, its state and the agent, unless a network or dockerd still needs them.
-// Docker's own check misses the bare name, and every name after a daemon restart.
+// Docker's own check misses the bare name, and every name after a dockerd restart.
 func Uninstall(ctx context.Context, opts Options) (r Result, err error) {
 	in, end, err := begin(ctx, opts)
 	if err != nil {

@@ -14,8 +14,8 @@ type Keeper struct {
 	Engine docker.Target
 	// Settings are the values that the driver last had, if it was a managed plugin.
 	Settings settings.Raw
-	// Started says that dockerd or the service has just done so. Only then is a disabled driver enabled: the
-	// engine disables one that is slow to start, and at other times someone may be changing its settings.
+	// Started says that dockerd or the service has just done so. Only then is a disabled driver enabled:
+	// dockerd disables one that is slow to start, and at other times someone may be changing its settings.
 	Started bool
 	// Gone is called before a driver is installed in place of one that has left no trace.
 	Gone func()

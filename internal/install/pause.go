@@ -22,7 +22,7 @@ func unpause(d dockerd.Daemon) error {
 	return os.RemoveAll(d.PauseFile()) // It may have gone meanwhile.
 }
 
-// localDaemon returns the engine's dockerd, if it is seen to run on this machine.
+// localDaemon returns dockerd's dockerd, if it is seen to run on this machine.
 func (in *installer) localDaemon() (_ dockerd.Daemon, found bool) {
 	d, err := dockerd.Find(dockerd.Search{Engine: in.Engine})
 	return d, err == nil && d.PID != 0
@@ -58,7 +58,7 @@ func (in *installer) mustPause(ctx context.Context, agent spec, renew bool) (boo
 	}
 	switch d, found := in.localDaemon(); {
 	case !found || os.Geteuid() != 0:
-		return false, codes.Refuse(codes.Declined, "the guard is on, and has to be off while the agent is replaced; run this as root on the engine's host, which sees to that")
+		return false, codes.Refuse(codes.Declined, "the guard is on, and has to be off while the agent is replaced; run this as root on Docker's host, which sees to that")
 	case d.Flagged():
 		return false, codes.Refuse(codes.Declined, "dockerd has the guard as the flag --authorization-plugin, so the agent cannot be replaced; "+
 			"take that out of its command line, restart Docker, run this again, and then 'sudo safe-ipam guard on'")

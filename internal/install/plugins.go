@@ -25,7 +25,7 @@ import (
 
 // Upgrading a plugin in place takes a registry, and removing one deletes its state. So while
 // a plugin is replaced, its settings and its state live in one place, its backup. The backup is a
-// plugin too, since no prune removes one. The engine makes each step whole or not at all:
+// plugin too, since no prune removes one. dockerd makes each step whole or not at all:
 //
 //  1. A new driver is tried out under another name: see trial.go.
 //  2. The old plugin is disabled, and the backup is made of it.
@@ -81,7 +81,7 @@ type spec struct {
 	settings []settings.Name
 	config   []byte
 	binary   []byte
-	// engineSocket is the agent's, as the engine's own machine names it.
+	// engineSocket is the agent's, as dockerd's own machine names it.
 	engineSocket string
 }
 
@@ -190,7 +190,7 @@ func (s spec) plan(found installation, renew bool) Action {
 	return Unchanged
 }
 
-// readBinary returns the program for the plugins, if it can run in one. The engine
+// readBinary returns the program for the plugins, if it can run in one. dockerd
 // checks nothing, and would take ten seconds to find out.
 func (in *installer) readBinary(ctx context.Context) ([]byte, error) {
 	arch, err := in.docker.Arch(ctx)
@@ -211,7 +211,7 @@ func (in *installer) readBinary(ctx context.Context) ([]byte, error) {
 	}
 	machines := map[string]elf.Machine{"amd64": elf.EM_X86_64, "arm64": elf.EM_AARCH64, "arm": elf.EM_ARM, "ppc64le": elf.EM_PPC64, "riscv64": elf.EM_RISCV, "s390x": elf.EM_S390}
 	if machine, known := machines[arch]; known && machine != program.Machine {
-		return nil, fmt.Errorf("the engine runs on %s, and this binary does not; give one that does with --binary", arch)
+		return nil, fmt.Errorf("Docker runs on %s, and this binary does not; give one that does with --binary", arch)
 	}
 	return content, nil
 }

@@ -19,7 +19,7 @@ func CanSupervise(services systemd.Services, d dockerd.Daemon) bool {
 	return services.RunsDocker(d.PID) && (systemd.Writable() || services.HasAgent())
 }
 
-// readServices asks systemd, unless its answer cannot matter: the engine is elsewhere, or there is no service and this user could add none.
+// readServices asks systemd, unless its answer cannot matter: dockerd is elsewhere, or there is no service and this user could add none.
 func (in *installer) readServices(ctx context.Context) (err error) {
 	if _, local := in.localDaemon(); local && (os.Geteuid() == 0 || systemd.AgentIsInstalled()) {
 		in.services, err = systemd.ReadServices(ctx)

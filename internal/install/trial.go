@@ -15,8 +15,8 @@ import (
 )
 
 // A trial is the new driver, run with no state under a name that no network can use. It shows that
-// the build starts on this engine before the old one is touched. It then holds the engine's calls
-// for as long as there is no driver, since the engine itself would give up after 15 s.
+// the build starts on this dockerd before the old one is touched. It then holds dockerd's calls
+// for as long as there is no driver, since dockerd itself would give up after 15 s.
 
 // trialFile tells the driver that it is a trial.
 const trialFile = "/trial"
@@ -50,7 +50,7 @@ func (in *installer) try(ctx context.Context, s spec, old docker.Plugin) error {
 	files := s.program()
 	files[predecessorFile], files[trialFile] = []byte(old.ID), []byte(config.Mounts[0].Destination+"/"+docker.DriverName+".sock")
 
-	// The engine may still be creating or enabling the trial of a run that was killed.
+	// dockerd may still be creating or enabling the trial of a run that was killed.
 	found, err := retry.DoValue(ctx, afterKilledRun(), func(ctx context.Context) (installation, error) {
 		found, err := in.find(ctx, s.name)
 		if found.trial != nil && !found.trial.Enabled {

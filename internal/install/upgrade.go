@@ -22,7 +22,7 @@ import (
 var errTooNew = errors.New("the installed driver's state is too new for this version, so nothing was changed; " +
 	"to go back all the same, see 'Roll back' in the operations manual")
 
-// enableTime is left to an engine that may still be enabling a plugin for a run that was killed. It would botch a second call.
+// enableTime is left to a dockerd that may still be enabling a plugin for a run that was killed. It would botch a second call.
 const enableTime = 2 * time.Second
 
 // afterKilledRun returns the pauses between the tries of a step that a killed run may still have under way.
@@ -70,7 +70,7 @@ func (in *installer) converge(ctx context.Context, s spec, renew bool, outcome *
 		outcome.Action = u.action
 		return err
 	case !serving || u.rollBack(ctx) != nil:
-		return fmt.Errorf("%w; the settings and the state are safe on the engine, and 'safe-ipam install' goes on from here", err)
+		return fmt.Errorf("%w; the settings and the state are safe on Docker, and 'safe-ipam install' goes on from here", err)
 	case errors.Is(err, errTooNew):
 		return err
 	}

@@ -1,4 +1,4 @@
-// Package move gives a bridge network another subnet while its containers run. The engine
+// Package move gives a bridge network another subnet while its containers run. dockerd
 // cannot change a network, so a move removes it and makes it again. docs/moving.md has the steps.
 package move
 

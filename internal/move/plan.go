@@ -35,7 +35,7 @@ type plan struct {
 	routers      []netip.Addr // of the host's routes through the bridge
 }
 
-// plan gathers what the engine and the host say of a network, and decides on the move.
+// plan gathers what dockerd and the host say of a network, and decides on the move.
 func (m *Mover) plan(ctx context.Context, req Request, n docker.Network, all docker.Networks) (*plan, error) {
 	if err := Movable(n); err != nil && !req.SwarmBridge {
 		return nil, err

@@ -32,7 +32,7 @@ func lock(engine *docker.Client) socket.Lock {
 	return socket.Lock{Name: "safe-ipam-move", Engine: engine.Target.Socket()}
 }
 
-// A record is all that it takes to finish a move or to undo it. It is kept in the engine, and
+// A record is all that it takes to finish a move or to undo it. It is kept in dockerd, and
 // not in a file, so that it outlasts a reboot and is found by every user and by the agent.
 type record struct {
 	Network    docker.Network  `json:"network"`
@@ -140,7 +140,7 @@ func records(ctx context.Context, engine *docker.Client) (docker.Networks, map[s
 	return all, found, err
 }
 
-// A run carries out a record. Each of its steps first looks at what the engine has, so the
+// A run carries out a record. Each of its steps first looks at what dockerd has, so the
 // same code makes a move, tries it again, finishes one that was killed, and undoes one.
 type run struct {
 	docker   *docker.Client
@@ -190,7 +190,7 @@ func (r *run) complete(ctx context.Context, begun bool) error {
 }
 
 // noteTaken warns of a running container that was given the fixed address of a stopped one.
-// The engine reserves none, and only a fixed address of its own would have kept it off.
+// dockerd reserves none, and only a fixed address of its own would have kept it off.
 func (r *run) noteTaken(ctx context.Context, l layout) {
 	waiting := slices.DeleteFunc(l.members, func(m docker.Member) bool { return m.Running || len(m.Fixed()) == 0 })
 	if len(waiting) == 0 {
@@ -326,7 +326,7 @@ func (r *run) attach(ctx context.Context, l layout) error {
 	return cmp.Or(fixedErr, runningErr, stoppedErr, startErr)
 }
 
-// startFailed starts the containers whose restart fell in the gap. The engine does not try the containers again.
+// startFailed starts the containers whose restart fell in the gap. dockerd does not try the containers again.
 func (r *run) startFailed(ctx context.Context, l layout) error {
 	failed, err := r.docker.FailedStarts(ctx, []string{l.Name})
 	for _, c := range failed {

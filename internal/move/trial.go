@@ -9,7 +9,7 @@ import (
 )
 
 // A trial is a network that is like the next one, but stands beside the present one. Whatever would
-// keep the engine from making the next network, or a container from joining it, shows before any harm.
+// keep dockerd from making the next network, or a container from joining it, shows before any harm.
 
 func (r record) trialName() string {
 	return r.name() + "-trial"

@@ -183,11 +183,11 @@ func (s *session) writeRanges() error {
 }
 
 // tellDriver passes on what dockerd takes at its next start, if the driver runs.
-func (s *session) tellDriver(next state.EngineRanges) error {
+func (s *session) tellDriver(next state.DockerdRanges) error {
 	if s.driver == nil {
 		return nil
 	}
-	return s.driver.NoteEngine(next)
+	return s.driver.NoteDockerdRanges(next)
 }
 
 func (s *session) turnGuardOn(ctx context.Context) error {

@@ -100,7 +100,7 @@ type configFacts struct {
 	// presumesLAN says that the host has a presumed LAN.
 	presumesLAN bool
 	// next is what dockerd takes at its next start once its file has the ranges, and pending the part that is not in force.
-	next, pending state.EngineRanges
+	next, pending state.DockerdRanges
 }
 
 // awaitsOwner reports whether daemon.json lacks something that only its owner can give it. A restart has to wait for the owner.

@@ -24,7 +24,7 @@ func config(t *testing.T, content string) dockerd.Config {
 func busyHost(t *testing.T) facts {
 	return facts{
 		daemon: dockerd.Daemon{Config: config(t, "{}"), PID: 100}, run: "run", parts: partFacts{driver: api.ManagedPlugin, agentHeard: true},
-		config:  configFacts{pending: state.EngineRanges{Pools: []netip.Prefix{netip.MustParsePrefix("172.18.0.0/16")}}},
+		config:  configFacts{pending: state.DockerdRanges{Pools: []netip.Prefix{netip.MustParsePrefix("172.18.0.0/16")}}},
 		restart: restartFacts{service: systemd.Service{Unit: "docker.service"}, version: "29.7", containers: running("db", "vpn", "web")},
 	}
 }

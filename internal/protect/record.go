@@ -147,7 +147,7 @@ func (r record) during(run string) (those, others []edit) {
 	return those, others
 }
 
-// readBy returns a daemon's settings without the edits that it has yet to read.
+// readBy returns a dockerd's settings without the edits that it has yet to read.
 func (r record) readBy(d dockerd.Daemon) dockerd.Config {
 	unread, _ := r.during(d.Run())
 	return without(d.Config, unread)
@@ -215,6 +215,6 @@ func Describe(ctx context.Context, d dockerd.Daemon, stopped bool) audit.Dockerd
 	}
 	known.Next = new(d.NextRanges())
 	known.WrotePools = !r.LeavesFile && slices.ContainsFunc(r.Edits, func(e edit) bool { return e.Key == string(dockerd.Pools) })
-	known.EnginePools, _ = r.readBy(d).Pools()
+	known.BuiltInPools, _ = r.readBy(d).Pools()
 	return known
 }

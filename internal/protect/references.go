@@ -44,7 +44,7 @@ func (r record) former(c dockerd.Config) (f audit.Former) {
 	return f
 }
 
-// FormerRanges returns what a daemon had before protect changed its settings.
+// FormerRanges returns what a dockerd had before protect changed its settings.
 func FormerRanges(d dockerd.Daemon) audit.Former {
 	r, _ := readRecord(d.Config) // The audit reports a record that cannot be read.
 	return r.former(d.Config)

@@ -43,7 +43,7 @@ func (s *session) close() {
 	s.engine, s.driver = nil, nil
 }
 
-// connect finds the daemon, and reaches it and the driver if they run.
+// connect finds dockerd, and reaches it and the driver if they run.
 func (s *session) connect(ctx context.Context) error {
 	s.close()
 	if os.Geteuid() != 0 {
@@ -63,7 +63,7 @@ func (s *session) connect(ctx context.Context) error {
 	} else if target := s.daemon.Engine; !target.IsDefault() || !systemd.Booted() { // There a call would start it.
 		if engine, err := docker.Connect(ctx, target); err == nil {
 			engine.Close()
-			return fmt.Errorf("the engine at %s is not run by root on this host, so its settings cannot be changed; run this on its host, or see 'safe-ipam install'", target.Host())
+			return fmt.Errorf("Docker at %s is not run by root on this host, so its settings cannot be changed; run this on its host, or see 'safe-ipam install'", target.Host())
 		}
 	}
 	s.driver, _ = client.Dial(s.Socket)

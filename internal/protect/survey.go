@@ -54,7 +54,7 @@ func (s *session) survey(ctx context.Context) error {
 	if err := s.surveySwarmPool(); err != nil || !s.running() {
 		return err
 	}
-	if err := s.surveyEngine(ctx); err != nil {
+	if err := s.surveyDockerd(ctx); err != nil {
 		return err
 	}
 	if err := s.surveyMoves(ctx); err != nil {
@@ -150,7 +150,7 @@ func (c choices) stillHold(d dockerd.Daemon, later dockerd.Update, h dockerd.Hos
 	return err == nil && again.Refusal == "" && len(again.Changes) == 0
 }
 
-func (s *session) surveyEngine(ctx context.Context) (err error) {
+func (s *session) surveyDockerd(ctx context.Context) (err error) {
 	if s.info, err = s.engine.Info(ctx); err != nil {
 		return err
 	}
@@ -201,7 +201,7 @@ func (s *session) surveyRestart(ctx context.Context, reasons restartReasons) (er
 	return err
 }
 
-// asItRuns returns the daemon with the settings that it was started with, as far as protect has changed them.
+// asItRuns returns dockerd with the settings that it was started with, as far as protect has changed them.
 func (s *session) asItRuns() dockerd.Daemon {
 	d := s.daemon
 	d.Config = s.record.readBy(d)

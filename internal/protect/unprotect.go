@@ -80,7 +80,7 @@ func (s *session) surveyUndoing(ctx context.Context) (_ []Step, err error) {
 	if s.left.networks, err = s.engine.ListNetworks(ctx); err != nil {
 		return nil, err
 	}
-	if err := s.surveyEngine(ctx); err != nil {
+	if err := s.surveyDockerd(ctx); err != nil {
 		return nil, err
 	}
 	if s.Restart == Always {

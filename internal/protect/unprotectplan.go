@@ -68,7 +68,7 @@ func (f facts) reasonsToUndo() (reasons restartReasons) {
 	if f.guard.Active && (!f.guard.Configured || f.record.Guard && f.guard.damage != "") {
 		reasons.live = append(reasons.live, "the end of the guard")
 	}
-	inForce := state.EngineRanges{Docker0: f.left.networks.Named("bridge").Prefixes()}
+	inForce := state.DockerdRanges{Docker0: f.left.networks.Named("bridge").Prefixes()}
 	if docker0 := undone.NextRanges().Less(inForce).Docker0; docker0 != nil {
 		reasons.cold = append(reasons.cold, "docker0's former subnet "+text.List(docker0))
 	}

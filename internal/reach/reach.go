@@ -117,7 +117,7 @@ func Explain(ctx context.Context, opts Options, targets []Target) (Report, error
 		q.Skipped = append(q.Skipped, fmt.Sprintf("Docker's networks, apart from their bridges: %v", listing.Err))
 	}
 	if !q.networks.AreHere(snap.Links) {
-		return Report{}, fmt.Errorf("the bridges of the engine at %s are not on this host, as under rootless Docker or Docker Desktop, so they hide nothing from it; run this where they are", opts.Engine.Host())
+		return Report{}, fmt.Errorf("the bridges of Docker at %s are not on this host, as under rootless Docker or Docker Desktop, so they hide nothing from it; run this where they are", opts.Engine.Host())
 	}
 	q.networks.Complete(snap.Addresses)
 	q.networks = append(q.networks, q.strayBridges()...)

@@ -31,7 +31,7 @@ type Healer struct {
 	Log logrus.FieldLogger
 	// Changed is called when a repair may have changed what an audit finds.
 	Changed func()
-	// Stopped reports whether a container was told to stop, and not to start since. The engine keeps no trace of
+	// Stopped reports whether a container was told to stop, and not to start since. dockerd keeps no trace of
 	// a stop for a container that is down already, so only the guard can know. Watched says that it sees all calls.
 	Stopped func(id, name string) (stopped, watched bool)
 
@@ -93,7 +93,7 @@ func (h *Healer) heal(ctx context.Context) error {
 
 // MayHaveFailed reports whether a container may have failed to start, or may start now, between two
 // reports of the driver's activity. Any refusal may come of a leak, or cause one: after a refused
-// --ip6, the engine keeps the IPv4 address.
+// --ip6, dockerd keeps the IPv4 address.
 func MayHaveFailed(before, after api.Activity) bool {
 	return after.Instance != before.Instance || after.Repairs != before.Repairs || !maps.Equal(after.Refusals, before.Refusals)
 }
@@ -127,7 +127,7 @@ func (h *Healer) retryAllocations(ctx context.Context, overlays docker.Networks,
 	return err
 }
 
-// startFailed goes by the engine's records and the driver's, so it does not matter who made the repair.
+// startFailed goes by dockerd's records and the driver's, so it does not matter who made the repair.
 func (h *Healer) startFailed(ctx context.Context, networks docker.Networks, activity api.Activity) error {
 	failed, err := h.Docker.FailedStarts(ctx, networks.Names())
 	now := attempt{activity.Instance, activity.Repairs}
@@ -171,7 +171,7 @@ func (h *Healer) start(ctx context.Context, c docker.FailedStart) error {
 	return err
 }
 
-// unreachable matches the engine's words for a driver that it could not call.
+// unreachable matches dockerd's words for a driver that it could not call.
 var unreachable = regexp.MustCompile(`/IpamDriver\.|safe-ipam\.sock|(plugin|ipam driver:) "?\S*safe-ipam`)
 
 // cured reports whether what kept a container from starting is over.

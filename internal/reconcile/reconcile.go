@@ -1,5 +1,5 @@
-// Package reconcile keeps the driver and the engine in step, for the repair command, doctor
-// and the agent alike. It carries the engine's records to the driver, which cannot fetch them:
+// Package reconcile keeps the driver and dockerd in step, for the repair command, doctor
+// and the agent alike. It carries dockerd's records to the driver, which cannot fetch them:
 // it starts before the Engine API answers, and never gets docker.sock.
 package reconcile
 
@@ -24,7 +24,7 @@ import (
 	"safe-ipam/ipam/repair"
 )
 
-// A Reconciler works on one plugin and one run of an engine. It is safe for concurrent use.
+// A Reconciler works on one plugin and one run of a dockerd. It is safe for concurrent use.
 type Reconciler struct {
 	Plugin *client.Client
 	// Socket is the plugin's. Its base is the bare driver name.
@@ -32,9 +32,9 @@ type Reconciler struct {
 	Docker *docker.Client
 	// Unattended is as in api.RepairRequest.
 	Unattended bool
-	// Wrapped says that wrap has started both the plugin and the engine, so that its bare name needs no proof.
+	// Wrapped says that wrap has started both the plugin and dockerd, so that its bare name needs no proof.
 	Wrapped bool
-	// OnProof, if set, hears in each repair whether the engine uses the plugin.
+	// OnProof, if set, hears in each repair whether dockerd uses the plugin.
 	OnProof func(bool)
 
 	mu    sync.Mutex // guards proof, for the length of a repair
@@ -45,7 +45,7 @@ type Reconciler struct {
 type Result struct {
 	DryRun bool          `json:"dry_run"`
 	Steps  []repair.Step `json:"steps"`
-	// ours holds the plugin's networks, and led the overlays of any driver if the engine leads their Swarm.
+	// ours holds the plugin's networks, and led the overlays of any driver if dockerd leads their Swarm.
 	ours, led docker.Networks
 }
 
@@ -179,7 +179,7 @@ func (r *Reconciler) request(ctx context.Context, token repair.Token, networks d
 	return req
 }
 
-// ErrOtherEngine means that the engine does not use the plugin. By its records,
+// ErrOtherEngine means that dockerd does not use the plugin. By its records,
 // all that the plugin holds would look leaked.
 var ErrOtherEngine = codes.Refuse(codes.Declined, "this is not the plugin's engine")
 
@@ -191,7 +191,7 @@ type proof struct {
 	failed   map[string]time.Time // and when each of the others was tried
 }
 
-// provenDrivers returns the driver names by which the engine reaches the plugin
+// provenDrivers returns the driver names by which dockerd reaches the plugin
 // that issued token.
 func (r *Reconciler) provenDrivers(ctx context.Context, networks docker.Networks, token repair.Token) ([]string, error) {
 	activity, err := r.Plugin.Activity(ctx)
@@ -217,7 +217,7 @@ func (r *Reconciler) provenDrivers(ctx context.Context, networks docker.Networks
 	if err := r.challenge(ctx, names, networks, token); err != nil {
 		return nil, err
 	}
-	// Any engine on this host finds the bare name. A managed plugin belongs to one.
+	// Any dockerd on this host finds the bare name. A managed plugin belongs to one.
 	if len(r.proof.leads) > 0 || !r.Unattended || !activity.Managed {
 		if err := r.challenge(ctx, []string{strings.TrimSuffix(filepath.Base(r.Socket), ".sock"), docker.DriverName}, networks, token); err != nil {
 			return nil, err
@@ -233,7 +233,7 @@ func (r *Reconciler) provenDrivers(ctx context.Context, networks docker.Networks
 func (r *Reconciler) challenge(ctx context.Context, names []string, networks docker.Networks, token repair.Token) error {
 	const tryAgain = 10 * time.Minute
 	for _, name := range names {
-		// The engine searches 15 s for an unknown name, so none is tried idly.
+		// dockerd searches 15 s for an unknown name, so none is tried idly.
 		used := slices.ContainsFunc(networks, func(n docker.Network) bool { return n.IPAMDriver() == name })
 		if r.proof.leads[name] || time.Since(r.proof.failed[name]) < tryAgain || len(r.proof.leads) > 0 && !used {
 			continue

@@ -25,7 +25,7 @@ import (
 type recorder struct {
 	steps  []repair.Step
 	onLook func()
-	// refusal is the engine's answer for a name that does not lead here.
+	// refusal is dockerd's answer for a name that does not lead here.
 	refusal string
 
 	mu       sync.Mutex
@@ -61,7 +61,7 @@ func (p *recorder) dryRuns() string {
 	return fmt.Sprint(all)
 }
 
-// run repairs from an engine that reaches the plugin by the given driver names.
+// run repairs from a dockerd that reaches the plugin by the given driver names.
 func run(ctx context.Context, t *testing.T, p *recorder, dryRun bool, leadHere ...string) error {
 	network := func(name, scope, driver, subnet, more string) string {
 		return fmt.Sprintf(`{"Id": "id-%s", "Name": %[1]q, "Driver": "bridge", "Scope": %q, "IPAM": {"Driver": %q, "Config": [{"Subnet": %q}]}%s}`, name, scope, driver, subnet, more)

@@ -47,7 +47,7 @@ func Find(ctx context.Context, engine *docker.Client, networks docker.Networks) 
 	return list.WithoutLANs(snap.Addresses, networks)
 }
 
-// Read reads the firewall, and the containers of an engine unless the client is nil.
+// Read reads the firewall, and the containers of a dockerd unless the client is nil.
 func Read(ctx context.Context, engine *docker.Client) (list List) {
 	containers := job.Go(func() ([]docker.ContainerSettings, error) {
 		if engine == nil {

@@ -17,14 +17,14 @@ import (
 // ErrLocked says that another process has a lock.
 var ErrLocked = errors.New("another run is still under way")
 
-// A Lock makes the users of an engine take turns, within a network namespace.
+// A Lock makes the users of a dockerd take turns, within a network namespace.
 //
 // They have no directory in common that others could not write to, so it is made of abstract sockets,
 // which also go with their processes. Anyone can bind any abstract name. So each contender binds a name of
-// its own, and yields to the others that it then finds, but only if their users may use the engine.
+// its own, and yields to the others that it then finds, but only if their users may use dockerd.
 type Lock struct {
 	Name string
-	// Engine is the path of the engine's socket, if it has one here. Root and this user count in any case.
+	// Engine is the path of dockerd's socket, if it has one here. Root and this user count in any case.
 	Engine string
 }
 

@@ -44,7 +44,7 @@ func Supervise(ctx context.Context) (changed bool, _ error) {
 	if err := reloadAndRestart(ctx, fallbackUnit); err != nil {
 		return true, err
 	}
-	// The agent may have the engine's path itself, and the guard be in force already. So the fallback answers there before the agent stops.
+	// The agent may have dockerd's path itself, and the guard be in force already. So the fallback answers there before the agent stops.
 	if err := fallback.Link(fallback.Socket); err != nil {
 		return true, err
 	}

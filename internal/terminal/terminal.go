@@ -1,7 +1,7 @@
 // Package terminal prints for a person to read. On a terminal it wraps text to the width, and uses colour
 // unless NO_COLOR is set. In a pipe it does neither, so that grep finds whole sentences.
 //
-// Names and values come from users and from the engine, so all text is escaped before it is printed.
+// Names and values come from users and from dockerd, so all text is escaped before it is printed.
 package terminal
 
 import (

@@ -129,7 +129,7 @@ func (opts Options) startHelper(s *supervisor, listensAt, engineSocket string, a
 	if listening() {
 		return fmt.Errorf("another safe-ipam is listening on %s; wrap starts its own, so stop that one", listensAt)
 	}
-	// A CI job's DOCKER_ variables are for its client, and may lead to another engine.
+	// A CI job's DOCKER_ variables are for its client, and may lead to another dockerd.
 	env := slices.DeleteFunc(os.Environ(), func(entry string) bool { return strings.HasPrefix(entry, "DOCKER_") })
 	for name, value := range opts.Settings {
 		env = append(env, name.Variable()+"="+value, string(name)+"=") // The bare name may be another program's.
@@ -152,7 +152,7 @@ func checkFiles(driver *client.Client) error {
 	return site.Problem(files)
 }
 
-// isGuarded waits for the engine, and reports false only if it answers without the guard.
+// isGuarded waits for dockerd, and reports false only if it answers without the guard.
 func isGuarded(ctx context.Context, target docker.Target) bool {
 	const pollInterval = 200 * time.Millisecond
 	engine := docker.NewClient(target)
@@ -176,7 +176,7 @@ func isGuarded(ctx context.Context, target docker.Target) bool {
 // added that either has.
 
 // guardFlags returns the flags that put the guard in force, and the socket at which the agent
-// will find the engine.
+// will find dockerd.
 func guardFlags(c dockerd.Config) (flags []string, socket string, _ error) {
 	switch {
 	case c.FileErr != nil:
@@ -191,7 +191,7 @@ func guardFlags(c dockerd.Config) (flags []string, socket string, _ error) {
 	}
 	host := "unix://" + docker.DefaultSocket
 	if c.File.Has(string(dockerd.Hosts)) {
-		return nil, "", fmt.Errorf("the agent needs a Unix socket of the engine's; add %q to %s in %s", host, dockerd.Hosts, c.Path)
+		return nil, "", fmt.Errorf("the agent needs a Unix socket of Docker's; add %q to %s in %s", host, dockerd.Hosts, c.Path)
 	}
 	return append(flags, "--host="+host), docker.DefaultSocket, nil
 }

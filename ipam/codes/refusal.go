@@ -28,7 +28,7 @@ func Of(err error) Code {
 	return refusal.Code
 }
 
-// Tagged returns the message with the rest of the refusal at its end. The engine passes on
+// Tagged returns the message with the rest of the refusal at its end. dockerd passes on
 // nothing but a plugin's message, so this is how a code reaches the agent by way of it.
 func (r Refusal) Tagged() string {
 	if r.Wanted.IsValid() {
@@ -40,7 +40,7 @@ func (r Refusal) Tagged() string {
 // tag finds the last one, since a range's label may look like one too.
 var tag = regexp.MustCompile(`(?s)^.*\[safe-ipam:([a-z-]+) ?(\S*)\]`)
 
-// ParseTag finds the refusal in a message of the engine's. It has no code if there is none.
+// ParseTag finds the refusal in a message of dockerd's. It has no code if there is none.
 func ParseTag(message string) Refusal {
 	match := tag.FindStringSubmatch(message)
 	if match == nil {

@@ -7,7 +7,7 @@ import (
 
 // Swarm say what a Swarm holds of this driver's global address space.
 type Swarm struct {
-	// Leader says that this engine leads one. Otherwise it holds nothing.
+	// Leader says that this dockerd leads one. Otherwise it holds nothing.
 	Leader   bool      `json:"leader"`
 	Overlays []Network `json:"overlays,omitempty"`
 	// NodesReplayed says that since the repair began, Swarm has asked for each node's address that it had not.

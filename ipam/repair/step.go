@@ -18,7 +18,7 @@ const (
 	Keep    Action = "keep"
 )
 
-// A Step is one difference between the plugin and the engine.
+// A Step is one difference between the plugin and dockerd.
 type Step struct {
 	Action  Action       `json:"action"`
 	Subnet  netip.Prefix `json:"subnet"`

@@ -56,7 +56,7 @@ func (g Grant) Gateways() (gateways []netip.Addr) {
 // A Holder is one network's share of a grant.
 type Holder struct {
 	// Tag is zero if the network's id has none, or if the holder was restored from
-	// the engine's records, which do not show ids.
+	// dockerd's records, which do not show ids.
 	Tag     Tag        `json:"tag,omitempty"`
 	Gateway netip.Addr `json:"gateway,omitzero"`
 	// New says that the network is not known to have had a container.
@@ -84,7 +84,7 @@ const (
 	// UseKept may be auxiliary although a container has had it, so it is never
 	// given out unasked.
 	UseKept
-	// UseAuxiliary is certain, from the engine's records.
+	// UseAuxiliary is certain, from dockerd's records.
 	UseAuxiliary
 	// UseDoubled has two users, after lost state. So no release frees it.
 	UseDoubled
@@ -131,7 +131,7 @@ type HistoryKind string
 // The kinds of entry in the history.
 const (
 	WasPinned   HistoryKind = "pinned"   // a network asked for this subnet by value
-	WasReturned HistoryKind = "returned" // the engine gave this block back unused
+	WasReturned HistoryKind = "returned" // dockerd gave this block back unused
 	WasSuspect  HistoryKind = "suspect"  // what made it do so may be as wide as this
 	WasFixed    HistoryKind = "fixed"    // a network that is gone had this fixed address
 	WasServing  HistoryKind = "serving"  // a container here was the host's next hop or name server
@@ -150,7 +150,7 @@ type Meta struct {
 	ULA netip.Prefix `json:"ula,omitzero"`
 	// SetAside names a damaged state file, or is Deleted, until a repair makes up for it.
 	SetAside string `json:"set_aside,omitempty"`
-	// Reconciled says that a repair has shown the engine to have no network that
+	// Reconciled says that a repair has shown dockerd to have no network that
 	// this state lacks. Until then, a first install looks like a reinstall.
 	Reconciled bool `json:"reconciled,omitempty"`
 	// Former holds the container subnets whose connections may linger. It is the
@@ -159,7 +159,7 @@ type Meta struct {
 	// Led holds the overlays that the Log of LedBoot has, so that their blocks outlast its loss.
 	Led     []GrantID    `json:"led,omitempty"`
 	LedBoot Boot         `json:"led_boot,omitempty"`
-	Engine  EngineRanges `json:"engine,omitzero"`
+	Dockerd  DockerdRanges `json:"engine,omitzero"`
 }
 
 // Deleted stands in Meta.SetAside for a state file that was gone.
@@ -176,8 +176,8 @@ func (m Meta) Loss() string {
 	return "the state file was damaged and set aside as " + m.SetAside
 }
 
-// EngineRanges are the ranges that dockerd's settings give it at its next start.
-type EngineRanges struct {
+// DockerdRanges are the ranges that dockerd's settings give it at its next start.
+type DockerdRanges struct {
 	// Docker0 holds that bridge's subnets. dockerd does not start if a network overlaps one.
 	Docker0 []netip.Prefix `json:"docker0,omitempty"`
 	// Pools holds the bases of the built-in driver's pools, if they are configured.
@@ -185,7 +185,7 @@ type EngineRanges struct {
 }
 
 // Less returns the ranges that are not in force yet, given the ranges that are.
-func (e EngineRanges) Less(inForce EngineRanges) (pending EngineRanges) {
+func (e DockerdRanges) Less(inForce DockerdRanges) (pending DockerdRanges) {
 	if !slices.Equal(e.Pools, inForce.Pools) {
 		pending.Pools = e.Pools
 	}
@@ -264,7 +264,7 @@ func (l Log) Empty() bool {
 }
 
 // A GrantID names a grant: a network's subnet, and the range within it that
-// automatic addresses come from. It can be rebuilt from the engine's records.
+// automatic addresses come from. It can be rebuilt from dockerd's records.
 type GrantID struct {
 	Subnet netip.Prefix `json:"subnet"`
 	Range  netip.Prefix `json:"range"`
@@ -301,8 +301,8 @@ func (id GrantID) Compare(other GrantID) int {
 // Zero means that there is none.
 type Tag uint32
 
-// A PoolID is what the engine keeps for one subnet of one network. Because of its
-// tag, a release that the engine repeats cannot hit another network.
+// A PoolID is what dockerd keeps for one subnet of one network. Because of its
+// tag, a release that dockerd repeats cannot hit another network.
 type PoolID struct {
 	GrantID
 	Tag Tag
@@ -330,7 +330,7 @@ func (id PoolID) String() string {
 	return fmt.Sprintf("%s#%08x", id.GrantID, id.Tag)
 }
 
-// A Space says which address space a pool is in. Its text starts the id that the engine keeps.
+// A Space says which address space a pool is in. Its text starts the id that dockerd keeps.
 type Space string
 
 // The spaces.

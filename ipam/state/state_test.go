@@ -7,7 +7,7 @@ import (
 	"safe-ipam/internal/cidr"
 )
 
-// The engine stores these ids, so their spelling can never change.
+// dockerd stores these ids, so their spelling can never change.
 func TestGrantIDSpelling(t *testing.T) {
 	for _, c := range [][3]string{
 		{"10.1.0.9/24", "", "10.1.0.0/24"},

@@ -1,6 +1,6 @@
 // Package arp has a new container's neighbours learn its MAC address.
 //
-// From Docker 28 a container has a new address at each start (https://github.com/moby/moby/pull/48808), and the engine announces it by ARP. But for an
+// From Docker 28 a container has a new address at each start (https://github.com/moby/moby/pull/48808), and dockerd announces it by ARP. But for an
 // address from any IPAM plugin it announces 0.0.0.0. The host and the other containers would then go on
 // sending to the old one for most of a minute.
 package arp
@@ -32,7 +32,7 @@ func NewAnnouncer(forbidden func(error)) *Announcer {
 // once, since the container has no link yet, and a neighbour keeps an entry that is under a second old.
 func (a *Announcer) Announce(addr netip.Addr) {
 	if !addr.Is4() {
-		return // The engine's own announcement of an IPv6 address is right.
+		return // dockerd's own announcement of an IPv6 address is right.
 	}
 	for _, delay := range []time.Duration{200 * time.Millisecond, 1500 * time.Millisecond, 5 * time.Second} {
 		time.AfterFunc(delay, func() {

@@ -70,7 +70,7 @@ func Open(dir string) (*Store, Records, error) {
 	if err != nil {
 		return nil, Records{}, errors.Join(err, s.Close())
 	}
-	// The engine makes a plugin's directory readable to all. One that holds anything else is not ours to close.
+	// dockerd makes a plugin's directory readable to all. One that holds anything else is not ours to close.
 	entries, _ := os.ReadDir(dir)
 	if !slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return !strings.HasPrefix(e.Name(), FileName) && e.Name() != JournalName }) {
 		_ = os.Chmod(dir, 0o700)

@@ -80,7 +80,7 @@ func format3() Records {
 	r := withOthers()
 	id := r.Overlays.Events[0].ID
 	r.Meta.Led, r.Meta.LedBoot = []state.GrantID{id.GrantID}, 7
-	r.Meta.Engine = state.EngineRanges{Docker0: []netip.Prefix{netip.MustParsePrefix("10.73.0.0/24")}, Pools: []netip.Prefix{netip.MustParsePrefix("10.74.0.0/16")}}
+	r.Meta.Dockerd = state.DockerdRanges{Docker0: []netip.Prefix{netip.MustParsePrefix("10.73.0.0/24")}, Pools: []netip.Prefix{netip.MustParsePrefix("10.74.0.0/16")}}
 	r.Overlays.Events = append(r.Overlays.Events, state.Event{Op: state.OpReserve, ID: id, Addr: netip.MustParseAddr("10.79.255.9")}, state.Event{Op: state.OpSuspend, ID: id})
 	return r
 }

@@ -69,7 +69,7 @@ type Obstacle struct {
 	Table   uint32 `json:"table,omitempty"`
 	// Ahead is the priority of a rule that reaches this before the main table.
 	Ahead uint32 `json:"rule_priority,omitempty"`
-	// OnLink marks an IPv4 link-scope route of the main table. The engine
+	// OnLink marks an IPv4 link-scope route of the main table. dockerd
 	// rejects an automatic block that overlaps one.
 	OnLink bool `json:"-"`
 	// Sparse marks a range that stands for the few addresses known in it: a link's IPv6 subnet, a
@@ -325,8 +325,8 @@ type Snapshot struct {
 	Bulk []netip.Prefix
 	// Overlays holds the subnets of a Swarm's networks, as far as the agent has told of them.
 	Overlays []netip.Prefix
-	// EnginePools holds the pools of the built-in driver, if the agent has found them configured.
-	EnginePools []netip.Prefix
+	// BuiltInPools holds the pools of the built-in driver, if the agent has found them configured.
+	BuiltInPools []netip.Prefix
 	// Omitted counts the obstacles that are not in Obstacles.
 	Omitted int
 	// Waived holds what is no obstacle but still matters: whatever

@@ -91,7 +91,7 @@ func (b bench) scrape(d *lab.Docker) trial {
 	}
 }
 
-// restart returns a trial that stops a daemon and starts it again.
+// restart returns a trial that stops a dockerd and starts it again.
 func (b bench) restart(d *lab.Docker) trial {
 	return func() time.Duration {
 		time.Sleep(2 * time.Second) // An agent connects meanwhile.
@@ -101,7 +101,7 @@ func (b bench) restart(d *lab.Docker) trial {
 			}
 			return nil
 		})
-		// The lab looks at the log too rarely for this, so the daemon's own time counts.
+		// The lab looks at the log too rarely for this, so dockerd's own time counts.
 		start := time.Now()
 		d.StartDaemon()
 		ready, err := time.Parse(time.RFC3339, regexp.MustCompile(`time="(.*?)".*API listen on`).FindStringSubmatch(d.Daemon.Log())[1])

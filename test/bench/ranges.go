@@ -52,7 +52,7 @@ func (b bench) ranges() {
 	lab.Equal(b, "it is steered around", d.SteersAround("10.73.255.0/24"), true)
 	b.row("Steering routes with 100,000, for each block of Docker's pools", fmt.Sprint(routes, " for ", blocks), float64(routes)/float64(blocks), 1, "")
 
-	// One daemon serves both sides, since two differ by nearly as much as the target allows.
+	// One dockerd serves both sides, since two differ by nearly as much as the target allows.
 	api := b.engineAPI(d)
 	creates := func(driver, path string) trial {
 		return func() time.Duration { use(path); return mean(40, b.create(api, driver)) }

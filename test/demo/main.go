@@ -18,7 +18,7 @@ func main() {
 	})
 }
 
-// A stage is the daemon that the commands are typed at.
+// A stage is dockerd that the commands are typed at.
 type stage struct{ *lab.Docker }
 
 func (s stage) expect(ok bool) {

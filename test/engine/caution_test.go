@@ -115,7 +115,7 @@ func (w lateWriter) WriteHeader(status int) {
 
 func (w lateWriter) Unwrap() http.ResponseWriter { return w.ResponseWriter }
 
-// The engine has been given something, and is slower to record it than any pause allows for.
+// dockerd has been given something, and is slower to record it than any pause allows for.
 func TestAgentWaitsForASlowEngine(t *testing.T) {
 	t.Parallel()
 	for call, command := range map[string]string{
@@ -136,7 +136,7 @@ func TestAgentWaitsForASlowEngine(t *testing.T) {
 					provoke(d)
 				}
 			})
-			lab.Await(t, "the engine to finish", func() bool { return d.TryDocker("inspect slow").Status == 0 })
+			lab.Await(t, "Docker to finish", func() bool { return d.TryDocker("inspect slow").Status == 0 })
 			d.Container("next", "--network app")
 			noAddressTwice(d)
 			lab.Equal(t, "changes by repairs", repairs(d), 0)

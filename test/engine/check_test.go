@@ -81,7 +81,7 @@ func TestCheckAgreesWithComposeConfig(t *testing.T) {
 	d.CLI("check").Expect(t, 2, "no compose.yaml")
 }
 
-// pinsIn returns those of a resolved project that the engine would be asked for.
+// pinsIn returns those of a resolved project that dockerd would be asked for.
 func pinsIn(t *testing.T, config string) string {
 	var project struct {
 		Networks map[string]struct {

@@ -29,7 +29,7 @@ func firstFinding(d *lab.Docker, code codes.Code) api.Finding {
 	return api.Finding{}
 }
 
-// dockerOn returns a daemon that has started with this daemon.json.
+// dockerOn returns a dockerd that has started with this daemon.json.
 func dockerOn(t *testing.T, daemonJSON string) *lab.Docker {
 	parallel(t)
 	h := lab.NewHost(t)

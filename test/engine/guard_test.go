@@ -96,7 +96,7 @@ func fill(d *lab.Docker, subnets ...string) {
 	}
 }
 
-// nearLANPeer returns a daemon whose next block holds that. Its host lies outside 192.168.0.0/16, or all of that would be shut.
+// nearLANPeer returns a dockerd whose next block holds that. Its host lies outside 192.168.0.0/16, or all of that would be shut.
 func nearLANPeer(t *testing.T) *lab.Docker {
 	parallel(t)
 	h := lab.NewHost(t)
@@ -144,7 +144,7 @@ func TestGuardSteersAroundTheHiddenLAN(t *testing.T) {
 	lab.Await(t, "the metric to follow", func() bool { return strings.Contains(d.CLI("metrics").Stdout, "safe_ipam_guard_active 0") })
 }
 
-// The kernel tier puts the cases' pins to the guard. Only an engine can show what it makes of steering.
+// The kernel tier puts the cases' pins to the guard. Only a dockerd can show what it makes of steering.
 func TestGuardSteersToWhatTheDriverAccepts(t *testing.T) {
 	t.Parallel()
 	seen, cases := map[string]bool{}, lab.HostCases(t)
@@ -174,7 +174,7 @@ func TestGuardSteersToWhatTheDriverAccepts(t *testing.T) {
 			case strings.HasPrefix(verdicts[0].Refusal, "bad setting"):
 				r.Expect(t, http.StatusCreated) // That stops the driver's networks alone.
 			case verdicts[0].Accepted && r.Status != http.StatusCreated && isDocker20(d) && strings.Contains(h.Run("ip", "route"), "0.0.0.0/1 dev"):
-				lab.Omits(t, refusal, denied) // That engine takes no block under such a route.
+				lab.Omits(t, refusal, denied) // That dockerd takes no block under such a route.
 			case verdicts[0].Accepted:
 				r.Expect(t, http.StatusCreated)
 				block := d.Subnet("app")
@@ -228,7 +228,7 @@ func TestGuardReadsRequestsAsTheEngineDoes(t *testing.T) {
 	d.Docker("network create --config-only --subnet 10.50.2.0/24 --label safe-ipam.allow-overlap=true allowed")
 	d.Docker("network create --config-from allowed fine")
 
-	// Each of these leaves the host with no address on one engine, and with one on the other.
+	// Each of these leaves the host with no address on one dockerd, and with one on the other.
 	for i, options := range []string{
 		`"Internal": true, "Options": {"com.docker.network.bridge.gateway_mode_ipv4": "isolated"}`, `"EnableIPv4": false, "EnableIPv6": true`,
 	} {
@@ -266,7 +266,7 @@ func TestGuardAllowsWhatIsHarmless(t *testing.T) {
 	d.CLI("check", "-f", lab.WriteFile(t, filepath.Join(d.Dir, "labelled.yaml"), "name: x\nservices: {web: {image: web}}\n"+
 		"networks: {default: {labels: {safe-ipam.allow-overlap: 'true'}, ipam: {config: [{subnet: 10.50.3.0/24}]}}}\n")).Expect(t, 0, "as allowed")
 
-	// Cluster tools act on these words of the engine's.
+	// Cluster tools act on these words of dockerd's.
 	d.TryDocker("network create --subnet 10.9.0.0/24 v6off").Expect(t, 1, "already exists")
 	d.TryDocker("network create --subnet 10.9.0.0/24 other").Expect(t, 1, "Pool overlaps with other one")
 

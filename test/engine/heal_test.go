@@ -18,7 +18,7 @@ import (
 
 var kills = flag.Int("heal.kills", 3, "how often TestAgentHealsAfterKills kills the daemon")
 
-// unattended returns a daemon with the default installation.
+// unattended returns a dockerd with the default installation.
 func unattended(t *testing.T, flags ...string) *lab.Docker {
 	d, _ := bareDocker(t, flags...)
 	d.InstallWithAgent()
@@ -54,7 +54,7 @@ func noAddressTwice(d *lab.Docker) {
 	}
 }
 
-// crash kills a container's process behind the engine's back.
+// crash kills a container's process behind dockerd's back.
 func crash(d *lab.Docker, container string) {
 	d.T.Helper()
 	d.Run("sh", "-c", "kill -9 "+d.Docker("inspect --format {{.State.Pid}}", container))
@@ -107,9 +107,9 @@ func TestAgentHealsAfterKills(t *testing.T) {
 				cause = d.Docker("inspect --format {{.State.Error}}", name)
 				return !strings.Contains(cause, "IpamDriver")
 			})
-			// The engine has faults of its own after a kill, with either driver.
+			// dockerd has faults of its own after a kill, with either driver.
 			if !isRunning(d, name) {
-				t.Logf("round %d: the engine left %s down: %s", round, name, cause)
+				t.Logf("round %d: Docker left %s down: %s", round, name, cause)
 				d.Docker("rm --force", name)
 				d.TryDocker("run --detach --stop-signal KILL --name " + name + " " + flags[name] + " " + lab.Image + " sleep 86400")
 				lab.Await(t, name+" to be made anew", func() bool { return isRunning(d, name) })
@@ -229,7 +229,7 @@ func TestAgentTellsOfNetworksWithNoAddress(t *testing.T) {
 	d.Network("other", "--subnet 10.73.0.0/16")
 }
 
-// The engine keeps no trace of a stop for a container that is down.
+// dockerd keeps no trace of a stop for a container that is down.
 func TestAgentStartsNothingThatWasStopped(t *testing.T) {
 	d := unattended(t)
 	d.Network("app", "")

@@ -14,7 +14,7 @@ import (
 
 const macvlanOnTheLAN = "--driver macvlan --ipam-opt network-driver=macvlan --subnet 192.168.1.0/24 --gateway 192.168.1.1 "
 
-// A trap holds back the answer to one call of the engine's.
+// A trap holds back the answer to one call of dockerd's.
 type trap struct {
 	call           atomic.Value
 	sprung, opened chan struct{}
@@ -70,7 +70,7 @@ func TestKilledDuringNetworkRemoval(t *testing.T) {
 
 			tr.during(d, "ReleasePool", "network rm goes", func() { d.Daemon.Stop(syscall.SIGKILL) })
 			d.StartDaemon()
-			lab.Equal(t, "releases that the engine made", strings.Count(p.Log(), `msg="subnet released`)+strings.Count(p.Log(), "subnet was not held"), 2)
+			lab.Equal(t, "releases that Docker made", strings.Count(p.Log(), `msg="subnet released`)+strings.Count(p.Log(), "subnet was not held"), 2)
 			lab.Equal(t, "held", given(d), "192.168.1.0/24")
 			lab.Equal(t, "addresses", first+" "+d.Container("second", "--network stays"), "192.168.1.2 192.168.1.3")
 			d.CLI("repair").Expect(t, 0, "nothing to change")
@@ -128,7 +128,7 @@ func TestPowerCutsAmongStartingContainers(t *testing.T) {
 	run := "run --rm --network small "
 	if !isBefore(d, "29") {
 		d.TryDocker(run+"--ip 10.9.0.3 "+lab.Image+" true").Expect(t, 125, "auxiliary")
-	} else { // This engine's words leave no way to refuse it.
+	} else { // This dockerd's words leave no way to refuse it.
 		d.Docker(run + "--ip 10.9.0.3 " + lab.Image + " true")
 	}
 	d.TryDocker(run+lab.Image+" true").Expect(t, 125, "no address is free")

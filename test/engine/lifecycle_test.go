@@ -60,7 +60,7 @@ func TestLifeCycle(t *testing.T) {
 		"plugin-killed": {nil, func(d *lab.Docker) {
 			pid := d.Run("busybox", "pidof", "safe-ipam")
 			d.Run("sh", "-c", "kill -9 "+pid)
-			lab.Await(d.T, "the engine to restart the plugin", func() bool { return strings.Count(d.Daemon.Log(), "msg=listening") == 2 })
+			lab.Await(d.T, "Docker to restart the plugin", func() bool { return strings.Count(d.Daemon.Log(), "msg=listening") == 2 })
 		}},
 		"reinstall": {nil, func(d *lab.Docker) {
 			d.Docker("stop fixed2")

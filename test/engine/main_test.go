@@ -1,5 +1,5 @@
 // Package engine_test runs the packaged plugin on private Docker daemons.
-// $DOCKERD selects the engine.
+// $DOCKERD selects dockerd.
 package engine_test
 
 import (
@@ -46,7 +46,7 @@ func parallel(t *testing.T) {
 	}
 }
 
-// bareDocker returns a daemon without the plugin, and the router of its LAN.
+// bareDocker returns a dockerd without the plugin, and the router of its LAN.
 func bareDocker(t *testing.T, flags ...string) (*lab.Docker, *lab.Host) {
 	parallel(t)
 	h := lab.NewHost(t)
@@ -61,17 +61,17 @@ func docker(t *testing.T, settings ...string) (*lab.Docker, *lab.Host) {
 	return d, router
 }
 
-// isBefore reports whether the engine is older than a release.
+// isBefore reports whether dockerd is older than a release.
 func isBefore(d *lab.Docker, release string) bool {
 	return versions.LessThan(d.Docker("version --format {{.Server.Version}}"), release)
 }
 
-// isDocker20 tells the oldest of the engines that the tests are run on.
+// isDocker20 tells the oldest of the releases of Docker that the tests are run on.
 func isDocker20(d *lab.Docker) bool {
 	return isBefore(d, "23")
 }
 
-// takesAReload reports whether one does no damage to the engine, if that has no pools or flags of its own.
+// takesAReload reports whether one does no damage to dockerd, if that has no pools or flags of its own.
 func takesAReload(d *lab.Docker) bool {
 	return isBefore(d, "28") || !isBefore(d, "29.3")
 }
@@ -110,7 +110,7 @@ func given(d *lab.Docker) string {
 	return strings.Join(subnets, " ")
 }
 
-// pluginDir returns where the engine keeps a managed plugin.
+// pluginDir returns where dockerd keeps a managed plugin.
 func pluginDir(d *lab.Docker, name string) string {
 	return filepath.Join(d.DataRoot(), "plugins", d.Docker("plugin inspect --format {{.ID}}", name))
 }

@@ -15,7 +15,7 @@ import (
 	"safe-ipam/test/lab"
 )
 
-// inspection returns all that the engine says of its networks and containers, but for ids of
+// inspection returns all that dockerd says of its networks and containers, but for ids of
 // networks and endpoints, and addresses. A restart would show in it.
 func inspection(d *lab.Docker) string {
 	d.T.Helper()

@@ -17,7 +17,7 @@ import (
 	"safe-ipam/test/lab"
 )
 
-// A saboteur stands between the move command and the engine.
+// A saboteur stands between the move command and dockerd.
 type saboteur struct {
 	*lab.Docker
 	router *lab.Host
@@ -123,7 +123,7 @@ func TestMoveIsKilledAtEachStep(t *testing.T) {
 	}
 }
 
-// Each call fails once: a read outright, and a change after the engine has made it.
+// Each call fails once: a read outright, and a change after dockerd has made it.
 func TestMoveLosesEachAnswer(t *testing.T) {
 	s := newSaboteur(t, "default")
 	for step := 1; ; step++ {
@@ -291,7 +291,7 @@ func TestMoveDisconnectsNoContainerIfOneCannotBeConnected(t *testing.T) {
 	s.whole("after the refusal")
 }
 
-// Before Docker 23, two calls at once can deadlock the engine.
+// Before Docker 23, two calls at once can deadlock dockerd.
 func TestMoveTakesOneContainerAtATimeOnAnOldEngine(t *testing.T) {
 	d, _ := bareDocker(t)
 	d.Docker("network create app")

@@ -10,7 +10,7 @@ import (
 	"safe-ipam/test/lab"
 )
 
-// nested returns a daemon inside a container on 172.30.0.0/16, and a function
+// nested returns a dockerd inside a container on 172.30.0.0/16, and a function
 // that says whether it reaches the world. An outage must be awaited: any ARP from
 // inside puts it off, and Docker 29 sends some in a container's first seconds.
 func nested(t *testing.T) (inner *lab.Host, egress func() bool) {
@@ -199,7 +199,7 @@ func TestNeighboursLearnANewMACAddress(t *testing.T) {
 	d.Run("nft", dropInvalidARP)
 	drivers := []string{"safe-ipam", "default"}
 	if isBefore(d, "28") {
-		drivers = drivers[:1] // The engine announces nothing, since it makes a MAC address of the IPv4 one.
+		drivers = drivers[:1] // dockerd announces nothing, since it makes a MAC address of the IPv4 one.
 	}
 	for i, driver := range drivers {
 		addr := fmt.Sprintf("10.9.%d.9", i)

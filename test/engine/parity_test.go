@@ -19,7 +19,7 @@ var (
 	seeds     = flag.Uint64("parity.seeds", 1, "how many seeds it tries")
 )
 
-// A parity types each command twice on one daemon: for the built-in driver with
+// A parity types each command twice on one dockerd: for the built-in driver with
 // 100 in place of "@", and for ours with 101. So the two never meet.
 type parity struct {
 	d *lab.Docker
@@ -140,7 +140,7 @@ func excused(command, refusal string, inUse map[string]bool) bool {
 	}
 	// A bridge on a LAN's subnet would hide that LAN, so a macvlan has to say what it is.
 	untold := strings.Contains(refusal, "needs the IPAM option network-driver") && !strings.Contains(command, "network-driver")
-	// This is the engine's own rule. Docker 20.10 forgets it for the networks that it replays.
+	// This is dockerd's own rule. Docker 20.10 forgets it for the networks that it replays.
 	return untold || strings.Contains(refusal, "networks with user configured subnets")
 }
 

@@ -391,7 +391,7 @@ func TestAnAliasThatWorks(t *testing.T) {
 	lab.NeverSays(t, d.CLI("doctor").Expect(t, 0, "note [wrong-alias]").String(), "--force")
 	d.Docker("network rm tagged")
 
-	d.Docker("volume ls") // That has the engine look through the host's plugins.
+	d.Docker("volume ls") // That has dockerd look through the host's plugins.
 	d.Docker("network create --ipam-driver safe-ipam bare")
 	lab.NeverSays(t, d.CLI("doctor").Expect(t, 0, "note [wrong-alias]").String(), "--force")
 }

@@ -68,11 +68,11 @@ func TestNoRunFailsDuringAnUpgrade(t *testing.T) {
 	settings, things := sources(d), inventory(d)
 	whileContainersStart(d, func() {
 		d.InstallBoth("--binary", variant(d, 1))
-		// This engine is so slow that it would give up its own calls, as it does after 15 s.
+		// This dockerd is so slow that it would give up its own calls, as it does after 15 s.
 		d.Exec(upgradeThrough(d, variant(d, 2), func([]byte) bool { time.Sleep(17 * time.Second); return true })).Expect(t, 0, "safe-ipam:v1 is replaced", "creating safe-ipam:v1 (10 s)")
 	})
 	lab.Equal(t, "settings", sources(d), settings)
-	lab.Equal(t, "on the engine", inventory(d), things)
+	lab.Equal(t, "on Docker", inventory(d), things)
 	lab.Equal(t, "leaks", fmt.Sprint(repairs(d), d.CLI("repair", "--dry-run")), "0 nothing to change")
 	lab.Omits(t, d.Run("ls", "/run/docker/plugins"), "held")
 }
@@ -91,7 +91,7 @@ func TestAFailedUpgradeLeavesTheOldDriver(t *testing.T) {
 		d.Exec(upgrade).Expect(t, 2, "no space left", "the old driver runs")
 	})
 	lab.Equal(t, "settings", sources(d), settings)
-	lab.Equal(t, "on the engine", inventory(d), things)
+	lab.Equal(t, "on Docker", inventory(d), things)
 	lab.Equal(t, "changed by the old build", installed(d).Changed, false)
 	lab.Equal(t, "changes by repairs", repairs(d), 0)
 	d.TryDocker("run --rm --network bare --ip 10.72.1.9", lab.Image, "true").Expect(t, 125, "already in use")

@@ -97,7 +97,7 @@ func TestDockerGroupGetsRootsAnswers(t *testing.T) {
 	lab.Equal(t, "a stranger is let in", admitted(nil), false)
 	d.CLIAs(nil, "pick").Expect(t, 0, "10.72.0.0/24", "needs root")
 	d.Run("chmod", "600", "/run/docker.sock")
-	lab.Equal(t, "the group is let in after it has lost the engine", admitted(group), false)
+	lab.Equal(t, "the group is let in after it has lost Docker", admitted(group), false)
 	d.Run("setfacl", "-m", "user:65534:rw", "/run/docker.sock")
 	lab.Await(t, "a user with an ACL to be let in", func() bool { return admitted(nil) })
 }

@@ -69,13 +69,13 @@ func TestSteeringUnderLoadAndKills(t *testing.T) {
 		lab.Equal(t, subnet.String()+" is on the LAN", subnet.Overlaps(lan), false)
 	}
 
-	// The new agent steers too. Left alone, every engine would take a block under one of these routes next.
+	// The new agent steers too. Left alone, every dockerd would take a block under one of these routes next.
 	d.IP("route add 10.200.64.0/18 via "+lab.RouterAddr, "route add 10.200.128.0/18 via "+lab.RouterAddr)
 	d.Docker("network create after")
 	lab.Equal(t, "the block after the kill", d.Subnet("after").String(), "10.200.192.0/24")
 }
 
-// Another authorization plugin holds the engine between the guard's answer and the create.
+// Another authorization plugin holds dockerd between the guard's answer and the create.
 func TestSteeringRoutes(t *testing.T) {
 	parallel(t)
 	h := lab.NewHost(t)

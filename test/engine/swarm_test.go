@@ -152,7 +152,7 @@ func lateRoute(s *lab.Swarm) {
 	}
 	lab.Contains(t, worker.Create(asCompose("harmful", "safe-ipam:v1", "10.79.7.0/24", "")).Stdout, "overlaps the route 10.79.0.0/16")
 	lab.Contains(t, worker.Create(asCompose("harmful", "safe-ipam", "10.79.7.0/24", "10.79.7.1")).Stdout, "overlaps the route 10.79.0.0/16")
-	// A worker cannot tell this from an overlay, and has the engine do so.
+	// A worker cannot tell this from an overlay, and has dockerd do so.
 	for _, subnet := range []string{"192.168.1", "10.79.7", "172.17.5"} {
 		for _, says := range []string{"overlapping", "omit the subnet"} {
 			lab.Contains(t, worker.Create(asCompose("harmful", "safe-ipam:v1", subnet+".0/24", subnet+".1")).Stdout, says)

@@ -127,7 +127,7 @@ func TestGuardOffWithTheAgentGone(t *testing.T) {
 	pasteFix(d, codes.BadDaemonConfig, "missing or disabled")
 	d.CLI("guard", "on", "--unsupervised").Expect(t, 0)
 
-	// Deleted under a running daemon, it cannot be started again.
+	// Deleted under a running dockerd, it cannot be started again.
 	agent := d.Managed(lab.AgentName)
 	lab.Must(t, os.Remove(agentBinary(d)))
 	agent.Signal(syscall.SIGKILL)

@@ -42,7 +42,7 @@ func certificates(t *testing.T) string {
 }
 
 // reachAlike runs the docker command and "docker ipam" with the same environment
-// and global flags, and requires that both reach the engine, or neither.
+// and global flags, and requires that both reach dockerd, or neither.
 func reachAlike(d *lab.Docker, reached bool, env, flags string) {
 	d.T.Helper()
 	lab.CopyFile(d.T, lab.Binary(d.T), filepath.Join(d.Dir, "docker-config", "cli-plugins", "docker-ipam"))

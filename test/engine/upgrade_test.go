@@ -46,7 +46,7 @@ func sources(d *lab.Docker) string {
 	return strings.Join(all, ", ")
 }
 
-// inventory lists all that an install could leave on the engine.
+// inventory lists all that an install could leave on dockerd.
 func inventory(d *lab.Docker) string {
 	return typed(d, "{ docker plugin ls --format '{{.Name}} {{.Enabled}}'; docker ps -a --format '{{.Names}}'; docker images --format '{{.Repository}}'; docker volume ls -q; } | sort")
 }
@@ -56,12 +56,12 @@ func installed(d *lab.Docker, args ...string) install.Result {
 	return lab.JSON[install.Result](d.T, d.Exec(d.Installer(append(args, "--json")...)).Expect(d.T, 0))
 }
 
-// Each round kills an upgrade at its next call that changes something. The engine
+// Each round kills an upgrade at its next call that changes something. dockerd
 // finishes that call, and meanwhile the advice is followed or install is run again.
 func TestInstallKilledAtEachStep(t *testing.T)   { killInstalls(t, false) }
 func TestAdviceAfterAKilledInstall(t *testing.T) { killInstalls(t, true) }
 
-// The engine finishes the import of an install that was killed, and may do so just before that of the next.
+// dockerd finishes the import of an install that was killed, and may do so just before that of the next.
 func TestInstallLeavesNoImageOfALateImport(t *testing.T) {
 	d, _ := bareDocker(t)
 	d.InstallBoth()
@@ -77,7 +77,7 @@ func TestInstallLeavesNoImageOfALateImport(t *testing.T) {
 		engine.ServeHTTP(w, r)
 	}))
 	d.Exec(cmd).Expect(t, 0)
-	lab.Equal(t, "on the engine", inventory(d), things)
+	lab.Equal(t, "on Docker", inventory(d), things)
 }
 
 func killInstalls(t *testing.T, advice bool) {
@@ -131,7 +131,7 @@ func killInstalls(t *testing.T, advice bool) {
 		}
 		what := fmt.Sprintf("after a kill at step %d: ", step)
 		lab.Equal(t, what+"settings", sources(d), settings)
-		lab.Equal(t, what+"on the engine", inventory(d), things)
+		lab.Equal(t, what+"on Docker", inventory(d), things)
 		lab.Equal(t, what+"changes by repairs", repairs(d), 0)
 		lab.Equal(t, what+"the key's block", d.Network("keyed", "--ipam-opt key=db"), keyed)
 		d.Docker("network rm keyed")
@@ -164,7 +164,7 @@ func TestInstallAfterAnInterruptedEnable(t *testing.T) {
 
 	lab.Equal(t, "the agent's problem", installed(d).Agent.Problem, "")
 	lab.Equal(t, "settings", sources(d), settings)
-	lab.Equal(t, "on the engine", inventory(d), things)
+	lab.Equal(t, "on Docker", inventory(d), things)
 	lab.Equal(t, "the key's block", d.Network("keyed", "--ipam-opt key=db"), keyed)
 }
 
@@ -227,7 +227,7 @@ func TestRollBackPastAFormatIsRefused(t *testing.T) {
 
 	before := d.Docker("plugin inspect --format {{.ID}}{{.Enabled}}", lab.PluginName) + inventory(d)
 	d.Exec(d.Installer("--binary", variant(d, 1))).Expect(t, 2, "too new for this version")
-	lab.Equal(t, "on the engine", d.Docker("plugin inspect --format {{.ID}}{{.Enabled}}", lab.PluginName)+inventory(d), before)
+	lab.Equal(t, "on Docker", d.Docker("plugin inspect --format {{.ID}}{{.Enabled}}", lab.PluginName)+inventory(d), before)
 }
 
 // Each of these releases has a state format of its own.

@@ -36,7 +36,7 @@ func TestDockerInDockerRecipe(t *testing.T) {
 	lab.Equal(t, "lines in the recipe", strings.Count(recipe, "\n"), 1)
 	wrap := entrypoint(h, recipe, "DOCKER_HOST=tcp://docker:2376", "DOCKER_TLS_VERIFY=1")
 
-	// It waits in the socket's queue, and so is the first that the engine takes.
+	// It waits in the socket's queue, and so is the first that dockerd takes.
 	var first lab.Result
 	lab.Await(t, "an answer", func() bool {
 		first = d.Create(`{"Name": "bad", "IPAM": {"Config": [{"Subnet": "172.30.0.0/16"}]}}`)

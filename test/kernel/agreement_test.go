@@ -91,7 +91,7 @@ func (c hostCase) agree(t *testing.T) {
 	lab.Equal(t, "doctor's code", finding.Code, code)
 	lab.Equal(t, "doctor", obstacleIn(finding.Message), want)
 	if code == codes.PeerShadowed {
-		want = "" // Once the network exists, only the engine's records tell a peer from a container.
+		want = "" // Once the network exists, only dockerd's records tell a peer from a container.
 	}
 	lab.Equal(t, "check -f on a project that is up", obstacleIn(tr.check("-f", tr.composeFile())), want)
 	if want == "" && logged != nil || want != "" && !slices.Contains(logged, want) {
@@ -148,7 +148,7 @@ func (tr trial) storeGrant() {
 	lab.Must(tr.t, s.Close())
 }
 
-// bringUp does what the engine would: it makes the bridge, and lists the network.
+// bringUp does what dockerd would: it makes the bridge, and lists the network.
 func (tr trial) bringUp() {
 	id := strings.Repeat("f", 64)
 	gateway := netipx.PrefixLastIP(tr.subnet).Prev()

@@ -18,7 +18,7 @@ import (
 	"safe-ipam/test/lab"
 )
 
-// guardOn starts an agent with no engine, and returns a way to call its guard as the engine would.
+// guardOn starts an agent with no dockerd, and returns a way to call its guard as dockerd would.
 func guardOn(t *testing.T, h *lab.Host, args ...string) (*lab.Process, func(call string, body []byte) authorization.Response) {
 	agent := h.Start(h.SafeIPAM(append([]string{"agent"}, args...)...))
 	agent.AwaitLog("waiting for Docker")

@@ -1,5 +1,5 @@
 // Package kernel_test runs the safe-ipam binary against a real kernel, in
-// throwaway namespaces, and plays the engine's part itself.
+// throwaway namespaces, and plays dockerd's part itself.
 package kernel_test
 
 import (

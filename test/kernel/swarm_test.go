@@ -53,7 +53,7 @@ func TestSwarmFlagsLeaveRoomAtBothEnds(t *testing.T) {
 	lab.Equal(t, "flags with no room", h.CLI("daemon-config", "--swarm", "--pools", "10.200.0.0/24").Expect(t, 1).Stdout, "")
 }
 
-// The engine forgets its overlays when it is killed, and then asks for the same again.
+// dockerd forgets its overlays when it is killed, and then asks for the same again.
 func TestANodeIsGivenWhatItStillHolds(t *testing.T) {
 	p := lanHost(t).Serve()
 	_, subnet, err := p.Overlay("", "")

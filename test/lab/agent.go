@@ -15,8 +15,8 @@ import (
 // AgentName is the name of the installed agent.
 const AgentName = "safe-ipam-agent:v1"
 
-// AgentReady is in the agent's log once it has proven its engine.
-const AgentReady = "the engine uses this driver"
+// AgentReady is in the agent's log once it has proven its dockerd.
+const AgentReady = "Docker uses this driver"
 
 // Installer prepares safe-ipam install. A plugin cannot have the race detector.
 func (h *Host) Installer(args ...string) *exec.Cmd {
@@ -62,7 +62,7 @@ func (h *Host) CLIAs(groups []uint32, args ...string) Result {
 	return h.Exec(cmd)
 }
 
-// DockerGroup gives the engine's socket to a group, and returns that for CLIAs.
+// DockerGroup gives dockerd's socket to a group, and returns that for CLIAs.
 func (d *Docker) DockerGroup() []uint32 {
 	d.T.Helper()
 	d.Run("chgrp", "4242", "/run/docker.sock")

@@ -24,7 +24,7 @@ const (
 	PluginName = "safe-ipam:v1"
 )
 
-// A Docker is a private daemon on a host. $DOCKERD selects its binary.
+// A Docker is a private dockerd on a host. $DOCKERD selects its binary.
 type Docker struct {
 	*Host
 	// Daemon is the running dockerd, whose log holds the plugin's too.
@@ -32,7 +32,7 @@ type Docker struct {
 	flags  []string
 }
 
-// StartDocker starts a daemon and gives it the lab's image.
+// StartDocker starts a dockerd and gives it the lab's image.
 func (h *Host) StartDocker(flags ...string) *Docker {
 	h.T.Helper()
 	d := h.StartBareDocker(flags...)
@@ -47,7 +47,7 @@ func (h *Host) StartDocker(flags ...string) *Docker {
 	return d
 }
 
-// StartBareDocker starts a daemon that has no image.
+// StartBareDocker starts a dockerd that has no image.
 func (h *Host) StartBareDocker(flags ...string) *Docker {
 	h.T.Helper()
 	d := &Docker{Host: h, flags: flags}
@@ -57,8 +57,8 @@ func (h *Host) StartBareDocker(flags ...string) *Docker {
 	return d
 }
 
-// StartContainerd starts a containerd that outlives the daemon, as a system's does, and
-// returns the daemon's flag for it.
+// StartContainerd starts a containerd that outlives dockerd, as a system's does, and
+// returns dockerd's flag for it.
 func (h *Host) StartContainerd() string {
 	h.T.Helper()
 	const socket = "/run/containerd/containerd.sock"
@@ -69,7 +69,7 @@ disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"
 	return "--containerd=" + socket
 }
 
-// DataRoot returns the daemon's data directory.
+// DataRoot returns dockerd's data directory.
 func (d *Docker) DataRoot() string {
 	return filepath.Join(d.Dir, "docker")
 }
@@ -78,14 +78,14 @@ func (d *Docker) cgroup() string {
 	return "safe-ipam-" + filepath.Base(d.Dir)
 }
 
-// EnginePath returns a PATH that starts at dockerd, since an engine that was built
+// EnginePath returns a PATH that starts at dockerd, since a dockerd that was built
 // by hand has its helpers beside it.
 func EnginePath() string {
 	path, _ := exec.LookPath(dockerd())
 	return filepath.Dir(path) + ":" + os.Getenv("PATH")
 }
 
-// StartDaemon starts the daemon again after it has stopped.
+// StartDaemon starts dockerd again after it has stopped.
 func (d *Docker) StartDaemon() {
 	d.T.Helper()
 	if !d.TryDaemon() {
@@ -109,14 +109,14 @@ func (d *Docker) TryDaemon() bool {
 	return !d.Daemon.Exited()
 }
 
-// Restart stops the daemon with a signal, and starts it again.
+// Restart stops dockerd with a signal, and starts it again.
 func (d *Docker) Restart(sig syscall.Signal) {
 	d.T.Helper()
 	d.Stop(sig)
 	d.StartDaemon()
 }
 
-// Stop stops the daemon with a signal, also if protect has started it.
+// Stop stops dockerd with a signal, also if protect has started it.
 func (d *Docker) Stop(sig syscall.Signal) {
 	d.T.Helper()
 	if !d.Daemon.Exited() {
@@ -176,7 +176,7 @@ func (d *Docker) Install(settings ...string) {
 	d.addPlugin(PluginName, "config.json", settings...)
 }
 
-// addPlugin puts the program in only once the plugin exists. The engine would spend
+// addPlugin puts the program in only once the plugin exists. dockerd would spend
 // a second on compressing it, and the tests of installing see to that.
 func (d *Docker) addPlugin(name, config string, settings ...string) {
 	d.T.Helper()

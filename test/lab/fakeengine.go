@@ -13,7 +13,7 @@ import (
 )
 
 // A FakeEngine answers the Engine API from fixed records, for tests that need no
-// daemon or would need a hundred. Each record is JSON, as the engine gives it.
+// daemon or would need a hundred. Each record is JSON, as dockerd gives it.
 type FakeEngine struct {
 	Networks, Containers, Plugins []string
 	// Refusal gives the error for a network create that names an IPAM driver.

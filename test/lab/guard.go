@@ -96,7 +96,7 @@ type Managed struct {
 	process *os.Process
 }
 
-// Managed finds it by its control group, which the engine names after the plugin's id.
+// Managed finds it by its control group, which dockerd names after the plugin's id.
 func (d *Docker) Managed(plugin string) Managed {
 	d.T.Helper()
 	id := d.Docker("plugin inspect --format {{.ID}}", plugin)

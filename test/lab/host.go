@@ -33,7 +33,7 @@ type Host struct {
 	initPID atomic.Int64
 }
 
-// initScript is a host's first process. It hides all that a Docker daemon shares
+// initScript is a host's first process. It hides all that dockerd shares
 // with the machine, says that it is ready, and then reaps orphans until its
 // input closes.
 const initScript = `set -e

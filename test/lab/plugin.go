@@ -73,7 +73,7 @@ func (h *Host) ServeWith(cmd *exec.Cmd) *Plugin {
 	return p
 }
 
-// Shut stops the plugin as the engine or systemd would.
+// Shut stops the plugin as dockerd or systemd would.
 func (p *Plugin) Shut() {
 	p.t.Helper()
 	if status := p.Stop(syscall.SIGTERM); status != 0 {
@@ -81,7 +81,7 @@ func (p *Plugin) Shut() {
 	}
 }
 
-// A Client plays the engine's part on the plugin's socket.
+// A Client plays dockerd's part on the plugin's socket.
 type Client struct {
 	*client.Client
 }
@@ -115,7 +115,7 @@ func (c Client) Pin(subnet string) (id string, err error) {
 	return id, err
 }
 
-// Greet does what the engine does at its start, and when it comes to lead a Swarm.
+// Greet does what dockerd does at its start, and when it comes to lead a Swarm.
 func (c Client) Greet() error {
 	_, err := client.Call[struct{}, struct{}](context.Background(), c.Client, "/IpamDriver.GetCapabilities", struct{}{})
 	return err

@@ -17,9 +17,9 @@ import (
 	"safe-ipam/internal/client"
 )
 
-// ServeRelayed is Serve with a relay between the engine and the plugin. When the
-// plugin has answered a call, such as ReleasePool, the engine hears of it only once
-// answered has returned. So a test can stop the engine at an exact point.
+// ServeRelayed is Serve with a relay between dockerd and the plugin. When the
+// plugin has answered a call, such as ReleasePool, dockerd hears of it only once
+// answered has returned. So a test can stop dockerd at an exact point.
 func (h *Host) ServeRelayed(answered func(call string)) *Plugin {
 	h.T.Helper()
 	const behind = "/run/behind-the-relay.sock"
@@ -33,7 +33,7 @@ func (h *Host) ServeRelayed(answered func(call string)) *Plugin {
 	return h.ServeWith(h.SafeIPAM("serve", "--socket", behind, "--state-dir", h.StateDir()))
 }
 
-// RelayEngine serves the engine's API on a second socket, and returns a setting of
+// RelayEngine serves dockerd's API on a second socket, and returns a setting of
 // DOCKER_HOST for that. Each call goes through intercept, which may pass it on.
 func (d *Docker) RelayEngine(intercept func(w http.ResponseWriter, r *http.Request, engine http.Handler)) string {
 	d.T.Helper()

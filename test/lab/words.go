@@ -27,7 +27,7 @@ func NeverSays(t T, text string, phrases ...string) {
 	Omits(t, strings.Join(strings.Fields(text), " "), phrases...)
 }
 
-// NeverLogs fails if the daemon's log holds any of dockerd's own phrases.
+// NeverLogs fails if dockerd's log holds any of dockerd's own phrases.
 func (d *Docker) NeverLogs(phrases ...string) {
 	d.T.Helper()
 	path, err := exec.LookPath(dockerd())

@@ -47,7 +47,7 @@ sync`)
 	return vm
 }
 
-// The engine syncs none of a new plugin's files.
+// dockerd syncs none of a new plugin's files.
 func TestPowerCutAfterAnUpgrade(t *testing.T) {
 	vm := boot(t, current, next)
 	install(vm)

@@ -74,7 +74,7 @@ func TestRootless(t *testing.T) {
 	const asDev = `runuser -u dev -- env XDG_RUNTIME_DIR=/run/user/1000 DOCKER_HOST=unix:///run/user/1000/docker.sock PATH=/usr/share/docker.io/contrib:/usr/bin:/usr/sbin sh -ec `
 	vm.Run("dpkg -i " + current + ".deb; loginctl enable-linger dev; systemctl start user@1000; modprobe -a ip_tables nf_tables br_netfilter")
 	vm.Run("ln -sf /usr/bin/docker /usr/share/docker.io/contrib")                         // Debian's script looks for it there.
-	vm.Try(asDev + "'cd; dockerd-rootless-setuptool.sh install --force --skip-iptables'") // It gives the engine only 3 s.
+	vm.Try(asDev + "'cd; dockerd-rootless-setuptool.sh install --force --skip-iptables'") // It gives Docker only 3 s.
 	vm.Await("the rootless engine", asDev+"'docker info'")
 	vm.Run("tar -C /tmp/box -c . |" + asDev + "'docker import - box'")
 	t.Log(vm.Run(asDev + "'safe-ipam install --exclude 10.72.0.0/24'"))

@@ -57,7 +57,7 @@ func deb(t *testing.T, version string) string {
 	return filepath.Join(dir, "dist", "safe-ipam_"+version+"_amd64.deb")
 }
 
-// importImage gives the engine the image "box".
+// importImage gives dockerd the image "box".
 const importImage = `mkdir -p /tmp/box/bin; cp /bin/busybox /tmp/box/bin
 for applet in sh sleep true ping; do ln -sf busybox /tmp/box/bin/$applet; done
 tar -C /tmp/box -c . | docker import - box`

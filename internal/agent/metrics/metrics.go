@@ -25,7 +25,7 @@ import (
 	"safe-ipam/ipam/codes"
 )
 
-// A Source gives the metrics. Gathering them reads no routes, and does not call the engine.
+// A Source gives the metrics. Gathering them reads no routes, and does not call dockerd.
 type Source struct {
 	Version, Commit string
 	Driver          *client.Client
@@ -33,7 +33,7 @@ type Source struct {
 	Guard func() guard.Counts
 	// WouldAct is nil where there is no agent.
 	WouldAct func() map[Action]uint64
-	// Latest returns the last audit, if there has been one, and whether the engine answers now.
+	// Latest returns the last audit, if there has been one, and whether dockerd answers now.
 	Latest func() (_ audit.Report, engineUp bool)
 }
 
@@ -85,7 +85,7 @@ func (s Source) Gather() ([]*dto.MetricFamily, error) {
 	const scrapeTimeout = 8 * time.Second
 	m := scrape{prometheus.NewRegistry()}
 	latest, engineUp := s.Latest()
-	m.flag("engine_up", "Whether the engine answers.", engineUp)
+	m.flag("engine_up", "Whether Docker answers.", engineUp)
 	if !latest.Time.IsZero() {
 		m.gauge("last_audit_timestamp_seconds", "When the findings were last brought up to date.")().Set(float64(latest.Time.Unix()))
 		m.flag("protected", "Whether a network that names no driver and no subnet is kept off all that the host uses.", latest.Protected)
@@ -135,7 +135,7 @@ func (s Source) Gather() ([]*dto.MetricFamily, error) {
 }
 
 func (s scrape) counters(activity api.Activity) {
-	refusals := s.counter("refusals_total", "Calls of the engine that the driver has refused, or had the guard refuse.", "code")
+	refusals := s.counter("refusals_total", "Calls of Docker that the driver has refused, or had the guard refuse.", "code")
 	wouldRefuse := s.counter("would_refuse_total", "Calls that were let through only because MODE is warn.", "code")
 	for _, code := range codes.Refusals() { // A series that began at its first refusal would show no increase.
 		refusals(string(code)).Add(float64(activity.Refusals[code]))

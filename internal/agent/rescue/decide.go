@@ -62,7 +62,7 @@ type Site struct {
 	Addresses []host.Address
 	// Servers holds the addresses that containers have or may have had. A name server among them is no machine outside.
 	Servers []netip.Addr
-	// ServersUnknown says that the engine has not been asked yet.
+	// ServersUnknown says that dockerd has not been asked yet.
 	ServersUnknown bool
 }
 

@@ -110,7 +110,7 @@ func (p *planner) pick(n compose.Network, from netip.Prefix, size int, avoid []n
 	}
 	anywhere, err := choice.Pick()
 	private := host.PrivateRangeOf(anywhere.Subnet)
-	pools := slices.DeleteFunc(cidr.Bases(p.host.EnginePools), func(pool netip.Prefix) bool { return !private.Overlaps(pool) })
+	pools := slices.DeleteFunc(cidr.Bases(p.host.BuiltInPools), func(pool netip.Prefix) bool { return !private.Overlaps(pool) })
 	if err != nil || !slices.ContainsFunc(pools, anywhere.Subnet.Overlaps) {
 		return anywhere, err
 	}

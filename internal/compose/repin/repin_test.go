@@ -87,7 +87,7 @@ func fix(t *testing.T, version compose.Version, opts compose.Options) (Plan, err
 	if err != nil {
 		return Plan{}, err
 	}
-	site := compose.Site{Advisor: lanHost{}, Covered: func() bool { return true }, Compose: func() compose.Version { return version }, EnginePools: docker.DefaultPools()}
+	site := compose.Site{Advisor: lanHost{}, Covered: func() bool { return true }, Compose: func() compose.Version { return version }, BuiltInPools: docker.DefaultPools()}
 	report, err := compose.Check(project, site)
 	lab.Must(t, err)
 	firewall := references.InFirewall([]host.FirewallRule{{Table: "filter", Chain: "INPUT", Number: 1, Sources: []netip.Prefix{netip.MustParsePrefix("172.16.0.0/12")}}})

@@ -1,6 +1,6 @@
-// Package fallback makes the guard fail open, which the engine has no setting for.
+// Package fallback makes the guard fail open, which dockerd has no setting for.
 //
-// The engine dials the guard's socket by its path for each new connection. Under supervision that path
+// dockerd dials the guard's socket by its path for each new connection. Under supervision that path
 // is a link. It leads to the agent while the agent is healthy, and otherwise to a fallback that allows every
 // call. So failing open takes no reload of dockerd, no room on a disk, and nothing of the agent.
 //
@@ -36,12 +36,12 @@ const (
 // Variable is set to AgentSocket for an agent that is supervised.
 const Variable = "SAFE_IPAM_GUARD_SOCKET"
 
-// Path returns where the engine looks for the guard.
+// Path returns where dockerd looks for the guard.
 func Path() string {
 	return docker.SocketOf(docker.HostAgentName)
 }
 
-// Link sends the engine's next connections to Socket or AgentSocket.
+// Link sends dockerd's next connections to Socket or AgentSocket.
 func Link(socket string) error {
 	if now, _ := os.Readlink(Path()); now == socket {
 		return nil
@@ -62,7 +62,7 @@ func Serve(l net.Listener, began func()) error {
 		_, _ = io.Copy(io.Discard, r.Body)
 		_, _ = io.WriteString(w, `{"Allow": true, "Implements": ["authz"]}`)
 	})}
-	server.SetKeepAlivesEnabled(false) // A connection that the engine kept would go on past the guard's return.
+	server.SetKeepAlivesEnabled(false) // A connection that dockerd kept would go on past the guard's return.
 	return server.Serve(l)
 }
 
@@ -76,7 +76,7 @@ func Lapsing() bool {
 	return !modified(lapse).IsZero()
 }
 
-// Answers reports whether the fallback allows a call that is made of the engine.
+// Answers reports whether the fallback allows a call that is made of dockerd.
 func Answers(call func()) bool {
 	if now, _ := os.Readlink(Path()); now != Socket {
 		return false

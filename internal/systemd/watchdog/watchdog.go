@@ -1,4 +1,4 @@
-// Package watchdog has a plugin ended when it hangs, for the engine would wait for it for ever.
+// Package watchdog has a plugin ended when it hangs, for dockerd would wait for it for ever.
 package watchdog
 
 import (
@@ -21,7 +21,7 @@ import (
 // pingPatience is how long a healthy plugin may take to answer on a busy host.
 const pingPatience = 5 * time.Second
 
-// ping makes the engine's first call to a plugin. It returns the process that listens, if any does.
+// ping makes dockerd's first call to a plugin. It returns the process that listens, if any does.
 func ping(path string, patience time.Duration) (pid int, _ error) {
 	conn, err := net.DialUnix("unix", nil, &net.UnixAddr{Name: path})
 	if err != nil {

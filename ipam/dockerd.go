@@ -9,12 +9,12 @@ import (
 	"safe-ipam/routes/host"
 )
 
-// NoteEngine keeps what dockerd's settings give it at its next start, and reports whether the ranges are news.
-func (a *Allocator) NoteEngine(engine state.EngineRanges) (news bool) {
+// NoteDockerdRanges keeps what dockerd's settings give it at its next start, and reports whether the ranges are news.
+func (a *Allocator) NoteDockerdRanges(next state.DockerdRanges) (news bool) {
 	meta := a.meta
-	news = !slices.Equal(engine.Docker0, meta.Engine.Docker0) || !slices.Equal(engine.Pools, meta.Engine.Pools)
+	news = !slices.Equal(next.Docker0, meta.Dockerd.Docker0) || !slices.Equal(next.Pools, meta.Dockerd.Pools)
 	if news {
-		meta.Engine = engine
+		meta.Dockerd = next
 		a.commit(state.Change{Put: state.Records{Meta: &meta}})
 	}
 	return news
@@ -22,7 +22,7 @@ func (a *Allocator) NoteEngine(engine state.EngineRanges) (news bool) {
 
 // promised returns the subnets that docker0 is to have, and has not yet.
 func (a *Allocator) promised(snap *Snapshot) (obstacles []host.Obstacle) {
-	for _, p := range a.meta.Engine.Docker0 {
+	for _, p := range a.meta.Dockerd.Docker0 {
 		if !slices.ContainsFunc(snap.Addresses, func(own host.Address) bool { return own.Link == host.DefaultBridge && cidr.Covers(own.Subnet, p) }) {
 			obstacles = append(obstacles, host.Obstacle{Prefix: p, Kind: host.KindPromised, Link: host.DefaultBridge, Container: true})
 		}
@@ -30,7 +30,7 @@ func (a *Allocator) promised(snap *Snapshot) (obstacles []host.Obstacle) {
 	return obstacles
 }
 
-// enginePools returns the pools that the built-in driver is configured with, now or from its next start.
-func (d decider) enginePools() []netip.Prefix {
-	return slices.Concat(d.EnginePools, d.meta.Engine.Pools)
+// builtInPools returns the pools that the built-in driver is configured with, now or from its next start.
+func (d decider) builtInPools() []netip.Prefix {
+	return slices.Concat(d.BuiltInPools, d.meta.Dockerd.Pools)
 }
