@@ -22,16 +22,10 @@ formatters:
   enable:
     - gofmt
     - goimports
-    - golines
   settings:
     goimports:
       local-prefixes:
         - safe-ipam
-    golines:
-      max-len: 140
-      tab-len: 4
-      reformat-tags: false
-      chain-split-dots: false
 issues:
   max-issues-per-linter: 0
   max-same-issues: 0

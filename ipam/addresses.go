@@ -115,7 +115,8 @@ func (l *ledger) freeAddress(e *entry, serial bool) (addr netip.Addr, reason str
 	if addr, _, ok := e.ID.FirstFreeAddress(e.cursor, serial, &l.taken, neighbours); ok {
 		return addr, "a stopped container's fixed address, since no other is left", nil
 	}
-	return addr, "", codes.Exhausted(e.ID.Range, "stop some containers or make the network larger, and if fewer are running than it holds, "+codes.RepairAdvice)
+	return addr, "", codes.Exhausted(e.ID.Range,
+		"stop some containers or make the network larger, and if fewer are running than it holds, "+codes.RepairAdvice)
 }
 
 // checkAddress decides on an address that is asked for by value.
@@ -127,12 +128,14 @@ func (a *Allocator) checkAddress(e *entry, addr netip.Addr, req state.AddressReq
 	case req.Gateway && addr == e.Router:
 		// The router is a fact of the LAN, even at its first address.
 		if occupied != "" {
-			cause = "is the router of this LAN, but is in use; remove the container or the auxiliary address that has it, or " + codes.RepairAdvice
+			cause = "is the router of this LAN, but is in use; remove the container or the auxiliary address that has it, or " +
+				codes.RepairAdvice
 		}
 	case !e.ID.Usable().Contains(addr):
 		return e.ID.CheckUsable(addr)
 	case a.local.gateways[addr] > 0 && (!req.Gateway || !e.LAN):
-		cause = fmt.Sprintf("is already in use as the gateway of %s; choose another, or if that network is gone, %s", subnet, codes.RepairAdvice)
+		cause = fmt.Sprintf("is already in use as the gateway of %s; choose another, or if that network is gone, %s", subnet,
+			codes.RepairAdvice)
 	case occupied != "":
 		cause = occupied
 	case !req.Gateway && !mayBeAuxiliary:
@@ -159,7 +162,8 @@ func (a *Allocator) viewLAN(subnet netip.Prefix, snap *Snapshot) (v lanView) {
 			continue
 		}
 		v.hops = append(v.hops, o.Prefix.Addr())
-		if a.occupantOf(o.Prefix.Addr()) == otherMachine && (!v.router.IsValid() || o.Kind == host.KindGateway && o.Table == host.TableMain) {
+		if a.occupantOf(o.Prefix.Addr()) == otherMachine &&
+			(!v.router.IsValid() || o.Kind == host.KindGateway && o.Table == host.TableMain) {
 			v.router = o.Prefix.Addr()
 		}
 	}
@@ -189,7 +193,8 @@ func (a *Allocator) withNeighbours(record state.Grant, snap *Snapshot) (_ state.
 	}
 	current := slices.DeleteFunc(slices.Concat(v.own, v.hops), comesBack)
 	known := addrSet(record.Reserved)
-	if slices.ContainsFunc(current, func(addr netip.Addr) bool { return !known.Contains(addr) }) || slices.ContainsFunc(record.Reserved, comesBack) {
+	if slices.ContainsFunc(current, func(addr netip.Addr) bool { return !known.Contains(addr) }) ||
+		slices.ContainsFunc(record.Reserved, comesBack) {
 		former := slices.DeleteFunc(slices.DeleteFunc(slices.Clone(record.Reserved), addrSet(current).Contains), comesBack)
 		slices.SortFunc(current, netip.Addr.Compare)
 		record.Reserved = append(slices.Compact(current), former[:min(len(former), maxFormer)]...)
@@ -227,8 +232,10 @@ func (a *Allocator) takenOnLAN(e *entry, addr netip.Addr) string {
 	switch {
 	case slices.Contains(e.lan.own, addr):
 		return "belongs to this host, and is never given to a container; choose another"
-	case slices.Contains(e.Reserved, addr) && (unseen || addr == e.Router || slices.Contains(e.lan.hops, addr)) && a.occupantOf(addr) == otherMachine:
-		return "belongs to this host or to a router on its LAN; choose another, or if this container is to be that router, start it before you add the route"
+	case slices.Contains(e.Reserved, addr) && (unseen || addr == e.Router || slices.Contains(e.lan.hops, addr)) &&
+		a.occupantOf(addr) == otherMachine:
+		return "belongs to this host or to a router on its LAN; " +
+			"choose another, or if this container is to be that router, start it before you add the route"
 	}
 	return ""
 }

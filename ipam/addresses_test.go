@@ -44,7 +44,8 @@ func lanFixture(t *testing.T) *fixture {
 
 func TestLANNetworksShareOnlyTheGateway(t *testing.T) {
 	f := lanFixture(t)
-	whole, half := f.expect("192.168.1.0/24", "192.168.1.0/24", onLAN).ID, f.expect("192.168.1.0/24,192.168.1.0/25", "192.168.1.0/24,192.168.1.0/25", onLAN).ID
+	whole, half := f.expect("192.168.1.0/24", "192.168.1.0/24", onLAN).
+		ID, f.expect("192.168.1.0/24,192.168.1.0/25", "192.168.1.0/24,192.168.1.0/25", onLAN).ID
 	f.expectAddress("192.168.1.254", state.AddressRequest{Pool: whole, Gateway: true})
 	f.expectAddress("192.168.1.254", state.AddressRequest{Pool: half, Gateway: true})
 	f.expectAddress("192.168.1.3", state.AddressRequest{Pool: whole})

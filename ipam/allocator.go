@@ -46,8 +46,18 @@ type Allocator struct {
 // one comes with each snapshot.
 func New(records state.Records, boot state.Boot, clock func() time.Time) *Allocator {
 	a := &Allocator{
-		boot: boot, clock: clock, hints: hints{}, keys: keys{}, history: history{}, departed: map[netip.Addr]time.Time{}, repairs: repair.Journals{},
-		local: &ledger{grants: map[state.GrantID]*entry{}, leases: make(map[netip.Addr]lease, len(records.Leases)), gateways: map[netip.Addr]int{}},
+		boot:     boot,
+		clock:    clock,
+		hints:    hints{},
+		keys:     keys{},
+		history:  history{},
+		departed: map[netip.Addr]time.Time{},
+		repairs:  repair.Journals{},
+		local: &ledger{
+			grants:   map[state.GrantID]*entry{},
+			leases:   make(map[netip.Addr]lease, len(records.Leases)),
+			gateways: map[netip.Addr]int{},
+		},
 	}
 	a.leader = overlay.New(boot, clock, a.storeOverlays)
 	a.DockerdStarted()
@@ -150,7 +160,15 @@ type lease struct {
 }
 
 func (l lease) record(addr netip.Addr) state.Lease {
-	return state.Lease{Addr: addr, Pool: state.PoolID{GrantID: l.owner.ID, Tag: l.tag}, Use: l.use, Held: l.held, Fixed: l.fixed, Boot: l.boot, Since: time.UnixMilli(l.since)}
+	return state.Lease{
+		Addr:  addr,
+		Pool:  state.PoolID{GrantID: l.owner.ID, Tag: l.tag},
+		Use:   l.use,
+		Held:  l.held,
+		Fixed: l.fixed,
+		Boot:  l.boot,
+		Since: time.UnixMilli(l.since),
+	}
 }
 
 func byID(e, f *entry) int { return e.ID.Compare(f.ID) }
@@ -211,7 +229,15 @@ func (l *ledger) apply(change state.Change) {
 		l.grants[g.ID].loaded = false
 	}
 	for _, r := range change.Put.Leases {
-		l.leases[r.Addr] = lease{owner: l.grants[r.Pool.GrantID], boot: r.Boot, since: r.Since.UnixMilli(), tag: r.Pool.Tag, use: r.Use, held: r.Held, fixed: r.Fixed}
+		l.leases[r.Addr] = lease{
+			owner: l.grants[r.Pool.GrantID],
+			boot:  r.Boot,
+			since: r.Since.UnixMilli(),
+			tag:   r.Pool.Tag,
+			use:   r.Use,
+			held:  r.Held,
+			fixed: r.Fixed,
+		}
 		l.reindex(r.Addr)
 	}
 }
@@ -255,7 +281,8 @@ func untagged(h state.Holder) bool { return h.Tag == 0 }
 func newTag(g state.Grant) state.Tag {
 	for {
 		tag := state.Tag(rand.Uint32())
-		if tag != 0 && !slices.Contains(g.Released, tag) && !slices.ContainsFunc(g.Holders, func(h state.Holder) bool { return h.Tag == tag }) {
+		if tag != 0 && !slices.Contains(g.Released, tag) &&
+			!slices.ContainsFunc(g.Holders, func(h state.Holder) bool { return h.Tag == tag }) {
 			return tag
 		}
 	}

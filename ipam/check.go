@@ -66,7 +66,8 @@ func verdictOn(req Request, grant Grant, err error) Verdict {
 		case codes.HintShadowed:
 			verdict.Hinted, verdict.Cause = true, cmp.Or(verdict.Cause, "overlaps "+c.With.String())
 		case codes.SubnetPublic:
-			verdict.Public, verdict.Cause = true, cmp.Or(verdict.Cause, "is not private address space, and hides whoever has those addresses")
+			verdict.Public, verdict.Cause = true, cmp.Or(verdict.Cause,
+				"is not private address space, and hides whoever has those addresses")
 		}
 	}
 	return verdict

@@ -58,7 +58,9 @@ func (d decider) choose(req Request) (Grant, error) {
 	} else if !found {
 		return Grant{}, d.explainFull(req)
 	} else if gaveUp != "" {
-		grant.Warnings = []string{fmt.Sprintf("no free block is clear of %s, so %s is used; add a range to POOLS for more room", gaveUp, grant.ID)}
+		grant.Warnings = []string{
+			fmt.Sprintf("no free block is clear of %s, so %s is used; add a range to POOLS for more room", gaveUp, grant.ID),
+		}
 	}
 	subnet := grant.ID.Subnet
 	if d.unnamedBenchmarkRange().Overlaps(subnet) && !d.Firewall.Read {
@@ -190,7 +192,9 @@ func (d decider) obstructed(pools []cidr.Pool) *cidr.Set {
 
 // slicedBy reports whether a pool was put inside a sparse IPv6 range, to cut it up.
 func slicedBy(pools []cidr.Pool, o host.Obstacle) bool {
-	return o.Sparse && o.Prefix.Addr().Is6() && slices.ContainsFunc(pools, func(p cidr.Pool) bool { return cidr.Covers(o.Prefix, p.Base) && p.Size > o.Prefix.Bits() })
+	return o.Sparse && o.Prefix.Addr().Is6() && slices.ContainsFunc(pools, func(p cidr.Pool) bool {
+		return cidr.Covers(o.Prefix, p.Base) && p.Size > o.Prefix.Bits()
+	})
 }
 
 // forbidden returns what is never chosen, whatever the host and the settings look like.
@@ -312,7 +316,8 @@ func stopsEveryDockerd(o host.Obstacle) bool { return o.OnLink && !o.Prefix.Addr
 // rejected returns where such routes make dockerd reject a block. Only waived
 // ones and copies matter, for the others are obstacles to every network.
 func (d decider) rejected(stops func(host.Obstacle) bool) *cidr.Set {
-	return cidr.SetOf(host.Prefixes(slices.DeleteFunc(slices.Concat(d.Waived, d.copies()), func(o host.Obstacle) bool { return !stops(o) }))...)
+	return cidr.SetOf(host.Prefixes(slices.DeleteFunc(slices.Concat(d.Waived, d.copies()),
+		func(o host.Obstacle) bool { return !stops(o) }))...)
 }
 
 // rejectingRoute returns such a route that overlaps block.
@@ -326,7 +331,8 @@ func (d decider) rejectingRoute(block netip.Prefix, stops func(host.Obstacle) bo
 }
 
 func adviseAnySubnet(route host.Obstacle, bits int) string {
-	return fmt.Sprintf("Docker rejects every automatic subnet under %s; ask with --subnet 0.0.0.0/%d (in Compose, subnet: 0.0.0.0/%[2]d), which skips Docker's check but not safe-ipam's",
+	return fmt.Sprintf("Docker rejects every automatic subnet under %s; "+
+		"ask with --subnet 0.0.0.0/%d (in Compose, subnet: 0.0.0.0/%[2]d), which skips Docker's check but not safe-ipam's",
 		route, bits)
 }
 
@@ -361,7 +367,8 @@ func (a *Allocator) noteReturned(change *state.Change, e *entry, onHost []host.A
 	}
 	// The unseen network may be wider than the block, but overlaps no other.
 	vacant := func(p netip.Prefix) bool {
-		return len(a.local.overlapping(p)) == 1 && !slices.ContainsFunc(onHost, func(own host.Address) bool { return own.Subnet.Overlaps(p) })
+		return len(a.local.overlapping(p)) == 1 &&
+			!slices.ContainsFunc(onHost, func(own host.Address) bool { return own.Subnet.Overlaps(p) })
 	}
 	suspect := cidr.Neighbourhood(block)
 	for suspect != block && !vacant(suspect) {

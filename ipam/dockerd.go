@@ -23,7 +23,9 @@ func (a *Allocator) NoteDockerdRanges(next state.DockerdRanges) (news bool) {
 // promised returns the subnets that docker0 is to have, and has not yet.
 func (a *Allocator) promised(snap *Snapshot) (obstacles []host.Obstacle) {
 	for _, p := range a.meta.Dockerd.Docker0 {
-		if !slices.ContainsFunc(snap.Addresses, func(own host.Address) bool { return own.Link == host.DefaultBridge && cidr.Covers(own.Subnet, p) }) {
+		if !slices.ContainsFunc(snap.Addresses, func(own host.Address) bool {
+			return own.Link == host.DefaultBridge && cidr.Covers(own.Subnet, p)
+		}) {
 			obstacles = append(obstacles, host.Obstacle{Prefix: p, Kind: host.KindPromised, Link: host.DefaultBridge, Container: true})
 		}
 	}

@@ -12,7 +12,8 @@ import (
 func TestExclusionsAgainstEachAddress(t *testing.T) {
 	_ = flag.Set("rapid.seed", "1")
 	prefix := rapid.Custom(func(t *rapid.T) netip.Prefix {
-		return netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 0, 0, rapid.Byte().Draw(t, "byte")}), rapid.IntRange(24, 32).Draw(t, "bits")).Masked()
+		return netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 0, 0, rapid.Byte().Draw(t, "byte")}), rapid.IntRange(24, 32).Draw(t, "bits")).
+			Masked()
 	})
 	rapid.Check(t, func(t *rapid.T) {
 		listed := rapid.SliceOfN(prefix, 0, 9).Draw(t, "listed")
@@ -32,7 +33,8 @@ func TestExclusionsAgainstEachAddress(t *testing.T) {
 		}
 		blocks := x.Set().Blocks(subnet, bits)
 		for addr := netip.MustParseAddr("10.0.0.0"); addr.As4()[2] == 0; addr = addr.Next() {
-			if want := subnet.Contains(addr) && excluded(netip.PrefixFrom(addr, max(bits, subnet.Bits())).Masked()); blocks.Contains(addr) != want {
+			if want := subnet.Contains(addr) &&
+				excluded(netip.PrefixFrom(addr, max(bits, subnet.Bits())).Masked()); blocks.Contains(addr) != want {
 				t.Fatalf("the blocks are %v", blocks.Prefixes())
 			}
 		}

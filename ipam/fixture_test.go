@@ -188,7 +188,10 @@ func (f *fixture) Repair(req RepairRequest, snap *Snapshot) ([]repair.Step, erro
 // restart keeps grants, leases and history, as far as they were written.
 func (f *fixture) restart() {
 	f.Allocator = New(state.Records{
-		Meta: f.meta, Grants: slices.Collect(maps.Values(f.stored)), Leases: slices.Collect(maps.Values(f.leased)), History: slices.Collect(maps.Values(f.past)),
+		Meta:     f.meta,
+		Grants:   slices.Collect(maps.Values(f.stored)),
+		Leases:   slices.Collect(maps.Values(f.leased)),
+		History:  slices.Collect(maps.Values(f.past)),
 		Overlays: f.log,
 	}, f.boot, f.clock)
 	f.must(f.store(nil))

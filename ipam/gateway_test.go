@@ -20,15 +20,19 @@ func TestTheGatewayIsStoredWithItsSubnet(t *testing.T) {
 		writes int
 		stored string
 	}{
-		"any gateway":                   {asked: &state.AddressRequest{Gateway: true}, got: first, stored: first},
-		"the first by value":            {asked: &state.AddressRequest{Gateway: true, Addr: addr(first)}, got: first, stored: first},
-		"another by value":              {asked: &state.AddressRequest{Gateway: true, Addr: addr(last)}, got: last, writes: 1, stored: last},
+		"any gateway":        {asked: &state.AddressRequest{Gateway: true}, got: first, stored: first},
+		"the first by value": {asked: &state.AddressRequest{Gateway: true, Addr: addr(first)}, got: first, stored: first},
+		"another by value": {
+			asked: &state.AddressRequest{Gateway: true, Addr: addr(last)}, got: last, writes: 1, stored: last,
+		},
 		"a container and no gateway":    {asked: &state.AddressRequest{}, got: first, writes: 1},
 		"an auxiliary address likewise": {asked: &state.AddressRequest{Addr: addr(first)}, got: first, writes: 1},
 		"no request":                    {writes: 1},
 		"a kill, and any gateway":       {killed: true, asked: &state.AddressRequest{Gateway: true}, got: first, stored: first},
-		"a kill, and another":           {killed: true, asked: &state.AddressRequest{Gateway: true, Addr: addr(last)}, got: last, writes: 1, stored: last},
-		"a kill, and a container":       {killed: true, asked: &state.AddressRequest{}, got: second, writes: 1, stored: first},
+		"a kill, and another": {
+			killed: true, asked: &state.AddressRequest{Gateway: true, Addr: addr(last)}, got: last, writes: 1, stored: last,
+		},
+		"a kill, and a container": {killed: true, asked: &state.AddressRequest{}, got: second, writes: 1, stored: first},
 	} {
 		t.Run(name, func(t *testing.T) {
 			f := newFixture(t, given{pools: "10.1.0.0/24"})

@@ -68,8 +68,9 @@ func (a *Allocator) RequestPool(req Request, snap *Snapshot) (Grant, error) {
 	}
 	// A lost LAN network leaves no trace on the host.
 	if record.LAN && !a.meta.Reconciled {
-		grant.Warnings = append(grant.Warnings, "if safe-ipam was installed here before, a macvlan or ipvlan network from then may have the same addresses; "+
-			"to rule that out, "+codes.RepairAdvice+" before you start a container")
+		grant.Warnings = append(grant.Warnings,
+			"if safe-ipam was installed here before, a macvlan or ipvlan network from then may have the same addresses; "+
+				"to rule that out, "+codes.RepairAdvice+" before you start a container")
 	}
 	return grant, nil
 }
@@ -103,7 +104,8 @@ func (a *Allocator) decider(snap *Snapshot) decider {
 
 func (d decider) decide(req Request) (Grant, error) {
 	if err := d.Policy.Fault; err != nil {
-		return Grant{}, codes.Refuse(codes.BadSetting, "%v; no new network is made until that is mended with 'safe-ipam set' or 'docker plugin set'", err)
+		return Grant{}, codes.Refuse(codes.BadSetting,
+			"%v; no new network is made until that is mended with 'safe-ipam set' or 'docker plugin set'", err)
 	}
 	d.others = req.others
 	if req.pin.Subnet.IsValid() {
@@ -136,14 +138,17 @@ func (d decider) decide(req Request) (Grant, error) {
 	return grant, err
 }
 
-// instead returns a subnet to suggest for a pin. It has the same size, unless the size would leave a pool of either driver no block.
+// instead returns a subnet to suggest for a pin.
+// It has the same size, unless the size would leave a pool of either driver no block.
 func (d decider) instead(pin Request) netip.Prefix {
 	req := Request{v6: pin.v6, bits: pin.pin.Subnet.Bits()}
 	if pin.network.IsOverlay() {
 		req = req.AsOverlay()
 	}
 	free, _ := d.choose(req)
-	if slices.ContainsFunc(append(d.builtInPools(), cidr.Bases(d.Policy.Pools)...), func(pool netip.Prefix) bool { return cidr.Covers(free.ID.Subnet, pool) }) {
+	if slices.ContainsFunc(append(d.builtInPools(), cidr.Bases(d.Policy.Pools)...), func(pool netip.Prefix) bool {
+		return cidr.Covers(free.ID.Subnet, pool)
+	}) {
 		req.bits = 0
 		free, _ = d.choose(req)
 	}
@@ -178,7 +183,12 @@ func (d decider) pin(n Network, id state.GrantID) (Grant, *refusal) {
 			mayBeLAN: !n.OnLAN() && !n.IsOverlay() && d.looksLikeLAN(id, conflicts[i]),
 		}
 	}
-	grant := Grant{ID: state.PoolID{GrantID: id}, Reason: "pinned, and clear of every obstacle", Warnings: warnings(conflicts), conflicts: conflicts}
+	grant := Grant{
+		ID:        state.PoolID{GrantID: id},
+		Reason:    "pinned, and clear of every obstacle",
+		Warnings:  warnings(conflicts),
+		conflicts: conflicts,
+	}
 	if n.OnLAN() {
 		grant.Reason = "pinned to a LAN with network-driver"
 	} else if len(inWay(conflicts)) > 0 {
@@ -353,7 +363,8 @@ func (l lease) occupied(req state.AddressRequest, boot state.Boot) string {
 	mayBeAuxiliary := l.use == state.UseKept && !l.held || l.use == state.UseUnsure && l.boot.Predates(boot)
 	switch {
 	case l.use == state.UseAuxiliary || mayBeAuxiliary && (req.Endpoint || req.Gateway):
-		return fmt.Sprintf("is already in use in %s as an auxiliary address; choose another, or if no network has it, %s", req.Pool.Subnet, codes.RepairAdvice)
+		return fmt.Sprintf("is already in use in %s as an auxiliary address; choose another, or if no network has it, %s", req.Pool.Subnet,
+			codes.RepairAdvice)
 	case l.held && !mayBeAuxiliary:
 		return fmt.Sprintf("is already in use in %s; choose another, or if no container has it, %s", req.Pool.Subnet, codes.RepairAdvice)
 	}

@@ -156,9 +156,10 @@ func Judge(n Network, v View) (conflicts []Conflict) {
 	// What the host has now has been judged as it is. An empty bridge with a name of its own
 	// looks like any interface, and so is remembered.
 	remembered := slices.DeleteFunc(slices.Clone(v.Hints), func(h state.Hint) bool {
-		return !h.Prefix.Overlaps(subnet) || h.Link != "" && slices.Contains(n.Bridges, h.Link) || slices.ContainsFunc(overlapping, func(o host.Obstacle) bool {
-			return o.Prefix == h.Prefix && (!o.Container || o.Kind == host.KindResolver)
-		})
+		return !h.Prefix.Overlaps(subnet) || h.Link != "" && slices.Contains(n.Bridges, h.Link) ||
+			slices.ContainsFunc(overlapping, func(o host.Obstacle) bool {
+				return o.Prefix == h.Prefix && (!o.Container || o.Kind == host.KindResolver)
+			})
 	})
 	for _, h := range slices.SortedFunc(slices.Values(remembered), lowestFirst) {
 		found(codes.HintShadowed, h.Obstacle(), LiftUnneeded)
@@ -176,7 +177,8 @@ func cloudMetadata() netip.Prefix {
 	return netip.MustParsePrefix("169.254.169.254/32")
 }
 
-// joinsBridge reports whether the network takes a bridge of the host's own with the address that it has, and so adds no route.
+// joinsBridge reports whether the network takes a bridge of the host's own with the address that it has,
+// and so adds no route.
 func (n Network) joinsBridge(v View) bool {
 	return n.Bridge != "" && slices.Contains(v.Addresses, host.Address{Addr: n.Gateway, Subnet: n.Subnet, Link: n.Bridge})
 }
@@ -260,7 +262,8 @@ func localSpace(s Policy) []netip.Prefix {
 	return append(host.Private(), cidr.Bases(s.Pools)...)
 }
 
-// isWithNetwork reports whether the conflict is with another of Docker's networks. To let such a conflict pass would give an address out twice.
+// isWithNetwork reports whether the conflict is with another of Docker's networks.
+// To let such a conflict pass would give an address out twice.
 func (c Conflict) isWithNetwork() bool {
 	return c.Code == codes.SubnetTaken || c.Code == codes.StateLost || c.With.Container && c.With.Kind == host.KindInterface
 }

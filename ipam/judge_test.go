@@ -63,15 +63,28 @@ func TestJudge(t *testing.T) {
 		"excluded":                {"10.4.0.0/24", Network{Options: allow}, "exclude-shadowed 10.4.0.0/16 needs a LAN"},
 		"multicast":               {"239.1.0.0/16", Network{Options: lan}, "subnet-unusable 224.0.0.0/4 stands"},
 		"link-local":              {"fe80::/64", Network{}, ""},
-		"several-subnets":         {"10.9.0.0/24 10.5.0.0/24 10.6.0.0/24", Network{}, "peer-shadowed 10.5.0.9/32 needs overlap, policy-capture 10.6.0.0/16 lifted"},
-		"warnings":                {"10.7.0.0/24 198.51.100.0/24", Network{}, "hint-shadowed 10.7.0.0/16 lifted, subnet-public 198.51.100.0/24 lifted"},
+		"several-subnets": {
+			"10.9.0.0/24 10.5.0.0/24 10.6.0.0/24",
+			Network{},
+			"peer-shadowed 10.5.0.9/32 needs overlap, policy-capture 10.6.0.0/16 lifted",
+		},
+		"warnings": {
+			"10.7.0.0/24 198.51.100.0/24", Network{}, "hint-shadowed 10.7.0.0/16 lifted, subnet-public 198.51.100.0/24 lifted",
+		},
 
-		"own-containers":         {"172.20.0.0/24", Network{Current: app, Bridges: []string{"br-app"}, Fixed: []netip.Addr{addr("172.20.0.2")}}, ""},
+		"own-containers": {
+			"172.20.0.0/24", Network{Current: app, Bridges: []string{"br-app"}, Fixed: []netip.Addr{addr("172.20.0.2")}}, "",
+		},
 		"own-containers-unknown": {"172.20.0.0/24", Network{Current: app}, ""},
-		"resolver-not-its-own":   {"172.20.0.0/24", Network{Current: app, Fixed: []netip.Addr{}}, "resolver-shadowed 172.20.0.2/32 needs overlap"},
-		"leftover-bridge":        {"172.20.0.128/25", Network{Current: app, Bridges: []string{"br-new"}}, "route-shadowed 172.20.0.0/24 needs overlap"},
-		"anothers-containers": {"172.20.0.0/24", Network{}, "gateway-swallowed 172.20.0.50/32 needs a LAN, subnet-taken 172.20.0.0/24 stands, " +
-			"route-shadowed 172.20.0.0/24 needs overlap, resolver-shadowed 172.20.0.2/32 needs overlap"},
+		"resolver-not-its-own": {
+			"172.20.0.0/24", Network{Current: app, Fixed: []netip.Addr{}}, "resolver-shadowed 172.20.0.2/32 needs overlap",
+		},
+		"leftover-bridge": {
+			"172.20.0.128/25", Network{Current: app, Bridges: []string{"br-new"}}, "route-shadowed 172.20.0.0/24 needs overlap",
+		},
+		"anothers-containers": {"172.20.0.0/24", Network{},
+			"gateway-swallowed 172.20.0.50/32 needs a LAN, subnet-taken 172.20.0.0/24 stands, " +
+				"route-shadowed 172.20.0.0/24 needs overlap, resolver-shadowed 172.20.0.2/32 needs overlap"},
 	} {
 		var conflicts []Conflict
 		for _, c.network.Subnet = range prefixes(c.subnets) {

@@ -157,7 +157,8 @@ func (m *model) pin(t *rapid.T) {
 	n.dynamic = drawBlock(t, n.subnet)
 	if len(m.networks) > 0 && rapid.Bool().Draw(t, "share") {
 		other := m.anyNetwork(t)
-		n.subnet, n.dynamic = other.subnet, rapid.SampledFrom([]block{other.dynamic, other.dynamic, drawBlock(t, other.subnet)}).Draw(t, "range")
+		n.subnet, n.dynamic = other.subnet, rapid.SampledFrom([]block{other.dynamic, other.dynamic, drawBlock(t, other.subnet)}).
+			Draw(t, "range")
 	}
 	var options []string
 	if n.lan {
@@ -366,7 +367,14 @@ func (m *model) repair(t *rapid.T) {
 // records returns what dockerd would show.
 func (m *model) records() (subnets []NetworkSubnet) {
 	for _, n := range m.networks {
-		s := NetworkSubnet{Network: "net", Subnet: n.subnet.prefix(), Range: n.dynamic.prefix(), LAN: n.lan, NoGateway: true, Auxiliary: []netip.Addr{}}
+		s := NetworkSubnet{
+			Network:   "net",
+			Subnet:    n.subnet.prefix(),
+			Range:     n.dynamic.prefix(),
+			LAN:       n.lan,
+			NoGateway: true,
+			Auxiliary: []netip.Addr{},
+		}
 		if m.hasGateway(n) {
 			s.Gateway = nth(m.gateways[n])
 		}
@@ -399,27 +407,34 @@ func (m *model) check(t *rapid.T) {
 		expect(e.ID == id && reflect.DeepEqual(e.Grant, m.f.stored[id]), "%s is %+v, and stored as %+v", id, e.Grant, m.f.stored[id])
 		expect(len(e.Holders) == 1 || len(e.Holders) > 1 && e.LAN, "%s has the holders %v", id, e.Holders)
 		for _, other := range l.grants {
-			expect(other == e || e.LAN && other.LAN || id.Range != id.Subnet || other.ID.Range != other.ID.Subnet || !other.ID.Subnet.Overlaps(id.Subnet), "%s overlaps %s", id, other.ID)
+			expect(other == e || e.LAN && other.LAN || id.Range != id.Subnet || other.ID.Range != other.ID.Subnet ||
+				!other.ID.Subnet.Overlaps(id.Subnet), "%s overlaps %s", id, other.ID)
 		}
 		for _, gateway := range e.Gateways() {
 			gateways[gateway]++
 			expect(whole(id.Subnet).Usable().Contains(gateway), "%s has the gateway %s", id, gateway)
 		}
 	}
-	expect(networks == len(m.networks) && len(l.grants) == len(m.f.stored) && len(l.leases) == len(m.f.leased), "the ledger, the disk and the model differ in size")
+	expect(networks == len(m.networks) && len(l.grants) == len(m.f.stored) && len(l.leases) == len(m.f.leased),
+		"the ledger, the disk and the model differ in size")
 	expect(maps.Equal(gateways, l.gateways), "the gateways are %v, and counted as %v", gateways, l.gateways)
 
 	for i, a := range m.addrs {
 		addr := nth(i)
 		lease, recorded := l.leases[addr]
 		gateway := gateways[addr] > 0
-		expect(lease.held == a.held && lease.fixed == a.fixed && recorded == (a.held || a.fixed) && gateway == m.isGateway(i), "%s is %+v, want %+v", addr, lease, a)
-		expect(l.taken.Contains(addr) == (gateway || lease.held) && l.recorded.Contains(addr) == (gateway || recorded), "%s is indexed wrongly", addr)
-		expect(l.subnets.Contains(addr) == slices.ContainsFunc(m.networks, func(n modelNetwork) bool { return n.subnet.has(i) }), "the subnets are wrong about %s", addr)
+		expect(lease.held == a.held && lease.fixed == a.fixed && recorded == (a.held || a.fixed) && gateway == m.isGateway(i),
+			"%s is %+v, want %+v", addr, lease, a)
+		expect(l.taken.Contains(addr) == (gateway || lease.held) && l.recorded.Contains(addr) == (gateway || recorded),
+			"%s is indexed wrongly", addr)
+		expect(l.subnets.Contains(addr) == slices.ContainsFunc(m.networks, func(n modelNetwork) bool { return n.subnet.has(i) }),
+			"the subnets are wrong about %s", addr)
 		if stored := m.f.leased[addr]; recorded {
 			expect(!gateway, "%s is both a gateway and a lease", addr)
-			expect(lease.owner == l.grants[a.owner.id().GrantID] && whole(lease.owner.ID.Subnet).Usable().Contains(addr), "%s belongs to %s", addr, lease.owner.ID)
-			expect(stored.Pool == lease.record(addr).Pool && stored.Held == lease.held && stored.Fixed == lease.fixed && stored.Boot == lease.boot, "%s is stored as %+v", addr, stored)
+			expect(lease.owner == l.grants[a.owner.id().GrantID] && whole(lease.owner.ID.Subnet).Usable().Contains(addr),
+				"%s belongs to %s", addr, lease.owner.ID)
+			expect(stored.Pool == lease.record(addr).Pool && stored.Held == lease.held && stored.Fixed == lease.fixed &&
+				stored.Boot == lease.boot, "%s is stored as %+v", addr, stored)
 		}
 	}
 }

@@ -230,11 +230,15 @@ func TestRepairOfOverlays(t *testing.T) {
 		"a task's":        {[]*overlay.Swarm{leading(1, 0, "2"), leading(1, 0), leading(1, 0)}, ";keep 10.79.255.2;free 10.79.255.2", 1},
 		"no tasks":        {[]*overlay.Swarm{leading(0, 0, "2"), leading(0, 0, "2")}, "keep 10.79.255.3;free 10.79.255.3", 1},
 		"after the nodes": {[]*overlay.Swarm{leading(1, 3), leading(1, 3)}, "keep 10.79.255.3;free 10.79.255.3", 1},
-		"a node joins":    {[]*overlay.Swarm{leading(1, 3), leading(1, 0), leading(1, 3), leading(1, 5)}, "keep 10.79.255.3;;keep 10.79.255.3;", 2},
+		"a node joins": {
+			[]*overlay.Swarm{leading(1, 3), leading(1, 0), leading(1, 3), leading(1, 5)}, "keep 10.79.255.3;;keep 10.79.255.3;", 2,
+		},
 		"a clock was set": {[]*overlay.Swarm{leading(2, 3), leading(1, 1)}, ";", 2},
 		"a follower":      {[]*overlay.Swarm{{}, {}}, "free invalid IP;", 0},
-		"missed in once":  {[]*overlay.Swarm{{Leader: true}, leading(1, 0), {Leader: true}, leading(1, 0)}, "free invalid IP;;free invalid IP;", 2},
-		"lost":            {[]*overlay.Swarm{{}, {}, leading(1, 0)}, "free invalid IP;;keep invalid IP lost", 0},
+		"missed in once": {
+			[]*overlay.Swarm{{Leader: true}, leading(1, 0), {Leader: true}, leading(1, 0)}, "free invalid IP;;free invalid IP;", 2,
+		},
+		"lost": {[]*overlay.Swarm{{}, {}, leading(1, 0)}, "free invalid IP;;keep invalid IP lost", 0},
 	} {
 		f := newFixture(t, given{})
 		id := f.expectOverlay(subnet.String())
@@ -276,7 +280,8 @@ func TestRepairOfAPart(t *testing.T) {
 		f.now = f.now.Add(time.Minute)
 		grant, err := f.RequestPool(req.AsPart(), f.snap)
 		f.must(err)
-		_, _, _ = f.RequestAddress(state.AddressRequest{Pool: grant.ID, Addr: addr("10.79.255.1"), Gateway: true}) // The service confirms it anyway.
+		// The service confirms it anyway.
+		_, _, _ = f.RequestAddress(state.AddressRequest{Pool: grant.ID, Addr: addr("10.79.255.1"), Gateway: true})
 		for _, task := range tasks {
 			f.expectAddress(task, state.AddressRequest{Pool: grant.ID, Addr: addr(task)})
 		}
@@ -291,7 +296,8 @@ func TestRepairOfAPart(t *testing.T) {
 	f.ConfirmAddress(state.AddressRequest{Pool: live, Addr: addr("10.79.255.4")}) // for a task that starts after the records were read
 	_, err := f.Repair(RepairRequest{Token: token, Unattended: true, Subnets: []NetworkSubnet{part}}, f.snap)
 	f.must(err)
-	if got := slices.SortedFunc(maps.Keys(f.local.leases), netip.Addr.Compare); !slices.Equal(got, append(part.InUse, addr("10.79.255.4"))) {
+	if got := slices.SortedFunc(maps.Keys(f.local.leases), netip.Addr.Compare); !slices.Equal(got,
+		append(part.InUse, addr("10.79.255.4"))) {
 		t.Errorf("%v are held", got)
 	}
 	if got := f.local.grants[live.GrantID].Gateways(); len(got) != 1 {

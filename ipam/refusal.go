@@ -65,9 +65,11 @@ func (r *refusal) explain() (cause, advice string) {
 		return "may hold addresses that are in use, because " + r.loss, "to use this subnet, first " + codes.RepairAdvice
 	case codes.SubnetTaken:
 		if r.With.Kind == host.KindPromised {
-			return fmt.Sprintf("overlaps %s, and would keep it from starting", r.With), "if daemon.json no longer says so, run 'safe-ipam check " + r.Subnet.String() + "' first"
+			return fmt.Sprintf("overlaps %s, and would keep it from starting",
+				r.With), "if daemon.json no longer says so, run 'safe-ipam check " + r.Subnet.String() + "' first"
 		}
-		return fmt.Sprintf("overlaps %s, a subnet given out to another network", r.With.Prefix), "if that network is gone, " + codes.RepairAdvice
+		return fmt.Sprintf("overlaps %s, a subnet given out to another network", r.With.Prefix), "if that network is gone, " +
+			codes.RepairAdvice
 	case codes.ExcludeShadowed:
 		return "overlaps " + r.With.Exclusion.Against(r.Subnet), ""
 	case codes.SubnetUnusable:
@@ -100,16 +102,20 @@ func warnings(conflicts []Conflict) (lines []string) {
 		}
 		switch {
 		case c.Lift == LiftOverlap && i == 0:
-			lines = append(lines, withBypass(fmt.Sprintf("subnet %s overlaps %s, as allowed", c.Subnet, c.With), c.Subnet, inWay(conflicts)...))
+			lines = append(lines,
+				withBypass(fmt.Sprintf("subnet %s overlaps %s, as allowed", c.Subnet, c.With), c.Subnet, inWay(conflicts)...))
 		case i > 0 && conflicts[i-1].Code == c.Code:
 		case c.Code == codes.PolicyCapture:
 			lines = append(lines, fmt.Sprintf("subnet %s lies under %s", c.Subnet, c.Capture()))
 		case c.Code == codes.HintShadowed:
-			lines = append(lines, fmt.Sprintf("subnet %s overlaps %s, which %s cannot reach while the network exists", c.Subnet, c.With, victim))
+			lines = append(lines,
+				fmt.Sprintf("subnet %s overlaps %s, which %s cannot reach while the network exists", c.Subnet, c.With, victim))
 		case c.Code == codes.SubnetPublic && c.With.Prefix == cloudMetadata():
-			lines = append(lines, fmt.Sprintf("subnet %s holds %s, so in a cloud %s will not reach the metadata service", c.Subnet, cloudMetadata().Addr(), victim))
+			lines = append(lines, fmt.Sprintf("subnet %s holds %s, so in a cloud %s will not reach the metadata service", c.Subnet,
+				cloudMetadata().Addr(), victim))
 		case c.Code == codes.SubnetPublic:
-			lines = append(lines, fmt.Sprintf("subnet %s is public address space, so %s will not reach whoever has those addresses", c.Subnet, victim))
+			lines = append(lines,
+				fmt.Sprintf("subnet %s is public address space, so %s will not reach whoever has those addresses", c.Subnet, victim))
 		}
 	}
 	return lines
@@ -143,7 +149,8 @@ func inWay(conflicts []Conflict) (obstacles []host.Obstacle) {
 func withBypass(message string, subnet netip.Prefix, obstacles ...host.Obstacle) string {
 	for _, o := range obstacles {
 		if commands := o.Bypass(subnet); commands != nil {
-			return fmt.Sprintf("%s, and run '%s', or that rule or table will capture the network's traffic", message, strings.Join(commands, " && "))
+			return fmt.Sprintf("%s, and run '%s', or that rule or table will capture the network's traffic", message,
+				strings.Join(commands, " && "))
 		}
 	}
 	return message

@@ -53,7 +53,8 @@ func (a *Allocator) RepairQuery(policy Policy, req RepairRequest) Query {
 // must be fresh, and taken with RepairQuery.
 func (a *Allocator) Repair(req RepairRequest, snap *Snapshot) ([]repair.Step, error) {
 	if !a.Issued(req.Token) {
-		return nil, codes.Refuse(codes.RepairOvertaken, "the plugin was restarted or repaired since this repair began, so nothing was changed; %s again", codes.RepairAdvice)
+		return nil, codes.Refuse(codes.RepairOvertaken,
+			"the plugin was restarted or repaired since this repair began, so nothing was changed; %s again", codes.RepairAdvice)
 	}
 	r := &repairer{
 		Allocator: a, req: req, now: a.clock(), journal: a.repairs[req.Token], snap: snap, own: snap.Own(),
@@ -130,11 +131,14 @@ func (r *repairer) freeGrant(e *entry) {
 	subnet, leases := e.ID.Subnet, r.local.leasesOf(e)
 	busy := func(l state.Lease) bool { return r.journal.Addrs[l.Addr] || r.journal.IsRecent(l.Since) }
 	// The host's place on a LAN says nothing about a network on that LAN.
-	link := slices.IndexFunc(r.snap.Addresses, func(own host.Address) bool { return subnet.Contains(own.Addr) && (e.Bridged() || own.Container) })
+	link := slices.IndexFunc(r.snap.Addresses, func(own host.Address) bool {
+		return subnet.Contains(own.Addr) && (e.Bridged() || own.Container)
+	})
 	switch {
 	case link >= 0:
 		r.step(repair.Keep, subnet, netip.Addr{},
-			fmt.Sprintf("no network has it, but it is still on interface %s; if that is a leftover, delete it and repair again", text.Plain(r.snap.Addresses[link].Link)))
+			fmt.Sprintf("no network has it, but it is still on interface %s; if that is a leftover, delete it and repair again",
+				text.Plain(r.snap.Addresses[link].Link)))
 	case r.journal.Grants[e.ID] || r.journal.IsRecent(e.Since) || slices.ContainsFunc(leases, busy):
 		r.steps = append(r.steps, repair.KeepYoungGrant(subnet))
 	case r.doubt(e) != "":
@@ -258,7 +262,14 @@ func (r *repairer) restoreLeases(id state.GrantID) {
 			continue
 		}
 		l, recorded := r.local.leases[addr]
-		record := state.Lease{Addr: addr, Pool: state.PoolID{GrantID: id}, Held: c.inUse[addr], Fixed: c.fixed[addr] || l.fixed, Boot: r.boot, Since: r.now}
+		record := state.Lease{
+			Addr:  addr,
+			Pool:  state.PoolID{GrantID: id},
+			Held:  c.inUse[addr],
+			Fixed: c.fixed[addr] || l.fixed,
+			Boot:  r.boot,
+			Since: r.now,
+		}
 		switch users := r.users[addr]; {
 		case !record.Held && (recorded || len(users) > 0 || r.local.gateways[addr] > 0):
 			continue
@@ -267,7 +278,9 @@ func (r *repairer) restoreLeases(id state.GrantID) {
 				r.step(repair.Restore, id.Subnet, addr, "a stopped container of "+c.networks()+" asks for it")
 			}
 		case len(users) > 1:
-			r.step(repair.Keep, id.Subnet, addr, fmt.Sprintf("it is in use twice, on %s; restart one of those containers, or give it another address, and repair again", networkNames(users)))
+			r.step(repair.Keep, id.Subnet, addr,
+				fmt.Sprintf("it is in use twice, on %s; restart one of those containers, or give it another address, and repair again",
+					networkNames(users)))
 			r.steps[len(r.steps)-1].Doubled = true
 			record.Use = state.UseDoubled
 			if l.use == record.Use {
@@ -332,7 +345,8 @@ func (r *repairer) addClaim(s NetworkSubnet) error {
 	s = s.Completed(r.snap.Addresses)
 	if s.Subnet.Addr().IsUnspecified() {
 		r.unsure = append(r.unsure, s.Subnet)
-		r.step(repair.Keep, s.Subnet, netip.Addr{}, fmt.Sprintf("Docker does not show the subnet of network %s; if its containers cannot start, create it again", text.Plain(s.Network)))
+		r.step(repair.Keep, s.Subnet, netip.Addr{}, fmt.Sprintf(
+			"Docker does not show the subnet of network %s; if its containers cannot start, create it again", text.Plain(s.Network)))
 		return nil
 	}
 	id, err := state.NewGrantID(s.Subnet, s.Range)
@@ -343,7 +357,14 @@ func (r *repairer) addClaim(s NetworkSubnet) error {
 	if c == nil {
 
 		c = &claim{
-			lan: s.LAN, network: Network{Subnet: id.Subnet, Options: s.Options, Current: []netip.Prefix{id.Subnet}, Bridges: []string{s.Bridge}, Fixed: s.Addresses()},
+			lan: s.LAN,
+			network: Network{
+				Subnet:  id.Subnet,
+				Options: s.Options,
+				Current: []netip.Prefix{id.Subnet},
+				Bridges: []string{s.Bridge},
+				Fixed:   s.Addresses(),
+			},
 			inUse: map[netip.Addr]bool{}, fixed: map[netip.Addr]bool{},
 		}
 		r.claims[id] = c

@@ -28,19 +28,26 @@ func TestRepair(t *testing.T) {
 		engine    RepairRequest
 		want      string
 	}{
-		"in-line":           {engine: RepairRequest{Subnets: listed(addr("10.72.0.2"))}},
-		"leaked-pool":       {want: "free pool 10.72.0.0/24"},
-		"leaked-address":    {engine: RepairRequest{Subnets: listed()}, want: "free address 10.72.0.2 in 10.72.0.0/24"},
-		"young-pool":        {young: true, want: "keep pool 10.72.0.0/24"},
-		"young-address":     {young: true, engine: RepairRequest{Subnets: listed()}, want: "keep address 10.72.0.2 in 10.72.0.0/24"},
-		"pool-on-a-link":    {meanwhile: onHost("10.72.0.1"), want: "keep pool 10.72.0.0/24"},
-		"address-on-a-link": {meanwhile: onHost("10.72.0.2"), engine: RepairRequest{Subnets: listed()}, want: "keep address 10.72.0.2 in 10.72.0.0/24"},
-		"unproven-driver":   {engine: RepairRequest{Unsure: []netip.Prefix{id.Subnet}}, want: "keep pool 10.72.0.0/24"},
+		"in-line":        {engine: RepairRequest{Subnets: listed(addr("10.72.0.2"))}},
+		"leaked-pool":    {want: "free pool 10.72.0.0/24"},
+		"leaked-address": {engine: RepairRequest{Subnets: listed()}, want: "free address 10.72.0.2 in 10.72.0.0/24"},
+		"young-pool":     {young: true, want: "keep pool 10.72.0.0/24"},
+		"young-address":  {young: true, engine: RepairRequest{Subnets: listed()}, want: "keep address 10.72.0.2 in 10.72.0.0/24"},
+		"pool-on-a-link": {meanwhile: onHost("10.72.0.1"), want: "keep pool 10.72.0.0/24"},
+		"address-on-a-link": {
+			meanwhile: onHost("10.72.0.2"),
+			engine:    RepairRequest{Subnets: listed()},
+			want:      "keep address 10.72.0.2 in 10.72.0.0/24",
+		},
+		"unproven-driver": {engine: RepairRequest{Unsure: []netip.Prefix{id.Subnet}}, want: "keep pool 10.72.0.0/24"},
 		"subnet-not-shown": {
 			engine: RepairRequest{Subnets: []NetworkSubnet{{Network: "app", Subnet: prefix("0.0.0.0/24")}}},
 			want:   "keep pool 0.0.0.0/24, keep pool 10.72.0.0/24",
 		},
-		"lost-address": {engine: RepairRequest{Subnets: listed(addr("10.72.0.2"), addr("10.72.0.7"))}, want: "restore address 10.72.0.7 in 10.72.0.0/24"},
+		"lost-address": {
+			engine: RepairRequest{Subnets: listed(addr("10.72.0.2"), addr("10.72.0.7"))},
+			want:   "restore address 10.72.0.7 in 10.72.0.0/24",
+		},
 		"started-meanwhile": {
 			meanwhile: func(f *fixture) { f.expectAddress("10.72.0.3", state.AddressRequest{Pool: id}) },
 			engine:    RepairRequest{Subnets: listed(addr("10.72.0.2"))},

@@ -61,7 +61,8 @@ func ParseRequest(subnet, addrRange string, v6 bool, options map[string]string) 
 	}
 	for _, name := range slices.Sorted(maps.Keys(options)) {
 		if err := req.setOption(name, strings.TrimSpace(options[name])); err != nil {
-			return Request{}, fmt.Errorf("%w; the options are size=N, prefer=CIDR, key=NAME, allow-overlap=true and network-driver=macvlan or ipvlan", err)
+			return Request{}, fmt.Errorf(
+				"%w; the options are size=N, prefer=CIDR, key=NAME, allow-overlap=true and network-driver=macvlan or ipvlan", err)
 		}
 	}
 

@@ -110,7 +110,8 @@ func SpaceIn(snap *Snapshot, hints []state.Hint) Space {
 	return observer(snap, hints).space()
 }
 
-// RoomIn judges the built-in driver's pools, given the subnets of its networks. It has the firewall read if the rules matter.
+// RoomIn judges the built-in driver's pools, given the subnets of its networks.
+// It has the firewall read if the rules matter.
 func RoomIn(pools []cidr.Pool, snap *Snapshot, hints []state.Hint, networks []netip.Prefix, readFirewall func() host.Firewall) Room {
 	d := observer(snap, hints)
 	builtIn := BuiltInRequest{Pools: pools, Taken: networks, Standing: true}
@@ -183,10 +184,12 @@ type Space struct {
 	Pools []cidr.Pool `json:"pools"`
 	// Used holds what the host certainly uses, or is excluded.
 	Used []netip.Prefix `json:"used,omitempty"`
-	// Routed holds the private ranges that a route covers whole, and Captured the ranges whose traffic would not reach a bridge.
+	// Routed holds the private ranges that a route covers whole, and Captured the ranges whose traffic would
+	// not reach a bridge.
 	Routed   []netip.Prefix `json:"routed,omitempty"`
 	Captured []netip.Prefix `json:"captured,omitempty"`
-	// The next three are guesses: what the host has used before, the neighbourhoods of what it has used and uses, and the presumed LAN.
+	// The next three are guesses: what the host has used before, the neighbourhoods of what it has used and uses,
+	// and the presumed LAN.
 	Remembered []netip.Prefix `json:"remembered,omitempty"`
 	Near       []netip.Prefix `json:"near,omitempty"`
 	Presumed   []netip.Prefix `json:"presumed,omitempty"`

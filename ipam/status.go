@@ -42,7 +42,7 @@ func (a *Allocator) Status(snap *Snapshot) Status {
 		Pools:     d.usage(snap.Policy.Pools),
 		Networks:  []NetworkUse{},
 		Obstacles: append([]host.Obstacle{}, d.Obstacles...),
-		Dockerd:    a.meta.Dockerd,
+		Dockerd:   a.meta.Dockerd,
 		Omitted:   snap.Omitted,
 		Hints:     d.hints,
 		Skipped:   append([]string{}, snap.Skipped...),
@@ -171,7 +171,8 @@ func drawMap(p cidr.Pool, layers []layer) string {
 func (d decider) explainFull(req Request) error {
 	pools := d.candidates(req)
 	if len(pools) == 0 {
-		return codes.Refuse(codes.NoBlock, "no %s pool is large enough for a /%d; ask for a smaller subnet, or add a wider range to POOLS", req.family(), req.bits)
+		return codes.Refuse(codes.NoBlock, "no %s pool is large enough for a /%d; ask for a smaller subnet, or add a wider range to POOLS",
+			req.family(), req.bits)
 	}
 	var parts, advice []string
 	advise := func(s string) {
@@ -181,13 +182,16 @@ func (d decider) explainFull(req Request) error {
 	}
 	const described = 8
 	for _, use := range d.usage(pools[:min(len(pools), described)]) {
-		part := fmt.Sprintf("%s (%s of /%d) has %s given out, %s routed and %s excluded", use.Base, use.Blocks, use.Size, use.Given, use.Routed, use.Excluded)
+		part := fmt.Sprintf("%s (%s of /%d) has %s given out, %s routed and %s excluded", use.Base, use.Blocks, use.Size, use.Given,
+			use.Routed, use.Excluded)
 		culprit, remedy := d.widestCulprit(use)
 		// Docker's own check is to blame where it spoils the free blocks, or has used them up.
-		if route, rejected := d.rejectingRoute(use.Base, stopsEveryDockerd); rejected && req.dockerdChecks && use.Free.Sign()+use.Remembered.Sign() > 0 {
+		if route, rejected := d.rejectingRoute(use.Base, stopsEveryDockerd); rejected && req.dockerdChecks &&
+			use.Free.Sign()+use.Remembered.Sign() > 0 {
 			culprit = route.String()
 			remedy = adviseAnySubnet(route, use.Size)
-		} else if route, rejected = d.rejectingRoute(use.Base, stopsSomeDockerd); rejected && !stopsEveryDockerd(route) && req.dockerdChecks && d.contested() > 0 {
+		} else if route, rejected = d.rejectingRoute(use.Base, stopsSomeDockerd); rejected && !stopsEveryDockerd(route) &&
+			req.dockerdChecks && d.contested() > 0 {
 			culprit = route.String()
 			remedy = adviseAnySubnet(route, use.Size)
 		}
@@ -220,7 +224,8 @@ func (d decider) widestCulprit(use PoolUse) (culprit, remedy string) {
 		}
 	}
 	for _, p := range d.local.overlapping(use.Base) {
-		consider(p.ID.Subnet, "the network on "+p.ID.Subnet.String(), "remove unused networks, and if fewer exist than are given out, "+codes.RepairAdvice)
+		consider(p.ID.Subnet, "the network on "+p.ID.Subnet.String(),
+			"remove unused networks, and if fewer exist than are given out, "+codes.RepairAdvice)
 	}
 	if found := host.Overlapping(d.Obstacles, use.Base); len(found) > 0 {
 		o := slices.MinFunc(found, func(o, p host.Obstacle) int { return cmp.Compare(o.Prefix.Bits(), p.Prefix.Bits()) })

@@ -148,7 +148,8 @@ func (d decider) needsFirewall(builtIn BuiltInRequest) bool {
 	return !d.builtInSpace(builtIn).has(usual, max(builtIn.Blocks, fewestOpen), harmless)
 }
 
-// spareOwnPools keeps a guess from closing this driver's own blocks for good. dockerd rejects blocks under a standing route too.
+// spareOwnPools keeps a guess from closing this driver's own blocks for good.
+// dockerd rejects blocks under a standing route too.
 func (d decider) spareOwnPools(s builtInSpace) {
 	for _, h := range []harm{keptForRestart, nearUsedRange, isRemembered, awaitsKey, isCaptured} {
 		givesWay := h == nearUsedRange || h == awaitsKey
@@ -160,14 +161,15 @@ func (d decider) spareOwnPools(s builtInSpace) {
 	}
 }
 
-// opensPorts reports whether a network in host.BenchmarkRange would get round the firewall, and nobody has asked for the range.
-// An administrator who gives Docker no other pool has.
+// opensPorts reports whether a network in host.BenchmarkRange would get round the firewall, and nobody has asked for
+// the range. An administrator who gives Docker no other pool has.
 func (d decider) opensPorts() bool {
 	elsewhere := func(pool netip.Prefix) bool { return !cidr.Covers(host.BenchmarkRange(), pool) }
 	return d.Firewall.SinglesOut != "" && !d.Policy.NamesBenchmarkRange() && slices.ContainsFunc(d.builtInPools(), elsewhere)
 }
 
-// isWholeRoute reports whether an obstacle claims a whole private range, of which its owner is unlikely to use more than a little.
+// isWholeRoute reports whether an obstacle claims a whole private range, of which its owner is unlikely to
+// use more than a little.
 func isWholeRoute(o host.Obstacle) bool {
 	return o.Kind.Ignorable() && host.CoversPrivateRange(o.Prefix)
 }
@@ -220,8 +222,9 @@ type opening struct {
 
 // open adds last resorts to the clear blocks, from the least harmful, until there are as many as are wanted.
 //
-// Any block of a preferred pool that works comes before the other pools. Hiding a /24 of a VPN's million addresses is what
-// a bare Docker does too. Outside the firewall's range, containers would lose what it allows, and outsiders get what it blocks.
+// Any block of a preferred pool that works comes before the other pools.
+// Hiding a /24 of a VPN's million addresses is what a bare Docker does too.
+// Outside the firewall's range, containers would lose what it allows, and outsiders get what it blocks.
 func (s builtInSpace) open(wanted int) opening {
 	o := opening{blocks: &cidr.Set{}}
 	for h := harmless; h < isCaptured && o.count < wanted; h++ {
@@ -252,7 +255,8 @@ func (s builtInSpace) openMore(o *opening, pools []cidr.Pool, worst harm, wanted
 	}
 }
 
-// NextBlock returns the lowest free block of a pool. In host.LANRange it returns the highest, which is furthest from the offices.
+// NextBlock returns the lowest free block of a pool.
+// In host.LANRange it returns the highest, which is furthest from the offices.
 func NextBlock(pool cidr.Pool, avoid ...*cidr.Set) (netip.Prefix, bool) {
 	if cidr.Covers(host.LANRange(), pool.Base) {
 		return cidr.LastFree(pool.Base, pool.Size, avoid...)
@@ -289,7 +293,10 @@ func (d decider) steer(builtIn BuiltInRequest) (verdict Verdict) {
 	}
 	open := space.open(wanted)
 	if open.worst != harmless {
-		verdict.Warnings = []string{fmt.Sprintf("Docker's address pools have too few blocks that are clear of %s; 'safe-ipam doctor' says how to give it more", open.worst)}
+		verdict.Warnings = []string{
+			fmt.Sprintf("Docker's address pools have too few blocks that are clear of %s; 'safe-ipam doctor' says how to give it more",
+				open.worst),
+		}
 	}
 	verdict.Scarce = !space.has(space.preferred, mostOpen, harmless)
 
@@ -396,7 +403,8 @@ func pieces(set *cidr.Set, size int, inner []netip.Prefix) (list []netip.Prefix)
 }
 
 func (d decider) explainBuiltInFull(pools []cidr.Pool, presumed []netip.Prefix) string {
-	found := slices.Concat(d.Obstacles, slices.DeleteFunc(slices.Clone(d.Waived), func(o host.Obstacle) bool { return !stopsEveryDockerd(o) }))
+	found := slices.Concat(d.Obstacles,
+		slices.DeleteFunc(slices.Clone(d.Waived), func(o host.Obstacle) bool { return !stopsEveryDockerd(o) }))
 	for _, pool := range pools {
 		if o, excluded := d.Policy.Excluded.Find(pool.Base); excluded {
 			found = append(found, o)
@@ -425,6 +433,7 @@ type BuiltInRequest struct {
 	Blocks int `json:"blocks"`
 	// Taken holds the subnets that it has given out.
 	Taken []netip.Prefix `json:"taken,omitempty"`
-	// Standing says that no create is known to be under way. There is then nothing to refuse: with no safe block, all are avoided.
+	// Standing says that no create is known to be under way.
+	// There is then nothing to refuse: with no safe block, all are avoided.
 	Standing bool `json:"standing,omitempty"`
 }

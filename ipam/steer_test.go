@@ -44,7 +44,9 @@ func TestSteeringAgainstAModel(t *testing.T) {
 		var safe, clean, left []netip.Prefix
 		for i := range 128 {
 			block := netip.PrefixFrom(netip.AddrFrom4([4]byte{10, 200, byte(i), 0}), 24)
-			for list, avoid := range map[*[]netip.Prefix][]netip.Prefix{&safe: routes, &clean: slices.Concat(routes, memory), &left: verdict.Avoid} {
+			for list, avoid := range map[*[]netip.Prefix][]netip.Prefix{
+				&safe: routes, &clean: slices.Concat(routes, memory), &left: verdict.Avoid,
+			} {
 				if !slices.ContainsFunc(slices.Concat(avoid, taken), block.Overlaps) {
 					*list = append(*list, block)
 				}
@@ -69,10 +71,13 @@ func TestSteeringAgainstAModel(t *testing.T) {
 			kept++
 		}
 		if verdict.Refusal != "" || !slices.Equal(left, want) || len(routes)+len(memory) == 0 && verdict.Avoid != nil {
-			t.Fatalf("routes %v, memory %v, taken %v, %d wanted: %+v leaves %v, want %v", routes, memory, taken, wanted, verdict, left, want)
+			t.Fatalf("routes %v, memory %v, taken %v, %d wanted: %+v leaves %v, want %v", routes, memory, taken, wanted,
+				verdict, left, want)
 		}
 		for _, piece := range verdict.Avoid {
-			if piece.Bits() < pool.Size && slices.ContainsFunc(slices.Concat(routes, taken), func(p netip.Prefix) bool { return p != piece && cidr.Covers(piece, p) }) {
+			if piece.Bits() < pool.Size && slices.ContainsFunc(slices.Concat(routes, taken), func(p netip.Prefix) bool {
+				return p != piece && cidr.Covers(piece, p)
+			}) {
 				t.Fatalf("%s has one of %v or %v inside", piece, routes, taken)
 			}
 		}
@@ -87,8 +92,17 @@ func TestSteeringGivesUpTheNeighbourhoodFirst(t *testing.T) {
 	remembered := netip.MustParsePrefix("192.168.20.0/24")
 	f.hints[remembered] = state.Hint{Prefix: remembered, Kind: host.KindFlow, Seen: f.now}
 	f.expect("172.18.5.0/24", "172.18.5.0/24") // It has no bridge for dockerd to see.
-	builtIn := BuiltInRequest{Pools: []cidr.Pool{{Base: netip.MustParsePrefix("172.18.0.0/15"), Size: 16}, {Base: netip.MustParsePrefix("192.168.0.0/16"), Size: 20}}}
-	for blocks, want := range map[int]string{1: "172.18.0.0/16 192.168.0.0/16", 2: "172.18.0.0/16 192.168.0.0/17 192.168.128.0/18 192.168.192.0/20", 16: "172.18.0.0/16 192.168.16.0/20", 17: "172.18.0.0/16"} {
+	builtIn := BuiltInRequest{
+		Pools: []cidr.Pool{
+			{Base: netip.MustParsePrefix("172.18.0.0/15"), Size: 16}, {Base: netip.MustParsePrefix("192.168.0.0/16"), Size: 20},
+		},
+	}
+	for blocks, want := range map[int]string{
+		1:  "172.18.0.0/16 192.168.0.0/16",
+		2:  "172.18.0.0/16 192.168.0.0/17 192.168.128.0/18 192.168.192.0/20",
+		16: "172.18.0.0/16 192.168.16.0/20",
+		17: "172.18.0.0/16",
+	} {
 		builtIn.Blocks = blocks
 		avoid, _ := cidr.ParseList(want)
 		if got := cidr.SetOf(f.authorize(ForeignRequest{Automatic: &builtIn}).Avoid...).Prefixes(); !slices.Equal(got, avoid) {
@@ -131,20 +145,28 @@ func TestThePresumedLAN(t *testing.T) {
 }
 
 func TestTheOrderOfLastResorts(t *testing.T) {
-	pools := []cidr.Pool{{Base: netip.MustParsePrefix("172.18.0.0/15"), Size: 16}, {Base: netip.MustParsePrefix("172.20.0.0/22"), Size: 24}, {Base: netip.MustParsePrefix("192.168.252.0/22"), Size: 24}}
+	pools := []cidr.Pool{
+		{Base: netip.MustParsePrefix("172.18.0.0/15"), Size: 16},
+		{Base: netip.MustParsePrefix("172.20.0.0/22"), Size: 24},
+		{Base: netip.MustParsePrefix("192.168.252.0/22"), Size: 24},
+	}
 	for name, c := range map[string]struct {
 		routes, captured, memory, exclude string
 		allowList                         bool
 		open                              string
 	}{
-		"clear blocks":             {open: "[172.18.0.0/15 172.20.0.0/22]"},
-		"the reserve":              {routes: "172.16.0.0/12", open: "[192.168.252.0/22]"},
-		"the reserve, then memory": {memory: "172.16.0.0/12", exclude: "192.168.252.0/23", open: "[172.18.0.0/15 172.20.0.0/22 192.168.254.0/23]"},
-		"memory before a route":    {routes: "172.16.0.0/12", memory: "192.168.0.0/16", open: "[192.168.252.0/22]"},
-		"under whole routes":       {routes: "172.16.0.0/12 192.168.0.0/16", open: "[172.18.0.0/15 172.20.0.0/22 192.168.252.0/22]"},
-		"never a narrower route":   {routes: "172.16.0.0/13 192.168.0.0/16", exclude: "192.168.255.0/24", open: "[192.168.252.0/23 192.168.254.0/24]"},
-		"unless that is captured":  {captured: "172.16.0.0/12", allowList: true, open: "[192.168.252.0/22]"},
-		"the firewall's range":     {routes: "172.16.0.0/12", allowList: true, open: "[172.18.0.0/15 172.20.0.0/22]"},
+		"clear blocks": {open: "[172.18.0.0/15 172.20.0.0/22]"},
+		"the reserve":  {routes: "172.16.0.0/12", open: "[192.168.252.0/22]"},
+		"the reserve, then memory": {
+			memory: "172.16.0.0/12", exclude: "192.168.252.0/23", open: "[172.18.0.0/15 172.20.0.0/22 192.168.254.0/23]",
+		},
+		"memory before a route": {routes: "172.16.0.0/12", memory: "192.168.0.0/16", open: "[192.168.252.0/22]"},
+		"under whole routes":    {routes: "172.16.0.0/12 192.168.0.0/16", open: "[172.18.0.0/15 172.20.0.0/22 192.168.252.0/22]"},
+		"never a narrower route": {
+			routes: "172.16.0.0/13 192.168.0.0/16", exclude: "192.168.255.0/24", open: "[192.168.252.0/23 192.168.254.0/24]",
+		},
+		"unless that is captured": {captured: "172.16.0.0/12", allowList: true, open: "[192.168.252.0/22]"},
+		"the firewall's range":    {routes: "172.16.0.0/12", allowList: true, open: "[172.18.0.0/15 172.20.0.0/22]"},
 	} {
 		f := newFixture(t, given{exclude: c.exclude})
 		f.onLAN("192.168.1.20")
@@ -173,7 +195,8 @@ func TestStandingSteeringLeavesNoExposure(t *testing.T) {
 	random := rand.New(rand.NewPCG(3, 4))
 	pools := []cidr.Pool{{Base: netip.MustParsePrefix("10.72.0.0/15"), Size: 24}, {Base: netip.MustParsePrefix("192.168.0.0/16"), Size: 20}}
 	some := func() netip.Prefix {
-		return netip.PrefixFrom(netip.AddrFrom4([4]byte{10, byte(70 + random.IntN(6)), byte(random.IntN(256)), 0}), 16+random.IntN(12)).Masked()
+		return netip.PrefixFrom(netip.AddrFrom4([4]byte{10, byte(70 + random.IntN(6)), byte(random.IntN(256)), 0}), 16+random.IntN(12)).
+			Masked()
 	}
 	exposed := 0
 	for range 500 {

@@ -83,7 +83,12 @@ func (n *agentNews) addForeign(snap *host.Snapshot) {
 		case f.Bridge == "":
 			snap.Bulk = append(snap.Bulk, f.Subnet)
 		case exists[f.Bridge] && !shown[host.Address{Subnet: f.Subnet, Link: f.Bridge}]:
-			snap.Obstacles = append(snap.Obstacles, host.Obstacle{Prefix: f.Subnet, Kind: host.KindInterface, Link: f.Bridge, Container: true})
+			snap.Obstacles = append(snap.Obstacles, host.Obstacle{
+				Prefix:    f.Subnet,
+				Kind:      host.KindInterface,
+				Link:      f.Bridge,
+				Container: true,
+			})
 		}
 	}
 	for i, o := range snap.Obstacles {

@@ -98,7 +98,8 @@ func (d *Driver) Authorize(asked api.ForeignRequest) (api.Ruling, error) {
 func (d *Driver) NoteDockerdRanges(engine state.DockerdRanges) error {
 	return d.do(func(a *ipam.Allocator) {
 		if a.NoteDockerdRanges(engine) {
-			d.log.WithFields(logrus.Fields{"docker0": engine.Docker0, "pools": engine.Pools}).Info("noted the ranges of dockerd's next start")
+			d.log.WithFields(logrus.Fields{"docker0": engine.Docker0, "pools": engine.Pools}).
+				Info("noted the ranges of dockerd's next start")
 		}
 	})
 }

@@ -143,13 +143,15 @@ func decode[Request any](w http.ResponseWriter, r *http.Request) (none Request, 
 	if len(body) == 0 {
 		// dockerd's retry has no body: https://github.com/moby/moby/issues/39331
 		// Taking it for a request without a pin would drop the user's subnet.
-		return none, codes.Refuse(codes.Unavailable, "the request is empty, as Docker's retry is when the plugin was restarted during a call; "+
-			"try again, and if that reports an overlap or an address in use, run 'safe-ipam repair'")
+		return none, codes.Refuse(codes.Unavailable,
+			"the request is empty, as Docker's retry is when the plugin was restarted during a call; "+
+				"try again, and if that reports an overlap or an address in use, run 'safe-ipam repair'")
 	}
 	var request *Request
 	err = json.Unmarshal(body, &request)
 	if err != nil || request == nil {
-		return none, fmt.Errorf("the request is not valid JSON for %s (%.200s), so nothing was changed", r.URL.Path, cmp.Or(err, errors.New("it is null")).Error())
+		return none, fmt.Errorf("the request is not valid JSON for %s (%.200s), so nothing was changed", r.URL.Path,
+			cmp.Or(err, errors.New("it is null")).Error())
 	}
 	return *request, nil
 }

@@ -50,7 +50,8 @@ func TestPanicEndsOnlyItsRequest(t *testing.T) {
 	log.AddHook(trap)
 	socket := listen(t, log)
 	release := func() error {
-		_, err := client.Call[protocol.ReleasePoolRequest, struct{}](context.Background(), client.New(socket), "/IpamDriver.ReleasePool", protocol.ReleasePoolRequest{PoolID: "10.0.0.0/24"})
+		_, err := client.Call[protocol.ReleasePoolRequest, struct{}](context.Background(), client.New(socket), "/IpamDriver.ReleasePool",
+			protocol.ReleasePoolRequest{PoolID: "10.0.0.0/24"})
 		return err
 	}
 

@@ -109,7 +109,8 @@ func hold(ctx context.Context, path, pluginDir, name string, handler http.Handle
 }
 
 func refuseAsAway(w http.ResponseWriter, _ *http.Request, _ error) {
-	refusal := codes.Refuse(codes.Unavailable, "the driver is away, and is being put back; try again, and if that fails run 'sudo safe-ipam install'")
+	refusal := codes.Refuse(codes.Unavailable,
+		"the driver is away, and is being put back; try again, and if that fails run 'sudo safe-ipam install'")
 	reply(w, http.StatusInternalServerError, codes.Refusal{Code: refusal.Code, Message: refusal.Tagged()})
 }
 

@@ -71,7 +71,8 @@ func (d *Driver) standInGateway(id state.GrantID) netip.Prefix {
 func (d *Driver) noteReturned(pool state.Handle) {
 	if last := d.confirmed.Load(); pool.Unrecorded() && last != nil && last.id == pool.GrantID {
 		d.confirmed.Store(&confirmation{pool.GrantID, true})
-		d.log.WithField("pool", pool.GrantID).Warn("refused: the subnet is harmful to a bridge, and Docker has rejected it as overlapping; a second try names the cause")
+		d.log.WithField("pool", pool.GrantID).
+			Warn("refused: the subnet is harmful to a bridge, and Docker has rejected it as overlapping; a second try names the cause")
 	}
 }
 
@@ -103,12 +104,16 @@ func (d *Driver) isLocal(id state.PoolID) (local bool) {
 // belatedRefusal is what grantOnNode kept from a network that is no overlay after all.
 func (d *Driver) belatedRefusal(req state.AddressRequest) error {
 	if !req.Gateway {
-		return fmt.Errorf("subnet %s was confirmed only in case it was a Swarm overlay's, and so has no gateway and no automatic addresses; "+
+		return fmt.Errorf("subnet %s was confirmed only in case it was a Swarm overlay's, "+
+			"and so has no gateway and no automatic addresses; "+
 			"create the network again with the IPAM driver safe-ipam, without its tag, which says what is wrong with it", req.Pool.Subnet)
 	}
 	verdicts, err := d.Check([]ipam.Pin{{Subnet: req.Pool.Subnet.String(), Range: req.Pool.Range.String()}})
 	if err != nil {
 		return err
 	}
-	return codes.Refusal{Code: verdicts[0].Code, Message: cmp.Or(verdicts[0].Refusal, "the subnet could not be given out a moment ago; try again")}
+	return codes.Refusal{
+		Code:    verdicts[0].Code,
+		Message: cmp.Or(verdicts[0].Refusal, "the subnet could not be given out a moment ago; try again"),
+	}
 }

@@ -36,7 +36,8 @@ const (
 // a managed plugin's own name, the only one that Swarm takes.
 func (d *Driver) requestPool(r protocol.RequestPoolRequest, tagged bool) (none state.Handle, _ error) {
 	if r.AddressSpace != localSpace && r.AddressSpace != globalSpace {
-		return none, fmt.Errorf("address space %s is unknown; the request must name %s or %s", text.Quote(r.AddressSpace), localSpace, globalSpace)
+		return none, fmt.Errorf("address space %s is unknown; the request must name %s or %s", text.Quote(r.AddressSpace),
+			localSpace, globalSpace)
 	}
 	if token, ok := r.Options[api.ChallengeOption]; ok {
 		return none, d.challenge(repair.Token(token))
@@ -185,9 +186,14 @@ func releasedPool(s string) (state.Handle, error) {
 func (d *Driver) requestAddress(r protocol.RequestAddressRequest) (none protocol.RequestAddressResponse, _ error) {
 	pool, err := state.ParseHandle(r.PoolID)
 	if err != nil {
-		return none, fmt.Errorf("%w; if another IPAM driver of this name made the network, create it again, or else run 'safe-ipam repair'", err)
+		return none, fmt.Errorf("%w; if another IPAM driver of this name made the network, create it again, or else run 'safe-ipam repair'",
+			err)
 	}
-	req := state.AddressRequest{Pool: pool.PoolID, Gateway: r.Options[addressTypeOption] == gatewayType, Serial: r.Options[serialOption] == "true"}
+	req := state.AddressRequest{
+		Pool:    pool.PoolID,
+		Gateway: r.Options[addressTypeOption] == gatewayType,
+		Serial:  r.Options[serialOption] == "true",
+	}
 	if r.Address != "" {
 		if req.Addr, err = parseAddress(r.Address); err != nil {
 			return none, err

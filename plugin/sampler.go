@@ -163,9 +163,11 @@ func (s *sampler) logCollisions(now []ipam.Conflict) {
 		case c.Code == codes.PolicyCapture:
 			log.Warnf("network %s now collides with %s", c.Subnet, c.Capture())
 		case c.Overlay:
-			log.WithField("code", codes.OverlayShadowed).Warnf("overlay %s now collides with %s, which its containers cannot reach; see 'safe-ipam doctor'", c.Subnet, c.With)
+			log.WithField("code", codes.OverlayShadowed).
+				Warnf("overlay %s now collides with %s, which its containers cannot reach; see 'safe-ipam doctor'", c.Subnet, c.With)
 		default:
-			log.Warnf("network %s now collides with %s, so one of them is unreachable; 'safe-ipam move --colliding' gives it another subnet", c.Subnet, c.With)
+			log.Warnf("network %s now collides with %s, so one of them is unreachable; "+
+				"'safe-ipam move --colliding' gives it another subnet", c.Subnet, c.With)
 		}
 	}
 	for _, c := range cleared {

@@ -42,7 +42,11 @@ func via(dst, hop string, link int) *Route {
 }
 
 func everything() host.Query {
-	return host.Query{Areas: host.Private(), Pools: []cidr.Pool{cidr.NewPool(netip.MustParsePrefix("10.72.0.0/13"))}, IgnoreRoutes: cidr.List{host.DockerRange()}}
+	return host.Query{
+		Areas:        host.Private(),
+		Pools:        []cidr.Pool{cidr.NewPool(netip.MustParsePrefix("10.72.0.0/13"))},
+		IgnoreRoutes: cidr.List{host.DockerRange()},
+	}
 }
 
 func snapshot(r *builder) *host.Snapshot {
@@ -79,7 +83,9 @@ func TestWhatIsAnObstacle(t *testing.T) {
 		"throw":          {route(Route{Dst: prefix("10.1.0.0/16"), Table: 52, Action: Pass}), ""},
 		"broadcast":      {route(Route{Dst: prefix("10.1.0.255/32"), Table: host.TableLocal, Action: Deliver, Implicit: true}), ""},
 
-		"rule-to-a-table":   {rule(Rule{To: prefix("10.1.0.0/16"), Priority: 100, Table: 200}), "the policy rule to 10.1.0.0/16 (table 200)"},
+		"rule-to-a-table": {
+			rule(Rule{To: prefix("10.1.0.0/16"), Priority: 100, Table: 200}), "the policy rule to 10.1.0.0/16 (table 200)",
+		},
 		"rule-to-main":      {rule(Rule{To: prefix("10.1.0.0/16"), Priority: 100, Table: host.TableMain}), ""},
 		"inverted-rule":     {rule(Rule{To: prefix("10.1.0.0/16"), Priority: 100, Table: 200, Inverted: true}), ""},
 		"reject-after-main": {rule(Rule{To: prefix("10.0.0.0/8"), Priority: 40000, Action: Reject}), ""},
@@ -103,7 +109,8 @@ func TestTableAheadOfMainNeedsARule(t *testing.T) {
 	r.Rules([]Rule{{To: prefix("0.0.0.0/0"), Priority: 5270, Table: 52}, {To: prefix("0.0.0.0/0"), Priority: 32766, Table: host.TableMain}})
 	r.Route(&Route{Dst: prefix("10.0.0.0/8"), Hops: []Hop{{Link: tun0}}, Table: 52})
 	subnet := prefix("10.72.0.0/24")
-	if command := host.Overlapping(snapshot(r).Obstacles, subnet)[0].Bypass(subnet)[0]; command != "ip rule add to 10.72.0.0/24 lookup main pref 5269" {
+	if command := host.Overlapping(snapshot(r).
+		Obstacles, subnet)[0].Bypass(subnet)[0]; command != "ip rule add to 10.72.0.0/24 lookup main pref 5269" {
 		t.Errorf("got %q", command)
 	}
 }

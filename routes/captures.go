@@ -25,7 +25,9 @@ func (b *builder) noteTableRoute(route *Route, link int) {
 	key := familyTable{route.Dst.Addr().Is6(), route.Table}
 	throw := route.Action == Pass
 	if b.ahead[key] != 0 && (isDefault(route.Dst) || throw && len(b.tableRoutes[key]) < maxThrows) {
-		b.tableRoutes[key] = append(b.tableRoutes[key], tableRoute{host.Obstacle{Prefix: route.Dst, Kind: host.KindRoute, Link: b.linkName(link), Table: route.Table}, throw})
+		b.tableRoutes[key] = append(b.tableRoutes[key], tableRoute{
+			host.Obstacle{Prefix: route.Dst, Kind: host.KindRoute, Link: b.linkName(link), Table: route.Table}, throw,
+		})
 	}
 }
 
@@ -61,7 +63,10 @@ func (b *builder) follow(rules []Rule) (found []host.Capture) {
 		case rule.Goto != 0:
 			jumped[rule.Goto] = append(jumped[rule.Goto], matched)
 		case rule.Action == Reject:
-			found = append(found, host.Capture{Ranges: matched, By: host.Obstacle{Prefix: rule.To, Kind: host.KindRule, Ahead: rule.Priority}})
+			found = append(found, host.Capture{
+				Ranges: matched,
+				By:     host.Obstacle{Prefix: rule.To, Kind: host.KindRule, Ahead: rule.Priority},
+			})
 		default:
 			if rule.Action == Forward {
 				found = append(found, lookUp(rule, b.tableRoutes[familyTable{all.Addr().Is6(), rule.Table}], matched, open)...)

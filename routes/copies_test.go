@@ -14,7 +14,11 @@ import (
 // 172.20.0.0/24. The routes on tun0 come before or after the bridges' own.
 func twoNetworks(query host.Query, gone, first bool, onTunnel ...string) *builder {
 	r := newBuilder(query)
-	links := []host.Link{{Index: tun0, Name: "tun0"}, {Index: 9, Name: "docker0", Bridge: true}, {Index: 10, Name: "br-0123456789ab", Bridge: true}}
+	links := []host.Link{
+		{Index: tun0, Name: "tun0"},
+		{Index: 9, Name: "docker0", Bridge: true},
+		{Index: 10, Name: "br-0123456789ab", Bridge: true},
+	}
 	addrs := []linkAddress{{9, addr("172.17.0.1"), prefix("172.17.0.0/16")}, bridgeAddress()}
 	if gone {
 		links, addrs = links[:2], addrs[:1]
@@ -74,7 +78,8 @@ func TestACopyOutlivesItsNetwork(t *testing.T) {
 	tracker := NewTracker()
 	sample := func(want string, onTunnel ...string) {
 		t.Helper()
-		if got, _, _ := strings.Cut(copiesIn(tracker.learnt(twoNetworks(everything(), true, true, onTunnel...), host.Query{})), ";"); got != want {
+		if got, _, _ := strings.Cut(copiesIn(tracker.learnt(twoNetworks(everything(), true, true, onTunnel...), host.Query{})),
+			";"); got != want {
 			t.Errorf("got %q, want %q", got, want)
 		}
 	}

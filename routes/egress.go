@@ -14,12 +14,14 @@ import (
 	"safe-ipam/routes/host"
 )
 
-// outside returns addresses that stand for the internet, with one in each half of IPv4. The kernel is asked about them, and nothing is sent.
+// outside returns addresses that stand for the internet, with one in each half of IPv4.
+// The kernel is asked about them, and nothing is sent.
 func outside() []netip.Addr {
 	return []netip.Addr{netip.MustParseAddr("64.0.0.1"), netip.MustParseAddr("200.0.0.1"), netip.MustParseAddr("2600::1")}
 }
 
-// ReadEgress asks the kernel which of a snapshot's default routes it really uses, and where it sends packets for their gateways and for some name servers.
+// ReadEgress asks the kernel which of a snapshot's default routes it really uses, and where it sends packets for their
+// gateways and for some name servers.
 func ReadEgress(snap *host.Snapshot, nameServers []netip.Addr) (e host.Egress, _ error) {
 	ways, err := waysOut(snap)
 	if err != nil {
@@ -30,7 +32,11 @@ func ReadEgress(snap *host.Snapshot, nameServers []netip.Addr) (e host.Egress, _
 		if err != nil {
 			return e, err
 		}
-		e.Gateways = append(e.Gateways, host.Gateway{Destination: to, Uplink: route.Link, Strict: route.Gateway.Is4() && isStrict(route.Link)})
+		e.Gateways = append(e.Gateways, host.Gateway{
+			Destination: to,
+			Uplink:      route.Link,
+			Strict:      route.Gateway.Is4() && isStrict(route.Link),
+		})
 	}
 	for _, server := range nameServers {
 		to, err := destination(snap.Links, server)
@@ -48,7 +54,8 @@ type wayOut struct {
 	v6 bool
 }
 
-// waysOut looks up a plain packet, and one for each source and mark that a rule singles out. A VPN marks the packets of its tunnel.
+// waysOut looks up a plain packet, and one for each source and mark that a rule singles out.
+// A VPN marks the packets of its tunnel.
 func waysOut(snap *host.Snapshot) (ways []wayOut, _ error) {
 	rules, err := uninterrupted(listRules)
 	if err != nil {
@@ -89,7 +96,9 @@ func usedDefaults(snap *host.Snapshot, ways []wayOut) (used []host.DefaultRoute)
 		return r.Dst.Bits() > 0 || slices.ContainsFunc(snap.Links, func(l host.Link) bool { return l.Name == r.Link && l.Tunnel })
 	}
 	for _, way := range ways {
-		table := slices.DeleteFunc(slices.Clone(snap.Defaults), func(r host.DefaultRoute) bool { return r.Table != way.Table || r.Dst.Addr().Is6() != way.v6 })
+		table := slices.DeleteFunc(slices.Clone(snap.Defaults), func(r host.DefaultRoute) bool {
+			return r.Table != way.Table || r.Dst.Addr().Is6() != way.v6
+		})
 		slices.SortStableFunc(table, byPreference)
 		taken := slices.IndexFunc(table, func(r host.DefaultRoute) bool { return r.Link == way.Link })
 		if taken < 0 {
@@ -114,7 +123,8 @@ func destination(links []host.Link, to netip.Addr) (host.Destination, error) {
 	return host.Destination{Addr: to, Link: way.Link, Bits: bits, Table: way.Table}, err
 }
 
-// isStrict reports whether an interface checks that the sender of an ARP request is routed to it. One that has just gone checks nothing.
+// isStrict reports whether an interface checks that the sender of an ARP request is routed to it.
+// One that has just gone checks nothing.
 func isStrict(link string) bool {
 	setting := func(name string) string {
 		forAll, _ := os.ReadFile("/proc/sys/net/ipv4/conf/all/" + name)

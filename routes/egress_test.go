@@ -20,16 +20,30 @@ func TestUsedDefaults(t *testing.T) {
 		taken Way
 		want  string
 	}{
-		"a worse metric":      {taken: Way{"eth0", main}, want: "192.168.1.1"},
-		"the better is down":  {taken: Way{"wlan0", main}, want: "172.18.0.1"},
-		"an unused table":     {more: []host.DefaultRoute{route(all, "172.19.0.1", "eth1", 100, 0)}, taken: Way{"eth0", main}, want: "192.168.1.1"},
-		"a table in use":      {more: []host.DefaultRoute{route(all, "172.19.0.1", "eth1", 100, 0)}, taken: Way{"eth1", 100}, want: "172.19.0.1"},
-		"multipath":           {more: []host.DefaultRoute{route(all, "172.19.0.1", "eth1", main, 100)}, taken: Way{"eth1", main}, want: "192.168.1.1 172.19.0.1"},
-		"openvpn-def1":        {more: []host.DefaultRoute{route("0.0.0.0/1", "10.8.0.1", "vpn", main, 0)}, taken: Way{"vpn", main}, want: "10.8.0.1 192.168.1.1"},
+		"a worse metric":     {taken: Way{"eth0", main}, want: "192.168.1.1"},
+		"the better is down": {taken: Way{"wlan0", main}, want: "172.18.0.1"},
+		"an unused table": {
+			more: []host.DefaultRoute{route(all, "172.19.0.1", "eth1", 100, 0)}, taken: Way{"eth0", main}, want: "192.168.1.1",
+		},
+		"a table in use": {
+			more: []host.DefaultRoute{route(all, "172.19.0.1", "eth1", 100, 0)}, taken: Way{"eth1", 100}, want: "172.19.0.1",
+		},
+		"multipath": {
+			more:  []host.DefaultRoute{route(all, "172.19.0.1", "eth1", main, 100)},
+			taken: Way{"eth1", main},
+			want:  "192.168.1.1 172.19.0.1",
+		},
+		"openvpn-def1": {
+			more:  []host.DefaultRoute{route("0.0.0.0/1", "10.8.0.1", "vpn", main, 0)},
+			taken: Way{"vpn", main},
+			want:  "10.8.0.1 192.168.1.1",
+		},
 		"networkmanager-vpn":  {more: []host.DefaultRoute{route(all, "", "tun0", main, 50)}, taken: Way{"tun0", main}, want: "192.168.1.1"},
 		"a modem comes first": {more: []host.DefaultRoute{route(all, "", "ppp0", main, 50)}, taken: Way{"ppp0", main}},
 	} {
-		snap := &host.Snapshot{Defaults: append([]host.DefaultRoute{wifi, cable}, c.more...), Links: []host.Link{{Name: "tun0", Tunnel: true}}}
+		snap := &host.Snapshot{
+			Defaults: append([]host.DefaultRoute{wifi, cable}, c.more...), Links: []host.Link{{Name: "tun0", Tunnel: true}},
+		}
 		var got []string
 		for _, used := range usedDefaults(snap, []wayOut{{Way: c.taken}}) {
 			got = append(got, used.Gateway.String())

@@ -17,7 +17,8 @@ import (
 	"safe-ipam/routes/host"
 )
 
-// The firewall is read from the kernel, because a managed plugin has neither iptables-save nor nft, and many hosts have only one of them.
+// The firewall is read from the kernel, because a managed plugin has neither iptables-save nor nft, and many hosts
+// have only one of them.
 
 // FirewallRules returns the rules of nftables and of iptables-legacy that have addresses written in them, and the ipsets
 // that those use. It leaves out Docker's own rules.
@@ -129,7 +130,8 @@ func span(first, last netip.Addr) []netip.Prefix {
 	return netipx.IPRangeFrom(first, last).Prefixes()
 }
 
-// masked returns the range that a rule tests for with an address and a mask. A mask with holes gives none, and nor does an empty one.
+// masked returns the range that a rule tests for with an address and a mask.
+// A mask with holes gives none, and nor does an empty one.
 func masked(addr, mask []byte) []netip.Prefix {
 	p, ok := netipx.FromStdIPNet(&net.IPNet{IP: addr, Mask: mask})
 	if !ok || p.Bits() == 0 {

@@ -87,7 +87,8 @@ func (f legacyFamily) list(table string) ([]firewallRule, error) {
 
 func getsockopt(fd, level, option int, value unsafe.Pointer, size int) error {
 	length := uint32(size)
-	_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), uintptr(level), uintptr(option), uintptr(value), uintptr(unsafe.Pointer(&length)), 0)
+	_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, uintptr(fd), uintptr(level), uintptr(option), uintptr(value),
+		uintptr(unsafe.Pointer(&length)), 0)
 	if errno != 0 {
 		return errno
 	}

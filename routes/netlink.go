@@ -252,7 +252,11 @@ func parseAddress(msg []byte) linkAddress {
 func Neighbours() (found []Neighbour, _ error) {
 	list, err := uninterrupted(func() ([]netlink.Neigh, error) { return netlink.NeighList(0, netlink.FAMILY_ALL) })
 	for _, n := range list {
-		found = append(found, Neighbour{Addr: addrOf(n.IP).Unmap(), Link: n.LinkIndex, Answered: n.State&(netlink.NUD_INCOMPLETE|netlink.NUD_FAILED) == 0})
+		found = append(found, Neighbour{
+			Addr:     addrOf(n.IP).Unmap(),
+			Link:     n.LinkIndex,
+			Answered: n.State&(netlink.NUD_INCOMPLETE|netlink.NUD_FAILED) == 0,
+		})
 	}
 	return found, err
 }

@@ -60,7 +60,13 @@ type nftParser struct {
 }
 
 func listNftables() (rules []firewallRule, _ error) {
-	families := map[byte]string{unix.NFPROTO_IPV4: "ip", unix.NFPROTO_IPV6: "ip6", unix.NFPROTO_INET: "inet", unix.NFPROTO_BRIDGE: "bridge", unix.NFPROTO_NETDEV: "netdev"}
+	families := map[byte]string{
+		unix.NFPROTO_IPV4:   "ip",
+		unix.NFPROTO_IPV6:   "ip6",
+		unix.NFPROTO_INET:   "inet",
+		unix.NFPROTO_BRIDGE: "bridge",
+		unix.NFPROTO_NETDEV: "netdev",
+	}
 	parser := nftParser{sets: map[nftSet][]netip.Prefix{}}
 	counted := map[[3]string]int{}
 	err := dumpNftables(unix.NFT_MSG_GETRULE, unix.NFPROTO_UNSPEC, nil, func(family byte, f fields) {

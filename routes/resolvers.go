@@ -22,14 +22,16 @@ const resolvConf = "/etc/resolv.conf"
 
 func upstreamFiles() (paths []string) {
 	for _, name := range []string{
-		"systemd/resolve/resolv.conf", "NetworkManager/resolv.conf", "NetworkManager/no-stub-resolv.conf", "resolvconf/resolv.conf", "dnsmasq/resolv.conf",
+		"systemd/resolve/resolv.conf", "NetworkManager/resolv.conf", "NetworkManager/no-stub-resolv.conf", "resolvconf/resolv.conf",
+		"dnsmasq/resolv.conf",
 	} {
 		paths = append(paths, "/run/"+name, "/run/engine/"+name)
 	}
 	return paths
 }
 
-// NameServersInUse returns just the name servers that the host asks now, with the ones behind a local stub in place of the stub. It returns none if it cannot tell.
+// NameServersInUse returns just the name servers that the host asks now, with the ones behind a local stub in place of
+// the stub. It returns none if it cannot tell.
 func NameServersInUse() []netip.Addr {
 	var direct []netip.Addr
 	// A managed plugin keeps the file that it started with, after the host has put another in its place.

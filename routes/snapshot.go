@@ -157,7 +157,8 @@ func (b *builder) Interfaces(links []host.Link, addrs []linkAddress) {
 		found := []host.Obstacle{{Prefix: a.Subnet, Kind: host.KindInterface, Link: name}}
 		if !a.Subnet.Contains(a.Addr) {
 			found = append(found, host.Obstacle{Prefix: cidr.Single(a.Addr), Kind: host.KindInterface, Link: name})
-		} else if host.AllLinkLocal4(a.Subnet) || name != "" && a.Addr.Is6() && !a.Subnet.IsSingleIP() && (a.Subnet.Bits() >= 64 || !a.Addr.IsPrivate()) {
+		} else if host.AllLinkLocal4(a.Subnet) ||
+			name != "" && a.Addr.Is6() && !a.Subnet.IsSingleIP() && (a.Subnet.Bits() >= 64 || !a.Addr.IsPrivate()) {
 			// A wider private subnet is a VPN's, whose other sites lie in it.
 			found[0].Sparse = true
 			found = append(found, host.Obstacle{Prefix: cidr.Single(a.Addr), Kind: host.KindAddress, Link: name})
@@ -228,7 +229,8 @@ func (b *builder) Route(route *Route) {
 	if route.Table != host.TableMain {
 		b.noteTableRoute(route, link)
 	}
-	// Rejecting a whole private range only keeps private addresses off the internet. Anything narrower is a claim on the range.
+	// Rejecting a whole private range only keeps private addresses off the internet.
+	// Anything narrower is a claim on the range.
 	if route.Action == Pass || route.Action == Reject && route.Table == host.TableMain && host.CoversPrivateRange(route.Dst) {
 		return
 	}
@@ -264,8 +266,9 @@ func (b *builder) noteOwnRoute(route *Route, link int) {
 // reserve, or gives the subnet of one of the host's addresses, as a router's
 // advertisement does.
 func (b *builder) isSparse(route *Route, link string) bool {
-	return route.Action == Reject || route.Action == Forward && len(route.Hops) == 1 && !route.Hops[0].Addr.IsValid() && route.Dst.Bits() >= 64 &&
-		slices.ContainsFunc(b.snap.Addresses, func(own host.Address) bool { return own.Link == link && route.Dst.Contains(own.Addr) })
+	return route.Action == Reject ||
+		route.Action == Forward && len(route.Hops) == 1 && !route.Hops[0].Addr.IsValid() && route.Dst.Bits() >= 64 &&
+			slices.ContainsFunc(b.snap.Addresses, func(own host.Address) bool { return own.Link == link && route.Dst.Contains(own.Addr) })
 }
 
 func (b *builder) nextHops(route *Route) {
@@ -277,12 +280,23 @@ func (b *builder) nextHops(route *Route) {
 			if !slices.Contains(b.defaults, way) {
 				b.defaults = append(b.defaults, way)
 			}
-			b.snap.Defaults = append(b.snap.Defaults, host.DefaultRoute{Dst: route.Dst, Gateway: hop.Addr, Link: way.Link, Table: route.Table, Metric: route.metric})
+			b.snap.Defaults = append(b.snap.Defaults, host.DefaultRoute{
+				Dst:     route.Dst,
+				Gateway: hop.Addr,
+				Link:    way.Link,
+				Table:   route.Table,
+				Metric:  route.metric,
+			})
 		case hop.Addr.IsValid() && !b.hops[hop]:
 			if len(b.hops) < maxRemembered {
 				b.hops[hop] = true
 			}
-			b.kept.offer(host.Obstacle{Prefix: cidr.Single(hop.Addr), Kind: host.KindNextHop, Link: b.linkName(hop.Link), Table: route.Table})
+			b.kept.offer(host.Obstacle{
+				Prefix: cidr.Single(hop.Addr),
+				Kind:   host.KindNextHop,
+				Link:   b.linkName(hop.Link),
+				Table:  route.Table,
+			})
 		}
 	}
 }

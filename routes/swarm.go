@@ -23,7 +23,8 @@ func FollowsLeader() bool {
 	}
 	// A worker dials a manager, and managers dial each other.
 	dials := slices.ContainsFunc(connections, func(s Socket) bool {
-		return s.Remote != s.Local && !listens[s.LocalPort] && (s.RemotePort == managerPort || members[s.Remote] && s.RemotePort != gossipPort)
+		return s.Remote != s.Local && !listens[s.LocalPort] &&
+			(s.RemotePort == managerPort || members[s.Remote] && s.RemotePort != gossipPort)
 	})
 	return err != nil || listenersErr != nil || dials || listens[gossipPort] && !listens[managerPort]
 }

@@ -183,7 +183,8 @@ func (t *Tracker) dockerBridges(b *builder, granted *subnetIndex, recorded []str
 	return bridges
 }
 
-// JoinsLAN reports whether a bridge is the host's own way to a network, with a default route and a port that is no container's.
+// JoinsLAN reports whether a bridge is the host's own way to a network, with a default route and a port
+// that is no container's.
 func JoinsLAN(snap *host.Snapshot, bridge string) bool {
 	i := slices.IndexFunc(snap.Links, func(l host.Link) bool { return l.Name == bridge })
 	return i >= 0 && hasHostPort(snap, snap.Links[i]) && hasGateway(snap, snap.Links[i])

@@ -186,12 +186,15 @@ func TestWhichFlowsProveAnOutsider(t *testing.T) {
 		flow Flow
 		want bool
 	}{
-		"answered":        {Flow{Src: here, Dst: there, ReplySrc: there, ReplyDst: here, Replied: true}, true},
-		"unanswered":      {Flow{Src: here, Dst: there, ReplySrc: there, ReplyDst: here}, false},
-		"masqueraded":     {Flow{Src: container, Dst: there, ReplySrc: there, ReplyDst: here, Replied: true}, true},
-		"inbound-ping":    {Flow{Src: there, Dst: here, ReplySrc: here, ReplyDst: there, Replied: true}, false},
-		"published-port":  {Flow{Src: there, Dst: here, ReplySrc: container, ReplyDst: there, Replied: true, Handshaken: true}, true},
-		"passing-through": {Flow{Src: there, Dst: addr("10.1.1.1"), ReplySrc: addr("10.1.1.1"), ReplyDst: there, Replied: true, Handshaken: true}, false},
+		"answered":       {Flow{Src: here, Dst: there, ReplySrc: there, ReplyDst: here, Replied: true}, true},
+		"unanswered":     {Flow{Src: here, Dst: there, ReplySrc: there, ReplyDst: here}, false},
+		"masqueraded":    {Flow{Src: container, Dst: there, ReplySrc: there, ReplyDst: here, Replied: true}, true},
+		"inbound-ping":   {Flow{Src: there, Dst: here, ReplySrc: here, ReplyDst: there, Replied: true}, false},
+		"published-port": {Flow{Src: there, Dst: here, ReplySrc: container, ReplyDst: there, Replied: true, Handshaken: true}, true},
+		"passing-through": {
+			Flow{Src: there, Dst: addr("10.1.1.1"), ReplySrc: addr("10.1.1.1"), ReplyDst: there, Replied: true, Handshaken: true},
+			false,
+		},
 	} {
 		end, proven := c.flow.outsideEnd(map[netip.Addr]bool{here: true}, cidr.SetOf(bridgeAddress().Subnet))
 		if proven != c.want || proven && end != there {

@@ -25,7 +25,8 @@ const root = "safe-ipam"
 func packages(t *testing.T) (all []goPackage) {
 	output, err := exec.Command("go", "list", "-buildvcs=false", "-deps", "-json=ImportPath,Imports,Deps", "safe-ipam/cmd/...").Output()
 	lab.Must(t, err)
-	shortened := strings.NewReplacer(`"safe-ipam/internal/`, `"./`, `"safe-ipam/`, `"./`, `"safe-ipam"`, `"./`+root+`"`).Replace(string(output))
+	shortened := strings.NewReplacer(`"safe-ipam/internal/`, `"./`, `"safe-ipam/`, `"./`, `"safe-ipam"`, `"./`+root+`"`).
+		Replace(string(output))
 	for decoder := json.NewDecoder(strings.NewReader(shortened)); decoder.More(); {
 		var p goPackage
 		lab.Must(t, decoder.Decode(&p))

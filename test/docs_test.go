@@ -24,7 +24,8 @@ func TestPublicNamesAreDocumented(t *testing.T) {
 		t.Fatal("no codes found")
 	}
 	for _, code := range codes {
-		if !strings.Contains(read("docs/commands.md")+read("docs/choosing.md")+read("docs/troubleshooting.md")+read("docs/monitoring.md"), "`"+code[1]+"`") {
+		if !strings.Contains(read("docs/commands.md")+read("docs/choosing.md")+read("docs/troubleshooting.md")+read("docs/monitoring.md"),
+			"`"+code[1]+"`") {
 			t.Errorf("the docs lack %s", code[1])
 		}
 	}

@@ -122,7 +122,8 @@ func (m *autoMover) run(ctx context.Context, engine *docker.Client, driver api.A
 	}, func(err error) { m.log.Warnf("no network is moved for now: %v", err) })
 }
 
-// permitted returns the moves that the last audit calls for, and that may be made. One that was begun may always be finished.
+// permitted returns the moves that the last audit calls for, and that may be made.
+// One that was begun may always be finished.
 func (m *autoMover) permitted() map[task]move.Request {
 	maps.DeleteFunc(m.resting, func(_ task, until time.Time) bool { return time.Now().After(until) })
 	latest := m.view.report()
@@ -192,7 +193,8 @@ func (m *autoMover) taskFor(f api.Finding, report audit.Report) (_ task, wanted 
 	switch scope := m.currentScope(); {
 	case t.finish:
 		return t, true
-	case scope == movesNone || !slices.ContainsFunc(report.Seen.Named(f.Network), func(n docker.Network) bool { return move.Movable(n) == nil }):
+	case scope == movesNone ||
+		!slices.ContainsFunc(report.Seen.Named(f.Network), func(n docker.Network) bool { return move.Movable(n) == nil }):
 		return t, false
 	case isOffTheAir:
 		t.offTheAir = true

@@ -25,7 +25,7 @@ type driverLink struct {
 	files      *site.Loader
 
 	// proven says that dockerd uses this driver. Until then, nothing passes between them.
-	proven      atomic.Bool
+	proven       atomic.Bool
 	builtInPools atomic.Pointer[[]netip.Prefix] // the built-in driver's, if they are configured
 }
 
@@ -38,10 +38,10 @@ func newDriverLink(cfg Config, driver *client.Client) *driverLink {
 // tell gives the driver the agent's news, and reports whether the driver has heard.
 func (d *driverLink) tell() bool {
 	_, err := client.Call(context.Background(), d.Within(driverPatience), api.AgentMethod, api.AgentNews{
-		Start:       d.start,
-		NameServers: d.Asker().NameServers,
+		Start:        d.start,
+		NameServers:  d.Asker().NameServers,
 		BuiltInPools: *d.builtInPools.Load(),
-		ReadsFiles:  d.deployment.SeesHostFiles(),
+		ReadsFiles:   d.deployment.SeesHostFiles(),
 	})
 	return err == nil
 }
@@ -83,7 +83,8 @@ func (a *agent) followDriver(ctx context.Context, exporter *exporter) {
 	}
 }
 
-// copySettings updates the replica, or gives a driver with a new state the values from the set command that its last state had.
+// copySettings updates the replica, or gives a driver with a new state the values from the set command
+// that its last state had.
 func (a *agent) copySettings(ctx context.Context, now api.Activity, heard bool) {
 	missing, err := a.replica.Follow(now, a.Start.Values, heard)
 	if err != nil {

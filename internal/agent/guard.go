@@ -71,7 +71,8 @@ func (g *guardHost) close(leaveStanding bool) {
 	g.routes.Close(leaveStanding)
 }
 
-// isLinked reports whether dockerd has a way to a supervised guard. If someone has deleted the link, a restart makes it anew.
+// isLinked reports whether dockerd has a way to a supervised guard.
+// If someone has deleted the link, a restart makes it anew.
 func (g *guardHost) isLinked() bool {
 	return !g.supervised || socket.IsLink(fallback.Path())
 }

@@ -23,7 +23,8 @@ import (
 // keepSettle follows a change of the plugins. Whoever has removed the driver may be about to install another.
 const keepSettle = 3 * time.Second
 
-// A Reinstall puts a managed driver back if it is gone. It returns what it has done to the driver, such as "enabled", or nothing.
+// A Reinstall puts a managed driver back if it is gone.
+// It returns what it has done to the driver, such as "enabled", or nothing.
 type Reinstall func(context.Context, *docker.Client, KeptDriver) (done string, _ error)
 
 // A KeptDriver is what the agent knows of the driver that it keeps.
@@ -75,7 +76,8 @@ func (k *keeper) keepDriver(ctx context.Context, engine *docker.Client) {
 			started = false
 		}
 		if done != "" {
-			k.log.Warnf("the driver was gone or disabled, and is %s with the same settings; to be rid of it, run 'sudo safe-ipam uninstall'", done)
+			k.log.Warnf(
+				"the driver was gone or disabled, and is %s with the same settings; to be rid of it, run 'sudo safe-ipam uninstall'", done)
 			debug.FreeOSMemory() // The install has held the whole program.
 		}
 		return err

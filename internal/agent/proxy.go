@@ -64,12 +64,16 @@ func newProxy(
 	})
 	// Docker's own calls are not among these.
 	for _, path := range []string{
-		"/Plugin.Activate", string(api.PickMethod), string(api.CheckMethod), string(api.SpaceMethod), string(api.StatusMethod), string(api.SampledMethod),
+		"/Plugin.Activate", string(api.PickMethod), string(api.CheckMethod), string(api.SpaceMethod), string(api.StatusMethod),
+		string(api.SampledMethod),
 		string(api.ActivityMethod), string(api.FilesMethod),
 	} {
 		p.routes.Handle(path, driver)
 	}
-	for _, path := range []string{string(api.SetMethod), string(api.LoadFilesMethod), string(api.BeginRepairMethod), string(api.RepairMethod), string(api.DockerdRangesMethod)} {
+	for _, path := range []string{
+		string(api.SetMethod), string(api.LoadFilesMethod), string(api.BeginRepairMethod), string(api.RepairMethod),
+		string(api.DockerdRangesMethod),
+	} {
 		p.routes.Handle(path, p.changing(driver))
 	}
 	p.routes.HandleFunc(string(audit.Method), p.doctor)
@@ -135,10 +139,13 @@ func (p *proxy) changing(driver http.Handler) http.HandlerFunc {
 		conn, _ := r.Context().Value(connKey{}).(*net.UnixConn)
 		if peer, err := socket.PeerOf(conn); err != nil || peer.UID != 0 {
 			if name, err := p.siteAuthorizer(r.Context()); err != nil {
-				refuse(w, fmt.Sprintf("the agent cannot tell whether Docker restricts its users (%v), so nothing was changed; run this as root", err))
+				refuse(w, fmt.Sprintf(
+					"the agent cannot tell whether Docker restricts its users (%v), so nothing was changed; run this as root", err))
 				return
 			} else if name != "" {
-				refuse(w, fmt.Sprintf("Docker has the authorization plugin %s, which this would bypass, so nothing was changed; run it as root", text.Quote(name)))
+				refuse(w, fmt.Sprintf(
+					"Docker has the authorization plugin %s, which this would bypass, so nothing was changed; run it as root",
+					text.Quote(name)))
 				return
 			}
 		}

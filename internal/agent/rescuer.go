@@ -20,9 +20,11 @@ import (
 const (
 	// rescueSettle lets a new lease or a new network be set up whole before it is judged.
 	rescueSettle = time.Second / 4
-	// nameServerLag is how long after a new default route the name servers are read again. They come with it, but the kernel does not announce them.
+	// nameServerLag is how long after a new default route the name servers are read again.
+	// They come with it, but the kernel does not announce them.
 	nameServerLag = time.Second
-	// dockerdCheckTime is left to dockerd, which checks an address just after it has added it, and does not start if the address of docker0 is gone.
+	// dockerdCheckTime is left to dockerd, which checks an address just after it has added it, and does not start if
+	// the address of docker0 is gone.
 	dockerdCheckTime = time.Second / 4
 	// enginePatience is how long a rescue waits for dockerd's list of networks.
 	enginePatience = time.Second
@@ -138,7 +140,8 @@ func (r *rescuer) isolate(ctx context.Context, bridges []rescue.Bridge, networks
 			failure = errors.Join(failure, err)
 			continue
 		}
-		r.log.WithField("bridge", b.Name).Errorf("the address %s has cut off %s, and is taken off the host; %s", b.Address, b.Harm, r.outlook(b.Name, networks.On(b.Name)))
+		r.log.WithField("bridge", b.Name).Errorf("the address %s has cut off %s, and is taken off the host; %s", b.Address, b.Harm,
+			r.outlook(b.Name, networks.On(b.Name)))
 	}
 	return failure
 }

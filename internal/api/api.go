@@ -41,7 +41,8 @@ const (
 	AgentMethod Method[AgentNews, None] = "/SafeIPAM.Agent"
 	// DockerdRangesMethod tells the driver what dockerd's settings say, which no managed plugin can read.
 	DockerdRangesMethod Method[state.DockerdRanges, None] = "/SafeIPAM.Engine"
-	// FilesMethod gives what has been read of the administrator's files, and LoadFilesMethod replaces that. No managed plugin can read them.
+	// FilesMethod gives what has been read of the administrator's files, and LoadFilesMethod replaces that.
+	// No managed plugin can read them.
 	FilesMethod     Method[None, settings.Files] = "/SafeIPAM.Files"
 	LoadFilesMethod Method[LoadRequest, None]    = "/SafeIPAM.LoadFiles"
 	// LastSettingsMethod and LastFilesMethod are answered by the agent, from its copies.
@@ -138,7 +139,8 @@ func (s Status) Problems() []string {
 	problems := []string{s.BadSetting, s.BadState}
 	if len(s.LostOverlays) > 0 {
 		problems = append(problems, fmt.Sprintf("the driver has lost its record of %s, such as %s, and gives them no addresses; "+
-			"if this node still leads the Swarm, restart Docker here, and else run 'safe-ipam repair'", text.Count(len(s.LostOverlays), "overlay"), s.LostOverlays[0]))
+			"if this node still leads the Swarm, restart Docker here, and else run 'safe-ipam repair'",
+			text.Count(len(s.LostOverlays), "overlay"), s.LostOverlays[0]))
 	}
 	return slices.DeleteFunc(problems, func(problem string) bool { return problem == "" })
 }

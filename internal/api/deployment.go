@@ -15,7 +15,8 @@ const (
 	Wrapped Deployment = "wrapped"
 )
 
-// SeesHostFiles reports whether the process reads daemon.json and the operator's files. A stand-in, which has no deployment, does not.
+// SeesHostFiles reports whether the process reads daemon.json and the operator's files.
+// A stand-in, which has no deployment, does not.
 func (d Deployment) SeesHostFiles() bool {
 	return d != ManagedPlugin && d != ""
 }

@@ -25,9 +25,16 @@ var (
 
 // app returns an audit of a host with one network, on 172.20.0.0/24 with a container at .2.
 func app() (*audit, networkSubnet) {
-	n := docker.Network{Name: "app", Driver: "bridge", Options: map[string]string{"com.docker.network.bridge.name": "br-app"}, Subnets: []ipam.NetworkSubnet{
-		{Network: "app", Bridge: "br-app", Subnet: prefix("172.20.0.0/24"), Gateway: addr("172.20.0.1"), InUse: []netip.Addr{addr("172.20.0.2")}},
-	}}
+	n := docker.Network{Name: "app", Driver: "bridge", Options: map[string]string{"com.docker.network.bridge.name": "br-app"},
+		Subnets: []ipam.NetworkSubnet{
+			{
+				Network: "app",
+				Bridge:  "br-app",
+				Subnet:  prefix("172.20.0.0/24"),
+				Gateway: addr("172.20.0.1"),
+				InUse:   []netip.Addr{addr("172.20.0.2")},
+			},
+		}}
 	n.IPAM.Driver = "safe-ipam"
 	return &audit{docker: &docker.Client{}, networks: docker.Networks{n}, snap: &ipam.Snapshot{Snapshot: host.Snapshot{
 		Links:     []host.Link{{Name: "eth0"}, {Name: "br-app"}},
@@ -56,19 +63,27 @@ func TestOverlaps(t *testing.T) {
 		hinted, noEngine bool
 		want             string
 	}{
-		"healthy":            {},
-		"gateway":            {obstacles: append(obstacle(host.KindGateway, "172.20.0.1/32", "eth0"), vpn...), want: "error gateway-swallowed, warning route-shadowed"},
-		"own-gateway":        {obstacles: obstacle(host.KindGateway, "172.20.0.2/32", "br-app")},
-		"two-routes":         {obstacles: append(obstacle(host.KindRule, "172.20.0.0/16", ""), vpn...), want: "warning route-shadowed"},
-		"allowed":            {obstacles: vpn, raw: settings.Raw{settings.AllowOverlap: "172.20.0.0/16"}, want: "note route-shadowed"},
-		"excluded":           {raw: settings.Raw{settings.AllowOverlap: "172.20.0.0/16", settings.Exclude: "172.20.0.7"}, want: "warning exclude-shadowed"},
+		"healthy": {},
+		"gateway": {
+			obstacles: append(obstacle(host.KindGateway, "172.20.0.1/32", "eth0"), vpn...),
+			want:      "error gateway-swallowed, warning route-shadowed",
+		},
+		"own-gateway": {obstacles: obstacle(host.KindGateway, "172.20.0.2/32", "br-app")},
+		"two-routes":  {obstacles: append(obstacle(host.KindRule, "172.20.0.0/16", ""), vpn...), want: "warning route-shadowed"},
+		"allowed":     {obstacles: vpn, raw: settings.Raw{settings.AllowOverlap: "172.20.0.0/16"}, want: "note route-shadowed"},
+		"excluded": {
+			raw:  settings.Raw{settings.AllowOverlap: "172.20.0.0/16", settings.Exclude: "172.20.0.7"},
+			want: "warning exclude-shadowed",
+		},
 		"resolver":           {obstacles: obstacle(host.KindResolver, "172.20.0.53/32", ""), want: "warning resolver-shadowed"},
 		"own-resolver":       {obstacles: obstacle(host.KindResolver, "172.20.0.2/32", "")},
 		"resolver-no-engine": {obstacles: obstacle(host.KindResolver, "172.20.0.53/32", ""), noEngine: true},
-		"sure-peer":          {obstacles: vpn, peer: evidence{addr: stranger, weight: sure}, want: "warning route-shadowed, warning peer-shadowed"},
-		"unsure-peer":        {peer: evidence{addr: stranger}, hinted: true, want: "note peer-shadowed"},
-		"hint":               {hinted: true, want: "note hint-shadowed"},
-		"unsure-adds-none":   {obstacles: vpn, peer: evidence{addr: stranger}, hinted: true, want: "warning route-shadowed"},
+		"sure-peer": {
+			obstacles: vpn, peer: evidence{addr: stranger, weight: sure}, want: "warning route-shadowed, warning peer-shadowed",
+		},
+		"unsure-peer":      {peer: evidence{addr: stranger}, hinted: true, want: "note peer-shadowed"},
+		"hint":             {hinted: true, want: "note hint-shadowed"},
+		"unsure-adds-none": {obstacles: vpn, peer: evidence{addr: stranger}, hinted: true, want: "warning route-shadowed"},
 	} {
 		a, s := app()
 		a.snap.Obstacles, a.snap.Policy = append(a.snap.Obstacles, c.obstacles...), settings.Parse(c.raw).Policy()
@@ -143,7 +158,9 @@ func TestBadSettingIsNamedInTheFix(t *testing.T) {
 func TestPoolsAreNearlyFullAtATenth(t *testing.T) {
 	for free, want := range map[int64]string{9: "warning pool-nearly-full", 10: ""} {
 		a, _ := app()
-		a.status.Pools = []ipam.PoolUse{{Pool: cidr.NewPool(prefix("10.0.0.0/16")), Given: big.NewInt(90), Free: big.NewInt(free), Remembered: big.NewInt(1)}}
+		a.status.Pools = []ipam.PoolUse{
+			{Pool: cidr.NewPool(prefix("10.0.0.0/16")), Given: big.NewInt(90), Free: big.NewInt(free), Remembered: big.NewInt(1)},
+		}
 		a.auditPools()
 		lab.Equal(t, fmt.Sprint(free, " free"), a.summary(), want)
 	}

@@ -67,7 +67,8 @@ func (a *audit) countContainers(ctx context.Context) error {
 	return a.readContainers(ctx, func(n docker.Network) bool { return !a.counted[n.ID] })
 }
 
-// isCountable reports whether each container of a network is a port of its bridge, and takes an address from each of its subnets.
+// isCountable reports whether each container of a network is a port of its bridge, and takes an address from
+// each of its subnets.
 func isCountable(n docker.Network) bool {
 	families := map[bool]bool{}
 	for _, s := range n.Subnets {
@@ -96,7 +97,8 @@ func (a *audit) readContainers(ctx context.Context, wanted func(docker.Network) 
 	return err
 }
 
-// auditNetworksBriefly audits a second time if the first finds anything. Without their addresses it may take a container for a hidden machine, but it misses nothing.
+// auditNetworksBriefly audits a second time if the first finds anything.
+// Without their addresses it may take a container for a hidden machine, but it misses nothing.
 func (a *audit) auditNetworksBriefly(ctx context.Context) error {
 	before := a.Report
 	a.auditNetworks()

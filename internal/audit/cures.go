@@ -79,7 +79,8 @@ func (a *audit) cure(s networkSubnet, c ipam.Conflict) []string {
 	return []string{move.Command("", s.Network)}
 }
 
-// flagsToAvoid tells protect of a conflict that it would not see by itself: a hidden peer, or a range from doctor's own flags.
+// flagsToAvoid tells protect of a conflict that it would not see by itself: a hidden peer, or a range
+// from doctor's own flags.
 func (a *audit) flagsToAvoid(c ipam.Conflict) []string {
 	switch {
 	case c.Code == codes.PeerShadowed:

@@ -146,7 +146,8 @@ func (r Report) WouldRefuse() (refused []api.Finding) {
 	for _, n := range r.Seen.Where(func(n docker.Network) bool { return n.Name != "bridge" }) { // dockerd makes that one itself.
 		for _, pin := range n.ForeignPins() {
 			if i := slices.IndexFunc(r.Findings, func(f api.Finding) bool {
-				return f.Network == n.Name && f.Subnet == pin.Subnet && f.Severity != api.Note && !f.Unproven && slices.Contains(codes.Refusals(), f.Code)
+				return f.Network == n.Name && f.Subnet == pin.Subnet && f.Severity != api.Note && !f.Unproven &&
+					slices.Contains(codes.Refusals(), f.Code)
 			}); i >= 0 {
 				refused = append(refused, r.Findings[i])
 				refused[len(refused)-1].Fix = nil

@@ -15,7 +15,8 @@ import (
 
 // This file has the firewall rules that let a network's containers reach the host.
 
-// bridgePrefix starts the name that Docker gives to a bridge. The rest is from the network's id, which is new after each 'compose down' and 'up'.
+// bridgePrefix starts the name that Docker gives to a bridge.
+// The rest is from the network's id, which is new after each 'compose down' and 'up'.
 const bridgePrefix = "br-"
 
 // A match picks out a network's packets: by their source if that is valid, and else by the interface.
@@ -25,7 +26,8 @@ type match struct {
 	link string
 }
 
-// lastingMatch returns one that still holds when the network has been made again. An interface is better than a source, which can be forged.
+// lastingMatch returns one that still holds when the network has been made again.
+// An interface is better than a source, which can be forged.
 func (a *audit) lastingMatch(s networkSubnet) match {
 	if name := s.network.NamedBridge(); name != "" {
 		return match{link: name}
@@ -37,7 +39,8 @@ func (a *audit) lastingMatch(s networkSubnet) match {
 	if !slices.ContainsFunc(a.snap.Links, isLookalike) {
 		return match{}
 	}
-	// A bridge such as br-lan must stay shut, and so must what the host uses. Docker is most likely to choose near the present subnet again.
+	// A bridge such as br-lan must stay shut, and so must what the host uses.
+	// Docker is most likely to choose near the present subnet again.
 	source := s.Subnet
 	for wider := source; wider.Bits() > 0; source = wider {
 		wider = cidr.Widen(source, source.Bits()-1)
@@ -73,7 +76,8 @@ func (m match) firewallFixes(v6 bool) []string {
 		inIptables  = "-i " + link
 		inUfw       = "in on " + link
 		inFirewalld = "--add-interface=" + link
-		inNixOS     = fmt.Sprintf("trustedInterfaces = [ %s ]", strings.ReplaceAll(strconv.Quote(cmp.Or(m.link, bridgePrefix+"+")), "${", `\${`))
+		inNixOS     = fmt.Sprintf("trustedInterfaces = [ %s ]",
+			strings.ReplaceAll(strconv.Quote(cmp.Or(m.link, bridgePrefix+"+")), "${", `\${`))
 	)
 	if m.source.IsValid() {
 		inNftables = fmt.Sprintf("%s saddr %s", family, m.source)

@@ -68,7 +68,9 @@ func (a *audit) judgeGateway(s networkSubnet, gateway host.Obstacle) api.Finding
 	if cut {
 		gateway = host.Obstacle{Prefix: cidr.Single(cutGateway.Addr), Kind: host.KindGateway, Link: cutGateway.Uplink}
 	}
-	overlapsLAN := slices.ContainsFunc(a.snap.Addresses, func(other host.Address) bool { return other.Link == gateway.Link && other.Subnet.Overlaps(s.Subnet) })
+	overlapsLAN := slices.ContainsFunc(a.snap.Addresses, func(other host.Address) bool {
+		return other.Link == gateway.Link && other.Subnet.Overlaps(s.Subnet)
+	})
 	switch {
 	case cut || joinsLAN || !known || !own.IsValid():
 		return finding.GatewayCutsHost.With(s.Subnet, gateway)
@@ -82,7 +84,8 @@ func (a *audit) judgeGateway(s networkSubnet, gateway host.Obstacle) api.Finding
 	return finding.GatewayUnused.With(s.Subnet, gateway)
 }
 
-// losesAllReplies reports whether a subnet has containers that need the host to reach the outside, and the host sends the packets for each elsewhere.
+// losesAllReplies reports whether a subnet has containers that need the host to reach the outside, and the host sends
+// the packets for each elsewhere.
 func (a *audit) losesAllReplies(s networkSubnet) bool {
 	hasOnlyContainers := func(l host.Link) bool { return l.Name == s.Bridge && routes.ServesOnlyContainers(&a.snap.Snapshot, l) }
 	if s.network.Internal || !slices.ContainsFunc(a.snap.Links, hasOnlyContainers) {

@@ -25,7 +25,8 @@ func (a *audit) auditInstallation(ctx context.Context) {
 	if a.status.BadSetting != "" {
 		name := cmp.Or(a.status.BadNames...)
 		a.add(finding.BadSetting.With(a.status.BadSetting),
-			append(a.set(string(name)+"="+a.status.Settings.GoodPart(name)), "# that leaves out what is bad; to keep it, add it mended at the end")...)
+			append(a.set(string(name)+"="+a.status.Settings.GoodPart(name)),
+				"# that leaves out what is bad; to keep it, add it mended at the end")...)
 	}
 	if a.status.BadState != "" {
 		a.add(finding.BadState.With(a.status.BadState), repairCommand)
@@ -80,22 +81,26 @@ func (a *audit) auditPlugin(findsBareName func() bool) {
 		case !running:
 			a.add(finding.PluginDisabled.With(p.Name, consequence), "docker plugin enable "+name)
 		case p.Enabled && a.plugin == nil && !errors.Is(a.unreachable, fs.ErrPermission) && a.networks.AreHere(a.snap.Links):
-			a.add(finding.PluginUnreachable.With(p.Name, a.unreachable), "docker plugin disable --force "+name, "docker plugin enable "+name)
+			a.add(finding.PluginUnreachable.With(p.Name, a.unreachable), "docker plugin disable --force "+name,
+				"docker plugin enable "+name)
 		}
 	}
 	if len(a.installed) == 0 && !running && len(users) > 0 && !errors.Is(a.unreachable, fs.ErrPermission) {
-		a.add(finding.PluginMissing.With(a.unreachable, consequence), "safe-ipam install  # or, for the package's service: sudo systemctl start safe-ipam", repairCommand)
+		a.add(finding.PluginMissing.With(a.unreachable, consequence),
+			"safe-ipam install  # or, for the package's service: sudo systemctl start safe-ipam", repairCommand)
 	}
 }
 
-// auditAlias judges a plugin called safe-ipam:latest. dockerd takes the bare name to mean that plugin, and so never looks for the
-// socket of that name, but has the driver only under its tagged name. Any scan of the host's plugins finds the socket, until the next restart.
+// auditAlias judges a plugin called safe-ipam:latest.
+// dockerd takes the bare name to mean that plugin, and so never looks for the socket of that name, but has the driver
+// only under its tagged name. Any scan of the host's plugins finds the socket, until the next restart.
 func (a *audit) auditAlias(p docker.Plugin, findsBareName func() bool) {
 	isNamed := func(driver string) bool {
 		return slices.ContainsFunc(a.networks, func(n docker.Network) bool { return n.IPAMDriver() == driver })
 	}
 	if isNamed(p.Name) && !isNamed(docker.DriverName) || findsBareName() {
-		a.add(finding.AliasWorks.With(), "# have networks name safe-ipam:latest, or install it as "+docker.PluginName+" before Docker's next restart")
+		a.add(finding.AliasWorks.With(),
+			"# have networks name safe-ipam:latest, or install it as "+docker.PluginName+" before Docker's next restart")
 		return
 	}
 	if isNamed(p.Name) { // Removing the plugin would leave those networks with no driver.
@@ -148,7 +153,8 @@ func (a *audit) auditState(ctx context.Context) {
 	}
 	steps, err := leaks(ctx)
 	if errors.Is(err, reconcile.ErrOtherEngine) {
-		a.add(finding.OtherEngine.With(a.docker.Target.Host(), a.sources.Socket), "docker context ls  # then point DOCKER_HOST or --socket at the right one")
+		a.add(finding.OtherEngine.With(a.docker.Target.Host(), a.sources.Socket),
+			"docker context ls  # then point DOCKER_HOST or --socket at the right one")
 		return
 	}
 	if err != nil {
@@ -168,7 +174,8 @@ func (a *audit) auditState(ctx context.Context) {
 		if step.Doubled {
 			a.foundDoubled(step)
 		} else if step.Lost {
-			a.addAt(networkSubnet{NetworkSubnet: ipam.NetworkSubnet{Subnet: step.Subnet}}, finding.OverlayLost.With(step.Reason), "sudo systemctl restart docker  # stops this node's containers for a moment")
+			a.addAt(networkSubnet{NetworkSubnet: ipam.NetworkSubnet{Subnet: step.Subnet}}, finding.OverlayLost.With(step.Reason),
+				"sudo systemctl restart docker  # stops this node's containers for a moment")
 		}
 	}
 }

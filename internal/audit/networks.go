@@ -65,7 +65,8 @@ func (a *audit) auditAddressUse(n docker.Network) {
 	}
 }
 
-// auditPresumedLAN notes a block of Docker's default pools that lies there. It may have been pinned, and nothing proves a collision.
+// auditPresumedLAN notes a block of Docker's default pools that lies there.
+// It may have been pinned, and nothing proves a collision.
 func (a *audit) auditPresumedLAN(s networkSubnet) {
 	const dockersSize = 20
 	if s.Subnet.Bits() == dockersSize && !s.network.Ours() && slices.ContainsFunc(a.snap.PresumedLAN(), s.Subnet.Overlaps) &&
@@ -78,7 +79,9 @@ func (a *audit) auditPresumedLAN(s networkSubnet) {
 // address on its bridge, or that bridge is its own way to a LAN, and has not been given the router's address.
 func (a *audit) isUnrouted(s networkSubnet) bool {
 	if routes.JoinsLAN(&a.snap.Snapshot, s.Bridge) {
-		return !slices.ContainsFunc(a.snap.Obstacles, func(o host.Obstacle) bool { return o.Kind == host.KindGateway && o.Prefix.Addr() == s.Gateway })
+		return !slices.ContainsFunc(a.snap.Obstacles, func(o host.Obstacle) bool {
+			return o.Kind == host.KindGateway && o.Prefix.Addr() == s.Gateway
+		})
 	}
 	return slices.ContainsFunc(a.snap.Links, func(l host.Link) bool { return l.Name == s.Bridge }) &&
 		!slices.ContainsFunc(a.snap.Addresses, func(own host.Address) bool { return own.Link == s.Bridge && s.Subnet.Contains(own.Addr) })
@@ -88,7 +91,13 @@ func (a *audit) isUnrouted(s networkSubnet) bool {
 // a network for a container's, so the only peer that counts is the given one.
 func (a *audit) judge(s networkSubnet, peer evidence) []ipam.Conflict {
 
-	n := ipam.Network{Subnet: s.Subnet, Driver: s.network.Driver, Options: s.network.PinOptions(), Current: []netip.Prefix{s.Subnet}, Bridges: []string{s.Bridge}}
+	n := ipam.Network{
+		Subnet:  s.Subnet,
+		Driver:  s.network.Driver,
+		Options: s.network.PinOptions(),
+		Current: []netip.Prefix{s.Subnet},
+		Bridges: []string{s.Bridge},
+	}
 
 	if a.isUnrouted(s) {
 		n.Driver = "macvlan"
@@ -98,7 +107,8 @@ func (a *audit) judge(s networkSubnet, peer evidence) []ipam.Conflict {
 	if a.docker != nil {
 		n.Fixed = s.Addresses()
 	}
-	obstacles := slices.DeleteFunc(host.Overlapping(a.snap.Obstacles, s.Subnet), func(o host.Obstacle) bool { return o.Kind == host.KindPeer })
+	obstacles := slices.DeleteFunc(host.Overlapping(a.snap.Obstacles, s.Subnet),
+		func(o host.Obstacle) bool { return o.Kind == host.KindPeer })
 	if peer.addr.IsValid() {
 		obstacles = append(obstacles, host.Obstacle{Prefix: cidr.Single(peer.addr), Kind: host.KindPeer})
 	}

@@ -32,14 +32,20 @@ func (a *audit) auditAllocation(n docker.Network) {
 // Its containers take its whole subnet for their own link, so they alone lose whatever else is there.
 func (a *audit) auditOverlay(s networkSubnet, earlier []networkSubnet) {
 	n := ipam.Network{Subnet: s.Subnet, Driver: ipam.OverlayDriver, Options: s.network.PinOptions()}
-	conflicts := ipam.Judge(n, ipam.View{Policy: a.snap.Policy, Obstacles: host.Overlapping(a.snap.Obstacles, s.Subnet), Hints: a.status.Hints})
+	conflicts := ipam.Judge(n, ipam.View{
+		Policy:    a.snap.Policy,
+		Obstacles: host.Overlapping(a.snap.Obstacles, s.Subnet),
+		Hints:     a.status.Hints,
+	})
 	conflicts = slices.DeleteFunc(conflicts, func(c ipam.Conflict) bool { return c.Code == codes.SubnetPublic })
 	twin := slices.IndexFunc(earlier, func(other networkSubnet) bool { return other.Subnet.Overlaps(s.Subnet) })
 
 	grave := slices.IndexFunc(conflicts, func(c ipam.Conflict) bool { return !c.Lifted })
 	fix := ReplaceOverlay(s.network)
 	switch {
-	case grave >= 0 && slices.Contains([]codes.Code{codes.GatewaySwallowed, codes.ResolverShadowed, codes.SubnetUnusable}, conflicts[grave].Code):
+	case grave >= 0 && slices.Contains([]codes.Code{
+		codes.GatewaySwallowed, codes.ResolverShadowed, codes.SubnetUnusable,
+	}, conflicts[grave].Code):
 		a.addAt(s, finding.OverlayHidesWayOut.With(s.Subnet, conflicts[grave].With), fix)
 	case grave >= 0:
 		a.addAt(s, finding.OverlayHides.With(s.Subnet, conflicts[grave].With), fix)
@@ -56,5 +62,6 @@ func ReplaceOverlay(n docker.Network) string {
 	if n.Ingress {
 		section = "Replace ingress"
 	}
-	return fmt.Sprintf("docker network inspect --verbose -- %s  # lists what uses it; then see '%s' in the Swarm manual", text.ShellWord(n.Name), section)
+	return fmt.Sprintf("docker network inspect --verbose -- %s  # lists what uses it; then see '%s' in the Swarm manual",
+		text.ShellWord(n.Name), section)
 }

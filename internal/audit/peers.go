@@ -136,7 +136,9 @@ func (a *audit) shadowedPeers(all []networkSubnet, kernel traffic) []evidence {
 	}); err != nil {
 		a.Skipped = append(a.Skipped, fmt.Sprintf("tracked flows: %v", err))
 	}
-	a.noteAttempts(s, slices.DeleteFunc(attempts, func(f routes.Flow) bool { return !outward[f.Dst] || !s.covered.Contains(f.Src) }), kernel)
+	a.noteAttempts(s, slices.DeleteFunc(attempts, func(f routes.Flow) bool {
+		return !outward[f.Dst] || !s.covered.Contains(f.Src)
+	}), kernel)
 	return s.found
 }
 

@@ -75,7 +75,8 @@ func (a *audit) probeSubnet(name string) (networkSubnet, error) {
 	case i < 0:
 		return networkSubnet{}, fmt.Errorf("no network with addresses is named %s; see 'docker network ls'", text.Quote(name))
 	case !slices.ContainsFunc(a.snap.Links, func(l host.Link) bool { return l.Name == a.networks[i].Bridge() }):
-		return networkSubnet{}, fmt.Errorf("network %s has no bridge on this host, so no direct way to it; a macvlan network never has", text.Quote(name))
+		return networkSubnet{}, fmt.Errorf("network %s has no bridge on this host, so no direct way to it; a macvlan network never has",
+			text.Quote(name))
 	}
 	all := slices.DeleteFunc(subnetsOf(a.networks[i]), func(s networkSubnet) bool { return !s.Gateway.IsValid() })
 	if len(all) == 0 {
@@ -147,7 +148,9 @@ func dialFromNamespace(ctx context.Context, bridge string, addr netip.Prefix, to
 }
 
 // visit moves its thread to a new namespace. Outside stays in the host's.
-func visit(ctx context.Context, outside *netlink.Handle, bridge *netlink.LinkAttrs, addr netip.Prefix, to netip.AddrPort) (_ dialResult, err error) {
+func visit(
+	ctx context.Context, outside *netlink.Handle, bridge *netlink.LinkAttrs, addr netip.Prefix, to netip.AddrPort,
+) (_ dialResult, err error) {
 	ns, err := netns.New()
 	if err != nil {
 		return dialResult{}, fmt.Errorf("making a network namespace: %w", err)
@@ -182,5 +185,8 @@ func visit(ctx context.Context, outside *netlink.Handle, bridge *netlink.LinkAtt
 		return dialResult{Resolved: true}, conn.Close()
 	}
 	neighbours, err := routes.Neighbours()
-	return dialResult{Err: failure, Resolved: slices.Contains(neighbours, routes.Neighbour{Addr: to.Addr(), Link: eth.Attrs().Index, Answered: true})}, err
+	return dialResult{
+		Err:      failure,
+		Resolved: slices.Contains(neighbours, routes.Neighbour{Addr: to.Addr(), Link: eth.Attrs().Index, Answered: true}),
+	}, err
 }

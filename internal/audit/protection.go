@@ -16,7 +16,8 @@ import (
 	"safe-ipam/routes/host"
 )
 
-// A Protection says whether a network that names neither a driver nor a subnet could cut off a range that safe-ipam would avoid.
+// A Protection says whether a network that names neither a driver nor a subnet could cut off a range that
+// safe-ipam would avoid.
 type Protection struct {
 	// Summary says in one sentence how the host stands.
 	Summary   string `json:"summary"`
@@ -91,7 +92,8 @@ func (r Report) OwnNetworkCollides() bool {
 	return found
 }
 
-// CountRoom returns for how many more networks Docker's present pools have a block, or nil if the pools are not known or have ample room.
+// CountRoom returns for how many more networks Docker's present pools have a block, or nil if the pools are not known
+// or have ample room.
 func (r Report) CountRoom() *int {
 	if len(r.builtInPools) == 0 {
 		return nil
@@ -128,7 +130,8 @@ func (a *audit) auditProtection() {
 	if next == nil && asked && a.plugin != nil { // The command that set it has told the driver.
 		next = &a.status.Dockerd
 	}
-	if a.docker == nil && (!a.request.Stopped || next == nil) || a.infoErr != nil || a.info.Confinement() != "" || !a.networks.AreHere(a.snap.Links) {
+	if a.docker == nil && (!a.request.Stopped || next == nil) || a.infoErr != nil || a.info.Confinement() != "" ||
+		!a.networks.AreHere(a.snap.Links) {
 		return
 	}
 	a.InForce.Docker0 = a.networks.Named("bridge").Prefixes()
@@ -159,7 +162,8 @@ func (a *audit) auditProtection() {
 	a.add(unprotected, a.protectCommand(a.Pending != ""))
 }
 
-// auditMissingPools says that only steering protects the host, since daemon.json has no pools. Their absence is a fault if the file had them.
+// auditMissingPools says that only steering protects the host, since daemon.json has no pools.
+// Their absence is a fault if the file had them.
 func (a *audit) auditMissingPools(written bool) {
 	if written || a.InForce.Pools != nil {
 		a.add(finding.PoolsGone.With(), a.protectCommand(WithoutRestart)+"  # if another program writes that file, add --no-daemon-config")
@@ -184,7 +188,8 @@ func (a *audit) exposure(guarded, steered bool, next *state.DockerdRanges) strin
 	}
 	switch {
 	case a.InForce.Pools == nil && !steered:
-		return "Docker has its default address pools, and could give a new network any range in 172.16.0.0/12 or 192.168.0.0/16 that lies behind this host's router"
+		return "Docker has its default address pools, and could give a new network any range in 172.16.0.0/12 or 192.168.0.0/16 that " +
+			"lies behind this host's router"
 	case next != nil && next.Pools == nil && !steered:
 		return "Docker's settings give it no address pools, so from its next start it could give a new network a range that is in use"
 	}

@@ -74,7 +74,11 @@ func (r Report) pastChanges(former Former) (changes []pastChange) {
 			}
 			old = slices.DeleteFunc(old, func(p netip.Prefix) bool { return now.Overlaps(p) || p.Addr().Is4() != subnet.Addr().Is4() })
 			if len(old) > 0 {
-				changes = append(changes, pastChange{references.Change{Old: old, New: []netip.Prefix{subnet}}, n.Name, "and not " + subnet.String() + ", which this network has now"})
+				changes = append(changes, pastChange{
+					references.Change{Old: old, New: []netip.Prefix{subnet}},
+					n.Name,
+					"and not " + subnet.String() + ", which this network has now",
+				})
 			}
 		}
 	}
@@ -83,7 +87,11 @@ func (r Report) pastChanges(former Former) (changes []pastChange) {
 	gone := slices.DeleteFunc(references.Singles(former.Referenced...), cidr.SetOf(r.Seen.Prefixes()...).Overlaps)
 	next := cidr.Bases(slices.DeleteFunc(slices.Clone(former.Written), pools.IsReserve))
 	if len(gone) > 0 && r.Pending == "" {
-		changes = append(changes, pastChange{references.Change{Old: gone, New: next}, "", "and since protect has run, networks get their subnets from " + text.List(next)})
+		changes = append(changes, pastChange{
+			references.Change{Old: gone, New: next},
+			"",
+			"and since protect has run, networks get their subnets from " + text.List(next),
+		})
 	}
 	return changes
 }
@@ -114,7 +122,9 @@ func (a *audit) adviseRenumbering(list references.List) {
 	for i, f := range a.Findings {
 		needsFlag := func(n docker.Network) bool { return move.NeedsRenumber(n, list) }
 		if advisesPlainMove(f) && slices.ContainsFunc(a.Seen.Named(f.Network), needsFlag) {
-			a.Findings[i].Fix = []string{move.Command("--renumber ", f.Network) + "  # its addresses are written down elsewhere; --dry-run lists the places"}
+			a.Findings[i].Fix = []string{
+				move.Command("--renumber ", f.Network) + "  # its addresses are written down elsewhere; --dry-run lists the places",
+			}
 		}
 	}
 }

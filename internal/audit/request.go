@@ -57,7 +57,8 @@ type Sources struct {
 	// ComparesFiles has the operator's files read, to find any that the driver has not loaded.
 	ComparesFiles bool
 
-	// Settings returns the settings to judge by. By default they are the driver's, or else its plugin's environment and the files.
+	// Settings returns the settings to judge by. By default they are the driver's, or else its plugin's environment
+	// and the files.
 	Settings func(context.Context, Driver) (settings.Settings, error)
 	// Leaks returns the steps that a repair would take. By default a dry run is made.
 	Leaks func(context.Context) ([]repair.Step, error)

@@ -67,7 +67,8 @@ func (a *audit) auditIPv6Pools() {
 	}
 }
 
-// builtInBlocks counts up to a limit. It goes by what the built-in driver skips: other networks, the host's links, name servers and link-scope routes.
+// builtInBlocks counts up to a limit. It goes by what the built-in driver skips: other networks, the host's links, name
+// servers and link-scope routes.
 func (a *audit) builtInBlocks(limit int) int {
 	taken := slices.Concat(a.networks.BuiltIn().Prefixes(), a.snap.Steering)
 	for _, o := range slices.Concat(a.snap.Obstacles, a.snap.Waived) {
@@ -78,7 +79,8 @@ func (a *audit) builtInBlocks(limit int) int {
 	return cidr.FreeBlocks(a.builtInPools, limit, cidr.SetOf(taken...))
 }
 
-// rejectingRoute returns a link-scope route that covers all the pools and is no obstacle, such as a VPN's 128.0.0.0/1. No choice of protect's heeds it.
+// rejectingRoute returns a link-scope route that covers all the pools and is no obstacle, such as a VPN's 128.0.0.0/1.
+// No choice of protect's heeds it.
 func (a *audit) rejectingRoute() (host.Obstacle, bool) {
 	for _, o := range a.snap.Waived {
 		if o.OnLink && cidr.FreeBlocks(a.builtInPools, 1, cidr.SetOf(o.Prefix)) == 0 {
@@ -97,12 +99,14 @@ func (a *audit) cureRejection(route host.Obstacle) string {
 	return "safe-ipam pick  # pin what that prints, or disconnect the VPN while you make networks"
 }
 
-// auditLastResort makes a mere note where Docker can do no better, and only a guess speaks against its blocks. So it is for every laptop on a company's VPN.
+// auditLastResort makes a mere note where Docker can do no better, and only a guess speaks against its blocks.
+// So it is for every laptop on a company's VPN.
 func (a *audit) auditLastResort() {
 	f := finding.LastResort.With(a.room.LastResort)
 	switch rule, open := a.room.HeldBy, a.room.OpenInPresumedLAN; {
 	case rule != nil:
-		a.add(f, fmt.Sprintf("sudo %s  # names %s; add its like for %s, and Docker can use that", rule.Command(), host.DockerRange(), host.ReserveRange()))
+		a.add(f, fmt.Sprintf("sudo %s  # names %s; add its like for %s, and Docker can use that", rule.Command(), host.DockerRange(),
+			host.ReserveRange()))
 	case a.protectCanGiveRoom():
 		a.add(f, a.protectCommand(WithRestart))
 	case len(open) > 0 && a.canSet():
@@ -137,7 +141,8 @@ func (a *audit) widestPoolAround(block netip.Prefix) netip.Prefix {
 
 // auditBenchmarkRange finds a network that the firewall does not cover, because it is not in private space.
 func (a *audit) auditBenchmarkRange(s networkSubnet) {
-	if !host.BenchmarkRange().Overlaps(s.Subnet) || s.network.Internal || a.snap.Firewall.SinglesOut == "" || a.snap.Policy.NamesBenchmarkRange() {
+	if !host.BenchmarkRange().Overlaps(s.Subnet) || s.network.Internal || a.snap.Firewall.SinglesOut == "" ||
+		a.snap.Policy.NamesBenchmarkRange() {
 		return
 	}
 	a.addAt(s, finding.Public.With(s.Subnet, a.snap.Firewall.SinglesOut), a.cure(s, ipam.Conflict{})...)

@@ -17,7 +17,9 @@ import (
 func findings(list string) (all []api.Finding) {
 	for i, field := range strings.Fields(list) {
 		parts := strings.Split(field, ":")
-		all = append(all, api.Finding{Network: parts[0], Severity: api.Severity(parts[1]), Code: codes.Code(parts[2]), Message: fmt.Sprint(list, i)})
+		all = append(all, api.Finding{
+			Network: parts[0], Severity: api.Severity(parts[1]), Code: codes.Code(parts[2]), Message: fmt.Sprint(list, i),
+		})
 	}
 	return all
 }
@@ -44,8 +46,14 @@ func TestANewFindingTakesTwoAudits(t *testing.T) {
 	w := NewWatcher(nil, nil)
 	w.open = findings("old:error:x")
 	audits := []Report{
-		{Findings: findings("both:error:x first:error:x remade:error:x"), Seen: docker.Networks{{ID: "1", Name: "both"}, {ID: "2", Name: "remade"}}},
-		{Findings: findings("old:error:x both:error:x second:error:x remade:error:x"), Seen: docker.Networks{{ID: "1", Name: "both"}, {ID: "3", Name: "remade"}}},
+		{
+			Findings: findings("both:error:x first:error:x remade:error:x"),
+			Seen:     docker.Networks{{ID: "1", Name: "both"}, {ID: "2", Name: "remade"}},
+		},
+		{
+			Findings: findings("old:error:x both:error:x second:error:x remade:error:x"),
+			Seen:     docker.Networks{{ID: "1", Name: "both"}, {ID: "3", Name: "remade"}},
+		},
 	}
 	report, err := w.confirmed(t.Context(), func(context.Context) (r Report, _ error) {
 		r, audits = audits[0], audits[1:]

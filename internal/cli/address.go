@@ -31,7 +31,8 @@ func (c *cli) explainAddresses(ctx context.Context, addresses []string) error {
 	return err
 }
 
-// driverSettings returns the settings in force, or the last that are known. They are incomplete if the driver is closed to this user.
+// driverSettings returns the settings in force, or the last that are known.
+// They are incomplete if the driver is closed to this user.
 func (c *cli) driverSettings(ctx context.Context) (_ settings.Settings, complete bool) {
 	driver, err := c.dial()
 	if err == nil {

@@ -39,7 +39,8 @@ func (c *cli) hasAgent() bool {
 	return err == nil
 }
 
-// isExpected reports whether a failure to reach the driver shows that there is meant to be one. Most commands work with nothing installed.
+// isExpected reports whether a failure to reach the driver shows that there is meant to be one.
+// Most commands work with nothing installed.
 func (c *cli) isExpected(unreachable error) bool {
 	return c.socket != client.DefaultSocket || !errors.Is(unreachable, client.ErrNoSocket) || c.hasAgent()
 }
@@ -173,7 +174,8 @@ func (c *cli) ownSettings(cmd *cobra.Command) (_ settings.Given, err error) {
 func (c *cli) sharedStart(cmd *cobra.Command, names []settings.Name) settings.Start {
 	for _, name := range names {
 		if value := settings.OwnEnv(name); value != settings.SharedEnv(name) {
-			c.notef("%s=%s is taken for another program's variable, and not used; safe-ipam's own is %s", name, text.Quote(value), name.Variable())
+			c.notef("%s=%s is taken for another program's variable, and not used; safe-ipam's own is %s", name, text.Quote(value),
+				name.Variable())
 		}
 	}
 	return settings.ReadStart(names, cmd.Flags(), settings.SharedEnv)

@@ -122,7 +122,8 @@ func (c *cli) reportCheck(site *compose.Site, result checkResult, strict bool, a
 		unseen = append(unseen, "Docker's host: "+site.Elsewhere.Error())
 	}
 	if site.Installed && !site.IsPlugin && c.socket != "" {
-		unseen = append(unseen, "the installed plugin's settings: run this as root, or in the docker group with the agent installed, and see that the plugin is enabled")
+		unseen = append(unseen, "the installed plugin's settings: run this as root, or in the docker group with the agent installed, "+
+			"and see that the plugin is enabled")
 	}
 	result.Skipped = append(result.Skipped, unseen...)
 	c.noteEach("could not read ", result.Skipped...)

@@ -107,7 +107,10 @@ Exit status: 0 fine, 1 a refusal or a finding, 2 bad usage or could not tell.`,
 		{"See how it stands:", []*cobra.Command{c.statusCommand(), c.doctorCommand(), c.metricsCommand()}},
 		{"Choose or check a subnet:", []*cobra.Command{c.pickCommand(), c.checkCommand()}},
 		{"Mend a problem:", []*cobra.Command{c.moveCommand(), c.repairCommand()}},
-		{"Set up one part at a time:", []*cobra.Command{c.installCommand(), c.uninstallCommand(), c.daemonConfigCommand(), c.guardCommand()}},
+		{
+			"Set up one part at a time:",
+			[]*cobra.Command{c.installCommand(), c.uninstallCommand(), c.daemonConfigCommand(), c.guardCommand()},
+		},
 		{"Run a part as a process:", []*cobra.Command{c.serveCommand(), c.agentCommand()}},
 	} {
 		root.AddGroup(&cobra.Group{ID: group.title, Title: group.title})
@@ -131,7 +134,8 @@ func interruptible(run func(*cobra.Command, []string) error) func(*cobra.Command
 	}
 }
 
-// collectRarely suits a command that ends at once. Its heap stays small, and each collection takes a core from dockerd's answers.
+// collectRarely suits a command that ends at once.
+// Its heap stays small, and each collection takes a core from dockerd's answers.
 func collectRarely() {
 	debug.SetGCPercent(800)
 }

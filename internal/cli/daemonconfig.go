@@ -192,7 +192,8 @@ func (c *cli) mergeDaemonFile(cmd *cobra.Command, path string, write bool) error
 		c.notef("wrote %s; restart Docker to apply it, and run 'safe-ipam move --colliding' for the networks that exist", path)
 	}
 	if pending := update.PendingBIP; pending.IsValid() && (write || len(update.Changes) == 0) {
-		c.notef("docker0 gets %s when Docker next starts with no container running; under live-restore, stop them all for that restart", pending)
+		c.notef("docker0 gets %s when Docker next starts with no container running; under live-restore, stop them all for that restart",
+			pending)
 	}
 	if write && c.json {
 		return report(c, result, true, func() {})

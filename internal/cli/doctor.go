@@ -162,14 +162,15 @@ func (c *cli) watch(ctx context.Context, sources audit.Sources, req audit.Reques
 		Session: func(ctx context.Context, engine *docker.Client) {
 			sources.Docker = engine
 			sources.Leaks = (&reconcile.Reconciler{Plugin: client.New(c.socket), Socket: c.socket, Docker: engine}).DryRun
-			watcher.Run(ctx, func(ctx context.Context) (audit.Report, error) { return c.audit(ctx, sources, req) }, func(result audit.Report) {
-				for _, what := range result.Skipped {
-					if !said[what] {
-						said[what] = true
-						c.noteEach("could not examine ", what)
+			watcher.Run(ctx, func(ctx context.Context) (audit.Report, error) { return c.audit(ctx, sources, req) },
+				func(result audit.Report) {
+					for _, what := range result.Skipped {
+						if !said[what] {
+							said[what] = true
+							c.noteEach("could not examine ", what)
+						}
 					}
-				}
-			})
+				})
 		},
 	}.Follow(ctx, c.target)
 }

@@ -58,9 +58,13 @@ func (c *cli) printDriverStatus(s statusResult) {
 	}
 	c.printSection("Remembered", clip(hints, 0))
 	parsed := map[settings.Name]string{
-		settings.Pools: list(s.Settings.Pools), settings.Exclude: list(s.Settings.Exclude), settings.IgnoreRoutes: list(s.Settings.IgnoreRoutes),
-		settings.ExcludeFrom: strings.Join(s.Settings.ExcludeFrom, ", "), settings.ExcludeExcept: list(s.Settings.ExcludeExcept), settings.Mode: string(s.Settings.Mode),
-		settings.AllowOverlap: list(s.Settings.AllowOverlap), settings.LogLevel: s.Settings.LogLevel.String(),
+		settings.Pools:         list(s.Settings.Pools),
+		settings.Exclude:       list(s.Settings.Exclude),
+		settings.IgnoreRoutes:  list(s.Settings.IgnoreRoutes),
+		settings.ExcludeFrom:   strings.Join(s.Settings.ExcludeFrom, ", "),
+		settings.ExcludeExcept: list(s.Settings.ExcludeExcept),
+		settings.Mode:          string(s.Settings.Mode),
+		settings.AllowOverlap:  list(s.Settings.AllowOverlap), settings.LogLevel: s.Settings.LogLevel.String(),
 	}
 	for _, v := range s.Values {
 		values = append(values, []string{string(v.Name), string(v.Source), cmp.Or(parsed[v.Name], v.Value, "-")})

@@ -33,7 +33,10 @@ func (c *cli) fixProject(cmd *cobra.Command, opts compose.Options, strict, write
 	if err != nil {
 		return err
 	}
-	plan, err := repin.Prepare(ctx, project, result, repin.Host{Site: *site, References: func() references.List { return c.references(ctx, site.Existing) }})
+	plan, err := repin.Prepare(ctx, project, result, repin.Host{
+		Site:       *site,
+		References: func() references.List { return c.references(ctx, site.Existing) },
+	})
 	if err != nil {
 		return err
 	}
@@ -73,7 +76,8 @@ func (c *cli) printFix(plan repin.Plan, result compose.Report, opts compose.Opti
 		c.printFileChange(f, plan.Written)
 	}
 	c.printLeft(plan.Left, repin.OutOfReach, "Change these yourself:")
-	c.printLeft(plan.Left, repin.Doubtful, "These are left, since no service has them fixed and they may be real machines. Change those that mean the network:")
+	c.printLeft(plan.Left, repin.Doubtful,
+		"These are left, since no service has them fixed and they may be real machines. Change those that mean the network:")
 	c.printLeft(plan.Left, repin.Wider, "These ranges hold the old subnet and not the new. Add that where they mean the network:")
 	c.printf("")
 	c.printNotes(plan.Notes)

@@ -34,17 +34,19 @@ Elsewhere Docker would stop, so 'guard on' refuses unless given --unsupervised.`
 	}
 	addDaemonFlags(guard.PersistentFlags(), &search)
 	add := func(name, short string, run func(context.Context, dockerd.Search) error) *cobra.Command {
-		cmd := &cobra.Command{Use: name, Short: short, Example: "  sudo safe-ipam guard " + name, Args: cobra.NoArgs, RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
-			search.Engine = c.target
-			return run(cmd.Context(), search)
-		})}
+		cmd := &cobra.Command{Use: name, Short: short, Example: "  sudo safe-ipam guard " + name, Args: cobra.NoArgs,
+			RunE: interruptible(func(cmd *cobra.Command, _ []string) error {
+				search.Engine = c.target
+				return run(cmd.Context(), search)
+			})}
 		guard.AddCommand(c.withJSON(cmd))
 		return cmd
 	}
 	var unsupervised bool
-	on := add("on", "Add the agent to daemon.json's authorization plugins, and reload dockerd", func(ctx context.Context, search dockerd.Search) error {
-		return c.guardOn(ctx, search, unsupervised)
-	})
+	on := add("on", "Add the agent to daemon.json's authorization plugins, and reload dockerd",
+		func(ctx context.Context, search dockerd.Search) error {
+			return c.guardOn(ctx, search, unsupervised)
+		})
 	on.Flags().BoolVar(&unsupervised, "unsupervised", false, "do so even where nothing can make the guard fail open")
 	add("off", "Take it out again, even if it is hung or gone", c.guardOff)
 	add("status", "Say whether calls really pass through the guard", c.guardStatus)
@@ -115,7 +117,8 @@ func (c *cli) guardOff(ctx context.Context, search dockerd.Search) error {
 		if g.Pending != "" && g.Blocked != "" {
 			c.printf("To have the API back at once, and at that cost: sudo kill -HUP %d", d.PID)
 		} else if g.Stopped {
-			c.printf("dockerd is not running, and %s no longer keeps it from starting: sudo systemctl reset-failed docker; sudo systemctl start docker", g.ConfigFile)
+			c.printf("dockerd is not running, and %s no longer keeps it from starting: sudo systemctl reset-failed docker; "+
+				"sudo systemctl start docker", g.ConfigFile)
 		}
 	})
 }
@@ -131,7 +134,8 @@ func (c *cli) guardStatus(ctx context.Context, search dockerd.Search) error {
 func (c *cli) printGuard(g install.Guard) {
 	switch {
 	case g.Pending != "":
-		c.printf("%s is ready, and the change waits for a restart of Docker, since %s: sudo systemctl restart docker", g.ConfigFile, g.Pending)
+		c.printf("%s is ready, and the change waits for a restart of Docker, since %s: sudo systemctl restart docker",
+			g.ConfigFile, g.Pending)
 		return
 	case g.Blocked != "":
 		c.printf("Docker's API is blocked: %s; if that is the guard, run 'sudo safe-ipam guard off'", g.Blocked)
@@ -148,6 +152,7 @@ func (c *cli) printGuard(g install.Guard) {
 		c.printf("%s is not seen to name it, so it may be off after a restart; run 'sudo safe-ipam guard on'", g.ConfigFile)
 	}
 	if g.PoolsUnknown {
-		c.printf("Docker does not show its address pools until its next restart. Until then the guard steers around ranges in use, but not remembered ones.")
+		c.printf("Docker does not show its address pools until its next restart. " +
+			"Until then the guard steers around ranges in use, but not remembered ones.")
 	}
 }

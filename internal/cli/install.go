@@ -61,13 +61,16 @@ The agent is granted the Engine API, which is as good as root. The driver is not
 			if fromPackage && !result.Changed && result.Guard == nil {
 				return nil
 			}
-			return report(c, result, result.Driver.Problem == "" && (result.Guard == nil || result.Guard.Problem == ""), func() { c.printInstall(result) })
+			return report(c, result, result.Driver.Problem == "" && (result.Guard == nil || result.Guard.Problem == ""),
+				func() { c.printInstall(result) })
 		}),
 	}
 	cmd.Flags().BoolVar(&noAgent, "no-agent", false, "leave out the agent, or remove it")
 	cmd.Flags().StringVar(&binary, "binary", "", "install this `FILE` and not this binary, as for an engine of another architecture")
-	cmd.Flags().StringArrayVar(&fromMake, "from-make", nil, "for the Makefile: a variable on its command line, whose value is in the environment")
-	cmd.Flags().BoolVar(&fromPackage, "from-package", false, "for the .deb and the .rpm: upgrade the service and its driver, and install nothing new")
+	cmd.Flags().
+		StringArrayVar(&fromMake, "from-make", nil, "for the Makefile: a variable on its command line, whose value is in the environment")
+	cmd.Flags().BoolVar(&fromPackage, "from-package", false,
+		"for the .deb and the .rpm: upgrade the service and its driver, and install nothing new")
 	_, _ = cmd.Flags().MarkHidden("from-make"), cmd.Flags().MarkHidden("from-package")
 	for _, name := range settings.AllNames() {
 		addSetting(cmd, name, "")
@@ -193,21 +196,26 @@ file, or in its environment variable or flag.`,
 			}
 			driver, err := c.dial()
 			if err != nil {
-				return fmt.Errorf("set needs the plugin, and %w; enable the plugin, and run this as root or with the agent running; or use 'safe-ipam install' with the setting's flag", err)
+				return fmt.Errorf("set needs the plugin, and %w; enable the plugin, and run this as root or with the agent running; "+
+					"or use 'safe-ipam install' with the setting's flag", err)
 			}
 			result, err := driver.Set(cmd.Context(), edits)
 			if err != nil {
 				return err
 			}
 			for _, was := range result.Former {
-				if was.Name.IsList() && slices.ContainsFunc(result.Settings, func(now settings.Value) bool { return now.Name == was.Name && now.Value == "" }) {
-					c.notef("%s is cleared; to put it back, run: safe-ipam set %s", was.Name, text.ShellWord(string(was.Name)+"="+was.Value))
+				if was.Name.IsList() && slices.ContainsFunc(result.Settings, func(now settings.Value) bool {
+					return now.Name == was.Name && now.Value == ""
+				}) {
+					c.notef("%s is cleared; to put it back, run: safe-ipam set %s", was.Name,
+						text.ShellWord(string(was.Name)+"="+was.Value))
 				}
 			}
 			filed, _ := site.ReadSettings(settings.File, nil)
 			for _, now := range result.Settings {
 				if _, has := filed[now.Name]; has && now.Source == settings.FromSet {
-					c.notef("%s has %s too, and takes over again when that line changes or 'safe-ipam protect' runs", settings.File, now.Name)
+					c.notef("%s has %s too, and takes over again when that line changes or 'safe-ipam protect' runs",
+						settings.File, now.Name)
 				}
 			}
 			return report(c, result, true, func() { c.printSettings(result.Settings) })

@@ -78,8 +78,11 @@ func oneOfEachFamily(given []string) (subnets []netip.Prefix, _ error) {
 			return nil, err
 		}
 		subnet, err := cidr.ParseSubnet(s)
-		if err != nil || subnet.Addr().IsUnspecified() || slices.ContainsFunc(subnets, func(p netip.Prefix) bool { return p.Addr().Is4() == subnet.Addr().Is4() }) {
-			return nil, errors.New("--subnet takes one subnet of each family, such as 10.80.0.0/16; 'safe-ipam pick --size N' prints a free one")
+		if err != nil || subnet.Addr().IsUnspecified() || slices.ContainsFunc(subnets, func(p netip.Prefix) bool {
+			return p.Addr().Is4() == subnet.Addr().Is4()
+		}) {
+			return nil, errors.New(
+				"--subnet takes one subnet of each family, such as 10.80.0.0/16; 'safe-ipam pick --size N' prints a free one")
 		}
 		subnets = append(subnets, subnet)
 	}

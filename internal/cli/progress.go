@@ -29,7 +29,8 @@ type update struct {
 }
 
 func (c *cli) startProgress() *progress {
-	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE) // Unlike ignoring the signal, this is not inherited by a dockerd that is started.
+	// Unlike ignoring the signal, this is not inherited by a dockerd that is started.
+	signal.Notify(make(chan os.Signal, 1), syscall.SIGPIPE)
 	p := &progress{cli: c, updates: make(chan update, maxQueued), ended: make(chan struct{})}
 	go p.run(reminderInterval)
 	return p

@@ -62,7 +62,8 @@ It works before Docker's first start too. If it is interrupted, run it again.
 			case err != nil:
 				return err
 			case dryRun || check:
-				return report(c, plan, dryRun || plan.AsAsked() && !plan.Has(protect.Todo, protect.Pending, protect.Failed), func() { c.printPlan(plan) })
+				return report(c, plan, dryRun || plan.AsAsked() && !plan.Has(protect.Todo, protect.Pending, protect.Failed),
+					func() { c.printPlan(plan) })
 			case !plan.Has(protect.Todo):
 				if plan.Has(protect.Failed) {
 					plan.Notes = append(plan.Notes, "nothing was changed")
@@ -82,7 +83,8 @@ It works before Docker's first start too. If it is interrupted, run it again.
 	cmd.Flags().BoolVarP(&yes, "yes", "y", false, "do not ask")
 	cmd.Flags().BoolVar(&restart, "restart", false, "restart Docker even if that stops containers, and start those again")
 	cmd.Flags().BoolVar(&noRestart, "no-restart", false, "never restart Docker")
-	cmd.Flags().BoolVar(&noDaemonConfig, "no-daemon-config", false, "leave daemon.json to its owner from now on, and print the keys for it; =false ends that")
+	cmd.Flags().BoolVar(&noDaemonConfig, "no-daemon-config", false,
+		"leave daemon.json to its owner from now on, and print the keys for it; =false ends that")
 	cmd.MarkFlagsMutuallyExclusive("dry-run", "check")
 	cmd.MarkFlagsMutuallyExclusive("restart", "no-restart")
 	addDaemonFlags(cmd.Flags(), &opts.Daemon)
@@ -179,7 +181,12 @@ func (c *cli) printPlan(plan protect.Result) {
 }
 
 func (c *cli) printProtectSteps(steps []protect.Step) {
-	styles := map[protect.State]terminal.Style{protect.Done: terminal.Good, protect.Todo: terminal.Strong, protect.Pending: terminal.Caution, protect.Failed: terminal.Bad}
+	styles := map[protect.State]terminal.Style{
+		protect.Done:    terminal.Good,
+		protect.Todo:    terminal.Strong,
+		protect.Pending: terminal.Caution,
+		protect.Failed:  terminal.Bad,
+	}
 	for _, s := range steps {
 		label := fmt.Sprintf("%-8s %-14s ", s.State, s.Name)
 		c.printClauses(styles[s.State].Span(label), s.Detail)

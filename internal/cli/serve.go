@@ -62,7 +62,8 @@ is refused with the reason.`,
 			}
 			log := c.logger(cfg.Deployment)
 			cfg.Announce = arp.NewAnnouncer(func(err error) {
-				log.Warnf("cannot send ARP, so from Docker 28 a restarted container may be out of reach for a minute: %v; give the driver CAP_NET_RAW", err)
+				log.Warnf("cannot send ARP, so from Docker 28 a restarted container may be out of reach for a minute: %v; "+
+					"give the driver CAP_NET_RAW", err)
 			}).Announce
 			group.Go(func() error { return plugin.New(cfg, log).Serve(ctx) })
 			return group.Wait()

@@ -60,7 +60,11 @@ func (c *cli) status(cmd *cobra.Command, verbose bool) error {
 	if err != nil {
 		return err
 	}
-	result := statusResult{Protection: found.Protection, DockerNetworks: append([]audit.NetworkState{}, found.States...), DockerPools: found.DockerPools}
+	result := statusResult{
+		Protection:     found.Protection,
+		DockerNetworks: append([]audit.NetworkState{}, found.States...),
+		DockerPools:    found.DockerPools,
+	}
 	if verbose || c.json {
 		if result.Status, result.Plugin, err = c.driverStatus(cmd); err != nil {
 			return err
@@ -137,10 +141,14 @@ func (c *cli) printNetworks(networks []audit.NetworkState) {
 		case api.NearlyFull:
 			style = terminal.Caution
 		}
-		rows = append(rows, []terminal.Span{{Text: n.Name}, {Text: cmp.Or(n.Project, "-")}, {Text: subnet}, {Text: use}, style.Span(string(n.State))})
+		rows = append(rows, []terminal.Span{
+			{Text: n.Name}, {Text: cmp.Or(n.Project, "-")}, {Text: subnet}, {Text: use}, style.Span(string(n.State)),
+		})
 	}
 	c.printf("")
-	c.stdout.Table("", []terminal.Column{{Title: "NETWORK", YieldsTo: 16}, {Title: "PROJECT", YieldsTo: 10}, {Title: "SUBNET"}, {Title: "ADDRESSES"}, {Title: "STATE"}}, rows)
+	c.stdout.Table("", []terminal.Column{
+		{Title: "NETWORK", YieldsTo: 16}, {Title: "PROJECT", YieldsTo: 10}, {Title: "SUBNET"}, {Title: "ADDRESSES"}, {Title: "STATE"},
+	}, rows)
 }
 
 func (c *cli) printDockerPools(p audit.DockerPools) {

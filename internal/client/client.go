@@ -105,13 +105,16 @@ func (c *Client) post(ctx context.Context, path string, body []byte) ([]byte, er
 	}
 	var failure codes.Refusal
 	if json.Unmarshal(reply, &failure) != nil || failure.Message == "" {
-		return nil, fmt.Errorf("the plugin answered %s to %s; make sure that it is safe-ipam, of the same version as this command", resp.Status, path)
+		return nil, fmt.Errorf("the plugin answered %s to %s; make sure that it is safe-ipam, of the same version as this command",
+			resp.Status, path)
 	}
 	return nil, failure
 }
 
 // Call makes one call, of Docker's protocol or of safe-ipam's own.
-func Call[Request, Response any](ctx context.Context, c *Client, method api.Method[Request, Response], request Request) (response Response, err error) {
+func Call[Request, Response any](
+	ctx context.Context, c *Client, method api.Method[Request, Response], request Request,
+) (response Response, err error) {
 	body, err := json.Marshal(request)
 	if err != nil {
 		return response, err

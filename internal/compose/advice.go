@@ -59,7 +59,8 @@ func (c *checker) advise(n Network, pin ipam.Pin, verdict ipam.Verdict) (_ api.F
 
 // fitsWithout reports whether these networks can be moved with no more ado, and the pin would then be accepted.
 func (c *checker) fitsWithout(pin ipam.Pin, inWay docker.Networks) (bool, error) {
-	if len(inWay) == 0 || len(inWay) > mostInWay || slices.ContainsFunc(inWay, func(e docker.Network) bool { return !c.site.IsAutomatic(e) }) {
+	if len(inWay) == 0 || len(inWay) > mostInWay ||
+		slices.ContainsFunc(inWay, func(e docker.Network) bool { return !c.site.IsAutomatic(e) }) {
 		return false, nil
 	}
 	theirs := inWay.Occupied()
@@ -100,7 +101,8 @@ func isAutomatic(ctx context.Context, target docker.Target, n docker.Network, s 
 	}
 	blocks := slices.Concat(s.BuiltInPools, docker.DefaultPools())
 	return !slices.ContainsFunc(n.Configs(), func(config docker.IPAMConfig) bool {
-		isBlock := cidr.IsBlock(blocks, config.Subnet) || config.Subnet.Bits() == 24 && pools.MayHaveGiven(settings.Parse(nil), config.Subnet)
+		isBlock := cidr.IsBlock(blocks, config.Subnet) ||
+			config.Subnet.Bits() == 24 && pools.MayHaveGiven(settings.Parse(nil), config.Subnet)
 		return config.IPRange.IsValid() || config.Subnet.Addr().Is4() && !isBlock
 	})
 }

@@ -63,7 +63,9 @@ func (h fixedHost) Check(pins []ipam.Pin) (verdicts []ipam.Verdict, _ error) {
 	for _, pin := range pins {
 		req, err := ipam.ParsePin(pin)
 		lab.Must(h.t, err)
-		verdicts = append(verdicts, a.Check(req, &ipam.Snapshot{Snapshot: host.Snapshot{Obstacles: h.obstacles}, Policy: settings.Parse(nil).Policy()}))
+		verdicts = append(verdicts, a.Check(req, &ipam.Snapshot{
+			Snapshot: host.Snapshot{Obstacles: h.obstacles}, Policy: settings.Parse(nil).Policy(),
+		}))
 	}
 	return verdicts, nil
 }
@@ -77,21 +79,28 @@ func TestCheck(t *testing.T) {
 		{Prefix: prefix("172.20.0.2/32"), Kind: host.KindResolver, Container: true},
 	}}
 	existing := docker.Networks{{Name: "shop_up", Driver: "bridge", Options: map[string]string{"com.docker.network.bridge.name": "br-up"},
-		Labels: map[string]string{docker.ComposeLabel + "project": "shop", docker.ComposeLabel + "network": "up"}, Subnets: []ipam.NetworkSubnet{{Subnet: prefix("172.20.0.0/24")}}}}
+		Labels:  map[string]string{docker.ComposeLabel + "project": "shop", docker.ComposeLabel + "network": "up"},
+		Subnets: []ipam.NetworkSubnet{{Subnet: prefix("172.20.0.0/24")}}}}
 	pinned := func(key, subnet, more string) string {
 		return fmt.Sprintf("  %s: {%s ipam: {config: [{subnet: %s}]}}\n", key, more, subnet)
 	}
 	const dns = "services: {dns: {image: x, networks: {up: {ipv4_address: 172.20.0.2}}}}"
 	for name, c := range map[string]struct{ networks, want string }{
-		"harmless":            {pinned("a", "10.1.0.0/24", ""), ""},
-		"gateway":             {pinned("a", "192.168.1.0/24", ""), "pin-refused a"},
-		"public":              {pinned("a", "198.51.100.0/24", ""), "pin-risky a"},
-		"no-pin":              {"  a: {}\n  b: {external: true}\n  c: {ipam: {driver: safe-ipam}}", "unprotected a"},
-		"two-pins":            {pinned("a", "10.1.0.0/24", "") + pinned("b", "10.1.0.0/16", ""), "pins-overlap b"},
-		"two-on-a-lan":        {pinned("a", "192.168.1.0/24", "driver: macvlan,") + pinned("b", "192.168.1.0/24", "driver: ipvlan,"), ""},
-		"lan-and-bridge":      {pinned("a", "10.1.0.0/24", "driver: macvlan,") + pinned("b", "10.1.0.0/24", ""), "pins-overlap b"},
-		"split-by-a-macvlan":  {pinned("a", "10.1.0.0/24", "") + "  b: {driver: macvlan, ipam: {config: [{subnet: 10.1.0.0/24, ip_range: 10.1.0.0/25}]}}", ""},
-		"split-by-a-bridge":   {pinned("a", "10.1.0.0/24", "") + "  b: {ipam: {config: [{subnet: 10.1.0.0/24, ip_range: 10.1.0.0/25}]}}", "pins-overlap b"},
+		"harmless":       {pinned("a", "10.1.0.0/24", ""), ""},
+		"gateway":        {pinned("a", "192.168.1.0/24", ""), "pin-refused a"},
+		"public":         {pinned("a", "198.51.100.0/24", ""), "pin-risky a"},
+		"no-pin":         {"  a: {}\n  b: {external: true}\n  c: {ipam: {driver: safe-ipam}}", "unprotected a"},
+		"two-pins":       {pinned("a", "10.1.0.0/24", "") + pinned("b", "10.1.0.0/16", ""), "pins-overlap b"},
+		"two-on-a-lan":   {pinned("a", "192.168.1.0/24", "driver: macvlan,") + pinned("b", "192.168.1.0/24", "driver: ipvlan,"), ""},
+		"lan-and-bridge": {pinned("a", "10.1.0.0/24", "driver: macvlan,") + pinned("b", "10.1.0.0/24", ""), "pins-overlap b"},
+		"split-by-a-macvlan": {
+			pinned("a", "10.1.0.0/24", "") + "  b: {driver: macvlan, ipam: {config: [{subnet: 10.1.0.0/24, ip_range: 10.1.0.0/25}]}}",
+			"",
+		},
+		"split-by-a-bridge": {
+			pinned("a", "10.1.0.0/24", "") + "  b: {ipam: {config: [{subnet: 10.1.0.0/24, ip_range: 10.1.0.0/25}]}}",
+			"pins-overlap b",
+		},
 		"plugin-is-not-told":  {"  a: {driver: macvlan, ipam: {driver: safe-ipam, config: [{subnet: 192.168.1.0/24}]}}", "pin-refused a"},
 		"its-own-containers":  {pinned("up", "172.20.0.0/24", "") + dns, ""},
 		"a-foreign-resolver":  {pinned("up", "172.20.0.0/24", ""), "pin-refused up"},
@@ -99,7 +108,13 @@ func TestCheck(t *testing.T) {
 	} {
 		project, err := load(t, "networks:\n"+c.networks, "")
 		lab.Must(t, err)
-		report, err := Check(project, Site{Advisor: h, IsPlugin: true, Existing: existing, Covered: func() bool { return false }, IsAutomatic: func(docker.Network) bool { return false }})
+		report, err := Check(project, Site{
+			Advisor:     h,
+			IsPlugin:    true,
+			Existing:    existing,
+			Covered:     func() bool { return false },
+			IsAutomatic: func(docker.Network) bool { return false },
+		})
 		lab.Must(t, err)
 		var got []string
 		for _, f := range report.Findings {

@@ -85,7 +85,9 @@ func (fs *files) read(path string) ([]byte, error) {
 		}
 		nodes := 0
 		if !fs.fits(&document, &nodes) {
-			return nil, fmt.Errorf("%s holds more than the limit of %d values or %d MiB once its aliases are expanded; use fewer of them, or split it", path, maxNodes, maxText>>20)
+			return nil, fmt.Errorf(
+				"%s holds more than the limit of %d values or %d MiB once its aliases are expanded; use fewer of them, or split it", path,
+				maxNodes, maxText>>20)
 		}
 		var declared struct {
 			Networks map[string]struct{ IPAM yaml.Node }
@@ -94,7 +96,8 @@ func (fs *files) read(path string) ([]byte, error) {
 		_ = document.Decode(&declared) // compose-go says what is wrong with its shape.
 		// Each service that names a file copies all of it.
 		if fs.given > 0 && fs.extendingFiles*nodes > 10*maxExtended || !fs.fitsExtended(declared.Services) {
-			return nil, fmt.Errorf("%s has services that extend others to more than the limit of %d values; extend fewer or smaller ones", path, maxExtended)
+			return nil, fmt.Errorf("%s has services that extend others to more than the limit of %d values; extend fewer or smaller ones",
+				path, maxExtended)
 		}
 		if len(declared.Networks) > maxNetworks {
 			return nil, fmt.Errorf("%s has more than the limit of %d networks; split the project", path, maxNetworks)

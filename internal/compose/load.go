@@ -195,7 +195,12 @@ func convert(loaded *types.Project, seen *files) *Project {
 
 func convertNetwork(config types.NetworkConfig) Network {
 	n := Network{Network: docker.Network{
-		Name: config.Name, Driver: config.Driver, EnableIPv4: config.EnableIPv4, EnableIPv6: config.EnableIPv6, Options: config.DriverOpts, Labels: config.Labels,
+		Name:       config.Name,
+		Driver:     config.Driver,
+		EnableIPv4: config.EnableIPv4,
+		EnableIPv6: config.EnableIPv6,
+		Options:    config.DriverOpts,
+		Labels:     config.Labels,
 	}}
 	n.IPAM.Driver = config.Ipam.Driver
 	n.IPAM.Options = config.Ipam.Options

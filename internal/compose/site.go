@@ -57,7 +57,8 @@ func Survey(ctx context.Context, target docker.Target, askEngine bool) (*Site, e
 		if status, err := s.Advisor.Status(); err == nil && status.Agent && status.InForce().IsOn(settings.ProtectHost) {
 			return true
 		}
-		return docker.ProbeGuard(ctx, target).State == docker.Guarded || len(info.DefaultAddressPools) > 0 && s.areSafe(cidr.Bases(info.Pools()), false)
+		return docker.ProbeGuard(ctx, target).State == docker.Guarded ||
+			len(info.DefaultAddressPools) > 0 && s.areSafe(cidr.Bases(info.Pools()), false)
 	})
 	if s.Elsewhere != nil || !askEngine {
 		return s, nil

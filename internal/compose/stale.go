@@ -31,11 +31,15 @@ func StalePins(ctx context.Context, labels []map[string]string, shifts []cidr.Sh
 	}
 	deployed, err := LoadDeployed(ctx, labels)
 	if err != nil {
-		return []string{fmt.Sprintf("the files of Compose project %s cannot be read; if one pins %s, remove the pin, or the next 'down' and 'up' brings it back", name, shifts[0].From)}
+		return []string{
+			fmt.Sprintf("the files of Compose project %s cannot be read; "+
+				"if one pins %s, remove the pin, or the next 'down' and 'up' brings it back", name, shifts[0].From),
+		}
 	}
 	for _, shift := range shifts {
 		if deployed.Pins(shift.From) {
-			notes = append(notes, fmt.Sprintf("%s pins %s, so the next 'down' and 'up' brings it back; remove the pin, or make it %s", deployed.File, shift.From, shift.To))
+			notes = append(notes, fmt.Sprintf("%s pins %s, so the next 'down' and 'up' brings it back; remove the pin, or make it %s",
+				deployed.File, shift.From, shift.To))
 		}
 	}
 	return notes

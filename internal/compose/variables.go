@@ -23,7 +23,8 @@ import (
 // that each repeat the last ten times stand for a hundred megabytes.
 const maxText = 16 << 20
 
-var errTooMuchText = fmt.Errorf("its variables expand to more than the limit of %d MiB; have them repeat each other less, and use fewer on one line", maxText>>20)
+var errTooMuchText = fmt.Errorf(
+	"its variables expand to more than the limit of %d MiB; have them repeat each other less, and use fewer on one line", maxText>>20)
 
 // spend counts text against that limit, and reports whether it is within it.
 func (fs *files) spend(text string) bool {

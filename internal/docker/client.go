@@ -33,7 +33,8 @@ const (
 	docker28 = "1.48"
 	// From 29 no gateway is asked for on any macvlan or ipvlan network.
 	docker29 = "1.52"
-	// From 25 until 29.3, connecting a container ignores the MAC address that is asked for: https://github.com/moby/moby/pull/52040
+	// From 25 until 29.3, connecting a container ignores the MAC address that is asked for:
+	// https://github.com/moby/moby/pull/52040
 	docker293 = "1.54"
 )
 
@@ -59,7 +60,8 @@ func NewClient(target Target) *Client {
 	}}}
 	c.version.Store(new(string))
 	// This fails only for a host that cannot be dialled either, which Connect reports.
-	c.api, _ = client.New(client.WithHost(target.Host()), client.WithHTTPClient(c.http), client.WithScheme("http"), client.WithAPIVersionFromEnv())
+	c.api, _ = client.New(client.WithHost(target.Host()), client.WithHTTPClient(c.http), client.WithScheme("http"),
+		client.WithAPIVersionFromEnv())
 	return c
 }
 

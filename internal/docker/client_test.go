@@ -35,13 +35,17 @@ func TestConfinement(t *testing.T) {
 
 func TestOddAnswersOfEngines(t *testing.T) {
 	var n Network // Docker 20.10
-	err := json.Unmarshal([]byte(`{"IPAM": {"Config": [{"Subnet": "fd09::/64", "Gateway": "fd09::1/64"}, {"Subnet": "::ffff:10.9.0.5/120", "Gateway": "<nil>"}]}}`), &n)
-	if got := fmt.Sprint(n.IPAM.Config[0].Gateway, n.IPAM.Config[1].Gateway, n.Prefixes(), err); got != "fd09::1 invalid IP [10.9.0.0/24] <nil>" {
+	err := json.Unmarshal([]byte(
+		`{"IPAM": {"Config": [{"Subnet": "fd09::/64", "Gateway": "fd09::1/64"}, {"Subnet": "::ffff:10.9.0.5/120", "Gateway": "<nil>"}]}}`),
+		&n)
+	if got := fmt.Sprint(n.IPAM.Config[0].Gateway, n.IPAM.Config[1].Gateway, n.Prefixes(),
+		err); got != "fd09::1 invalid IP [10.9.0.0/24] <nil>" {
 		t.Errorf("got %s", got)
 	}
 	for _, base := range []string{"invalid Prefix", ""} { // Docker 27 to 29, after a reload
 		var info Info
-		if err := json.Unmarshal(fmt.Appendf(nil, `{"DefaultAddressPools": [{"Base": %q, "Size": 24}]}`, base), &info); err != nil || info.Pools() != nil {
+		if err := json.Unmarshal(fmt.Appendf(nil, `{"DefaultAddressPools": [{"Base": %q, "Size": 24}]}`, base), &info); err != nil ||
+			info.Pools() != nil {
 			t.Errorf("%q: got %v, %v", base, info.Pools(), err)
 		}
 	}

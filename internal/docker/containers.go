@@ -96,12 +96,16 @@ func (c *Client) FailedStarts(ctx context.Context, networks []string) (found []F
 		})
 	}
 	err := c.inspectEach(ctx, wanted, func(ctr container.InspectResponse) {
-		if ctr.State == nil || ctr.HostConfig == nil || ctr.State.Running || ctr.State.Error == "" || ctr.HostConfig.RestartPolicy.IsNone() {
+		if ctr.State == nil || ctr.HostConfig == nil || ctr.State.Running || ctr.State.Error == "" ||
+			ctr.HostConfig.RestartPolicy.IsNone() {
 			return
 		}
 		created, _ := time.Parse(time.RFC3339, ctr.Created)
 		started, _ := time.Parse(time.RFC3339, ctr.State.StartedAt)
-		found = append(found, FailedStart{ctr.ID, strings.TrimPrefix(ctr.Name, "/"), created, !started.IsZero(), ctr.HostConfig.RestartPolicy.IsUnlessStopped(), ctr.State.Error})
+		found = append(found, FailedStart{
+			ctr.ID, strings.TrimPrefix(ctr.Name, "/"), created, !started.IsZero(), ctr.HostConfig.RestartPolicy.IsUnlessStopped(),
+			ctr.State.Error,
+		})
 	})
 	return found, err
 }
@@ -164,7 +168,13 @@ func (c *Client) Members(ctx context.Context, n Network, all Networks) (members 
 	}
 	err := c.inspectEach(ctx, wanted, func(ctr container.InspectResponse) {
 		if !isGoing(ctr) && keyIn(ctr.NetworkSettings.Networks) != "" {
-			m := Member{ID: ctr.ID, Name: strings.TrimPrefix(ctr.Name, "/"), Running: ctr.State.Running, Key: keyIn(ctr.NetworkSettings.Networks), Needs: needsOf(ctr)}
+			m := Member{
+				ID:      ctr.ID,
+				Name:    strings.TrimPrefix(ctr.Name, "/"),
+				Running: ctr.State.Running,
+				Key:     keyIn(ctr.NetworkSettings.Networks),
+				Needs:   needsOf(ctr),
+			}
 			m.Endpoint = *ctr.NetworkSettings.Networks[m.Key]
 			m.Needs.ID = c.since(docker25) && isID(string(ctr.HostConfig.NetworkMode))
 			c.findChosenMAC(ctx, ctr, &m)
@@ -184,7 +194,8 @@ func (c *Client) findChosenMAC(ctx context.Context, ctr container.InspectRespons
 	}
 	const locallyAdministered = 0x02
 	mac := m.Endpoint.MacAddress
-	sure := len(mac) > 0 && (!isUp(ctr.State.Status) || mac[0]&locallyAdministered == 0 || !m.derivesMAC() && (!c.since(docker28) || bytes.HasPrefix(mac, derivedMAC())))
+	sure := len(mac) > 0 && (!isUp(ctr.State.Status) || mac[0]&locallyAdministered == 0 ||
+		!m.derivesMAC() && (!c.since(docker28) || bytes.HasPrefix(mac, derivedMAC())))
 	if string(ctr.HostConfig.NetworkMode) == m.Key {
 		older, err := get[struct {
 			Config struct{ MacAddress network.HardwareAddr }
@@ -212,12 +223,15 @@ func (m Member) derivesMAC() bool {
 
 // isGoing reports whether a container is past being connected to anything.
 func isGoing(ctr container.InspectResponse) bool {
-	return ctr.State == nil || ctr.Config == nil || ctr.HostConfig == nil || ctr.NetworkSettings == nil || ctr.State.Dead || ctr.State.Status == container.StateRemoving
+	return ctr.State == nil || ctr.Config == nil || ctr.HostConfig == nil || ctr.NetworkSettings == nil || ctr.State.Dead ||
+		ctr.State.Status == container.StateRemoving
 }
 
 func needsOf(ctr container.InspectResponse) Needs {
 	needs := Needs{Labels: ctr.Config.Labels, RandomPorts: ctr.HostConfig.PublishAllPorts && len(ctr.Config.ExposedPorts) > 0}
-	needs.HostGateway = slices.ContainsFunc(ctr.HostConfig.ExtraHosts, func(entry string) bool { return strings.HasSuffix(entry, "host-gateway") })
+	needs.HostGateway = slices.ContainsFunc(ctr.HostConfig.ExtraHosts, func(entry string) bool {
+		return strings.HasSuffix(entry, "host-gateway")
+	})
 	for _, binding := range slices.Concat(slices.Collect(maps.Values(ctr.HostConfig.PortBindings))...) {
 		port, _ := strconv.Atoi(binding.HostPort)
 		needs.Bindings = append(needs.Bindings, binding.HostIP)
@@ -240,7 +254,12 @@ func (c *Client) ContainerSettings(ctx context.Context) (all []ContainerSettings
 		if isGoing(ctr) {
 			return
 		}
-		s := ContainerSettings{Name: strings.TrimPrefix(ctr.Name, "/"), Env: ctr.Config.Env, DNS: ctr.HostConfig.DNS, Published: needsOf(ctr).Bindings}
+		s := ContainerSettings{
+			Name:      strings.TrimPrefix(ctr.Name, "/"),
+			Env:       ctr.Config.Env,
+			DNS:       ctr.HostConfig.DNS,
+			Published: needsOf(ctr).Bindings,
+		}
 		s.Project = ctr.Config.Labels[ComposeLabel+"project"]
 		for _, entry := range ctr.HostConfig.ExtraHosts {
 			if addr, err := netip.ParseAddr(entry[strings.IndexAny(entry, ":=")+1:]); err == nil {
@@ -305,7 +324,8 @@ func LostSandboxFiles(err error) bool {
 // It stays there if the container was stopped at the time, and may after a connect that has failed.
 func (c *Client) Forget(ctx context.Context, networkName string, m Member) error {
 	result, err := c.api.ContainerInspect(ctx, m.ID, client.ContainerInspectOptions{})
-	if errdefs.IsNotFound(err) || err == nil && (isGoing(result.Container) || result.Container.NetworkSettings.Networks[networkName] == nil) {
+	if errdefs.IsNotFound(err) ||
+		err == nil && (isGoing(result.Container) || result.Container.NetworkSettings.Networks[networkName] == nil) {
 		return nil
 	}
 	if err == nil {
@@ -342,7 +362,9 @@ func (c *Client) Attach(ctx context.Context, n Network, m Member) error {
 // none has joined without its aliases.
 func (m Member) isOn(n Network, ctr container.InspectResponse) bool {
 	now := ctr.NetworkSettings.Networks[n.Name]
-	if now == nil || !slices.Equal(fixedIn(now), m.Fixed()) || slices.ContainsFunc(m.Endpoint.Aliases, func(alias string) bool { return !slices.Contains(now.Aliases, alias) }) {
+	if now == nil || !slices.Equal(fixedIn(now), m.Fixed()) || slices.ContainsFunc(m.Endpoint.Aliases, func(alias string) bool {
+		return !slices.Contains(now.Aliases, alias)
+	}) {
 		return false
 	}
 	if isUp(ctr.State.Status) {

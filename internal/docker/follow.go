@@ -50,7 +50,8 @@ func (f Follower) Follow(ctx context.Context, target Target) {
 func (f Follower) session(ctx context.Context, c *Client) error {
 	defer c.Close()
 	group, ctx := errgroup.WithContext(ctx)
-	filters := client.Filters{}.Add("type", "network", "plugin", "daemon").Add("event", "create", "update", "destroy", "enable", "disable", "remove", "reload")
+	filters := client.Filters{}.Add("type", "network", "plugin", "daemon").
+		Add("event", "create", "update", "destroy", "enable", "disable", "remove", "reload")
 	events := c.api.Events(ctx, client.EventsListOptions{Filters: filters})
 	group.Go(func() error {
 		for {

@@ -66,7 +66,12 @@ func (c *IPAMConfig) UnmarshalJSON(b []byte) error {
 		AuxiliaryAddresses       map[string]string
 	}
 	err := json.Unmarshal(b, &given)
-	*c = IPAMConfig{Subnet: parseCIDR(given.Subnet), IPRange: parseCIDR(given.IPRange), Gateway: parseAddr(given.Gateway), AuxAddress: map[string]netip.Addr{}}
+	*c = IPAMConfig{
+		Subnet:     parseCIDR(given.Subnet),
+		IPRange:    parseCIDR(given.IPRange),
+		Gateway:    parseAddr(given.Gateway),
+		AuxAddress: map[string]netip.Addr{},
+	}
 	for name, addr := range given.AuxiliaryAddresses {
 		c.AuxAddress[name] = parseAddr(addr)
 	}
@@ -254,7 +259,8 @@ func (n Network) IsBridge() bool {
 // it names another, Swarm drops the one that it names, or on a Swarm's node it is asked for in Swarm's very words.
 func (n Network) IsForeignBridge() bool {
 	return n.IsBridge() && (!n.Ours() || n.Scope == "swarm" ||
-		n.IPAM.Driver != DriverName && n.IPAM.Options == nil && slices.ContainsFunc(n.IPAM.Config, func(c IPAMConfig) bool { return c.Gateway.IsValid() }))
+		n.IPAM.Driver != DriverName && n.IPAM.Options == nil &&
+			slices.ContainsFunc(n.IPAM.Config, func(c IPAMConfig) bool { return c.Gateway.IsValid() }))
 }
 
 // Routes reports whether it gives the host an address of a family, and with it a route.
@@ -292,7 +298,8 @@ func (n Network) Shifted(s cidr.Shift) Network {
 	return n
 }
 
-// LikelyNextAddresses returns the addresses that its stopped containers would get if they all started now, and so have probably had.
+// LikelyNextAddresses returns the addresses that its stopped containers would get if they all started now, and
+// so have probably had.
 func (n Network) LikelyNextAddresses() (next []netip.Addr) {
 	for _, s := range n.Subnets {
 		taken, left := s.Addresses(), n.stopped
@@ -312,7 +319,9 @@ func (n Network) Trial(name string, other Network) Network {
 	maps.Copy(options, n.Options)
 	n.Name, n.Options, n.Labels = name, options, maps.Clone(n.Labels)
 	n.Internal = true // A container that joins it keeps its default route, and so its published ports.
-	n.IPAM.Config = slices.DeleteFunc(slices.Clone(n.IPAM.Config), func(c IPAMConfig) bool { return slices.ContainsFunc(other.Prefixes(), c.Subnet.Overlaps) })
+	n.IPAM.Config = slices.DeleteFunc(slices.Clone(n.IPAM.Config), func(c IPAMConfig) bool {
+		return slices.ContainsFunc(other.Prefixes(), c.Subnet.Overlaps)
+	})
 	for i := range n.IPAM.Config {
 		n.IPAM.Config[i].IPRange = netip.Prefix{} // It may have no room for the containers that have fixed addresses.
 	}
@@ -326,7 +335,8 @@ func (n Network) Trial(name string, other Network) Network {
 	return n
 }
 
-// IsNearlyFull reports whether one of its subnets is, and no other would give a container its address. Safe-ipam's driver cannot move on to a second.
+// IsNearlyFull reports whether one of its subnets is, and no other would give a container its address.
+// Safe-ipam's driver cannot move on to a second.
 func (n Network) IsNearlyFull(subnet ipam.NetworkSubnet) bool {
 	return subnet.IsNearlyFull() && (n.Ours() || !slices.ContainsFunc(n.Subnets, func(other ipam.NetworkSubnet) bool {
 		return other.Subnet.Addr().Is4() == subnet.Subnet.Addr().Is4() && !other.IsNearlyFull()

@@ -145,7 +145,8 @@ func (ns Networks) Complete(addresses []host.Address) {
 	}
 }
 
-// BridgeNamer returns a function that puts the networks' names in a message, in place of the names that Docker has made up for their bridges.
+// BridgeNamer returns a function that puts the networks' names in a message, in place of the names that Docker has made
+// up for their bridges.
 func (ns Networks) BridgeNamer() func(message string) string {
 	madeUp := regexp.MustCompile(`\bbr-[0-9a-f]{12}\b`)
 	return func(message string) string {

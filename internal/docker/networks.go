@@ -56,7 +56,10 @@ func (c *Client) complete(n *Network) {
 		auxiliary := slices.AppendSeq([]netip.Addr{}, maps.Values(config.AuxAddress))
 		n.Subnets = append(n.Subnets, ipam.NetworkSubnet{
 			Network: n.Name, Bridge: n.Bridge(), LAN: n.IPAM.Options[ipam.DriverOption] != "", Overlay: n.Global(), Options: n.IPAM.Options,
-			Subnet: config.Subnet, Range: config.IPRange, Gateway: config.Gateway, NoGateway: c.asksForNoGateway(*n, config.Subnet.Addr().Is6()),
+			Subnet:    config.Subnet,
+			Range:     config.IPRange,
+			Gateway:   config.Gateway,
+			NoGateway: c.asksForNoGateway(*n, config.Subnet.Addr().Is6()),
 			Auxiliary: auxiliary, InUse: slices.Clone(auxiliary), Fixed: slices.Clone(auxiliary),
 		})
 	}
@@ -113,7 +116,8 @@ func (c *Client) Inspected(ctx context.Context, chosen func(Network) bool) (Netw
 	return listing.inspected(ctx, chosen)
 }
 
-// A Listing is dockerd's networks, while their containers are still being listed. Docker 29 takes about a millisecond for each container.
+// A Listing is dockerd's networks, while their containers are still being listed.
+// Docker 29 takes about a millisecond for each container.
 type Listing struct {
 	// All is what ListNetworks returns.
 	All         Networks
@@ -128,7 +132,8 @@ func (c *Client) BeginListing(ctx context.Context) (_ Listing, err error) {
 	return l, err
 }
 
-// WithContainers does for some entries of ListNetworks what Networks does for all. It costs nothing for the containers of the others.
+// WithContainers does for some entries of ListNetworks what Networks does for all.
+// It costs nothing for the containers of the others.
 func (c *Client) WithContainers(ctx context.Context, some Networks) (Networks, error) {
 	l := Listing{All: some, client: c, attachments: job.Go(func() (map[string][]attachment, error) { return c.attachments(ctx, some) })}
 	return l.Networks(ctx)
@@ -147,7 +152,8 @@ func (l Listing) inspected(ctx context.Context, chosen func(Network) bool) (netw
 	}
 	for _, n := range l.All.Addressed() {
 		// The list has the Swarm's record of a network, which lacks what a node has added.
-		inspect := chosen(n) || n.Scope == "swarm" && !n.Global() || n.Global() && n.IPAMDriver() != BuiltInDriver && (n.Ingress || n.Enabled(true))
+		inspect := chosen(n) || n.Scope == "swarm" && !n.Global() ||
+			n.Global() && n.IPAMDriver() != BuiltInDriver && (n.Ingress || n.Enabled(true))
 		if granted := n.granted; inspect {
 			n, err = l.client.InspectNetwork(ctx, n.ID)
 			if errdefs.IsNotFound(err) {
@@ -187,7 +193,8 @@ type Endpoint struct {
 	Labels           map[string]string
 }
 
-// Endpoints returns the endpoints of one network, of stopped containers too. It costs nothing for the containers of other networks.
+// Endpoints returns the endpoints of one network, of stopped containers too.
+// It costs nothing for the containers of other networks.
 func (c *Client) Endpoints(ctx context.Context, n Network) (endpoints []Endpoint, _ error) {
 	containers, err := c.containers(ctx, n)
 	for _, summary := range containers {
@@ -195,10 +202,17 @@ func (c *Client) Endpoints(ctx context.Context, n Network) (endpoints []Endpoint
 		if settings == nil || len(summary.Names) == 0 {
 			continue
 		}
-		name := slices.MinFunc(summary.Names, func(a, b string) int { return strings.Count(a, "/") - strings.Count(b, "/") }) // The others are links.
-		e := Endpoint{Container: strings.TrimPrefix(name, "/"), Running: isUp(summary.State), Fixed: fixedIn(settings), Labels: summary.Labels}
+		// The others are links.
+		name := slices.MinFunc(summary.Names, func(a, b string) int { return strings.Count(a, "/") - strings.Count(b, "/") })
+		e := Endpoint{
+			Container: strings.TrimPrefix(name, "/"),
+			Running:   isUp(summary.State),
+			Fixed:     fixedIn(settings),
+			Labels:    summary.Labels,
+		}
 		if e.Running {
-			e.Addresses = slices.DeleteFunc([]netip.Addr{settings.IPAddress, settings.GlobalIPv6Address}, func(addr netip.Addr) bool { return !addr.IsValid() })
+			e.Addresses = slices.DeleteFunc([]netip.Addr{settings.IPAddress, settings.GlobalIPv6Address},
+				func(addr netip.Addr) bool { return !addr.IsValid() })
 		}
 		endpoints = append(endpoints, e)
 	}

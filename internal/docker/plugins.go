@@ -91,7 +91,9 @@ func (c *Client) AllPlugins(ctx context.Context) (plugins []Plugin, _ error) {
 			name, value, _ := strings.Cut(entry, "=")
 			env[settings.Name(name)] = value
 		}
-		authorizes := slices.ContainsFunc(p.Config.Interface.Types, func(t plugin.CapabilityID) bool { return t.Capability == AuthorizerCapability })
+		authorizes := slices.ContainsFunc(p.Config.Interface.Types, func(t plugin.CapabilityID) bool {
+			return t.Capability == AuthorizerCapability
+		})
 		plugins = append(plugins, Plugin{p.ID, p.Name, p.PluginReference, p.Enabled, env, p.Config, authorizes})
 	}
 	return plugins, nil
@@ -222,7 +224,8 @@ func (c *Client) createReader(ctx context.Context, p Plugin) (id string, _ error
 		return "", err
 	}
 	emptyArchive := bytes.NewReader(make([]byte, 1024))
-	progress, err := c.api.ImageImport(ctx, client.ImageImportSource{Source: emptyArchive, SourceName: "-"}, readerName, client.ImageImportOptions{Changes: []string{"LABEL " + readerLabel + "=true"}})
+	progress, err := c.api.ImageImport(ctx, client.ImageImportSource{Source: emptyArchive, SourceName: "-"}, readerName,
+		client.ImageImportOptions{Changes: []string{"LABEL " + readerLabel + "=true"}})
 	if err != nil {
 		return "", err
 	}

@@ -30,7 +30,8 @@ type Container struct {
 	EndsWithClient bool
 	// StopTimeout is how long it may take to stop.
 	StopTimeout time.Duration
-	// Shares holds the names or ids of the containers whose namespaces it has joined. Links holds the names of its legacy links.
+	// Shares holds the names or ids of the containers whose namespaces it has joined.
+	// Links holds the names of its legacy links.
 	Shares, Links []string
 	// Binds holds the host's paths that it mounts, and Volumes the names of its volumes.
 	Binds, Volumes []string
@@ -68,7 +69,9 @@ func (all Containers) IDs() (ids []string) {
 
 // Running returns the containers that are, by name.
 func (c *Client) Running(ctx context.Context) (Containers, error) {
-	found, err := c.inspectContainers(ctx, func(ctr container.Summary) bool { return isUp(ctr.State) || ctr.State == container.StateRestarting })
+	found, err := c.inspectContainers(ctx, func(ctr container.Summary) bool {
+		return isUp(ctr.State) || ctr.State == container.StateRestarting
+	})
 	return found.Where(func(ctr Container) bool { return ctr.Running }), err
 }
 
@@ -95,8 +98,9 @@ func containerOf(ctr container.InspectResponse) Container {
 	c := Container{
 		ID: ctr.ID, Name: strings.TrimPrefix(ctr.Name, "/"),
 		Running: state.Running, Paused: state.Paused, ExitCode: state.ExitCode,
-		AwaitsHealth: state.Running && !state.Paused && !state.Restarting && state.Health != nil && state.Health.Status == container.Starting,
-		AutoRemove:   config.AutoRemove, Task: ctr.Config.Labels["com.docker.swarm.task.id"] != "",
+		AwaitsHealth: state.Running && !state.Paused && !state.Restarting && state.Health != nil &&
+			state.Health.Status == container.Starting,
+		AutoRemove: config.AutoRemove, Task: ctr.Config.Labels["com.docker.swarm.task.id"] != "",
 		Needs: needsOf(ctr),
 	}
 	c.EndsWithClient = ctr.Config.StdinOnce && !ctr.Config.Tty

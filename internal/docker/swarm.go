@@ -44,7 +44,13 @@ func (c *Client) SwarmRecords(ctx context.Context, networks Networks, drivers []
 	for _, n := range networks {
 		use := uses[n.ID]
 		for _, s := range n.granted {
-			o := overlay.Network{Network: n.Name, Subnet: s.Subnet.Masked(), Range: s.IPRange, Nodes: info.Swarm.Nodes, Unsure: !slices.Contains(drivers, n.IPAMDriver())}
+			o := overlay.Network{
+				Network: n.Name,
+				Subnet:  s.Subnet.Masked(),
+				Range:   s.IPRange,
+				Nodes:   info.Swarm.Nodes,
+				Unsure:  !slices.Contains(drivers, n.IPAMDriver()),
+			}
 			if !n.Ingress { // That one is on every node.
 				o.Nodes = len(use.nodes)
 				o.Joined = use.joined()
@@ -142,7 +148,10 @@ func (c *Client) overlayUses(ctx context.Context) (map[string]overlayUse, error)
 			uses[vip.NetworkID] = uses[vip.NetworkID].with(vip.Addr)
 		}
 	}
-	ended := []swarm.TaskState{swarm.TaskStateComplete, swarm.TaskStateShutdown, swarm.TaskStateFailed, swarm.TaskStateRejected, swarm.TaskStateRemove, swarm.TaskStateOrphaned}
+	ended := []swarm.TaskState{
+		swarm.TaskStateComplete, swarm.TaskStateShutdown, swarm.TaskStateFailed, swarm.TaskStateRejected, swarm.TaskStateRemove,
+		swarm.TaskStateOrphaned,
+	}
 	for _, t := range tasks.Items {
 		for _, a := range t.NetworksAttachments {
 			if !slices.Contains(ended, t.Status.State) {
@@ -183,7 +192,8 @@ func (c *Client) RetryAllocations(ctx context.Context) error {
 func (c *Client) ReplayNodes(ctx context.Context) error {
 	nodes, err := c.api.NodeList(ctx, client.NodeListOptions{})
 	for _, n := range nodes.Items {
-		if _, failure := c.api.NodeUpdate(ctx, n.ID, client.NodeUpdateOptions{Version: n.Version, Spec: n.Spec}); !errdefs.IsNotFound(failure) {
+		if _, failure := c.api.NodeUpdate(ctx, n.ID,
+			client.NodeUpdateOptions{Version: n.Version, Spec: n.Spec}); !errdefs.IsNotFound(failure) {
 			err = errors.Join(err, failure)
 		}
 	}

@@ -20,11 +20,14 @@ func TestWhenNodesHadJoined(t *testing.T) {
 		tasks []swarm.Task
 		want  time.Time
 	}{
-		"the last node's first task": {[]swarm.Task{task("a", running, 20), task("b", running, 50), task("b", running, 30), task("b", starting, 60)}, time.Unix(30, 0)},
-		"a node is still joining":    {[]swarm.Task{task("a", running, 20), task("b", starting, 30)}, time.Time{}},
-		"a task has no node yet":     {[]swarm.Task{task("a", running, 20), task("", swarm.TaskStatePending, 30)}, time.Unix(20, 0)},
-		"a clock is slow":            {[]swarm.Task{task("a", running, 5)}, time.Unix(90, 0)},
-		"a clock is fast":            {[]swarm.Task{task("a", running, 500)}, time.Unix(90, 0)},
+		"the last node's first task": {
+			[]swarm.Task{task("a", running, 20), task("b", running, 50), task("b", running, 30), task("b", starting, 60)},
+			time.Unix(30, 0),
+		},
+		"a node is still joining": {[]swarm.Task{task("a", running, 20), task("b", starting, 30)}, time.Time{}},
+		"a task has no node yet":  {[]swarm.Task{task("a", running, 20), task("", swarm.TaskStatePending, 30)}, time.Unix(20, 0)},
+		"a clock is slow":         {[]swarm.Task{task("a", running, 5)}, time.Unix(90, 0)},
+		"a clock is fast":         {[]swarm.Task{task("a", running, 500)}, time.Unix(90, 0)},
 	} {
 		var use overlayUse
 		for _, each := range c.tasks {

@@ -223,8 +223,18 @@ func ParseFlags(args []string) Flags {
 	set.ParseErrorsAllowlist.UnknownFlags = true
 	set.SetOutput(io.Discard)
 	for setting, short := range map[Setting]string{
-		Authorizers: "", BIP: "", BIP6: "", Bridge: "b", DefaultGateway: "", FixedCIDR: "", FixedCIDR6: "", Hosts: "H", Pools: "", configFile: "", pidFile: "p",
-		"group": "G", "log-level": "l", "storage-driver": "s", // A value that follows these letters is no run of other flags.
+		Authorizers:    "",
+		BIP:            "",
+		BIP6:           "",
+		Bridge:         "b",
+		DefaultGateway: "",
+		FixedCIDR:      "",
+		FixedCIDR6:     "",
+		Hosts:          "H",
+		Pools:          "",
+		configFile:     "",
+		pidFile:        "p",
+		"group":        "G", "log-level": "l", "storage-driver": "s", // A value that follows these letters is no run of other flags.
 	} {
 		set.StringArrayP(setting.Flag(), short, nil, "")
 	}

@@ -201,7 +201,8 @@ func (d Daemon) Objection(ctx context.Context) string {
 	return objection
 }
 
-// Validate returns an error if dockerd objects to another file in place of its own. If none runs, the one on the PATH is asked.
+// Validate returns an error if dockerd objects to another file in place of its own.
+// If none runs, the one on the PATH is asked.
 func (d Daemon) Validate(ctx context.Context, next *File) error {
 	const patience = 20 * time.Second
 	ctx, cancel := context.WithTimeout(ctx, patience)
@@ -305,10 +306,14 @@ func (d Daemon) CheckFile() error {
 	ours, _ := os.Stat(d.Path)
 	theirs, err := os.Stat(fmt.Sprintf("/proc/%d/root%s", d.PID, own.Path))
 	switch {
-	case d.PID == 0 || os.SameFile(ours, theirs) || own.Path == d.Path && (ours == nil && theirs == nil || errors.Is(err, fs.ErrPermission)):
+	case d.PID == 0 || os.SameFile(ours, theirs) ||
+		own.Path == d.Path && (ours == nil && theirs == nil || errors.Is(err, fs.ErrPermission)):
 		return nil
 	case own.Path == d.Path:
-		return fmt.Errorf("dockerd has a file system of its own, where %s is another file; run this there, with 'sudo nsenter --mount --target %d'", d.Path, d.PID)
+		return fmt.Errorf(
+			"dockerd has a file system of its own, where %s is another file; run this there, with 'sudo nsenter --mount --target %d'",
+			d.Path, d.PID)
 	}
-	return fmt.Errorf("the running dockerd reads %s, and not %s; leave out --config-file, or for another daemon add its --pidfile", own.Path, d.Path)
+	return fmt.Errorf("the running dockerd reads %s, and not %s; leave out --config-file, or for another daemon add its --pidfile",
+		own.Path, d.Path)
 }

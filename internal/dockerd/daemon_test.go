@@ -22,7 +22,10 @@ func fakeProc(t *testing.T, processes ...process) (dir string) {
 	for i, p := range processes {
 		pid := strconv.Itoa(100 + i)
 		home := filepath.Join(dir, pid)
-		args := []string{"dockerd", "-p", "docker.pid", "--config-file=daemon.json", "-H", "unix://" + lab.WriteFile(t, filepath.Join(dir, cmp.Or(p.socket, pid+".sock")), "")}
+		args := []string{
+			"dockerd", "-p", "docker.pid", "--config-file=daemon.json", "-H",
+			"unix://" + lab.WriteFile(t, filepath.Join(dir, cmp.Or(p.socket, pid+".sock")), ""),
+		}
 		lab.WriteFile(t, home+"/cmdline", strings.Join(args, "\x00")+"\x00")
 		lab.WriteFile(t, home+"/status", fmt.Sprintf("Uid:\t%[1]s\t%[1]s\t%[1]s\t%[1]s\nNSpid:\t%s%s\n", cmp.Or(p.uid, "0"), pid, p.nsPID))
 		lab.WriteFile(t, home+"/docker.pid", cmp.Or(p.pidfile, pid))
@@ -38,17 +41,21 @@ func TestFind(t *testing.T) {
 		search    Search
 		want      string
 	}{
-		"by its socket":         {processes: []process{{}, {socket: ours}}, want: "101 /101/daemon.json /engine.sock"},
-		"the only one":          {processes: []process{{}}, search: Search{Sole: true}, want: "100 /100/daemon.json /100.sock"},
-		"one of several":        {processes: []process{{}, {}}, search: Search{Sole: true}, want: "several daemons"},
-		"by its pid file":       {processes: []process{{}, {}}, search: Search{PIDFile: "/101/docker.pid"}, want: "101 /101/daemon.json /101.sock"},
+		"by its socket":  {processes: []process{{}, {socket: ours}}, want: "101 /101/daemon.json /engine.sock"},
+		"the only one":   {processes: []process{{}}, search: Search{Sole: true}, want: "100 /100/daemon.json /100.sock"},
+		"one of several": {processes: []process{{}, {}}, search: Search{Sole: true}, want: "several daemons"},
+		"by its pid file": {
+			processes: []process{{}, {}}, search: Search{PIDFile: "/101/docker.pid"}, want: "101 /101/daemon.json /101.sock",
+		},
 		"none runs":             {search: Search{Sole: true}, want: "0 /etc/docker/daemon.json"},
 		"another engine's":      {processes: []process{{}}, want: ErrElsewhere.Error()},
 		"a user's process":      {processes: []process{{uid: "1000", socket: ours}}, want: ErrElsewhere.Error()},
 		"in a container":        {processes: []process{{nsPID: "\t1", socket: ours}}, want: ErrElsewhere.Error()},
 		"only named so":         {processes: []process{{exe: "/bin/sleep", socket: ours}}, want: ErrElsewhere.Error()},
 		"between fork and exec": {processes: []process{{pidfile: "101", socket: ours}, {socket: ours}}, want: "101 /101/daemon.json"},
-		"a file that is given":  {processes: []process{{socket: ours}}, search: Search{ConfigFile: "/srv/none.json"}, want: "100 /srv/none.json"},
+		"a file that is given": {
+			processes: []process{{socket: ours}}, search: Search{ConfigFile: "/srv/none.json"}, want: "100 /srv/none.json",
+		},
 	} {
 		dir := fakeProc(t, c.processes...)
 		if c.search.PIDFile != "" {

@@ -63,7 +63,8 @@ func (f *File) Unwritable() string {
 	return ""
 }
 
-// isReadOnly reports whether a directory is on a read-only file system. For one that does not exist, its nearest parent counts.
+// isReadOnly reports whether a directory is on a read-only file system.
+// For one that does not exist, its nearest parent counts.
 func isReadOnly(dir string) bool {
 	var stat unix.Statfs_t
 	err := unix.Statfs(dir, &stat)

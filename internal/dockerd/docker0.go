@@ -119,19 +119,24 @@ func (m *updater) tieOfDocker0(bip netip.Prefix) string {
 	}
 	old, next := m.current.Addr(), bip.Addr()
 	if arg := m.Flags.Mentioning(old); arg != "" {
-		return fmt.Sprintf("it would leave %s, which dockerd's flags name in %s; write %s there, or move that setting to %s, and run this again", old, text.Quote(arg), next, m.Path)
+		return fmt.Sprintf(
+			"it would leave %s, which dockerd's flags name in %s; write %s there, or move that setting to %s, and run this again", old,
+			text.Quote(arg), next, m.Path)
 	}
 	for _, key := range m.Edited.Mentioning(old) {
-		// In these keys the address only says where dockerd itself is. Any other leads to a program that may listen on the old address alone.
+		// In these keys the address only says where dockerd itself is.
+		// Any other leads to a program that may listen on the old address alone.
 		if !slices.Contains([]string{"host-gateway-ip", "host-gateway-ips", "metrics-addr", "hosts", "ip"}, key) {
-			return fmt.Sprintf("it would leave %s, which %s names in %s; have whatever listens there listen on %s too, write that address in its place, and run this again",
+			return fmt.Sprintf("it would leave %s, which %s names in %s; "+
+				"have whatever listens there listen on %s too, write that address in its place, and run this again",
 				old, m.Path, text.Quote(key), next)
 		}
 	}
 	return ""
 }
 
-// keepDocker0 writes down docker0's present address if no setting has it. Given pools, dockerd would take another address from the pools at its next start.
+// keepDocker0 writes down docker0's present address if no setting has it.
+// Given pools, dockerd would take another address from the pools at its next start.
 func (m *updater) keepDocker0() {
 	isPlaced := m.Ranges.BIP.IsValid() || m.given(BIP) != "" || m.given(Bridge) != "" || len(m.Flags.Values(BIP)) > 0
 	if isPlaced || !m.current.IsValid() {
@@ -147,12 +152,13 @@ func (m *updater) keepDocker0() {
 	if isOutside && m.Edited.Has(string(FixedCIDR)) {
 		inForce := sameOffsets(fixed, m.current)
 		m.Edited = m.Edited.with(string(FixedCIDR), marshal(inForce))
-		m.changed("fixed-cidr becomes %s, which is what this Docker makes of %s; from 28 it would give docker0's containers no address", inForce, fixed)
+		m.changed("fixed-cidr becomes %s, which is what this Docker makes of %s; from 28 it would give docker0's containers no address",
+			inForce, fixed)
 	}
 }
 
-// sameOffsets returns the part of an IPv4 subnet that has the host bits of a range outside it. Docker before 28 reads fixed-cidr so.
-// See https://github.com/moby/moby/pull/48319.
+// sameOffsets returns the part of an IPv4 subnet that has the host bits of a range outside it.
+// Docker before 28 reads fixed-cidr so. See https://github.com/moby/moby/pull/48319.
 func sameOffsets(outside, subnet netip.Prefix) netip.Prefix {
 	if outside.Bits() <= subnet.Bits() || !outside.Addr().Is4() {
 		return subnet.Masked()

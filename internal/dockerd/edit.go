@@ -57,7 +57,8 @@ func (f *File) Undone(edits []Edit) *File {
 	return f
 }
 
-// undoEntries returns a value that someone has changed since the edit, less what the edit has done to its entries if it is a list.
+// undoEntries returns a value that someone has changed since the edit, less what the edit has done to its
+// entries if it is a list.
 func (e Edit) undoEntries(now json.RawMessage) json.RawMessage {
 	var entries, before, after []json.RawMessage
 	if json.Unmarshal(now, &entries) != nil || json.Unmarshal(e.After, &after) != nil {

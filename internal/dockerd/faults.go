@@ -35,7 +35,8 @@ func (c Config) bipFault() error {
 	gateway, _ := netip.ParseAddr(c.given(DefaultGateway))
 	switch {
 	case !bip.Addr().Is4():
-		return fmt.Errorf("bip %s is not an IPv4 address with a prefix length; write it like 10.80.0.1/24, or remove it", text.Quote(c.given(BIP)))
+		return fmt.Errorf("bip %s is not an IPv4 address with a prefix length; write it like 10.80.0.1/24, or remove it",
+			text.Quote(c.given(BIP)))
 	case c.given(Bridge) != "":
 		return fmt.Errorf("dockerd takes only one of %s and %s; remove the other", BIP, Bridge)
 	case !isHostAddress(bip):

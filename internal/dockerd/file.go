@@ -53,7 +53,8 @@ func Parse(path string, content []byte) (*File, error) {
 	var syntax *json.SyntaxError
 	if err := json.Unmarshal(text, new(json.RawMessage)); errors.As(err, &syntax) {
 		line := 1 + bytes.Count(text[:max(syntax.Offset-1, 0)], []byte("\n"))
-		return nil, fmt.Errorf("%s is not valid JSON at line %d: %w; dockerd takes UTF-8 with no comments or trailing commas", path, line, err)
+		return nil, fmt.Errorf("%s is not valid JSON at line %d: %w; dockerd takes UTF-8 with no comments or trailing commas",
+			path, line, err)
 	}
 	if trimmed[0] != '{' {
 		return nil, fmt.Errorf("%s is not a JSON object; it must begin with {", path)
@@ -175,7 +176,8 @@ func marshal[T any](v T) json.RawMessage {
 func (f *File) allPools() ([]cidr.Pool, error) {
 	var pools []cidr.Pool
 	if f.Has(string(Pools)) && json.Unmarshal(f.values[string(Pools)], &pools) != nil {
-		return nil, fmt.Errorf(`%s sets %q to something other than a list of pools; write each like {"base": "10.80.0.0/16", "size": 24}`, f.path, string(Pools))
+		return nil, fmt.Errorf(`%s sets %q to something other than a list of pools; write each like {"base": "10.80.0.0/16", "size": 24}`,
+			f.path, string(Pools))
 	}
 	return pools, nil
 }

@@ -36,7 +36,8 @@ func spellingOf(value hujson.Value) []byte {
 	return hujson.Value{Value: value.Value}.Pack()
 }
 
-// member returns the member of a key, which it adds at the end if there is none. Of several members with one key, the last counts.
+// member returns the member of a key, which it adds at the end if there is none.
+// Of several members with one key, the last counts.
 func (d document) member(key string) *hujson.ObjectMember {
 	for i, m := range slices.Backward(d.object.Members) {
 		if keyOf(m) == key {
@@ -128,7 +129,8 @@ func (s style) layOut(value json.RawMessage) hujson.ValueTrimmed {
 	return parseValue([]byte(breaks.Replace(indented.String()))).Value
 }
 
-// layOutElements returns a list's next elements. The elements that it had before keep their spelling, and the others follow its last.
+// layOutElements returns a list's next elements.
+// The elements that it had before keep their spelling, and the others follow its last.
 func (s style) layOutElements(old, next []hujson.Value) []hujson.Value {
 	model := old[len(old)-1]
 	gap := cmp.Or(lineStartOf(model), s.space)

@@ -23,11 +23,13 @@ func TestNewKeysFollowTheOwnersLayout(t *testing.T) {
 		`{"debug":true}`:     `{"debug":true,"default-address-pools":[{"base":"10.2.0.0/16","size":24}],"bip":"10.1.0.1/24"}`,
 		`{ "debug": true } `: `{ "debug": true, "default-address-pools": [{"base": "10.2.0.0/16", "size": 24}], "bip": "10.1.0.1/24" } `,
 
-		"{\r\n\t\"bip\" :   \"\",\r\n\r\n\t\"dns\": [ \"::1\" ]\r\n}": "{\r\n\t\"bip\" :   \"10.1.0.1/24\",\r\n\r\n\t\"dns\": [ \"::1\" ],\r\n" +
+		"{\r\n\t\"bip\" :   \"\",\r\n\r\n\t\"dns\": [ \"::1\" ]\r\n}": "{\r\n\t\"bip\" :   \"10.1.0.1/24\",\r\n\r\n" +
+			"\t\"dns\": [ \"::1\" ],\r\n" +
 			"\t\"default-address-pools\": [\r\n\t\t{\r\n\t\t\t\"base\": \"10.2.0.0/16\",\r\n\t\t\t\"size\": 24\r\n\t\t}\r\n\t]\r\n}",
 
 		"{\n    \"default-address-pools\": [\n      { \"size\":64, \"base\":\"fd00::/48\" }\n    ]\n}\n": "{\n    \"default-address-pools\": [\n" +
-			"      {\"base\": \"10.2.0.0/16\", \"size\": 24},\n      { \"size\":64, \"base\":\"fd00::/48\" }\n    ],\n    \"bip\": \"10.1.0.1/24\"\n}\n",
+			"      {\"base\": \"10.2.0.0/16\", \"size\": 24},\n      { \"size\":64, \"base\":\"fd00::/48\" }\n    ],\n" +
+			"    \"bip\": \"10.1.0.1/24\"\n}\n",
 	} {
 		f, err := Parse("daemon.json", []byte(before))
 		lab.Must(t, err)

@@ -17,9 +17,9 @@ import (
 
 // StartPool returns an IPv6 pool that lets Docker before 24 start under any routes.
 //
-// With pools in its settings, that Docker removes docker0 at each start, and then looks through all its pools for a block under
-// no link-scope route. If there is none it exits, though bip makes the block needless (moby/moby commit cc19eba579 ended that).
-// A bare Docker keeps docker0, and so starts. No IPv4 route covers an IPv6 block.
+// With pools in its settings, that Docker removes docker0 at each start, and then looks through all its pools for a
+// block under no link-scope route. If there is none it exits, though bip makes the block needless (moby/moby commit
+// cc19eba579 ended that). A bare Docker keeps docker0, and so starts. No IPv4 route covers an IPv6 block.
 func StartPool() cidr.Pool {
 	return cidr.Pool{Base: netip.MustParsePrefix("fd5a:fe1b:a400::/56"), Size: 64}
 }
@@ -115,7 +115,8 @@ func (m *updater) updatePools(configured []cidr.Pool) error {
 	}
 	if allOurs && m.Host.Version.Before("24") && m.current.IsValid() && m.given(Bridge) == "" && !m.Edited.HasIPv6Pool() {
 		m.Ranges.Pools = append(slices.Clip(next), StartPool())
-		m.changed("the IPv6 pool %s is added, without which Docker %s would not start while a VPN's routes cover the others", StartPool().Base, m.Host.Version)
+		m.changed("the IPv6 pool %s is added, without which Docker %s would not start while a VPN's routes cover the others", StartPool().
+			Base, m.Host.Version)
 	}
 	return nil
 }
@@ -134,7 +135,8 @@ func flaggedPools(configured, next []cidr.Pool, flaws map[cidr.Pool]string) erro
 	added := without(next, configured)
 	switch {
 	case len(gone) > 0 && len(added) > 0:
-		return fmt.Errorf("%s; dockerd has its pools as flags and would not start with them in the file too, so make that flag --%s=%s", flaws[gone[0]], Pools.Flag(), added[0])
+		return fmt.Errorf("%s; dockerd has its pools as flags and would not start with them in the file too, so make that flag --%s=%s",
+			flaws[gone[0]], Pools.Flag(), added[0])
 	case len(gone) > 0:
 		return fmt.Errorf("%s; dockerd has its pools as flags, so remove the flag --%s=%s", flaws[gone[0]], Pools.Flag(), gone[0])
 	case len(added) > 0:
@@ -165,16 +167,20 @@ func (m *updater) describePools(configured []cidr.Pool, flaws map[cidr.Pool]stri
 
 	if len(configured) == 0 {
 		const overhead = 3 // The first address, the gateway and the last.
-		m.Effects = append(m.Effects, fmt.Sprintf("a new network is a /%d, which holds %d containers; one that needs more must pin its subnet",
-			next[0].Size, 1<<(32-next[0].Size)-overhead))
+		m.Effects = append(m.Effects,
+			fmt.Sprintf("a new network is a /%d, which holds %d containers; one that needs more must pin its subnet",
+				next[0].Size, 1<<(32-next[0].Size)-overhead))
 	}
 	isOutside := func(p cidr.Pool) bool { return !pools.IsReserve(p) && !host.DockerRange().Overlaps(p.Base) }
 	if slices.ContainsFunc(added, isOutside) && !slices.ContainsFunc(configured, isOutside) {
-		m.Effects = append(m.Effects, fmt.Sprintf("Docker leaves %s, because %s; a firewall, allow list or proxy setting that names that range will not match its new networks",
+		m.Effects = append(m.Effects, fmt.Sprintf(
+			"Docker leaves %s, because %s; a firewall, allow list or proxy setting that names that range will not match its new networks",
 			host.DockerRange(), m.reasonToLeave()))
 	}
 	if networks := cidr.CountBlocks(next); networks < pools.Room {
-		m.Notes = append(m.Notes, fmt.Sprintf("there is room for only %s of Docker's; if you need more, run this again with a wider --pools", text.Count(networks, "network")))
+		m.Notes = append(m.Notes,
+			fmt.Sprintf("there is room for only %s of Docker's; if you need more, run this again with a wider --pools",
+				text.Count(networks, "network")))
 	}
 }
 
@@ -199,7 +205,8 @@ func (m *updater) describeGonePools(gone []cidr.Pool, flaws map[cidr.Pool]string
 	}
 }
 
-// noteCaptures gives the cure for each new pool whose traffic a VPN would take, as it would take the traffic of Docker's own.
+// noteCaptures gives the cure for each new pool whose traffic a VPN would take, as it would take the
+// traffic of Docker's own.
 func (m *updater) noteCaptures(added []cidr.Pool) error {
 	for _, pool := range added {
 		if pools.IsReserve(pool) || !cidr.SetOf(m.site.Captured...).Overlaps(pool.Base) {
@@ -238,7 +245,9 @@ func (m *updater) checkUsable() {
 	if i < 0 || cidr.FreeBlocks(m.Ranges.Pools, 1, rejected) > 0 {
 		return
 	}
-	m.Unusable = fmt.Sprintf("Docker rejects every subnet under %s, and so could make no network from the new pools; disconnect that VPN and run this again", routes[i])
+	m.Unusable = fmt.Sprintf(
+		"Docker rejects every subnet under %s, and so could make no network from the new pools; disconnect that VPN and run this again",
+		routes[i])
 	if first := m.site.Pools[0].Base; !rejected.Overlaps(first) {
 		m.Unusable += fmt.Sprintf(", or add --pools %s", first)
 	}

@@ -68,7 +68,8 @@ func (c Config) NextRanges() (next state.DockerdRanges) {
 // Tell passes on to an advisor the next ranges of a dockerd's dockerd, if its settings can be read.
 func Tell(advisor api.Advisor, engine docker.Target) (state.DockerdRanges, error) {
 	d, err := Find(Search{Engine: engine})
-	if unseen := d.PID == 0 && d.File.IsAbsent(); err != nil || d.FileErr != nil || unseen || engine.Elsewhere() != nil { // as from inside a container
+	// as from inside a container
+	if unseen := d.PID == 0 && d.File.IsAbsent(); err != nil || d.FileErr != nil || unseen || engine.Elsewhere() != nil {
 		return state.DockerdRanges{}, nil
 	}
 	next := d.NextRanges()

@@ -26,7 +26,8 @@ func (c Config) reloadDamage(version string) Damage {
 	between := func(first, fixed string) bool {
 		return versions.GreaterThanOrEqualTo(version, first) && versions.LessThan(version, fixed)
 	}
-	// A reload copies the settings in a way that empties each netip value, and such values grew in number from release to release.
+	// A reload copies the settings in a way that empties each netip value, and such values grew in number
+	// from release to release.
 	if between("28.0", "29.3") {
 		return Damage("break host-gateway for new containers on Docker " + version)
 	}
@@ -34,7 +35,10 @@ func (c Config) reloadDamage(version string) Damage {
 		return Damage("make Docker " + version + " report address pools that its clients cannot parse")
 	}
 	// It puts these back to their defaults unless the file has them, which it cannot beside their flags.
-	reset := []string{Authorizers.Flag(), "feature", "max-concurrent-downloads", "max-concurrent-uploads", "max-download-attempts", "network-diagnostic-port", "nri-opts"}
+	reset := []string{
+		Authorizers.Flag(), "feature", "max-concurrent-downloads", "max-concurrent-uploads", "max-download-attempts",
+		"network-diagnostic-port", "nri-opts",
+	}
 	for _, arg := range c.Flags.args {
 		if flag, _, _ := strings.Cut(arg, "="); strings.HasPrefix(flag, "--") && slices.Contains(reset, flag[2:]) {
 			return Damage("make dockerd drop its flag " + flag)
@@ -43,7 +47,8 @@ func (c Config) reloadDamage(version string) Damage {
 	return ""
 }
 
-// Reload has dockerd read its file again, unless the reload would do a Damage. The signal would end a dockerd that is still starting.
+// Reload has dockerd read its file again, unless the reload would do a Damage.
+// The signal would end a dockerd that is still starting.
 func (d Daemon) Reload(ctx context.Context) error {
 	process, err := os.FindProcess(d.PID) // This holds on to the process, whatever becomes of its id.
 	if err != nil || !d.Running() {

@@ -30,7 +30,8 @@ func (d Daemon) IsReplaced() bool {
 	return strings.HasSuffix(program, " (deleted)")
 }
 
-// OwnSockets returns the paths of the Engine API's sockets, unless dockerd has the sockets from systemd. Each start makes them anew.
+// OwnSockets returns the paths of the Engine API's sockets, unless dockerd has the sockets from systemd.
+// Each start makes them anew.
 func (d Daemon) OwnSockets() (paths []string) {
 	if slices.ContainsFunc(d.Values(Hosts), func(host string) bool { return strings.HasPrefix(host, "fd://") }) {
 		return nil
@@ -56,7 +57,8 @@ func (d Daemon) Command() (*Command, error) {
 	c := &Command{daemon: d, program: program, dir: dir, env: env}
 	for i := range c.output {
 		var err error
-		if c.output[i], err = os.OpenFile(fmt.Sprintf("/proc/%d/fd/%d", d.PID, i+1), os.O_WRONLY|os.O_APPEND|syscall.O_NOCTTY|syscall.O_NONBLOCK, 0); err != nil {
+		if c.output[i], err = os.OpenFile(fmt.Sprintf("/proc/%d/fd/%d", d.PID, i+1),
+			os.O_WRONLY|os.O_APPEND|syscall.O_NOCTTY|syscall.O_NONBLOCK, 0); err != nil {
 			c.output[i], _ = os.OpenFile(os.DevNull, os.O_WRONLY, 0) // A socket cannot be opened again.
 		}
 		_ = syscall.SetNonblock(int(c.output[i].Fd()), false)
@@ -65,8 +67,8 @@ func (d Daemon) Command() (*Command, error) {
 }
 
 // Restart stops that dockerd if it still runs, and starts another in the same way. A process of its own does both, so
-// that Docker comes back whatever becomes of this one. It pauses in between, for a supervisor that no process shows, such as an inittab line.
-// Restart returns when the new one has written its pid file, or has exited.
+// that Docker comes back whatever becomes of this one. It pauses in between, for a supervisor that no process shows,
+// such as an inittab line. Restart returns when the new one has written its pid file, or has exited.
 func (c *Command) Restart(ctx context.Context) error {
 	const pollInterval = 100 * time.Millisecond
 	const script = `if [ "$0" != 0 ] && kill "$0"; then while [ -e "/proc/$0/exe" ]; do sleep 0.1; done; sleep 0.5; fi; exec "$@"`

@@ -13,8 +13,8 @@ import (
 	"safe-ipam/internal/file"
 )
 
-// A Supervisor is what would notice the end of a dockerd, other than systemd. It would start a second
-// dockerd beside the one that takes its place, or lose track of the new one, or end too. It is named for use inside a sentence.
+// A Supervisor is what would notice the end of a dockerd, other than systemd. It would start a second dockerd beside
+// the one that takes its place, or lose track of the new one, or end too. It is named for use inside a sentence.
 type Supervisor string
 
 // The supervisors that are not named by their program.
@@ -77,7 +77,8 @@ func readProcessTree() (processTree, error) {
 	return tree, err
 }
 
-// supervisorOf climbs from a process through the ancestors that wait for it. Script returns what a shell runs, or nothing for any other program.
+// supervisorOf climbs from a process through the ancestors that wait for it.
+// Script returns what a shell runs, or nothing for any other program.
 func (t processTree) supervisorOf(pid int, script func(pid int) string) Supervisor {
 	for ; pid != 1; pid = t[pid].parent {
 		parentID := t[pid].parent
@@ -101,7 +102,8 @@ func (t processTree) supervisorOf(pid int, script func(pid int) string) Supervis
 	return Container
 }
 
-// hasSibling reports whether a process's parent has other children than that and containerd's shims, which a first process adopts.
+// hasSibling reports whether a process's parent has other children than that and containerd's shims, which
+// a first process adopts.
 func (t processTree) hasSibling(pid int) bool {
 	for id, other := range t {
 		if id != pid && other.parent == t[pid].parent && !strings.HasPrefix(other.name, "containerd-shim") {

@@ -38,7 +38,9 @@ func TestSupervisorOf(t *testing.T) {
 			scripts: map[int]string{30: "sh ./run\ndockerd"}, want: "s6-supervise",
 		},
 		"a container's only process": {tree: processTree{1: {"dockerd", 0}}, want: Container},
-		"Docker in Docker":           {tree: processTree{dockerd: {"dockerd", 1}, 200: {"containerd-shim", 1}, 1: {"docker-init", 0}}, want: Container},
+		"Docker in Docker": {
+			tree: processTree{dockerd: {"dockerd", 1}, 200: {"containerd-shim", 1}, 1: {"docker-init", 0}}, want: Container,
+		},
 	} {
 		pid := dockerd
 		if c.tree[1].name == "dockerd" {

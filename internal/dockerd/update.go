@@ -54,7 +54,8 @@ type Update struct {
 	Edited *File
 	// Ranges holds the ranges that the update sets anew.
 	Ranges Ranges
-	// Changes says what differs from the file and why, Effects what the workloads will notice of the changes, and Notes what else there is to know.
+	// Changes says what differs from the file and why, Effects what the workloads will notice of the changes, and Notes
+	// what else there is to know.
 	Changes, Effects, Notes []string
 	// Refusal says why no range is free, if none is.
 	Refusal string
@@ -74,7 +75,8 @@ type updater struct {
 	leaves bool
 }
 
-// SafeRanges keeps the ranges that are safe, and replaces the ranges that collide or are missing. A second run changes nothing.
+// SafeRanges keeps the ranges that are safe, and replaces the ranges that collide or are missing.
+// A second run changes nothing.
 func (d Daemon) SafeRanges(h Host) (Update, error) {
 	space, err := h.Advisor.Space()
 	if codes.Of(err) == codes.BadSetting {
@@ -83,7 +85,12 @@ func (d Daemon) SafeRanges(h Host) (Update, error) {
 		return Update{}, err
 	}
 	space.Networks = append(space.Networks, h.Networks.Prefixes()...)
-	m := &updater{Daemon: d, Host: h, Update: Update{Edited: d.File}, site: pools.Site{Space: space, Avoid: h.SwarmPools, Steered: h.Steered}}
+	m := &updater{
+		Daemon: d,
+		Host:   h,
+		Update: Update{Edited: d.File},
+		site:   pools.Site{Space: space, Avoid: h.SwarmPools, Steered: h.Steered},
+	}
 	for _, source := range space.Skipped {
 		m.Notes = append(m.Notes, "could not read "+source)
 	}

@@ -69,7 +69,8 @@ func (l *limited) tooLarge() error {
 // Replace puts content at path in one step, which a power cut does not undo. A file that
 // is there keeps its mode and its owner, and a new one gets perm.
 func Replace(path string, content []byte, perm fs.FileMode) error {
-	draft, err := renameio.NewPendingFile(path, renameio.WithTempDir(filepath.Dir(path)), renameio.WithStaticPermissions(perm), renameio.WithExistingPermissions())
+	draft, err := renameio.NewPendingFile(path, renameio.WithTempDir(filepath.Dir(path)), renameio.WithStaticPermissions(perm),
+		renameio.WithExistingPermissions())
 	if err != nil {
 		return err
 	}

@@ -23,7 +23,13 @@ type Kind struct {
 
 // With returns a finding of this kind, with the evidence in its text.
 func (k Kind) With(evidence ...any) api.Finding {
-	return api.Finding{Code: k.code, Severity: k.severity, Impact: k.impact, Message: fmt.Sprintf(k.text, evidence...), FollowsFrom: k.followsFrom}
+	return api.Finding{
+		Code:        k.code,
+		Severity:    k.severity,
+		Impact:      k.impact,
+		Message:     fmt.Sprintf(k.text, evidence...),
+		FollowsFrom: k.followsFrom,
+	}
 }
 
 // A subject is what a finding is about. For the host and the installation it is the zero value.

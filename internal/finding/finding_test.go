@@ -35,13 +35,32 @@ func TestEachCauseIsReportedOnce(t *testing.T) {
 		findings []api.Finding
 		want     string
 	}{
-		"a cause is as grave as what follows": {[]api.Finding{at("a", captured), at("a", route)}, "error route-shadowed cut off [policy-capture];"},
-		"a chain ends at its root":            {[]api.Finding{at("a", resolver), at("a", route), at("a", gateway)}, "warning gateway-swallowed collides [resolver-shadowed route-shadowed];"},
-		"another network's is no cause":       {[]api.Finding{at("a", route), at("b", captured)}, "error policy-capture cut off []; warning route-shadowed collides [];"},
-		"another capture stands alone":        {[]api.Finding{at("a", route), at("a", Captured.With(0, ""))}, "error policy-capture cut off []; warning route-shadowed collides [];"},
-		"a note is no cause":                  {[]api.Finding{at("a", route.NoteIf(true)), at("a", captured)}, "error policy-capture cut off []; note route-shadowed collides [];"},
-		"nor is a guess":                      {[]api.Finding{at("a", unproven), at("a", captured)}, "error policy-capture cut off []; warning exclude-shadowed collides [];"},
-		"the installation":                    {[]api.Finding{RecordsLost.With("", ""), BadState.With("")}, "error bad-state driver fails [state-lost];"},
+		"a cause is as grave as what follows": {
+			[]api.Finding{at("a", captured), at("a", route)}, "error route-shadowed cut off [policy-capture];",
+		},
+		"a chain ends at its root": {
+			[]api.Finding{at("a", resolver), at("a", route), at("a", gateway)},
+			"warning gateway-swallowed collides [resolver-shadowed route-shadowed];",
+		},
+		"another network's is no cause": {
+			[]api.Finding{at("a", route), at("b", captured)},
+			"error policy-capture cut off []; warning route-shadowed collides [];",
+		},
+		"another capture stands alone": {
+			[]api.Finding{at("a", route), at("a", Captured.With(0, ""))},
+			"error policy-capture cut off []; warning route-shadowed collides [];",
+		},
+		"a note is no cause": {
+			[]api.Finding{at("a", route.NoteIf(true)), at("a", captured)},
+			"error policy-capture cut off []; note route-shadowed collides [];",
+		},
+		"nor is a guess": {
+			[]api.Finding{at("a", unproven), at("a", captured)},
+			"error policy-capture cut off []; warning exclude-shadowed collides [];",
+		},
+		"the installation": {
+			[]api.Finding{RecordsLost.With("", ""), BadState.With("")}, "error bad-state driver fails [state-lost];",
+		},
 	} {
 		var got []string
 		for _, f := range Fold(Fold(c.findings)) {
@@ -57,7 +76,10 @@ func TestEachCauseIsReportedOnce(t *testing.T) {
 
 func TestClauses(t *testing.T) {
 	route := InsideRoute.With("", "")
-	findings := []api.Finding{at("a", route), at("b", route), at("c", route), at("c", Isolated.With("", "")), at("d", route.NoteIf(true)), PoolsExhausted.With(), Unprotected.With("")}
+	findings := []api.Finding{
+		at("a", route), at("b", route), at("c", route), at("c", Isolated.With("", "")), at("d", route.NoteIf(true)), PoolsExhausted.With(),
+		Unprotected.With(""),
+	}
 	lab.Equal(t, "clauses", strings.Join(Clauses(findings), "; "), "Docker can make no network; network c is isolated; 2 networks collide")
 }
 

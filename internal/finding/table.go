@@ -27,7 +27,8 @@ var (
 	GatewayUnused = Kind{codes.GatewaySwallowed, api.Note, "",
 		"subnet %s contains %s; that takes nothing from this host's way out as it is now", nil}
 	Isolated = Kind{codes.NetworkIsolated, api.Error, api.Isolated,
-		"subnet %s %s, so the agent has taken its address off its bridge; its containers reach each other and nothing else, and their published ports do not work", nil}
+		"subnet %s %s, so the agent has taken its address off its bridge; " +
+			"its containers reach each other and nothing else, and their published ports do not work", nil}
 )
 
 // A subnet that overlaps something else.
@@ -37,7 +38,8 @@ var (
 	Excluded = Kind{codes.ExcludeShadowed, api.Warning, api.Collides,
 		"subnet %s overlaps %s", nil}
 	InsideRoute = Kind{codes.RouteShadowed, api.Warning, api.Collides,
-		"subnet %s overlaps %s, so it clashes with any machine there that has an address in this subnet; the rest of that range is not affected", gateway}
+		"subnet %s overlaps %s, so it clashes with any machine there that has an address in this subnet; " +
+			"the rest of that range is not affected", gateway}
 	OverlapsRoute = Kind{codes.RouteShadowed, api.Warning, api.Collides,
 		"subnet %s overlaps %s, so %s can reach only one of the two", gateway}
 	HidesResolver = Kind{codes.ResolverShadowed, api.Warning, api.Collides,
@@ -45,7 +47,8 @@ var (
 	HidesPeer = Kind{codes.PeerShadowed, api.Warning, api.Collides,
 		"subnet %s hides %s, a machine outside this host with which it has %s", knownRange}
 	HidesCaller = Kind{codes.PeerShadowed, api.Warning, api.Collides,
-		"subnet %s hides %s, which is trying to connect to this host from outside; the replies go to the network, where nothing has that address", knownRange}
+		"subnet %s hides %s, which is trying to connect to this host from outside; " +
+			"the replies go to the network, where nothing has that address", knownRange}
 	MayHidePeer = Kind{codes.PeerShadowed, api.Note, "",
 		"subnet %s contains %s, the far end of %s; unless that was a container that has been disconnected, this host cannot reach it", nil}
 	OverlapsHint = Kind{codes.HintShadowed, api.Note, "",
@@ -81,7 +84,8 @@ var (
 // A Swarm's networks.
 var (
 	OverlayEmpty = Kind{codes.OverlayEmpty, api.Error, api.CutOff,
-		"the Swarm's leader has given it no subnet, so its tasks cannot start; its IPAM driver has refused it there, or is not enabled", nil}
+		"the Swarm's leader has given it no subnet, so its tasks cannot start; its IPAM driver has refused it there, or is not enabled",
+		nil}
 	OverlayHidesWayOut = Kind{codes.OverlayShadowed, api.Error, api.Collides,
 		"subnet %s overlaps %s, so its containers on this node cannot reach what is in both", nil}
 	OverlayHides = Kind{codes.OverlayShadowed, api.Warning, api.Collides,
@@ -93,14 +97,17 @@ var (
 // The outcomes of doctor --probe. The evidence starts with the connection.
 var (
 	ProbeRouting = Kind{codes.ProbeRouting, api.Error, api.CutOff,
-		"%s fails because of routing: the host %s, not to the network", []codes.Code{codes.PolicyCapture, codes.GatewaySwallowed, codes.RouteShadowed}}
+		"%s fails because of routing: the host %s, not to the network", []codes.Code{
+			codes.PolicyCapture, codes.GatewaySwallowed, codes.RouteShadowed,
+		}}
 	ProbeLink = Kind{codes.ProbeLink, api.Error, api.CutOff,
 		"%s fails before it is sent: the host does not answer on the network's bridge, which is down or filters ARP", nil}
 	ProbeFirewall = Kind{codes.ProbeFirewall, api.Error, api.Faulty,
 		"%s is stopped by the host's firewall, which %s; use the line for your firewall, which lets in %s", nil}
 )
 
-// The host's protection, and the room in Docker's own pools. The summary says that a host is unprotected, so that has no impact.
+// The host's protection, and the room in Docker's own pools.
+// The summary says that a host is unprotected, so that has no impact.
 var (
 	Unprotected = Kind{codes.Unprotected, api.Warning, "",
 		"%s; 'safe-ipam protect' ends that", nil}
@@ -109,13 +116,17 @@ var (
 	PoolsRejected = Kind{codes.EnginePoolsExhausted, api.Warning, api.NoRoom,
 		"Docker rejects every subnet of its pools under %s, so no network can be made that has no subnet of its own", nil}
 	PoolsExhausted = Kind{codes.EnginePoolsExhausted, api.Warning, api.NoRoom,
-		"Docker's own address pools have no block left, so no network can be made that has neither a subnet nor the IPAM driver safe-ipam", nil}
+		"Docker's own address pools have no block left, so no network can be made that has neither a subnet nor the IPAM driver safe-ipam",
+		nil}
 	OneIPv6Subnet = Kind{codes.EnginePoolsExhausted, api.Warning, api.HostFaulty,
-		"Docker %s cuts only one subnet, %s, from its IPv6 pool %s, so a second IPv6 network fails unless it names the IPAM driver safe-ipam or pins a subnet", nil}
+		"Docker %s cuts only one subnet, %s, from its IPv6 pool %s, " +
+			"so a second IPv6 network fails unless it names the IPAM driver safe-ipam or pins a subnet", nil}
 	PoolsGone = Kind{codes.EnginePoolsMissing, api.Warning, api.HostFaulty,
-		"the address pools are gone from daemon.json; Docker starts with its default ones, and only the agent's steering keeps those off the ranges in use", nil}
+		"the address pools are gone from daemon.json; " +
+			"Docker starts with its default ones, and only the agent's steering keeps those off the ranges in use", nil}
 	PoolsNotSet = Kind{codes.EnginePoolsMissing, api.Note, "",
-		"daemon.json has no address pools, so only the agent's steering keeps Docker off the ranges in use, and each network takes a /16", nil}
+		"daemon.json has no address pools, so only the agent's steering keeps Docker off the ranges in use, and each network takes a /16",
+		nil}
 	LastResort = Kind{codes.LastResortBlock, api.Warning, api.LittleRoom,
 		"Docker's address pools have no clear block left, so new networks get their subnets in %s", nil}
 	HostConfined = Kind{codes.HostHidden, api.Warning, api.HostFaulty,
@@ -133,13 +144,16 @@ var (
 	PluginMissing = Kind{codes.PluginMissing, api.Error, api.DriverFails,
 		"safe-ipam is not installed and %v, so %s", nil}
 	AliasFails = Kind{codes.WrongAlias, api.Error, api.DriverFails,
-		"the plugin is installed as safe-ipam:latest, the one name under which --ipam-driver safe-ipam fails; install it as safe-ipam:v1, with the same settings", nil}
+		"the plugin is installed as safe-ipam:latest, the one name under which --ipam-driver safe-ipam fails; " +
+			"install it as safe-ipam:v1, with the same settings", nil}
 	AliasWorks = Kind{codes.WrongAlias, api.Note, "",
-		"the plugin is installed as safe-ipam:latest, and works; but after a restart Docker finds the bare name safe-ipam only once it has listed its plugins, as for 'docker volume ls'", nil}
+		"the plugin is installed as safe-ipam:latest, and works; " +
+			"but after a restart Docker finds the bare name safe-ipam only once it has listed its plugins, as for 'docker volume ls'", nil}
 	OtherEngine = Kind{codes.OtherEngine, api.Warning, api.HostFaulty,
 		"no IPAM driver of Docker at %s leads to the plugin on %s", []codes.Code{codes.WrongAlias}}
 	DriverPoolsNearlyFull = Kind{codes.PoolNearlyFull, api.Warning, api.HostFaulty,
-		"the %s pools are nearly full: %s of their blocks are given out and %s left; 'safe-ipam status --verbose' shows what fills them", nil}
+		"the %s pools are nearly full: %s of their blocks are given out and %s left; 'safe-ipam status --verbose' shows what fills them",
+		nil}
 )
 
 // The driver's settings, files and state.
@@ -153,7 +167,8 @@ var (
 	OutdatedRangeFile = Kind{codes.BadRangeFile, api.Error, api.HostFaulty,
 		"%s; it still counts with the %s that it had last", nil}
 	FilesNotLoaded = Kind{codes.FilesNotLoaded, api.Warning, api.HostFaulty,
-		"the driver has not been given the settings file and the range files as they are now, since only an agent that runs on the host follows them", nil}
+		"the driver has not been given the settings file and the range files as they are now, " +
+			"since only an agent that runs on the host follows them", nil}
 	BadState = Kind{codes.BadState, api.Error, api.DriverFails,
 		"%s", nil}
 	RecordsLost = Kind{codes.StateLost, api.Error, api.DriverFails,
@@ -183,7 +198,8 @@ var (
 	GuardUnsupervised = Kind{codes.GuardUnsupervised, api.Warning, api.HostFaulty,
 		"the guard does not fail open, so Docker would stop if its agent hung or was gone", nil}
 	GuardLapsed = Kind{codes.GuardLapsed, api.Note, "",
-		"the guard was away, and Docker's calls passed unjudged, the last at %s; a network that does harm would be a finding of its own", []codes.Code{codes.GuardInactive}}
+		"the guard was away, and Docker's calls passed unjudged, the last at %s; a network that does harm would be a finding of its own",
+		[]codes.Code{codes.GuardInactive}}
 	StartNeedsGuard = Kind{codes.BadDaemonConfig, api.Warning, api.HostFaulty,
 		"dockerd is not running, and %s names the guard, so it does not start if the agent is disabled or gone", nil}
 	StartFails = Kind{codes.BadDaemonConfig, api.Error, api.NoRestart,
@@ -209,13 +225,16 @@ var (
 	OutsideSubnet = Kind{codes.PinInvalid, api.Error, "",
 		"%s, %s, is not an address of subnet %s, so Docker rejects the network; change or omit it", nil}
 	FixedOutsideSubnets = Kind{codes.PinInvalid, api.Error, "",
-		"the fixed address %s is in none of its pinned subnets, so Docker does not start that service; change the address, or pin a subnet around it", nil}
+		"the fixed address %s is in none of its pinned subnets, so Docker does not start that service; " +
+			"change the address, or pin a subnet around it", nil}
 	OverlayNeedsTag = Kind{codes.PinInvalid, api.Error, "",
 		"Swarm takes only the plugin's tagged name, so Docker rejects the network; write this", nil}
 	UnpinnedBridge = Kind{codes.Unprotected, api.Warning, "",
-		"it has no pinned IPv4 subnet and does not name safe-ipam, so Docker may give it a range that is in use; run 'sudo safe-ipam protect', or add these lines", nil}
+		"it has no pinned IPv4 subnet and does not name safe-ipam, so Docker may give it a range that is in use; " +
+			"run 'sudo safe-ipam protect', or add these lines", nil}
 	UnpinnedOverlay = Kind{codes.Unprotected, api.Warning, "",
-		"it has no pinned IPv4 subnet and does not name safe-ipam, so Swarm may give it a range that its containers need; add these lines", nil}
+		"it has no pinned IPv4 subnet and does not name safe-ipam, so Swarm may give it a range that its containers need; add these lines",
+		nil}
 	OptionsDropped = Kind{codes.OptionsDropped, api.Warning, "",
 		"Compose %s drops ipam.options, so the network is judged without them; use Compose 5.5.1 or later%s", nil}
 )

@@ -138,7 +138,8 @@ func automatic(n docker.Network, existing docker.Networks) *ipam.BuiltInRequest 
 // dockerd has not shown, or dockerd will refuse it for another bridge, in words that programs know.
 func leavesToDockerd(v api.Ruling, existing docker.Networks, complete bool) bool {
 	return v.Code == codes.NoBlock && !complete ||
-		(v.Code == codes.RouteShadowed || v.Code == codes.SubnetTaken) && slices.ContainsFunc(existing.Where(docker.Network.IsBridge).Prefixes(), v.Subnet.Overlaps)
+		(v.Code == codes.RouteShadowed || v.Code == codes.SubnetTaken) &&
+			slices.ContainsFunc(existing.Where(docker.Network.IsBridge).Prefixes(), v.Subnet.Overlaps)
 }
 
 // left returns the pools less what is avoided. Unknown pools may be anywhere.

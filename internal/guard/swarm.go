@@ -72,7 +72,8 @@ func (g *Guard) beforeInit(c call) string {
 	if verdict.Refusal == "" {
 		return ""
 	}
-	verdict.Refusal = fmt.Sprintf("%s, in the Swarm's address pool, %s; add the flags that 'safe-ipam daemon-config --swarm' prints", verdict.Subnet, verdict.Cause)
+	verdict.Refusal = fmt.Sprintf("%s, in the Swarm's address pool, %s; add the flags that 'safe-ipam daemon-config --swarm' prints",
+		verdict.Subnet, verdict.Cause)
 	logRefusal(g.cfg.Log, verdict)
 	if !verdict.Refuses() {
 		return ""

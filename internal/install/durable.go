@@ -46,7 +46,8 @@ func syncPath(path string) error {
 	return errors.Join(f.Sync(), f.Close())
 }
 
-// removeBackup removes a plugin's backup, once the plugin itself is on the disk. The run that made it may have been killed before that.
+// removeBackup removes a plugin's backup, once the plugin itself is on the disk.
+// The run that made it may have been killed before that.
 func (in *installer) removeBackup(ctx context.Context, found installation) error {
 	if found.backup != nil && found.current != nil {
 		if err := syncPlugin(in.info.DockerRootDir, *found.current); err != nil {

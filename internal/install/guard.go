@@ -25,8 +25,9 @@ import (
 // killed, the next start works, and running the command again does the rest.
 
 // ErrUnsupervised refuses a guard that could not fail open.
-var ErrUnsupervised = codes.Refuse(codes.Declined, "nothing here can supervise the guard, so Docker would stop if the agent hung or was gone; "+
-	"run dockerd as systemd's docker.service or under 'safe-ipam wrap', or take that risk with --unsupervised")
+var ErrUnsupervised = codes.Refuse(codes.Declined,
+	"nothing here can supervise the guard, so Docker would stop if the agent hung or was gone; "+
+		"run dockerd as systemd's docker.service or under 'safe-ipam wrap', or take that risk with --unsupervised")
 
 // A Guard is the state of the guard.
 type Guard struct {
@@ -142,12 +143,14 @@ func (in *installer) mayGuard(ctx context.Context, d dockerd.Daemon, supervised,
 	case err != nil:
 		return "", err
 	case name == docker.HostAgentName && hidesHostAgent(plugins):
-		return "", codes.Refuse(codes.Declined, "the plugin %s:latest has the name of the agent's service; run 'sudo safe-ipam guard off', remove that plugin, and run 'sudo safe-ipam install' and this again", name)
+		return "", codes.Refuse(codes.Declined, "the plugin %s:latest has the name of the agent's service; "+
+			"run 'sudo safe-ipam guard off', remove that plugin, and run 'sudo safe-ipam install' and this again", name)
 	case !supervised && !unsupervised && d.Guard() == "":
 		return "", ErrUnsupervised
 	case d.Flagged() && d.Guard() != name:
-		return "", codes.Refuse(codes.Declined, "dockerd has --authorization-plugin as a flag, and would not start with that setting in %s too; "+
-			"move the setting into that file, restart Docker, and run this again", d.Path)
+		return "", codes.Refuse(codes.Declined,
+			"dockerd has --authorization-plugin as a flag, and would not start with that setting in %s too; "+
+				"move the setting into that file, restart Docker, and run this again", d.Path)
 	}
 	return name, reloadable(d, plugins)
 }
@@ -202,7 +205,9 @@ func putBack(ctx context.Context, d dockerd.Daemon, cause error) error {
 
 // guardName returns the name of an agent that can be the guard.
 func guardName(plugins []docker.Plugin) (string, error) {
-	if i := slices.IndexFunc(plugins, func(p docker.Plugin) bool { return docker.NamesAgent(p.Name) && p.Enabled && p.Authorizes }); i >= 0 {
+	if i := slices.IndexFunc(plugins, func(p docker.Plugin) bool {
+		return docker.NamesAgent(p.Name) && p.Enabled && p.Authorizes
+	}); i >= 0 {
 		return plugins[i].Name, nil
 	}
 	if agent, err := client.Dial(docker.SocketOf(docker.HostAgentName)); err == nil && !hidesHostAgent(plugins) {
@@ -218,7 +223,8 @@ func hidesHostAgent(plugins []docker.Plugin) bool {
 
 func reloadable(d dockerd.Daemon, plugins []docker.Plugin) error {
 	if missing := slices.DeleteFunc(d.Unloadable(plugins), docker.NamesAgent); len(missing) > 0 {
-		return codes.Refuse(codes.Declined, "%s names the authorization plugin %s, which is missing or disabled, so a reload would end dockerd; enable it or take it out first",
+		return codes.Refuse(codes.Declined, "%s names the authorization plugin %s, which is missing or disabled, "+
+			"so a reload would end dockerd; enable it or take it out first",
 			d.Path, strings.Join(missing, ", "))
 	}
 	return nil
@@ -226,7 +232,8 @@ func reloadable(d dockerd.Daemon, plugins []docker.Plugin) error {
 
 func writeAuthorizers(d dockerd.Daemon, names []string) error {
 	if err := d.File.WithList(string(dockerd.Authorizers), names).Save(); err != nil {
-		return fmt.Errorf("%s cannot be replaced: %w; set %q to %q where that file comes from, and restart Docker", d.Path, err, dockerd.Authorizers, names)
+		return fmt.Errorf("%s cannot be replaced: %w; set %q to %q where that file comes from, and restart Docker", d.Path, err,
+			dockerd.Authorizers, names)
 	}
 	return nil
 }
@@ -247,6 +254,7 @@ func reload(ctx context.Context, d dockerd.Daemon, done func(docker.Probe) bool)
 		case p.Err != nil:
 			return p, retry.RetryableError(fmt.Errorf("after a reload, Docker's API fails: %w; dockerd's log has the reason", p.Err))
 		}
-		return p, retry.RetryableError(fmt.Errorf("dockerd has not taken up %s; its log has the reason, unless it reads another file", d.Path))
+		return p, retry.RetryableError(fmt.Errorf(
+			"dockerd has not taken up %s; its log has the reason, unless it reads another file", d.Path))
 	})
 }

@@ -34,19 +34,23 @@ func GuardOff(ctx context.Context, d dockerd.Daemon, named bool) (g Guard, err e
 		return g, err
 	}
 	if unasked != nil {
-		return g, fmt.Errorf("the guard is out of %s, but %w; mend that and run this again, to check Docker's unit and remove the guard's", d.Path, unasked)
+		return g, fmt.Errorf("the guard is out of %s, but %w; mend that and run this again, to check Docker's unit and remove the guard's",
+			d.Path, unasked)
 	}
 	// All that this could not change still needs the fallback.
 	for _, c := range dockerd.NextConfigs(unit) {
 		if c.Guard() != "" && d.PID == 0 {
-			return g, codes.Refuse(codes.Declined, "the guard is out of %s, but Docker reads %s, and has it still; run 'sudo safe-ipam guard off --config-file %s'", d.Path, c.Path, text.ShellWord(c.Path))
+			return g, codes.Refuse(codes.Declined,
+				"the guard is out of %s, but Docker reads %s, and has it still; run 'sudo safe-ipam guard off --config-file %s'", d.Path,
+				c.Path, text.ShellWord(c.Path))
 		} else if c.Guard() != "" || c.FileErr != nil {
 			return g, nil
 		}
 	}
 	switch {
 	case d.PID == 0 && !named && len(next) == 0 && !g.Changed:
-		return g, fmt.Errorf("%s does not name the guard, but no running dockerd shows that it reads that file; give the one that it does read, with --config-file", d.Path)
+		return g, fmt.Errorf("%s does not name the guard, but no running dockerd shows that it reads that file; "+
+			"give the one that it does read, with --config-file", d.Path)
 	case unit == "":
 		return g, nil
 	case g.Pending != "" || !services.RunsDocker(d.PID) && services.DockerRuns():
@@ -57,7 +61,8 @@ func GuardOff(ctx context.Context, d dockerd.Daemon, named bool) (g Guard, err e
 
 func guardOff(ctx context.Context, d dockerd.Daemon) (g Guard, err error) {
 	if d.Flags.Wrapped() {
-		return g, codes.Refuse(codes.Declined, "under wrap the guard is always on, and fails open by itself; to do without it, start dockerd without wrap")
+		return g, codes.Refuse(codes.Declined,
+			"under wrap the guard is always on, and fails open by itself; to do without it, start dockerd without wrap")
 	}
 	if d.FileErr != nil {
 		return g, fmt.Errorf("%w; mend that, and run this again", d.FileErr)
@@ -69,7 +74,8 @@ func guardOff(ctx context.Context, d dockerd.Daemon) (g Guard, err error) {
 		}
 	}
 	if slices.ContainsFunc(d.Flags.Values(dockerd.Authorizers), docker.NamesAgent) {
-		return g, codes.Refuse(codes.Declined, "dockerd has the guard as the flag --authorization-plugin; take that out of its command line, restart Docker, and run this again")
+		return g, codes.Refuse(codes.Declined, "dockerd has the guard as the flag --authorization-plugin; "+
+			"take that out of its command line, restart Docker, and run this again")
 	}
 	reloaded, err := leave(ctx, d)
 	if errors.As(err, new(dockerd.Damage)) {
@@ -114,7 +120,8 @@ func leave(ctx context.Context, d dockerd.Daemon) (reloaded bool, _ error) {
 			return false, nil
 		}
 		if starting.Err() != nil {
-			return false, fmt.Errorf("the guard is out of %s, but dockerd is still starting or cannot be reached; once it has started, run this again", d.Path)
+			return false, fmt.Errorf(
+				"the guard is out of %s, but dockerd is still starting or cannot be reached; once it has started, run this again", d.Path)
 		}
 	}
 	switch p := docker.ProbeGuard(ctx, d.Engine); {
@@ -139,7 +146,8 @@ func withoutProcess(ctx context.Context, d dockerd.Daemon) error {
 		return nil // A call would have systemd start it.
 	}
 	if p := docker.ProbeGuard(ctx, d.Engine); p.State == docker.Guarded || p.State == docker.Blocked {
-		return errors.New("Docker still has the guard, and its dockerd is not found; run this on Docker's host, name its pid file with --pidfile, or restart it")
+		return errors.New("Docker still has the guard, and its dockerd is not found; " +
+			"run this on Docker's host, name its pid file with --pidfile, or restart it")
 	}
 	return nil
 }

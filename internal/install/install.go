@@ -108,7 +108,11 @@ func begin(ctx context.Context, opts Options) (_ *installer, end func(), _ error
 		engine.Close()
 		return nil, nil, err
 	}
-	return &installer{Options: opts, docker: engine, info: info}, func() { engine.RemoveReader(context.WithoutCancel(ctx)); unlock(); engine.Close() }, nil
+	return &installer{Options: opts, docker: engine, info: info}, func() {
+		engine.RemoveReader(context.WithoutCancel(ctx))
+		unlock()
+		engine.Close()
+	}, nil
 }
 
 // Run makes the driver and the agent match this binary and the given settings, and changes
@@ -236,9 +240,11 @@ func awaitAgent(ctx context.Context, engineSocket string) error {
 		case err == nil && status.Agent:
 			return nil
 		case err == nil || errors.As(err, new(codes.Refusal)):
-			return retry.RetryableError(fmt.Errorf("it runs, but %w; its log has the reason", cmp.Or(err, errors.New("the driver has not heard from it"))))
+			return retry.RetryableError(fmt.Errorf("it runs, but %w; its log has the reason",
+				cmp.Or(err, errors.New("the driver has not heard from it"))))
 		}
-		return retry.RetryableError(fmt.Errorf("it runs, but does not answer beside %s, so it may not see that socket: that takes a directory that holds the socket itself, "+
+		return retry.RetryableError(fmt.Errorf("it runs, but does not answer beside %s, so it may not see that socket: "+
+			"that takes a directory that holds the socket itself, "+
 			"and not a mount of it; its log has the reason", engineSocket))
 	})
 }
@@ -248,7 +254,8 @@ func awaitAgent(ctx context.Context, engineSocket string) error {
 func (in *installer) applySettings(ctx context.Context, driver spec, r *Result) (stale []settings.Name, _ error) {
 	found, err := in.find(ctx, driver.name)
 	if err != nil || found.current == nil {
-		return nil, errors.Join(err, fmt.Errorf("plugin %s is gone again, as if someone had removed it meanwhile; run this again", driver.name))
+		return nil, errors.Join(err,
+			fmt.Errorf("plugin %s is gone again, as if someone had removed it meanwhile; run this again", driver.name))
 	}
 	if running := in.reach(ctx, *found.current); running != nil {
 		defer running.Close()

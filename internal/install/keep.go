@@ -42,7 +42,8 @@ func (k Keeper) Keep(ctx context.Context, engine *docker.Client) (Action, error)
 // isContent spares the usual case the lock, and all further calls.
 func (k Keeper) isContent(plugins []docker.Plugin) bool {
 	driver := slices.IndexFunc(plugins, docker.Plugin.IsDriver)
-	return (k.Settings == nil || driver >= 0 && !k.Started) && !slices.ContainsFunc(plugins, func(p docker.Plugin) bool { return p.Name == docker.AgentName })
+	return (k.Settings == nil || driver >= 0 && !k.Started) &&
+		!slices.ContainsFunc(plugins, func(p docker.Plugin) bool { return p.Name == docker.AgentName })
 }
 
 func (k Keeper) keepDriver(ctx context.Context, in *installer, outcome *Outcome) error {

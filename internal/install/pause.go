@@ -43,8 +43,10 @@ func (in *installer) guardIsOn(ctx context.Context) bool {
 
 // mayRemoveAgent refuses while the guard is on.
 func (in *installer) mayRemoveAgent(ctx context.Context) error {
-	if d, found := in.localDaemon(); found && d.Paused() || in.agentIsGuard(ctx) || in.agentDeployment() == api.Service && in.guardIsOn(ctx) {
-		return codes.Refuse(codes.Declined, "the guard is on, and dockerd would not start without the agent; run 'sudo safe-ipam guard off' first")
+	if d, found := in.localDaemon(); found && d.Paused() || in.agentIsGuard(ctx) ||
+		in.agentDeployment() == api.Service && in.guardIsOn(ctx) {
+		return codes.Refuse(codes.Declined,
+			"the guard is on, and dockerd would not start without the agent; run 'sudo safe-ipam guard off' first")
 	}
 	return nil
 }
@@ -58,10 +60,12 @@ func (in *installer) mustPause(ctx context.Context, agent spec, renew bool) (boo
 	}
 	switch d, found := in.localDaemon(); {
 	case !found || os.Geteuid() != 0:
-		return false, codes.Refuse(codes.Declined, "the guard is on, and has to be off while the agent is replaced; run this as root on Docker's host, which sees to that")
+		return false, codes.Refuse(codes.Declined,
+			"the guard is on, and has to be off while the agent is replaced; run this as root on Docker's host, which sees to that")
 	case d.Flagged():
-		return false, codes.Refuse(codes.Declined, "dockerd has the guard as the flag --authorization-plugin, so the agent cannot be replaced; "+
-			"take that out of its command line, restart Docker, run this again, and then 'sudo safe-ipam guard on'")
+		return false, codes.Refuse(codes.Declined,
+			"dockerd has the guard as the flag --authorization-plugin, so the agent cannot be replaced; "+
+				"take that out of its command line, restart Docker, run this again, and then 'sudo safe-ipam guard on'")
 	case d.ReloadDamage(ctx) != "":
 		return false, codes.Refuse(codes.Declined, "the guard has to be off while the agent is replaced, and %v; "+
 			"run 'sudo safe-ipam guard off', restart Docker, and run this again", d.ReloadDamage(ctx))
@@ -71,7 +75,8 @@ func (in *installer) mustPause(ctx context.Context, agent spec, renew bool) (boo
 
 func (in *installer) pause(ctx context.Context) error {
 	d, _ := in.localDaemon()
-	err := os.WriteFile(d.PauseFile(), []byte("An upgrade has turned safe-ipam's guard off. 'sudo safe-ipam install' turns it on again.\n"), 0o644)
+	err := os.WriteFile(d.PauseFile(), []byte("An upgrade has turned safe-ipam's guard off. 'sudo safe-ipam install' turns it on again.\n"),
+		0o644)
 	if err == nil {
 		_, err = guardOff(ctx, d)
 	}

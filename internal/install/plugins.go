@@ -108,7 +108,8 @@ func (s spec) isBuildOf(p *docker.Plugin) bool {
 // configWith returns the config.json of a new plugin that has these settings.
 func (s spec) configWith(env settings.Raw) (config managed.Config, _ error) {
 	err := json.Unmarshal(s.config, &config)
-	config.Entrypoint = slices.Concat([]string{launcherFile}, config.Entrypoint[1:], []string{"--" + IDFlag + "=" + s.digest() + "." + rand.Text()[:8]})
+	config.Entrypoint = slices.Concat([]string{launcherFile}, config.Entrypoint[1:],
+		[]string{"--" + IDFlag + "=" + s.digest() + "." + rand.Text()[:8]})
 	config = withEnv(config, env)
 	for i, variable := range config.Env {
 		if variable.Name == "DOCKER_HOST" {
@@ -207,9 +208,17 @@ func (in *installer) readBinary(ctx context.Context) ([]byte, error) {
 		return nil, fmt.Errorf("%s is not a Linux program; give a safe-ipam binary", path)
 	}
 	if slices.ContainsFunc(program.Progs, func(p *elf.Prog) bool { return p.Type == elf.PT_INTERP }) {
-		return nil, errors.New("this binary needs shared libraries, and a plugin has none; build it with 'make build', or with CGO_ENABLED=0")
+		return nil, errors.New(
+			"this binary needs shared libraries, and a plugin has none; build it with 'make build', or with CGO_ENABLED=0")
 	}
-	machines := map[string]elf.Machine{"amd64": elf.EM_X86_64, "arm64": elf.EM_AARCH64, "arm": elf.EM_ARM, "ppc64le": elf.EM_PPC64, "riscv64": elf.EM_RISCV, "s390x": elf.EM_S390}
+	machines := map[string]elf.Machine{
+		"amd64":   elf.EM_X86_64,
+		"arm64":   elf.EM_AARCH64,
+		"arm":     elf.EM_ARM,
+		"ppc64le": elf.EM_PPC64,
+		"riscv64": elf.EM_RISCV,
+		"s390x":   elf.EM_S390,
+	}
 	if machine, known := machines[arch]; known && machine != program.Machine {
 		return nil, fmt.Errorf("Docker runs on %s, and this binary does not; give one that does with --binary", arch)
 	}

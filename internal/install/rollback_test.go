@@ -18,11 +18,17 @@ func TestPlanRollback(t *testing.T) {
 		kept  *contents
 		want  rollback
 	}{
-		"the old one still runs":             {found: installation{current: old}, want: keepOld},
-		"it is disabled, and has a backup":   {found: installation{current: &docker.Plugin{ID: "old"}, backup: backup}, kept: kept, want: keepOld},
-		"it is removed":                      {found: installation{backup: backup}, kept: kept, want: recreateOld},
-		"the new one does not start":         {found: installation{current: &docker.Plugin{ID: "new"}, backup: backup}, kept: kept, want: recreateOld},
-		"the new one has served":             {found: installation{current: &docker.Plugin{ID: "new", Enabled: true}, backup: backup}, kept: kept, want: tooLate},
+		"the old one still runs": {found: installation{current: old}, want: keepOld},
+		"it is disabled, and has a backup": {
+			found: installation{current: &docker.Plugin{ID: "old"}, backup: backup}, kept: kept, want: keepOld,
+		},
+		"it is removed": {found: installation{backup: backup}, kept: kept, want: recreateOld},
+		"the new one does not start": {
+			found: installation{current: &docker.Plugin{ID: "new"}, backup: backup}, kept: kept, want: recreateOld,
+		},
+		"the new one has served": {
+			found: installation{current: &docker.Plugin{ID: "new", Enabled: true}, backup: backup}, kept: kept, want: tooLate,
+		},
 		"another run has removed it":         {found: installation{backup: backup}, want: tooLate},
 		"the new one has the only state now": {found: installation{current: &docker.Plugin{ID: "new"}}, kept: kept, want: tooLate},
 	} {

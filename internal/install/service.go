@@ -19,7 +19,8 @@ func CanSupervise(services systemd.Services, d dockerd.Daemon) bool {
 	return services.RunsDocker(d.PID) && (systemd.Writable() || services.HasAgent())
 }
 
-// readServices asks systemd, unless its answer cannot matter: dockerd is elsewhere, or there is no service and this user could add none.
+// readServices asks systemd, unless its answer cannot matter: dockerd is elsewhere, or there is no service and this
+// user could add none.
 func (in *installer) readServices(ctx context.Context) (err error) {
 	if _, local := in.localDaemon(); local && (os.Geteuid() == 0 || systemd.AgentIsInstalled()) {
 		in.services, err = systemd.ReadServices(ctx)
@@ -54,7 +55,8 @@ func (in *installer) wantedDeployment(ctx context.Context) api.Deployment {
 // mayRunService refuses an upgrade that could replace only the driver.
 func mayRunService(binary []byte) error {
 	if program, _ := os.ReadFile(systemd.Program()); os.Geteuid() != 0 && !bytes.Equal(program, binary) {
-		return codes.Refuse(codes.Declined, "the agent is the service %s, and replacing that takes root; run this with sudo", systemd.AgentUnit)
+		return codes.Refuse(codes.Declined, "the agent is the service %s, and replacing that takes root; run this with sudo",
+			systemd.AgentUnit)
 	}
 	return nil
 }
@@ -117,7 +119,8 @@ func (in *installer) supervise(ctx context.Context) (changed bool, err error) {
 	return changed || more, err
 }
 
-// upgradeService keeps the service and a managed driver at one build. It leaves alone a host that has no need of the service.
+// upgradeService keeps the service and a managed driver at one build.
+// It leaves alone a host that has no need of the service.
 func (in *installer) upgradeService(ctx context.Context, driver, agent spec, r *Result) error {
 	if in.wantedDeployment(ctx) != api.Service || !in.services.HasAgent() && !in.guardIsOn(ctx) {
 		return nil
@@ -157,7 +160,8 @@ func (in *installer) uninstallAgent(ctx context.Context) (Outcome, error) {
 		return in.uninstall(ctx, docker.AgentName)
 	}
 	if os.Geteuid() != 0 {
-		return Outcome{}, codes.Refuse(codes.Declined, "the agent is the service %s, and removing that takes root; run this with sudo", systemd.AgentUnit)
+		return Outcome{}, codes.Refuse(codes.Declined, "the agent is the service %s, and removing that takes root; run this with sudo",
+			systemd.AgentUnit)
 	}
 	if _, err := in.uninstall(ctx, docker.AgentName); err != nil {
 		return Outcome{}, err

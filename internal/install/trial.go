@@ -32,7 +32,8 @@ func HoldCalls(ctx context.Context) error {
 		return nil
 	}
 	if err := plugin.HoldForUpgrade(ctx, string(alias), former); err != nil {
-		return fmt.Errorf("calls that were made during the upgrade may have failed: %w; 'docker ps --all' shows any container that did not start", err)
+		return fmt.Errorf(
+			"calls that were made during the upgrade may have failed: %w; 'docker ps --all' shows any container that did not start", err)
 	}
 	return nil
 }
@@ -44,7 +45,10 @@ func (in *installer) try(ctx context.Context, s spec, old docker.Plugin) error {
 		return err
 	}
 	config.Description = "A trial of a new safe-ipam driver; 'safe-ipam install' removes it"
-	config.Interface = managed.Interface{Socket: "trial.sock", Types: []managed.CapabilityID{{Prefix: docker.DriverName, Capability: "trial", Version: "1.0"}}}
+	config.Interface = managed.Interface{
+		Socket: "trial.sock",
+		Types:  []managed.CapabilityID{{Prefix: docker.DriverName, Capability: "trial", Version: "1.0"}},
+	}
 	config.Entrypoint = []string{launcherFile, "serve", "--socket=" + docker.SocketOf("trial")}
 	config.PropagatedMount = ""
 	files := s.program()

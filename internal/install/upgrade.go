@@ -22,7 +22,8 @@ import (
 var errTooNew = errors.New("the installed driver's state is too new for this version, so nothing was changed; " +
 	"to go back all the same, see 'Roll back' in the operations manual")
 
-// enableTime is left to a dockerd that may still be enabling a plugin for a run that was killed. It would botch a second call.
+// enableTime is left to a dockerd that may still be enabling a plugin for a run that was killed.
+// It would botch a second call.
 const enableTime = 2 * time.Second
 
 // afterKilledRun returns the pauses between the tries of a step that a killed run may still have under way.
@@ -46,7 +47,8 @@ type upgrade struct {
 	kept *contents
 }
 
-// converge brings one plugin in line, and notes in the outcome what that took. If it fails, a driver that ran before runs again.
+// converge brings one plugin in line, and notes in the outcome what that took.
+// If it fails, a driver that ran before runs again.
 func (in *installer) converge(ctx context.Context, s spec, renew bool, outcome *Outcome) error {
 	found, err := in.find(ctx, s.name)
 	if err != nil {
@@ -91,7 +93,8 @@ func (in *installer) checkInherited(ctx context.Context, old docker.Plugin) erro
 	values := status.InForce()
 	maps.Copy(values, in.Settings)
 	if err := values.Check(); err != nil {
-		return fmt.Errorf("the old driver goes on unchanged, since this version finds a %w; mend that with 'sudo safe-ipam set', and run this again", err)
+		return fmt.Errorf(
+			"the old driver goes on unchanged, since this version finds a %w; mend that with 'sudo safe-ipam set', and run this again", err)
 	}
 	return nil
 }
@@ -241,7 +244,9 @@ func (u *upgrade) add(ctx context.Context, config managed.Config, c contents, pr
 
 // createDurably creates a plugin, or with a suffix its helper, and returns the installation as it then is.
 // It removes the plugin again if the plugin cannot be written to the disk, so that no later step relies on it.
-func (in *installer) createDurably(ctx context.Context, plugin, suffix string, config managed.Config, files map[string][]byte) (found installation, _ error) {
+func (in *installer) createDurably(
+	ctx context.Context, plugin, suffix string, config managed.Config, files map[string][]byte,
+) (found installation, _ error) {
 	name := helperName(plugin, suffix)
 	err := in.docker.CreatePlugin(ctx, name, config, files)
 	if err == nil {

@@ -175,7 +175,9 @@ func (m *Mover) move(ctx context.Context, req Request, result *Result) error {
 	return (&run{docker: m.Docker, progress: m.Progress, record: p.record, result: result}).complete(context.WithoutCancel(ctx), begun)
 }
 
-func (m *Mover) planOrResume(ctx context.Context, req Request, all docker.Networks, unfinished map[string]record) (_ *plan, begun bool, _ error) {
+func (m *Mover) planOrResume(
+	ctx context.Context, req Request, all docker.Networks, unfinished map[string]record,
+) (_ *plan, begun bool, _ error) {
 	network, err := find(req.Network, all)
 	for name, r := range unfinished {
 		if name == req.Network || err != nil && isID(req.Network, r.Network) {
@@ -199,7 +201,8 @@ func find(reference string, all docker.Networks) (docker.Network, error) {
 	case len(found) == 0:
 		return docker.Network{}, fmt.Errorf("no network is called %s; see 'docker network ls'", text.Quote(reference))
 	case len(found) > 1 || len(all.Named(found[0].Name)) > 1:
-		return docker.Network{}, codes.Refuse(codes.Declined, "%s stands for several networks; give a name that only one has, and remove any namesake by its id", text.Quote(reference))
+		return docker.Network{}, codes.Refuse(codes.Declined,
+			"%s stands for several networks; give a name that only one has, and remove any namesake by its id", text.Quote(reference))
 	}
 	return found[0], nil
 }
@@ -220,7 +223,8 @@ func Command(flags string, networks ...string) string {
 	return "safe-ipam move " + flags + strings.Join(words, " ")
 }
 
-// NeedsRenumber reports whether a move may take that flag, because the network has fixed addresses or a reference names its own.
+// NeedsRenumber reports whether a move may take that flag, because the network has fixed addresses or a
+// reference names its own.
 func NeedsRenumber(n docker.Network, list references.List) bool {
 	hasFixed := slices.ContainsFunc(n.Subnets, func(s ipam.NetworkSubnet) bool { return len(s.Fixed) > 0 })
 	return hasFixed || len(list.Naming(references.Singles(n.Addresses()...)...)) > 0

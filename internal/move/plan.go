@@ -81,9 +81,11 @@ func Movable(n docker.Network) error {
 	case n.Name == "bridge":
 		return codes.Refuse(codes.Declined, "only dockerd's settings move docker0; run 'sudo safe-ipam protect --restart'")
 	case n.Driver != "bridge" || n.ConfigOnly:
-		return codes.Refuse(codes.Declined, "only a bridge network can be moved; create this one again, on a subnet that 'safe-ipam check' accepts")
+		return codes.Refuse(codes.Declined,
+			"only a bridge network can be moved; create this one again, on a subnet that 'safe-ipam check' accepts")
 	case n.Scope == "swarm" || n.ConfigFrom.Network != "" || n.Name == host.SwarmBridge:
-		return codes.Refuse(codes.Declined, "it belongs to a Swarm or a configuration network; create it again there, on a subnet that 'safe-ipam pick' prints")
+		return codes.Refuse(codes.Declined,
+			"it belongs to a Swarm or a configuration network; create it again there, on a subnet that 'safe-ipam pick' prints")
 	}
 	return nil
 }
@@ -116,21 +118,27 @@ func (p *plan) checkEffects() error {
 	}
 	for _, m := range p.Members {
 		if m.Needs.ID {
-			return codes.Refuse(codes.Declined, "container %s names the network by its id, and could never start again; create it again with --network %s", m.Name, text.ShellWord(p.Network.Name))
+			return codes.Refuse(codes.Declined,
+				"container %s names the network by its id, and could never start again; create it again with --network %s", m.Name,
+				text.ShellWord(p.Network.Name))
 		}
 		if m.Needs.MAC {
-			return codes.Refuse(codes.Declined, "container %s has the chosen MAC address %s, which Docker 25 to 29.2 cannot give back; remove that container for the move, or upgrade Docker",
+			return codes.Refuse(codes.Declined, "container %s has the chosen MAC address %s, which Docker 25 to 29.2 cannot give back; "+
+				"remove that container for the move, or upgrade Docker",
 				m.Name, m.Endpoint.MacAddress)
 		}
 		if m.Needs.RandomPorts && m.Running {
-			p.risks = append(p.risks, fmt.Sprintf("container %s leaves the choice of a port to Docker, which chooses anew as at a restart; see 'docker port %[1]s'", m.Name))
+			p.risks = append(p.risks, fmt.Sprintf(
+				"container %s leaves the choice of a port to Docker, which chooses anew as at a restart; see 'docker port %[1]s'", m.Name))
 		}
 		if i := slices.IndexFunc(p.req.Resolvers, m.Has); i >= 0 {
-			p.risks = append(p.risks, fmt.Sprintf("container %s is this host's name server at %s; see that the host follows its address", m.Name, p.req.Resolvers[i]))
+			p.risks = append(p.risks, fmt.Sprintf("container %s is this host's name server at %s; see that the host follows its address",
+				m.Name, p.req.Resolvers[i]))
 		}
 	}
 	if p.req.Cautious && len(p.risks) > 0 {
-		return codes.Refuse(codes.Declined, "it takes a person to run 'safe-ipam move %s', since %s", text.ShellWord(p.Network.Name), p.risks[0])
+		return codes.Refuse(codes.Declined, "it takes a person to run 'safe-ipam move %s', since %s",
+			text.ShellWord(p.Network.Name), p.risks[0])
 	}
 	for _, shift := range p.Shifts {
 		if err := p.keepsBindings(shift); err != nil {
@@ -145,11 +153,14 @@ func (p *plan) checkWrittenAddresses() error {
 	var refusals []string
 	for _, shift := range p.Shifts {
 		for _, f := range p.fixedAddresses(shift.From) {
-			refusals = append(refusals, fmt.Sprintf("%s %s; add --renumber to make that %s, and change it wherever it is written", f.what, f.addr, shift.Addr(f.addr)))
-			p.notes = append(p.notes, fmt.Sprintf("%s %s, which becomes %s; change it wherever it is written", f.what, f.addr, shift.Addr(f.addr)))
+			refusals = append(refusals, fmt.Sprintf("%s %s; add --renumber to make that %s, and change it wherever it is written", f.what,
+				f.addr, shift.Addr(f.addr)))
+			p.notes = append(p.notes,
+				fmt.Sprintf("%s %s, which becomes %s; change it wherever it is written", f.what, f.addr, shift.Addr(f.addr)))
 		}
 		for _, m := range p.references.LeftBehindBy(references.Change{Old: p.addresses(shift.From), New: []netip.Prefix{shift.To}}) {
-			refusals = append(refusals, fmt.Sprintf("%s, and not the new subnet %s; add --renumber to go ahead, and then change it", m, shift.To))
+			refusals = append(refusals,
+				fmt.Sprintf("%s, and not the new subnet %s; add --renumber to go ahead, and then change it", m, shift.To))
 			p.notes = append(p.notes, fmt.Sprintf("%s, and not the new subnet %s; change it", m, shift.To))
 			p.LeftBehind = append(p.LeftBehind, m.Old.Addr())
 		}
@@ -187,7 +198,9 @@ func (p *plan) keepsBindings(shift cidr.Shift) error {
 	gateway := p.gateway(shift.From)
 	for _, m := range p.Members {
 		if slices.Contains(m.Needs.Bindings, gateway) || len(m.Needs.Bindings) > 0 && p.Network.Binding() == gateway {
-			return codes.Refuse(codes.Declined, "container %s publishes a port on %s, which the host would no longer have; create it again with another address", m.Name, gateway)
+			return codes.Refuse(codes.Declined,
+				"container %s publishes a port on %s, which the host would no longer have; create it again with another address",
+				m.Name, gateway)
 		}
 	}
 	return nil
@@ -237,7 +250,9 @@ func (p *plan) choose() error {
 			leaving = append(leaving, subnet)
 		}
 	}
-	if len(p.req.Subnets) == 0 && !slices.ContainsFunc(current, func(subnet netip.Prefix) bool { return slices.Contains(leaving, subnet) }) {
+	if len(p.req.Subnets) == 0 && !slices.ContainsFunc(current, func(subnet netip.Prefix) bool {
+		return slices.Contains(leaving, subnet)
+	}) {
 		if len(current) == 0 || len(p.req.Leave) > 0 {
 			return nil // It has changed since it was found to collide.
 		}
@@ -280,7 +295,9 @@ func sameFamily(p netip.Prefix) func(netip.Prefix) bool {
 func (p *plan) check(subnet netip.Prefix) (ipam.Verdict, error) {
 	n := p.Network
 	n.IPAM.Driver = p.IPAMDriver
-	verdicts, err := p.advisor.Check([]ipam.Pin{{Subnet: subnet.String(), Options: n.PinOptions(), Replaces: n.Prefixes(), Bridges: []string{n.Bridge()}}})
+	verdicts, err := p.advisor.Check([]ipam.Pin{
+		{Subnet: subnet.String(), Options: n.PinOptions(), Replaces: n.Prefixes(), Bridges: []string{n.Bridge()}},
+	})
 	if err != nil {
 		return ipam.Verdict{}, err
 	}
@@ -290,10 +307,13 @@ func (p *plan) check(subnet netip.Prefix) (ipam.Verdict, error) {
 // judgeGiven judges the user's choice.
 func (p *plan) judgeGiven(from, to netip.Prefix) (ipam.Verdict, error) {
 	if room := p.room(from, 1); to.Bits() > room {
-		return ipam.Verdict{}, codes.Refuse(codes.Declined, "%s is too small for its containers, or for the offsets of its gateway, range and fixed addresses; give a /%d or larger", to, room)
+		return ipam.Verdict{}, codes.Refuse(codes.Declined,
+			"%s is too small for its containers, or for the offsets of its gateway, range and fixed addresses; give a /%d or larger",
+			to, room)
 	}
 	if i := slices.IndexFunc(p.taken, to.Overlaps); i >= 0 {
-		return ipam.Verdict{}, codes.Refuse(codes.Declined, "%s overlaps %s, which another network has; give another, or leave out --subnet", to, p.taken[i])
+		return ipam.Verdict{}, codes.Refuse(codes.Declined,
+			"%s overlaps %s, which another network has; give another, or leave out --subnet", to, p.taken[i])
 	}
 	return p.check(to)
 }

@@ -132,7 +132,8 @@ func records(ctx context.Context, engine *docker.Client) (docker.Networks, map[s
 		var r record
 		if content, ok := n.Labels[recordLabel]; ok && n.ConfigOnly {
 			if err := json.Unmarshal([]byte(content), &r); err != nil || r.name() != n.Name {
-				return nil, nil, fmt.Errorf("network %s is not the record of a move that its label claims; remove it with 'docker network rm %.12s'", n.Name, n.ID)
+				return nil, nil, fmt.Errorf(
+					"network %s is not the record of a move that its label claims; remove it with 'docker network rm %.12s'", n.Name, n.ID)
 			}
 			found[r.Network.Name] = r
 		}
@@ -171,7 +172,8 @@ func (r *run) complete(ctx context.Context, begun bool) error {
 		var err error
 		if moved, err = r.settle(ctx); err != nil {
 			r.result.Outcome = Stuck
-			return fmt.Errorf("%w; the move could be neither finished nor undone, so mend that and run 'safe-ipam move %s'", err, text.ShellWord(before.Name))
+			return fmt.Errorf("%w; the move could be neither finished nor undone, so mend that and run 'safe-ipam move %s'", err,
+				text.ShellWord(before.Name))
 		}
 	}
 	if !moved {
@@ -201,7 +203,8 @@ func (r *run) noteTaken(ctx context.Context, l layout) {
 		for _, m := range waiting {
 			if holder.ID != m.ID && slices.ContainsFunc(m.Fixed(), holder.Has) {
 				r.result.Notes = append(r.result.Notes,
-					fmt.Sprintf("container %s now has the fixed address of %s, which is stopped; to start that, stop %[1]s for a moment", holder.Name, m.Name))
+					fmt.Sprintf("container %s now has the fixed address of %s, which is stopped; to start that, stop %[1]s for a moment",
+						holder.Name, m.Name))
 			}
 		}
 	}
@@ -264,7 +267,8 @@ func (r *run) clear(ctx context.Context, now docker.Network, successor layout) (
 		}
 		r.say("disconnecting %s", text.Count(len(connected), "container"))
 		r.cut = cmp.Or(r.cut, time.Now())
-		if err = each(r.docker.EndpointsAtOnce(), connected, func(m docker.Member) error { return r.docker.Detach(ctx, now, m) }); err == nil {
+		if err = each(r.docker.EndpointsAtOnce(), connected,
+			func(m docker.Member) error { return r.docker.Detach(ctx, now, m) }); err == nil {
 			err = r.docker.RemoveNetwork(ctx, now)
 		}
 		if err == nil {
@@ -287,7 +291,8 @@ func (r record) connected(ctx context.Context, engine *docker.Client, n docker.N
 		}
 	}
 	for _, e := range endpoints {
-		return nil, fmt.Errorf("endpoint %s has just joined, or has no container; try again, or remove it with 'docker network disconnect --force %s %s'",
+		return nil, fmt.Errorf(
+			"endpoint %s has just joined, or has no container; try again, or remove it with 'docker network disconnect --force %s %s'",
 			e.Name, text.ShellWord(n.Name), text.ShellWord(e.Name))
 	}
 	return members, err
@@ -334,7 +339,8 @@ func (r *run) startFailed(ctx context.Context, l layout) error {
 			continue
 		}
 		if err := r.docker.Start(ctx, c.ID); err != nil {
-			r.result.Notes = append(r.result.Notes, fmt.Sprintf("container %s exited during the move, and does not start (%v); see 'docker logs %[1]s'", c.Name, err))
+			r.result.Notes = append(r.result.Notes,
+				fmt.Sprintf("container %s exited during the move, and does not start (%v); see 'docker logs %[1]s'", c.Name, err))
 		}
 	}
 	return err
@@ -360,7 +366,8 @@ func (r *run) removeRecord(ctx context.Context) error {
 // withRetries gets over a container that was just starting, or an answer that was lost.
 func withRetries(ctx context.Context, step func() error) error {
 	const firstPause = 200 * time.Millisecond
-	return retry.Do(ctx, retry.WithMaxRetries(2, retry.NewExponential(firstPause)), func(context.Context) error { return retry.RetryableError(step()) })
+	return retry.Do(ctx, retry.WithMaxRetries(2, retry.NewExponential(firstPause)),
+		func(context.Context) error { return retry.RetryableError(step()) })
 }
 
 // each acts on all containers, width at a time, and returns the first failure.

@@ -25,7 +25,13 @@ const growth = 4
 // pick takes a block as a new network would get it, or a smaller one if the network is smaller,
 // or a larger one if it needs that to grow. A dozen /16s would use up the default pools.
 func (p *plan) pick(from netip.Prefix) (ipam.Verdict, error) {
-	choice := Choice{Advisor: p.advisor, From: from, BuiltIn: p.IPAMDriver == docker.BuiltInDriver, Avoid: slices.Concat(p.taken, p.Network.Prefixes()), Check: p.check}
+	choice := Choice{
+		Advisor: p.advisor,
+		From:    from,
+		BuiltIn: p.IPAMDriver == docker.BuiltInDriver,
+		Avoid:   slices.Concat(p.taken, p.Network.Prefixes()),
+		Check:   p.check,
+	}
 	verdict, err := choice.Pick()
 	block := verdict.Subnet.Bits() // -1 if there is none
 	choice.Size = min(max(block, from.Bits()), p.room(from, growth))
@@ -63,7 +69,8 @@ func (p *plan) isNearlyFull(subnet netip.Prefix) bool {
 	return p.inUse(subnet).IsNearlyFull()
 }
 
-// grownSize is at least a block. A network with a narrow range needs room for all its offsets in one half, and to grow in the other.
+// grownSize is at least a block. A network with a narrow range needs room for all its offsets in one half, and
+// to grow in the other.
 func (p *plan) grownSize(from netip.Prefix, block int) int {
 	size := p.holding(from, growth)
 	if p.inUse(from).HasNarrowRange() {
@@ -77,7 +84,8 @@ func (p *plan) grownSize(from netip.Prefix, block int) int {
 	return size
 }
 
-// widenRange replaces a range that is nearly full with the upper half of the next subnet, if no fixed address comes to lie there.
+// widenRange replaces a range that is nearly full with the upper half of the next subnet, if no fixed address
+// comes to lie there.
 func (p *plan) widenRange(from, to netip.Prefix) {
 	use := p.inUse(from)
 	if !use.IsNearlyFull() || !use.HasNarrowRange() || to.Bits() >= p.room(from, 1) {

@@ -170,7 +170,9 @@ func (s Site) Allows(pool cidr.Pool) bool {
 	}
 	sources := s.sources()
 	best := max(0, slices.IndexFunc(sources, func(src source) bool { return s.free(src, isClear) >= freeRoom }))
-	return slices.ContainsFunc(slices.Concat(sources[:best+1]...), func(p cidr.Pool) bool { return p.Size == pool.Size && cidr.Covers(p.Base, pool.Base) })
+	return slices.ContainsFunc(slices.Concat(sources[:best+1]...), func(p cidr.Pool) bool {
+		return p.Size == pool.Size && cidr.Covers(p.Base, pool.Base)
+	})
 }
 
 // Fill adds to the given pools until they have room. It turns to a worse source, and then to a lower standard, only
@@ -197,7 +199,8 @@ func (s Site) Fill(pools []cidr.Pool) []cidr.Pool {
 			}
 		}
 	}
-	if _, defaults := (ipam.Policy{Pools: s.Pools}).SplitPools(); defaults != nil && s.free(pools, unused) == 0 && s.Firewall.Objection() == "" {
+	if _, defaults := (ipam.Policy{Pools: s.Pools}).SplitPools(); defaults != nil && s.free(pools, unused) == 0 &&
+		s.Firewall.Objection() == "" {
 		pools = s.add(pools, s.source(host.BenchmarkRange().String()), unused)
 	}
 	return pools

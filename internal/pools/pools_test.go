@@ -50,24 +50,41 @@ func TestChoices(t *testing.T) {
 		change     func(*Site)
 		want       string
 	}{
-		"home":          {lan: home, want: usual + reserve},
-		"aws":           {lan: "172.31.0.0/20", want: usual + reserve},
-		"wsl2":          {lan: "172.28.64.0/20", want: away + reserve},
-		"referenced":    {lan: "172.19.5.0/24", change: func(s *Site) { s.Stay = host.DockerRange() }, want: "172.18.0.0/16 172.20.0.0/16 172.21.0.0/16 172.22.0.0/16" + reserve},
-		"six networks":  {lan: "10.0.0.0/24", change: func(s *Site) { s.Networks = prefixes("172.18.0.0/15 172.20.0.0/14") }, want: usual + " 172.22.0.0/16 172.23.0.0/16 172.24.0.0/16" + reserve},
+		"home": {lan: home, want: usual + reserve},
+		"aws":  {lan: "172.31.0.0/20", want: usual + reserve},
+		"wsl2": {lan: "172.28.64.0/20", want: away + reserve},
+		"referenced": {
+			lan:    "172.19.5.0/24",
+			change: func(s *Site) { s.Stay = host.DockerRange() },
+			want:   "172.18.0.0/16 172.20.0.0/16 172.21.0.0/16 172.22.0.0/16" + reserve,
+		},
+		"six networks": {
+			lan:    "10.0.0.0/24",
+			change: func(s *Site) { s.Networks = prefixes("172.18.0.0/15 172.20.0.0/14") },
+			want:   usual + " 172.22.0.0/16 172.23.0.0/16 172.24.0.0/16" + reserve,
+		},
 		"lan on top":    {lan: "192.168.250.0/24", want: usual + " 192.168.192.0/19"},
 		"172 is routed": {lan: home, change: routed("172.16.0.0/12"), want: away + reserve},
 		"only the spare": {lan: home, change: func(s *Site) { s.use("172.18.0.0/15 172.20.0.0/14 172.24.0.0/13") },
 			want: "172.16.128.0/17" + reserve},
 		"company vpn":           {lan: home, change: routed(company), want: "192.168.128.0/17 172.18.0.0/16"},
 		"company vpn, no agent": {lan: home, change: func(s *Site) { routed(company)(s); s.Steered = false }, want: "192.168.128.0/17"},
-		"company vpn, allow list": {lan: home, change: func(s *Site) { routed(company)(s); s.Firewall.OnlyDockerRange = &host.FirewallRule{} },
+		"company vpn, allow list": {lan: home, change: func(s *Site) {
+			routed(company)(s)
+			s.Firewall.OnlyDockerRange = &host.FirewallRule{}
+		},
 			want: usual + reserve},
-		"all is routed":      {lan: home, change: func(s *Site) { routed(company + " 192.168.0.0/16")(s); s.Steered = false }, want: "198.18.0.0/16 198.19.0.0/16"},
-		"all is routed, ufw": {lan: home, change: func(s *Site) { routed(company + " 192.168.0.0/16")(s); s.Firewall.SinglesOut = "a rule" }},
-		"exit node":          {lan: "10.0.0.0/24", change: func(s *Site) { s.Captured = host.Summaries() }, want: usual + reserve},
-		"issued range":       {lan: home, pools: "base=10.180.0.0/20,size=26", want: "10.180.0.0/20"},
-		"named 172":          {lan: home, pools: "172.16.0.0/12", want: usual},
+		"all is routed": {
+			lan:    home,
+			change: func(s *Site) { routed(company + " 192.168.0.0/16")(s); s.Steered = false },
+			want:   "198.18.0.0/16 198.19.0.0/16",
+		},
+		"all is routed, ufw": {
+			lan: home, change: func(s *Site) { routed(company + " 192.168.0.0/16")(s); s.Firewall.SinglesOut = "a rule" },
+		},
+		"exit node":    {lan: "10.0.0.0/24", change: func(s *Site) { s.Captured = host.Summaries() }, want: usual + reserve},
+		"issued range": {lan: home, pools: "base=10.180.0.0/20,size=26", want: "10.180.0.0/20"},
+		"named 172":    {lan: home, pools: "172.16.0.0/12", want: usual},
 	} {
 		s := siteOn(c.lan, c.pools)
 		if c.change != nil {
@@ -96,7 +113,8 @@ func TestChoicesAreSafeAndStable(t *testing.T) {
 	some := func(most, widest int) (list []netip.Prefix) {
 		for range random.IntN(most + 1) {
 			start := [][2]byte{{10, byte(70 + random.IntN(12))}, {172, byte(16 + random.IntN(16))}, {192, 168}}[random.IntN(3)]
-			list = append(list, netip.PrefixFrom(netip.AddrFrom4([4]byte{start[0], start[1], byte(random.IntN(256)), 0}), widest+random.IntN(25-widest)).Masked())
+			list = append(list, netip.PrefixFrom(netip.AddrFrom4([4]byte{start[0], start[1], byte(random.IntN(256)), 0}),
+				widest+random.IntN(25-widest)).Masked())
 		}
 		return list
 	}

@@ -41,7 +41,8 @@ func begin(ctx context.Context, opts Options, command string) (_ *session, end f
 	return s, func() { s.close(); unlock() }, err
 }
 
-// Apply does what is missing, as far as a plan that was confirmed has shown it. Ending ctx does not stop it, since a lost terminal ends ctx.
+// Apply does what is missing, as far as a plan that was confirmed has shown it.
+// Ending ctx does not stop it, since a lost terminal ends ctx.
 func Apply(ctx context.Context, opts Options, confirmed Result) (result Result, _ error) {
 	s, end, err := begin(ctx, opts, "protect")
 	if err != nil {

@@ -91,7 +91,8 @@ func inStartOrder(all docker.Containers) (sorted docker.Containers) {
 	return sorted
 }
 
-// due returns the containers that an unfinished restart has yet to start. One that has run since then is none, for someone may have stopped it on purpose.
+// due returns the containers that an unfinished restart has yet to start.
+// One that has run since then is none, for someone may have stopped it on purpose.
 func (r restartRecord) due(all docker.Containers) docker.Containers {
 	return all.Where(func(c docker.Container) bool { return r.hasEnded(c) && (r.Time.IsZero() || c.Started.Before(r.Time)) })
 }
@@ -128,7 +129,8 @@ type starter struct {
 	failures map[string]error // of each container's last start, by its id
 }
 
-// bringBack starts some of the containers, and returns the ones that do not run in the end. One that exits with 0 has done its work.
+// bringBack starts some of the containers, and returns the ones that do not run in the end.
+// One that exits with 0 has done its work.
 func (s *starter) bringBack(ctx context.Context, due docker.Containers) (down docker.Containers, err error) {
 	for round := 0; round < startRounds && len(due) > 0; round++ {
 		s.progress("starting " + text.Count(len(due), "container"))
@@ -175,7 +177,8 @@ func (s *starter) startAll(ctx context.Context, due docker.Containers) {
 	wg.Wait()
 }
 
-// awaitHealth waits for the result of the health checks that are asked for. Whatever that is, the dependent is better off started.
+// awaitHealth waits for the result of the health checks that are asked for.
+// Whatever that is, the dependent is better off started.
 func (s *starter) awaitHealth(ctx context.Context, needs []dependency) {
 	const pollInterval = time.Second / 2
 	var ids []string

@@ -89,7 +89,8 @@ type partFacts struct {
 
 // configFacts say what daemon.json lacks.
 type configFacts struct {
-	// leavesFile says that daemon.json is its owner's to edit. Withheld says why protect does not write it, for that reason or another.
+	// leavesFile says that daemon.json is its owner's to edit.
+	// Withheld says why protect does not write it, for that reason or another.
 	leavesFile bool
 	withheld   string
 
@@ -103,7 +104,8 @@ type configFacts struct {
 	next, pending state.DockerdRanges
 }
 
-// awaitsOwner reports whether daemon.json lacks something that only its owner can give it. A restart has to wait for the owner.
+// awaitsOwner reports whether daemon.json lacks something that only its owner can give it.
+// A restart has to wait for the owner.
 func (c configFacts) awaitsOwner() bool {
 	return c.withheld != "" && (c.rangesErr != nil || len(c.ranges.Changes) > 0)
 }

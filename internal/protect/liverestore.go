@@ -11,7 +11,8 @@ import (
 	"safe-ipam/internal/dockerd"
 )
 
-// A record that release 8ba3abb wrote may say that live-restore is on for the length of one restart. This file turns it off again.
+// A record that release 8ba3abb wrote may say that live-restore is on for the length of one restart.
+// This file turns it off again.
 
 // reloadPatience is how long dockerd may take to act on a reload.
 const reloadPatience = 30 * time.Second

@@ -101,7 +101,11 @@ func (f facts) planInstall() Step {
 	}
 	var parts []string
 	for i, o := range []install.Outcome{f.parts.installation.Driver, f.parts.installation.Agent} {
-		if verb := map[install.Action]string{install.Installed: "install", install.Replaced: "upgrade", install.Enabled: "enable"}[o.Action]; verb != "" {
+		if verb := map[install.Action]string{
+			install.Installed: "install",
+			install.Replaced:  "upgrade",
+			install.Enabled:   "enable",
+		}[o.Action]; verb != "" {
 			parts = append(parts, fmt.Sprintf("%s the %s (%s)", verb, []string{"driver", "agent"}[i], o.Name))
 		}
 	}
@@ -118,7 +122,8 @@ func (f facts) planInstall() Step {
 	parts = append(parts, f.values.unloaded()...)
 	switch {
 	case f.parts.driver == api.HostProcess && !f.parts.agentHeard:
-		return step(installParts, Failed, "the driver runs as a host process, and has no agent; start one, as with 'sudo systemctl enable --now safe-ipam-agent', and run this again")
+		return step(installParts, Failed, "the driver runs as a host process, and has no agent; "+
+			"start one, as with 'sudo systemctl enable --now safe-ipam-agent', and run this again")
 	case parts != nil:
 		return step(installParts, Todo, "%s", strings.Join(parts, "; ")).with(f.effectsOfSteering()...)
 	case !f.parts.agentHeard || f.parts.deferred || f.record.Deferred != nil:
@@ -132,7 +137,9 @@ func (f facts) effectsOfSteering() []string {
 	if !f.config.presumesLAN || f.values.target.Warns() || f.values.inForce.IsOn(settings.ProtectHost) {
 		return nil
 	}
-	return []string{fmt.Sprintf("Docker no longer chooses a subnet in %s, where this host's site probably has other LANs", host.LowerLANRange())}
+	return []string{
+		fmt.Sprintf("Docker no longer chooses a subnet in %s, where this host's site probably has other LANs", host.LowerLANRange()),
+	}
 }
 
 // planDeferral leaves the install to the start of a dockerd that is not running.
@@ -144,7 +151,8 @@ func (f facts) planDeferral() Step {
 	case settled:
 		return step(installParts, OK, "the driver and the agent were installed when Docker last ran")
 	case f.parts.canDefer && (!waiting || !f.parts.deferred):
-		return step(installParts, Todo, "add a unit that installs the driver and the agent when Docker starts").with(f.effectsOfSteering()...)
+		return step(installParts, Todo, "add a unit that installs the driver and the agent when Docker starts").
+			with(f.effectsOfSteering()...)
 	case f.parts.canDefer:
 		return step(installParts, Pending, "the driver and the agent are installed when Docker starts")
 	case !waiting:
@@ -162,11 +170,13 @@ func (f facts) planDaemonConfig() Step {
 	case f.config.awaitsOwner() && f.config.rangesErr != nil:
 		return step(writeRanges, Pending, "%s %s; %v", f.daemon.Path, f.config.withheld, f.config.rangesErr)
 	case f.config.awaitsOwner():
-		return f.withKeys(step(writeRanges, Pending, "%s %s, so the agent steers Docker in its present pools", f.daemon.Path, f.config.withheld))
+		return f.withKeys(step(writeRanges, Pending, "%s %s, so the agent steers Docker in its present pools", f.daemon.Path,
+			f.config.withheld))
 	case f.config.rangesErr != nil:
 		return step(writeRanges, Failed, "%v", f.config.rangesErr)
 	case len(f.config.ranges.Changes) > 0:
-		return step(writeRanges, Todo, "in %s, %s", f.daemon.Path, strings.Join(f.config.ranges.Changes, "; ")).with(f.config.ranges.Effects...).within(f.config.ranges.Changes...)
+		return step(writeRanges, Todo, "in %s, %s", f.daemon.Path, strings.Join(f.config.ranges.Changes, "; ")).
+			with(f.config.ranges.Effects...).within(f.config.ranges.Changes...)
 	case f.takesFileBack():
 		return step(writeRanges, Todo, "write %s again from now on", f.daemon.Path)
 	}
@@ -196,7 +206,8 @@ func (f facts) withKeys(s Step) Step {
 func (f facts) planGuard() Step {
 	switch {
 	case f.config.withheld != "" && !f.guard.Configured:
-		return step(turnGuardOn, Pending, "the guard needs %s in %s, which %s; to set it, or to see its value if it cannot be set, run: sudo safe-ipam guard on",
+		return step(turnGuardOn, Pending,
+			"the guard needs %s in %s, which %s; to set it, or to see its value if it cannot be set, run: sudo safe-ipam guard on",
 			dockerd.Authorizers, f.daemon.Path, f.config.withheld)
 	case !f.running() && f.guard.Configured:
 		return step(turnGuardOn, OK, "the guard is on from Docker's start")
@@ -269,14 +280,16 @@ func (f facts) planMoves() (steps []Step) {
 			add(m.Network, Todo, "%s, because %s", strings.TrimPrefix(m.String(), "would "), m.finding.Message)
 			steps[len(steps)-1] = steps[len(steps)-1].with(m.Notes...).within(m.scope()...)
 		case m.NeedsRenumber:
-			add(m.Network, Pending, "%s, but it is not moved: %s; run: %s", m.finding.Message, m.Problem, move.Command("--renumber ", m.Network))
+			add(m.Network, Pending, "%s, but it is not moved: %s; run: %s", m.finding.Message, m.Problem,
+				move.Command("--renumber ", m.Network))
 			steps[len(steps)-1].Effects = m.Notes
 		case m.Outcome != move.Unchanged:
 			add(m.Network, Pending, "%s, but it is not moved: %s; run: %s", m.finding.Message, m.Problem, command)
 		}
 	}
 	if f.moves.swarmBridge == inUse {
-		add(host.SwarmBridge, Pending, "it collides, and the Swarm's containers use it; drain this node with 'docker node update --availability drain NODE', and run this again")
+		add(host.SwarmBridge, Pending, "it collides, and the Swarm's containers use it; "+
+			"drain this node with 'docker node update --availability drain NODE', and run this again")
 	}
 	listed := map[string]bool{"bridge": true, host.SwarmBridge: true}
 	for _, m := range f.moves.planned {

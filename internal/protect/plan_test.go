@@ -23,7 +23,9 @@ func config(t *testing.T, content string) dockerd.Config {
 // busyHost has systemd, three running containers, and new pools in its daemon.json.
 func busyHost(t *testing.T) facts {
 	return facts{
-		daemon: dockerd.Daemon{Config: config(t, "{}"), PID: 100}, run: "run", parts: partFacts{driver: api.ManagedPlugin, agentHeard: true},
+		daemon:  dockerd.Daemon{Config: config(t, "{}"), PID: 100},
+		run:     "run",
+		parts:   partFacts{driver: api.ManagedPlugin, agentHeard: true},
 		config:  configFacts{pending: state.DockerdRanges{Pools: []netip.Prefix{netip.MustParsePrefix("172.18.0.0/16")}}},
 		restart: restartFacts{service: systemd.Service{Unit: "docker.service"}, version: "29.7", containers: running("db", "vpn", "web")},
 	}
@@ -65,30 +67,68 @@ func TestWhenDockerIsRestarted(t *testing.T) {
 		state   State
 		says    string
 	}{
-		"no container":             {changes: []change{idle}, state: Todo, says: "no container is running"},
-		"containers":               {state: Pending, says: "at its next restart or a reboot; it has 3 running containers"},
-		"even under live-restore":  {changes: []change{liveRestore}, state: Pending, says: "3 running containers"},
-		"--no-restart":             {changes: []change{idle}, mode: Never, state: Pending, says: "protect --restart"},
-		"nothing is pending":       {changes: []change{func(f *facts) { f.config.pending.Pools = nil }}, mode: Always, state: OK},
-		"Docker is stopped":        {changes: []change{func(f *facts) { f.run = "" }}, mode: Always, state: OK},
-		"a unit depends on it":     {changes: []change{idle, dependent}, state: Pending, says: "shop.service"},
-		"that with --restart":      {changes: []change{idle, dependent}, mode: Always, state: Todo, says: "systemd restarts shop.service"},
-		"a newer dockerd":          {changes: []change{idle, func(f *facts) { f.restart.replaced = true }}, state: Pending, says: "newer dockerd"},
-		"no systemd":               {changes: []change{idle, noSystemd}, state: Pending, says: "systemd does not run it"},
-		"started by hand":          {changes: []change{noSystemd}, mode: Always, state: Todo, says: stopsAll},
-		"OpenRC":                   {changes: []change{noSystemd, func(f *facts) { f.restart.supervisor = dockerd.OpenRC }}, mode: Always, state: Pending, says: "rc-service docker restart"},
-		"runit":                    {changes: []change{noSystemd, func(f *facts) { f.restart.supervisor = "runsv" }}, mode: Always, state: Pending, says: "runsv supervises it"},
-		"a unit's wrapper":         {changes: []change{func(f *facts) { f.restart.service.Indirect = true }}, mode: Always, state: Pending, says: "by way of another program"},
-		"--restart":                {mode: Always, state: Todo, says: stopsAll},
-		"--rm":                     {changes: []change{autoRemove}, mode: Always, state: Pending, says: "would delete db"},
-		"the owner's live-restore": {changes: []change{liveRestore, autoRemove}, mode: Always, state: Todo, says: "keeps 3 containers running"},
-		"that with --rm on 20.10":  {changes: []change{liveRestore, autoRemove, docker20}, mode: Always, state: Pending, says: "would delete db"},
-		"that with docker0":        {changes: []change{liveRestore, docker0}, mode: Always, state: Todo, says: stopsAll},
-		"docker0 waits for more":   {changes: []change{liveRestore, docker0}, state: Pending, says: "with no container running"},
-		"that with host-gateway":   {changes: []change{liveRestore, hostGateway, sidecar}, mode: Always, state: Todo, says: "stops 2 containers for a moment: vpn, web; Docker's own"},
-		"host-gateway on 20.10":    {changes: []change{liveRestore, hostGateway, docker20}, mode: Always, state: Todo, says: "keeps 3 containers running"},
-		"the snap's unit":          {changes: []change{liveRestore, func(f *facts) { f.restart.service.KillsShims = true }}, mode: Always, state: Todo, says: stopsAll},
-		"live-restore is going":    {changes: []change{liveRestore, func(f *facts) { f.restart.restores = false }}, mode: Always, state: Todo, says: stopsAll},
+		"no container":            {changes: []change{idle}, state: Todo, says: "no container is running"},
+		"containers":              {state: Pending, says: "at its next restart or a reboot; it has 3 running containers"},
+		"even under live-restore": {changes: []change{liveRestore}, state: Pending, says: "3 running containers"},
+		"--no-restart":            {changes: []change{idle}, mode: Never, state: Pending, says: "protect --restart"},
+		"nothing is pending":      {changes: []change{func(f *facts) { f.config.pending.Pools = nil }}, mode: Always, state: OK},
+		"Docker is stopped":       {changes: []change{func(f *facts) { f.run = "" }}, mode: Always, state: OK},
+		"a unit depends on it":    {changes: []change{idle, dependent}, state: Pending, says: "shop.service"},
+		"that with --restart":     {changes: []change{idle, dependent}, mode: Always, state: Todo, says: "systemd restarts shop.service"},
+		"a newer dockerd": {
+			changes: []change{idle, func(f *facts) { f.restart.replaced = true }}, state: Pending, says: "newer dockerd",
+		},
+		"no systemd":      {changes: []change{idle, noSystemd}, state: Pending, says: "systemd does not run it"},
+		"started by hand": {changes: []change{noSystemd}, mode: Always, state: Todo, says: stopsAll},
+		"OpenRC": {
+			changes: []change{noSystemd, func(f *facts) { f.restart.supervisor = dockerd.OpenRC }},
+			mode:    Always,
+			state:   Pending,
+			says:    "rc-service docker restart",
+		},
+		"runit": {
+			changes: []change{noSystemd, func(f *facts) { f.restart.supervisor = "runsv" }},
+			mode:    Always,
+			state:   Pending,
+			says:    "runsv supervises it",
+		},
+		"a unit's wrapper": {
+			changes: []change{func(f *facts) { f.restart.service.Indirect = true }},
+			mode:    Always,
+			state:   Pending,
+			says:    "by way of another program",
+		},
+		"--restart": {mode: Always, state: Todo, says: stopsAll},
+		"--rm":      {changes: []change{autoRemove}, mode: Always, state: Pending, says: "would delete db"},
+		"the owner's live-restore": {
+			changes: []change{liveRestore, autoRemove}, mode: Always, state: Todo, says: "keeps 3 containers running",
+		},
+		"that with --rm on 20.10": {
+			changes: []change{liveRestore, autoRemove, docker20}, mode: Always, state: Pending, says: "would delete db",
+		},
+		"that with docker0":      {changes: []change{liveRestore, docker0}, mode: Always, state: Todo, says: stopsAll},
+		"docker0 waits for more": {changes: []change{liveRestore, docker0}, state: Pending, says: "with no container running"},
+		"that with host-gateway": {
+			changes: []change{liveRestore, hostGateway, sidecar},
+			mode:    Always,
+			state:   Todo,
+			says:    "stops 2 containers for a moment: vpn, web; Docker's own",
+		},
+		"host-gateway on 20.10": {
+			changes: []change{liveRestore, hostGateway, docker20}, mode: Always, state: Todo, says: "keeps 3 containers running",
+		},
+		"the snap's unit": {
+			changes: []change{liveRestore, func(f *facts) { f.restart.service.KillsShims = true }},
+			mode:    Always,
+			state:   Todo,
+			says:    stopsAll,
+		},
+		"live-restore is going": {
+			changes: []change{liveRestore, func(f *facts) { f.restart.restores = false }},
+			mode:    Always,
+			state:   Todo,
+			says:    stopsAll,
+		},
 		"a socket that goes stale": {changes: []change{liveRestore, func(f *facts) {
 			f.restart.staleSockets, f.restart.containers[0].Binds = []string{"/run/docker.sock"}, []string{"/srv", "/run/docker.sock"}
 		}}, mode: Always, state: Todo, says: "stops 1 container for a moment: db;"},

@@ -75,7 +75,8 @@ type restartRecord struct {
 	Unit systemd.Unit `json:"unit,omitempty"`
 	// Time is after the last start of each container that is to be started again.
 	Time time.Time `json:"time,omitzero"`
-	// Stopped holds the containers to start afterwards, and Carried the containers that are to run on. Paused holds the containers of both that were.
+	// Stopped holds the containers to start afterwards, and Carried the containers that are to run on.
+	// Paused holds the containers of both that were.
 	Stopped []string `json:"stopped,omitempty"`
 	Carried []string `json:"carried,omitempty"`
 	Paused  []string `json:"paused,omitempty"`
@@ -96,7 +97,8 @@ func readRecord(c dockerd.Config) (r record, _ error) {
 	}
 	switch {
 	case err != nil || r.Format < 1:
-		return record{}, fmt.Errorf("%s, the record of what protect has changed, cannot be read (%w); delete it to go on, and unprotect then leaves %s as it is",
+		return record{}, fmt.Errorf(
+			"%s, the record of what protect has changed, cannot be read (%w); delete it to go on, and unprotect then leaves %s as it is",
 			c.ProtectFile(), cmp.Or(err, errors.New("it has no format")), c.Path)
 	case r.Format > recordFormat:
 		return record{}, fmt.Errorf("%s was written by a newer safe-ipam; run that one", c.ProtectFile())

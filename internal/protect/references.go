@@ -69,7 +69,11 @@ func (s *session) surveyReferences(ctx context.Context, h dockerd.Host) {
 	if bip, err := netip.ParsePrefix(s.daemon.File.Text(string(dockerd.BIP))); !own.IsValid() && err == nil {
 		own = bip
 	}
-	change := rangeChange{next: s.config.ranges.Ranges, docker0: append(containers, cmp.Or(own, dockerd.BuiltInBIP()).Addr()), networks: s.report.Seen}
+	change := rangeChange{
+		next:     s.config.ranges.Ranges,
+		docker0:  append(containers, cmp.Or(own, dockerd.BuiltInBIP()).Addr()),
+		networks: s.report.Seen,
+	}
 	change.configured, _ = s.daemon.Pools() // SafeRanges has read them.
 	effects, referenced := change.leavesBehind(references.Find(ctx, s.engine, s.report.Seen))
 	isKnown := func(effect string) bool { return slices.Contains(s.config.ranges.Effects, effect) } // The confirmed ranges have theirs.
@@ -91,7 +95,10 @@ func (c rangeChange) leavesBehind(list references.List) (effects []string, refer
 		return matches
 	}
 	if bip := c.next.BIP; bip.IsValid() && !slices.Contains(c.docker0, bip.Addr()) {
-		say(references.Change{Old: references.Singles(c.docker0...), New: []netip.Prefix{bip.Masked()}}, fmt.Sprintf("but docker0 moves to %s", bip))
+		say(references.Change{
+			Old: references.Singles(c.docker0...),
+			New: []netip.Prefix{bip.Masked()},
+		}, fmt.Sprintf("but docker0 moves to %s", bip))
 	}
 
 	var main, reserve []netip.Prefix
@@ -104,17 +111,20 @@ func (c rangeChange) leavesBehind(list references.List) (effects []string, refer
 			main = append(main, pool.Base)
 		}
 	}
-	for _, m := range say(references.Change{Old: c.automaticAddresses(), New: main}, "but a network that is made again, as by 'compose down' and 'up', gets any subnet in "+text.List(main)) {
+	for _, m := range say(references.Change{Old: c.automaticAddresses(), New: main},
+		"but a network that is made again, as by 'compose down' and 'up', gets any subnet in "+text.List(main)) {
 		referenced = append(referenced, m.Old.Addr())
 	}
-	say(references.Change{Old: []netip.Prefix{usualRange(c.configured)}, New: reserve}, "but not the reserve "+text.List(reserve)+", which serves while a VPN routes the other pools")
+	say(references.Change{Old: []netip.Prefix{usualRange(c.configured)}, New: reserve},
+		"but not the reserve "+text.List(reserve)+", which serves while a VPN routes the other pools")
 	for _, why := range list.Unread {
 		effects = append(effects, "not all places that may name Docker's addresses were looked at: "+why)
 	}
 	return effects, referenced
 }
 
-// automaticAddresses returns the addresses in the subnets that Docker has probably chosen from its pools, and the first that it would choose.
+// automaticAddresses returns the addresses in the subnets that Docker has probably chosen from its pools, and the first
+// that it would choose.
 func (c rangeChange) automaticAddresses() []netip.Prefix {
 	now := c.configured
 	if len(now) == 0 {

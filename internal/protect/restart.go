@@ -123,7 +123,11 @@ func (s *session) moveSwarmBridge(ctx context.Context) {
 	for _, n := range s.report.Seen.Named(host.SwarmBridge) {
 		_ = s.engine.RemoveEndpoint(ctx, n, ingressEndpoint) // If there is one still, the move says so.
 	}
-	result := s.mover().Move(ctx, move.Request{Network: host.SwarmBridge, Leave: move.Colliding(s.report.Findings)[host.SwarmBridge], SwarmBridge: true})
+	result := s.mover().Move(ctx, move.Request{
+		Network:     host.SwarmBridge,
+		Leave:       move.Colliding(s.report.Findings)[host.SwarmBridge],
+		SwarmBridge: true,
+	})
 	if result.Problem != "" {
 		s.lastingNotes = append(s.lastingNotes, fmt.Sprintf("network %s is not moved: %s", host.SwarmBridge, result.Problem))
 	}
@@ -152,12 +156,16 @@ func (s *session) bringUp(ctx context.Context, restart restarter, putBack func(c
 	}
 	s.Progress("Docker has not come back; starting it with the settings that it had")
 	if err := putBack(ctx); err != nil {
-		return fmt.Errorf("dockerd did not come back (%w), and its settings cannot be put back (%w); see its log, as with 'journalctl -u docker'", failure, err)
+		return fmt.Errorf(
+			"dockerd did not come back (%w), and its settings cannot be put back (%w); see its log, as with 'journalctl -u docker'",
+			failure, err)
 	}
 	if err := s.startWith(ctx, restart); err != nil {
-		return fmt.Errorf("dockerd did not come back (%w); %w, but it does not start with those either (%w); see its log, as with 'journalctl -u docker'", failure, errPutBack, err)
+		return fmt.Errorf("dockerd did not come back (%w); %w, but it does not start with those either (%w); "+
+			"see its log, as with 'journalctl -u docker'", failure, errPutBack, err)
 	}
-	failure = fmt.Errorf("dockerd did not come back (%w); %w, and it runs again; its log has the reason, as in 'journalctl -u docker'", failure, errPutBack)
+	failure = fmt.Errorf("dockerd did not come back (%w); %w, and it runs again; its log has the reason, as in 'journalctl -u docker'",
+		failure, errPutBack)
 	if err := s.restoreContainers(ctx, due); err != nil {
 		return fmt.Errorf("%w; %w", failure, err)
 	}

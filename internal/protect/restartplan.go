@@ -25,7 +25,8 @@ func (r restartReasons) String() string {
 	return strings.Join(r.all(), " and ")
 }
 
-// restartFacts say who may restart dockerd, and what a restart would cost. All but unstarted is known only if a restart is called for.
+// restartFacts say who may restart dockerd, and what a restart would cost.
+// All but unstarted is known only if a restart is called for.
 type restartFacts struct {
 	// unstarted holds the containers that an unfinished restart has left down.
 	unstarted docker.Containers
@@ -44,7 +45,8 @@ type restartFacts struct {
 	mountedVolumes []string
 }
 
-// plan returns the step that restarts Docker, or that says why it waits. Command is the one that is running, such as "protect".
+// plan returns the step that restarts Docker, or that says why it waits.
+// Command is the one that is running, such as "protect".
 func (f restartFacts) plan(reasons restartReasons, mode RestartMode, command string) Step {
 	if why := f.hindrance(reasons, mode, "'sudo safe-ipam "+command+" --restart'"); why != "" {
 		when := "its next restart or a reboot"
@@ -59,7 +61,8 @@ func (f restartFacts) plan(reasons restartReasons, mode RestartMode, command str
 	return s.with(f.effects(stopping)...).within(f.scope(reasons, stopping)...)
 }
 
-// hindrance says why Docker is not restarted now and what to do, unless it is restarted. Force is the command with --restart.
+// hindrance says why Docker is not restarted now and what to do, unless it is restarted.
+// Force is the command with --restart.
 func (f restartFacts) hindrance(reasons restartReasons, mode RestartMode, force string) string {
 	deleted := f.stopping(reasons).Where(func(c docker.Container) bool { return c.AutoRemove })
 	switch {
@@ -72,7 +75,8 @@ func (f restartFacts) hindrance(reasons restartReasons, mode RestartMode, force 
 	case f.supervisor != dockerd.Unsupervised:
 		return fmt.Sprintf("%s supervises it, so restart it there when it suits you", f.supervisor)
 	case mode == Always && len(deleted) > 0:
-		return fmt.Sprintf("a restart now would delete %s, started with --rm; run this again when no such container is running", strings.Join(deleted.Names(), ", "))
+		return fmt.Sprintf("a restart now would delete %s, started with --rm; run this again when no such container is running",
+			strings.Join(deleted.Names(), ", "))
 	case mode == Always:
 		return ""
 	case mode == Never:
@@ -119,7 +123,8 @@ func (f restartFacts) describe(stopping docker.Containers) string {
 	carried := len(f.containers) - len(stopping)
 	var parts []string
 	if len(stopping) > 0 {
-		parts = append(parts, fmt.Sprintf("that stops %s for a moment: %s", text.Count(len(stopping), "container"), strings.Join(stopping.Names(), ", ")))
+		parts = append(parts,
+			fmt.Sprintf("that stops %s for a moment: %s", text.Count(len(stopping), "container"), strings.Join(stopping.Names(), ", ")))
 	}
 	if carried > 0 {
 		parts = append(parts, fmt.Sprintf("Docker's own live-restore keeps %s running", text.Count(carried, "container")))

@@ -138,7 +138,8 @@ const (
 	outdated = "the host has changed since the plan was shown, and 'sudo safe-ipam protect' has to be run again"
 )
 
-// refuseIfFailed leaves all work undone if any step of a plan is bound to fail. Containers that are down are started all the same.
+// refuseIfFailed leaves all work undone if any step of a plan is bound to fail.
+// Containers that are down are started all the same.
 func (r *Result) refuseIfFailed() {
 	if !r.Has(Failed) {
 		return

@@ -33,7 +33,10 @@ func newFakeHost(t *testing.T) *fakeHost {
 
 func collision(network string, members ...string) plannedMove {
 	shift := cidr.Shift{From: netip.MustParsePrefix("10.50.0.0/24"), To: netip.MustParsePrefix("10.72.0.0/24")}
-	return plannedMove{Result: move.Result{Network: network, Outcome: move.Planned, Members: members, Subnets: []cidr.Shift{shift}}, finding: api.Finding{Message: "it collides"}}
+	return plannedMove{
+		Result:  move.Result{Network: network, Outcome: move.Planned, Members: members, Subnets: []cidr.Shift{shift}},
+		finding: api.Finding{Message: "it collides"},
+	}
 }
 
 func (h *fakeHost) do(s *Step) error {
@@ -78,36 +81,49 @@ func TestApply(t *testing.T) {
 		"all goes well": {mode: Always, want: "install:done daemon-config:done restart:done move:done:shop"},
 		"a busy host":   {want: "install:done daemon-config:done restart:pending move:done:shop"},
 		"the install fails": {
-			mode: Always, failures: map[task]error{installParts: broken}, want: "install:failed daemon-config:pending restart:pending move:pending:shop",
+			mode:     Always,
+			failures: map[task]error{installParts: broken},
+			want:     "install:failed daemon-config:pending restart:pending move:pending:shop",
 		},
 		"daemon.json cannot be written": {
-			mode: Always, failures: map[task]error{writeRanges: broken}, want: "install:done daemon-config:failed restart:pending move:done:shop",
+			mode:     Always,
+			failures: map[task]error{writeRanges: broken},
+			want:     "install:done daemon-config:failed restart:pending move:done:shop",
 		},
 		"dockerd does not come back": {
 			mode: Always, failures: map[task]error{restartDocker: errPutBack}, want: "install:done daemon-config:done restart:failed",
 		},
 		"a container cannot be connected": {
-			mode: Always, failures: map[task]error{moveNetwork: postponed("it cannot")}, want: "install:done daemon-config:done restart:done move:pending:shop",
+			mode:     Always,
+			failures: map[task]error{moveNetwork: postponed("it cannot")},
+			want:     "install:done daemon-config:done restart:done move:pending:shop",
 		},
 		"the last container stops": {
-			meanwhile: func(h *fakeHost) { h.restart.containers = nil }, want: "install:done daemon-config:done restart:pending move:done:shop",
+			meanwhile: func(h *fakeHost) { h.restart.containers = nil },
+			want:      "install:done daemon-config:done restart:pending move:done:shop",
 		},
 		"another container starts": {
 			mode: Always, meanwhile: func(h *fakeHost) { h.restart.containers = running("db", "new", "vpn", "web") },
 			want: "install:done daemon-config:done restart:pending move:done:shop",
 		},
 		"one that was shown stops": {
-			mode: Always, meanwhile: func(h *fakeHost) { h.restart.containers = running("db") }, want: "install:done daemon-config:done restart:done move:done:shop",
+			mode:      Always,
+			meanwhile: func(h *fakeHost) { h.restart.containers = running("db") },
+			want:      "install:done daemon-config:done restart:done move:done:shop",
 		},
 		"another network collides": {
 			mode: Always, meanwhile: func(h *fakeHost) { h.moves.planned = append(h.moves.planned, collision("wiki")) },
 			want: "install:done daemon-config:done restart:done move:done:shop move:pending:wiki",
 		},
 		"a container joins the network": {
-			mode: Always, meanwhile: func(h *fakeHost) { h.moves.planned[0] = collision("shop", "web", "db") }, want: "install:done daemon-config:done restart:done move:pending:shop",
+			mode:      Always,
+			meanwhile: func(h *fakeHost) { h.moves.planned[0] = collision("shop", "web", "db") },
+			want:      "install:done daemon-config:done restart:done move:pending:shop",
 		},
 		"daemon.json needs other changes": {
-			mode: Always, meanwhile: func(h *fakeHost) { h.config.ranges.Changes = []string{"docker0 moves"} }, want: "install:done daemon-config:pending restart:pending move:done:shop",
+			mode:      Always,
+			meanwhile: func(h *fakeHost) { h.config.ranges.Changes = []string{"docker0 moves"} },
+			want:      "install:done daemon-config:pending restart:pending move:done:shop",
 		},
 		"a refused run only starts what is down": {
 			mode: Always, before: func(h *fakeHost) { h.config.rangesErr, h.record.Restart = broken, &restartRecord{} },

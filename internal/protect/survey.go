@@ -78,7 +78,8 @@ func (s *session) surveyOwnership() {
 // driverIsReady reports whether the driver that runs would choose as the one that the plan installs.
 func (s *session) driverIsReady() bool {
 	isDrivers := func(name settings.Name) bool { return slices.Contains(settings.Names(), name) }
-	return s.driver != nil && s.parts.installation.Driver.Action != install.Replaced && s.values.unloaded() == nil && !slices.ContainsFunc(s.values.unset(), isDrivers)
+	return s.driver != nil && s.parts.installation.Driver.Action != install.Replaced && s.values.unloaded() == nil &&
+		!slices.ContainsFunc(s.values.unset(), isDrivers)
 }
 
 // surveyFiles fails if one is bad. Pools that were chosen without its ranges would last.
@@ -111,7 +112,11 @@ func (s *session) surveyRanges(ctx context.Context) error {
 	}
 	_, givenPools := s.values.applied[settings.Pools]
 	h := dockerd.Host{
-		Advisor: s.advisor, Addresses: snap.Addresses, Networks: s.report.Seen, SwarmPools: s.report.SwarmPools, Version: s.daemon.Version(ctx),
+		Advisor:          s.advisor,
+		Addresses:        snap.Addresses,
+		Networks:         s.report.Seen,
+		SwarmPools:       s.report.SwarmPools,
+		Version:          s.daemon.Version(ctx),
 		NamesDockerRange: func() bool { return references.Find(ctx, s.engine, s.report.Seen).MayNameDockerRange() },
 		Steered:          true, Written: s.record.former(s.daemon.Config).Written, Rechoose: givenPools,
 	}
@@ -140,7 +145,8 @@ func (s *session) surveyRanges(ctx context.Context) error {
 	return nil
 }
 
-// stillHold reports whether the confirmed ranges can stand in for others that a later survey has chosen: the file is as it was, and they are safe.
+// stillHold reports whether the confirmed ranges can stand in for others that a later survey has chosen: the file is as
+// it was, and they are safe.
 func (c choices) stillHold(d dockerd.Daemon, later dockerd.Update, h dockerd.Host) bool {
 	if len(c.ranges.Changes) == 0 || slices.Equal(c.ranges.Changes, later.Changes) || c.file.EditsTo(d.File) != nil {
 		return false

@@ -53,11 +53,23 @@ func (s *session) surveyMoves(ctx context.Context) error {
 	ends := sshClients()
 	delete(colliding, "bridge") // Only dockerd's settings move that.
 	for _, name := range slices.Sorted(maps.Keys(colliding)) {
-		m := plannedMove{request: move.Request{Network: name, Leave: colliding[name], Resolvers: s.report.Resolvers, SwarmBridge: name == host.SwarmBridge, DryRun: true}}
-		m.finding = s.report.Findings[slices.IndexFunc(s.report.Findings, func(f api.Finding) bool { return f.Network == name && move.Collides(f) })]
+		m := plannedMove{
+			request: move.Request{
+				Network:     name,
+				Leave:       colliding[name],
+				Resolvers:   s.report.Resolvers,
+				SwarmBridge: name == host.SwarmBridge,
+				DryRun:      true,
+			},
+		}
+		m.finding = s.report.Findings[slices.IndexFunc(s.report.Findings, func(f api.Finding) bool {
+			return f.Network == name && move.Collides(f)
+		})]
 		for _, n := range s.report.Seen.Named(name) {
 			for _, subnet := range n.Subnets {
-				m.carriesSession = m.carriesSession || slices.ContainsFunc(ends, func(end netip.Addr) bool { return slices.Contains(subnet.InUse, end) })
+				m.carriesSession = m.carriesSession || slices.ContainsFunc(ends, func(end netip.Addr) bool {
+					return slices.Contains(subnet.InUse, end)
+				})
 			}
 			if m.request.SwarmBridge {
 				if err := s.surveySwarmBridge(ctx, n); err != nil {
@@ -88,7 +100,8 @@ func (s *session) surveySwarmBridge(ctx context.Context, n docker.Network) error
 	return err
 }
 
-// sshClients returns the far ends of the SSH sessions that this process runs in. sudo drops their variable, so it asks each ancestor.
+// sshClients returns the far ends of the SSH sessions that this process runs in.
+// sudo drops their variable, so it asks each ancestor.
 func sshClients() (ends []netip.Addr) {
 	for pid := os.Getpid(); pid > 0; {
 		process, err := procfs.NewProc(pid)

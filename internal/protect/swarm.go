@@ -31,6 +31,9 @@ func (s *session) surveySwarmPool() error {
 	if verdict.Accepted {
 		cure = "run: docker swarm init " + strings.Join(flags, " ")
 	}
-	s.notes = append(s.notes, fmt.Sprintf("a plain 'docker swarm init' would do harm, since the start of Swarm's default pool %s %s; if you make a Swarm here, %s", pool, verdicts[0].Cause, cure))
+	s.notes = append(s.notes,
+		fmt.Sprintf(
+			"a plain 'docker swarm init' would do harm, since the start of Swarm's default pool %s %s; if you make a Swarm here, %s", pool,
+			verdicts[0].Cause, cure))
 	return err
 }

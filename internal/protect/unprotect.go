@@ -27,7 +27,8 @@ func PlanUnprotect(ctx context.Context, opts Options) (Result, error) {
 	return Result{Protection: s.report.Protection, Steps: steps}, err
 }
 
-// Unprotect takes back what protect has changed, and nothing else. It leaves moved networks where they are, and restarts Docker only in the mode Always.
+// Unprotect takes back what protect has changed, and nothing else.
+// It leaves moved networks where they are, and restarts Docker only in the mode Always.
 func Unprotect(ctx context.Context, opts Options) (Result, error) {
 	s, end, err := begin(ctx, opts, "unprotect")
 	if err != nil {

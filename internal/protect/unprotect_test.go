@@ -41,16 +41,38 @@ func TestUnprotect(t *testing.T) {
 		want   string
 		says   string
 	}{
-		"all of it":  {want: "daemon-config:done install:done", says: "remove the driver and the agent"},
-		"--restart":  {mode: Always, want: "daemon-config:done restart:done install:done", says: "for its former address pools; that stops 3 containers"},
-		"--rm":       {change: func(f *facts) { f.restart.containers[0].AutoRemove = true }, mode: Always, want: "daemon-config:done restart:pending install:done", says: "would delete db"},
-		"never read": {change: func(f *facts) { f.info = docker.Info{} }, mode: Always, want: "daemon-config:done install:done", says: "Docker runs with its settings"},
+		"all of it": {want: "daemon-config:done install:done", says: "remove the driver and the agent"},
+		"--restart": {
+			mode: Always,
+			want: "daemon-config:done restart:done install:done",
+			says: "for its former address pools; that stops 3 containers",
+		},
+		"--rm": {
+			change: func(f *facts) { f.restart.containers[0].AutoRemove = true },
+			mode:   Always,
+			want:   "daemon-config:done restart:pending install:done",
+			says:   "would delete db",
+		},
+		"never read": {
+			change: func(f *facts) { f.info = docker.Info{} },
+			mode:   Always,
+			want:   "daemon-config:done install:done",
+			says:   "Docker runs with its settings",
+		},
 		"--restart after an earlier unprotect": {
-			change: func(f *facts) { f.record, f.values.inForce, f.daemon.Config = record{}, nil, config(t, "{}") }, mode: Always, want: "restart:done",
+			change: func(f *facts) { f.record, f.values.inForce, f.daemon.Config = record{}, nil, config(t, "{}") },
+			mode:   Always,
+			want:   "restart:done",
 		},
 		"daemon.json cannot be written": {mode: Always, fails: undoRanges, want: "daemon-config:failed restart:pending install:done"},
-		"the guard stays on":            {change: func(f *facts) { f.record.Guard = true }, fails: turnGuardOff, want: "guard:failed daemon-config:done install:pending"},
-		"Docker is stopped":             {change: func(f *facts) { f.run = "" }, want: "daemon-config:done install:pending", says: "start it"},
+		"the guard stays on": {
+			change: func(f *facts) { f.record.Guard = true },
+			fails:  turnGuardOff,
+			want:   "guard:failed daemon-config:done install:pending",
+		},
+		"Docker is stopped": {
+			change: func(f *facts) { f.run = "" }, want: "daemon-config:done install:pending", says: "start it",
+		},
 		"a network names the driver": {
 			change: func(f *facts) { f.left.networks = network(`{"Name": "app", "IPAM": {"Driver": "safe-ipam"}}`) },
 			want:   "daemon-config:done install:done install:done", says: "the driver stays, since app uses it",
@@ -61,7 +83,9 @@ func TestUnprotect(t *testing.T) {
 		},
 		"a network has docker0's former subnet": {
 			change: func(f *facts) {
-				f.record.Edits = append(f.record.Edits, edit{Edit: dockerd.Edit{Key: string(dockerd.BIP), Before: json.RawMessage(`"10.9.0.1/24"`)}})
+				f.record.Edits = append(f.record.Edits, edit{
+					Edit: dockerd.Edit{Key: string(dockerd.BIP), Before: json.RawMessage(`"10.9.0.1/24"`)},
+				})
 				f.left.networks = network(`{"Name": "app", "IPAM": {"Config": [{"Subnet": "10.9.0.0/16"}]}}`)
 			},
 			mode: Always, want: "daemon-config:pending install:done", says: "safe-ipam move app",

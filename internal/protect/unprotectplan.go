@@ -37,24 +37,28 @@ func (f facts) planUndoRanges(mode RestartMode) Step {
 	docker0 := undone.NextRanges().Docker0
 	for _, n := range f.left.networks.Where(func(n docker.Network) bool { return n.IsBridge() && n.Name != "bridge" }) {
 		if i := slices.IndexFunc(docker0, cidr.SetOf(n.Prefixes()...).Overlaps); i >= 0 && keys != nil {
-			return step(undoRanges, Pending, "dockerd would not start with docker0 on %s again, since network %s is there now; run 'safe-ipam move %s', and this again",
+			return step(undoRanges, Pending,
+				"dockerd would not start with docker0 on %s again, since network %s is there now; run 'safe-ipam move %s', and this again",
 				docker0[i], n.Name, text.ShellWord(n.Name))
 		}
 	}
 	switch unwritable := f.daemon.File.Unwritable(); {
 	case keys != nil && unwritable != "":
-		return step(undoRanges, Pending, "%s %s; put back %s where that file comes from, and run this again", f.daemon.Path, unwritable, strings.Join(keys, " and "))
+		return step(undoRanges, Pending, "%s %s; put back %s where that file comes from, and run this again", f.daemon.Path, unwritable,
+			strings.Join(keys, " and "))
 	case keys != nil && mode == Always:
 		return step(undoRanges, Todo, "in %s, put back %s", f.daemon.Path, strings.Join(keys, " and "))
 	case keys != nil:
-		return step(undoRanges, Todo, "in %s, put back %s; a running Docker keeps its ranges until its next restart", f.daemon.Path, strings.Join(keys, " and "))
+		return step(undoRanges, Todo, "in %s, put back %s; a running Docker keeps its ranges until its next restart", f.daemon.Path,
+			strings.Join(keys, " and "))
 	case f.record.exists() && f.record.NoFile && !f.daemon.File.IsAbsent() && unwritable == "" && !f.record.LeavesFile:
 		return step(undoRanges, Todo, "remove %s, if it sets nothing", f.daemon.Path)
 	}
 	return step(undoRanges, OK, "%s has nothing of protect's", f.daemon.Path)
 }
 
-// reasonsToUndo returns what the running dockerd has of protect's, by comparing that with its settings without protect's edits.
+// reasonsToUndo returns what the running dockerd has of protect's, by comparing that with its settings
+// without protect's edits.
 func (f facts) reasonsToUndo() (reasons restartReasons) {
 	undone := without(f.daemon.Config, f.record.Edits)
 	pools, _ := undone.Pools()
@@ -102,10 +106,12 @@ func (f facts) planUninstall() (steps []Step) {
 	removesDriver := f.record.Driver.Added && f.record.Agent.Added && len(users) == 0
 	switch {
 	case !f.running() && f.record.Agent.InUse:
-		return append(steps, step(putBackSettings, Pending, "the driver and the agent can be changed only while Docker runs; start it, and run this again"))
+		return append(steps,
+			step(putBackSettings, Pending, "the driver and the agent can be changed only while Docker runs; start it, and run this again"))
 	case removesDriver || len(former) == 0:
 	case f.parts.driver == "":
-		return append(steps, step(putBackSettings, Pending, "the driver does not answer, and so keeps its settings; run 'sudo safe-ipam install', and this again"))
+		return append(steps, step(putBackSettings, Pending,
+			"the driver does not answer, and so keeps its settings; run 'sudo safe-ipam install', and this again"))
 	default:
 		steps = append(steps, step(putBackSettings, Todo, "put back the settings %v", slices.Sorted(maps.Keys(former))))
 	}
@@ -115,7 +121,8 @@ func (f facts) planUninstall() (steps []Step) {
 	case removesDriver:
 		steps = append(steps, step(removeBoth, Todo, "remove the driver and the agent"))
 	case f.record.Agent.Added && f.record.Driver.Added:
-		steps = append(steps, step(removeAgent, Todo, "remove the agent; the driver stays, since %s uses it, and 'safe-ipam uninstall' removes it later", strings.Join(users, ", ")))
+		steps = append(steps, step(removeAgent, Todo,
+			"remove the agent; the driver stays, since %s uses it, and 'safe-ipam uninstall' removes it later", strings.Join(users, ", ")))
 	case f.record.Agent.Added:
 		steps = append(steps, step(removeAgent, Todo, "remove the agent"))
 	case f.left.steeringLeft && !mayBeGuards:

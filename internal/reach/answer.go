@@ -37,7 +37,8 @@ func (q *inquiry) answer(ctx context.Context, t Target) (a Answer, err error) {
 	return a, nil
 }
 
-// signsOfMachine returns what shows that a target is outside Docker. A VPN's route for a whole private range shows nothing of one address.
+// signsOfMachine returns what shows that a target is outside Docker.
+// A VPN's route for a whole private range shows nothing of one address.
 func (q *inquiry) signsOfMachine(t Target) (signs []string) {
 	for _, o := range host.Overlapping(q.snap.Obstacles, t.Range) {
 		// One snapshot cannot tell a peer from what a container has left.
@@ -66,7 +67,8 @@ func (q *inquiry) networkOn(link string) *docker.Network {
 
 // isOnLAN reports whether a network puts its containers on a real LAN, beside the machines that share its subnet.
 func (q *inquiry) isOnLAN(n docker.Network) bool {
-	return ipam.Network{Driver: n.Driver}.OnLAN() || n.IsBridge() && (routes.JoinsLAN(q.snap, n.Bridge()) || !n.Routes(false) && !n.Routes(true))
+	return ipam.Network{Driver: n.Driver}.OnLAN() ||
+		n.IsBridge() && (routes.JoinsLAN(q.snap, n.Bridge()) || !n.Routes(false) && !n.Routes(true))
 }
 
 // isGateway reports whether a target is the host's own address on a network.
@@ -126,9 +128,13 @@ func (q *inquiry) notes(a Answer, signs []string) (notes []string) {
 		}
 		switch onMacvlan := (ipam.Network{Driver: h.network.Driver}).OnLAN(); {
 		case onMacvlan && h.Container != "":
-			notes = append(notes, fmt.Sprintf("The kernel lets no host reach its own %s containers by way of their parent interface.", h.network.Driver))
+			notes = append(notes,
+				fmt.Sprintf("The kernel lets no host reach its own %s containers by way of their parent interface.", h.network.Driver))
 		case !h.Hides && !q.isOnLAN(h.network) && q.ownLink(a.Target) == "":
-			notes = append(notes, fmt.Sprintf("If you mean another machine with that address, the network hides it, and 'safe-ipam doctor %s' prints the cure.", host.PeerRange(a.Range.Addr())))
+			notes = append(notes,
+				fmt.Sprintf(
+					"If you mean another machine with that address, the network hides it, and 'safe-ipam doctor %s' prints the cure.",
+					host.PeerRange(a.Range.Addr())))
 		}
 	}
 	return notes

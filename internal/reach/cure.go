@@ -24,7 +24,8 @@ type cure struct {
 	restart audit.Restart
 	// stray holds the bridges to delete.
 	stray []string
-	// renumber holds the networks whose addresses are written down, and fixPins the commands for the networks that a Compose file pins.
+	// renumber holds the networks whose addresses are written down, and fixPins the commands for the networks that
+	// a Compose file pins.
 	renumber, fixPins []string
 	// moved holds all networks that are moved, and unread the projects that may pin one.
 	moved, unread []string
@@ -56,10 +57,13 @@ func (q *inquiry) findCure(ctx context.Context) {
 	}
 	q.Effects = append([]string{"It " + keeps + "."}, c.effects...)
 	if len(c.renumber) > 0 {
-		q.Effects = append(q.Effects, fmt.Sprintf("Addresses of %s are written down elsewhere; the move lists the places to change.", text.Some(c.renumber)))
+		q.Effects = append(q.Effects,
+			fmt.Sprintf("Addresses of %s are written down elsewhere; the move lists the places to change.", text.Some(c.renumber)))
 	}
 	if len(c.unread) > 0 {
-		q.Effects = append(q.Effects, fmt.Sprintf("If a Compose file of %s pins the subnet, also run 'safe-ipam check --fix --write' in its directory.", text.Some(slices.Compact(c.unread))))
+		q.Effects = append(q.Effects,
+			fmt.Sprintf("If a Compose file of %s pins the subnet, also run 'safe-ipam check --fix --write' in its directory.",
+				text.Some(slices.Compact(c.unread))))
 	}
 	if !strings.Contains(q.Fix, " && ") {
 		q.Effects = append(q.Effects, "Without --yes, it shows its whole plan and asks.")
@@ -82,7 +86,8 @@ func (q *inquiry) addToCure(ctx context.Context, c *cure, h Holder, list referen
 		return
 	case q.isStray(n):
 		c.stray = append(c.stray, n.Bridge())
-		c.effects = append(c.effects, fmt.Sprintf("It deletes %s, which has no container and belongs to no network of this Docker's.", n.Bridge()))
+		c.effects = append(c.effects,
+			fmt.Sprintf("It deletes %s, which has no container and belongs to no network of this Docker's.", n.Bridge()))
 		return
 	case n.Name == "bridge" && h.Subnet.Addr().Is6():
 		c.effects = append(c.effects, "Then make what 'safe-ipam pick --ipv6' prints dockerd's fixed-cidr-v6, and restart Docker.")
@@ -92,7 +97,8 @@ func (q *inquiry) addToCure(ctx context.Context, c *cure, h Holder, list referen
 		c.effects = append(c.effects, fmt.Sprintf("It restarts Docker, since only that moves %s.", n.Bridge()))
 		return
 	case move.Movable(n) != nil:
-		c.effects = append(c.effects, fmt.Sprintf("Network %s cannot be moved; then create it again, on a subnet that 'safe-ipam pick' prints.", n.Name))
+		c.effects = append(c.effects,
+			fmt.Sprintf("Network %s cannot be moved; then create it again, on a subnet that 'safe-ipam pick' prints.", n.Name))
 		return
 	}
 

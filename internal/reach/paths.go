@@ -101,7 +101,8 @@ func (q *inquiry) describeDelivery(a Answer, n docker.Network, subnet netip.Pref
 	return into
 }
 
-// fromContainers describes the ways of their packets. A container takes its own subnet for its link, and sends all else to the host.
+// fromContainers describes the ways of their packets.
+// A container takes its own subnet for its link, and sends all else to the host.
 func (q *inquiry) fromContainers(a Answer) (ways []string, _ error) {
 	if a.Range.Addr().IsLoopback() {
 		return []string{"to the container itself"}, nil

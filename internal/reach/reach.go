@@ -117,7 +117,8 @@ func Explain(ctx context.Context, opts Options, targets []Target) (Report, error
 		q.Skipped = append(q.Skipped, fmt.Sprintf("Docker's networks, apart from their bridges: %v", listing.Err))
 	}
 	if !q.networks.AreHere(snap.Links) {
-		return Report{}, fmt.Errorf("the bridges of Docker at %s are not on this host, as under rootless Docker or Docker Desktop, so they hide nothing from it; run this where they are", opts.Engine.Host())
+		return Report{}, fmt.Errorf("the bridges of Docker at %s are not on this host, as under rootless Docker or Docker Desktop, "+
+			"so they hide nothing from it; run this where they are", opts.Engine.Host())
 	}
 	q.networks.Complete(snap.Addresses)
 	q.networks = append(q.networks, q.strayBridges()...)
@@ -157,7 +158,8 @@ func (q *inquiry) listNetworks(ctx context.Context, opts Options, targets []Targ
 	return all.Addressed(), nil
 }
 
-// strayBridges returns stand-ins for the bridges that a Docker has made, and that this one has no network for. One stays when Docker's data is wiped.
+// strayBridges returns stand-ins for the bridges that a Docker has made, and that this one has no network for.
+// One stays when Docker's data is wiped.
 func (q *inquiry) strayBridges() docker.Networks {
 	known := q.networks.Occupied().Bridges
 	return docker.Bridges(q.snap.Addresses).Where(func(n docker.Network) bool {

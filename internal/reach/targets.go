@@ -44,7 +44,8 @@ const (
 	resolverPatience = 12 * time.Second
 )
 
-// ParseTargets takes addresses, ranges and host names, also with a port or inside a URL, as people paste them. Only a name causes any traffic.
+// ParseTargets takes addresses, ranges and host names, also with a port or inside a URL, as people paste them.
+// Only a name causes any traffic.
 func ParseTargets(ctx context.Context, args []string) (targets []Target, _ error) {
 	for _, arg := range args {
 		found, err := parseTarget(ctx, strings.TrimSpace(arg))
@@ -53,14 +54,17 @@ func ParseTargets(ctx context.Context, args []string) (targets []Target, _ error
 		}
 		for _, t := range found {
 			if t.Range.Bits() < widestRange || t.Range.Addr().IsUnspecified() {
-				return nil, fmt.Errorf("%s is no machine and no site's range; give an address, or a range of a /%d at most", text.Quote(arg), widestRange)
+				return nil, fmt.Errorf("%s is no machine and no site's range; give an address, or a range of a /%d at most",
+					text.Quote(arg), widestRange)
 			}
 			if !slices.Contains(targets, t) {
 				targets = append(targets, t)
 			}
 		}
 		if len(targets) > maxTargets {
-			return nil, fmt.Errorf("those are more than the limit of %d addresses and ranges; for a site's list, run 'safe-ipam doctor --exclude-from FILE'", maxTargets)
+			return nil, fmt.Errorf(
+				"those are more than the limit of %d addresses and ranges; for a site's list, run 'safe-ipam doctor --exclude-from FILE'",
+				maxTargets)
 		}
 	}
 	return targets, nil
@@ -82,7 +86,8 @@ func parseTarget(ctx context.Context, arg string) (targets []Target, _ error) {
 	}
 	// A resolver would take 10.20.5 for 10.20.0.5, or ask the site's name server about a typing error.
 	if !regexp.MustCompile(`^[\w.-]*[a-zA-Z][\w.-]*$`).MatchString(name) {
-		return nil, fmt.Errorf("%s is neither an address, a range nor a host name; write it like 10.20.0.5, 10.20.0.0/16 or git.example.com", text.Quote(arg))
+		return nil, fmt.Errorf(
+			"%s is neither an address, a range nor a host name; write it like 10.20.0.5, 10.20.0.0/16 or git.example.com", text.Quote(arg))
 	}
 
 	ctx, cancel := context.WithTimeout(ctx, resolverPatience)

@@ -138,7 +138,9 @@ func (h *Healer) startFailed(ctx context.Context, networks docker.Networks, acti
 		}
 		if c.UnlessStopped && !watched && tookAPerson(c) {
 			h.tried[c.ID] = now
-			h.Log.WithField("container", c.Name).Warnf("a container can start again, and is left down in case it was stopped meanwhile; run 'docker start %s'", text.ShellWord(c.Name))
+			h.Log.WithField("container", c.Name).
+				Warnf("a container can start again, and is left down in case it was stopped meanwhile; run 'docker start %s'",
+					text.ShellWord(c.Name))
 			continue
 		}
 		failure := h.start(ctx, c)

@@ -68,13 +68,14 @@ func (r *Reconciler) Repair(ctx context.Context, dryRun bool) (Result, error) {
 // persist begins again if the driver has restarted, or another repair has come between.
 func (r *Reconciler) persist(ctx context.Context, dryRun, replayNodes bool) (Result, error) {
 	const pause = time.Millisecond // The next try need not wait.
-	return retry.DoValue(context.WithoutCancel(ctx), retry.WithMaxRetries(2, retry.NewConstant(pause)), func(context.Context) (Result, error) {
-		result, err := r.repair(ctx, dryRun, replayNodes)
-		if codes.Of(err) == codes.RepairOvertaken {
-			err = retry.RetryableError(err)
-		}
-		return result, err
-	})
+	return retry.DoValue(context.WithoutCancel(ctx), retry.WithMaxRetries(2, retry.NewConstant(pause)),
+		func(context.Context) (Result, error) {
+			result, err := r.repair(ctx, dryRun, replayNodes)
+			if codes.Of(err) == codes.RepairOvertaken {
+				err = retry.RetryableError(err)
+			}
+			return result, err
+		})
 }
 
 // DryRun returns the steps that a repair would take.
@@ -141,7 +142,9 @@ func (r *Reconciler) lookAgain(ctx context.Context, first docker.Networks, ours 
 	if err := r.settle(ctx); err != nil {
 		return nil, err
 	}
-	networks, err := r.Docker.Inspected(ctx, func(n docker.Network) bool { return sound[n.ID].ID == "" && slices.Contains(ours, n.IPAMDriver()) })
+	networks, err := r.Docker.Inspected(ctx, func(n docker.Network) bool {
+		return sound[n.ID].ID == "" && slices.Contains(ours, n.IPAMDriver())
+	})
 	if err != nil {
 		return nil, err
 	}
@@ -219,12 +222,15 @@ func (r *Reconciler) provenDrivers(ctx context.Context, networks docker.Networks
 	}
 	// Any dockerd on this host finds the bare name. A managed plugin belongs to one.
 	if len(r.proof.leads) > 0 || !r.Unattended || !activity.Managed {
-		if err := r.challenge(ctx, []string{strings.TrimSuffix(filepath.Base(r.Socket), ".sock"), docker.DriverName}, networks, token); err != nil {
+		if err := r.challenge(ctx, []string{
+			strings.TrimSuffix(filepath.Base(r.Socket), ".sock"), docker.DriverName,
+		}, networks, token); err != nil {
 			return nil, err
 		}
 	}
 	if len(r.proof.leads) == 0 {
-		return nil, fmt.Errorf("%w: no IPAM driver of %s leads to %s, so nothing was changed; point DOCKER_HOST or --socket at the right one",
+		return nil, fmt.Errorf(
+			"%w: no IPAM driver of %s leads to %s, so nothing was changed; point DOCKER_HOST or --socket at the right one",
 			ErrOtherEngine, r.Docker.Target.Host(), r.Socket)
 	}
 	return slices.Collect(maps.Keys(r.proof.leads)), nil

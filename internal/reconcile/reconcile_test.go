@@ -64,11 +64,14 @@ func (p *recorder) dryRuns() string {
 // run repairs from a dockerd that reaches the plugin by the given driver names.
 func run(ctx context.Context, t *testing.T, p *recorder, dryRun bool, leadHere ...string) error {
 	network := func(name, scope, driver, subnet, more string) string {
-		return fmt.Sprintf(`{"Id": "id-%s", "Name": %[1]q, "Driver": "bridge", "Scope": %q, "IPAM": {"Driver": %q, "Config": [{"Subnet": %q}]}%s}`, name, scope, driver, subnet, more)
+		return fmt.Sprintf(
+			`{"Id": "id-%s", "Name": %[1]q, "Driver": "bridge", "Scope": %q, "IPAM": {"Driver": %q, "Config": [{"Subnet": %q}]}%s}`, name,
+			scope, driver, subnet, more)
 	}
 	t.Setenv("DOCKER_HOST", lab.FakeEngine{
 		Networks: []string{
-			network("bare", "local", "safe-ipam", "10.1.0.0/24", `, "Containers": {"web": {"IPv4Address": "10.1.0.2/24"}, "ep-1": {"IPv4Address": "10.1.0.3/24"}}`),
+			network("bare", "local", "safe-ipam", "10.1.0.0/24",
+				`, "Containers": {"web": {"IPv4Address": "10.1.0.2/24"}, "ep-1": {"IPv4Address": "10.1.0.3/24"}}`),
 			network("tagged", "local", "safe-ipam:v1", "10.2.0.0/24", ""),
 			network("builtin", "local", "default", "10.3.0.0/24", ""),
 			network("foreign", "local", "infoblox", "10.4.0.0/24", ""),
@@ -132,7 +135,9 @@ func TestAnUnrelatedErrorIsNotAnotherEngine(t *testing.T) {
 }
 
 func TestNothingIsFreedBeforeItsNetworkIsInspected(t *testing.T) {
-	p := &recorder{steps: []repair.Step{{Action: repair.Free, Subnet: netip.MustParsePrefix("10.1.0.0/24"), Address: netip.MustParseAddr("10.1.0.3")}}}
+	p := &recorder{
+		steps: []repair.Step{{Action: repair.Free, Subnet: netip.MustParsePrefix("10.1.0.0/24"), Address: netip.MustParseAddr("10.1.0.3")}},
+	}
 	lab.Must(t, run(t.Context(), t, p, false, "safe-ipam"))
 	inUse := p.requests[1].Subnets[0].InUse
 	slices.SortFunc(inUse, netip.Addr.Compare)

@@ -14,7 +14,13 @@ func InContainers(containers []docker.ContainerSettings) (found []Reference) {
 	for _, c := range containers {
 		add := func(what string, written []netip.Prefix) {
 			if place := fmt.Sprintf("%s of container %s", what, text.Plain(c.Name)); len(written) > 0 {
-				found = append(found, Reference{Place: place, Ranges: written, Command: "docker inspect " + text.ShellWord(c.Name), Group: place, Project: c.Project})
+				found = append(found, Reference{
+					Place:   place,
+					Ranges:  written,
+					Command: "docker inspect " + text.ShellWord(c.Name),
+					Group:   place,
+					Project: c.Project,
+				})
 			}
 		}
 		for _, variable := range c.Env {

@@ -100,7 +100,12 @@ func InFirewall(rules []host.FirewallRule) (found []Reference) {
 	for _, rule := range rules {
 		add := func(written []netip.Prefix, rest string) {
 			if len(written) > 0 {
-				found = append(found, Reference{Place: rule.String(), Ranges: written, Command: "sudo " + rule.Command(), Group: rule.Job() + rest})
+				found = append(found, Reference{
+					Place:   rule.String(),
+					Ranges:  written,
+					Command: "sudo " + rule.Command(),
+					Group:   rule.Job() + rest,
+				})
 			}
 		}
 		add(rule.Sources, "to "+text.List(rule.Destinations))
@@ -179,7 +184,8 @@ func (l List) LeftBehindBy(c Change) []Match {
 	})
 }
 
-// MayNameDockerRange reports whether anything relies on Docker's networks being in their usual range, or may, since not all could be read.
+// MayNameDockerRange reports whether anything relies on Docker's networks being in their usual range, or may, since
+// not all could be read.
 func (l List) MayNameDockerRange() bool {
 	inRange := func(p netip.Prefix) bool { return p.Bits() >= 8 && p.Overlaps(host.DockerRange()) }
 	return len(l.Unread) > 0 || slices.ContainsFunc(l.References, func(r Reference) bool { return slices.ContainsFunc(r.Ranges, inRange) })

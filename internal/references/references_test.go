@@ -35,8 +35,15 @@ func TestWhichReferencesMatter(t *testing.T) {
 		return host.FirewallRule{Table: "filter", Chain: "INPUT", Number: number, Shape: shape, Sources: prefixes(source)}
 	}
 	list := List{References: append(
-		InFirewall([]host.FirewallRule{rule(1, "ssh", "172.16.0.0/12"), rule(2, "ssh", "10.0.0.0/8"), rule(3, "mail", "172.16.0.0/12"), rule(4, "mail", "172.18.9.9")}),
-		InContainers([]docker.ContainerSettings{{Name: "web\x1b", Env: []string{"DB=user:secret@172.18.0.2", "ALL=0.0.0.0/0", "LAN=192.168.1.1"}}})...,
+		InFirewall([]host.FirewallRule{
+			rule(1, "ssh", "172.16.0.0/12"),
+			rule(2, "ssh", "10.0.0.0/8"),
+			rule(3, "mail", "172.16.0.0/12"),
+			rule(4, "mail", "172.18.9.9"),
+		}),
+		InContainers([]docker.ContainerSettings{
+			{Name: "web\x1b", Env: []string{"DB=user:secret@172.18.0.2", "ALL=0.0.0.0/0", "LAN=192.168.1.1"}},
+		})...,
 	)}
 	list.leaveOut(cidr.SetOf(prefixes("192.168.1.0/24")...))
 	const variable = `the variable DB of container web\x1b names 172.18.0.2`

@@ -69,7 +69,11 @@ func (n Name) Same(a, b string) bool {
 		if n != Pools { // Only their order matters.
 			slices.SortFunc(entries, func(e, f entry) int { return strings.Compare(e.text, f.text) })
 		}
-		return cmp.Or(spell(slices.Compact(entries)), map[Name]string{Mode: string(Enforce), LogLevel: "info", ProtectHost: "false"}[n]), err == nil
+		return cmp.Or(spell(slices.Compact(entries)), map[Name]string{
+			Mode:        string(Enforce),
+			LogLevel:    "info",
+			ProtectHost: "false",
+		}[n]), err == nil
 	}
 	first, firstOK := effect(a)
 	second, secondOK := effect(b)

@@ -66,7 +66,8 @@ func (f Files) Without(edits []Edit) Files {
 	return f.Sealed()
 }
 
-// Unlike returns the range files whose ranges are not the ranges that they had before, and the paths of the files that count no more.
+// Unlike returns the range files whose ranges are not the ranges that they had before, and the paths of the files
+// that count no more.
 func (f Files) Unlike(before Files) (changed []RangeFile, dropped []string) {
 	had := map[string][]Range{}
 	for _, r := range before.Ranges {

@@ -65,8 +65,10 @@ func (n Name) Description() string {
 		AllowOverlap:  "pins inside these ranges behave as with allow-overlap=true",
 		LogLevel:      "debug, info, warning or error (default info)",
 		Metrics:       "HOST:PORT at which the agent serves Prometheus metrics (default off)",
-		AutoMove:      "true lets the agent move a network that holds a gateway or hides a route, and false none (default: only one that is cut off)",
-		ProtectHost:   "true has the agent steer Docker's choice of subnets, and rescue the default gateway; 'protect' sets it (default false)",
+		AutoMove: "true lets the agent move a network that holds a gateway or hides a route, and false none (default: " +
+			"only one that is cut off)",
+		ProtectHost: "true has the agent steer Docker's choice of subnets, and rescue the default gateway; " +
+			"'protect' sets it (default false)",
 	}[n]
 }
 

@@ -101,7 +101,8 @@ func decodePools(value string) ([]poolEntry, error) {
 		err = errors.New("text after the array")
 	}
 	if err != nil {
-		return nil, fmt.Errorf(`%s is not a JSON array of pools (%s): write [{"base":"10.20.0.0/16","size":24}], in single quotes in a shell`,
+		return nil, fmt.Errorf(
+			`%s is not a JSON array of pools (%s): write [{"base":"10.20.0.0/16","size":24}], in single quotes in a shell`,
 			text.Quote(value), text.Plain(err.Error()))
 	}
 	return entries, nil

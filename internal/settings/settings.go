@@ -118,7 +118,12 @@ func union[T comparable](first, second []T) []T {
 // GoodPart returns what holds of a setting, whatever else is wrong with it.
 func (s Settings) GoodPart(n Name) string {
 	var good []string
-	for _, p := range map[Name][]netip.Prefix{Exclude: s.Exclude, ExcludeExcept: s.ExcludeExcept, IgnoreRoutes: s.IgnoreRoutes, AllowOverlap: s.AllowOverlap}[n] {
+	for _, p := range map[Name][]netip.Prefix{
+		Exclude:       s.Exclude,
+		ExcludeExcept: s.ExcludeExcept,
+		IgnoreRoutes:  s.IgnoreRoutes,
+		AllowOverlap:  s.AllowOverlap,
+	}[n] {
 		good = append(good, p.String())
 	}
 	return strings.Join(good, ",")

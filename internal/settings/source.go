@@ -147,7 +147,8 @@ func (s Stored) clone() Stored {
 
 // Equal reports whether the two hold the same.
 func (s Stored) Equal(other Stored) bool {
-	return maps.Equal(s.Started, other.Started) && maps.Equal(s.File, other.File) && maps.Equal(s.Set, other.Set) && s.Lost == other.Lost && s.knowsSet() == other.knowsSet()
+	return maps.Equal(s.Started, other.Started) && maps.Equal(s.File, other.File) && maps.Equal(s.Set, other.Set) && s.Lost == other.Lost &&
+		s.knowsSet() == other.knowsSet()
 }
 
 // StartedWith notes the values that a process was started with. One that has
@@ -257,4 +258,5 @@ func (s Stored) Parsed() Settings {
 	return parsed
 }
 
-var errLost = errors.New("bad setting EXCLUDE: the values from 'safe-ipam set' were lost in a damaged file; give them again, and the whole of EXCLUDE even if it is empty")
+var errLost = errors.New("bad setting EXCLUDE: the values from 'safe-ipam set' were lost in a damaged file; " +
+	"give them again, and the whole of EXCLUDE even if it is empty")

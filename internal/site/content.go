@@ -120,6 +120,7 @@ func writerOf(path string) string {
 	case errors.Is(err, unix.EAGAIN):
 		return "a program still has it open for writing; let that finish"
 	}
-	return fmt.Sprintf("a program may still be writing it, which the kernel does not tell here (%v); if it is whole, it counts %.0f minutes after its last change",
+	return fmt.Sprintf("a program may still be writing it, which the kernel does not tell here (%v); "+
+		"if it is whole, it counts %.0f minutes after its last change",
 		err, longestPause.Minutes())
 }

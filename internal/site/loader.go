@@ -21,7 +21,8 @@ const (
 )
 
 // A Loader is the one way by which the files reach the driver. A driver that is a host process runs one itself.
-// A managed plugin cannot see the files, so there the agent's service runs one, and so does each command that changes a setting.
+// A managed plugin cannot see the files, so there the agent's service runs one, and so does each command
+// that changes a setting.
 type Loader struct {
 	// Job paces the loads of whoever follows the files.
 	*job.Job

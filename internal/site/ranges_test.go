@@ -31,13 +31,17 @@ func given(t *testing.T, content string) (string, error) {
 
 func TestFormats(t *testing.T) {
 	const offices = "10.20.0.0/16 Berlin office|10.30.0.0/20 Lyon"
-	utf16, _ := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().String("Subnet\tName\r\n10.20.0.0/16\tBerlin office\r\n10.30.0.0/20\tLyon\r\n")
+	utf16, _ := unicode.UTF16(unicode.LittleEndian, unicode.UseBOM).NewEncoder().
+		String("Subnet\tName\r\n10.20.0.0/16\tBerlin office\r\n10.30.0.0/20\tLyon\r\n")
 	for name, c := range map[string][2]string{
-		"text":                        {"# offices\n10.20.0.0/16  Berlin office\n\n10.30.0.0/20 # Lyon\n#10.40.0.0/16 closed", offices},
-		"text-from-notepad":           {"\ufeff10.20.0.0/16\tBerlin office\r\n10.30.0.0 / 20 - Lyon", offices},
-		"text-with-a-title":           {"Offices\n10.20.0.0/16 Berlin office\n10.30.0.0/20 Lyon\n", offices},
-		"text-netmasks":               {"10.20.0.0 255.255.0.0 Berlin office\n10.30.0.0/255.255.240.0 Lyon\n", offices},
-		"text-others":                 {"10.1.0.4-10.1.0.9 pool\n10.53.0.53 dns\nfd00:20::/48\n10.0.0.0/8 all of it\n0.0.0.0/0 default\n", "10.1.0.4/30 pool|10.1.0.8/31 pool|10.53.0.53/32 dns|fd00:20::/48"},
+		"text":              {"# offices\n10.20.0.0/16  Berlin office\n\n10.30.0.0/20 # Lyon\n#10.40.0.0/16 closed", offices},
+		"text-from-notepad": {"\ufeff10.20.0.0/16\tBerlin office\r\n10.30.0.0 / 20 - Lyon", offices},
+		"text-with-a-title": {"Offices\n10.20.0.0/16 Berlin office\n10.30.0.0/20 Lyon\n", offices},
+		"text-netmasks":     {"10.20.0.0 255.255.0.0 Berlin office\n10.30.0.0/255.255.240.0 Lyon\n", offices},
+		"text-others": {
+			"10.1.0.4-10.1.0.9 pool\n10.53.0.53 dns\nfd00:20::/48\n10.0.0.0/8 all of it\n0.0.0.0/0 default\n",
+			"10.1.0.4/30 pool|10.1.0.8/31 pool|10.53.0.53/32 dns|fd00:20::/48",
+		},
 		"text-all-of-a-private-range": {"10.0.0.0/8 all of it\n10.53.0.53 dns\n", "10.0.0.0/8 all of it|10.53.0.53/32 dns"},
 		"text-two-on-a-line":          {"10.20.0.0/16, 10.30.0.0/16 Lyon\n", "10.20.0.0/16|10.30.0.0/16 Lyon"},
 		"text-harmless-labels": {"10.20.0.0/16 v1.2.3 since 01.02.2026 12:30:00\n10.30.0.0/20 Hall #2 aa:bb:cc:dd:ee:ff gw 10.30.0.1\n",
@@ -49,7 +53,8 @@ func TestFormats(t *testing.T) {
 		"csv-no-header":                   {"\"10.20.0.0/16\",\"Berlin office\"\r10.30.0.0/20,Lyon\r", offices},
 		"netbox-export": {"Prefix,Status,Children,VRF,Utilization,Tenant,Scope,VLAN,Role,Description,Prefix (Flat)\n" +
 			"0.0.0.0/0,Container,3,,0.1,,,,,All,0.0.0.0/0\n10.0.0.0/8,Container,2,,1.5,,,,,Private,10.0.0.0/8\n" +
-			"10.20.0.0/16,Container,0,,0.0,,BER1,,,Berlin office,10.20.0.0/16\n10.30.0.0/20,Active,0,,0.0,,Lyon,,Users,,10.30.0.0/20\n", offices},
+			"10.20.0.0/16,Container,0,,0.0,,BER1,,,Berlin office,10.20.0.0/16\n10.30.0.0/20,Active,0,,0.0,,Lyon,,Users,,10.30.0.0/20\n",
+			offices},
 		"netbox-aggregates": {"Aggregate,RIR,Description\n10.0.0.0/8,RFC 1918,\n203.0.113.0/24,RIPE,Ours\n", "203.0.113.0/24 Ours"},
 		"phpipam-export": {"Section,Subnet,Description,VLAN,VLAN Domain,VRF,Master Subnet\nSites,Europe (folder),Europe,NA,,,/\n" +
 			"Sites,10.20.0.0/16,Berlin office,20,default,,10.0.0.0/8\nSites,10.30.0.0/20,Lyon,NA,,,Europe [folder]\n", offices},
@@ -57,7 +62,10 @@ func TestFormats(t *testing.T) {
 		"spreadsheet": {"sep=;\nNetzplan;;;\n;;;\nStandort;Gateway;Netz;Netmask\nBerlin office;10.20.0.1;10.20.0.0;255.255.0.0\n;;;\n" +
 			"Lyon;192.168.0.1;10.30.0.0;/20\nOslo;;geplant;\n", offices},
 		"spreadsheet-unicode-text": {utf16, offices},
-		"two-families":             {"Name,IPv4 CIDR,IPv6 CIDR,Route\nweb,\"10.1.0.0/24, 10.2.0.0/24\",fd00:1::/64,10.0.0.0/8\n", "10.1.0.0/24 web|10.2.0.0/24 web|fd00:1::/64 web"},
+		"two-families": {
+			"Name,IPv4 CIDR,IPv6 CIDR,Route\nweb,\"10.1.0.0/24, 10.2.0.0/24\",fd00:1::/64,10.0.0.0/8\n",
+			"10.1.0.0/24 web|10.2.0.0/24 web|fd00:1::/64 web",
+		},
 		"netbox-api": {`{"count": 3, "next": null, "previous": null, "results": [
 			{"prefix": "10.0.0.0/8", "status": {"value": "container"}, "tags": [{"name": "x"}], "scope": null},
 			{"prefix": "10.20.0.0/16", "status": {"value": "active"}, "description": "Berlin office", "custom_fields": {"gateway": "192.168.0.0/16"}},
@@ -67,12 +75,19 @@ func TestFormats(t *testing.T) {
 		"aws-vpcs": {`{"Vpcs": [{"CidrBlock": "10.20.0.0/16", "VpcId": "vpc-1", "Tags": [{"Key": "Name", "Value": "prod"}, {"Key": "Peer", "Value": "10.0.0.0/8"}],
 			"CidrBlockAssociationSet": [{"CidrBlock": "10.20.0.0/16", "CidrBlockState": {"State": "associated"}}, {"CidrBlock": "10.21.0.0/16", "CidrBlockState": {"State": "associated"}},
 			{"CidrBlock": "10.22.0.0/16", "CidrBlockState": {"State": "disassociated"}}]}]}`, "10.20.0.0/16 prod|10.21.0.0/16 prod"},
-		"aws-subnets": {`{"Subnets": [{"SubnetId": "subnet-1", "VpcId": "vpc-1", "Ipv6CidrBlockAssociationSet": [{"Ipv6CidrBlock": "2001:db8::/64"}]}]}`, "2001:db8::/64 subnet-1"},
-		"aws-query":   {`["10.20.0.0/16", "10.30.0.0/20"]`, "10.20.0.0/16|10.30.0.0/20"},
+		"aws-subnets": {
+			`{"Subnets": [{"SubnetId": "subnet-1", "VpcId": "vpc-1", "Ipv6CidrBlockAssociationSet": [{"Ipv6CidrBlock": "2001:db8::/64"}]}]}`,
+			"2001:db8::/64 subnet-1",
+		},
+		"aws-query": {`["10.20.0.0/16", "10.30.0.0/20"]`, "10.20.0.0/16|10.30.0.0/20"},
 		"azure": {`[{"name": "hub", "tags": {"env": "prod"}, "addressSpace": {"addressPrefixes": ["10.20.0.0/16"]}, "dhcpOptions": {"dnsServers": ["10.53.0.53"]},
 			"subnets": [{"addressPrefix": "10.20.1.0/24", "routeTable": {"routes": [{"addressPrefix": "0.0.0.0/0"}, {"addressPrefix": "10.0.0.0/8"}]}}],
-			"virtualNetworkPeerings": [{"name": "to-spoke", "remoteAddressSpace": {"addressPrefixes": ["10.30.0.0/20"]}}]}]`, "10.20.0.0/16 hub|10.30.0.0/20 to-spoke"},
-		"azure-one-network": {`{"name": "hub", "addressSpace": {"addressPrefixes": ["10.20.0.0/16"]}, "subnets": [{"addressPrefix": "10.20.1.0/24"}]}`, "10.20.0.0/16 hub"},
+			"virtualNetworkPeerings": [{"name": "to-spoke", "remoteAddressSpace": {"addressPrefixes": ["10.30.0.0/20"]}}]}]`,
+			"10.20.0.0/16 hub|10.30.0.0/20 to-spoke"},
+		"azure-one-network": {
+			`{"name": "hub", "addressSpace": {"addressPrefixes": ["10.20.0.0/16"]}, "subnets": [{"addressPrefix": "10.20.1.0/24"}]}`,
+			"10.20.0.0/16 hub",
+		},
 		"gcloud": {`[{"name": "gke", "gatewayAddress": "10.20.0.1", "ipCidrRange": "10.20.0.0/16", "secondaryIpRanges": [{"rangeName": "pods", "ipCidrRange": "10.32.0.0/14"}]}]`,
 			"10.20.0.0/16 gke|10.32.0.0/14 gke pods"},
 	} {
@@ -145,7 +160,8 @@ func TestSamples(t *testing.T) {
 }
 
 func TestWhatIsLeftOutIsNoted(t *testing.T) {
-	const content = "Network,Parent,Gateway\n10.0.0.0/8,,\n10.1.0.0/24,10.1.0.0/16,10.1.0.1\n10.2.0.0/24,10.2.0.0/16,192.168.0.1\n0.0.0.0/0,,\n"
+	const content = "Network,Parent,Gateway\n10.0.0.0/8,,\n10.1.0.0/24,10.1.0.0/16,10.1.0.1\n" +
+		"10.2.0.0/24,10.2.0.0/16,192.168.0.1\n0.0.0.0/0,,\n"
 	files, err := site.ReadGiven(lab.WriteFile(t, filepath.Join(t.TempDir(), "list"), content))
 	lab.Must(t, err)
 	lab.Equal(t, "ranges", spell(files...), "10.1.0.0/24|10.2.0.0/24")

@@ -111,7 +111,8 @@ func forgetRenamed(files []settings.RangeFile, named []string) []settings.RangeF
 	}
 	others := cidr.SetOf(present...)
 	return slices.DeleteFunc(files, func(f settings.RangeFile) bool {
-		return f.Gone && !slices.Contains(named, f.Path) && !slices.ContainsFunc(f.Ranges, func(r settings.Range) bool { return !others.Covers(r.Prefix) })
+		return f.Gone && !slices.Contains(named, f.Path) &&
+			!slices.ContainsFunc(f.Ranges, func(r settings.Range) bool { return !others.Covers(r.Prefix) })
 	})
 }
 
@@ -145,7 +146,8 @@ func readRanges(path string, room int) (f settings.RangeFile, unfinished string,
 	return f, unfinished, err
 }
 
-// ReadGiven reads the files of a value of EXCLUDE_FROM for one command. All must be good. One that is named itself may be a pipe.
+// ReadGiven reads the files of a value of EXCLUDE_FROM for one command. All must be good.
+// One that is named itself may be a pipe.
 func ReadGiven(list string) (files []settings.RangeFile, _ error) {
 	named := settings.SplitPaths(list)
 	room := settings.MaxEntries
@@ -170,7 +172,9 @@ func Check(list string) error {
 		return nil
 	}
 	files := ReadRanges(settings.Raw{settings.ExcludeFrom: list}, nil)
-	return Problem(settings.Files{Ranges: slices.DeleteFunc(files, func(f settings.RangeFile) bool { return !slices.Contains(paths, f.Path) })})
+	return Problem(settings.Files{
+		Ranges: slices.DeleteFunc(files, func(f settings.RangeFile) bool { return !slices.Contains(paths, f.Path) }),
+	})
 }
 
 // Problem returns the problem of the first file to have one, with what to do about it.
@@ -180,7 +184,8 @@ func Problem(files settings.Files) error {
 	}
 	for _, f := range files.Ranges {
 		if f.Gone && len(f.Ranges) > 0 {
-			return fmt.Errorf("%s; put it back, or to let go of its %s run '%s'", f.Problem, text.Count(len(f.Ranges), "range"), ForgetCommand(f.Path))
+			return fmt.Errorf("%s; put it back, or to let go of its %s run '%s'", f.Problem, text.Count(len(f.Ranges), "range"),
+				ForgetCommand(f.Path))
 		} else if f.Problem != "" {
 			return errors.New(f.Problem)
 		}

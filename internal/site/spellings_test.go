@@ -26,7 +26,8 @@ import (
 // spellings are ways to write a range. A tab starts another cell.
 var spellings = []string{
 	"{net}/{bits}", "{net} / {bits}", "{net}\u00a0/{bits}", "{net}/{bits}\u200b", "{net}/{bits} (LAN)", "{net}/{mask}", `{net}\{bits}`,
-	"{net} {mask}", "{net} netmask {mask}", "{first} netmask {mask}", "{first}/{bits}", "{first} mask {bits}", "{net} {wildcard}", "{net}", "{net}-{bits}",
+	"{net} {mask}", "{net} netmask {mask}", "{first} netmask {mask}", "{first}/{bits}", "{first} mask {bits}", "{net} {wildcard}", "{net}",
+	"{net}-{bits}",
 	"{net}\t{mask}", "{net}\t/{bits}", "{net}\t{bits}", "{first}\t{bits}", "{first}\t{mask}", "{first}\t{last}", "{net}\t{last}",
 	"{first}-{last}", "{first} - {last}", "{first} – {last}", "{first}—{last}", "{first}..{last}", "{first}~{last}", "{first} {last}",
 	"{first} to {last}", "{first} bis {last}", "{first} à {last}", "{first} up to and including {last}", "{first} -> {last}",
@@ -96,7 +97,9 @@ func (w *writer) table(rows int) string {
 	var content strings.Builder
 	out := csv.NewWriter(&content)
 	out.Comma = rune(w.oneOf(",", ";", "\t")[0])
-	names := []string{"Network", "Subnet", "Workshop", "Préfixe", "Netz", "Shop floor", "Notebooks", "Masterclass", "Routers' LAN", "DNS zone", ""}
+	names := []string{
+		"Network", "Subnet", "Workshop", "Préfixe", "Netz", "Shop floor", "Notebooks", "Masterclass", "Routers' LAN", "DNS zone", "",
+	}
 	columns := rapid.IntRange(1, 2).Draw(w.T, "columns")
 	if w.tidy || !w.sometimes() {
 		_ = out.Write([]string{"Site", w.oneOf(names[:5]...), w.oneOf(names...), "Notes"})
@@ -124,7 +127,9 @@ func (w *writer) table(rows int) string {
 // save returns the bytes of a text as some editor writes them.
 func (w *writer) save(content string) string {
 	content = strings.ReplaceAll(content, "\n", w.oneOf("\n", "\r\n", "\r"))
-	encodings := []encoding.Encoding{unicode.UTF8, unicode.UTF8BOM, unicode.UTF16(unicode.LittleEndian, unicode.UseBOM), charmap.Windows1252}
+	encodings := []encoding.Encoding{
+		unicode.UTF8, unicode.UTF8BOM, unicode.UTF16(unicode.LittleEndian, unicode.UseBOM), charmap.Windows1252,
+	}
 	saved, err := rapid.SampledFrom(encodings).Draw(w.T, "encoding").NewEncoder().String(content)
 	if err != nil {
 		return content

@@ -63,7 +63,8 @@ func unlessNoACL(err error) error {
 func (a Access) admits(p Peer) bool {
 	const namedUser, ownGroup, namedGroup = 0x02, 0x04, 0x08
 	groupMay := a.mode&0o020 != 0 // With an ACL, that is its mask.
-	admitted := int(p.UID) == a.uid && a.mode&0o200 != 0 || a.mode&0o002 != 0 || a.acl == "" && groupMay && slices.Contains(p.groups, uint32(a.gid))
+	admitted := int(p.UID) == a.uid && a.mode&0o200 != 0 || a.mode&0o002 != 0 ||
+		a.acl == "" && groupMay && slices.Contains(p.groups, uint32(a.gid))
 	for entry := range slices.Chunk([]byte(a.acl[min(4, len(a.acl)):]), 8) { // The version comes first.
 		tag := entry[0]
 		writes := entry[2]&0o2 != 0 && groupMay
@@ -95,7 +96,8 @@ func PeerOf(conn *net.UnixConn) (p Peer, failure error) {
 		p = Peer{int(credentials.Pid), credentials.Uid, []uint32{credentials.Gid}}
 		groups := make([]uint32, 4096)
 		size := uint32(4 * len(groups))
-		_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, fd, unix.SOL_SOCKET, unix.SO_PEERGROUPS, uintptr(unsafe.Pointer(&groups[0])), uintptr(unsafe.Pointer(&size)), 0)
+		_, _, errno := unix.Syscall6(unix.SYS_GETSOCKOPT, fd, unix.SOL_SOCKET, unix.SO_PEERGROUPS, uintptr(unsafe.Pointer(&groups[0])),
+			uintptr(unsafe.Pointer(&size)), 0)
 		if errno == 0 {
 			p.groups = append(p.groups, groups[:size/4]...)
 		}

@@ -76,7 +76,8 @@ func (t Table) Reconcile(seen []netip.Prefix) {
 // Set lists these IPv4 ranges and no others. It adds before it removes, so that a range
 // of both lists is never uncovered. What it fails to remove, the next call tries again.
 //
-// A dockerd that runs without docker0 is steered by routes on lo. Without docker0 and without a running dockerd, nothing is listed.
+// A dockerd that runs without docker0 is steered by routes on lo.
+// Without docker0 and without a running dockerd, nothing is listed.
 func (t Table) Set(ranges []netip.Prefix, dockerdRuns bool) (failure error) {
 	if len(ranges) == 0 && len(t) == 0 {
 		return nil
@@ -131,8 +132,9 @@ func isUp(link netlink.Link) bool {
 	return link.Attrs().Flags&net.FlagUp != 0
 }
 
-// watchBridges calls up with the name of each bridge that comes up, until ctx ends. Bringing it up is the last thing that dockerd
-// does to a new bridge. It does not wait for a burst of changes to end, since the next create may be a moment away.
+// watchBridges calls up with the name of each bridge that comes up, until ctx ends.
+// Bringing it up is the last thing that dockerd does to a new bridge.
+// It does not wait for a burst of changes to end, since the next create may be a moment away.
 func watchBridges(ctx context.Context, up func(name string)) {
 	const resubscribeAfter = time.Second
 	for ; ctx.Err() == nil; job.Sleep(ctx, resubscribeAfter) {

@@ -92,7 +92,8 @@ func activeServices(ctx context.Context, units []Unit) (names []string, _ error)
 	return names, nil
 }
 
-// Restart restarts a service, and returns once it is ready or has failed. systemd goes on with the restart if this process ends.
+// Restart restarts a service, and returns once it is ready or has failed.
+// systemd goes on with the restart if this process ends.
 func (u Unit) Restart(ctx context.Context) error {
 	// Docker's unit allows three starts in a minute, and its socket fails with it. The socket need not exist.
 	_ = do(ctx, "reset-failed", string(u), strings.TrimSuffix(string(u), "service")+"socket")

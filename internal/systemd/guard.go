@@ -17,7 +17,9 @@ const (
 
 // guardFiles lists the unit files that supervise the guard, each after all that it names.
 func guardFiles() []string {
-	return []string{"docker-guard-fallback@.service", fallbackUnit, dockerUnit + ".d/guard-fallback.conf", linkUnit, AgentUnit + ".d/guard.conf"}
+	return []string{
+		"docker-guard-fallback@.service", fallbackUnit, dockerUnit + ".d/guard-fallback.conf", linkUnit, AgentUnit + ".d/guard.conf",
+	}
 }
 
 // Supervise has the guard of the agent's service fail open, from now on and after each boot.
@@ -27,7 +29,8 @@ func Supervise(ctx context.Context) (changed bool, _ error) {
 		return false, err
 	}
 	if !agent.hasWatchdog {
-		return false, fmt.Errorf("%s has no watchdog, so nothing would end an agent that hangs; remove what 'systemctl cat %s' shows to be yours, and run this again",
+		return false, fmt.Errorf("%s has no watchdog, so nothing would end an agent that hangs; "+
+			"remove what 'systemctl cat %s' shows to be yours, and run this again",
 			agent.fragmentPath, AgentUnit)
 	}
 	for _, name := range guardFiles() {
@@ -44,7 +47,8 @@ func Supervise(ctx context.Context) (changed bool, _ error) {
 	if err := reloadAndRestart(ctx, fallbackUnit); err != nil {
 		return true, err
 	}
-	// The agent may have dockerd's path itself, and the guard be in force already. So the fallback answers there before the agent stops.
+	// The agent may have dockerd's path itself, and the guard be in force already.
+	// So the fallback answers there before the agent stops.
 	if err := fallback.Link(fallback.Socket); err != nil {
 		return true, err
 	}
@@ -68,7 +72,8 @@ func Unsupervise(ctx context.Context) error {
 	return errors.Join(err, os.RemoveAll(fallback.Dir))
 }
 
-// UnsuperviseAtBoot is Unsupervise while the running dockerd still has the guard. It moves the units to where they last until a reboot.
+// UnsuperviseAtBoot is Unsupervise while the running dockerd still has the guard.
+// It moves the units to where they last until a reboot.
 func UnsuperviseAtBoot(ctx context.Context) error {
 	if _, err := os.Stat(filepath.Join(adminDir, fallbackUnit)); err != nil {
 		return nil

@@ -41,7 +41,8 @@ func systemctl(ctx context.Context, args ...string) (string, error) {
 	output, err := cmd.Output()
 	if err != nil {
 		operands := slices.DeleteFunc(slices.Clone(args), func(arg string) bool { return strings.HasPrefix(arg, "--") })
-		return "", fmt.Errorf("'systemctl %s' has failed: %s (%w)", strings.Join(operands, " "), strings.Join(strings.Fields(complaint.String()), " "), err)
+		return "", fmt.Errorf("'systemctl %s' has failed: %s (%w)", strings.Join(operands, " "),
+			strings.Join(strings.Fields(complaint.String()), " "), err)
 	}
 	return string(output), nil
 }

@@ -78,7 +78,8 @@ func parseStatus(output string) (s status, answered bool) {
 	return s, answered
 }
 
-// Services holds the state of Docker's services and safe-ipam's, as of one moment. The zero value is that of a machine without systemd.
+// Services holds the state of Docker's services and safe-ipam's, as of one moment.
+// The zero value is that of a machine without systemd.
 type Services struct {
 	docker, agent, driver status
 }

@@ -109,7 +109,8 @@ func (p Printer) Heading(paragraph Span) {
 	p.Paragraph(Span{}, paragraph)
 }
 
-// Item prints a paragraph that starts with a few words in a style. Its later lines are indented, so that the first stands out in a list.
+// Item prints a paragraph that starts with a few words in a style.
+// Its later lines are indented, so that the first stands out in a list.
 func (p Printer) Item(start Span, rest string) {
 	const indent = "  "
 	wrapped := strings.Join(p.wrap(start.Text+" "+rest, len(indent)), "\n"+indent)

@@ -30,7 +30,9 @@ func TestACommandIsNeverBroken(t *testing.T) {
 
 func TestATableFitsAndLosesNothing(t *testing.T) {
 	table := func(p Printer) {
-		p.Table("", []Column{{Title: "NAME", YieldsTo: 12}, {Title: "SUBNET"}}, [][]Span{{{Text: "a_very_long_networks_name"}, {Text: "fd00:1111:2222::/64"}}})
+		p.Table("", []Column{{Title: "NAME", YieldsTo: 12}, {Title: "SUBNET"}}, [][]Span{
+			{{Text: "a_very_long_networks_name"}, {Text: "fd00:1111:2222::/64"}},
+		})
 	}
 	lab.Equal(t, "in a pipe", printed(0, table), "NAME                       SUBNET\na_very_long_networks_name  fd00:1111:2222::/64\n")
 	lab.Equal(t, "the name yields", printed(35, table), "NAME            SUBNET\na_very_long_ne  fd00:1111:2222::/64\ntworks_name\n")

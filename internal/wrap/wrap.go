@@ -106,13 +106,16 @@ func Run(opts Options) (status int, _ error) {
 		}
 	}, func(sig os.Signal) bool {
 		if sig == syscall.SIGHUP && config.Flagged() {
-			opts.Notef("SIGHUP is not passed on, since a reload would drop the guard and the other plugins of --%s; name those in %s instead", dockerd.Authorizers.Flag(), config.Path)
+			opts.Notef("SIGHUP is not passed on, since a reload would drop the guard and the other plugins of --%s; "+
+				"name those in %s instead", dockerd.Authorizers.Flag(), config.Path)
 			return false
 		}
 		return true
 	})
 	if unguarded.Load() {
-		return 0, fmt.Errorf("%s started dockerd without the added flags, so it was stopped; have it pass its arguments on after its own, as with \"$@\"", opts.Command[0])
+		return 0, fmt.Errorf(
+			"%s started dockerd without the added flags, so it was stopped; have it pass its arguments on after its own, as with \"$@\"",
+			opts.Command[0])
 	}
 	return status, err
 }
@@ -134,7 +137,8 @@ func (opts Options) startHelper(s *supervisor, listensAt, engineSocket string, a
 	for name, value := range opts.Settings {
 		env = append(env, name.Variable()+"="+value, string(name)+"=") // The bare name may be another program's.
 	}
-	return s.startHelper(append(args, "--socket", opts.Socket), append(env, "DOCKER_HOST=unix://"+engineSocket, fallback.Variable+"="+fallback.AgentSocket), listening)
+	return s.startHelper(append(args, "--socket", opts.Socket),
+		append(env, "DOCKER_HOST=unix://"+engineSocket, fallback.Variable+"="+fallback.AgentSocket), listening)
 }
 
 // checkFiles refuses a bad file that has never been good, since networks made without its ranges would last.
@@ -245,9 +249,12 @@ func poolFlags(c dockerd.Config, driver api.Advisor, seen view, notef func(strin
 
 // checkBIP judges a subnet that is given for docker0, which no guard gets to see.
 func checkBIP(bip netip.Prefix, driver api.Advisor) error {
-	verdicts, err := driver.Check([]ipam.Pin{{Subnet: bip.Masked().String(), Bridges: []string{host.DefaultBridge}, Fixed: []netip.Addr{bip.Addr()}}})
+	verdicts, err := driver.Check([]ipam.Pin{
+		{Subnet: bip.Masked().String(), Bridges: []string{host.DefaultBridge}, Fixed: []netip.Addr{bip.Addr()}},
+	})
 	if err != nil || verdicts[0].Accepted {
 		return err
 	}
-	return fmt.Errorf("bip %s is harmful: subnet %s %s; leave it out, and a safe one is chosen", bip, bip.Masked(), cmp.Or(verdicts[0].Cause, verdicts[0].Refusal))
+	return fmt.Errorf("bip %s is harmful: subnet %s %s; leave it out, and a safe one is chosen", bip, bip.Masked(),
+		cmp.Or(verdicts[0].Cause, verdicts[0].Refusal))
 }

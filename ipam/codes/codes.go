@@ -69,7 +69,9 @@ const (
 
 // Collisions lists the findings for which another subnet is the cure.
 func Collisions() []Code {
-	return []Code{GatewaySwallowed, NetworkIsolated, RouteShadowed, ResolverShadowed, ExcludeShadowed, PeerShadowed, HintShadowed, SubnetUnusable}
+	return []Code{
+		GatewaySwallowed, NetworkIsolated, RouteShadowed, ResolverShadowed, ExcludeShadowed, PeerShadowed, HintShadowed, SubnetUnusable,
+	}
 }
 
 // IsCollision reports whether the code is one of Collisions.

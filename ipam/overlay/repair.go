@@ -64,7 +64,8 @@ func (p *Plan) Apply() {
 	}
 }
 
-// likeliestFirst orders the records for matching. Of several for one network, the present leader's is in use, or else the latest.
+// likeliestFirst orders the records for matching.
+// Of several for one network, the present leader's is in use, or else the latest.
 func (l *Ledger) likeliestFirst() []*record {
 	var confirmed, doubted []*record
 	for _, r := range slices.Backward(l.sorted()) {
@@ -156,7 +157,12 @@ func (p *Plan) restoreLeases(r *record, n Network) {
 	switch {
 	case len(reservations) == 0 && !r.suspended:
 	case n.Partial:
-		p.add(repair.Step{Action: repair.Keep, Subnet: subnet, Reason: missed + ", which is too large to repair; " + replayAdvice, Lost: true})
+		p.add(repair.Step{
+			Action: repair.Keep,
+			Subnet: subnet,
+			Reason: missed + ", which is too large to repair; " + replayAdvice,
+			Lost:   true,
+		})
 	case p.swarm.NodesReplayed && r.since.Before(p.journal.Began):
 		p.events = append(p.events, r.event(state.OpResume))
 		p.add(repair.Step{Action: repair.Restore, Subnet: subnet, Reason: "all addresses of " + n.name() + " are known again"})

@@ -36,7 +36,10 @@ func TestPoolIDSpelling(t *testing.T) {
 }
 
 func FuzzParsePoolID(f *testing.F) {
-	for _, s := range []string{"10.1.0.0/24", "10.1.0.0/24,10.1.0.128/25", "fd00::/48,fd00::/64", "10.1.0.1/24", "invalid Prefix", "10.1.0.0/24,", "10.1.0.0/24#0000002a"} {
+	for _, s := range []string{
+		"10.1.0.0/24", "10.1.0.0/24,10.1.0.128/25", "fd00::/48,fd00::/64", "10.1.0.1/24", "invalid Prefix", "10.1.0.0/24,",
+		"10.1.0.0/24#0000002a",
+	} {
 		f.Add(s)
 	}
 	f.Fuzz(func(t *testing.T, s string) {

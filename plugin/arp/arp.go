@@ -1,8 +1,8 @@
 // Package arp has a new container's neighbours learn its MAC address.
 //
-// From Docker 28 a container has a new address at each start (https://github.com/moby/moby/pull/48808), and dockerd announces it by ARP. But for an
-// address from any IPAM plugin it announces 0.0.0.0. The host and the other containers would then go on
-// sending to the old one for most of a minute.
+// From Docker 28 a container has a new address at each start (https://github.com/moby/moby/pull/48808), and dockerd
+// announces it by ARP. But for an address from any IPAM plugin it announces 0.0.0.0.
+// The host and the other containers would then go on sending to the old one for most of a minute.
 package arp
 
 import (
@@ -47,7 +47,8 @@ func (a *Announcer) Announce(addr netip.Addr) {
 // announce probes for the address, and announces it in the name of whoever answers (RFC 5227).
 // The answer brings the host up to date, and the announcement the other containers.
 //
-// A probe with the broadcast address for its sender would do both, but no machine can have that address, and filters drop it.
+// A probe with the broadcast address for its sender would do both, but no machine can have that address,
+// and filters drop it.
 func announce(addr netip.Addr) error {
 	bridge, err := bridgeOf(addr)
 	if err != nil {

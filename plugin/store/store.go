@@ -65,14 +65,21 @@ func Open(dir string) (*Store, Records, error) {
 	if err != nil {
 		return nil, Records{}, err
 	}
-	s := &Store{dir: dir, unlock: unlock, state: database{path: filepath.Join(dir, FileName)}, journal: database{path: filepath.Join(dir, JournalName)}}
+	s := &Store{
+		dir:     dir,
+		unlock:  unlock,
+		state:   database{path: filepath.Join(dir, FileName)},
+		journal: database{path: filepath.Join(dir, JournalName)},
+	}
 	records, err := s.open()
 	if err != nil {
 		return nil, Records{}, errors.Join(err, s.Close())
 	}
 	// dockerd makes a plugin's directory readable to all. One that holds anything else is not ours to close.
 	entries, _ := os.ReadDir(dir)
-	if !slices.ContainsFunc(entries, func(e fs.DirEntry) bool { return !strings.HasPrefix(e.Name(), FileName) && e.Name() != JournalName }) {
+	if !slices.ContainsFunc(entries, func(e fs.DirEntry) bool {
+		return !strings.HasPrefix(e.Name(), FileName) && e.Name() != JournalName
+	}) {
 		_ = os.Chmod(dir, 0o700)
 	}
 	return s, records, nil

@@ -29,16 +29,38 @@ func format1() state.Records {
 	v6 := state.GrantID{Subnet: prefix("fd12:3456:789a::/64"), Range: prefix("fd12:3456:789a::/64")}
 	router := addr("192.168.1.1")
 	return state.Records{
-		Meta: &state.Meta{ULA: prefix("fd12:3456:789a::/48"), SetAside: "state.db.damaged-1", Former: []netip.Prefix{prefix("172.18.0.0/16")}},
+		Meta: &state.Meta{
+			ULA: prefix("fd12:3456:789a::/48"), SetAside: "state.db.damaged-1", Former: []netip.Prefix{prefix("172.18.0.0/16")},
+		},
 		Grants: []state.Grant{
-			{ID: bridge, Holders: []state.Holder{{Gateway: addr("10.72.0.1")}}, Since: when, Tolerated: []netip.Prefix{prefix("10.0.0.0/8")}},
-			{ID: lan, Holders: []state.Holder{{Gateway: router}, {Gateway: router}}, Since: when, LAN: true, Router: router, Reserved: []netip.Addr{router, addr("192.168.1.20")}},
+			{
+				ID:        bridge,
+				Holders:   []state.Holder{{Gateway: addr("10.72.0.1")}},
+				Since:     when,
+				Tolerated: []netip.Prefix{prefix("10.0.0.0/8")},
+			},
+			{
+				ID:       lan,
+				Holders:  []state.Holder{{Gateway: router}, {Gateway: router}},
+				Since:    when,
+				LAN:      true,
+				Router:   router,
+				Reserved: []netip.Addr{router, addr("192.168.1.20")},
+			},
 			{ID: v6, Holders: []state.Holder{{}}, Since: when},
 		},
 		Leases: []state.Lease{
 			{Addr: addr("10.72.0.2"), Pool: state.PoolID{GrantID: bridge}, Held: true, Boot: 7, Since: when},
 			{Addr: addr("10.72.0.9"), Pool: state.PoolID{GrantID: bridge}, Fixed: true, Boot: 6, Since: when},
-			{Addr: addr("192.168.1.130"), Pool: state.PoolID{GrantID: lan}, Use: state.UseUnsure, Held: true, Fixed: true, Boot: 7, Since: when},
+			{
+				Addr:  addr("192.168.1.130"),
+				Pool:  state.PoolID{GrantID: lan},
+				Use:   state.UseUnsure,
+				Held:  true,
+				Fixed: true,
+				Boot:  7,
+				Since: when,
+			},
 			{Addr: addr("fd12:3456:789a::2"), Pool: state.PoolID{GrantID: v6}, Held: true, Boot: 7, Since: when},
 		},
 		Keys: []state.Key{{Name: "db", Subnet: v6.Subnet, Used: when}, {Name: "db", Subnet: bridge.Subnet, Used: when}},
@@ -66,11 +88,15 @@ func format2() state.Records {
 // withOthers returns format2, with what the files beside it hold in testdata/v2.
 func withOthers() Records {
 	r := Records{Records: format2()}
-	r.Settings = &settings.Stored{Started: settings.Raw{settings.Pools: "10.200.0.0/16"}, Set: settings.Raw{settings.Exclude: "10.20.0.0/16"}}
+	r.Settings = &settings.Stored{
+		Started: settings.Raw{settings.Pools: "10.200.0.0/16"}, Set: settings.Raw{settings.Exclude: "10.20.0.0/16"},
+	}
 	subnet := netip.MustParsePrefix("10.79.255.0/24")
 	id, task := state.PoolID{GrantID: state.GrantID{Subnet: subnet, Range: subnet}, Tag: 0x5f3a9c01}, netip.MustParseAddr("10.79.255.2")
 	r.Overlays = state.Log{Whole: true, Boot: 7, Events: []state.Event{
-		{Op: state.OpHold, ID: id}, {Op: state.OpGateway, ID: id, Addr: task.Prev()}, {Op: state.OpGive, ID: id, Addr: task, Chosen: r.Grants[0].Since}, {Op: state.OpList, ID: id, Addr: task},
+		{Op: state.OpHold, ID: id}, {Op: state.OpGateway, ID: id, Addr: task.Prev()}, {
+			Op: state.OpGive, ID: id, Addr: task, Chosen: r.Grants[0].Since,
+		}, {Op: state.OpList, ID: id, Addr: task},
 	}}
 	return r
 }
@@ -80,8 +106,13 @@ func format3() Records {
 	r := withOthers()
 	id := r.Overlays.Events[0].ID
 	r.Meta.Led, r.Meta.LedBoot = []state.GrantID{id.GrantID}, 7
-	r.Meta.Dockerd = state.DockerdRanges{Docker0: []netip.Prefix{netip.MustParsePrefix("10.73.0.0/24")}, Pools: []netip.Prefix{netip.MustParsePrefix("10.74.0.0/16")}}
-	r.Overlays.Events = append(r.Overlays.Events, state.Event{Op: state.OpReserve, ID: id, Addr: netip.MustParseAddr("10.79.255.9")}, state.Event{Op: state.OpSuspend, ID: id})
+	r.Meta.Dockerd = state.DockerdRanges{
+		Docker0: []netip.Prefix{netip.MustParsePrefix("10.73.0.0/24")},
+		Pools:   []netip.Prefix{netip.MustParsePrefix("10.74.0.0/16")},
+	}
+	r.Overlays.Events = append(r.Overlays.Events, state.Event{
+		Op: state.OpReserve, ID: id, Addr: netip.MustParseAddr("10.79.255.9"),
+	}, state.Event{Op: state.OpSuspend, ID: id})
 	return r
 }
 
@@ -128,13 +159,15 @@ func TestOpensEveryFormat(t *testing.T) {
 		if left, _ := os.ReadDir(dir); len(left) != 2 {
 			t.Errorf("%s: the files are now %v", name, left)
 		}
-		if got := reopen(t, dir, state.Change{Delete: want.Records}, state.Change{Overlays: state.Log{Whole: true}}); !(state.Change{Put: got.Records}).Empty() {
+		if got := reopen(t, dir, state.Change{Delete: want.Records},
+			state.Change{Overlays: state.Log{Whole: true}}); !(state.Change{Put: got.Records}).Empty() {
 			t.Errorf("%s: left after deleting everything: %+v", name, got)
 		}
 		s, _, err := Open(dir)
 		must(t, err)
 		must(t, errors.Join(s.CommitSettings(format3().Settings, nil), s.Close()))
-		if got := reopen(t, dir, state.Change{Put: format3().Records}, state.Change{Overlays: format3().Overlays}); !reflect.DeepEqual(got, format3()) {
+		if got := reopen(t, dir, state.Change{Put: format3().Records},
+			state.Change{Overlays: format3().Overlays}); !reflect.DeepEqual(got, format3()) {
 			t.Errorf("%s, written again: got %+v", name, got)
 		}
 	}
@@ -157,7 +190,9 @@ func TestTheOverlayLogOfFormat2(t *testing.T) {
 }
 
 func TestSettingsThatNeitherFileHasAreLost(t *testing.T) {
-	for name, lose := range map[string]func(string) error{"deleted": os.Remove, "damaged": func(path string) error { return os.Truncate(path, 100) }} {
+	for name, lose := range map[string]func(string) error{
+		"deleted": os.Remove, "damaged": func(path string) error { return os.Truncate(path, 100) },
+	} {
 		dir := fixture(t, "v3")
 		must(t, errors.Join(os.Truncate(filepath.Join(dir, FileName), 100), lose(filepath.Join(dir, JournalName))))
 		s, got, err := Open(dir)

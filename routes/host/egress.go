@@ -36,7 +36,8 @@ type Gateway struct {
 	Destination
 	// Uplink is the interface on which it is.
 	Uplink string
-	// Strict says that the uplink answers ARP only for senders that the host routes to that interface: rp_filter or arp_filter is 1.
+	// Strict says that the uplink answers ARP only for senders that the host routes to that interface: rp_filter
+	// or arp_filter is 1.
 	Strict bool
 }
 
@@ -66,8 +67,9 @@ func (b BridgeAddress) takes(d Destination) bool {
 
 // CutGateway returns a gateway that the address makes useless, if there is one.
 //
-// That the subnet holds a gateway is not enough. A default route names its interface, and so keeps working. What
-// fails is the router's ARP request: the host ignores one from an address of its own, or from one that a strict uplink does not lead to.
+// That the subnet holds a gateway is not enough. A default route names its interface, and so keeps working.
+// What fails is the router's ARP request: the host ignores one from an address of its own, or from one that a strict
+// uplink does not lead to.
 func (e Egress) CutGateway(b BridgeAddress) (Gateway, bool) {
 	for _, g := range e.Gateways {
 		if g.Uplink != b.Bridge && (g.Addr == b.Address.Addr() || g.Strict && b.takes(g.Destination)) {

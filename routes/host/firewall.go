@@ -15,8 +15,8 @@ func DockerRange() netip.Prefix {
 	return netip.MustParsePrefix("172.16.0.0/12")
 }
 
-// BenchmarkRange returns the range that RFC 2544 sets aside for tests. The internet does not route it, but it is not private either:
-// a firewall that drops outsiders on their way to the private ranges lets them through to this one.
+// BenchmarkRange returns the range that RFC 2544 sets aside for tests. The internet does not route it, but it is not
+// private either: a firewall that drops outsiders on their way to the private ranges lets them through to this one.
 func BenchmarkRange() netip.Prefix {
 	return netip.MustParsePrefix("198.18.0.0/15")
 }

@@ -286,7 +286,8 @@ type Capture struct {
 // A Query says which routes and peers a snapshot must hold. A router can have a
 // million, and one wide pin can overlap most of them.
 type Query struct {
-	// Pools are what blocks are cut from. An obstacle near them is kept before others, and a route to one of their blocks may be a copy.
+	// Pools are what blocks are cut from. An obstacle near them is kept before others, and a route to one of their
+	// blocks may be a copy.
 	Pools []cidr.Pool
 	// IgnoreRoutes holds the route destinations that are waived.
 	IgnoreRoutes cidr.List
@@ -385,7 +386,9 @@ func ReserveRange() netip.Prefix {
 func (s *Snapshot) PresumedLAN() []netip.Prefix {
 	site := LANRange()
 	if !slices.ContainsFunc(s.Addresses, func(a Address) bool { return !a.Container && site.Contains(a.Addr) }) &&
-		!slices.ContainsFunc(s.Obstacles, func(o Obstacle) bool { return o.Kind == KindGateway && !o.Container && site.Overlaps(o.Prefix) }) {
+		!slices.ContainsFunc(s.Obstacles, func(o Obstacle) bool {
+			return o.Kind == KindGateway && !o.Container && site.Overlaps(o.Prefix)
+		}) {
 		return nil
 	}
 	rest := cidr.SetOf(site)

@@ -33,7 +33,8 @@ func (b bench) answers() {
 		return func() time.Duration { return b.timed(func() error { d.CLI(args...).Expect(b, status); return nil }) }
 	}
 	hidden := d.Subnet("net10").Addr().Next().Next().Next()
-	on := fmt.Sprintf(" with %d networks on Docker %s, over `docker network ls`", networks, d.Docker("version --format {{.Server.Version}}"))
+	on := fmt.Sprintf(" with %d networks on Docker %s, over `docker network ls`", networks,
+		d.Docker("version --format {{.Server.Version}}"))
 	b.ratio("`status`"+on, target, rounds, command(0, "status"), list)
 	b.ratio("`doctor ADDRESS`, likewise", target, rounds, command(0, "doctor", lab.Beyond), list)
 	b.ratio("The same for an address that is hidden", target, rounds, command(1, "doctor", hidden.String()), list)

@@ -9,7 +9,8 @@ import (
 	"safe-ipam/test/lab"
 )
 
-// downtime compares how long containers are down under protect --restart, and in a bare host's restart with a restart policy.
+// downtime compares how long containers are down under protect --restart, and in a bare host's restart
+// with a restart policy.
 func (b bench) downtime() {
 	const containers = 20
 	host := func(flags string) *lab.Docker {
@@ -38,7 +39,8 @@ func (b bench) downtime() {
 
 // longestDown returns the longest time from a container's last exit to its last start.
 func (b bench) longestDown(d *lab.Docker) (longest time.Duration) {
-	for line := range strings.Lines(d.Run("sh", "-c", "docker inspect --format '{{.State.FinishedAt}} {{.State.StartedAt}}' $(docker ps -aq)")) {
+	for line := range strings.Lines(d.Run("sh", "-c",
+		"docker inspect --format '{{.State.FinishedAt}} {{.State.StartedAt}}' $(docker ps -aq)")) {
 		times := strings.Fields(line)
 		finished, err := time.Parse(time.RFC3339, times[0])
 		lab.Must(b, err)

@@ -34,7 +34,8 @@ func (b bench) laptop() {
 			lab.Await(b, "a container", func() bool { return d.Reaches(fmt.Sprint("c", size-1), lab.Beyond) })
 			containersBack = max(containersBack, time.Since(joined))
 		}
-		b.row(fmt.Sprintf("A laptop%s joins a Wi-Fi inside a network of %d containers: until it is online, at worst", on, size), "", hostBack.Seconds(), 2, " s")
+		b.row(fmt.Sprintf("A laptop%s joins a Wi-Fi inside a network of %d containers: until it is online, at worst", on, size), "",
+			hostBack.Seconds(), 2, " s")
 		b.row("Until those containers are", "", containersBack.Seconds(), 30, " s")
 	}
 }

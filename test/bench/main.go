@@ -26,8 +26,10 @@ func main() {
 		name string
 		run  func(bench)
 	}{
-		{"unedited", bench.unedited}, {"answers", bench.answers}, {"protect", bench.protect}, {"ranges", bench.ranges}, {"engine", bench.engine}, {"guard", bench.guard}, {"agent", bench.agent}, {"heal", bench.heal}, {"move", bench.move},
-		{"laptop", bench.laptop}, {"downtime", bench.downtime}, {"tasks", bench.tasks}, {"failover", bench.failover}, {"replay", bench.replay},
+		{"unedited", bench.unedited}, {"answers", bench.answers}, {"protect", bench.protect}, {"ranges", bench.ranges},
+		{"engine", bench.engine}, {"guard", bench.guard}, {"agent", bench.agent}, {"heal", bench.heal}, {"move", bench.move},
+		{"laptop", bench.laptop}, {"downtime", bench.downtime}, {"tasks", bench.tasks}, {"failover", bench.failover},
+		{"replay", bench.replay},
 		{"state", bench.state}, {"flows", bench.flows},
 		{"bridges", bench.bridges}, {"sockets", bench.sockets}, {"notice", bench.notice}, {"routes", bench.routes},
 	}

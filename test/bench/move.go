@@ -26,7 +26,8 @@ func (b bench) move() {
 		whole = append(whole, time.Since(start))
 		return time.Duration(result.Moves[0].Offline * float64(time.Second))
 	})[0]
-	b.row("`move`"+on+": time without network for 20 containers", "the command, at worst: "+ms(slices.Max(whole)), offline.Seconds(), 5, " s")
+	b.row("`move`"+on+": time without network for 20 containers", "the command, at worst: "+ms(slices.Max(whole)),
+		offline.Seconds(), 5, " s")
 
 	// Each Wi-Fi has its gateway where a network of three containers has its own.
 	d.IP("route del default")

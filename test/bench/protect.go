@@ -42,7 +42,8 @@ func (b bench) protect() {
 	b.rescue(protected, router, on)
 }
 
-// unedited compares the creates of a protected host with those of one that has nothing of safe-ipam's. The second bare host shows the noise.
+// unedited compares the creates of a protected host with those of one that has nothing of safe-ipam's.
+// The second bare host shows the noise.
 func (b bench) unedited() {
 	var hosts [3]*lab.Docker
 	for i := range hosts {
@@ -77,8 +78,9 @@ func (b bench) unedited() {
 	compare("The same under a VPN that closes all but the reserve", 1.5, 6)
 }
 
-// createsOutOfStep returns the median of a series, which is long enough for the host's background work to fall on its own creates.
-// The pauses are random, because that work starts at a fixed time after a change. At a steady pace it would meet every create, or none.
+// createsOutOfStep returns the median of a series, which is long enough for the host's background work to fall on its
+// own creates. The pauses are random, because that work starts at a fixed time after a change.
+// At a steady pace it would meet every create, or none.
 func (b bench) createsOutOfStep(api *client.Client) time.Duration {
 	const longestPause = 125 * time.Millisecond
 	return medians(21, func() time.Duration {
@@ -109,7 +111,8 @@ func (b bench) rescue(d *lab.Docker, router *lab.Host, on string) {
 	d.CLI("set", "AUTO_MOVE=false").Expect(b, 0) // The network has to stay for the restart.
 	isolated := func() {
 		lab.Await(b, "the rescue", func() bool {
-			return strings.Contains(d.Run("ip", "link", "show", "lab0"), "withholds") && d.Run("ip", "-4", "-o", "addr", "show", "lab0") == ""
+			return strings.Contains(d.Run("ip", "link", "show", "lab0"), "withholds") &&
+				d.Run("ip", "-4", "-o", "addr", "show", "lab0") == ""
 		})
 	}
 	var afterPin, afterRestart time.Duration

@@ -50,21 +50,24 @@ func (b bench) ranges() {
 	routes := len(strings.Fields(d.Steering()))
 	blocks := cidr.CountBlocks(pools)
 	lab.Equal(b, "it is steered around", d.SteersAround("10.73.255.0/24"), true)
-	b.row("Steering routes with 100,000, for each block of Docker's pools", fmt.Sprint(routes, " for ", blocks), float64(routes)/float64(blocks), 1, "")
+	b.row("Steering routes with 100,000, for each block of Docker's pools", fmt.Sprint(routes, " for ", blocks),
+		float64(routes)/float64(blocks), 1, "")
 
 	// One dockerd serves both sides, since two differ by nearly as much as the target allows.
 	api := b.engineAPI(d)
 	creates := func(driver, path string) trial {
 		return func() time.Duration { use(path); return mean(40, b.create(api, driver)) }
 	}
-	b.ratio("`network create` with the driver, with 100,000 ranges over none", 1.05, 9, creates("safe-ipam", large), creates("safe-ipam", ""))
+	b.ratio("`network create` with the driver, with 100,000 ranges over none", 1.05, 9, creates("safe-ipam", large),
+		creates("safe-ipam", ""))
 	b.ratio("An unedited `network create`, likewise", 1.05, 9, creates("default", large), creates("default", ""))
 	d.SwitchGuard("on")
 	b.ratio("The same with the guard on", 1.25, 9, creates("default", large), creates("default", ""))
 	b.following()
 }
 
-// mean is for creates, whose times on Docker 20.10 come in steps of the kernel's tick. Their median would jump by a whole one.
+// mean is for creates, whose times on Docker 20.10 come in steps of the kernel's tick.
+// Their median would jump by a whole one.
 func mean(rounds int, t trial) time.Duration {
 	var sum time.Duration
 	for range rounds {

@@ -119,7 +119,8 @@ func (b bench) addressesDuringDumps(h *lab.Host, p *lab.Plugin) {
 	wg.Wait()
 	slices.Sort(times)
 	slow := times[len(times)*99/100]
-	b.row("Address request during those dumps, 99th percentile, over one dump", ms(slow)+" over "+ms(pool), float64(slow)/float64(pool), 0.1, "")
+	b.row("Address request during those dumps, 99th percentile, over one dump", ms(slow)+" over "+ms(pool),
+		float64(slow)/float64(pool), 0.1, "")
 }
 
 // awaitRest waits out the audit that the last change has asked for.

@@ -67,7 +67,8 @@ func (b bench) failover() {
 	ours, oursElected := measure(lab.PluginName)
 	own, ownElected := measure("default")
 	b.row("A failover with 200 overlays"+on+", likewise",
-		fmt.Sprintf("%s over %s; after the election, %s over %s", ms(ours), ms(own), ms(oursElected), ms(ownElected)), float64(ours)/float64(own), 1.25, "")
+		fmt.Sprintf("%s over %s; after the election, %s over %s", ms(ours), ms(own), ms(oursElected), ms(ownElected)),
+		float64(ours)/float64(own), 1.25, "")
 }
 
 // failOver returns the time until a new task runs: from the leader's death, and from the next one's election.

@@ -76,13 +76,16 @@ func nestedPin(t lab.T) {
 }
 
 func hiddenLAN(t lab.T) {
-	const peer, create = "192.168.20.5", "docker network create app >/dev/null && docker network inspect --format '{{(index .IPAM.Config 0).Subnet}}' app"
+	const peer, create = "192.168.20.5", "docker network create app >/dev/null && docker network inspect --format '{{(index " +
+		".IPAM.Config 0).Subnet}}' app"
 	h := lab.NewHost(t)
 	router := h.Connect()
 	router.IP("addr add " + peer + " dev lo")
 	router.Echo()
 	s := stage{h.StartDocker()}
-	for i, subnet := range []string{"172.18.0.0/15", "172.20.0.0/14", "172.24.0.0/13", "192.168.48.0/20", "192.168.64.0/18", "192.168.128.0/17"} {
+	for i, subnet := range []string{
+		"172.18.0.0/15", "172.20.0.0/14", "172.24.0.0/13", "192.168.48.0/20", "192.168.64.0/18", "192.168.128.0/17",
+	} {
 		s.Docker.Docker("network create --subnet", subnet, fmt.Sprint("old", i))
 	}
 	conn := h.Dial(peer)

@@ -40,7 +40,12 @@ func TestEachCureClearsItsFindingAndChangesNothingElse(t *testing.T) {
 		code, subnet  string
 		before, after func()
 	}{
-		{"gateway-swallowed", "10.31.0.0/24", nil, ip("addr add 10.31.0.77/24 dev wlan0", "route add default via 10.31.0.99 dev wlan0 metric 600")},
+		{
+			"gateway-swallowed",
+			"10.31.0.0/24",
+			nil,
+			ip("addr add 10.31.0.77/24 dev wlan0", "route add default via 10.31.0.99 dev wlan0 metric 600"),
+		},
 		{"route-shadowed", "10.32.0.0/24", nil, ip("route add 10.32.0.0/16 dev tun0")},
 		{"resolver-shadowed", "10.33.0.0/24", nil, func() { d.SetResolvers("10.33.0.53") }},
 		{"exclude-shadowed", "10.34.0.0/24", nil, func() { d.CLI("set", "EXCLUDE=10.34.0.0/16").Expect(t, 0) }},
@@ -99,7 +104,8 @@ func TestCureForDocker0(t *testing.T) {
 	h := lab.NewHost(t)
 	router := h.Connect()
 	const kept = `"labels": ["a=b"], "default-address-pools": [{"base": "10.200.0.0/16", "size": 26}]`
-	file := lab.WriteFile(t, h.Dir+"/own.json", `{"bip": "172.17.0.1/16", "metrics-addr": "172.17.0.1:9323", "experimental": true, "host-gateway-ip": "172.17.0.1", `+kept+`}`)
+	file := lab.WriteFile(t, h.Dir+"/own.json",
+		`{"bip": "172.17.0.1/16", "metrics-addr": "172.17.0.1:9323", "experimental": true, "host-gateway-ip": "172.17.0.1", `+kept+`}`)
 	h.IP("link add docker0 up type bridge", "addr add 172.17.0.1/16 dev docker0") // dockerd may listen before it has made one.
 	d := h.StartDocker("--config-file", file)
 	d.Docker("network create app")
@@ -126,7 +132,8 @@ func TestCureForDocker0(t *testing.T) {
 func knock(router *lab.Host, from string, port int) {
 	router.IP("addr add " + from + " dev lo")
 	router.IP("route replace " + lab.HostAddr + " dev lan src " + from)
-	router.Start(router.Command("sh", "-c", fmt.Sprintf("while :; do busybox nc -w 5 %s %d </dev/null; sleep 0.2; done", lab.HostAddr, port)))
+	router.Start(router.Command("sh", "-c",
+		fmt.Sprintf("while :; do busybox nc -w 5 %s %d </dev/null; sleep 0.2; done", lab.HostAddr, port)))
 }
 
 func awaitFinding(d *lab.Docker, code codes.Code) (found api.Finding) {
@@ -151,7 +158,8 @@ func TestDoctorSeesAMachineThatCannotConnect(t *testing.T) {
 			d.Echo()
 			d.Sysctl("net/ipv4/conf/all/rp_filter", "2")
 			d.Docker("network create --subnet 192.168.16.0/20 app")
-			d.Docker("run --detach --stop-signal KILL --name web --network app --publish 8080:80 "+lab.Image+" nc -ll -p 80 -e sh -c", "echo hello")
+			d.Docker("run --detach --stop-signal KILL --name web --network app --publish 8080:80 "+lab.Image+" nc -ll -p 80 -e sh -c",
+				"echo hello")
 
 			// A container dies in a handshake, and the host goes on looking for it.
 			gone := d.Container("gone", "--network app")

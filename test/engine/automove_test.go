@@ -48,7 +48,8 @@ func TestAutoMoveGivesTheGatewayBack(t *testing.T) {
 	d.Docker("network create --subnet 10.200.0.0/24 last")
 	d.IP("route add 10.200.0.0/16 dev tun0")
 	d.Daemon.AwaitLog("AUTO_MOVE: moved from 10.200.0.0/24")
-	lab.Equal(t, "subnets", fmt.Sprint(d.Subnet("app"), d.Subnet("fixed"), d.Subnet("ports"), d.Subnet("meant")), "172.19.0.0/24 10.8.0.0/24 10.9.0.0/24 10.10.0.0/24")
+	lab.Equal(t, "subnets", fmt.Sprint(d.Subnet("app"), d.Subnet("fixed"), d.Subnet("ports"), d.Subnet("meant")),
+		"172.19.0.0/24 10.8.0.0/24 10.9.0.0/24 10.10.0.0/24")
 	d.Docker("network rm meant last")
 	unchanged(d, before)
 }

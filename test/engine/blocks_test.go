@@ -128,7 +128,8 @@ func TestVPNClientThatCopiesRoutes(t *testing.T) {
 			d.Network("first", "")
 			subnet := d.Network("app", "--ipam-opt key=app").String()
 			d.Docker("network rm first")
-			d.IP("rule add pref 5270 lookup 52", "route prepend 172.17.0.0/16 dev cscotun0 "+where, "route prepend "+subnet+" dev cscotun0 "+where)
+			d.IP("rule add pref 5270 lookup 52", "route prepend 172.17.0.0/16 dev cscotun0 "+where,
+				"route prepend "+subnet+" dev cscotun0 "+where)
 			lab.Equal(t, "a copied network works", works(d, "app"), false)
 			logged := advised(d, "network "+subnet+" now collides")
 
@@ -153,7 +154,8 @@ func TestVPNClientThatCopiesRoutes(t *testing.T) {
 
 func TestRoutesThroughItsOwnBridgeHideNothing(t *testing.T) {
 	d, _ := docker(t)
-	file := lab.WriteFile(t, filepath.Join(d.Dir, "compose.yaml"), "networks: {app: {name: app, ipam: {driver: safe-ipam, config: [{subnet: 10.9.0.0/16}]}}}")
+	file := lab.WriteFile(t, filepath.Join(d.Dir, "compose.yaml"),
+		"networks: {app: {name: app, ipam: {driver: safe-ipam, config: [{subnet: 10.9.0.0/16}]}}}")
 	d.Network("app", "--subnet 10.9.0.0/16")
 	via := d.Container("router", "--network app")
 	for i := range 40 {

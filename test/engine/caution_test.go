@@ -153,7 +153,8 @@ func TestAgentAtTheWrongEngine(t *testing.T) {
 	far := lab.NewHost(t).StartDocker("--host", "unix://"+d.Dir+"/far.sock")
 	far.Install()
 	// This one shares the host's plugin directory, and so finds the driver by its bare name.
-	near := d.Start(d.Command("sh", "-c", `PATH=$0 exec dockerd --data-root "$PWD/near" --exec-root /run/near --pidfile /run/near.pid --host unix:///run/near.sock --bridge none --iptables=false`, lab.EnginePath()))
+	near := d.Start(d.Command("sh", "-c",
+		`PATH=$0 exec dockerd --data-root "$PWD/near" --exec-root /run/near --pidfile /run/near.pid --host unix:///run/near.sock --bridge none --iptables=false`, lab.EnginePath()))
 	near.AwaitLog("API listen on")
 	<-old
 	for _, socket := range []string{d.Dir + "/far.sock", "/run/near.sock"} {

@@ -42,23 +42,83 @@ func TestCheckAgreesWithComposeConfig(t *testing.T) {
 		env, args, from string
 		want            string
 	}{
-		"default-name":      {files: files{"docker-compose.yml": pins("10.1.0.0/24")}, want: "default=10.1.0.0/24"},
-		"preferred-name":    {files: files{"compose.yaml": pins("10.1.0.0/24"), "docker-compose.yml": pins("10.3.0.0/24")}, want: "default=10.1.0.0/24"},
-		"override":          {files: files{"compose.yaml": pins("10.1.0.0/24"), "compose.override.yaml": more}, want: "back=10.2.0.0/24 default=10.1.0.0/24"},
-		"f-has-no-override": {files: files{"compose.yaml": pins("10.1.0.0/24"), "compose.override.yaml": more}, args: "-f compose.yaml", want: "default=10.1.0.0/24"},
-		"from-below":        {files: files{"compose.yaml": pins(variable), ".env": "NET=10.1.0.0/24", "src/x": ""}, from: "src", want: "default=10.1.0.0/24"},
-		"compose-file":      {files: files{"compose.yaml": pins("10.3.0.0/24"), "a.yml": pins("10.1.0.0/24"), "b.yml": more}, env: "COMPOSE_FILE=a.yml:b.yml", want: "back=10.2.0.0/24 default=10.1.0.0/24"},
-		"separator":         {files: files{"a.yml": pins("10.1.0.0/24"), "b.yml": more}, env: "COMPOSE_FILE=a.yml,b.yml COMPOSE_PATH_SEPARATOR=,", want: "back=10.2.0.0/24 default=10.1.0.0/24"},
-		"file-in-dotenv":    {files: files{".env": "COMPOSE_FILE=ops/a.yml", "ops/a.yml": pins(variable), "ops/.env": "NET=10.1.0.0/24"}, want: "default=10.1.0.0/24"},
-		"env-files":         {files: files{"compose.yaml": pins(variable), ".env": "NET=10.3.0.0/24", "a": "NET=10.4.0.0/24", "b": "NET=10.1.0.0/24"}, env: "COMPOSE_ENV_FILES=a,b", want: "default=10.1.0.0/24"},
-		"env-file-flag":     {files: files{"compose.yaml": pins(variable), "a": "NET=10.4.0.0/24", "b": "NET=10.1.0.0/24"}, env: "COMPOSE_ENV_FILES=a", args: "--env-file b", want: "default=10.1.0.0/24"},
-		"no-env-file":       {files: files{"compose.yaml": pins(variable), ".env": "NET=10.3.0.0/24"}, env: "COMPOSE_DISABLE_ENV_FILE=1", want: "default=10.9.9.0/24"},
-		"shell-wins":        {files: files{"compose.yaml": pins(variable), ".env": "NET=10.3.0.0/24"}, env: "NET=10.1.0.0/24", want: "default=10.1.0.0/24"},
-		"unused":            {files: files{"compose.yaml": strings.Replace(more, "networks: {", "networks: {spare: {ipam: {config: [{subnet: 192.168.1.0/24}]}}, default: {}, ", 1)}, want: "back=10.2.0.0/24"},
-		"host-mode":         {files: files{"compose.yaml": strings.Replace(pins("192.168.1.0/24"), "image: x", "image: x, network_mode: host", 1)}},
-		"other-profile":     {files: files{"compose.yaml": pins("10.1.0.0/24"), "compose.override.yaml": strings.Replace(more, "image: x", "image: x, profiles: [db]", 1)}, env: "COMPOSE_PROFILES=web", want: "default=10.1.0.0/24"},
-		"ipv6-off":          {files: files{"compose.yaml": pins("10.1.0.0/24'}, {subnet: 'fd00:1::/64")}, want: "default=10.1.0.0/24"},
-		"ipv6-on":           {files: files{"compose.yaml": strings.Replace(pins("fd00:1::/64"), "{ipam", "{enable_ipv6: true, ipam", 1)}, want: "default=fd00:1::/64"},
+		"default-name": {files: files{"docker-compose.yml": pins("10.1.0.0/24")}, want: "default=10.1.0.0/24"},
+		"preferred-name": {
+			files: files{"compose.yaml": pins("10.1.0.0/24"), "docker-compose.yml": pins("10.3.0.0/24")},
+			want:  "default=10.1.0.0/24",
+		},
+		"override": {
+			files: files{"compose.yaml": pins("10.1.0.0/24"), "compose.override.yaml": more},
+			want:  "back=10.2.0.0/24 default=10.1.0.0/24",
+		},
+		"f-has-no-override": {
+			files: files{"compose.yaml": pins("10.1.0.0/24"), "compose.override.yaml": more},
+			args:  "-f compose.yaml",
+			want:  "default=10.1.0.0/24",
+		},
+		"from-below": {
+			files: files{"compose.yaml": pins(variable), ".env": "NET=10.1.0.0/24", "src/x": ""},
+			from:  "src",
+			want:  "default=10.1.0.0/24",
+		},
+		"compose-file": {
+			files: files{"compose.yaml": pins("10.3.0.0/24"), "a.yml": pins("10.1.0.0/24"), "b.yml": more},
+			env:   "COMPOSE_FILE=a.yml:b.yml",
+			want:  "back=10.2.0.0/24 default=10.1.0.0/24",
+		},
+		"separator": {
+			files: files{"a.yml": pins("10.1.0.0/24"), "b.yml": more},
+			env:   "COMPOSE_FILE=a.yml,b.yml COMPOSE_PATH_SEPARATOR=,",
+			want:  "back=10.2.0.0/24 default=10.1.0.0/24",
+		},
+		"file-in-dotenv": {
+			files: files{".env": "COMPOSE_FILE=ops/a.yml", "ops/a.yml": pins(variable), "ops/.env": "NET=10.1.0.0/24"},
+			want:  "default=10.1.0.0/24",
+		},
+		"env-files": {
+			files: files{"compose.yaml": pins(variable), ".env": "NET=10.3.0.0/24", "a": "NET=10.4.0.0/24", "b": "NET=10.1.0.0/24"},
+			env:   "COMPOSE_ENV_FILES=a,b",
+			want:  "default=10.1.0.0/24",
+		},
+		"env-file-flag": {
+			files: files{"compose.yaml": pins(variable), "a": "NET=10.4.0.0/24", "b": "NET=10.1.0.0/24"},
+			env:   "COMPOSE_ENV_FILES=a",
+			args:  "--env-file b",
+			want:  "default=10.1.0.0/24",
+		},
+		"no-env-file": {
+			files: files{"compose.yaml": pins(variable), ".env": "NET=10.3.0.0/24"},
+			env:   "COMPOSE_DISABLE_ENV_FILE=1",
+			want:  "default=10.9.9.0/24",
+		},
+		"shell-wins": {
+			files: files{"compose.yaml": pins(variable), ".env": "NET=10.3.0.0/24"},
+			env:   "NET=10.1.0.0/24",
+			want:  "default=10.1.0.0/24",
+		},
+		"unused": {
+			files: files{
+				"compose.yaml": strings.Replace(more, "networks: {",
+					"networks: {spare: {ipam: {config: [{subnet: 192.168.1.0/24}]}}, default: {}, ", 1),
+			},
+			want: "back=10.2.0.0/24",
+		},
+		"host-mode": {
+			files: files{"compose.yaml": strings.Replace(pins("192.168.1.0/24"), "image: x", "image: x, network_mode: host", 1)},
+		},
+		"other-profile": {
+			files: files{
+				"compose.yaml":          pins("10.1.0.0/24"),
+				"compose.override.yaml": strings.Replace(more, "image: x", "image: x, profiles: [db]", 1),
+			},
+			env:  "COMPOSE_PROFILES=web",
+			want: "default=10.1.0.0/24",
+		},
+		"ipv6-off": {files: files{"compose.yaml": pins("10.1.0.0/24'}, {subnet: 'fd00:1::/64")}, want: "default=10.1.0.0/24"},
+		"ipv6-on": {
+			files: files{"compose.yaml": strings.Replace(pins("fd00:1::/64"), "{ipam", "{enable_ipv6: true, ipam", 1)},
+			want:  "default=fd00:1::/64",
+		},
 	} {
 		dir := filepath.Join(d.Dir, name)
 		for path, content := range c.files {
@@ -104,7 +164,8 @@ func pinsIn(t *testing.T, config string) string {
 // service returns a project of one service on one network.
 func service(d *lab.Docker, attachment, network string) string {
 	return lab.WriteFile(d.T, filepath.Join(d.Dir, "app", "compose.yaml"), fmt.Sprintf(
-		"services: {web: {image: %q, stop_signal: SIGKILL, command: [sleep, '999'], networks: {net: {%s}}}}\nnetworks: {net: {%s}}", lab.Image, attachment, network))
+		"services: {web: {image: %q, stop_signal: SIGKILL, command: [sleep, '999'], networks: {net: {%s}}}}\nnetworks: {net: {%s}}",
+		lab.Image, attachment, network))
 }
 
 // deploys reports whether Compose brings a project up. It takes it down again.
@@ -120,7 +181,11 @@ func TestCheckAgreesWithTheEngine(t *testing.T) {
 	for _, c := range []struct{ attachment, network, says string }{
 		{"ipv4_address: 10.1.0.9", "ipam: {config: [{subnet: 10.1.0.0/24, gateway: 10.1.0.254}]}", "ok:"},
 		{"", "ipam: {config: [{subnet: 10.1.0.5/24}]}", "has host bits set, which Docker rejects from version 25; write 10.1.0.0/24"},
-		{"", "ipam: {config: [{subnet: 10.1.0.0/24, gateway: 10.2.0.1}]}", `the gateway, "10.2.0.1", is not an address of subnet 10.1.0.0/24`},
+		{
+			"",
+			"ipam: {config: [{subnet: 10.1.0.0/24, gateway: 10.2.0.1}]}",
+			`the gateway, "10.2.0.1", is not an address of subnet 10.1.0.0/24`,
+		},
 		{"", "ipam: {config: [{subnet: 10.1.0.0/24, aux_addresses: {nas: 10.2.0.1}}]}", "the auxiliary address nas"},
 		{"ipv4_address: 10.2.0.9", "ipam: {config: [{subnet: 10.1.0.0/24}]}", "the fixed address 10.2.0.9"},
 		{"ipv4_address: 10.2.0.9", "", "the fixed address 10.2.0.9"},
@@ -179,7 +244,11 @@ func TestStrictCheckDoesNotPassBlindly(t *testing.T) {
 	other := lab.NewHost(t).StartDocker("--host", socket)
 	other.Docker("network create one")
 	other.Docker("network create two")
-	for host, says := range map[string]string{"ssh://" + lab.Beyond: "another machine", "tcp://" + lab.Beyond + ":2375": "another machine", socket: "not on this host"} {
+	for host, says := range map[string]string{
+		"ssh://" + lab.Beyond:           "another machine",
+		"tcp://" + lab.Beyond + ":2375": "another machine",
+		socket:                          "not on this host",
+	} {
 		d.Env = append(d.Env, "DOCKER_HOST="+host)
 		d.CLI(check...).Expect(t, 2, says)
 	}
@@ -193,7 +262,8 @@ func TestCheckKnowsThatComposeDropsOptions(t *testing.T) {
 	for version, command := range d.Composes() {
 		// Only this Compose is to be found.
 		bin := filepath.Join(d.Dir, "bin-"+version)
-		script := lab.WriteFile(t, bin+"/docker-compose", fmt.Sprintf("#!/bin/sh\nPATH=%s exec %s \"$@\"\n", os.Getenv("PATH"), strings.Join(command, " ")))
+		script := lab.WriteFile(t, bin+"/docker-compose",
+			fmt.Sprintf("#!/bin/sh\nPATH=%s exec %s \"$@\"\n", os.Getenv("PATH"), strings.Join(command, " ")))
 		lab.Must(t, os.Chmod(script, 0o755))
 		check := func(file string) lab.Result {
 			cmd := d.SafeIPAM("check", "--strict", "-f", file)

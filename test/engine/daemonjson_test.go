@@ -124,7 +124,8 @@ func TestUnprotectGivesTheSameBytes(t *testing.T) {
 	d, _ := bareDocker(t)
 	d.InstallWithAgent()
 	for _, content := range []string{
-		"{\r\n\t\"debug\" : false,\r\n\r\n\t\"default-address-pools\": [ {\"base\":\"192.168.0.0/16\",  \"size\":24} ],\r\n\t\"labels\": [\"a=\\u00e9\"] }",
+		"{\r\n\t\"debug\" : false,\r\n\r\n\t\"default-address-pools\": [ {\"base\":\"192.168.0.0/16\",  \"size\":24} ],\r\n" +
+			"\t\"labels\": [\"a=\\u00e9\"] }",
 		"{ }",
 	} {
 		setDaemonJSON(d.Host, content)
@@ -172,7 +173,8 @@ func TestAFileThatCannotBeWritten(t *testing.T) {
 			lab.Equal(t, "steps", states(r), "install:done daemon-config:pending")
 			lab.Equal(t, "dockerd", dockerdPID(d), pid)
 			isSteeredOff(d)
-			d.CLI("protect", "--guard", "--check").Expect(t, 1, says, `{"bip":"172.17.0.1/16","default-address-pools":[{"base":"172.19.0.0/16"`, "guard on")
+			d.CLI("protect", "--guard", "--check").
+				Expect(t, 1, says, `{"bip":"172.17.0.1/16","default-address-pools":[{"base":"172.19.0.0/16"`, "guard on")
 			d.CLI("doctor").Expect(t, 0, "This host is protected.", "note [engine-pools-missing]")
 
 			lab.WriteFile(t, d.Path("/run/store/daemon.json"), string(keysOf(r)))
@@ -230,7 +232,8 @@ func TestPoolsThatVanish(t *testing.T) {
 	lab.Equal(t, "daemon.json", daemonJSON(d), owners)
 	d.CLI("doctor").Expect(t, 0, "This host is protected.")
 
-	lab.Equal(t, "steps once it is ours again", states(runProtect(d.Host, 0, "--yes", "--no-daemon-config=false")), "daemon-config:done restart:pending")
+	lab.Equal(t, "steps once it is ours again", states(runProtect(d.Host, 0, "--yes", "--no-daemon-config=false")),
+		"daemon-config:done restart:pending")
 }
 
 func TestAnAgentOnTheHostSeesThePoolsVanish(t *testing.T) {

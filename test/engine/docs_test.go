@@ -41,7 +41,8 @@ func TestReadme(t *testing.T) {
 	there := "cd " + checkout(t)
 	readme := func(heading, language string) string { return snippet(t, "README.md", heading, language) }
 	// The lab has no terminal and no systemd. test/vm compares the output.
-	lab.Contains(t, typed(d, there, strings.Replace(readme("Protect a host", "sh"), "protect", "protect --yes --restart", 1)), "This host is protected.")
+	lab.Contains(t, typed(d, there, strings.Replace(readme("Protect a host", "sh"), "protect", "protect --yes --restart", 1)),
+		"This host is protected.")
 	answers(d, readme("Check that it worked", "console"))
 	answers(d, readme("Use the driver by name", "console"))
 	lab.Contains(t, typed(d, snippet(t, "docs/protect.md", "Use it from a script", "sh")), `set EXCLUDE to`)
@@ -63,7 +64,8 @@ func TestOperationsPage(t *testing.T) {
 	lab.WriteFile(t, filepath.Join(agentDir, "rootfs", "agent"), "")
 	publish(d, agent, agentDir)
 	follow := func(heading string) string {
-		return typed(d, "PLUGIN="+plugin, "AGENT="+agent, "PATH="+filepath.Dir(lab.StaticBinary(t))+":$PATH", snippet(t, "docs/operations.md", heading, "sh"))
+		return typed(d, "PLUGIN="+plugin, "AGENT="+agent, "PATH="+filepath.Dir(lab.StaticBinary(t))+":$PATH",
+			snippet(t, "docs/operations.md", heading, "sh"))
 	}
 
 	follow("Install from a registry")
@@ -125,6 +127,7 @@ func TestRecipes(t *testing.T) {
 	d.Docker("network create plain")
 	lab.Equal(t, "an address on docker0", d.Container("one", ""), "10.180.0.2")
 	for _, subnet := range []netip.Prefix{d.Subnet("plain"), d.Network("named", "")} { // Engines take their pools in different orders.
-		lab.Equal(t, subnet.String()+" is an issued /26", subnet.Bits() == 26 && netip.MustParsePrefix("10.180.0.0/20").Contains(subnet.Addr()), true)
+		lab.Equal(t, subnet.String()+" is an issued /26",
+			subnet.Bits() == 26 && netip.MustParsePrefix("10.180.0.0/20").Contains(subnet.Addr()), true)
 	}
 }

@@ -97,7 +97,8 @@ func TestIncidentFirewall(t *testing.T) {
 		typed(d, firewall)
 		lab.Equal(t, "a container reaches the host", d.Reaches("web", "172.18.0.1"), false)
 		f := diagnose(d, "probe-firewall", "--probe", "app")[0]
-		lab.Contains(t, f.Message+fmt.Sprint(f.Fix), "trusts docker0 but not this network", "nft ", "iptables", "ufw", "firewall-cmd", "NixOS")
+		lab.Contains(t, f.Message+fmt.Sprint(f.Fix), "trusts docker0 but not this network", "nft ", "iptables", "ufw",
+			"firewall-cmd", "NixOS")
 		typed(d, f.Fix[i])
 		lab.Equal(t, "a container reaches the host after the fix", d.Reaches("web", "172.18.0.1"), true)
 	}
@@ -132,7 +133,8 @@ func TestDoctorOnNetworks(t *testing.T) {
 	d, _ := docker(t, "EXCLUDE=10.4.0.0/16")
 	d.Echo()
 	d.IP("route add 10.5.0.0/16 via "+lab.RouterAddr, "route add default dev wg0 table 9",
-		"rule add pref 11 not fwmark 9 lookup 9", "rule add pref 10 lookup main suppress_prefixlength 0", "rule add pref 9 to 203.0.113.0/24 lookup main")
+		"rule add pref 11 not fwmark 9 lookup 9", "rule add pref 10 lookup main suppress_prefixlength 0",
+		"rule add pref 9 to 203.0.113.0/24 lookup main")
 
 	// None of these is a problem.
 	d.Network("meant", "--subnet 10.5.1.0/24 --ipam-opt allow-overlap=true")
@@ -222,7 +224,8 @@ func TestDoctorOnAnEngineElsewhere(t *testing.T) {
 
 func TestCheckAProjectThatIsUp(t *testing.T) {
 	d, _ := docker(t, "POOLS=10.7.0.0/24")
-	pins := "      config: [{subnet: 10.9.0.0/24}]\n  plain:\n    driver_opts: {com.docker.network.bridge.name: mine}\n    ipam: {config: [{subnet: 10.8.0.0/24}]}\n" +
+	pins := "      config: [{subnet: 10.9.0.0/24}]\n  plain:\n    driver_opts: {com.docker.network.bridge.name: mine}\n" +
+		"    ipam: {config: [{subnet: 10.8.0.0/24}]}\n" +
 		"  last:\n    ipam: {driver: safe-ipam}\n"
 	content := strings.Replace(composeFile, "container_name: two", "container_name: two\n    networks: [plain, last]", 1) + pins
 	file := lab.WriteFile(t, filepath.Join(d.Dir, "app", "compose.yaml"), content)

@@ -55,7 +55,9 @@ func TestGuardKeepsExclude(t *testing.T) {
 
 func TestDoctorSaysWhenDockerHasNoBlockLeft(t *testing.T) {
 	t.Parallel()
-	for name, config := range map[string]string{"default": "{}", "configured": `{"default-address-pools": [{"base": "10.99.0.0/22", "size": 24}]}`} {
+	for name, config := range map[string]string{
+		"default": "{}", "configured": `{"default-address-pools": [{"base": "10.99.0.0/22", "size": 24}]}`,
+	} {
 		t.Run(name, func(t *testing.T) {
 			parallel(t)
 			h := lab.NewHost(t)

@@ -203,7 +203,8 @@ func awaitPending(leader *lab.Docker, n int) {
 
 func TestALeaderWhoseDriverWasOff(t *testing.T) {
 	leader, worker := electedWithoutDriver(t)
-	held := strings.Fields(worker.Docker("network inspect app --format", "{{range .Containers}}{{.IPv4Address}} {{end}}")) // A task's, and the node's own.
+	// A task's, and the node's own.
+	held := strings.Fields(worker.Docker("network inspect app --format", "{{range .Containers}}{{.IPv4Address}} {{end}}"))
 	leader.Docker("plugin enable", lab.PluginName)
 	awaitPending(leader, 24)
 	doubled, err := doubledTask(leader)

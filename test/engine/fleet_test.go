@@ -32,7 +32,8 @@ func TestProtectWithTheSitesFiles(t *testing.T) {
 	d.Docker("network create --subnet 10.20.0.0/16 shop")
 	lab.WriteFile(t, filepath.Join(d.Dir, "netbox.csv"), netbox)
 	preview := typed(d, snippet(t, "docs/fleets.md", "See what a list would do", "sh"))
-	lab.Contains(t, preview, "[exclude-shadowed]: network shop: subnet "+inBerlin, "load 2 ranges from", "todo     move           network shop")
+	lab.Contains(t, preview, "[exclude-shadowed]: network shop: subnet "+inBerlin, "load 2 ranges from",
+		"todo     move           network shop")
 	lab.Equal(t, "plugins after that", d.Docker("plugin ls -q"), "")
 
 	lab.WriteFile(t, d.Path(netboxFile), "Prefix\n10.20.0.0/61\n")
@@ -132,9 +133,12 @@ func TestWarnEndsEachRequestAsABareHostDoes(t *testing.T) {
 	runProtect(d.Host, 0, "--check")
 	d.SwitchGuard("on")
 
-	for _, flags := range []string{"--subnet 10.20.0.0/16", "--subnet 192.168.1.128/25", "--subnet 127.1.0.0/16", "--subnet 172.17.0.0/24", "--subnet 192.168.0.0/16"} {
+	for _, flags := range []string{
+		"--subnet 10.20.0.0/16", "--subnet 192.168.1.128/25", "--subnet 127.1.0.0/16", "--subnet 172.17.0.0/24", "--subnet 192.168.0.0/16",
+	} {
 		for _, driver := range []string{"default", "safe-ipam"} {
-			got, want := d.TryDocker("network create --ipam-driver "+driver+" "+flags+" net"), bare.TryDocker("network create "+flags+" net")
+			got, want := d.TryDocker("network create --ipam-driver "+driver+" "+flags+
+				" net"), bare.TryDocker("network create "+flags+" net")
 			lab.Equal(t, fmt.Sprint(driver, " ", flags, ": ", got), got.Status, want.Status)
 			d.TryDocker("network rm net")
 			bare.TryDocker("network rm net")
@@ -145,11 +149,18 @@ func TestWarnEndsEachRequestAsABareHostDoes(t *testing.T) {
 		on.Docker("network create --subnet 192.168.1.0/24 --opt com.docker.network.bridge.name=lab0 lab")
 	}
 	lab.Equal(t, "an unedited network", d.Subnet("unedited"), bare.Subnet("unedited"))
-	for _, line := range []string{"would refuse: subnet 10.20.0.0/16", "would steer Docker around", "by taking the address 192.168.1.1/24 off lab0", "would move the network lab"} {
+	for _, line := range []string{
+		"would refuse: subnet 10.20.0.0/16",
+		"would steer Docker around",
+		"by taking the address 192.168.1.1/24 off lab0",
+		"would move the network lab",
+	} {
 		d.Daemon.AwaitLog(line)
 	}
-	awaitMetrics(d, "127.0.0.1:9477", `safe_ipam_would_refuse_total{code="exclude-shadowed"} 2`, `safe_ipam_would_refuse_total{code="gateway-swallowed"} 3`,
-		`safe_ipam_refusals_total{code="gateway-swallowed"} 0`, `safe_ipam_would_act_total{action="rescue"} 1`, "safe_ipam_protected 0", "safe_ipam_enforcing 0")
+	awaitMetrics(d, "127.0.0.1:9477", `safe_ipam_would_refuse_total{code="exclude-shadowed"} 2`,
+		`safe_ipam_would_refuse_total{code="gateway-swallowed"} 3`,
+		`safe_ipam_refusals_total{code="gateway-swallowed"} 0`, `safe_ipam_would_act_total{action="rescue"} 1`, "safe_ipam_protected 0",
+		"safe_ipam_enforcing 0")
 	lab.Equal(t, "steering routes", d.Steering(), "")
 	lab.Contains(t, d.Run("ip", "addr", "show", "lab0"), "192.168.1.1/24")
 	d.CLI("doctor").Expect(t, 1, "This host is not protected, since MODE is warn, and 2 networks collide.", "--mode enforce")

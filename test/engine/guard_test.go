@@ -50,8 +50,9 @@ func clients(d *lab.Docker) map[string]frontEnd {
 			return d.Try(command[0], append(append(command[1:len(command):len(command)], "-p", "app", "-f", "compose.yaml"), args...)...)
 		}
 		all["Compose "+version] = frontEnd{func(subnet string) (string, bool) {
-			lab.WriteFile(d.T, filepath.Join(d.Dir, "compose.yaml"), "services: {web: {image: '"+lab.Image+"', command: sleep 600, stop_signal: SIGKILL}}\n"+
-				pinned("networks: {default: {ipam: {config: [{subnet: %s}]}}}\n", subnet))
+			lab.WriteFile(d.T, filepath.Join(d.Dir, "compose.yaml"),
+				"services: {web: {image: '"+lab.Image+"', command: sleep 600, stop_signal: SIGKILL}}\n"+
+					pinned("networks: {default: {ipam: {config: [{subnet: %s}]}}}\n", subnet))
 			r := compose("up", "-d")
 			return r.String(), r.Status == 0
 		}, func() { compose("down").Expect(d.T, 0) }}
@@ -74,7 +75,8 @@ func TestGuardRefusesTheNestedPin(t *testing.T) {
 	for name, c := range all {
 		output, ok := c.up("172.30.0.0/16")
 		lab.Equal(t, name+" succeeds", ok, false)
-		lab.Contains(t, output, "network app_default: subnet 172.30.0.0/16 contains this host's default gateway 172.30.0.1 (eth0)", "use 10.72.0.0/16, which is free")
+		lab.Contains(t, output, "network app_default: subnet 172.30.0.0/16 contains this host's default gateway 172.30.0.1 (eth0)",
+			"use 10.72.0.0/16, which is free")
 		lab.Equal(t, "egress after "+name, egress(), true)
 	}
 
@@ -96,7 +98,8 @@ func fill(d *lab.Docker, subnets ...string) {
 	}
 }
 
-// nearLANPeer returns a dockerd whose next block holds that. Its host lies outside 192.168.0.0/16, or all of that would be shut.
+// nearLANPeer returns a dockerd whose next block holds that.
+// Its host lies outside 192.168.0.0/16, or all of that would be shut.
 func nearLANPeer(t *testing.T) *lab.Docker {
 	parallel(t)
 	h := lab.NewHost(t)
@@ -131,8 +134,9 @@ func TestGuardSteersAroundTheHiddenLAN(t *testing.T) {
 	d.Docker("network create last")
 	d.TryDocker("network create more").Expect(t, 1, denied, "network more: Docker's address pools hold no safe block", "safe-ipam protect")
 	d.TryDocker("network create last").Expect(t, 1, "already exists")
-	d.CLI("metrics").Expect(t, 0, "safe_ipam_guard_active 1", `safe_ipam_refusals_total{code="no-block"} 1`, "safe_ipam_guard_unjudged_total 0",
-		fmt.Sprint("safe_ipam_guard_steered_total ", 2*len(all)+1))
+	d.CLI("metrics").
+		Expect(t, 0, "safe_ipam_guard_active 1", `safe_ipam_refusals_total{code="no-block"} 1`, "safe_ipam_guard_unjudged_total 0",
+			fmt.Sprint("safe_ipam_guard_steered_total ", 2*len(all)+1))
 
 	d.SwitchGuard("off")
 	for name, c := range all {
@@ -173,7 +177,8 @@ func TestGuardSteersToWhatTheDriverAccepts(t *testing.T) {
 			switch refusal := lab.JSON[struct{ Message string }](t, r).Message; {
 			case strings.HasPrefix(verdicts[0].Refusal, "bad setting"):
 				r.Expect(t, http.StatusCreated) // That stops the driver's networks alone.
-			case verdicts[0].Accepted && r.Status != http.StatusCreated && isDocker20(d) && strings.Contains(h.Run("ip", "route"), "0.0.0.0/1 dev"):
+			case verdicts[0].Accepted && r.Status != http.StatusCreated && isDocker20(d) &&
+				strings.Contains(h.Run("ip", "route"), "0.0.0.0/1 dev"):
 				lab.Omits(t, refusal, denied) // That dockerd takes no block under such a route.
 			case verdicts[0].Accepted:
 				r.Expect(t, http.StatusCreated)
@@ -230,9 +235,11 @@ func TestGuardReadsRequestsAsTheEngineDoes(t *testing.T) {
 
 	// Each of these leaves the host with no address on one dockerd, and with one on the other.
 	for i, options := range []string{
-		`"Internal": true, "Options": {"com.docker.network.bridge.gateway_mode_ipv4": "isolated"}`, `"EnableIPv4": false, "EnableIPv6": true`,
+		`"Internal": true, "Options": {"com.docker.network.bridge.gateway_mode_ipv4": "isolated"}`,
+		`"EnableIPv4": false, "EnableIPv6": true`,
 	} {
-		r := d.Create(fmt.Sprintf(`{"Name": "mode%d", %s, "IPAM": {"Config": [{"Subnet": "10.50.1%[1]d.0/24"}, {"Subnet": "fd99:%[1]d::/64"}]}}`, i, options))
+		r := d.Create(fmt.Sprintf(
+			`{"Name": "mode%d", %s, "IPAM": {"Config": [{"Subnet": "10.50.1%[1]d.0/24"}, {"Subnet": "fd99:%[1]d::/64"}]}}`, i, options))
 		lab.Equal(t, "refusal with "+options, strings.Contains(r.String(), denied), isBefore(d, "28"))
 	}
 	if !isBefore(d, "28") {
@@ -249,10 +256,12 @@ func TestGuardReadsRequestsAsTheEngineDoes(t *testing.T) {
 
 func TestGuardAllowsWhatIsHarmless(t *testing.T) {
 	d, _ := bareDocker(t)
-	d.IP("route add 10.50.0.0/16 via "+lab.RouterAddr, "link add br0 up type bridge", "addr add 10.60.0.7/24 dev br0", "link set dev port0 master br0")
+	d.IP("route add 10.50.0.0/16 via "+lab.RouterAddr, "link add br0 up type bridge", "addr add 10.60.0.7/24 dev br0",
+		"link set dev port0 master br0")
 	d.Guard("--allow-overlap", "10.50.9.0/24")
 
-	d.Docker("network create --driver macvlan --opt parent=eth0 --subnet 192.168.1.0/24 --gateway 192.168.1.1 --ip-range 192.168.1.192/27 lan")
+	d.Docker("network create --driver macvlan --opt parent=eth0 --subnet 192.168.1.0/24 --gateway 192.168.1.1 --ip-range " +
+		"192.168.1.192/27 lan")
 	d.Container("onlan", "--network lan")
 	lab.Equal(t, "the router from macvlan", d.Reaches("onlan", lab.RouterAddr), true)
 	d.Docker("network create --opt com.docker.network.bridge.inhibit_ipv4=true --subnet 10.50.1.0/24 inhibited")
@@ -264,7 +273,8 @@ func TestGuardAllowsWhatIsHarmless(t *testing.T) {
 	lab.Equal(t, "the driver's own", d.Network("named", "").String(), "10.72.0.0/24")
 	lab.Contains(t, d.CLI("doctor").String(), "note [route-shadowed]: network labelled")
 	d.CLI("check", "-f", lab.WriteFile(t, filepath.Join(d.Dir, "labelled.yaml"), "name: x\nservices: {web: {image: web}}\n"+
-		"networks: {default: {labels: {safe-ipam.allow-overlap: 'true'}, ipam: {config: [{subnet: 10.50.3.0/24}]}}}\n")).Expect(t, 0, "as allowed")
+		"networks: {default: {labels: {safe-ipam.allow-overlap: 'true'}, ipam: {config: [{subnet: 10.50.3.0/24}]}}}\n")).
+		Expect(t, 0, "as allowed")
 
 	// Cluster tools act on these words of dockerd's.
 	d.TryDocker("network create --subnet 10.9.0.0/24 v6off").Expect(t, 1, "already exists")
@@ -291,14 +301,18 @@ networks: {default: {ipam: {config: [{subnet: 10.53.0.0/24}]}}}`, lab.Image, lab
 	typed(d, compose+" up -d")
 	d.SetResolvers("10.53.0.53")
 	lab.Await(t, "the name server to be known as a container", func() bool {
-		verdicts, err := d.Client().Check([]ipam.Pin{{Subnet: "10.53.0.0/24", Bridges: []string{"br-" + d.Docker("network ls -q --filter name=app_default")}}})
+		verdicts, err := d.Client().Check([]ipam.Pin{
+			{Subnet: "10.53.0.0/24", Bridges: []string{"br-" + d.Docker("network ls -q --filter name=app_default")}},
+		})
 		return err == nil && verdicts[0].Accepted
 	})
 	for round := range 20 {
 		if round == 15 {
 			d.Docker("plugin disable --force", lab.PluginName)
 		}
-		lab.Await(t, "the container's connection", func() bool { return strings.Contains(d.Run("ss", "-tn", "state", "established"), "10.53.0.53") })
+		lab.Await(t, "the container's connection", func() bool {
+			return strings.Contains(d.Run("ss", "-tn", "state", "established"), "10.53.0.53")
+		})
 		d.Docker("network disconnect app_default", d.Docker("ps -q"))
 		typed(d, compose+" down", compose+" up -d")
 	}

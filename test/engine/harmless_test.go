@@ -112,7 +112,8 @@ func TestIsolatedNetworksUnderAVPN(t *testing.T) {
 
 func TestSlicesOfTheHostsIPv6Space(t *testing.T) {
 	d, _ := docker(t)
-	d.IP("addr add 2001:db8:23:42::1/64 dev eth0 nodad", "addr add 2001:db8:0:e00::1/64 dev lan0 nodad", "route add unreachable 2001:db8:0:e00::/56")
+	d.IP("addr add 2001:db8:23:42::1/64 dev eth0 nodad", "addr add 2001:db8:0:e00::1/64 dev lan0 nodad",
+		"route add unreachable 2001:db8:0:e00::/56")
 	for i, slice := range []string{"2001:db8:23:42:1::/80", "2001:db8:0:e05::/64"} {
 		name := fmt.Sprint("app", i)
 		d.Network(name, "--ipv6 --subnet "+slice)
@@ -123,5 +124,6 @@ func TestSlicesOfTheHostsIPv6Space(t *testing.T) {
 	d.AwaitSample(d.Client())
 	diagnose(d, "")
 	lab.NeverSays(t, d.Daemon.Log(), "collides", "given out, but")
-	d.TryDocker("network create --ipam-driver safe-ipam --ipv6 --subnet 2001:db8:23:42::/80 own").Expect(t, 1, "address 2001:db8:23:42::1 (eth0)")
+	d.TryDocker("network create --ipam-driver safe-ipam --ipv6 --subnet 2001:db8:23:42::/80 own").
+		Expect(t, 1, "address 2001:db8:23:42::1 (eth0)")
 }

@@ -96,7 +96,9 @@ func TestAgentHealsAfterKills(t *testing.T) {
 		}
 		asked := func() int { return strings.Count(d.Daemon.Log(), "address given out") }
 		enough := asked() + 1 + random.IntN(4)
-		d.Start(d.Command("sh", append([]string{"-c", `for name; do docker start "$name" & done >/dev/null 2>&1; wait`, "sh"}, starting...)...))
+		d.Start(d.Command("sh", append([]string{
+			"-c", `for name; do docker start "$name" & done >/dev/null 2>&1; wait`, "sh",
+		}, starting...)...))
 		lab.Await(t, "containers to be starting", func() bool { return asked() >= enough })
 		d.Restart(syscall.SIGKILL)
 
@@ -158,7 +160,9 @@ func TestAgentHealsAfterTheDriverWasOff(t *testing.T) {
 		if name == "guest" {
 			crash(d, name)
 		}
-		lab.Await(t, name+" to stay down", func() bool { return d.TryDocker("inspect --format {{.State.Status}}", name).String() == "exited" })
+		lab.Await(t, name+" to stay down", func() bool {
+			return d.TryDocker("inspect --format {{.State.Status}}", name).String() == "exited"
+		})
 	}
 	lab.Await(t, "the commands", func() bool { return commands[0].Exited() && commands[1].Exited() })
 	d.Docker("plugin enable", lab.PluginName)
@@ -216,7 +220,8 @@ func TestAgentTellsOfNetworksWithNoAddress(t *testing.T) {
 	d.Docker("network create --subnet 10.72.0.0/23 " + addressless(d) + " hidden")
 	d.Docker("network create --driver macvlan --opt parent=eth1 --subnet 10.73.0.0/16 vlan")
 	lab.Await(t, "the driver to hear", func() bool {
-		return d.CLI("check", "10.72.1.0/24").Status == 1 && d.CLI("pick").String() == "10.72.2.0/24" && d.CLI("pick", "--size", "16").String() == "10.74.0.0/16"
+		return d.CLI("check", "10.72.1.0/24").Status == 1 && d.CLI("pick").String() == "10.72.2.0/24" &&
+			d.CLI("pick", "--size", "16").String() == "10.74.0.0/16"
 
 	})
 	lab.Equal(t, "a large block", d.Network("large", "--ipam-opt size=16").String(), "10.74.0.0/16")

@@ -111,7 +111,8 @@ func TestDefaultRouteThroughOwnContainer(t *testing.T) {
 	for name, flags := range map[string]string{"usual bridge": "", "named bridge": "--opt com.docker.network.bridge.name=vpn0"} {
 		t.Run(name, func(t *testing.T) {
 			d, _ := docker(t)
-			file := lab.WriteFile(t, filepath.Join(d.Dir, "compose.yaml"), "networks: {vpn: {name: vpn, ipam: {driver: safe-ipam, config: [{subnet: 10.9.0.0/24}]}}}")
+			file := lab.WriteFile(t, filepath.Join(d.Dir, "compose.yaml"),
+				"networks: {vpn: {name: vpn, ipam: {driver: safe-ipam, config: [{subnet: 10.9.0.0/24}]}}}")
 			d.Network("vpn", "--subnet 10.9.0.0/24 "+flags)
 			d.IP("route add default via " + d.Container("gateway", "--network vpn") + " metric 9")
 

@@ -39,7 +39,8 @@ func TestInstallFromARegistry(t *testing.T) {
 	d, _ := bareDocker(t)
 	ref := d.StartRegistry() + "/safe-ipam:v1-amd64"
 	publish(d, ref, lab.PluginDir(t))
-	d.Docker("plugin install --grant-all-permissions --alias safe-ipam:v1", ref, "POOLS=base=10.200.0.0/16,size=25", "EXCLUDE=10.200.0.0/24")
+	d.Docker("plugin install --grant-all-permissions --alias safe-ipam:v1", ref, "POOLS=base=10.200.0.0/16,size=25",
+		"EXCLUDE=10.200.0.0/24")
 
 	lab.Equal(t, "bare name", d.Network("bare", "").String(), "10.200.1.0/25")
 	d.Docker("network create --ipam-driver safe-ipam:v1 tagged")
@@ -85,12 +86,14 @@ func TestMakeInstallUpgradesAndUninstalls(t *testing.T) {
 	plugins := d.Docker("plugin ls")
 	d.Try("make", "-C", src, "install", "EXCLUDE=10.20.0.0/33").Expect(t, 2, "bad setting EXCLUDE", "nothing was changed")
 	d.Try("make", "-C", src, "install", "EXLCUDE=10.20.0.0/16").Expect(t, 2, "did you mean EXCLUDE?") //nolint:misspell // That is the test.
-	d.Try("make", "-C", src, "install", "DESTDIR=/opt", "GOFLAGS=-mod=mod").Expect(t, 0, "safe-ipam:v1 is unchanged", "DESTDIR is not a setting")
+	d.Try("make", "-C", src, "install", "DESTDIR=/opt", "GOFLAGS=-mod=mod").
+		Expect(t, 0, "safe-ipam:v1 is unchanged", "DESTDIR is not a setting")
 	lab.Equal(t, "plugins", d.Docker("plugin ls"), plugins)
 	d.Run("make", "-C", src, "install", "VERSION=9.9.9", "LOG_LEVEL=debug")
 	rootfs := filepath.Join(stateDir(d), "..", "rootfs")
 	lab.Contains(t, d.Run(filepath.Join(rootfs, "safe-ipam"), "version"), "9.9.9")
-	lab.Contains(t, d.Docker("plugin inspect --format {{.Settings.Env}}", lab.PluginName), `"size": 24}]`, "EXCLUDE=10.200.0.0/24 10.9.0.0/16", "LOG_LEVEL=debug")
+	lab.Contains(t, d.Docker("plugin inspect --format {{.Settings.Env}}", lab.PluginName), `"size": 24}]`,
+		"EXCLUDE=10.200.0.0/24 10.9.0.0/16", "LOG_LEVEL=debug")
 	lab.Equal(t, "undisturbed", d.Docker("inspect --format {{.State.StartedAt}} old"), started)
 	lab.Equal(t, "still connected", d.Reaches("old", lab.Beyond), true)
 	lab.Equal(t, "next address", d.Container("new", "--network bare"), "10.200.1.3")
@@ -130,9 +133,11 @@ func TestDockerfile(t *testing.T) {
 	goroot := d.Run("go", "env", "GOROOT")
 	// It gets this machine's compiled packages too: each is an entry of the cache, and the output which that names.
 	lab.StaticBinary(t)
-	shell(t, lab.Root(t), `CGO_ENABLED=0 go list -trimpath -buildvcs=false -export -deps -f '{{.Export}}' ./cmd/safe-ipam | sed 's/.*\///; s/-d$//; /^$/d' >"$1/outputs"
+	shell(t, lab.Root(t),
+		`CGO_ENABLED=0 go list -trimpath -buildvcs=false -export -deps -f '{{.Export}}' ./cmd/safe-ipam | sed 's/.*\///; s/-d$//; /^$/d' >"$1/outputs"
 mkdir -p "$1/builder/tmp/cache"; cd "$(go env GOCACHE)"
-{ sed 's/\(..\).*/\1\/&-d/' "$1/outputs"; grep -rlFf "$1/outputs" --include='*-a' .; } | xargs cp --parents -t "$1/builder/tmp/cache"`, d.Dir)
+{ sed 's/\(..\).*/\1\/&-d/' "$1/outputs"; grep -rlFf "$1/outputs" --include='*-a' .; } | xargs cp --parents -t "$1/builder/tmp/cache"`,
+		d.Dir)
 	d.Run("sh", "-c", `cp -a image/bin builder/ && cp -rL "$0" builder/go &&
 		tar -C builder -c . | docker import --change "ENV PATH=/go/bin:/bin GOCACHE=/tmp/cache" - go:local && rm -r builder`, goroot)
 

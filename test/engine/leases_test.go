@@ -70,7 +70,8 @@ func TestKilledDuringNetworkRemoval(t *testing.T) {
 
 			tr.during(d, "ReleasePool", "network rm goes", func() { d.Daemon.Stop(syscall.SIGKILL) })
 			d.StartDaemon()
-			lab.Equal(t, "releases that Docker made", strings.Count(p.Log(), `msg="subnet released`)+strings.Count(p.Log(), "subnet was not held"), 2)
+			lab.Equal(t, "releases that Docker made",
+				strings.Count(p.Log(), `msg="subnet released`)+strings.Count(p.Log(), "subnet was not held"), 2)
 			lab.Equal(t, "held", given(d), "192.168.1.0/24")
 			lab.Equal(t, "addresses", first+" "+d.Container("second", "--network stays"), "192.168.1.2 192.168.1.3")
 			d.CLI("repair").Expect(t, 0, "nothing to change")
@@ -140,7 +141,8 @@ func TestPowerCutsAmongStartingContainers(t *testing.T) {
 func TestRepairOfASwarmScopedMacvlan(t *testing.T) {
 	d, _ := docker(t)
 	d.Docker("swarm init --advertise-addr", lab.HostAddr)
-	d.Docker("network create --config-only --ipam-driver safe-ipam --ipam-opt network-driver=macvlan --opt parent=eth0 --subnet 192.168.1.0/24 --ip-range 192.168.1.64/28 config")
+	d.Docker("network create --config-only --ipam-driver safe-ipam --ipam-opt network-driver=macvlan --opt parent=eth0 --subnet " +
+		"192.168.1.0/24 --ip-range 192.168.1.64/28 config")
 	d.Docker("network create --driver macvlan --scope swarm --attachable --config-from config lan")
 	first := d.Container("first", "--network lan")
 	lab.Equal(t, "repair", d.CLI("repair").String(), "nothing to change")

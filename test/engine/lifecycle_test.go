@@ -65,10 +65,13 @@ func TestLifeCycle(t *testing.T) {
 		"reinstall": {nil, func(d *lab.Docker) {
 			d.Docker("stop fixed2")
 			d.Docker("plugin rm --force", lab.PluginName)
-			lab.Await(d.T, "a new installation", func() bool { return d.TryDocker("plugin create", lab.PluginName, lab.PluginDir(d.T)).Status == 0 })
+			lab.Await(d.T, "a new installation", func() bool {
+				return d.TryDocker("plugin create", lab.PluginName, lab.PluginDir(d.T)).Status == 0
+			})
 			d.Docker("plugin enable", lab.PluginName)
 			d.TryDocker("run --rm --network bare "+lab.Image+" true").Expect(d.T, 125, "safe-ipam repair")
-			d.CLI("repair").Expect(d.T, 0, "restore pool 10.9.0.0/24", "10.9.0.1 in 10.9.0.0/24: it is the gateway", "10.9.0.4", "restore pool 10.72.0.0/24")
+			d.CLI("repair").Expect(d.T, 0, "restore pool 10.9.0.0/24", "10.9.0.1 in 10.9.0.0/24: it is the gateway", "10.9.0.4",
+				"restore pool 10.72.0.0/24")
 			d.CLI("repair").Expect(d.T, 0, "nothing to change")
 		}},
 		"damaged-state": {nil, func(d *lab.Docker) {
@@ -93,7 +96,8 @@ func TestLifeCycle(t *testing.T) {
 			d.CLI("repair", "--dry-run").Expect(d.T, 0, "would free address 10.9.0.2", "would free pool 10.8.0.0/24")
 			d.TryDocker("network create --ipam-driver safe-ipam --subnet 10.8.0.0/24 doomed").Expect(d.T, 1, "safe-ipam repair")
 			result := lab.JSON[struct{ Steps []repair.Step }](d.T, d.CLI("repair", "--json").Expect(d.T, 0))
-			lab.Equal(d.T, "steps", fmt.Sprint(result.Steps), "[free pool 10.8.0.0/24: no network has it free address 10.9.0.2 in 10.9.0.0/24: no container has it]")
+			lab.Equal(d.T, "steps", fmt.Sprint(result.Steps),
+				"[free pool 10.8.0.0/24: no network has it free address 10.9.0.2 in 10.9.0.0/24: no container has it]")
 			d.Network("doomed", "--subnet 10.8.0.0/24")
 		}},
 	} {

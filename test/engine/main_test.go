@@ -34,7 +34,8 @@ func parallel(t *testing.T) {
 	}
 	long := slices.Contains([]string{
 		"TestSwarmUnderFaults", "TestInstallKilledAtEachStep",
-		"TestAdviceAfterAKilledInstall", "TestRelease", "TestGuardKilledInAnUpgrade", "TestUpgradeFromFormat1", "TestAFailedUpgradeLeavesTheOldDriver",
+		"TestAdviceAfterAKilledInstall", "TestRelease", "TestGuardKilledInAnUpgrade", "TestUpgradeFromFormat1",
+		"TestAFailedUpgradeLeavesTheOldDriver",
 	}, t.Name())
 	if !long {
 		t.Parallel()
@@ -122,6 +123,7 @@ func stateDir(d *lab.Docker) string {
 // checkout copies the working tree, as a user would have it after a clone.
 func checkout(t *testing.T) string {
 	dir := lab.TempDir(t)
-	lab.NewHost(t).Run("sh", "-c", `tar -C "$0" -c --exclude=./.git --exclude=./build --exclude=./dist . | tar -C "$1" -x`, lab.Root(t), dir)
+	lab.NewHost(t).
+		Run("sh", "-c", `tar -C "$0" -c --exclude=./.git --exclude=./build --exclude=./dist . | tar -C "$1" -x`, lab.Root(t), dir)
 	return dir
 }

@@ -29,7 +29,8 @@ func awaitMetrics(d *lab.Docker, address string, lines ...string) {
 // reports whether a query has a result.
 func startPrometheus(d *lab.Docker) (holds func(query string) bool) {
 	config := "global: {scrape_interval: 1s, evaluation_interval: 1s}\n" + snippet(d.T, "docs/monitoring.md", "Set up alerts", "yaml")
-	config = strings.NewReplacer("/usr/share/safe-ipam", filepath.Join(lab.Root(d.T), "packaging"), "docker-host", "127.0.0.1").Replace(config)
+	config = strings.NewReplacer("/usr/share/safe-ipam", filepath.Join(lab.Root(d.T), "packaging"), "docker-host", "127.0.0.1").
+		Replace(config)
 	d.Start(d.Command("prometheus", "--config.file", lab.WriteFile(d.T, filepath.Join(d.Dir, "prometheus.yml"), config),
 		"--storage.tsdb.path", "tsdb", "--web.listen-address", "127.0.0.1:9090")).AwaitLog("Server is ready")
 	return func(query string) bool {
@@ -71,7 +72,8 @@ func TestVPNOverABuiltInNetwork(t *testing.T) {
 			events = append(events, fmt.Sprint(e.Change, " ", e.Code, " ", e.Network, " ", len(e.Remains)))
 		}
 	}
-	lab.Equal(t, "events", strings.Join(events, ", "), strings.TrimSuffix(strings.Repeat("raised route-shadowed legacy 0, cleared route-shadowed legacy 1, ", 2), ", "))
+	lab.Equal(t, "events", strings.Join(events, ", "),
+		strings.TrimSuffix(strings.Repeat("raised route-shadowed legacy 0, cleared route-shadowed legacy 1, ", 2), ", "))
 	lab.Equal(t, "another path answers", fetch(d, "127.0.0.1:9477/SafeIPAM.Status") != "", false)
 
 	// No event announces an IPsec policy.
@@ -91,7 +93,8 @@ func TestMetricsWithAndWithoutTheAgent(t *testing.T) {
 		"safe_ipam_up 1", "safe_ipam_engine_up 1", "safe_ipam_guard_active 0", "safe_ipam_repairs_total 0",
 		`safe_ipam_refusals_total{code="gateway-swallowed"} 1`, `safe_ipam_refusals_total{code="no-block"} 0`,
 		`safe_ipam_pool_blocks{pool="10.72.0.0/13",state="given_out"} 1`, `safe_ipam_pool_blocks{pool="10.72.0.0/13",state="excluded"} 1`,
-		`safe_ipam_network_addresses{network="a\"b\\c{d}",state="used"} 2`, `safe_ipam_network_addresses{network="a\"b\\c{d}",state="free"} 4`,
+		`safe_ipam_network_addresses{network="a\"b\\c{d}",state="used"} 2`,
+		`safe_ipam_network_addresses{network="a\"b\\c{d}",state="free"} 4`,
 		`safe_ipam_findings{code="exclude-shadowed",network="a\"b\\c{d}",severity="warning"} 1`,
 	}
 	awaitMetrics(d, "127.0.0.1:9477", want...)

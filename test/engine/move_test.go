@@ -23,17 +23,22 @@ func inspection(d *lab.Docker) string {
 	for _, network := range all {
 		maps.DeleteFunc(network, func(key string, _ any) bool { return key == "Id" || key == "Created" || key == "Status" })
 	}
-	all = append(all, lab.JSON[[]map[string]any](d.T, d.TryDocker("inspect", slices.Sorted(strings.FieldsSeq(d.Docker("ps --all --quiet")))...))...)
+	all = append(all,
+		lab.JSON[[]map[string]any](d.T, d.TryDocker("inspect", slices.Sorted(strings.FieldsSeq(d.Docker("ps --all --quiet")))...))...)
 	content, err := json.MarshalIndent(all, "", " ")
 	lab.Must(d.T, err)
-	return regexp.MustCompile(`"(NetworkID|EndpointID|MacAddress|Subnet|IPRange|\w*Gateway|(?:Global)?IP(?:v\d)?Address|IPPrefixLen)": ("[^"]+"|[1-9]\d*)`).ReplaceAllString(string(content), "$1")
+	return regexp.MustCompile(
+		`"(NetworkID|EndpointID|MacAddress|Subnet|IPRange|\w*Gateway|(?:Global)?IP(?:v\d)?Address|IPPrefixLen)": ("[^"]+"|[1-9]\d*)`).
+		ReplaceAllString(string(content), "$1")
 }
 
 // unchanged fails at the first line in which two inspections differ, unless it has a key to ignore.
 func unchanged(d *lab.Docker, before string, ignore ...string) {
 	d.T.Helper()
 	lines := func(s string) []string {
-		return slices.DeleteFunc(strings.Split(s, "\n"), func(line string) bool { return slices.Contains(ignore, strings.Trim(line, " ,")) })
+		return slices.DeleteFunc(strings.Split(s, "\n"), func(line string) bool {
+			return slices.Contains(ignore, strings.Trim(line, " ,"))
+		})
 	}
 	was, is := lines(before), lines(inspection(d))
 	for i := range max(len(was), len(is)) {
@@ -69,10 +74,12 @@ func composed(d *lab.Docker, compose []string, name, content string) func(args .
 func TestMoveComposeProjects(t *testing.T) {
 	d, router := docker(t)
 	service := func(name, more string) string {
-		return fmt.Sprintf("  %s: {image: %q, container_name: %[1]s, stop_signal: SIGKILL, command: %[3]s, %[4]s}\n", name, lab.Image, echoServer, more)
+		return fmt.Sprintf("  %s: {image: %q, container_name: %[1]s, stop_signal: SIGKILL, command: %[3]s, %[4]s}\n", name, lab.Image,
+			echoServer, more)
 	}
 	const shared = "  shared: {external: true}\n"
-	shop := "services:\n" + service("web", `ports: ["8080:80"], links: ["db:database"], networks: {default: {aliases: [www]}, shared: {aliases: [shop]}}`) +
+	shop := "services:\n" +
+		service("web", `ports: ["8080:80"], links: ["db:database"], networks: {default: {aliases: [www]}, shared: {aliases: [shop]}}`) +
 		service("db", `ports: ["8081:80"]`) + service("idle", `networks: {default: {aliases: [spare]}}`) +
 		"networks:\n  default: {labels: {team: a}, driver_opts: {com.docker.network.driver.mtu: '1400'}}\n" + shared
 	blog := "services:\n" + service("blog", `ports: ["8082:80"], networks: [shared]`) + "networks:\n" + shared
@@ -89,8 +96,9 @@ func TestMoveComposeProjects(t *testing.T) {
 		d.IP("route add "+vpn[0], "route add "+vpn[1])
 		before, ids, old := inspection(d), d.Docker("ps --all --quiet"), d.Subnet("shared")
 
-		d.CLI("move", "--colliding", "--dry-run").Expect(t, 0, "network shared: would move from "+old.String()+" to 172.24.0.0/24, with 2 containers",
-			"/16 to 172.24.1.0/24, with 3 containers")
+		d.CLI("move", "--colliding", "--dry-run").
+			Expect(t, 0, "network shared: would move from "+old.String()+" to 172.24.0.0/24, with 2 containers",
+				"/16 to 172.24.1.0/24, with 3 containers")
 		lab.Equal(t, "after a dry run", d.Subnet("shared"), old)
 		lab.NeverSays(t, d.CLI("move", "--colliding").Expect(t, 0, "network shared: moved", "network shop_default: moved").String(), "pin")
 		unchanged(d, before)
@@ -98,7 +106,9 @@ func TestMoveComposeProjects(t *testing.T) {
 		for _, port := range []int{8080, 8081, 8082} {
 			lab.Equal(t, fmt.Sprint("port ", port), echoes(router, port), true)
 		}
-		for _, pair := range [][2]string{{"web", "db"}, {"web", "database"}, {"db", "www"}, {"blog", "shop"}, {"web", "blog"}, {"db", lab.Beyond}} {
+		for _, pair := range [][2]string{
+			{"web", "db"}, {"web", "database"}, {"db", "www"}, {"blog", "shop"}, {"web", "blog"}, {"db", lab.Beyond},
+		} {
 			lab.Equal(t, fmt.Sprint(pair), d.Reaches(pair[0], pair[1]), true)
 		}
 		started := d.Docker("inspect --format {{.State.StartedAt}} web db blog")
@@ -141,7 +151,9 @@ func TestMoveDualStack(t *testing.T) {
 			d.Container("one", "--network vault --network-alias first --ip6 fd00:8::99 --link-local-ip 169.254.1.1")
 			d.Container("two", "--network name=vault,driver-opt=colour=red")
 			d.Post(t.Context(), "/v1.41/containers/create?name=mac", strings.NewReader(
-				`{"Image": "`+lab.Image+`", "Cmd": ["sleep", "999"], "MacAddress": "02:00:00:00:00:01", "HostConfig": {"NetworkMode": "vault"}}`)).Expect(t, 201)
+				`{"Image": "`+lab.Image+
+					`", "Cmd": ["sleep", "999"], "MacAddress": "02:00:00:00:00:01", "HostConfig": {"NetworkMode": "vault"}}`)).
+				Expect(t, 201)
 			d.Docker("start mac")
 			keepsMAC := isBefore(d, "25") || !isBefore(d, "29.3")
 			if !keepsMAC {
@@ -192,7 +204,8 @@ func TestMoveKeepsOffsets(t *testing.T) {
 	d.Container("web", "--network app")
 	d.Docker("stop off")
 	before := inspection(d)
-	d.CLI("move", "app").Expect(t, 1, "refused: network app: container off has the fixed address 10.8.0.8; add --renumber to make that 10.72.0.8")
+	d.CLI("move", "app").
+		Expect(t, 1, "refused: network app: container off has the fixed address 10.8.0.8; add --renumber to make that 10.72.0.8")
 	d.CLI("move", "app", "--renumber", "--subnet", "10.9.0.0/24").Expect(t, 1, "too small", "/22 or larger")
 	d.CLI("move", "app", "--renumber", "--subnet", "192.168.0.0/16").Expect(t, 1, "default gateway")
 	d.CLI("move", "app", "--renumber", "--subnet", "172.17.0.0/16").Expect(t, 1, "another network has")
@@ -200,7 +213,8 @@ func TestMoveKeepsOffsets(t *testing.T) {
 	d.CLI("move", "app", "--subnet", "10.8.0.0/16").Expect(t, 0, "nothing to change")
 	unchanged(d, before)
 
-	d.CLI("move", "app", "--renumber", "--adopt").Expect(t, 0, "to 10.72.0.0/22 and to the IPAM driver safe-ipam", "10.8.2.7, which becomes 10.72.2.7")
+	d.CLI("move", "app", "--renumber", "--adopt").
+		Expect(t, 0, "to 10.72.0.0/22 and to the IPAM driver safe-ipam", "10.8.2.7, which becomes 10.72.2.7")
 	d.Docker("start off")
 	lab.Equal(t, "addresses", d.Addresses("db")+" "+d.Addresses("off")+" "+d.Addresses("web"), "10.72.2.7 10.72.0.8 10.72.1.0")
 	lab.Contains(t, d.Docker("network inspect app"), `"10.72.0.254"`, `"10.72.1.0/25"`, `"nas": "10.72.0.9"`)
@@ -219,7 +233,8 @@ func TestMoveKeepsOffsets(t *testing.T) {
 func TestMoveSaysWhatItWouldBreak(t *testing.T) {
 	d, _ := bareDocker(t)
 	d.Docker("network create --driver macvlan --opt parent=eth0 --subnet 192.168.1.0/24 lan")
-	d.CLI("move", "bridge", "lan", "host").Expect(t, 1, "network bridge: only dockerd's settings", "network lan: only a bridge", "network host: only a bridge")
+	d.CLI("move", "bridge", "lan", "host").
+		Expect(t, 1, "network bridge: only dockerd's settings", "network lan: only a bridge", "network host: only a bridge")
 	d.CLI("move", "absent").Expect(t, 2, "docker network ls")
 	d.CLI("move").Expect(t, 2, "--colliding")
 	d.CLI("move", "lan", "--subnet", "10.1/16").Expect(t, 2, "10.1/16")
@@ -266,7 +281,8 @@ func TestMoveTakesAlongAContainerThatKeepsRestarting(t *testing.T) {
 	d, _ := bareDocker(t)
 	d.Docker("network create app")
 	d.Container("web", "--network app")
-	d.Docker("run --detach --name crash --restart always --network app --network-alias again "+lab.Image+" sh -c", "nc -w 1 web 80 </dev/null && exec busybox sleep 999")
+	d.Docker("run --detach --name crash --restart always --network app --network-alias again "+lab.Image+" sh -c",
+		"nc -w 1 web 80 </dev/null && exec busybox sleep 999")
 	for range 3 {
 		d.CLI("move", "app").Expect(t, 0, "with 2 containers")
 	}

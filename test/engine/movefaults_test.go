@@ -31,7 +31,8 @@ type saboteur struct {
 func newSaboteur(t *testing.T, ipam string) *saboteur {
 	d, router := docker(t)
 	d.Docker("network create --subnet 10.8.0.0/24 --label a=b --ipam-driver " + ipam + " app")
-	d.Docker("run --detach --stop-signal KILL --name web --network app --network-alias www --publish 8080:80 "+lab.Image+" nc -ll -p 80 -e sh -c", "echo hello")
+	d.Docker("run --detach --stop-signal KILL --name web --network app --network-alias www --publish 8080:80 "+lab.Image+
+		" nc -ll -p 80 -e sh -c", "echo hello")
 	d.Container("db", "--network app --ip 10.8.0.9")
 	d.Container("off", "--network app --network-alias spare")
 	d.Docker("stop off")
@@ -70,11 +71,12 @@ func (s *saboteur) whole(when string) {
 	unchanged(s.Docker, s.before, "MacAddress") // One that an undo has asked for shows in the configuration too.
 	lab.Equal(s.T, when+": by alias", s.Reaches("db", "www"), true)
 	lab.Equal(s.T, when+": published port", echoes(s.router, 8080), true)
-	lab.Equal(s.T, when+": the stopped one", s.Docker.Docker("inspect --format {{.NetworkSettings.Networks.app.NetworkID}} off"), s.Docker.Docker("network inspect --format {{.Id}} app"))
+	lab.Equal(s.T, when+": the stopped one", s.Docker.Docker("inspect --format {{.NetworkSettings.Networks.app.NetworkID}} off"),
+		s.Docker.Docker("network inspect --format {{.Id}} app"))
 }
 
-// steps counts the changes of the saboteur's move: the record and the trial network, each made and
-// removed, two containers that join and leave the trial, the network itself, and three containers, each disconnected and connected.
+// steps counts the changes of the saboteur's move: the record and the trial network, each made and removed, two
+// containers that join and leave the trial, the network itself, and three containers, each disconnected and connected.
 const steps = 16
 
 func bodyOf(r *http.Request) string {
@@ -166,7 +168,8 @@ func TestMoveIsUndoneAtEachStep(t *testing.T) {
 		if strings.Contains(said, "may be left") {
 			s.CLI("move", "--colliding").Expect(t, 0)
 		} else {
-			lab.Equal(t, "it has failed", s.Subnet("app") == old, strings.Contains(said, "failed: network app:") || strings.Contains(said, "refused: network app:"))
+			lab.Equal(t, "it has failed", s.Subnet("app") == old,
+				strings.Contains(said, "failed: network app:") || strings.Contains(said, "refused: network app:"))
 		}
 		s.whole(fmt.Sprint("step ", step, " fails: ", said))
 	}

@@ -67,9 +67,15 @@ func TestSameAddressesAsTheBuiltInDriver(t *testing.T) {
 		network string
 		steps   []string // flags for a container, or "-N" to remove the Nth
 	}{
-		{"--subnet 10.9.0.0/24", []string{"", "", "", "-1", "", "--ip 10.9.0.5", "", "--ip 10.9.0.5", "--ip 10.9.0.1", "--ip 10.9.1.1", "--ip 10.9.0.255"}},
+		{
+			"--subnet 10.9.0.0/24",
+			[]string{"", "", "", "-1", "", "--ip 10.9.0.5", "", "--ip 10.9.0.5", "--ip 10.9.0.1", "--ip 10.9.1.1", "--ip 10.9.0.255"},
+		},
 		{"--subnet 10.9.0.0/24 --gateway 10.9.0.254 --aux-address a=10.9.0.2", []string{"", "", "--ip 10.9.0.2"}},
-		{"--subnet 10.9.0.0/16 --ip-range 10.9.5.0/30 --aux-address a=10.9.1.1", []string{"", "", "", "", "--ip 10.9.7.7", "--ip 10.9.1.1"}},
+		{
+			"--subnet 10.9.0.0/16 --ip-range 10.9.5.0/30 --aux-address a=10.9.1.1",
+			[]string{"", "", "", "", "--ip 10.9.7.7", "--ip 10.9.1.1"},
+		},
 		{"--subnet 10.9.0.0/24 --ip-range 10.9.0.252/30 --gateway 10.9.0.1", []string{"", "", "", ""}},
 		{"--subnet 10.9.0.0/30", []string{"", ""}},
 		{"--subnet 10.9.0.0/24 --ipv6 --subnet fd09::/64", []string{"", "--ip6 fd09::99", ""}},
@@ -89,7 +95,8 @@ func TestSameAddressesAsTheBuiltInDriver(t *testing.T) {
 				case d.TryDocker("run -d --network net --name "+name+" "+step+" "+lab.Image+" sleep 999").Status != 0:
 					got = append(got, "refused")
 				default:
-					got = append(got, d.Addresses(name)+" via "+d.Docker("inspect --format {{.NetworkSettings.Networks.net.Gateway}}", name))
+					got = append(got,
+						d.Addresses(name)+" via "+d.Docker("inspect --format {{.NetworkSettings.Networks.net.Gateway}}", name))
 				}
 			}
 			d.Docker("rm --force " + d.Docker("ps -aq"))
@@ -136,7 +143,8 @@ func TestMacvlanOnTheLAN(t *testing.T) {
 	}
 
 	d.IP("link set dev eth1 up")
-	d.Network("shared", "--driver macvlan --opt parent=eth1 --subnet 192.168.1.0/24 --gateway 192.168.1.1 --ipam-opt network-driver=macvlan")
+	d.Network("shared",
+		"--driver macvlan --opt parent=eth1 --subnet 192.168.1.0/24 --gateway 192.168.1.1 --ipam-opt network-driver=macvlan")
 	lab.Equal(t, "address on a second network", d.Container("cc", "--network shared"), "192.168.1.6")
 	d.Docker("rm --force cc")
 	d.Docker("network rm shared")
@@ -155,7 +163,8 @@ func TestHundredNetworksAtOnce(t *testing.T) {
 	}
 	wg.Wait()
 	distinct := map[string]bool{}
-	for _, subnet := range strings.Fields(d.Docker("network inspect --format {{range.IPAM.Config}}{{.Subnet}}{{end}} " + d.Docker("network ls -q --filter type=custom"))) {
+	for _, subnet := range strings.Fields(d.Docker("network inspect --format {{range.IPAM.Config}}{{.Subnet}}{{end}} " +
+		d.Docker("network ls -q --filter type=custom"))) {
 		distinct[subnet] = strings.HasPrefix(subnet, "10.72.") && strings.HasSuffix(subnet, "/24")
 		lab.Equal(t, subnet+" is a block of the first /16", distinct[subnet], true)
 	}
@@ -184,8 +193,9 @@ func TestVPNRoutesThatTheEngineRejects(t *testing.T) {
 	lab.Equal(t, "address by the way in", d.Container("web", "--network app"), "10.9.0.2")
 }
 
-// Nothing is sent to the address meanwhile, so only an announcement can bring the entries up to date.
-// dropInvalidARP has the host's bridges drop ARP whose sender is a multicast or broadcast address, or zero, as a stricter kernel would.
+// Nothing is sent to the address meanwhile, so only an announcement can bring the entries up to date. dropInvalidARP
+// has the host's bridges drop ARP whose sender is a multicast or broadcast address, or zero, as a stricter kernel
+// would.
 const dropInvalidARP = `table bridge strict {
 	chain out {
 		type filter hook postrouting priority 0
@@ -213,7 +223,8 @@ func TestNeighboursLearnANewMACAddress(t *testing.T) {
 				lab.Equal(t, "the first is reached", d.Reaches(driver, addr), true)
 			}
 			lab.Await(t, "the neighbours on "+driver+" to have "+mac, func() bool {
-				return strings.Contains(d.Run("ip", "neigh", "show", addr), mac) && strings.Contains(d.Docker("exec", driver, "ip", "neigh"), mac)
+				return strings.Contains(d.Run("ip", "neigh", "show", addr), mac) &&
+					strings.Contains(d.Docker("exec", driver, "ip", "neigh"), mac)
 			})
 			d.Docker("rm --force web")
 		}

@@ -65,7 +65,8 @@ func (p *parity) network(n int) string {
 		"--subnet "+subnet+"0/28 --gateway "+subnet+p.oneOf("1", "7", "14", "15"),
 		"--subnet "+subnet+"0/28 --aux-address a="+subnet+p.oneOf("1", "2", "3", "9"),
 		"--subnet "+subnet+"0/28 --ip-range "+subnet+p.oneOf("0/30", "4/30", "12/30")+" --aux-address a="+subnet+p.oneOf("2", "5", "9"),
-	) + " " + p.oneOf("", "", fmt.Sprintf("--ipv6 --subnet fd00:@:%d::/%s", n, p.oneOf("64", "125")), fmt.Sprintf("--subnet fd00:@:%d::/64", n))
+	) + " " + p.oneOf("", "", fmt.Sprintf("--ipv6 --subnet fd00:@:%d::/%s", n, p.oneOf("64", "125")),
+		fmt.Sprintf("--subnet fd00:@:%d::/64", n))
 }
 
 // existing picks a network or a container, and returns its name and its number.
@@ -81,7 +82,8 @@ func (p *parity) existing(list, prefix string) (name string, n int, ok bool) {
 func (p *parity) step() {
 	network, n, hasNetwork := p.existing("network ls --format {{.Name}}", "net")
 	container, _, hasContainer := p.existing("ps -a --format {{.Names}}", "box")
-	address := p.oneOf("", "", "", fmt.Sprintf("--ip 10.@.%d.%d", n/2, p.IntN(12)), fmt.Sprintf("--ip 10.@.%d.%d", n/2, 2+p.IntN(3)), fmt.Sprintf("--ip6 fd00:@:%d::%d", n, 1+p.IntN(6)))
+	address := p.oneOf("", "", "", fmt.Sprintf("--ip 10.@.%d.%d", n/2, p.IntN(12)), fmt.Sprintf("--ip 10.@.%d.%d", n/2, 2+p.IntN(3)),
+		fmt.Sprintf("--ip6 fd00:@:%d::%d", n, 1+p.IntN(6)))
 	switch dice := p.IntN(100); {
 	case dice < 18 || !hasNetwork:
 		n = p.IntN(4)
@@ -96,7 +98,8 @@ func (p *parity) step() {
 	case dice < 55 || !hasContainer:
 		container = fmt.Sprint("box@-", p.IntN(8))
 		p.both("rm --force "+container, "")
-		p.both(fmt.Sprintf("run --detach --stop-signal KILL --name %s --network %s %s %s sleep 999", container, network, address, lab.Image), "rm --force "+container)
+		p.both(fmt.Sprintf("run --detach --stop-signal KILL --name %s --network %s %s %s sleep 999", container, network, address,
+			lab.Image), "rm --force "+container)
 	case dice < 80:
 		p.both(p.oneOf("stop ", "start ", "start ", "restart ")+container, "rm --force "+container)
 	case dice < 91:
@@ -177,7 +180,8 @@ func (p *parity) addressesInUse() map[string]bool {
 func mayAccept(command, refusal string) bool {
 	isTaken := strings.Contains(refusal, "Address already in use")
 	if !strings.HasPrefix(command, "network create") {
-		// Ours gives fixed addresses out last, so one that is taken on their side can be free on ours. If it is not, addressesInUse fails.
+		// Ours gives fixed addresses out last, so one that is taken on their side can be free on ours.
+		// If it is not, addressesInUse fails.
 		return isTaken
 	}
 	// Networks on a LAN may share a subnet and its gateway.

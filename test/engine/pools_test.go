@@ -65,7 +65,8 @@ func TestAnAllowListGoesOnWorking(t *testing.T) {
 	}
 	lab.Equal(t, "the database, from a bare host's container", downAndUp(), true)
 
-	s.protect().Expect(t, 0, "a new network is a /24", "no longer chooses a subnet in 192.168.0.0/17", "but not the reserve 192.168.224.0/19")
+	s.protect().
+		Expect(t, 0, "a new network is a /24", "no longer chooses a subnet in 192.168.0.0/17", "but not the reserve 192.168.224.0/19")
 	lab.Equal(t, "the database, from a protected host's", downAndUp(), true)
 	diagnose(s.Docker, "")
 
@@ -84,7 +85,8 @@ func TestAnAllowListGoesOnWorking(t *testing.T) {
 func TestPoolsCanBeChosenAgain(t *testing.T) {
 	s := siteAt(t, home)
 	s.raise("allow-list")
-	s.protect("--pools", "10.200.0.0/14").Expect(t, 0, "Docker leaves 172.16.0.0/12, because POOLS says so", "rule 1 of the firewall's chain INPUT (table filter) names 172.16.0.0/12")
+	s.protect("--pools", "10.200.0.0/14").Expect(t, 0, "Docker leaves 172.16.0.0/12, because POOLS says so",
+		"rule 1 of the firewall's chain INPUT (table filter) names 172.16.0.0/12")
 	liesIn(t, s.create("elsewhere"), "10.200.0.0/14")
 	stale := diagnose(s.Docker, "stale-reference")[0]
 	lab.Contains(t, typed(s.Docker, stale.Fix...), "-A INPUT -s 172.16.0.0/12")
@@ -123,9 +125,11 @@ func TestACommonPinStaysFree(t *testing.T) {
 
 func TestThePlanNamesWhatDocker0LeavesBehind(t *testing.T) {
 	s := siteAt(t, home)
-	s.Container("relay", "--add-host mail:172.17.0.1 --publish 172.17.0.1:2525:25 --env DB=postgres://app:hunter2@172.17.0.1:5432/app --env OTHER=10.9.9.9")
+	s.Container("relay",
+		"--add-host mail:172.17.0.1 --publish 172.17.0.1:2525:25 --env DB=postgres://app:hunter2@172.17.0.1:5432/app --env OTHER=10.9.9.9")
 	plan := s.CLI("protect", "--dry-run", "--exclude", "172.17.0.0/16").Expect(t, 0,
-		"extra_hosts of container relay names 172.17.0.1, but docker0 moves to 172.16.128.1/24", "a published port of container relay", "the variable DB of container relay")
+		"extra_hosts of container relay names 172.17.0.1, but docker0 moves to 172.16.128.1/24", "a published port of container relay",
+		"the variable DB of container relay")
 	lab.Omits(t, plan.String(), "hunter2", "OTHER")
 	lab.Omits(t, s.CLI("protect", "--dry-run").Expect(t, 0, "todo daemon-config").String(), "relay")
 
@@ -194,7 +198,9 @@ func TestDockerAlwaysStarts(t *testing.T) {
 	for name, hinder := range map[string]func(site){
 		"every pool is excluded": func(s site) {
 			s.CLI("set", "EXCLUDE="+allPrivate).Expect(s.T, 0)
-			lab.Await(s.T, "no block to be left", func() bool { return strings.Contains(s.CLI("doctor").Stdout, "[engine-pools-exhausted]") })
+			lab.Await(s.T, "no block to be left", func() bool {
+				return strings.Contains(s.CLI("doctor").Stdout, "[engine-pools-exhausted]")
+			})
 			s.Managed(lab.AgentName).Signal(syscall.SIGKILL)
 		},
 		"a VPN has every pool": func(s site) { vpns["private-on-link"].change(s.Host, "add") },
@@ -241,7 +247,8 @@ func TestProtectUnderAVPNThatTakesEverything(t *testing.T) {
 	r := s.protect().Expect(t, 2, "failed daemon-config", "Docker rejects every subnet under the route", "disconnect that VPN")
 	lab.Equal(t, "pools are written", daemonFile(s.Host).Has("default-address-pools"), false)
 	lab.Equal(t, "dockerd was restarted", s.Daemon.Exited(), false)
-	if lab.Equal(t, "other pools are suggested", strings.Contains(r.Stdout, "--pools 10.72.0.0/13"), !isBefore(s.Docker, "28")); !isBefore(s.Docker, "28") {
+	if lab.Equal(t, "other pools are suggested", strings.Contains(r.Stdout, "--pools 10.72.0.0/13"),
+		!isBefore(s.Docker, "28")); !isBefore(s.Docker, "28") {
 		typed(s.Docker, findingOf(s.Docker, "engine-pools-exhausted").Fix...)
 		liesIn(t, s.create("x"), "10.72.0.0/13")
 	}
@@ -251,7 +258,8 @@ func TestProtectUnderAVPNThatTakesEverything(t *testing.T) {
 func TestAHostThatLivesInDockersRange(t *testing.T) {
 	s := siteAt(t, "172.28.70.5/20")
 	s.Docker.Docker("create --name relay --env SMTP=172.17.0.1:25", lab.Image, "true")
-	lab.NeverSays(t, s.CLI("protect", "--dry-run").Expect(t, 0, "becomes 172.18.0.0/16", "bip is set to 172.17.0.1/16").Stdout, "Docker leaves")
+	lab.NeverSays(t, s.CLI("protect", "--dry-run").Expect(t, 0, "becomes 172.18.0.0/16", "bip is set to 172.17.0.1/16").
+		Stdout, "Docker leaves")
 	s.Docker.Docker("rm relay")
 	s.protect().Expect(t, 0, "Docker leaves 172.16.0.0/12, because this host itself lives there")
 
@@ -323,7 +331,8 @@ func TestUpgradeOfAProtectedHost(t *testing.T) {
 	lab.Equal(t, "the subnets", fmt.Sprint(bridgeSubnets(s.Docker)), before)
 	s.awaitSteering("198.18.255.0/24")
 	lab.Omits(t, s.Run("ip", "route", "show", "proto", "213"), "dev lo")
-	lab.Equal(t, "a network before the restart is in 198.18.0.0/15", s.create("meanwhile").Overlaps(netip.MustParsePrefix("198.18.0.0/15")), false)
+	lab.Equal(t, "a network before the restart is in 198.18.0.0/15",
+		s.create("meanwhile").Overlaps(netip.MustParsePrefix("198.18.0.0/15")), false)
 
 	typed(s.Docker, findingOf(s.Docker, "subnet-public").Fix...)
 	lab.Equal(t, "the port, from the LAN", s.router.Connects("", s.addr, 8080, surely), true)

@@ -21,7 +21,8 @@ import (
 
 // No lab host has systemd, so only --restart restarts its dockerd. test/vm shows the default.
 
-var protectNetworks = flag.Int("protect.networks", 34, "how many unedited networks each protected host makes; Docker's default pools hold 31")
+var protectNetworks = flag.Int("protect.networks", 34,
+	"how many unedited networks each protected host makes; Docker's default pools hold 31")
 
 // runProtect fails unless it exits with this status, and returns the result.
 func runProtect(h *lab.Host, status int, args ...string) protect.Result {
@@ -50,7 +51,8 @@ func daemonFile(h *lab.Host) *dockerd.File {
 // bridgeSubnets returns those of all bridge networks.
 func bridgeSubnets(d *lab.Docker) []netip.Prefix {
 	d.T.Helper()
-	all, err := cidr.ParseList(d.Run("sh", "-c", `docker network inspect --format '{{range .IPAM.Config}}{{.Subnet}} {{end}}' $(docker network ls -q --filter driver=bridge)`))
+	all, err := cidr.ParseList(d.Run("sh", "-c",
+		`docker network inspect --format '{{range .IPAM.Config}}{{.Subnet}} {{end}}' $(docker network ls -q --filter driver=bridge)`))
 	lab.Must(d.T, err)
 	return all
 }
@@ -77,14 +79,17 @@ func isProtected(d *lab.Docker) bool {
 
 // servePort publishes port 8080 from a container on a network.
 func servePort(d *lab.Docker, network string) {
-	d.Docker("run --detach --stop-signal KILL --name web --publish 8080:80 --network "+network+" "+lab.Image+" nc -ll -p 80 -e sh -c", "echo hello")
+	d.Docker("run --detach --stop-signal KILL --name web --publish 8080:80 --network "+network+" "+lab.Image+" nc -ll -p 80 -e sh -c",
+		"echo hello")
 }
 
 // reachesPort has a new machine behind the router connect to that.
 func reachesPort(router *lab.Host, from, to string) {
 	router.T.Helper()
 	router.IP("addr add "+from+" dev lo", "route replace "+to+" dev lan src "+from)
-	lab.Await(router.T, from+" to reach the port", func() bool { return router.Try("busybox", "nc", "-w", "2", to, "8080").Stdout == "hello\n" })
+	lab.Await(router.T, from+" to reach the port", func() bool {
+		return router.Try("busybox", "nc", "-w", "2", to, "8080").Stdout == "hello\n"
+	})
 }
 
 func TestProtectKeepsUneditedNetworksOffTheSite(t *testing.T) {
@@ -103,7 +108,8 @@ func TestProtectKeepsUneditedNetworksOffTheSite(t *testing.T) {
 			h := lab.NewHost(t)
 			router := h.ConnectAs(c.address)
 			d := h.StartDocker()
-			lab.Contains(t, strings.SplitN(d.CLI("doctor").Expect(t, 0, "warning [unprotected]", "sudo safe-ipam protect").Stdout, "\n", 2)[0], "This host is not protected")
+			lab.Contains(t, strings.SplitN(d.CLI("doctor").Expect(t, 0, "warning [unprotected]", "sudo safe-ipam protect").
+				Stdout, "\n", 2)[0], "This host is not protected")
 
 			r := runProtect(h, 0, "--yes", "--restart")
 			lab.Equal(t, "steps", states(r), "install:done daemon-config:done restart:done")
@@ -122,7 +128,8 @@ func TestProtectKeepsUneditedNetworksOffTheSite(t *testing.T) {
 				for n := i; n < *protectNetworks/2; n += len(composes) {
 					names = append(names, fmt.Sprint("n", n))
 				}
-				file := lab.WriteFile(t, filepath.Join(d.Dir, fmt.Sprint("project", i), "compose.yaml"), strings.ReplaceAll(project, "NAMES", strings.Join(names, ", ")))
+				file := lab.WriteFile(t, filepath.Join(d.Dir, fmt.Sprint("project", i), "compose.yaml"),
+					strings.ReplaceAll(project, "NAMES", strings.Join(names, ", ")))
 				d.Run(composes[version][0], append(composes[version][1:], "-f", file, "up", "--no-start")...)
 			}
 			lab.Equal(t, "networks", len(bridgeSubnets(d)), *protectNetworks+1)
@@ -152,12 +159,14 @@ func TestProtectAsksFirst(t *testing.T) {
 	}
 	answer("n\n").Expect(t, 1, "Go ahead? [y/N]", "nothing was changed")
 	d.CLI("unprotect").Expect(t, 0, "There is nothing to take back")
-	lab.Equal(t, "what is there", d.Run("ls", "-A", "/etc/docker")+d.Docker("plugin ls -q"), map[bool]string{true: "key.json"}[isDocker20(d)])
+	lab.Equal(t, "what is there", d.Run("ls", "-A", "/etc/docker")+d.Docker("plugin ls -q"),
+		map[bool]string{true: "key.json"}[isDocker20(d)])
 
 	answer("y\n").Expect(t, 0, "done install", "This host is protected, and a restart of Docker is pending")
 	d.CLI("protect").Expect(t, 0, "There is nothing to change")
 	d.CLI("unprotect").Expect(t, 0, "remove the driver and the agent")
-	lab.Equal(t, "what is left", d.Run("ls", "-A", "/etc/docker")+d.Docker("plugin ls -q")+d.Steering(), map[bool]string{true: "key.json"}[isDocker20(d)])
+	lab.Equal(t, "what is left", d.Run("ls", "-A", "/etc/docker")+d.Docker("plugin ls -q")+d.Steering(),
+		map[bool]string{true: "key.json"}[isDocker20(d)])
 }
 
 func TestProtectStopsNoContainer(t *testing.T) {
@@ -171,7 +180,8 @@ func TestProtectStopsNoContainer(t *testing.T) {
 
 	// While the restart is pending, Docker has only its default pools.
 	lab.Equal(t, "steps", states(runProtect(d.Host, 0, "--yes", "--no-restart")), "install:done daemon-config:done restart:pending")
-	d.CLI("status").Expect(t, 0, "This host is protected, and a restart of Docker is pending. Docker has room for 21 more networks now. The next restart or reboot brings the new address pools.")
+	d.CLI("status").Expect(t, 0, "This host is protected, and a restart of Docker is pending. Docker has room for 21 more networks now. "+
+		"The next restart or reboot brings the new address pools.")
 	lab.Equal(t, "changed by a second run", runProtect(d.Host, 0, "--yes", "--no-restart").Changed, false)
 	made := 0
 	for ; made < 13+8; made++ { // The rest of 172.16.0.0/12, and the upper half of the presumed LAN.
@@ -217,10 +227,13 @@ func TestProtectMovesWhatCollides(t *testing.T) {
 	d.IP("route add 10.50.0.0/16 via "+lab.RouterAddr, "route add 172.16.0.0/15 via "+lab.RouterAddr)
 	before := processes(d)
 
-	r := d.CLI("protect", "--yes", "--no-restart").Expect(t, 1, "This host is not protected, and a restart of Docker is pending", "docker0's new subnet",
-		"done move network plain: moved from 10.50.0.0/24", "safe-ipam move --renumber fixed", "this SSH session passes through it", "safe-ipam move old")
+	r := d.CLI("protect", "--yes", "--no-restart").
+		Expect(t, 1, "This host is not protected, and a restart of Docker is pending", "docker0's new subnet",
+			"done move network plain: moved from 10.50.0.0/24", "safe-ipam move --renumber fixed", "this SSH session passes through it",
+			"safe-ipam move old")
 	lab.Equal(t, "the containers after "+r.String(), processes(d), before)
-	lab.Equal(t, "the subnets left", fmt.Sprint(d.Subnet("fixed"), d.Subnet("jump"), d.Subnet("old")), "10.50.1.0/24 10.50.2.0/24 192.168.16.0/20")
+	lab.Equal(t, "the subnets left", fmt.Sprint(d.Subnet("fixed"), d.Subnet("jump"), d.Subnet("old")),
+		"10.50.1.0/24 10.50.2.0/24 192.168.16.0/20")
 	d.CLI("doctor").Expect(t, 1, "[unprotected]", "protect --yes --restart")
 
 	// docker0 moves only at a start with no container.
@@ -374,13 +387,15 @@ func TestAFailedRestartIsPutBack(t *testing.T) {
 	d.Stop(syscall.SIGTERM)
 	// This dockerd finds no iptables while its file has pools.
 	iptables := d.Run("sh", "-c", "command -v iptables")
-	shim := lab.WriteFile(t, d.Dir+"/iptables", "#!/bin/sh\n! grep -qs pools "+lab.DaemonJSON+" || exit 3\nexec "+d.Dir+"/xtables-multi \"${0##*/}\" \"$@\"\n")
+	shim := lab.WriteFile(t, d.Dir+"/iptables",
+		"#!/bin/sh\n! grep -qs pools "+lab.DaemonJSON+" || exit 3\nexec "+d.Dir+"/xtables-multi \"${0##*/}\" \"$@\"\n")
 	lab.CopyFile(t, iptables, d.Dir+"/xtables-multi") // One program serves ip6tables too.
 	d.Run("sh", "-c", `chmod +x "$0" && mount --bind "$0" "$1"`, shim, iptables)
 	d.StartDaemon()
 	d.Container("web", "")
 
-	d.CLI("protect", "--yes", "--restart").Expect(t, 2, "dockerd did not come back", "its settings are put back, and it runs again", "This host is not protected")
+	d.CLI("protect", "--yes", "--restart").
+		Expect(t, 2, "dockerd did not come back", "its settings are put back, and it runs again", "This host is not protected")
 	lab.Equal(t, "the container", containerStates(d), "web:running")
 	lab.Omits(t, d.Run("ls", "/etc/docker"), "daemon.json")
 	lab.Equal(t, "what is left", d.Docker("plugin ls -q")+d.Steering(), "")

@@ -75,13 +75,15 @@ func TestAMachineIsOutOfReach(t *testing.T) {
 	lab.Omits(t, check.String(), "br-")
 	d.CLI("doctor", "10.20.0.2").Expect(t, 0, "is the address of container app, on network legacy")
 	d.CLI("doctor", "10.20.0.0/16").Expect(t, 1, "hides 10.20.0.0/24, a part of 10.20.0.0/16", "by the default route")
-	d.CLI("doctor", "10.30.0.5").Expect(t, 0, "No Docker network hides 10.30.0.5", "to the router "+lab.RouterAddr+" on eth0", "containers go the same way")
+	d.CLI("doctor", "10.30.0.5").
+		Expect(t, 0, "No Docker network hides 10.30.0.5", "to the router "+lab.RouterAddr+" on eth0", "containers go the same way")
 	hosts := lab.WriteFile(t, d.Dir+"/hosts", "10.20.0.5 erp.example\n")
 	d.Run("mount", "--bind", hosts, "/etc/hosts")
 	d.CLI("doctor", "https://erp.example:8443/login").Expect(t, 1, "hides erp.example (10.20.0.5)")
 
 	typed(d, onlyCommand(t, answer))
-	lab.Equal(t, "the host and its containers reach it", fmt.Sprint(d.Pings("10.20.0.5"), d.Reaches("app", "10.20.0.5"), d.Reaches("other", "10.20.0.5")), "true true true")
+	lab.Equal(t, "the host and its containers reach it",
+		fmt.Sprint(d.Pings("10.20.0.5"), d.Reaches("app", "10.20.0.5"), d.Reaches("other", "10.20.0.5")), "true true true")
 	d.CLI("doctor", "10.20.0.5").Expect(t, 0, "No Docker network hides 10.20.0.5")
 	d.CLI("check", "10.20.0.0/24").Expect(t, 1, "EXCLUDE")
 
@@ -101,7 +103,8 @@ func TestAMachineIsOutOfReach(t *testing.T) {
 
 	// The driver names a network too, once the agent has told it.
 	lab.Await(t, "a refusal with the name", func() bool {
-		return strings.Contains(d.TryDocker("network create --ipam-driver safe-ipam --subnet "+d.Subnet("legacy").String()+" twin").Stderr, "(network legacy)")
+		return strings.Contains(d.TryDocker("network create --ipam-driver safe-ipam --subnet "+d.Subnet("legacy").String()+" twin").
+			Stderr, "(network legacy)")
 	})
 }
 
@@ -132,7 +135,8 @@ func TestWhereContainersPacketsGo(t *testing.T) {
 	d.Docker("network create --subnet 10.50.0.0/24 routed")
 	d.Docker("network create --subnet 10.51.0.0/24 --internal closed")
 	d.Docker("network create --driver macvlan --opt parent=eth0 --subnet 192.168.1.0/24 lan")
-	d.IP("route add default dev tun0 table 7", "rule add pref 100 from 10.50.0.0/24 to 10.60.0.0/16 lookup 7", "route add unreachable 10.61.0.0/16")
+	d.IP("route add default dev tun0 table 7", "rule add pref 100 from 10.50.0.0/24 to 10.60.0.0/16 lookup 7",
+		"route add unreachable 10.61.0.0/16")
 	d.Sysctl("net/ipv4/conf/all/rp_filter", "0")
 
 	d.CLI("doctor", "10.60.0.5").Expect(t, 0, "host go by the default route, to the router",
@@ -146,7 +150,9 @@ func TestWhereContainersPacketsGo(t *testing.T) {
 
 func TestStatusShowsDockersNetworks(t *testing.T) {
 	d, _ := bareDocker(t)
-	for _, args := range [][]string{{"status"}, {"status", "--verbose"}, {"doctor"}, {"pick"}, {"check", "10.9.0.0/24"}, {"daemon-config"}, {"metrics"}} {
+	for _, args := range [][]string{
+		{"status"}, {"status", "--verbose"}, {"doctor"}, {"pick"}, {"check", "10.9.0.0/24"}, {"daemon-config"}, {"metrics"},
+	} {
 		lab.Omits(t, d.CLI(args...).Expect(t, 0).Stderr, "safe-ipam.sock")
 		lab.Omits(t, d.CLIAs(d.DockerGroup(), args...).Stderr, "safe-ipam.sock")
 	}
@@ -160,7 +166,8 @@ func TestStatusShowsDockersNetworks(t *testing.T) {
 	d.Echo()
 	d.SetResolvers(d.Container("web", "--network p3_default")) // Neither that nor its connection makes it a hidden machine.
 	talk(d, "web", lab.HostAddr)
-	status := d.CLI("status").Expect(t, 0, append(rows, rows[3]+" 2 of 254 ok", "Docker has room for 1000 more networks at least in its pools, 172.18.0.0/16")...)
+	status := d.CLI("status").
+		Expect(t, 0, append(rows, rows[3]+" 2 of 254 ok", "Docker has room for 1000 more networks at least in its pools, 172.18.0.0/16")...)
 	lab.Equal(t, "the first line", firstLine(status), "This host is protected.")
 	lab.NeverSays(t, status.String(), "Settings")
 	lab.Omits(t, status.String(), "10.72.0.0", "\x1b")
@@ -350,7 +357,8 @@ func TestANetworkIsFull(t *testing.T) {
 	} {
 		d.Docker("network create " + flags + " " + name)
 		run := func(i int) lab.Result {
-			return d.TryDocker(fmt.Sprintf("run --detach --stop-signal KILL --name %s%d --network %[1]s %[3]s sleep 86400", name, i, lab.Image))
+			return d.TryDocker(fmt.Sprintf("run --detach --stop-signal KILL --name %s%d --network %[1]s %[3]s sleep 86400", name,
+				i, lab.Image))
 		}
 		last := 0
 		for ; run(last).Status == 0; last++ {
@@ -421,7 +429,8 @@ func TestAFirewallsFixOutlastsTheNetwork(t *testing.T) {
 				d.Docker(fmt.Sprint("network create between", i))
 				d.Docker("network create app")
 				d.CLI("doctor", "--probe", "app").Expect(t, 0, "works")
-				lab.Equal(t, "the LAN gets in", router.Connects("", lab.HostAddr, lab.EchoPort, time.Second) || hasLookalike && router.Connects("", "10.9.0.2", lab.EchoPort, time.Second), false)
+				lab.Equal(t, "the LAN gets in", router.Connects("", lab.HostAddr, lab.EchoPort, time.Second) ||
+					hasLookalike && router.Connects("", "10.9.0.2", lab.EchoPort, time.Second), false)
 				d.Docker("network rm app")
 			}
 		})

@@ -38,8 +38,10 @@ func mainJob(d *lab.Docker) {
 func TestRelease(t *testing.T) {
 	d, _ := bareDocker(t)
 	origin, work := checkout(t), lab.TempDir(t)
-	commit := shell(t, origin, `git init -q; git add -A; git -c user.name=lab -c user.email=lab@example.invalid commit -qm test; git tag v1.2.3; git rev-parse HEAD`)
-	shell(t, work, `git clone -q "file://$1" one; make -C one dist; umask 077; git clone -q "file://$1" two; TZ=Asia/Tokyo make -C two dist`, origin)
+	commit := shell(t, origin,
+		`git init -q; git add -A; git -c user.name=lab -c user.email=lab@example.invalid commit -qm test; git tag v1.2.3; git rev-parse HEAD`)
+	shell(t, work,
+		`git clone -q "file://$1" one; make -C one dist; umask 077; git clone -q "file://$1" two; TZ=Asia/Tokyo make -C two dist`, origin)
 	clone := filepath.Join(work, "one")
 	sums := shell(t, clone, "cd dist; sha256sum --quiet -c SHA256SUMS; cat SHA256SUMS")
 	lab.Equal(t, "a second build", shell(t, work, "cat two/dist/SHA256SUMS"), sums)
@@ -63,7 +65,8 @@ func TestRelease(t *testing.T) {
 	d.Run("make", "-C", clone, "push", "REGISTRY="+registry)
 	lab.Equal(t, "tags", d.Run("ls", "-m", "registry/docker/registry/v2/repositories/safe-ipam/_manifests/tags"), "v1-amd64, v1-arm64")
 	d.Docker("plugin install --grant-all-permissions --alias safe-ipam:v1", registry+"/safe-ipam:v1-"+arch)
-	d.Docker("plugin install --grant-all-permissions --alias safe-ipam-agent:v1", registry+"/safe-ipam-agent:v1-"+arch, "METRICS=127.0.0.1:9477")
+	d.Docker("plugin install --grant-all-permissions --alias safe-ipam-agent:v1", registry+"/safe-ipam-agent:v1-"+arch,
+		"METRICS=127.0.0.1:9477")
 	awaitMetrics(d, "127.0.0.1:9477", "safe_ipam_engine_up 1")
 	mainJob(d)
 	d.Run("make", "-C", clone, "uninstall")
@@ -76,7 +79,8 @@ func TestRelease(t *testing.T) {
 	d.Run("dpkg", "--install", filepath.Join(clone, "dist", "safe-ipam_1.2.3_"+arch+".deb"))
 	lab.Contains(t, d.Run("dpkg", "--listfiles", "safe-ipam"), "bash-completion/completions/safe-ipam", "_safe-ipam", "safe-ipam.fish")
 	lab.Contains(t, d.Docker("ipam version"), commit)
-	d.Run("systemd-analyze", "verify", "--man=no", "/usr/lib/systemd/system/safe-ipam.service", "/usr/lib/systemd/system/safe-ipam-agent.service")
+	d.Run("systemd-analyze", "verify", "--man=no", "/usr/lib/systemd/system/safe-ipam.service",
+		"/usr/lib/systemd/system/safe-ipam-agent.service")
 	lab.Equal(t, "enabled units", d.Run("find", "/etc/systemd/system", "-name", "safe-ipam*"), "")
 	startUnit(t, d)
 	d.Start(unitCommand(d, "safe-ipam-agent", "Before=docker.service")).AwaitLog(lab.AgentReady)
@@ -86,11 +90,13 @@ func TestRelease(t *testing.T) {
 	// An upgrade leaves an enabled unit so, and a purge removes its links.
 	d.Run("systemctl", "enable", "safe-ipam-agent")
 	// From here the scripts take systemd to be running, and a stand-in notes their calls.
-	d.Run("sh", "-ec", `mkdir -p /run/systemd/system; rm -f /usr/sbin/policy-rc.d; printf '#!/bin/sh\necho "$*" >>/run/calls\n[ $1 != show ] || echo LoadState=not-found\n' >/run/systemctl
+	d.Run("sh", "-ec",
+		`mkdir -p /run/systemd/system; rm -f /usr/sbin/policy-rc.d; printf '#!/bin/sh\necho "$*" >>/run/calls\n[ $1 != show ] || echo LoadState=not-found\n' >/run/systemctl
 		chmod +x /run/systemctl; mount --bind /run/systemctl "$(command -v systemctl)"`)
 	d.Run("dpkg", "--install", filepath.Join(clone, "dist", "safe-ipam_1.2.3_"+arch+".deb"))
 	lab.Contains(t, d.Run("cat", "/run/calls"), "daemon-reload\ntry-restart safe-ipam.service safe-ipam-agent.service")
-	lab.Equal(t, "enabled units", d.Run("find", "/etc/systemd/system", "-name", "safe-ipam*"), "/etc/systemd/system/docker.service.wants/safe-ipam-agent.service")
+	lab.Equal(t, "enabled units", d.Run("find", "/etc/systemd/system", "-name", "safe-ipam*"),
+		"/etc/systemd/system/docker.service.wants/safe-ipam-agent.service")
 	d.SwitchGuard("on")
 	if !takesAReload(d) { // Nothing would answer for the guard until a restart.
 		d.Try("dpkg", "--purge", "safe-ipam").Expect(t, 1, "waits for a restart")
@@ -104,7 +110,8 @@ func TestRelease(t *testing.T) {
 	installAndEraseRPM(d, filepath.Join(clone, "dist", "safe-ipam_1.2.3_"+arch))
 }
 
-// installAndEraseRPM needs the overlay and the stand-in for systemctl. Stem is the path of both packages, less the extension.
+// installAndEraseRPM needs the overlay and the stand-in for systemctl.
+// Stem is the path of both packages, less the extension.
 func installAndEraseRPM(d *lab.Docker, stem string) {
 	t := d.T
 	debFiles := d.Run("sh", "-ec", `dpkg-deb --fsys-tarfile "$0" | tar -t | grep -v '/$' | cut -c 2- | sort`, stem+".deb")
@@ -114,14 +121,17 @@ func installAndEraseRPM(d *lab.Docker, stem string) {
 	d.Run("sh", "-ec", `: >/run/calls; rm "$(command -v deb-systemd-helper)" "$(command -v deb-systemd-invoke)"`)
 
 	rpm("--install", "--nodeps", "--force-debian", stem+".rpm")
-	lab.Equal(t, "the files", d.Run("sh", "-ec", `rpm -qlp "$0" | while read -r path; do [ -d "$path" ] || echo "$path"; done | sort`, stem+".rpm"), debFiles)
+	lab.Equal(t, "the files",
+		d.Run("sh", "-ec", `rpm -qlp "$0" | while read -r path; do [ -d "$path" ] || echo "$path"; done | sort`, stem+".rpm"), debFiles)
 	lab.Equal(t, "the calls of a first install", d.Run("cat", "/run/calls"), "--system daemon-reload")
 	lab.Contains(t, d.Docker("ipam version"), "1.2.3")
 
-	d.Run("sh", "-ec", `mkdir -p "$0"; ln -s /usr/lib/systemd/system/safe-ipam-agent.service "$0"`, "/etc/systemd/system/docker.service.wants")
+	d.Run("sh", "-ec", `mkdir -p "$0"; ln -s /usr/lib/systemd/system/safe-ipam-agent.service "$0"`,
+		"/etc/systemd/system/docker.service.wants")
 	rpm("--erase", "safe-ipam")
 	lab.Contains(t, d.Run("cat", "/run/calls"), "stop safe-ipam-agent.service safe-ipam.service")
-	lab.Equal(t, "what is left", d.Run("find", "/etc/systemd/system", "/usr/bin", "/usr/share", "-maxdepth", "2", "-name", "safe-ipam*"), "")
+	lab.Equal(t, "what is left", d.Run("find", "/etc/systemd/system", "/usr/bin", "/usr/share", "-maxdepth", "2", "-name", "safe-ipam*"),
+		"")
 }
 
 // unitCommand returns what systemd would run for an installed unit, with the unit's
@@ -138,7 +148,8 @@ func unitCommand(d *lab.Docker, name string, lines ...string) *exec.Cmd {
 		return rest
 	}
 	capabilities := strings.NewReplacer("cap_", ",+", " ", "").Replace(strings.ToLower(value("CapabilityBoundingSet")))
-	return d.Command("sh", "-ac", ". "+value("EnvironmentFile")[1:]+"; exec setpriv --bounding-set=-all"+capabilities+" --no-new-privs "+value("ExecStart"))
+	return d.Command("sh", "-ac",
+		". "+value("EnvironmentFile")[1:]+"; exec setpriv --bounding-set=-all"+capabilities+" --no-new-privs "+value("ExecStart"))
 }
 
 // startUnit starts the driver's unit, and waits to be notified.

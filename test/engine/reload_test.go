@@ -22,7 +22,8 @@ func TestReloadsDoNoDamage(t *testing.T) {
 			reloads := func() string { return d.Docker("events --since 1 --until 0s --filter event=reload") }
 			damaged := func() bool {
 				return d.TryDocker("run --rm --add-host here:host-gateway", lab.Image, "ping", "-c", "1", "here").Status != 0 ||
-					strings.Contains(d.Get("/info", time.Minute).Stdout, "invalid Prefix") || flag == limit && strings.Contains(reloads(), "max-concurrent-downloads=3")
+					strings.Contains(d.Get("/info", time.Minute).Stdout, "invalid Prefix") ||
+					flag == limit && strings.Contains(reloads(), "max-concurrent-downloads=3")
 			}
 
 			on := d.CLI("guard", "on", "--unsupervised", "--json")

@@ -16,7 +16,8 @@ func bridgeNamed(name string) string {
 }
 
 func isIsolated(d *lab.Docker, bridge string) bool {
-	return strings.Contains(d.Run("ip", "link", "show", "dev", bridge), "withholds") && d.Run("ip", "-4", "-o", "addr", "show", "dev", bridge) == ""
+	return strings.Contains(d.Run("ip", "link", "show", "dev", bridge), "withholds") &&
+		d.Run("ip", "-4", "-o", "addr", "show", "dev", bridge) == ""
 }
 
 func awaitIsolation(d *lab.Docker, bridge string) {
@@ -36,7 +37,8 @@ func awaitAddress(d *lab.Docker, bridge, address string) {
 func awaitRescuer(d *lab.Docker) {
 	d.T.Helper()
 	d.Docker("network create --subnet 10.251.0.0/24" + bridgeNamed("witness"))
-	d.IP("addr add 10.251.0.50/24 dev witness-lan", "route add default via 10.251.0.1 dev witness-lan table 251", "rule add fwmark 251 lookup 251 pref 251")
+	d.IP("addr add 10.251.0.50/24 dev witness-lan", "route add default via 10.251.0.1 dev witness-lan table 251",
+		"rule add fwmark 251 lookup 251 pref 251")
 	awaitIsolation(d, "witness")
 	d.IP("rule del pref 251", "addr flush dev witness-lan")
 	d.Docker("network rm witness")
@@ -82,7 +84,8 @@ func TestALaptopsContainersComeBackByThemselves(t *testing.T) {
 	composed(l.Docker, composes[slices.Max(slices.Collect(maps.Keys(composes)))], "shop", `version: "2.4"
 services: {web: {container_name: web, image: `+lab.Image+`, command: sleep 999, stop_signal: SIGKILL, ports: ["80"]}}`)("up", "--detach")
 	before := processes(l.Docker)
-	// The first Wi-Fi has the bridge's address for its gateway. The second spares the host, and takes the replies to the container.
+	// The first Wi-Fi has the bridge's address for its gateway.
+	// The second spares the host, and takes the replies to the container.
 	for _, wifi := range []struct {
 		gateway, bits string
 	}{{"1", "24"}, {"126", "25"}} {
@@ -214,7 +217,8 @@ func TestRescue(t *testing.T) {
 	d.Docker("network create --subnet 192.168.0.0/23" + bridgeNamed("wide"))
 	// A better uplink comes and goes, under a VPN whose own packets take it.
 	d.Docker("network create --subnet 10.50.0.0/24" + bridgeNamed("home"))
-	d.IP("tuntap add name vpn mode tun", "link set vpn up", "route add default dev vpn metric 5", "route del default via "+lab.RouterAddr, "route add default via "+lab.RouterAddr+" metric 100",
+	d.IP("tuntap add name vpn mode tun", "link set vpn up", "route add default dev vpn metric 5", "route del default via "+lab.RouterAddr,
+		"route add default via "+lab.RouterAddr+" metric 100",
 		"addr add 10.50.0.77/24 dev usb0 metric 50", "route add default via 10.50.0.1 dev usb0 metric 50")
 	awaitIsolation(d, "home")
 	lab.Contains(t, d.Run("ip", "addr", "show", "wide"), "192.168.0.1/23")
@@ -223,7 +227,8 @@ func TestRescue(t *testing.T) {
 	d.Docker("network rm wide")
 
 	// The host's own bridge is not touched, even with the gateway's address on it.
-	d.IP("link add br0 up type bridge", "link set dev port0 master br0", "addr add 10.60.0.9/24 dev br0", "route add default via 10.60.0.1 metric 700")
+	d.IP("link add br0 up type bridge", "link set dev port0 master br0", "addr add 10.60.0.9/24 dev br0",
+		"route add default via 10.60.0.1 metric 700")
 	d.Docker("network create --subnet 10.60.0.0/24 --gateway 10.60.0.1 --opt com.docker.network.bridge.name=br0 own")
 	d.Docker("network create --subnet 192.168.1.0/25" + bridgeNamed("later"))
 	isolated("later")

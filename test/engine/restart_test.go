@@ -35,13 +35,16 @@ func containerStates(d *lab.Docker) string {
 
 func TestNoRestartDeletesAContainer(t *testing.T) {
 	t.Parallel()
-	for name, daemonJSON := range map[string]string{"default": `{}`, "live-restore-off": `{"live-restore": false}`, "live-restore-on": `{"live-restore": true}`} {
+	for name, daemonJSON := range map[string]string{
+		"default": `{}`, "live-restore-off": `{"live-restore": false}`, "live-restore-on": `{"live-restore": true}`,
+	} {
 		t.Run(name, func(t *testing.T) {
 			d := dockerWith(t, daemonJSON)
 			d.Container("job", "--rm --volume /data")
 			d.Container("web", "")
 			before, volumes, pid := processes(d), d.Docker("volume ls -q"), dockerdPID(d)
-			d.CLI("protect", "--yes").Expect(t, 0, "pending restart", "it has 2 running containers", "Docker has room for 22 more networks now. The next restart or reboot brings")
+			d.CLI("protect", "--yes").Expect(t, 0, "pending restart", "it has 2 running containers",
+				"Docker has room for 22 more networks now. The next restart or reboot brings")
 			lab.Equal(t, "dockerd", dockerdPID(d), pid)
 
 			r := d.CLI("protect", "--yes", "--restart")
@@ -135,7 +138,8 @@ func TestARestartUnderTheOwnersLiveRestore(t *testing.T) {
 
 	d.CLI("protect", "--yes", "--restart").Expect(t, 0, "proxy, sidecar; Docker's own live-restore keeps")
 	lab.Equal(t, "the plain container's process", process(), before)
-	lab.Equal(t, "the mounted socket", d.Docker("exec proxy busybox stat -c %i /docker.sock"), d.Run("stat", "-c", "%i", "/run/docker.sock"))
+	lab.Equal(t, "the mounted socket", d.Docker("exec proxy busybox stat -c %i /docker.sock"),
+		d.Run("stat", "-c", "%i", "/run/docker.sock"))
 	lab.Equal(t, "the sidecar's egress", d.Reaches("sidecar", lab.Beyond), true)
 	d.CLI("move", "app").Expect(t, 0, "moved")
 }
@@ -158,7 +162,9 @@ func TestThePendingPoolsKeepRoom(t *testing.T) {
 
 func TestNoRestartForAFileThatFailsToBeWritten(t *testing.T) {
 	d, _ := bareDocker(t)
-	d.Run("sh", "-ec", `mkdir /run/full; mount -t tmpfs -o size=4k tmpfs /run/full; echo {} >/run/full/daemon.json; ln -s /run/full/daemon.json "$0"`, lab.DaemonJSON)
+	d.Run("sh", "-ec",
+		`mkdir /run/full; mount -t tmpfs -o size=4k tmpfs /run/full; echo {} >/run/full/daemon.json; ln -s /run/full/daemon.json "$0"`,
+		lab.DaemonJSON)
 	pid := dockerdPID(d)
 	lab.Equal(t, "steps", states(runProtect(d.Host, 2, "--yes", "--restart")), "install:done daemon-config:failed restart:pending")
 	lab.Equal(t, "steps again", states(runProtect(d.Host, 2, "--yes", "--restart")), "daemon-config:failed restart:pending")
@@ -169,7 +175,9 @@ func TestNoRestartForAFileThatFailsToBeWritten(t *testing.T) {
 func TestARefusedRunLeavesNothing(t *testing.T) {
 	d, _ := bareDocker(t)
 	d.IP("route add 169.254.0.0/16 dev docker0 scope link metric 1000") // Docker rejects every subnet under it.
-	for _, flags := range [][]string{{"--pools", "192.168.1.0/24"}, {"--pools", "169.254.0.0/16"}, {"--guard", "--exclude", "10.20.0.0/16"}} {
+	for _, flags := range [][]string{
+		{"--pools", "192.168.1.0/24"}, {"--pools", "169.254.0.0/16"}, {"--guard", "--exclude", "10.20.0.0/16"},
+	} {
 		d.CLI(append([]string{"protect", "--yes", "--restart"}, flags...)...).Expect(t, 2, "failed", "nothing was changed")
 		lab.Equal(t, "what is there", d.Run("sh", "-c", "ls /etc/docker | grep daemon || true")+d.Docker("plugin ls -q"), "")
 	}
@@ -206,7 +214,8 @@ func TestOnlyTheConfirmedPlanRuns(t *testing.T) {
 	pools, _ := daemonFile(d.Host).Pools()
 	lab.Contains(t, plan, "becomes "+pools[0].Base.String())
 	lab.Contains(t, plan, "from 10.50.0.0/24 to "+d.Subnet("shown").String())
-	lab.Equal(t, "steps that are left for a new plan, in "+outcome, strings.Count(outcome, "the host has changed since the plan was shown"), 2)
+	lab.Equal(t, "steps that are left for a new plan, in "+outcome,
+		strings.Count(outcome, "the host has changed since the plan was shown"), 2)
 }
 
 func TestProtectNamesAPinThatWouldComeBack(t *testing.T) {
@@ -244,9 +253,13 @@ func TestASupervisedDockerdIsNotEnded(t *testing.T) {
 		status    int
 		says      string
 	}{
-		"systemctl-fails": {func(d *lab.Docker) { withSystemctl(d, "echo Failed to connect to bus >&2; exit 1") }, 2, "Failed to connect to bus"},
-		"openrc":          {func(d *lab.Docker) { startAgain(d, `RC_SVCNAME=docker exec dockerd "$@"`) }, 0, "rc-service docker restart"},
-		"loop":            {func(d *lab.Docker) { startAgain(d, `while true; do dockerd "$@"; sleep 5; done`) }, 0, "a script's loop supervises it"},
+		"systemctl-fails": {
+			func(d *lab.Docker) { withSystemctl(d, "echo Failed to connect to bus >&2; exit 1") }, 2, "Failed to connect to bus",
+		},
+		"openrc": {func(d *lab.Docker) { startAgain(d, `RC_SVCNAME=docker exec dockerd "$@"`) }, 0, "rc-service docker restart"},
+		"loop": {
+			func(d *lab.Docker) { startAgain(d, `while true; do dockerd "$@"; sleep 5; done`) }, 0, "a script's loop supervises it",
+		},
 	} {
 		t.Run(name, func(t *testing.T) {
 			d, _ := bareDocker(t)

@@ -69,7 +69,10 @@ func TestNoRunFailsDuringAnUpgrade(t *testing.T) {
 	whileContainersStart(d, func() {
 		d.InstallBoth("--binary", variant(d, 1))
 		// This dockerd is so slow that it would give up its own calls, as it does after 15 s.
-		d.Exec(upgradeThrough(d, variant(d, 2), func([]byte) bool { time.Sleep(17 * time.Second); return true })).Expect(t, 0, "safe-ipam:v1 is replaced", "creating safe-ipam:v1 (10 s)")
+		d.Exec(upgradeThrough(d, variant(d, 2), func([]byte) bool {
+			time.Sleep(17 * time.Second)
+			return true
+		})).Expect(t, 0, "safe-ipam:v1 is replaced", "creating safe-ipam:v1 (10 s)")
 	})
 	lab.Equal(t, "settings", sources(d), settings)
 	lab.Equal(t, "on Docker", inventory(d), things)

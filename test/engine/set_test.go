@@ -33,7 +33,8 @@ func TestSetUnderLoad(t *testing.T) {
 		})
 	}
 	for i := 0; i < 60 || rounds.Load() < 60; i++ {
-		if r := d.CLI("set", fmt.Sprintf("POOLS=10.%d.0.0/16", 100+i%50), fmt.Sprintf("EXCLUDE+=172.16.%d.0/24", i%256), "LOG_LEVEL="+[]string{"debug", "info"}[i%2]); r.Status != 0 {
+		if r := d.CLI("set", fmt.Sprintf("POOLS=10.%d.0.0/16", 100+i%50), fmt.Sprintf("EXCLUDE+=172.16.%d.0/24", i%256),
+			"LOG_LEVEL="+[]string{"debug", "info"}[i%2]); r.Status != 0 {
 			t.Error(r)
 		}
 	}
@@ -46,13 +47,17 @@ func TestTheLastChangeOfASettingWins(t *testing.T) {
 	d, _ := bareDocker(t)
 	d.InstallBoth("--exclude", "10.20.0.0/16", "--metrics", "127.0.0.1:9001")
 	awaitMetrics(d, "127.0.0.1:9001")
-	d.CLI("set", "EXCLUDE+=10.30.0.0/16", "POOLS=10.200.0.0/16", "METRICS=127.0.0.1:9002").Expect(t, 0, "EXCLUDE is 10.20.0.0/16,10.30.0.0/16")
+	d.CLI("set", "EXCLUDE+=10.30.0.0/16", "POOLS=10.200.0.0/16", "METRICS=127.0.0.1:9002").
+		Expect(t, 0, "EXCLUDE is 10.20.0.0/16,10.30.0.0/16")
 	d.CLI("set", "POOLS=10.201.0.0/16", "EXCLUDE=10/8").Expect(t, 2, "did you mean 10.0.0.0/8?")
 	const set = "POOLS=base=10.200.0.0/16,size=24 (set), EXCLUDE=10.20.0.0/16,10.30.0.0/16 (set), METRICS=127.0.0.1:9002 (set)"
 	loseRecords := func() {
-		typed(d, "docker plugin disable --force "+lab.PluginName, "rm "+filepath.Join(stateDir(d), store.FileName), "docker plugin enable "+lab.PluginName)
+		typed(d, "docker plugin disable --force "+lab.PluginName, "rm "+filepath.Join(stateDir(d), store.FileName),
+			"docker plugin enable "+lab.PluginName)
 	}
-	for _, event := range []func(){func() {}, func() { d.Restart(syscall.SIGKILL) }, func() { d.InstallBoth("--binary", variant(d, 1)) }, loseRecords} {
+	for _, event := range []func(){
+		func() {}, func() { d.Restart(syscall.SIGKILL) }, func() { d.InstallBoth("--binary", variant(d, 1)) }, loseRecords,
+	} {
 		event()
 		awaitMetrics(d, "127.0.0.1:9002")
 		lab.Equal(t, "settings", sources(d), set)
@@ -67,10 +72,12 @@ func TestTheLastChangeOfASettingWins(t *testing.T) {
 
 	reconfigure(d, "EXCLUDE=10.40.0.0/16")
 	reconfigure(d, "EXCLUDE=10.20.0.0/16")
-	typed(d, "docker plugin disable "+lab.AgentName, "docker plugin set "+lab.AgentName+" METRICS=127.0.0.1:9003", "docker plugin enable "+lab.AgentName)
+	typed(d, "docker plugin disable "+lab.AgentName, "docker plugin set "+lab.AgentName+" METRICS=127.0.0.1:9003",
+		"docker plugin enable "+lab.AgentName)
 	lab.Await(t, "the agent's new value", func() bool { return strings.Contains(sources(d), "9003") })
 	awaitMetrics(d, "127.0.0.1:9003")
-	lab.Equal(t, "settings", sources(d), "POOLS=base=10.200.0.0/16,size=24 (set), EXCLUDE=10.20.0.0/16 (environment), METRICS=127.0.0.1:9003 (environment)")
+	lab.Equal(t, "settings", sources(d),
+		"POOLS=base=10.200.0.0/16,size=24 (set), EXCLUDE=10.20.0.0/16 (environment), METRICS=127.0.0.1:9003 (environment)")
 
 	d.CLI("set", "EXCLUDE+=10.200.0.0/25").Expect(t, 0)
 	d.Daemon.AwaitLog("code=exclude-shadowed network=app")

@@ -26,7 +26,8 @@ func subnets(d *lab.Docker, prefix string) (all []netip.Prefix) {
 func TestSteeringUnderLoadAndKills(t *testing.T) {
 	d, router := bareDocker(t, "--default-address-pool=base=10.200.0.0/16,size=24")
 	lan, peer := netip.MustParsePrefix("10.200.0.0/18"), "10.200.20.5"
-	router.IP("addr add "+peer+" dev lo", "route add default via "+lab.HostAddr+" src "+peer, "route replace 192.168.1.0/24 dev lan src "+peer)
+	router.IP("addr add "+peer+" dev lo", "route add default via "+lab.HostAddr+" src "+peer,
+		"route replace 192.168.1.0/24 dev lan src "+peer)
 	router.EchoUDP()
 	d.IP("route add " + lan.String() + " via " + lab.RouterAddr)
 	d.Guard()
@@ -40,7 +41,8 @@ func TestSteeringUnderLoadAndKills(t *testing.T) {
 	for i := range results {
 		wg.Go(func() {
 			defer done.Add(1)
-			results[i] = d.Post(map[bool]context.Context{true: impatient, false: context.Background()}[i%5 == 0], "/networks/create", strings.NewReader(fmt.Sprintf(`{"Name": "net%d"}`, i)))
+			results[i] = d.Post(map[bool]context.Context{true: impatient, false: context.Background()}[i%5 == 0], "/networks/create",
+				strings.NewReader(fmt.Sprintf(`{"Name": "net%d"}`, i)))
 		})
 	}
 	lab.Await(t, "the first create", func() bool { return done.Load() > 0 })
@@ -58,7 +60,9 @@ func TestSteeringUnderLoadAndKills(t *testing.T) {
 			lab.Contains(t, r.String(), "removed again")
 		}
 	}
-	lab.Await(t, "no network on the LAN", func() bool { return !strings.Contains(d.Run("ip", "route", "show", "root", lan.String()), "br-") })
+	lab.Await(t, "no network on the LAN", func() bool {
+		return !strings.Contains(d.Run("ip", "route", "show", "root", lan.String()), "br-")
+	})
 	names := strings.Fields(d.Docker("network ls --format {{.Name}}"))
 	for i, r := range results {
 		if name := fmt.Sprint("net", i); i%5 != 0 {
@@ -101,7 +105,8 @@ func TestSteeringRoutes(t *testing.T) {
 		}
 	})
 	p, agent := h.Serve(), h.Agent()
-	d := h.StartDocker("--bridge=none", "--default-address-pool=base=10.200.0.0/22,size=24", "--authorization-plugin=safe-ipam-agent", "--authorization-plugin=after")
+	d := h.StartDocker("--bridge=none", "--default-address-pool=base=10.200.0.0/22,size=24", "--authorization-plugin=safe-ipam-agent",
+		"--authorization-plugin=after")
 	agent.AwaitLog(lab.AgentReady)
 	create := func(name string, f func()) lab.Result {
 		setMeanwhile(f)

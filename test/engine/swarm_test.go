@@ -144,11 +144,13 @@ func lateRoute(s *lab.Swarm) {
 	for _, network := range []string{"app", "pinned"} {
 		worker.Daemon.AwaitLog("code=overlay-shadowed network=" + network)
 	}
-	worker.CLI("doctor").Expect(t, 1, "warning [overlay-shadowed]: network app: subnet 10.79.255.0/24 overlaps the route 10.79.0.0/16 (tun0)")
+	worker.CLI("doctor").
+		Expect(t, 1, "warning [overlay-shadowed]: network app: subnet 10.79.255.0/24 overlaps the route 10.79.0.0/16 (tun0)")
 
 	// The node's own networks are judged as ever, by either name.
 	for _, flags := range []string{"safe-ipam", "safe-ipam:v1", "safe-ipam:v1 --gateway 10.79.7.1"} {
-		worker.TryDocker("network create --subnet 10.79.7.0/24 --ipam-driver "+flags+" harmful").Expect(t, 1, "overlaps the route 10.79.0.0/16")
+		worker.TryDocker("network create --subnet 10.79.7.0/24 --ipam-driver "+flags+" harmful").
+			Expect(t, 1, "overlaps the route 10.79.0.0/16")
 	}
 	lab.Contains(t, worker.Create(asCompose("harmful", "safe-ipam:v1", "10.79.7.0/24", "")).Stdout, "overlaps the route 10.79.0.0/16")
 	lab.Contains(t, worker.Create(asCompose("harmful", "safe-ipam", "10.79.7.0/24", "10.79.7.1")).Stdout, "overlaps the route 10.79.0.0/16")
@@ -184,7 +186,8 @@ func TestGuardOnSwarm(t *testing.T) {
 	d.Docker("swarm leave --force")
 	d.Restart(syscall.SIGTERM) // It may have kept the old ingress.
 
-	d.TryDocker(init).Expect(t, 1, "10.0.0.0/8, in the Swarm's address pool, overlaps the interface subnet 10.0.0.0/24 (eth1)", "daemon-config --swarm")
+	d.TryDocker(init).
+		Expect(t, 1, "10.0.0.0/8, in the Swarm's address pool, overlaps the interface subnet 10.0.0.0/24 (eth1)", "daemon-config --swarm")
 	d.TryDocker(init+" --default-addr-pool 192.168.0.0/16").Expect(t, 1, "default gateway 192.168.1.1")
 	d.TryDocker(init+" --default-addr-pool 10.72.0.0/14").Expect(t, 1, "10.72.0.0/24")
 	typed(d, strings.Replace(snippet(t, "docs/swarm.md", "A new Swarm", "sh"), "swarm init", init, 1))
@@ -192,7 +195,8 @@ func TestGuardOnSwarm(t *testing.T) {
 	d.CLI("doctor").Expect(t, 0)
 
 	for _, create := range []string{overlay, "network create --driver overlay "} {
-		d.TryDocker(create+"--subnet 10.0.0.0/16 bad").Expect(t, 1, "network bad: subnet 10.0.0.0/16 overlaps the interface subnet 10.0.0.0/24 (eth1) and would hide it from the overlay's containers")
+		d.TryDocker(create+"--subnet 10.0.0.0/16 bad").Expect(t, 1, "network bad: subnet 10.0.0.0/16 overlaps the interface subnet "+
+			"10.0.0.0/24 (eth1) and would hide it from the overlay's containers")
 		d.TryDocker(create+"--subnet 10.78.0.0/24 bad").Expect(t, 1, "a subnet given out to another network")
 	}
 	d.TryDocker(overlay+"--ipam-opt siez=20 bad").Expect(t, 1, `option "siez" is unknown`)
@@ -202,7 +206,8 @@ func TestGuardOnSwarm(t *testing.T) {
 	lab.Equal(t, "subnets", allocated(d, "meant")+" "+allocated(d, "wide"), "10.0.0.0/16 10.79.252.0/22")
 	d.CLI("doctor").Expect(t, 0, "note [overlay-shadowed]: network meant")
 	// The driver could not tell this one from an overlay.
-	lab.Contains(t, d.Create(asCompose("bad", "safe-ipam:v1", "192.168.1.0/24", "192.168.1.1")).Stdout, "authorization denied", "default gateway")
+	lab.Contains(t, d.Create(asCompose("bad", "safe-ipam:v1", "192.168.1.0/24", "192.168.1.1")).
+		Stdout, "authorization denied", "default gateway")
 	lab.Equal(t, "refused networks", slices.Contains(strings.Fields(d.Docker("network ls --format {{.Name}}")), "bad"), false)
 }
 
@@ -211,7 +216,8 @@ func TestSwarmFaultsAreReported(t *testing.T) {
 	d, _ := bareDocker(t)
 	d.InstallBoth("--pools", "10.50.0.0/24")
 	d.Docker("swarm init --advertise-addr", lab.HostAddr)
-	d.TryDocker("network create --driver overlay --ipam-driver safe-ipam bare").Expect(t, 1, "legacy plugin safe-ipam of type IpamDriver is not supported in swarm mode")
+	d.TryDocker("network create --driver overlay --ipam-driver safe-ipam bare").
+		Expect(t, 1, "legacy plugin safe-ipam of type IpamDriver is not supported in swarm mode")
 	d.Docker(overlay + "--attachable first")
 	allocated(d, "first")
 	d.Docker(overlay + "second")

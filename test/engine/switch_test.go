@@ -68,7 +68,8 @@ func TestGuardOnAndOff(t *testing.T) {
 	d.Docker("ps")
 	agent.Signal(syscall.SIGCONT)
 
-	lab.Omits(t, d.CLI("guard", "on", "--unsupervised").Expect(t, 0, "would refuse", "network legacy: subnet 10.50.1.0/24 overlaps the route").String(), "network bare")
+	lab.Omits(t, d.CLI("guard", "on", "--unsupervised").
+		Expect(t, 0, "would refuse", "network legacy: subnet 10.50.1.0/24 overlaps the route").String(), "network bare")
 	lab.Equal(t, "the file", daemonJSON(d), `{"labels":["a=b"],"authorization-plugins":["other","safe-ipam-agent:v1"],"mtu":1400}`)
 	lab.Equal(t, "a second on changes", lab.JSON[install.Guard](t, d.CLI("guard", "on", "--unsupervised", "--json")).Changed, false)
 	d.CLIAs(d.DockerGroup(), "guard", "status").Expect(t, 0, "The guard is on")
@@ -76,7 +77,9 @@ func TestGuardOnAndOff(t *testing.T) {
 	d.CLI("doctor").Expect(t, 0)
 
 	id := d.Docker("plugin inspect --format {{.ID}}", lab.AgentName)
-	for _, line := range []string{"disable " + lab.AgentName, "disable --force " + id[:12], "rm --force docker.io/library/" + lab.AgentName} {
+	for _, line := range []string{
+		"disable " + lab.AgentName, "disable --force " + id[:12], "rm --force docker.io/library/" + lab.AgentName,
+	} {
 		d.TryDocker("plugin "+line).Expect(t, 1, denied, "safe-ipam guard off")
 	}
 	d.CLI("uninstall").Expect(t, 1, "safe-ipam guard off")
@@ -161,7 +164,8 @@ func TestAUsersProcessIsNotTakenForDockerd(t *testing.T) {
 	const content = `{"authorization-plugins": ["safe-ipam-agent:v1"]}`
 	file, pidfile := lab.WriteFile(t, filepath.Join(h.Dir, "file.json"), content), lab.WriteFile(t, filepath.Join(h.Dir, "pid"), "")
 	lab.Must(t, os.Chmod(pidfile, 0o666))
-	cmd := h.Command(lab.CopyFile(t, "/bin/sh", filepath.Join(h.Dir, "dockerd")), "-c", `echo $$ >pid; echo ready; sleep 600; :`, "--pidfile="+pidfile, "--config-file="+file)
+	cmd := h.Command(lab.CopyFile(t, "/bin/sh", filepath.Join(h.Dir, "dockerd")), "-c", `echo $$ >pid; echo ready; sleep 600; :`,
+		"--pidfile="+pidfile, "--config-file="+file)
 	cmd.SysProcAttr = &syscall.SysProcAttr{Credential: &syscall.Credential{Uid: 65534, Gid: 65534}}
 	h.Start(cmd).AwaitLog("ready")
 	h.CLI("guard", "off").Expect(t, 2, "no running dockerd")
@@ -177,7 +181,8 @@ func TestGuardOffClearsOnlyWhatDockerReads(t *testing.T) {
 	lab.WriteFile(t, config, guarded)
 	d.CLI("guard", "off", "--config-file", lab.DaemonJSON).Expect(t, 2, "the running dockerd reads "+config)
 	hidden := lab.WriteFile(t, filepath.Join(h.Dir, "hidden.json"), "{}")
-	d.Try("unshare", "--mount", "sh", "-ec", `mount --bind "$0" "$1"; "$2" guard off`, hidden, config, lab.StaticBinary(t)).Expect(t, 2, "a file system of its own", "nsenter")
+	d.Try("unshare", "--mount", "sh", "-ec", `mount --bind "$0" "$1"; "$2" guard off`, hidden, config, lab.StaticBinary(t)).
+		Expect(t, 2, "a file system of its own", "nsenter")
 
 	d.Daemon.Stop(syscall.SIGTERM)
 	d.CLI("guard", "off").Expect(t, 2, "--config-file")
@@ -252,7 +257,8 @@ func killAtEachStep(t *testing.T, name string, command func(*lab.Docker, int) (_
 		if _, err := os.Stat(h.Path(lab.DaemonJSON + ".safe-ipam-paused")); err == nil || name != "upgrade" {
 			atAgent.Store(true)
 		}
-		if (uri == api.GuardProbe || method != http.MethodGet && strings.Contains(uri, "/plugins/")) && atAgent.Load() && left.Add(-1) == 0 {
+		if (uri == api.GuardProbe || method != http.MethodGet && strings.Contains(uri, "/plugins/")) && atAgent.Load() &&
+			left.Add(-1) == 0 {
 			victim.Load().Signal(syscall.SIGKILL)
 		}
 	})
@@ -310,10 +316,12 @@ func TestTheRestOfDockerIsUnaffected(t *testing.T) {
 			lab.Equal(t, "exec -i", typed(d, "echo piped | docker exec -i web busybox cat"), "piped")
 			d.TryDocker("run --rm", lab.Image, "sh", "-c", "exit 7").Expect(t, 7)
 
-			typed(d, "mkdir context", "head -c 150M /dev/urandom >context/big", "docker cp context/big web:/big", "docker cp web:/big copy", "cmp context/big copy",
+			typed(d, "mkdir context", "head -c 150M /dev/urandom >context/big", "docker cp context/big web:/big", "docker cp web:/big copy",
+				"cmp context/big copy",
 				`printf 'FROM `+lab.Image+`\nCOPY big /big\n' >context/Dockerfile`)
 			buildWithBuildKit(d, "big", "context")
-			typed(d, "docker save big >big.tar", "docker rmi big", "docker load <big.tar", "docker run --rm big busybox cat /big | cmp - copy")
+			typed(d, "docker save big >big.tar", "docker rmi big", "docker load <big.tar",
+				"docker run --rm big busybox cat /big | cmp - copy")
 		})
 	}
 }

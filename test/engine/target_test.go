@@ -34,7 +34,9 @@ func certificates(t *testing.T) string {
 
 	dir := lab.TempDir(t)
 	for name, block := range map[string]pem.Block{
-		"ca.pem": {Type: "CERTIFICATE", Bytes: cert}, "cert.pem": {Type: "CERTIFICATE", Bytes: cert}, "key.pem": {Type: "PRIVATE KEY", Bytes: secret},
+		"ca.pem":   {Type: "CERTIFICATE", Bytes: cert},
+		"cert.pem": {Type: "CERTIFICATE", Bytes: cert},
+		"key.pem":  {Type: "PRIVATE KEY", Bytes: secret},
 	} {
 		lab.WriteFile(t, filepath.Join(dir, name), string(pem.EncodeToMemory(&block)))
 	}
@@ -63,7 +65,8 @@ func TestEngineOverTLS(t *testing.T) {
 		return fmt.Sprintf(" --tlscacert %s/ca.pem --tlscert %s/cert.pem --tlskey %[2]s/key.pem", ca, own)
 	}
 	d, _ := bareDocker(t, strings.Fields("--host tcp://127.0.0.1:2376 --tlsverify"+files(good, good))...)
-	d.Docker("context create secure --docker", fmt.Sprintf("host=tcp://127.0.0.1:2376,ca=%s/ca.pem,cert=%[1]s/cert.pem,key=%[1]s/key.pem", good))
+	d.Docker("context create secure --docker",
+		fmt.Sprintf("host=tcp://127.0.0.1:2376,ca=%s/ca.pem,cert=%[1]s/cert.pem,key=%[1]s/key.pem", good))
 
 	const host = "DOCKER_HOST=127.0.0.1:2376 "
 	reachAlike(d, true, "", "-H 127.0.0.1:2376 --tlsverify"+files(good, good))

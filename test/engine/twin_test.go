@@ -78,7 +78,8 @@ func (w *twins) both(do func(site)) {
 }
 
 func (w *twins) run() {
-	address := draw(w.random, "192.168.1.20/24", "192.168.178.20/24", "172.31.1.20/20", "10.0.0.5/24", "172.20.5.10/24", "10.40.1.20/16", "198.51.100.20/24")
+	address := draw(w.random, "192.168.1.20/24", "192.168.178.20/24", "172.31.1.20/20", "10.0.0.5/24", "172.20.5.10/24", "10.40.1.20/16",
+		"198.51.100.20/24")
 	liveRestore := draw(w.random, "--live-restore=false", "--live-restore=false", "--live-restore=true")
 	w.Logf("the host is %s, with %s", address, liveRestore)
 	w.bare, w.protected = newSite(w, address, liveRestore), newSite(w, address, liveRestore)
@@ -105,7 +106,10 @@ func (w *twins) run() {
 	w.protect()
 	w.compare()
 
-	events := []func(){w.upOne, w.upOne, w.upSeveral, w.downOne, w.downAndUp, w.downAndUp, w.switchVPN, w.switchVPN, w.switchVPN, w.restart, w.killAgent, w.addOddRoute}
+	events := []func(){
+		w.upOne, w.upOne, w.upSeveral, w.downOne, w.downAndUp, w.downAndUp, w.switchVPN, w.switchVPN, w.switchVPN, w.restart, w.killAgent,
+		w.addOddRoute,
+	}
 	for i := 0; i < 10 && !w.Failed(); i++ {
 		draw(w.random, events...)()
 		w.compare()
@@ -215,7 +219,9 @@ func (w *twins) start(p app) {
 	p.madeUnder = w.vpn
 	if w.projects = append(w.projects, p); p.port != 0 {
 		w.both(func(s site) {
-			s.Docker.Docker(fmt.Sprintf("run --detach --restart always --stop-signal KILL --name %s --network %[1]s --publish %d:80 %s nc -ll -p 80 -e true", p.name, p.port, lab.Image))
+			s.Docker.Docker(fmt.Sprintf(
+				"run --detach --restart always --stop-signal KILL --name %s --network %[1]s --publish %d:80 %s nc -ll -p 80 -e true",
+				p.name, p.port, lab.Image))
 		})
 	}
 }
@@ -320,14 +326,17 @@ func (w *twins) differs(p app, how string, passes func() bool) {
 }
 
 func (w *twins) describe() string {
-	return w.protected.Run("ip", "route") + "\n" + w.protected.Try("cat", lab.DaemonJSON).String() + "\n" + w.protected.CLI("doctor").String()
+	return w.protected.Run("ip", "route") + "\n" + w.protected.Try("cat", lab.DaemonJSON).String() + "\n" +
+		w.protected.CLI("doctor").String()
 }
 
 // These are the differences that the design allows.
 
 // shut returns the ranges that a protected host keeps Docker out of at any cost.
 func (w *twins) shut() *cidr.Set {
-	shut := cidr.SetOf(slices.DeleteFunc(vpns[w.vpn].claims(), func(p netip.Prefix) bool { return p.Bits() <= 12 || p.String() == "192.168.0.0/16" })...)
+	shut := cidr.SetOf(slices.DeleteFunc(vpns[w.vpn].claims(), func(p netip.Prefix) bool {
+		return p.Bits() <= 12 || p.String() == "192.168.0.0/16"
+	})...)
 	if w.presumesLAN {
 		shut.Add(netip.MustParsePrefix("192.168.0.0/17"))
 	}

@@ -12,7 +12,8 @@ import (
 
 // This file has the twins' containers of every kind, and their odd default routes.
 
-// A kind is a way to run a container. In its flags NETWORK stands for a project's network, and for the container of that name.
+// A kind is a way to run a container. In its flags NETWORK stands for a project's network, and for the
+// container of that name.
 type kind struct {
 	flags string
 	// attached has a client stay with it, and paused has it paused.
@@ -111,7 +112,10 @@ var oddRoutes = map[string]oddRoute{
 	"on-link-nearby": {"172.18.0.254", []string{"route replace default via GATEWAY dev eth0 onlink"}},
 	"multipath":      {"172.18.1.254", []string{"route replace default nexthop via GATEWAY dev eth0 onlink nexthop via ROUTER dev eth0"}},
 	"worse-metric":   {"172.17.0.254", []string{"route replace default via GATEWAY dev spare0 onlink metric 600"}},
-	"unused-table":   {"172.18.0.1", []string{"route replace GATEWAY dev spare0 table 100", "route replace default via GATEWAY dev spare0 table 100"}},
+	"unused-table": {
+		"172.18.0.1",
+		[]string{"route replace GATEWAY dev spare0 table 100", "route replace default via GATEWAY dev spare0 table 100"},
+	},
 }
 
 func (w *twins) addOddRoute() {

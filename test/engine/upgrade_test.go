@@ -48,7 +48,8 @@ func sources(d *lab.Docker) string {
 
 // inventory lists all that an install could leave on dockerd.
 func inventory(d *lab.Docker) string {
-	return typed(d, "{ docker plugin ls --format '{{.Name}} {{.Enabled}}'; docker ps -a --format '{{.Names}}'; docker images --format '{{.Repository}}'; docker volume ls -q; } | sort")
+	return typed(d, "{ docker plugin ls --format '{{.Name}} {{.Enabled}}'; docker ps -a --format '{{.Names}}'; "+
+		"docker images --format '{{.Repository}}'; docker volume ls -q; } | sort")
 }
 
 func installed(d *lab.Docker, args ...string) install.Result {
@@ -95,7 +96,8 @@ func killInstalls(t *testing.T, advice bool) {
 	var victim atomic.Pointer[lab.Process]
 	var finished sync.WaitGroup
 	relayed := d.RelayEngine(func(w http.ResponseWriter, r *http.Request, engine http.Handler) {
-		if r.Method == http.MethodGet || r.Method == http.MethodHead || strings.HasSuffix(r.URL.Path, "/networks/create") || left.Add(-1) != 0 {
+		if r.Method == http.MethodGet || r.Method == http.MethodHead || strings.HasSuffix(r.URL.Path, "/networks/create") ||
+			left.Add(-1) != 0 {
 			engine.ServeHTTP(w, r)
 			return
 		}
@@ -211,7 +213,8 @@ func TestInstallWhereTheAgentCannotRun(t *testing.T) {
 	d, _ := bareDocker(t)
 	// Only the installer has this directory, as in a container with the socket mounted.
 	elsewhere := d.Command("unshare", "--mount", "sh", "-ec", `mount -t tmpfs tmpfs /mnt; mkdir /mnt/only; touch /mnt/only/d.sock
-		mount --bind /run/docker.sock /mnt/only/d.sock; export DOCKER_HOST=unix:///mnt/only/d.sock; "$0" install; "$0" install --json`, lab.StaticBinary(t))
+		mount --bind /run/docker.sock /mnt/only/d.sock; export DOCKER_HOST=unix:///mnt/only/d.sock; "$0" install; "$0" install --json`,
+		lab.StaticBinary(t))
 	d.Exec(elsewhere).Expect(t, 0, "safe-ipam:v1 is installed", "The agent does not work", "/mnt/only", `"changed": false`)
 	mainJob(d)
 }

@@ -83,7 +83,8 @@ func TestDockerInDockerRecipe(t *testing.T) {
 	awaitGuard()
 
 	// This agent cannot start again while its socket's place is taken.
-	d.Run("sh", "-ec", `pkill -STOP -f '^safe-ipam agent'; rm /run/docker-guard/agent.sock; touch /run/docker-guard/agent.sock; pkill -KILL -f '^safe-ipam agent'`)
+	d.Run("sh", "-ec",
+		`pkill -STOP -f '^safe-ipam agent'; rm /run/docker-guard/agent.sock; touch /run/docker-guard/agent.sock; pkill -KILL -f '^safe-ipam agent'`)
 	d.Docker("network create unjudged")
 	wrap.AwaitLog("the guard is away")
 	d.CLI("doctor").Expect(t, 1, "[guard-inactive]")
@@ -125,7 +126,10 @@ func TestWrap(t *testing.T) {
 		{wrap: "--pools 10.200.0.0/23", want: guard + " " + bip + " --default-address-pool=base=10.200.0.0/23,size=24"},
 		{args: "--bip 10.9.0.1/24 --debug", want: "--bip 10.9.0.1/24 --debug " + guard + " " + pool},
 		{file: `{"dns": ["172.17.0.1"]}`, want: guard + " --bip=172.17.0.1/16 " + pool},
-		{args: "-bnone -H tcp://127.0.0.1:2375", want: "-bnone -H tcp://127.0.0.1:2375 " + guard + " --host=unix:///var/run/docker.sock " + pool},
+		{
+			args: "-bnone -H tcp://127.0.0.1:2375",
+			want: "-bnone -H tcp://127.0.0.1:2375 " + guard + " --host=unix:///var/run/docker.sock " + pool,
+		},
 		{file: `{"default-address-pools": [], "authorization-plugins": ["safe-ipam-agent"]}`, want: guard + " " + bip},
 	} {
 		setDaemonJSON(h, c.file)
@@ -140,7 +144,8 @@ func TestWrap(t *testing.T) {
 		{file: `{"debug": true,}`, want: "not valid JSON"},
 	} {
 		setDaemonJSON(h, c.file)
-		lab.Omits(t, ended(t, entrypoint(h, "env "+c.env+" safe-ipam wrap -- sh "+script+" "+c.args)).Expect(t, 2, c.want).String(), "started with")
+		lab.Omits(t, ended(t, entrypoint(h, "env "+c.env+" safe-ipam wrap -- sh "+script+" "+c.args)).Expect(t, 2, c.want).String(),
+			"started with")
 	}
 	setDaemonJSON(h, "{}")
 	ended(t, entrypoint(h, "safe-ipam wrap --state-dir /proc/none -- sh "+script)).Expect(t, 2, "cannot open its state")
@@ -148,7 +153,8 @@ func TestWrap(t *testing.T) {
 
 	// An entrypoint may write dockerd's file, and name it.
 	h.ServeAuthorizer("other", func(string, string) {})
-	late := entrypoint(h, `safe-ipam wrap -- sh -c 'echo "$0" >own.json; exec dockerd --config-file own.json "$@"' '{"labels": ["late=yes"], "authorization-plugins": ["other"]}'`)
+	late := entrypoint(h,
+		`safe-ipam wrap -- sh -c 'echo "$0" >own.json; exec dockerd --config-file own.json "$@"' '{"labels": ["late=yes"], "authorization-plugins": ["other"]}'`)
 	late.AwaitLog("API listen on")
 	lab.Contains(t, h.Run("docker", "info", "--format", "{{.Labels}} {{.Plugins.Authorization}}"), "[late=yes] [other safe-ipam-agent]")
 	lab.Equal(t, "exit status", late.Stop(syscall.SIGTERM), 0)
@@ -162,7 +168,8 @@ func TestWrap(t *testing.T) {
 	lab.Equal(t, "exit status", flagged.Stop(syscall.SIGTERM), 0)
 
 	// As a container's first process, it inherits the orphan.
-	wrap := entrypoint(h, `unshare --pid --fork --mount-proc safe-ipam wrap -- sh -c 'trap "echo got USR1" USR1; (sleep 0.1 & echo $! >orphan);
+	wrap := entrypoint(h,
+		`unshare --pid --fork --mount-proc safe-ipam wrap -- sh -c 'trap "echo got USR1" USR1; (sleep 0.1 & echo $! >orphan);
 		while [ -e /proc/$(cat orphan) ]; do sleep 0.1; done; echo reaped; while sleep 0.1; do :; done'`)
 	wrap.AwaitLog("reaped")
 	inner := children(t, wrap)[0]
@@ -177,6 +184,7 @@ func TestWrapAmongAnotherProgramsVariables(t *testing.T) {
 	h := lab.NewHost(t)
 	h.Connect()
 	h.Env = []string{"METRICS=true", "LOG_LEVEL=notice", "EXCLUDE=10.72.0.0/16", "SAFE_IPAM_POOLS=10.72.0.0/15,10.90.0.0/16"}
-	r := h.CLI("wrap", "--state-dir", h.StateDir(), "--", "echo").Expect(t, 0, "--bip=172.17.0.1/16 --default-address-pool=base=10.73.0.0/16,size=24 --default-address-pool=base=10.90.0.0/16")
+	r := h.CLI("wrap", "--state-dir", h.StateDir(), "--", "echo").
+		Expect(t, 0, "--bip=172.17.0.1/16 --default-address-pool=base=10.73.0.0/16,size=24 --default-address-pool=base=10.90.0.0/16")
 	lab.Omits(t, r.Stderr, "level=error")
 }

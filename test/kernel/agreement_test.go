@@ -127,7 +127,8 @@ func (tr trial) composeFile() string {
 		ipam += fmt.Sprintf(", options: %s", tr.optionsJSON())
 	}
 	return lab.WriteFile(tr.t, filepath.Join(tr.Dir, "compose.yaml"), fmt.Sprintf(
-		"name: app\nservices: {web: {image: web}}\nnetworks: {default: {driver: %s, enable_ipv6: %t, ipam: {%s}}}\n", tr.driver(), tr.subnet.Addr().Is6(), ipam))
+		"name: app\nservices: {web: {image: web}}\nnetworks: {default: {driver: %s, enable_ipv6: %t, ipam: {%s}}}\n", tr.driver(),
+		tr.subnet.Addr().Is6(), ipam))
 }
 
 // check returns the refusal that the check command prints, if any.
@@ -174,7 +175,8 @@ func (tr trial) collisionsLogged(p *lab.Plugin) (obstacles []string) {
 	return obstacles
 }
 
-// gravestFinding returns doctor's first complaint of an overlap, if it has one. A gateway comes first, even where that is only a note since the host stays online.
+// gravestFinding returns doctor's first complaint of an overlap, if it has one.
+// A gateway comes first, even where that is only a note since the host stays online.
 func (tr trial) gravestFinding() api.Finding {
 	overlaps := []codes.Code{codes.RouteShadowed, codes.ResolverShadowed, codes.ExcludeShadowed, codes.PeerShadowed, codes.SubnetUnusable}
 	findings := lab.JSON[audit.Report](tr.t, tr.CLI("doctor", "--json")).Findings

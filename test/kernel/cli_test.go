@@ -77,7 +77,8 @@ func TestCheckSubnets(t *testing.T) {
 
 func TestStatus(t *testing.T) {
 	h := lanHost(t)
-	h.IP("route add 10.1.4.0/22 dev tun0 table 52", "route add 10.1.12.0/23 dev tun1", "addr add fd12:3456:789a:bcde:f012:3456:789a:1/128 dev a-very-long-one nodad")
+	h.IP("route add 10.1.4.0/22 dev tun0 table 52", "route add 10.1.12.0/23 dev tun1",
+		"addr add fd12:3456:789a:bcde:f012:3456:789a:1/128 dev a-very-long-one nodad")
 	h.CLIAsNobody("status", "--verbose").Expect(t, 0, "unknown without the plugin", "10.1.4.0/22 route tun0, table 52", "Could not be read")
 
 	p := h.Serve("POOLS=10.1.0.0/20 base=fd00::/8,size=120", "EXCLUDE=10.1.8.0/23 "+strings.Repeat("172.30.0.0/16 ", 9))

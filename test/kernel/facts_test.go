@@ -9,7 +9,8 @@ import (
 func TestCheckOfANetworkOnTheHostsOwnBridge(t *testing.T) {
 	t.Parallel()
 	h := lab.NewHost(t)
-	h.IP("link add br0 up type bridge", "link set dev eth0 master br0", "addr add 192.168.50.9/24 dev br0", "route add default via 192.168.50.1")
+	h.IP("link add br0 up type bridge", "link set dev eth0 master br0", "addr add 192.168.50.9/24 dev br0",
+		"route add default via 192.168.50.1")
 	h.SetResolvers("192.168.50.2")
 	check := func(ipam string) lab.Result {
 		return h.CLI("check", "-f", lab.WriteFile(t, h.Dir+"/compose.yaml",
@@ -17,10 +18,12 @@ func TestCheckOfANetworkOnTheHostsOwnBridge(t *testing.T) {
 	}
 	check("config: [{subnet: 192.168.50.0/24, gateway: 192.168.50.9}]").Expect(t, 0)
 	check("config: [{subnet: 192.168.50.0/24, gateway: 192.168.50.1}]").Expect(t, 1, "would cut its connectivity")
-	check("driver: safe-ipam, config: [{subnet: 192.168.50.0/24, gateway: 192.168.50.9}]").Expect(t, 1) // The driver is not told of the bridge.
+	// The driver is not told of the bridge.
+	check("driver: safe-ipam, config: [{subnet: 192.168.50.0/24, gateway: 192.168.50.9}]").Expect(t, 1)
 
 	doctor := func(gateway string) lab.Result {
-		h.Env = []string{"DOCKER_HOST=" + lab.FakeEngine{Networks: []string{`{"Id": "1", "Name": "lan", "Driver": "bridge", "Options": {"com.docker.network.bridge.name": "br0"},
+		h.Env = []string{"DOCKER_HOST=" +
+			lab.FakeEngine{Networks: []string{`{"Id": "1", "Name": "lan", "Driver": "bridge", "Options": {"com.docker.network.bridge.name": "br0"},
 			"IPAM": {"Config": [{"Subnet": "192.168.50.0/24", "Gateway": "` + gateway + `"}]}}`}}.Start(t)}
 		return h.CLI("doctor")
 	}
@@ -34,7 +37,8 @@ func TestDaemonConfigJudgesAsCheckDoes(t *testing.T) {
 	merge := func(content string) lab.Result {
 		return h.CLI("daemon-config", "--merge", lab.WriteFile(t, h.Dir+"/daemon.json", content)).Expect(t, 0)
 	}
-	lab.Omits(t, merge(`{"bip": "9.9.9.1/24", "default-address-pools": [{"base": "9.8.0.0/16", "size": 24}]}`).Expect(t, 0, "not private address space").Stdout, `"9.`)
+	lab.Omits(t, merge(`{"bip": "9.9.9.1/24", "default-address-pools": [{"base": "9.8.0.0/16", "size": 24}]}`).
+		Expect(t, 0, "not private address space").Stdout, `"9.`)
 
 	h.IP("addr add 10.1.15.0/32 dev flannel.1", "route add 10.1.0.0/16 dev flannel.1")
 	lab.Contains(t, merge(`{"bip": "10.1.15.1/24"}`).Stdout, `"bip": "10.1.15.1/24"`)
@@ -46,7 +50,8 @@ func TestLinkLocalSpace(t *testing.T) {
 	h.CLI("check", "169.254.0.0/16").Expect(t, 0, "[pin-risky]", "metadata")
 	h.IP("route add 169.254.0.0/16 dev eth0 scope link metric 1000")
 	lab.Equal(t, "under a catch-all route", h.CLI("check", "169.254.170.0/24").Stdout, "ok: 169.254.170.0/24\n")
-	h.IP("link add docker0 up type bridge", "addr add 172.17.0.1/16 dev docker0", "route replace 169.254.0.0/16 dev docker0 scope link metric 1000")
+	h.IP("link add docker0 up type bridge", "addr add 172.17.0.1/16 dev docker0",
+		"route replace 169.254.0.0/16 dev docker0 scope link metric 1000")
 	lab.Equal(t, "with that route on docker0", h.CLI("check", "169.254.170.0/24").Stdout, "ok: 169.254.170.0/24\n")
 	h.IP("addr add 169.254.170.7/16 dev eth1")
 	h.CLI("check", "169.254.170.0/24").Expect(t, 1, "169.254.170.7")

@@ -50,13 +50,16 @@ func TestCheckComposeFiles(t *testing.T) {
 			got = append(got, fmt.Sprint(f.Code, " ", strings.TrimPrefix(f.File, dir+"/"), " ", f.Network))
 		}
 		lab.Equal(t, name, strings.Join(got, "; "),
-			"unprotected compose.yaml default; pin-refused override.yaml back; pins-overlap compose.yaml front; pins-overlap compose.yaml lan")
+			"unprotected compose.yaml default; pin-refused override.yaml back; pins-overlap compose.yaml front; "+
+				"pins-overlap compose.yaml lan")
 		lab.Equal(t, name+": included", strings.TrimPrefix(report.Subnets[1].File, dir), "/db/compose.yaml")
 	}
 
 	h.Env = append(h.Env, "FRONT=10.42.0.0/24")
-	r := h.CLI("check", "-f", "clean/проект/compose.yaml").Expect(t, 0, "ok: clean/проект/compose.yaml: network front: 10.42.0.0/24", "Docker cannot be reached")
-	lab.Contains(t, r.Stdout, "warning [unprotected]: clean/проект/compose.yaml: network default:", "    networks:\n      default:\n        ipam:\n          driver: safe-ipam\n")
+	r := h.CLI("check", "-f", "clean/проект/compose.yaml").
+		Expect(t, 0, "ok: clean/проект/compose.yaml: network front: 10.42.0.0/24", "Docker cannot be reached")
+	lab.Contains(t, r.Stdout, "warning [unprotected]: clean/проект/compose.yaml: network default:",
+		"    networks:\n      default:\n        ipam:\n          driver: safe-ipam\n")
 	h.CLI("check", "--strict", "-f", "clean/проект/compose.yaml").Expect(t, 1)
 }
 
@@ -109,7 +112,11 @@ func TestCheckOddComposeFiles(t *testing.T) {
 		{"include: [/dev/zero]", 2, "not a regular file"},
 		{"include: ['oci://example.invalid/app']", 2, "fetches nothing"},
 		{"x-line: '" + strings.Repeat("${A:-x}", 3000) + "'", 2, "its variables expand"},
-		{"services:\n  base: {image: x, dns: [" + strings.Repeat("a, ", 1000) + "]}\n" + numbered("  s%d: {extends: base}\n", 600), 2, "extend others to more than the limit"},
+		{
+			"services:\n  base: {image: x, dns: [" + strings.Repeat("a, ", 1000) + "]}\n" + numbered("  s%d: {extends: base}\n", 600),
+			2,
+			"extend others to more than the limit",
+		},
 		{"networks:\n" + numbered("  n%d: {}\n", 2001), 2, "limit of 2000 networks"},
 		{"services:\n" + numbered("  s%d: {extends: {file: many.yaml, service: s0}}\n", 1500), 2, "extend others to more than the limit"},
 		{aliases, 2, "odd.yaml holds more than the limit"},
@@ -138,7 +145,8 @@ func TestDaemonConfig(t *testing.T) {
 		flags += " --default-address-pool=base=" + base + ",size=24"
 	}
 	h.CLIAsNobody("daemon-config", "--flags").Expect(t, 0, flags)
-	lab.Equal(t, "in a small pool", fmt.Sprint(lab.JSON[[]string](t, h.CLI("daemon-config", "--flags", "--json", "--pools", "10.9.0.0/20"))[:2]),
+	lab.Equal(t, "in a small pool",
+		fmt.Sprint(lab.JSON[[]string](t, h.CLI("daemon-config", "--flags", "--json", "--pools", "10.9.0.0/20"))[:2]),
 		"[--bip=172.17.0.1/16 --default-address-pool=base=10.9.0.0/20,size=24]")
 	h.CLI("daemon-config").Expect(t, 0, `{ "default-address-pools": [ { "base": "172.18.0.0/16", "size": 24 },`, `"bip": "172.17.0.1/16" }`)
 	h.CLI("daemon-config", "--pools", "10.72.0.0/16").Expect(t, 1, "no free IPv4 block")

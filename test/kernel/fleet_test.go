@@ -82,7 +82,13 @@ func TestAHoleInWhatIsExcluded(t *testing.T) {
 	h := siteHost(t)
 	lab.WriteFile(t, h.Path(settings.RangeDir+"/site"), "10.200.0.0/16 Docker\n")
 	p := h.Serve("EXCLUDE=10.0.0.0/8", "EXCLUDE_EXCEPT=10.200.0.0/16", "POOLS=10.199.0.0/16,10.200.0.0/23,10.201.0.0/16")
-	for subnet, works := range map[string]bool{"10.200.0.0/16": true, "10.200.255.0/24": true, "10.200.0.0/15": false, "10.199.255.0/24": false, "10.201.0.0/24": false} {
+	for subnet, works := range map[string]bool{
+		"10.200.0.0/16":   true,
+		"10.200.255.0/24": true,
+		"10.200.0.0/15":   false,
+		"10.199.255.0/24": false,
+		"10.201.0.0/24":   false,
+	} {
 		lab.Equal(t, subnet+" works", refusal(t, p, subnet) == "", works)
 		lab.Equal(t, subnet+" passes check", h.CLI("check", subnet).Status == 0, works)
 	}
@@ -95,9 +101,13 @@ func TestAHoleInWhatIsExcluded(t *testing.T) {
 
 func TestALabelStaysText(t *testing.T) {
 	h := siteHost(t)
-	lab.WriteFile(t, h.Path(settings.RangeDir+"/a\x1b[1m\xff\"\n.csv"), "Prefix,Name\n10.20.0.0/16,\"\x1b[2J\u202e$(id) %s\nlevel=error \"\"x\"\"\"\n")
+	lab.WriteFile(t, h.Path(settings.RangeDir+"/a\x1b[1m\xff\"\n.csv"),
+		"Prefix,Name\n10.20.0.0/16,\"\x1b[2J\u202e$(id) %s\nlevel=error \"\"x\"\"\"\n")
 	p := h.Serve()
-	for _, output := range []string{refusal(t, p, "10.20.0.0/16"), p.Log(), h.CLI("check", "10.20.0.0/16").String(), h.CLI("status", "--verbose").String(), h.CLI("metrics").Expect(t, 0).String()} {
+	for _, output := range []string{
+		refusal(t, p, "10.20.0.0/16"), p.Log(), h.CLI("check", "10.20.0.0/16").String(), h.CLI("status", "--verbose").String(),
+		h.CLI("metrics").Expect(t, 0).String(),
+	} {
 		lab.Contains(t, output, `x1b[1m`)
 		lab.Omits(t, output, "\x1b", "\u202e", "\xff", "\nlevel=error", "%!")
 	}
@@ -112,7 +122,8 @@ func TestFilesThatAreGiven(t *testing.T) {
 	}
 	path := lab.WriteFile(t, filepath.Join(h.Dir, "all desks.txt"), long.String())
 	h.CLI("check", "--exclude-from", "all desks.txt", "10.97.0.0/26").Expect(t, 1, `"desk 99328" (all desks.txt)`)
-	h.Try("sh", "-c", `echo 10.20.0.0/16 piped | "$0" check --exclude-from /dev/stdin 10.20.0.0/16`, lab.StaticBinary(t)).Expect(t, 1, "piped")
+	h.Try("sh", "-c", `echo 10.20.0.0/16 piped | "$0" check --exclude-from /dev/stdin 10.20.0.0/16`, lab.StaticBinary(t)).
+		Expect(t, 1, "piped")
 	lab.Equal(t, "a refusal after those", refusal(t, p, "10.97.0.0/26"), "")
 
 	h.CLI("set", "EXCLUDE_FROM=missing.csv").Expect(t, 2, "missing.csv does not exist", "nothing was changed")
@@ -134,5 +145,6 @@ func TestWarnGivesOutNothingTwice(t *testing.T) {
 		lab.Contains(t, fmt.Sprint(id, err), want)
 	}
 	lab.Contains(t, refusal(t, p, "10.200.0.0/16"), "given out to another network")
-	h.CLI("metrics").Expect(t, 0, `would_refuse_total{code="bad-setting"} 1`, `would_refuse_total{code="no-block"} 1`, `refusals_total{code="subnet-taken"} 1`)
+	h.CLI("metrics").Expect(t, 0, `would_refuse_total{code="bad-setting"} 1`, `would_refuse_total{code="no-block"} 1`,
+		`refusals_total{code="subnet-taken"} 1`)
 }

@@ -38,7 +38,11 @@ func guardOn(t *testing.T, h *lab.Host, args ...string) (*lab.Process, func(call
 
 func engineCall(method, uri, body string) []byte {
 	b, _ := json.Marshal(authorization.Request{
-		RequestMethod: method, RequestURI: uri, RequestBody: []byte(body), ResponseStatusCode: http.StatusCreated, ResponseBody: []byte(`{"Id": "f00d"}`),
+		RequestMethod:      method,
+		RequestURI:         uri,
+		RequestBody:        []byte(body),
+		ResponseStatusCode: http.StatusCreated,
+		ResponseBody:       []byte(`{"Id": "f00d"}`),
 	})
 	return b
 }
@@ -72,7 +76,8 @@ func TestGuardLeavesOtherCallsAlone(t *testing.T) {
 	}
 	lab.Equal(t, "questions to the driver", asked.Load(), 0)
 
-	lab.Contains(t, call(authorization.AuthZApiRequest, engineCall("POST", "/networks/create", harmfulPin)).Msg, "default gateway 192.168.1.1")
+	lab.Contains(t, call(authorization.AuthZApiRequest, engineCall("POST", "/networks/create", harmfulPin)).
+		Msg, "default gateway 192.168.1.1")
 	lab.Equal(t, "questions to the driver", asked.Load(), 1)
 	lab.Omits(t, agent.Log(), "hunter2", "panic")
 }

@@ -59,7 +59,9 @@ func TestLANWithManyNextHops(t *testing.T) {
 		h.IP(fmt.Sprintf("route add 10.244.%d.0/24 via 192.168.1.%[1]d", node))
 	}
 	p := h.Serve()
-	id, _, err := p.RequestPool(protocol.RequestPoolRequest{Pool: "192.168.1.0/24", Options: map[string]string{"network-driver": "macvlan"}})
+	id, _, err := p.RequestPool(protocol.RequestPoolRequest{
+		Pool: "192.168.1.0/24", Options: map[string]string{"network-driver": "macvlan"},
+	})
 	lab.Must(t, err)
 	lab.Equal(t, "address", address(t, p, id), "192.168.1.50")
 }

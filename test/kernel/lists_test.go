@@ -18,7 +18,8 @@ func TestListsAddUp(t *testing.T) {
 		for _, subnet := range []string{"10.20.1.0/24", "10.30.1.0/24", "10.40.1.0/24"} {
 			refuses(subnet, "--exclude", "10.20.0.0/16", "--exclude", "10.30.0.0/16", "--exclude", "")
 		}
-		h.CLI("pick", "--pools", `[{"base": "10.40.0.0/24"}]`, "--pools", "10.9.0.0/24", "--pools", "10.8.0.0/24").Expect(t, 0, "10.9.0.0/24")
+		h.CLI("pick", "--pools", `[{"base": "10.40.0.0/24"}]`, "--pools", "10.9.0.0/24", "--pools", "10.8.0.0/24").
+			Expect(t, 0, "10.9.0.0/24")
 		if h.Try("test", "-e", h.StateDir()).Status != 0 {
 			h.Serve("EXCLUDE=10.50.0.0/16")
 		}
@@ -34,7 +35,8 @@ func TestDaemonConfigTakesAFlagBesideThePlugin(t *testing.T) {
 	h := lanHost(t)
 	h.IP("link add docker0 up type bridge", "addr add 172.17.0.1/16 dev docker0")
 	h.Serve()
-	lab.Omits(t, h.CLI("daemon-config", "--exclude", "172.17.0.0/16", "--merge", h.Dir+"/daemon.json", "--write").Expect(t, 0, `"bip"`).Stdout, "172.17.")
+	lab.Omits(t, h.CLI("daemon-config", "--exclude", "172.17.0.0/16", "--merge", h.Dir+"/daemon.json", "--write").Expect(t, 0, `"bip"`).
+		Stdout, "172.17.")
 }
 
 func TestAnotherProgramsVariableIsNotOurs(t *testing.T) {

@@ -203,7 +203,8 @@ func TestInboundHandshakeIsRemembered(t *testing.T) {
 
 func TestWithoutCapNetAdmin(t *testing.T) {
 	h := lanHost(t)
-	p := h.ServeWith(h.Command("setpriv", "--bounding-set=-net_admin", "--inh-caps=-net_admin", lab.Binary(t), "serve", "--state-dir", h.StateDir()))
+	p := h.ServeWith(h.Command("setpriv", "--bounding-set=-net_admin", "--inh-caps=-net_admin", lab.Binary(t), "serve", "--state-dir",
+		h.StateDir()))
 	h.IP("route add 10.72.0.0/16 dev tun0")
 	p.AwaitHint(t, "10.72.0.0/16")
 	lab.Equal(t, "address", address(t, p, pin(t, p, "")), "10.73.0.1")

@@ -141,7 +141,9 @@ func TestOnlyRootGetsIn(t *testing.T) {
 	lab.Must(t, os.Mkdir(h.StateDir(), 0o755))
 	p := h.ServeWith(h.Command("sh", "-c", `umask 0; exec "$0" serve --state-dir "$1"`, lab.Binary(t), h.StateDir()))
 	pin(t, p, "")
-	for path, want := range map[string]fs.FileMode{h.Socket(): 0o600, h.StateDir(): 0o700, filepath.Join(h.StateDir(), store.FileName): 0o600} {
+	for path, want := range map[string]fs.FileMode{
+		h.Socket(): 0o600, h.StateDir(): 0o700, filepath.Join(h.StateDir(), store.FileName): 0o600,
+	} {
 		info, err := os.Stat(path)
 		lab.Must(t, err)
 		lab.Equal(t, path, info.Mode().Perm(), want)
@@ -154,10 +156,12 @@ func TestOnlyRootGetsIn(t *testing.T) {
 func TestPluginChangesNothingInTheKernel(t *testing.T) {
 	h := lanHost(t)
 	h.Sysctl("net/ipv6/conf/all/disable_ipv6", "1") // Its addresses settle by themselves.
-	h.IP("route add 10.5.0.0/16 dev tun0 table 9", "rule add to 10.6.0.0/16 lookup 9", "xfrm policy add dst 10.7.0.0/16 dir out action block")
+	h.IP("route add 10.5.0.0/16 dev tun0 table 9", "rule add to 10.6.0.0/16 lookup 9",
+		"xfrm policy add dst 10.7.0.0/16 dir out action block")
 	h.Run("iptables", "-A", "OUTPUT", "-m", "conntrack", "--ctstate", "NEW")
 	kernel := func() string {
-		return h.Run("sh", "-c", "ip addr; ip route show table all; ip rule; ip neigh; ip xfrm policy; nft list ruleset; iptables -vS; grep Ip: /proc/net/snmp")
+		return h.Run("sh", "-c",
+			"ip addr; ip route show table all; ip rule; ip neigh; ip xfrm policy; nft list ruleset; iptables -vS; grep Ip: /proc/net/snmp")
 	}
 	before := kernel()
 

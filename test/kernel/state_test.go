@@ -172,7 +172,9 @@ func TestDamagedState(t *testing.T) {
 				p = h.Serve()
 				_, err := p.RequestAddress(id, "")
 				refused(t, err, "damaged", "safe-ipam repair")
-				_, _, err = p.RequestPool(protocol.RequestPoolRequest{Pool: "192.168.1.0/24", Options: map[string]string{"network-driver": "macvlan"}})
+				_, _, err = p.RequestPool(protocol.RequestPoolRequest{
+					Pool: "192.168.1.0/24", Options: map[string]string{"network-driver": "macvlan"},
+				})
 				refused(t, err, "damaged", "safe-ipam repair")
 				lab.Must(t, p.ReleaseAddress(id, "10.72.0.1"))
 				lab.Must(t, p.ReleasePool(pin(t, p, "10.9.0.0/24")))

@@ -36,7 +36,8 @@ func TestOverlaysOutliveTheDriver(t *testing.T) {
 func TestCheckOfAStack(t *testing.T) {
 	h := lanHost(t)
 	check := func(network string) lab.Result {
-		return h.CLI("check", "-f", lab.WriteFile(t, filepath.Join(h.Dir, "stack.yaml"), "networks: {back: {driver: overlay, "+network+"}}"))
+		return h.CLI("check", "-f",
+			lab.WriteFile(t, filepath.Join(h.Dir, "stack.yaml"), "networks: {back: {driver: overlay, "+network+"}}"))
 	}
 	const harmful = "config: [{subnet: 192.168.0.0/16}]"
 	lab.NeverSays(t, check("ipam: {driver: 'safe-ipam:v1'}").Expect(t, 0).Stdout, "warning")

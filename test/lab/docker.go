@@ -64,7 +64,8 @@ func (h *Host) StartContainerd() string {
 	const socket = "/run/containerd/containerd.sock"
 	config := WriteFile(h.T, filepath.Join(h.Dir, "containerd.toml"), `version = 2
 disabled_plugins = ["io.containerd.grpc.v1.cri", "io.containerd.internal.v1.opt"]`)
-	cmd := h.Command("env", "PATH="+EnginePath(), "containerd", "--config", config, "--root", filepath.Join(h.Dir, "containerd"), "--address", socket)
+	cmd := h.Command("env", "PATH="+EnginePath(), "containerd", "--config", config, "--root", filepath.Join(h.Dir, "containerd"),
+		"--address", socket)
 	h.Start(cmd).AwaitLog("successfully booted")
 	return "--containerd=" + socket
 }
@@ -184,7 +185,8 @@ func (d *Docker) addPlugin(name, config string, settings ...string) {
 	CopyFile(d.T, filepath.Join(Root(d.T), config), filepath.Join(dir, "config.json"))
 	WriteFile(d.T, filepath.Join(dir, "rootfs", "unique"), dir)
 	d.Docker("plugin create", name, dir)
-	CopyFile(d.T, StaticBinary(d.T), filepath.Join(d.DataRoot(), "plugins", d.Docker("plugin inspect --format {{.ID}}", name), "rootfs", "safe-ipam"))
+	CopyFile(d.T, StaticBinary(d.T),
+		filepath.Join(d.DataRoot(), "plugins", d.Docker("plugin inspect --format {{.ID}}", name), "rootfs", "safe-ipam"))
 	if len(settings) > 0 {
 		d.Docker("plugin set "+name, settings...)
 	}
@@ -225,7 +227,8 @@ func (d *Docker) CreateWithMAC(name, network, mac, members string) {
 // Addresses returns a container's IPv4 and IPv6 addresses, with spaces between.
 func (d *Docker) Addresses(container string) string {
 	d.T.Helper()
-	addrs := strings.Fields(d.Docker("inspect --format", "{{range .NetworkSettings.Networks}}{{.IPAddress}} {{.GlobalIPv6Address}} {{end}}", container))
+	addrs := strings.Fields(d.Docker("inspect --format",
+		"{{range .NetworkSettings.Networks}}{{.IPAddress}} {{.GlobalIPv6Address}} {{end}}", container))
 	return strings.Join(slices.DeleteFunc(addrs, func(s string) bool { return net.ParseIP(s) == nil }), " ")
 }
 

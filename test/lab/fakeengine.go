@@ -40,7 +40,13 @@ func ServeSocket(t T, handler http.Handler) string {
 
 func (e FakeEngine) ServeHTTP(w http.ResponseWriter, r *http.Request) {
 	list := func(records []string) string { return "[" + strings.Join(records, ",") + "]" }
-	answers := map[string]string{"/_ping": "OK", "/info": "{}", "/networks": list(e.Networks), "/containers/json": list(e.Containers), "/plugins": list(e.Plugins)}
+	answers := map[string]string{
+		"/_ping":           "OK",
+		"/info":            "{}",
+		"/networks":        list(e.Networks),
+		"/containers/json": list(e.Containers),
+		"/plugins":         list(e.Plugins),
+	}
 	for _, record := range e.Networks {
 		var n struct{ ID string }
 		_ = json.Unmarshal([]byte(record), &n)

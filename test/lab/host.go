@@ -202,8 +202,11 @@ func (h *Host) Command(name string, args ...string) *exec.Cmd {
 	cmd.Dir = h.Dir
 	cmd.Env = slices.DeleteFunc(os.Environ(), func(entry string) bool {
 		name, _, _ := strings.Cut(entry, "=")
-		return strings.HasPrefix(name, "DOCKER_") || strings.HasPrefix(name, "COMPOSE_") || strings.HasPrefix(name, "MAKE") || strings.HasPrefix(name, "SAFE_IPAM_") ||
-			slices.Contains([]string{"POOLS", "EXCLUDE", "IGNORE_ROUTES", "ALLOW_OVERLAP", "LOG_LEVEL", "METRICS", "AUTO_MOVE", "PROTECT_HOST"}, name)
+		return strings.HasPrefix(name, "DOCKER_") || strings.HasPrefix(name, "COMPOSE_") || strings.HasPrefix(name, "MAKE") ||
+			strings.HasPrefix(name, "SAFE_IPAM_") ||
+			slices.Contains([]string{
+				"POOLS", "EXCLUDE", "IGNORE_ROUTES", "ALLOW_OVERLAP", "LOG_LEVEL", "METRICS", "AUTO_MOVE", "PROTECT_HOST",
+			}, name)
 	})
 	cmd.Env = append(cmd.Env, "DOCKER_CONFIG="+filepath.Join(h.Dir, "docker-config"))
 	cmd.Env = append(cmd.Env, h.Env...)

@@ -101,7 +101,8 @@ func (h *Host) Client() Client {
 // RequestPool asks for a pool, and returns its id and subnet.
 func (c Client) RequestPool(req protocol.RequestPoolRequest) (string, netip.Prefix, error) {
 	req.AddressSpace = "LocalDefault"
-	resp, err := client.Call[protocol.RequestPoolRequest, protocol.RequestPoolResponse](context.Background(), c.Client, "/IpamDriver.RequestPool", req)
+	resp, err := client.Call[protocol.RequestPoolRequest, protocol.RequestPoolResponse](context.Background(), c.Client,
+		"/IpamDriver.RequestPool", req)
 	if err != nil {
 		return "", netip.Prefix{}, err
 	}
@@ -123,25 +124,29 @@ func (c Client) Greet() error {
 
 // Overlay asks for a subnet and its gateway as a Swarm's leader does. Either may be empty.
 func (c Client) Overlay(subnet, gateway string) (id string, _ netip.Prefix, _ error) {
-	resp, err := client.Call[protocol.RequestPoolRequest, protocol.RequestPoolResponse](context.Background(), c.Client, "/IpamDriver.RequestPool", protocol.RequestPoolRequest{AddressSpace: "GlobalDefault", Pool: subnet})
+	resp, err := client.Call[protocol.RequestPoolRequest, protocol.RequestPoolResponse](context.Background(), c.Client,
+		"/IpamDriver.RequestPool", protocol.RequestPoolRequest{AddressSpace: "GlobalDefault", Pool: subnet})
 	if err != nil {
 		return "", netip.Prefix{}, err
 	}
-	_, err = client.Call[protocol.RequestAddressRequest, struct{}](context.Background(), c.Client, "/IpamDriver.RequestAddress", protocol.RequestAddressRequest{
-		PoolID: resp.PoolID, Address: gateway, Options: map[string]string{"RequestAddressType": "com.docker.network.gateway"},
-	})
+	_, err = client.Call[protocol.RequestAddressRequest, struct{}](context.Background(), c.Client, "/IpamDriver.RequestAddress",
+		protocol.RequestAddressRequest{
+			PoolID: resp.PoolID, Address: gateway, Options: map[string]string{"RequestAddressType": "com.docker.network.gateway"},
+		})
 	return resp.PoolID, netip.MustParsePrefix(resp.Pool), err
 }
 
 // ReleasePool gives a pool back.
 func (c Client) ReleasePool(id string) error {
-	_, err := client.Call[protocol.ReleasePoolRequest, struct{}](context.Background(), c.Client, "/IpamDriver.ReleasePool", protocol.ReleasePoolRequest{PoolID: id})
+	_, err := client.Call[protocol.ReleasePoolRequest, struct{}](context.Background(), c.Client, "/IpamDriver.ReleasePool",
+		protocol.ReleasePoolRequest{PoolID: id})
 	return err
 }
 
 // RequestAddress asks for an address, or for any if that is empty.
 func (c Client) RequestAddress(id, addr string) (string, error) {
-	resp, err := client.Call[protocol.RequestAddressRequest, protocol.RequestAddressResponse](context.Background(), c.Client, "/IpamDriver.RequestAddress", protocol.RequestAddressRequest{PoolID: id, Address: addr})
+	resp, err := client.Call[protocol.RequestAddressRequest, protocol.RequestAddressResponse](context.Background(), c.Client,
+		"/IpamDriver.RequestAddress", protocol.RequestAddressRequest{PoolID: id, Address: addr})
 	if err != nil {
 		return "", err
 	}
@@ -151,7 +156,8 @@ func (c Client) RequestAddress(id, addr string) (string, error) {
 
 // ReleaseAddress gives an address back.
 func (c Client) ReleaseAddress(id, addr string) error {
-	_, err := client.Call[protocol.ReleaseAddressRequest, struct{}](context.Background(), c.Client, "/IpamDriver.ReleaseAddress", protocol.ReleaseAddressRequest{PoolID: id, Address: addr})
+	_, err := client.Call[protocol.ReleaseAddressRequest, struct{}](context.Background(), c.Client, "/IpamDriver.ReleaseAddress",
+		protocol.ReleaseAddressRequest{PoolID: id, Address: addr})
 	return err
 }
 

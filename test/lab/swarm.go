@@ -41,7 +41,8 @@ func (s *Swarm) connect(h *Host, i int) {
 	port := fmt.Sprint("port", s.cables)
 	h.Cable("eth0", s.Router, port)
 	s.Router.IP("link set " + port + " master lan")
-	h.IP(fmt.Sprintf("link set eth0 address 02:00:00:00:01:%02x", i), "addr add "+nodeAddr(i)+"/24 dev eth0", "route add default via "+RouterAddr)
+	h.IP(fmt.Sprintf("link set eth0 address 02:00:00:00:01:%02x", i), "addr add "+nodeAddr(i)+"/24 dev eth0",
+		"route add default via "+RouterAddr)
 }
 
 // Init makes the Swarm, with these flags, and joins all nodes.
@@ -108,7 +109,8 @@ func (s *Swarm) Change(line string) {
 // Service creates one whose tasks idle, and does not wait for them.
 func (d *Docker) Service(name, flags string) {
 	d.T.Helper()
-	d.Docker(fmt.Sprintf("service create --detach --no-resolve-image --stop-signal KILL --restart-delay 1s --name %s %s %s sleep 86400", name, flags, Image))
+	d.Docker(fmt.Sprintf("service create --detach --no-resolve-image --stop-signal KILL --restart-delay 1s --name %s %s %s sleep 86400",
+		name, flags, Image))
 }
 
 // Tasks returns the ids of the containers that run a service's tasks on this node.

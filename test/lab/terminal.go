@@ -7,7 +7,8 @@ import (
 	"safe-ipam/internal/text"
 )
 
-// CLIOnTerminal runs a safe-ipam command on a terminal of some width, with one NAME=VALUE added to its environment. All output is in Stdout.
+// CLIOnTerminal runs a safe-ipam command on a terminal of some width, with one NAME=VALUE added to its environment.
+// All output is in Stdout.
 func (h *Host) CLIOnTerminal(columns int, variable string, args ...string) Result {
 	h.T.Helper()
 	line := fmt.Sprintf("stty cols %d; TERM=xterm %s %s", columns, variable, StaticBinary(h.T))

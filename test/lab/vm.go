@@ -33,7 +33,8 @@ func NewVM(t T, image string) *VM {
 	vm.Router.Run("qemu-img", "create", "-q", "-f", "qcow2", "-F", "raw", "-b", filepath.Join(image, "disk"), "disk")
 	t.Cleanup(func() {
 		if t.Failed() {
-			t.Logf("the end of the journal:\n%s", vm.Try("journalctl --no-pager --no-hostname -o short-precise _TRANSPORT=stdout + _PID=1 | grep -v -e grpc -e 'containerd\\[' -e '\\.mount' | tail -n 60 | cut -c 1-300"))
+			t.Logf("the end of the journal:\n%s", vm.Try("journalctl --no-pager --no-hostname -o short-precise _TRANSPORT=stdout + "+
+				"_PID=1 | grep -v -e grpc -e 'containerd\\[' -e '\\.mount' | tail -n 60 | cut -c 1-300"))
 		}
 	})
 	vm.powerOn()
@@ -50,7 +51,8 @@ func (vm *VM) powerOn() {
 		"-kernel", filepath.Join(vm.image, "kernel"), "-initrd", filepath.Join(vm.image, "initrd"),
 		"-append", "root=/dev/vda rw console=ttyS0 quiet net.ifnames=0 "+noHardening,
 		"-drive", "file=disk,if=virtio,cache=unsafe", // What the machine has not written is lost with qemu, and nothing else is.
-		"-netdev", "tap,id=uplink,ifname=tap0,script=no,downscript=no", "-device", "virtio-net-pci,netdev=uplink,romfile=", "-device", "virtio-rng-pci"))
+		"-netdev", "tap,id=uplink,ifname=tap0,script=no,downscript=no", "-device", "virtio-net-pci,netdev=uplink,romfile=", "-device",
+		"virtio-rng-pci"))
 	vm.Await("the machine to boot", "true")
 	vm.Try("systemctl is-system-running --wait")
 }
@@ -78,8 +80,10 @@ func (vm *VM) Disconnect() {
 
 func (vm *VM) ssh(args ...string) *exec.Cmd {
 	return vm.Router.Command("ssh", append([]string{
-		"-F", "none", "-i", filepath.Join(vm.image, "key"), "-l", "root", "-o", "BatchMode=yes", "-o", "LogLevel=error", "-o", "ConnectTimeout=10",
-		"-o", "StrictHostKeyChecking=no", "-o", "UserKnownHostsFile=/dev/null", "-o", "ControlMaster=auto", "-o", "ControlPath=/run/ssh", "-o", "ControlPersist=yes",
+		"-F", "none", "-i", filepath.Join(vm.image, "key"), "-l", "root", "-o", "BatchMode=yes", "-o", "LogLevel=error", "-o",
+		"ConnectTimeout=10",
+		"-o", "StrictHostKeyChecking=no", "-o", "UserKnownHostsFile=/dev/null", "-o", "ControlMaster=auto", "-o", "ControlPath=/run/ssh",
+		"-o", "ControlPersist=yes",
 	}, args...)...)
 }
 

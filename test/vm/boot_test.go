@@ -38,7 +38,8 @@ func machineWithContainers(t *testing.T) *lab.VM {
 	vm.Run(`safe-ipam guard on
 docker network create --ipam-driver safe-ipam --subnet 10.80.0.0/24 net0
 docker network create --ipam-driver safe-ipam:v1 --subnet 10.80.1.0/24 net1
-for i in $(seq 16); do docker run --name fixed$i --restart always --network net$((i % 2)) --ip 10.80.$((i % 2)).$((i + 10)) ` + idle + `; done
+for i in $(seq 16); do docker run --name fixed$i --restart always --network net$((i % 2)) --ip 10.80.$((i % 2)).$((i + 10)) ` + idle +
+		`; done
 for i in $(seq 4); do
 	docker network create --ipam-driver safe-ipam own$i
 	docker run --name alone$i --restart unless-stopped --network own$i ` + idle + `
@@ -51,7 +52,8 @@ sync`)
 func TestPowerCutAfterAnUpgrade(t *testing.T) {
 	vm := boot(t, current, next)
 	install(vm)
-	vm.Run("safe-ipam guard on; docker network create --ipam-driver safe-ipam app; docker run --name web --restart always --network app " + idle + "; sync")
+	vm.Run("safe-ipam guard on; docker network create --ipam-driver safe-ipam app; docker run --name web --restart always --network app " +
+		idle + "; sync")
 	vm.Run("dpkg -i " + next + ".deb")
 	vm.PowerCut()
 	vm.Await("the container", "docker exec web true")

@@ -64,5 +64,6 @@ docker network create --ipam-driver safe-ipam app`)
 
 	// The driver stays, for the network that names it.
 	vm.Run("rpm --erase safe-ipam;" + restartDocker + "; docker run --rm --network app box true")
-	lab.Equal(t, "what is left", vm.Run(ourFiles), vm.Run("ls /run/docker/plugins/*/safe-ipam.sock /run/docker/plugins/safe-ipam.sock | sort"))
+	lab.Equal(t, "what is left", vm.Run(ourFiles),
+		vm.Run("ls /run/docker/plugins/*/safe-ipam.sock /run/docker/plugins/safe-ipam.sock | sort"))
 }

@@ -30,10 +30,19 @@ func faults() []fault {
 		{name: "agent killed", do: agent + "KILL"},
 		{name: "agent hung", do: agent + "STOP"},
 		{name: "agent stopped", do: "systemctl stop safe-ipam-agent"},
-		{name: "agent hangs at each start", do: `mv /usr/bin/safe-ipam /usr/bin/kept; printf '#!/bin/sh\nexec sleep 600\n' >/usr/bin/safe-ipam; chmod +x /usr/bin/safe-ipam;` + agent + "KILL", mend: "mv /usr/bin/kept /usr/bin/safe-ipam"},
-		{name: "agent disabled and masked", do: "systemctl disable --now safe-ipam-agent; systemctl mask safe-ipam-agent", mend: "systemctl unmask safe-ipam-agent; systemctl enable --now safe-ipam-agent"},
+		{
+			name: "agent hangs at each start",
+			do:   `mv /usr/bin/safe-ipam /usr/bin/kept; printf '#!/bin/sh\nexec sleep 600\n' >/usr/bin/safe-ipam; chmod +x /usr/bin/safe-ipam;` + agent + "KILL",
+			mend: "mv /usr/bin/kept /usr/bin/safe-ipam",
+		},
+		{
+			name: "agent disabled and masked",
+			do:   "systemctl disable --now safe-ipam-agent; systemctl mask safe-ipam-agent",
+			mend: "systemctl unmask safe-ipam-agent; systemctl enable --now safe-ipam-agent",
+		},
 		// systemd listens to no process whose unit is gone, so its watchdog may be the first to end this one.
-		{name: "agent's unit removed", do: "mv /usr/lib/systemd/system/safe-ipam-agent.service /root; systemctl daemon-reload; pkill -KILL -f '^/usr/bin/safe-ipam agent' || true",
+		{name: "agent's unit removed", do: "mv /usr/lib/systemd/system/safe-ipam-agent.service /root; systemctl daemon-reload; " +
+			"pkill -KILL -f '^/usr/bin/safe-ipam agent' || true",
 			mend: "mv /root/safe-ipam-agent.service /usr/lib/systemd/system; systemctl daemon-reload; systemctl start safe-ipam-agent"},
 		{name: "sockets deleted", do: "rm -f /run/docker/plugins/safe-ipam-agent.sock /run/docker-guard/agent.sock"},
 		{name: "binary deleted", do: "mv /usr/bin/safe-ipam /usr/bin/kept;" + agent + "KILL", mend: "mv /usr/bin/kept /usr/bin/safe-ipam"},
@@ -44,7 +53,8 @@ func faults() []fault {
 		{name: "driver's files deleted", do: "rm " + pluginDir + "/rootfs/*safe-ipam;" + driver + "KILL"},
 		{name: "driver removed", do: "docker plugin rm --force safe-ipam:v1"},
 		{name: "upgrade failed", do: "safe-ipam install --binary /bin/busybox 2>&1 | grep 'the old one goes on'"},
-		{name: "disk full", do: "fallocate -l 8G /full || true; cat /dev/zero >>/full || true;" + agent + "KILL;" + driver + "KILL", mend: "rm /full",
+		{name: "disk full", do: "fallocate -l 8G /full || true; cat /dev/zero >>/full || true;" + agent + "KILL;" + driver + "KILL",
+			mend:    "rm /full",
 			stopped: "truncate --size -1M /full"}, // With no room at all, a bare dockerd does not start either.
 		{name: "package purged", do: "dpkg --purge safe-ipam", mend: reinstall + ";" + protect},
 		{name: wiped, do: "docker rm --force ours builtin", stopped: "rm -rf /var/lib/docker || true"},
@@ -53,7 +63,8 @@ func faults() []fault {
 
 const wiped = "data root wiped"
 
-// longestSilence runs a script, and prints the longest time in ms for which the API then gave no answer, up to 12 s after its end.
+// longestSilence runs a script, and prints the longest time in ms for which the API then gave no answer, up
+// to 12 s after its end.
 const longestSilence = `rm -f /run/enough; trap 'echo 0 >/run/enough' EXIT
 (
 	last=$(date +%%s%%3N) longest=0
@@ -81,8 +92,10 @@ func tryFaults(t *testing.T, guard string) {
 	vm := boot(t, current)
 	vm.Run(`echo '{"live-restore": true}' >/etc/docker/daemon.json; systemctl reload docker`)
 	install(vm)
-	vm.Run("safe-ipam guard " + guard + "; docker network create --ipam-driver safe-ipam app; docker run --name ours --network app " + idle + "; docker run --name builtin " + idle)
-	const containers = "docker inspect --format '{{.State.Pid}} {{.State.StartedAt}} {{range .NetworkSettings.Networks}}{{.IPAddress}}{{end}}' ours builtin"
+	vm.Run("safe-ipam guard " + guard + "; docker network create --ipam-driver safe-ipam app; docker run --name ours --network app " +
+		idle + "; docker run --name builtin " + idle)
+	const containers = "docker inspect --format '{{.State.Pid}} {{.State.StartedAt}} {{range " +
+		".NetworkSettings.Networks}}{{.IPAddress}}{{end}}' ours builtin"
 	before := vm.Run(containers)
 
 	for _, f := range faults() {
@@ -106,7 +119,8 @@ func tryFaults(t *testing.T, guard string) {
 				lab.Equal(t, "the containers", vm.Run(containers), before)
 				vm.Run("docker exec ours ping -c 1 " + lab.Beyond + "; docker exec builtin ping -c 1 " + lab.Beyond)
 			}
-			t.Logf("| %s | guard %s | API silent for %.1f s | dockerd restarts in %.0f s |", f.name, guard, silence.Seconds(), start.Seconds())
+			t.Logf("| %s | guard %s | API silent for %.1f s | dockerd restarts in %.0f s |", f.name, guard, silence.Seconds(),
+				start.Seconds())
 			lab.Equal(t, "the API answers within 10 s", silence < 10*time.Second, true)
 
 			vm.Run("guard=" + guard + "\n" + f.mend)

@@ -21,10 +21,13 @@ func TestAnsibleRole(t *testing.T) {
 	lab.CopyFile(t, lab.StaticBinary(t), filepath.Join(control.Dir, "safe-ipam"))
 	play := func(playbook string, flags ...string) string {
 		t.Helper()
-		cmd := control.Command("ansible-playbook", append(flags, "--inventory", lab.HostAddr+",", "--user", "root", "--private-key", filepath.Join(*image, "key"),
-			"--ssh-common-args", "-F none -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null", "--extra-vars", "ansible_python_interpreter=/usr/bin/python3",
-			lab.WriteFile(t, filepath.Join(control.Dir, "site.yml"), playbook))...)
-		cmd.Env = append(cmd.Env, "LC_ALL=C.UTF-8", "ANSIBLE_ROLES_PATH="+filepath.Join(lab.Root(t), "packaging/ansible/roles"), "ANSIBLE_HOME="+control.Dir,
+		cmd := control.Command("ansible-playbook",
+			append(flags, "--inventory", lab.HostAddr+",", "--user", "root", "--private-key", filepath.Join(*image, "key"),
+				"--ssh-common-args", "-F none -o StrictHostKeyChecking=no -o UserKnownHostsFile=/dev/null", "--extra-vars",
+				"ansible_python_interpreter=/usr/bin/python3",
+				lab.WriteFile(t, filepath.Join(control.Dir, "site.yml"), playbook))...)
+		cmd.Env = append(cmd.Env, "LC_ALL=C.UTF-8", "ANSIBLE_ROLES_PATH="+filepath.Join(lab.Root(t), "packaging/ansible/roles"),
+			"ANSIBLE_HOME="+control.Dir,
 			"ANSIBLE_SSH_CONTROL_PATH_DIR=/run", "ANSIBLE_GATHERING=explicit", "ANSIBLE_PIPELINING=true", "ANSIBLE_TIMEOUT=60")
 		output := control.Exec(cmd).Expect(t, 0, "failed=0").Stdout
 		t.Log(flags, output[strings.LastIndex(output, "ok="):])
@@ -75,12 +78,14 @@ printf 'datasource_list: [NoCloud]\nnetwork: {config: disabled}\ncloud_init_modu
 
 	const runs = "systemctl show --property MainPID docker safe-ipam-agent; pgrep -f 'safe-ipam.* serv[e]'"
 	before := vm.Run(runs)
-	vm.Run("chmod 700 /home/dev; echo '172.24.0.0/16 Oslo' >/home/dev/list; chown dev /home/dev/list; echo EXCLUDE_FROM=/home/dev/list >>/etc/safe-ipam/settings.conf")
+	vm.Run("chmod 700 /home/dev; echo '172.24.0.0/16 Oslo' >/home/dev/list; chown dev /home/dev/list; " +
+		"echo EXCLUDE_FROM=/home/dev/list >>/etc/safe-ipam/settings.conf")
 	vm.Await("a file in a home", "safe-ipam check 172.24.0.0/24 | grep Oslo")
 	t.Log("a change took effect in ms: ", vm.Run(`began=$(date +%s%3N); echo '172.25.0.0/16 Riga' >>/home/dev/list
 until curl -s --unix-socket /run/docker/plugins/safe-ipam.sock -d '' http://driver/SafeIPAM.Files | grep -q Riga; do sleep 0.1; done; echo $(($(date +%s%3N) - began))`))
 	vm.Run("rm /home/dev/list; echo MODE=off >>/etc/safe-ipam/settings.conf")
-	vm.Await("the findings", "journalctl -u safe-ipam-agent | grep code=bad-range-file; journalctl -u safe-ipam-agent | grep code=bad-settings-file")
+	vm.Await("the findings",
+		"journalctl -u safe-ipam-agent | grep code=bad-range-file; journalctl -u safe-ipam-agent | grep code=bad-settings-file")
 	lab.Equal(t, "the processes", vm.Run(runs), before)
 	vm.Reboot()
 	vm.Await("the ranges after a reboot", "docker network create --ipam-driver safe-ipam --subnet 172.25.0.0/24 bad 2>&1 | grep Riga")

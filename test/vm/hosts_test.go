@@ -27,10 +27,12 @@ wg-quick up wg0`)
 	const reachesOffice = "busybox ping -c 1 10.72.1.5; busybox ping -c 1 172.18.0.5"
 	vm.Await("the collision to be logged", "journalctl -u safe-ipam-agent | grep 'route-shadowed network=older'")
 	vm.Try("docker network create --subnet 10.72.1.0/24 bad").Expect(t, 1, "overlaps the route 10.72.0.0/15 (wg0)")
-	vm.Run("safe-ipam move older; busybox ping -c 1 10.73.5.5; docker network create up1; docker network create --ipam-driver safe-ipam up2;" + reachesOffice)
+	vm.Run("safe-ipam move older; busybox ping -c 1 10.73.5.5; docker network create up1; " +
+		"docker network create --ipam-driver safe-ipam up2;" + reachesOffice)
 
 	// Its ranges are remembered while it is down.
-	vm.Run("wg-quick down wg0; docker network create down1; docker network create --ipam-driver safe-ipam down2; wg-quick up wg0;" + reachesOffice)
+	vm.Run("wg-quick down wg0; docker network create down1; docker network create --ipam-driver safe-ipam down2; wg-quick up wg0;" +
+		reachesOffice)
 	vm.Await("a clean bill of health", "safe-ipam doctor")
 
 	// The name server lies behind the router, and resolv.conf has only systemd-resolved's own address.
@@ -39,7 +41,8 @@ wg-quick up wg0`)
 		vm.Try("docker network create --subnet 10.53.0.0/24 bad --ipam-driver "+driver).Expect(t, 1, "10.53.0.53")
 	}
 	vm.Run("resolvectl dns wg0 10.54.0.53")
-	vm.Await("a VPN's name server to be protected", "docker network rm bad || true; docker network create --ipam-driver safe-ipam --subnet 10.54.0.0/24 bad 2>&1 | grep 10.54.0.53")
+	vm.Await("a VPN's name server to be protected",
+		"docker network rm bad || true; docker network create --ipam-driver safe-ipam --subnet 10.54.0.0/24 bad 2>&1 | grep 10.54.0.53")
 }
 
 func TestDockerInDocker(t *testing.T) {
@@ -53,7 +56,8 @@ docker run --detach --name dind --privileged --network jobs --volume /usr:/usr:r
 	const refuses = inner + "docker network create --subnet 172.30.0.0/16 bad 2>&1 | grep 'default gateway 172.30.0.1'"
 	vm.Await("the inner engine", inner+"docker info")
 	vm.Run(refuses)
-	vm.Run("tar -C /tmp/box -c . | docker exec -i dind docker import - box;" + inner + "docker network create job;" + inner + "docker run --rm --network job box ping -c 1 " + lab.Beyond)
+	vm.Run("tar -C /tmp/box -c . | docker exec -i dind docker import - box;" + inner + "docker network create job;" + inner +
+		"docker run --rm --network job box ping -c 1 " + lab.Beyond)
 
 	vm.Run(`echo '{"labels": ["reloaded=yes"]}' | docker exec -i dind sh -c 'mkdir -p /etc/docker; cat >/etc/docker/daemon.json'; docker kill --signal HUP dind`)
 	vm.Await("the reload", inner+"docker info | grep reloaded=yes")
@@ -72,7 +76,8 @@ docker run --detach --name dind --privileged --network jobs --volume /usr:/usr:r
 func TestRootless(t *testing.T) {
 	vm := boot(t, current)
 	const asDev = `runuser -u dev -- env XDG_RUNTIME_DIR=/run/user/1000 DOCKER_HOST=unix:///run/user/1000/docker.sock PATH=/usr/share/docker.io/contrib:/usr/bin:/usr/sbin sh -ec `
-	vm.Run("dpkg -i " + current + ".deb; loginctl enable-linger dev; systemctl start user@1000; modprobe -a ip_tables nf_tables br_netfilter")
+	vm.Run("dpkg -i " + current +
+		".deb; loginctl enable-linger dev; systemctl start user@1000; modprobe -a ip_tables nf_tables br_netfilter")
 	vm.Run("ln -sf /usr/bin/docker /usr/share/docker.io/contrib")                         // Debian's script looks for it there.
 	vm.Try(asDev + "'cd; dockerd-rootless-setuptool.sh install --force --skip-iptables'") // It gives Docker only 3 s.
 	vm.Await("the rootless engine", asDev+"'docker info'")

@@ -23,7 +23,8 @@ func TestMain(m *testing.M) {
 	os.Exit(lab.Machine.Test(m.Run))
 }
 
-// The versions of the packages. The first has an agent that is the guard with no supervision, and the second has its unit under /usr/local.
+// The versions of the packages. The first has an agent that is the guard with no supervision, and the second has its
+// unit under /usr/local.
 const (
 	released = "0.9.0"
 	previous = "0.9.1"
@@ -46,7 +47,8 @@ func deb(t *testing.T, version string) string {
 		if commit := commitOf(version); commit != "" {
 			source = "git archive " + commit
 		}
-		cmd := exec.Command("sh", "-ec", `rm -rf "$0"; mkdir -p "$0"; `+source+` | tar -x -C "$0"; make -C "$0" dist ARCHES=amd64 VERSION="$1"`, dir, version)
+		cmd := exec.Command("sh", "-ec",
+			`rm -rf "$0"; mkdir -p "$0"; `+source+` | tar -x -C "$0"; make -C "$0" dist ARCHES=amd64 VERSION="$1"`, dir, version)
 		cmd.Dir = lab.Root(t)
 		if output, err := cmd.CombinedOutput(); err != nil {
 			return fmt.Errorf("building version %s: %w\n%s", version, err, output)
@@ -83,7 +85,8 @@ func boot(t *testing.T, versions ...string) *lab.VM {
 // install installs the current package, the driver and the agent, with a setting from each source.
 func install(vm *lab.VM) {
 	vm.T.Helper()
-	output := vm.Run("dpkg -i " + current + ".deb; safe-ipam install --exclude 10.72.0.0/24; safe-ipam set ALLOW_OVERLAP=10.99.0.0/16 METRICS=127.0.0.1:9477")
+	output := vm.Run("dpkg -i " + current +
+		".deb; safe-ipam install --exclude 10.72.0.0/24; safe-ipam set ALLOW_OVERLAP=10.99.0.0/16 METRICS=127.0.0.1:9477")
 	lab.Contains(vm.T, output, "safe-ipam-agent.service is installed")
 	lab.NeverSays(vm.T, output, "does not work")
 }

@@ -30,13 +30,16 @@ func TestPackageUpgradeAndRemoval(t *testing.T) {
 	vm.Await("the guard and the settings", isGuarded+"\n"+hasSettings)
 
 	// The driver stays, for the network that names it.
-	vm.Run("dpkg --remove safe-ipam; docker exec web true;" + restartDocker + "; docker run --rm --network app box true; dpkg --purge safe-ipam")
-	lab.Equal(t, "what is left", vm.Run(ourFiles+"; cat /etc/docker/daemon.json"), vm.Run("ls /run/docker/plugins/*/safe-ipam.sock /run/docker/plugins/safe-ipam.sock | sort")+"\n{}")
+	vm.Run("dpkg --remove safe-ipam; docker exec web true;" + restartDocker +
+		"; docker run --rm --network app box true; dpkg --purge safe-ipam")
+	lab.Equal(t, "what is left", vm.Run(ourFiles+"; cat /etc/docker/daemon.json"),
+		vm.Run("ls /run/docker/plugins/*/safe-ipam.sock /run/docker/plugins/safe-ipam.sock | sort")+"\n{}")
 }
 
 func TestUpgradeOfAManagedGuard(t *testing.T) {
 	vm := boot(t, released, next)
-	vm.Run("dpkg -i " + released + `.deb; safe-ipam install --exclude 10.72.0.0/24 --metrics 127.0.0.1:9477; safe-ipam set ALLOW_OVERLAP=10.99.0.0/16
+	vm.Run("dpkg -i " + released +
+		`.deb; safe-ipam install --exclude 10.72.0.0/24 --metrics 127.0.0.1:9477; safe-ipam set ALLOW_OVERLAP=10.99.0.0/16
 safe-ipam guard on; docker network create --ipam-driver safe-ipam app; grep safe-ipam-agent:v1 /etc/docker/daemon.json`)
 	whileContainersStart(vm, "dpkg -i "+next+".deb")
 	vm.Await("the new driver and agent", versions)
@@ -48,7 +51,8 @@ func TestUpgradeOfHostProcesses(t *testing.T) {
 	vm := boot(t, released, next)
 	vm.Run("dpkg -i " + released + `.deb; systemctl enable --now safe-ipam safe-ipam-agent`)
 	vm.Await("the old guard", "safe-ipam guard on")
-	vm.Run("safe-ipam set EXCLUDE=10.72.0.0/24 ALLOW_OVERLAP=10.99.0.0/16 METRICS=127.0.0.1:9477; docker network create --ipam-driver safe-ipam app")
+	vm.Run("safe-ipam set EXCLUDE=10.72.0.0/24 ALLOW_OVERLAP=10.99.0.0/16 METRICS=127.0.0.1:9477; " +
+		"docker network create --ipam-driver safe-ipam app")
 	vm.Run("dpkg -i " + next + ".deb")
 	vm.Await("the new driver and agent", versions)
 	vm.Await("the guard and the settings", isGuarded+"\n"+hasSettings)
@@ -60,7 +64,8 @@ func TestUpgradeOfHostProcesses(t *testing.T) {
 func TestGuardOnMovesAManagedAgentOver(t *testing.T) {
 	vm := boot(t, current)
 	const asDev = "runuser -u dev -- /home/dev/usr/bin/safe-ipam "
-	vm.Run("usermod -aG docker dev; dpkg -x " + current + ".deb /home/dev;" + asDev + "install --exclude 10.72.0.0/24 --metrics 127.0.0.1:9477;" + asDev + "set ALLOW_OVERLAP=10.99.0.0/16")
+	vm.Run("usermod -aG docker dev; dpkg -x " + current + ".deb /home/dev;" + asDev +
+		"install --exclude 10.72.0.0/24 --metrics 127.0.0.1:9477;" + asDev + "set ALLOW_OVERLAP=10.99.0.0/16")
 	vm.Run("cp /home/dev/usr/bin/safe-ipam /usr/local/bin")
 	lab.Contains(t, vm.Run("safe-ipam install"), "safe-ipam-agent:v1 is unchanged")
 	vm.Run("safe-ipam guard on")

@@ -21,7 +21,8 @@ func TestProtect(t *testing.T) {
 	vm := boot(t, current)
 	vm.Router.IP("route add " + lab.HostAddr + " dev tap0 src " + lab.Beyond)
 	vm.Disconnect()
-	vm.Run("dpkg -i " + current + ".deb; docker network create app; for i in $(seq 10); do docker run " + idle + "; docker run --network app " + idle + "; done")
+	vm.Run("dpkg -i " + current + ".deb; docker network create app; for i in $(seq 10); do docker run " + idle +
+		"; docker run --network app " + idle + "; done")
 	const session = `echo "$SSH_CONNECTION"`
 	before, connection := vm.Run(processes), vm.Run(session)
 	output := vm.Run("safe-ipam protect --yes")
@@ -35,7 +36,8 @@ func TestProtect(t *testing.T) {
 	before = vm.Run("docker run --name job --rm --volume /data " + idle + " >/dev/null;" + processes)
 	vm.Try("safe-ipam protect --yes --restart").Expect(t, 0, "would delete job")
 	lab.Equal(t, "the containers beside one with --rm", vm.Run(processes), before)
-	vm.Run("docker rm --force job $(docker ps -q | tail -n 17); docker run --name vpn " + idle + "; docker run --name sidecar --restart always --network container:vpn " + idle)
+	vm.Run("docker rm --force job $(docker ps -q | tail -n 17); docker run --name vpn " + idle +
+		"; docker run --name sidecar --restart always --network container:vpn " + idle)
 	before = vm.Run("docker run --name frozen " + idle + " >/dev/null; docker pause frozen >/dev/null;" + states)
 	vm.Try("safe-ipam protect --yes --restart").Expect(t, 0, "frozen", "done restart", "This host is protected.")
 	lab.Equal(t, "the containers after --restart", vm.Run(states), before)
@@ -50,7 +52,8 @@ func TestProtect(t *testing.T) {
 
 	const isolated = `ip link show lab0 | grep withholds; [ -z "$(ip -4 -o addr show lab0)" ]; busybox ping -c 1 ` + lab.Beyond
 	vm.Run("safe-ipam set AUTO_MOVE=false")
-	vm.Run("docker network create --subnet 192.168.1.0/24 --opt com.docker.network.bridge.name=lab0 lab; docker run --name web --restart always --network lab " + idle)
+	vm.Run("docker network create --subnet 192.168.1.0/24 --opt com.docker.network.bridge.name=lab0 lab; " +
+		"docker run --name web --restart always --network lab " + idle)
 	vm.Await("the rescue", isolated)
 	vm.Run("systemctl kill --kill-who main --signal KILL docker;" + restartDocker)
 	vm.Await("the rescue after a crash", isolated)
@@ -79,16 +82,20 @@ printf '[Service]\nExecStartPre=/bin/sh -c "! grep -qs pools /etc/docker/daemon.
 
 	const dockerd = "cat /run/docker.pid"
 	pid := vm.Run(dockerd)
-	vm.Try("mkdir /run/broken; ln -s /bin/false /run/broken/systemctl; PATH=/run/broken:$PATH safe-ipam protect --yes --restart").Expect(t, 2, "'systemctl show docker.service' has failed")
+	vm.Try("mkdir /run/broken; ln -s /bin/false /run/broken/systemctl; PATH=/run/broken:$PATH safe-ipam protect --yes --restart").
+		Expect(t, 2, "'systemctl show docker.service' has failed")
 	lab.Equal(t, "dockerd, and what is left, after systemctl has failed", vm.Run(dockerd+";"+leftovers), pid)
 
 	pid = vm.Run(`printf '[Service]\nNotifyAccess=all\nKillMode=mixed\nExecStart=\nExecStart=/bin/sh -c "/usr/sbin/dockerd -H unix:///run/docker.sock; true"\n' >/run/systemd/system/docker.service.d/test.conf
 systemctl daemon-reload;` + restartDocker + ";" + dockerd)
 	vm.Try("safe-ipam protect --dry-run --restart").Expect(t, 0, "docker.service runs it by way of another program")
-	vm.Run("kill " + pid + "; systemctl stop docker.socket docker; rm /run/systemd/system/docker.service.d/test.conf; systemctl daemon-reload;" + restartDocker)
+	vm.Run("kill " + pid +
+		"; systemctl stop docker.socket docker; rm /run/systemd/system/docker.service.d/test.conf; systemctl daemon-reload;" +
+		restartDocker)
 
 	const shop = "systemctl show --property MainPID shop"
-	before := vm.Run("rm -r /run/systemd/system/docker.service.d; systemctl daemon-reload; systemd-run --quiet --unit shop --property Requires=docker.service sleep 86400;" + shop)
+	before := vm.Run("rm -r /run/systemd/system/docker.service.d; systemctl daemon-reload; " +
+		"systemd-run --quiet --unit shop --property Requires=docker.service sleep 86400;" + shop)
 	vm.Try("safe-ipam protect --yes").Expect(t, 0, "systemd would restart shop.service with it", "a restart of Docker is pending")
 	lab.Equal(t, "that service", vm.Run(shop), before)
 	lab.Contains(t, vm.Run("ip route show proto 213"), "192.168.16.0/20")
@@ -108,7 +115,8 @@ func TestProtectBeforeDockerStarts(t *testing.T) {
 	)
 	protected := func() {
 		t.Helper()
-		vm.Await("the unit to have done its work", "[ ! -e /etc/systemd/system/safe-ipam-protect.service ]; safe-ipam protect --check --exclude 172.18.0.0/16")
+		vm.Await("the unit to have done its work",
+			"[ ! -e /etc/systemd/system/safe-ipam-protect.service ]; safe-ipam protect --check --exclude 172.18.0.0/16")
 		lab.Equal(t, "starts of dockerd", vm.Run(`journalctl -b -u docker --since "@$(cat /var/began)" | grep -c 'API listen on'`), "1")
 		lab.Equal(t, "a new network", vm.Run(nextSubnet), "172.19.0.0/24")
 		vm.Try("docker network create --ipam-driver safe-ipam --subnet 172.18.1.0/24 bad").Expect(t, 1, "EXCLUDE")
@@ -119,9 +127,11 @@ printf '#cloud-config\nbootcmd: [` + protect + `]\n' >user-data
 printf 'datasource_list: [NoCloud]\nnetwork: {config: disabled}\ncloud_init_modules: [bootcmd]\n' >/etc/cloud/cloud.cfg`)
 	vm.Reboot()
 	protected()
-	vm.Try("systemctl stop docker.socket docker;"+protect+"; systemctl start docker").Expect(t, 0, "There is nothing to change") // as at each later boot
+	// as at each later boot
+	vm.Try("systemctl stop docker.socket docker;"+protect+"; systemctl start docker").Expect(t, 0, "There is nothing to change")
 
-	vm.Run("docker network prune --force; safe-ipam unprotect\n" + wipe + "mv /lib/systemd/system/docker.s* /usr/sbin/dockerd /var/tmp; systemctl daemon-reload; date +%s >/var/began")
+	vm.Run("docker network prune --force; safe-ipam unprotect\n" + wipe +
+		"mv /lib/systemd/system/docker.s* /usr/sbin/dockerd /var/tmp; systemctl daemon-reload; date +%s >/var/began")
 	vm.Try(protect+" --guard").Expect(t, 0, "pending install", "This host is protected, but Docker is not running.")
 	vm.Run("mv /var/tmp/docker.s* /lib/systemd/system; mv /var/tmp/dockerd /usr/sbin; systemctl daemon-reload; systemctl start docker")
 	protected()
@@ -133,7 +143,8 @@ printf 'datasource_list: [NoCloud]\nnetwork: {config: disabled}\ncloud_init_modu
 	// Or the build has a chroot, with the builder's own /run.
 	vm.Try(`mkdir -p /var/tmp/image/upper /var/tmp/image/root; cd /var/tmp/image; unshare --mount sh -ec '
 mount -t tmpfs none upper; mkdir upper/files upper/work; mount -t overlay -o lowerdir=/,upperdir=upper/files,workdir=upper/work overlay root
-for dir in run proc sys dev; do mount --rbind /$dir root/$dir; done; chroot root `+protect+" --exclude 172.30.0.0/16'").Expect(t, 0, "done install")
+for dir in run proc sys dev; do mount --rbind /$dir root/$dir; done; chroot root `+protect+" --exclude 172.30.0.0/16'").
+		Expect(t, 0, "done install")
 	vm.Reboot()
 	protected()
 }

@@ -119,7 +119,8 @@ func (s Source) Gather() ([]*dto.MetricFamily, error) {
 		status, err = client.Call(ctx, s.Driver, api.SampledMethod, api.None{})
 	}
 	m.flag("up", "Whether the driver answers.", err == nil)
-	m.gauge("build_info", "The version of this program, and of the running driver.", "version", "commit", "driver_version")(s.Version, s.Commit, activity.Version).Set(1)
+	m.gauge("build_info", "The version of this program, and of the running driver.", "version", "commit", "driver_version")(s.Version,
+		s.Commit, activity.Version).Set(1)
 	if err == nil {
 		status.NameNetworks(latest.Seen.PluginSubnets())
 		m.flag("enforcing", "Whether MODE is enforce.", status.Settings.Mode != settings.Warn)
@@ -147,7 +148,13 @@ func (s scrape) counters(activity api.Activity) {
 func (s scrape) pools(pools []ipam.PoolUse) {
 	blocks := s.gauge("pool_blocks", "The blocks of each pool.", "pool", "state")
 	for _, p := range slices.Backward(pools) { // Of two with one base, the first counts.
-		for state, n := range map[string]*big.Int{"given_out": p.Given, "routed": p.Routed, "excluded": p.Excluded, "remembered": p.Remembered, "free": p.Free} {
+		for state, n := range map[string]*big.Int{
+			"given_out":  p.Given,
+			"routed":     p.Routed,
+			"excluded":   p.Excluded,
+			"remembered": p.Remembered,
+			"free":       p.Free,
+		} {
 			blocks(p.Base.String(), state).Set(float(n))
 		}
 	}

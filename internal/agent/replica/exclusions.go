@@ -12,7 +12,8 @@ type exclusionCache struct {
 	atomic.Pointer[settings.Settings]
 }
 
-// With is s.With(files), but sorts the ranges only when they have changed. Each audit needs them, and a long list is slow to sort.
+// With is s.With(files), but sorts the ranges only when they have changed.
+// Each audit needs them, and a long list is slow to sort.
 func (r *Replica) With(s settings.Settings, files settings.Files) settings.Settings {
 	last := r.exclusions.Load()
 	isCurrent := last != nil && last.Files.Digest == files.Digest &&

@@ -117,7 +117,8 @@ func (r *Replica) Last() settings.Raw {
 	return r.driver.Stored.InForce()
 }
 
-// ManagedDriver returns the values and the last run of the driver, or nothing unless it was a managed plugin of this dockerd.
+// ManagedDriver returns the values and the last run of the driver, or nothing unless it was a managed
+// plugin of this dockerd.
 func (r *Replica) ManagedDriver() (_ settings.Raw, instance string) {
 	r.mu.Lock()
 	defer r.mu.Unlock()

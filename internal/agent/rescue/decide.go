@@ -48,7 +48,9 @@ func Suspects(snap *host.Snapshot, nameServers []netip.Addr) (found []Bridge) {
 	}
 	for _, link := range snap.Links {
 		if link.Withheld.IsValid() {
-			has := slices.ContainsFunc(snap.Addresses, func(own host.Address) bool { return own.Link == link.Name && own.Addr == link.Withheld.Addr() })
+			has := slices.ContainsFunc(snap.Addresses, func(own host.Address) bool {
+				return own.Link == link.Name && own.Addr == link.Withheld.Addr()
+			})
 			found = append(found, Bridge{Link: link, Address: link.Withheld, Dockers: true, lacksAddress: !has})
 		}
 	}

@@ -29,26 +29,49 @@ func TestDecide(t *testing.T) {
 		isolated, putBack bool
 		want              string
 	}{
-		"it has the gateway's address":      {Site: Site{Egress: host.Egress{Gateways: gateway(to("172.18.0.1", "lo", 32), false)}}, want: isolate},
-		"a gateway that is on-link":         {Site: Site{Egress: host.Egress{Gateways: gateway(to("172.18.1.1", "br0", 16), false)}}, want: leave},
-		"that with rp_filter=1":             {Site: Site{Egress: host.Egress{Gateways: gateway(to("172.18.1.1", "br0", 16), true)}}, want: isolate},
-		"it loses to the LAN's route":       {Site: Site{Egress: host.Egress{Gateways: gateway(to("172.18.1.1", "wlan0", 24), true)}}, want: leave},
-		"the gateway in use is elsewhere":   {Site: Site{Egress: servers()}, want: leave},
-		"it hides the only name server":     {Site: Site{Egress: servers(hidden)}, want: isolate},
-		"another name server works":         {Site: Site{Egress: servers(hidden, to("9.9.9.9", "wlan0", 0))}, want: leave},
-		"the name server is a container":    {Site: Site{Egress: servers(hidden), Servers: []netip.Addr{hidden.Addr}}, want: leave},
-		"it may be one":                     {Site: Site{Egress: servers(hidden), ServersUnknown: true}, want: leave},
-		"the host serves at the bridge":     {Site: Site{Egress: servers(to("172.18.0.1", "lo", 32))}, want: leave},
-		"the host is offline anyway":        {Site: Site{Egress: host.Egress{NameServers: []host.Destination{hidden}}}, want: leave},
-		"still on that Wi-Fi":               {Site: Site{Egress: host.Egress{Gateways: gateway(to("172.18.0.1", "wlan0", 24), false)}}, isolated: true, want: leave},
-		"there, after a restart of dockerd": {Site: Site{Egress: host.Egress{Gateways: gateway(to("172.18.0.1", "lo", 32), false)}}, isolated: true, putBack: true, want: isolate},
-		"between two leases":                {Site: Site{Addresses: wifi}, isolated: true, want: leave},
-		"off that Wi-Fi, and offline":       {isolated: true, want: restore},
-		"on another":                        {Site: Site{Egress: servers()}, isolated: true, want: restore},
-		"the LAN's route is still away":     {Site: Site{Egress: host.Egress{Gateways: gateway(to("172.18.1.1", "wlan0", 0), true)}}, isolated: true, want: leave},
-		"the LAN's route is back":           {Site: Site{Egress: host.Egress{Gateways: gateway(to("172.18.1.1", "wlan0", 24), true)}}, isolated: true, want: restore},
-		"it would hide the name server":     {Site: Site{Egress: servers(wouldBeHidden), ServersUnknown: true}, isolated: true, want: leave},
-		"that has proven to be a container": {Site: Site{Egress: servers(wouldBeHidden), Servers: []netip.Addr{hidden.Addr}}, isolated: true, want: restore},
+		"it has the gateway's address": {
+			Site: Site{Egress: host.Egress{Gateways: gateway(to("172.18.0.1", "lo", 32), false)}}, want: isolate,
+		},
+		"a gateway that is on-link": {
+			Site: Site{Egress: host.Egress{Gateways: gateway(to("172.18.1.1", "br0", 16), false)}}, want: leave,
+		},
+		"that with rp_filter=1": {
+			Site: Site{Egress: host.Egress{Gateways: gateway(to("172.18.1.1", "br0", 16), true)}}, want: isolate,
+		},
+		"it loses to the LAN's route": {
+			Site: Site{Egress: host.Egress{Gateways: gateway(to("172.18.1.1", "wlan0", 24), true)}}, want: leave,
+		},
+		"the gateway in use is elsewhere": {Site: Site{Egress: servers()}, want: leave},
+		"it hides the only name server":   {Site: Site{Egress: servers(hidden)}, want: isolate},
+		"another name server works":       {Site: Site{Egress: servers(hidden, to("9.9.9.9", "wlan0", 0))}, want: leave},
+		"the name server is a container":  {Site: Site{Egress: servers(hidden), Servers: []netip.Addr{hidden.Addr}}, want: leave},
+		"it may be one":                   {Site: Site{Egress: servers(hidden), ServersUnknown: true}, want: leave},
+		"the host serves at the bridge":   {Site: Site{Egress: servers(to("172.18.0.1", "lo", 32))}, want: leave},
+		"the host is offline anyway":      {Site: Site{Egress: host.Egress{NameServers: []host.Destination{hidden}}}, want: leave},
+		"still on that Wi-Fi": {
+			Site: Site{Egress: host.Egress{Gateways: gateway(to("172.18.0.1", "wlan0", 24), false)}}, isolated: true, want: leave,
+		},
+		"there, after a restart of dockerd": {
+			Site:     Site{Egress: host.Egress{Gateways: gateway(to("172.18.0.1", "lo", 32), false)}},
+			isolated: true,
+			putBack:  true,
+			want:     isolate,
+		},
+		"between two leases":          {Site: Site{Addresses: wifi}, isolated: true, want: leave},
+		"off that Wi-Fi, and offline": {isolated: true, want: restore},
+		"on another":                  {Site: Site{Egress: servers()}, isolated: true, want: restore},
+		"the LAN's route is still away": {
+			Site: Site{Egress: host.Egress{Gateways: gateway(to("172.18.1.1", "wlan0", 0), true)}}, isolated: true, want: leave,
+		},
+		"the LAN's route is back": {
+			Site: Site{Egress: host.Egress{Gateways: gateway(to("172.18.1.1", "wlan0", 24), true)}}, isolated: true, want: restore,
+		},
+		"it would hide the name server": {
+			Site: Site{Egress: servers(wouldBeHidden), ServersUnknown: true}, isolated: true, want: leave,
+		},
+		"that has proven to be a container": {
+			Site: Site{Egress: servers(wouldBeHidden), Servers: []netip.Addr{hidden.Addr}}, isolated: true, want: restore,
+		},
 	} {
 		b := Bridge{Link: host.Link{Name: "br0"}, Address: netip.MustParsePrefix("172.18.0.1/16"), lacksAddress: c.isolated && !c.putBack}
 		if c.isolated {

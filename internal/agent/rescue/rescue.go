@@ -19,7 +19,8 @@ import (
 // answerTime is how long a container may take to answer ARP or neighbour discovery. It takes microseconds.
 const answerTime = 100 * time.Millisecond
 
-// Answers has the kernel look for an address on the bridge, and reports whether anything there has it. If that cannot be told, something may.
+// Answers has the kernel look for an address on the bridge, and reports whether anything there has it.
+// If that cannot be told, something may.
 func (b Bridge) Answers(addr netip.Addr) bool {
 	if err := netlink.NeighSet(&netlink.Neigh{LinkIndex: b.Index, IP: addr.AsSlice(), Flags: netlink.NTF_USE}); err != nil {
 		return true

@@ -19,7 +19,8 @@ type File struct {
 
 	content, before []byte
 	isOverride      bool
-	// models are the files from which a new one takes its values. It is no easier to read than any of them, and has the owner of the first.
+	// models are the files from which a new one takes its values.
+	// It is no easier to read than any of them, and has the owner of the first.
 	models []string
 }
 

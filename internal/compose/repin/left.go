@@ -228,11 +228,13 @@ func (p *planner) searchMounted(s search, mounted, skipped []string) {
 		})
 	}
 	if len(unsearched) > 0 {
-		p.Notes = append(p.Notes, "not searched, for being outside the project, over 1 MiB or closed to this user: "+text.Some(slices.Compact(unsearched)))
+		p.Notes = append(p.Notes,
+			"not searched, for being outside the project, over 1 MiB or closed to this user: "+text.Some(slices.Compact(unsearched)))
 	}
 }
 
-// searchMountedFile reports whether it could. A file with no size is empty or the kernel's, and a read of that may never end.
+// searchMountedFile reports whether it could. A file with no size is empty or the kernel's, and a read
+// of that may never end.
 func (p *planner) searchMountedFile(s search, path string) bool {
 	if info, err := os.Stat(path); err == nil && info.Size() == 0 {
 		return true

@@ -34,8 +34,10 @@ func (p *planner) addOverride(ctx context.Context) error {
 		return nil
 	}
 	if version := p.host.Compose(); version.LacksOverrideTag() {
-		return codes.Refuse(codes.Declined, "this project needs an override file, and Compose %s cannot merge one that replaces a subnet, so nothing was changed; "+
-			"upgrade to Compose %s or later, or make %s %s by hand", version, compose.FirstWithOverrideTag(), p.Moves[0].From, p.Moves[0].To)
+		return codes.Refuse(codes.Declined,
+			"this project needs an override file, and Compose %s cannot merge one that replaces a subnet, so nothing was changed; "+
+				"upgrade to Compose %s or later, or make %s %s by hand", version, compose.FirstWithOverrideTag(), p.Moves[0].From,
+			p.Moves[0].To)
 	}
 
 	source := p.original.Source
@@ -156,8 +158,8 @@ func hasAddressInDefault(s shifter, template string) bool {
 	return false
 }
 
-// overridePath returns the last of a project's files if the file is an override, and else the name that Compose looks for beside it.
-// A file of that name which the project is not using is someone else's.
+// overridePath returns the last of a project's files if the file is an override, and else the name that Compose looks
+// for beside it. A file of that name which the project is not using is someone else's.
 func overridePath(files []string) string {
 	last := files[len(files)-1]
 	extension := filepath.Ext(last)
@@ -183,7 +185,8 @@ func isWhollyOurs(path string) bool {
 // Load is compose.Load with the override that an earlier fix has written, even if the options do not name that.
 func Load(ctx context.Context, opts compose.Options) (_ *compose.Project, notes []string, _ error) {
 	if slices.Contains(opts.Files, "-") {
-		return nil, nil, codes.Refuse(codes.BadRequest, "--fix needs the project's files, and cannot change standard input; give them with -f FILE")
+		return nil, nil, codes.Refuse(codes.BadRequest,
+			"--fix needs the project's files, and cannot change standard input; give them with -f FILE")
 	}
 	project, err := compose.Load(ctx, opts)
 	if err != nil {

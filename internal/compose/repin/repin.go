@@ -1,5 +1,6 @@
 // Package repin is check --fix. It moves a Compose project's pins that do not fit this host, and every mention of their
-// addresses, by the smallest change that is local: variables in the env file, and an override for what the variables do not reach.
+// addresses, by the smallest change that is local: variables in the env file, and an override for what the
+// variables do not reach.
 //
 // No edit is trusted. Each is loaded as a draft, the way Compose would load it, and the next step works on what comes out.
 package repin
@@ -88,7 +89,8 @@ func Prepare(ctx context.Context, project *compose.Project, report compose.Repor
 		return Plan{}, err
 	}
 	if _, changes := p.override(model); len(changes) > 0 || !p.hasMoved(p.Fixed, true) {
-		return Plan{}, codes.Refuse(codes.Declined, "an override does not move the pin of this project, so nothing was changed; make %s %s by hand", p.Moves[0].From, p.Moves[0].To)
+		return Plan{}, codes.Refuse(codes.Declined,
+			"an override does not move the pin of this project, so nothing was changed; make %s %s by hand", p.Moves[0].From, p.Moves[0].To)
 	}
 	p.listLeft(model)
 	return p.Plan, nil
@@ -98,7 +100,11 @@ func Prepare(ctx context.Context, project *compose.Project, report compose.Repor
 func (p *planner) load(ctx context.Context, more ...File) (*compose.Project, error) {
 	source := p.original.Source
 	opts := compose.Options{
-		Files: slices.Clone(source.Files), EnvFiles: slices.Clone(source.EnvFiles), ProjectName: source.Options.ProjectName, Dir: source.Dir, Drafts: map[string][]byte{},
+		Files:       slices.Clone(source.Files),
+		EnvFiles:    slices.Clone(source.EnvFiles),
+		ProjectName: source.Options.ProjectName,
+		Dir:         source.Dir,
+		Drafts:      map[string][]byte{},
 	}
 	for _, f := range slices.Concat(p.Files, more) {
 		opts.Drafts[f.Path] = f.content

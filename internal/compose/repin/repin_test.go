@@ -87,10 +87,17 @@ func fix(t *testing.T, version compose.Version, opts compose.Options) (Plan, err
 	if err != nil {
 		return Plan{}, err
 	}
-	site := compose.Site{Advisor: lanHost{}, Covered: func() bool { return true }, Compose: func() compose.Version { return version }, BuiltInPools: docker.DefaultPools()}
+	site := compose.Site{
+		Advisor:      lanHost{},
+		Covered:      func() bool { return true },
+		Compose:      func() compose.Version { return version },
+		BuiltInPools: docker.DefaultPools(),
+	}
 	report, err := compose.Check(project, site)
 	lab.Must(t, err)
-	firewall := references.InFirewall([]host.FirewallRule{{Table: "filter", Chain: "INPUT", Number: 1, Sources: []netip.Prefix{netip.MustParsePrefix("172.16.0.0/12")}}})
+	firewall := references.InFirewall([]host.FirewallRule{
+		{Table: "filter", Chain: "INPUT", Number: 1, Sources: []netip.Prefix{netip.MustParsePrefix("172.16.0.0/12")}},
+	})
 	plan, err := Prepare(t.Context(), project, report, Host{site, func() references.List { return references.List{References: firewall} }})
 	if err == nil {
 		err = plan.Write()
@@ -99,7 +106,8 @@ func fix(t *testing.T, version compose.Version, opts compose.Options) (Plan, err
 }
 
 func pinned(subnet, service string) string {
-	return fmt.Sprintf("services:\n  web: {image: x, %s}\nnetworks:\n  default: {enable_ipv6: true, ipam: {config: [{subnet: %q}]}}\n", service, subnet)
+	return fmt.Sprintf("services:\n  web: {image: x, %s}\nnetworks:\n  default: {enable_ipv6: true, ipam: {config: [{subnet: %q}]}}\n",
+		service, subnet)
 }
 
 const fixedAt9 = `networks: {default: {ipv4_address: 172.22.1.9}}, `
@@ -119,7 +127,9 @@ func TestFixes(t *testing.T) {
 			changed: project{".env": "NET=10.72.0\n"},
 		},
 		"an env file from Notepad": {
-			before:  project{"compose.yaml": pinned("${NET}.0/24", ""), ".env": "\ufeffexport NET=\"172.22.1\" # ours\r\n# 172.22.1.0/24\r\nKEY=x"},
+			before: project{
+				"compose.yaml": pinned("${NET}.0/24", ""), ".env": "\ufeffexport NET=\"172.22.1\" # ours\r\n# 172.22.1.0/24\r\nKEY=x",
+			},
 			changed: project{".env": "\ufeffexport NET=\"10.72.0\" # ours\r\n# 172.22.1.0/24\r\nKEY=x"},
 		},
 		"an env file without the variable": {
@@ -127,7 +137,10 @@ func TestFixes(t *testing.T) {
 			changed: project{".env": "A=1\r\nKEY=x\r\nSUBNET=10.72.0.0/24\r\n"},
 		},
 		"a variable that two pins share": {
-			before:  project{"compose.yaml": `networks: {a: {ipam: {config: [{subnet: "${NET}.1.0/24"}]}}, b: {ipam: {config: [{subnet: "${NET}.2.0/24"}]}}}`, ".env": "NET=172.22\n"},
+			before: project{
+				"compose.yaml": `networks: {a: {ipam: {config: [{subnet: "${NET}.1.0/24"}]}}, b: {ipam: {config: [{subnet: "${NET}.2.0/24"}]}}}`,
+				".env":         "NET=172.22\n",
+			},
 			changed: project{".env": "NET=10.72\n"},
 		},
 		"the first parts in IPv6": {
@@ -139,45 +152,70 @@ func TestFixes(t *testing.T) {
 			changed: project{override: "config: !override\n        - subnet: 10.72.0.0/24"},
 		},
 		"a password stays a variable": {
-			before:  project{"compose.yaml": pinned("172.22.1.0/24", fixedAt9+`environment: ["DB=app:${PASSWORD}@172.22.1.9/$$x"]`), ".env": "PASSWORD=secret\n"},
+			before: project{
+				"compose.yaml": pinned("172.22.1.0/24", fixedAt9+`environment: ["DB=app:${PASSWORD}@172.22.1.9/$$x"]`),
+				".env":         "PASSWORD=secret\n",
+			},
 			changed: project{override: "DB: app:${PASSWORD}@10.72.0.9/$$x"}, omits: "secret",
 		},
 		"a service's env_file": {
-			before:  project{"compose.yaml": pinned("172.22.1.0/24", "env_file: app.env"), "app.env": "TRUSTED='172.22.1.0/24 $x'\nOTHER=1\n"},
+			before: project{
+				"compose.yaml": pinned("172.22.1.0/24", "env_file: app.env"), "app.env": "TRUSTED='172.22.1.0/24 $x'\nOTHER=1\n",
+			},
 			changed: project{override: "TRUSTED: 10.72.0.0/24 $$x"}, omits: "OTHER",
 		},
 		"the LAN's own machines stay": {
-			before:  project{"compose.yaml": pinned("172.22.1.0/24", fixedAt9+`ports: ["172.22.1.9:80:80"], environment: {NAS: "172.22.1.50", PEER: "tcp:80:172.22.1.9", NEXT: "172.22.1.90"}`)},
+			before: project{
+				"compose.yaml": pinned("172.22.1.0/24", fixedAt9+
+					`ports: ["172.22.1.9:80:80"], environment: {NAS: "172.22.1.50", PEER: "tcp:80:172.22.1.9", NEXT: "172.22.1.90"}`),
+			},
 			changed: project{override: "PEER: tcp:80:10.72.0.9"}, omits: "ports",
-			left: "doubtful 172.22.1.50 [the variable NAS], doubtful 172.22.1.90 [the variable NEXT], out-of-reach 172.22.1.9 [services.web.ports.host_ip]",
+			left: "doubtful 172.22.1.50 [the variable NAS], doubtful 172.22.1.90 [the variable NEXT], " +
+				"out-of-reach 172.22.1.9 [services.web.ports.host_ip]",
 		},
 		"a macvlan network on that LAN stays": {
 			before: project{"compose.yaml": `services: {web: {image: x, networks: {a: {}, lan: {ipv4_address: 172.22.1.77}}}}
 networks: {a: {ipam: {config: [{subnet: 172.22.1.0/24}]}}, lan: {driver: macvlan, ipam: {config: [{subnet: 172.22.1.0/24}]}}}`},
 			changed: project{override: "subnet: 10.72.0.0/24"}, omits: "lan:",
-			left: "out-of-reach 172.22.1.0/24 [networks.lan.ipam.config.subnet], doubtful 172.22.1.77 [services.web.networks.lan.ipv4_address]",
+			left: "out-of-reach 172.22.1.0/24 [networks.lan.ipam.config.subnet], " +
+				"doubtful 172.22.1.77 [services.web.networks.lan.ipv4_address]",
 		},
 		"paths and mounted files are listed": {
 			before: project{"compose.yaml": pinned("172.22.1.0/24", fixedAt9+`volumes: ["./172.22.1.9:/data", "./conf:/conf"]`),
 				"conf/a/hba.conf": "#\nhost 172.22.1.0/24\nallow 172.22.1.*\n", "conf/blob": "\x00172.22.1.9"},
 			changed: project{override: "ipv4_address: 10.72.0.9"}, omits: "volumes",
-			left: "out-of-reach 172.22.1.9 [services.web.volumes.source], out-of-reach 172.22.1.0/24 [conf/a/hba.conf:2], doubtful 172.22.1 [conf/a/hba.conf:3]",
+			left: "out-of-reach 172.22.1.9 [services.web.volumes.source], out-of-reach 172.22.1.0/24 [conf/a/hba.conf:2], " +
+				"doubtful 172.22.1 [conf/a/hba.conf:3]",
 		},
 		"a profile that is off": {
-			before:  project{"compose.yaml": strings.Replace(pinned("172.22.1.0/24", ""), "  web:", "  debug: {image: x, profiles: [debug], "+fixedAt9+"}\n  web:", 1), ".env": "COMPOSE_PROFILES=other\n"},
+			before: project{
+				"compose.yaml": strings.Replace(pinned("172.22.1.0/24", ""), "  web:",
+					"  debug: {image: x, profiles: [debug], "+fixedAt9+"}\n  web:", 1),
+				".env": "COMPOSE_PROFILES=other\n",
+			},
 			changed: project{override: "ipv4_address: 10.72.0.9"},
 		},
 		"the user's override": {
-			before:  project{"compose.yaml": pinned("172.22.1.0/24", ""), override: "# Mine.\nservices:\n    web: {dns: [172.22.1.1, 9.9.9.9]}"},
+			before: project{
+				"compose.yaml": pinned("172.22.1.0/24", ""), override: "# Mine.\nservices:\n    web: {dns: [172.22.1.1, 9.9.9.9]}",
+			},
 			changed: project{override: "# Mine.\nservices:\n    web: {dns: [172.22.1.1, 9.9.9.9]}\n---\n# Added by"},
 		},
 		"an override that is not in use": {
-			before: project{"compose.yaml": pinned("172.22.1.0/24", ""), override: "services: {web: {image: dev}}"}, opts: compose.Options{Files: []string{"compose.yaml"}},
+			before:  project{"compose.yaml": pinned("172.22.1.0/24", ""), override: "services: {web: {image: dev}}"},
+			opts:    compose.Options{Files: []string{"compose.yaml"}},
 			changed: project{"compose.safe-ipam.yaml": "subnet: 10.72.0.0/24"},
 		},
 		"COMPOSE_FILE": {
-			before:  project{"base.yaml": pinned("172.22.1.0/24", ""), "site/prod.yaml": "services: {web: {image: y}}", ".env": "COMPOSE_FILE=base.yaml:site/prod.yaml\n"},
-			changed: project{".env": "COMPOSE_FILE=base.yaml:site/prod.yaml:site/prod.override.yaml\n", "site/prod.override.yaml": "subnet: 10.72.0.0/24"},
+			before: project{
+				"base.yaml":      pinned("172.22.1.0/24", ""),
+				"site/prod.yaml": "services: {web: {image: y}}",
+				".env":           "COMPOSE_FILE=base.yaml:site/prod.yaml\n",
+			},
+			changed: project{
+				".env":                    "COMPOSE_FILE=base.yaml:site/prod.yaml:site/prod.override.yaml\n",
+				"site/prod.override.yaml": "subnet: 10.72.0.0/24",
+			},
 		},
 		"no room for its size": {
 			before:  project{"compose.yaml": pinned("172.16.0.0/12", `networks: {default: {ipv4_address: 172.16.3.9}}`)},
@@ -249,7 +287,11 @@ func TestNothingIsWrittenUnlessAllCanBe(t *testing.T) {
 }
 
 func TestLinksAndModesAreKept(t *testing.T) {
-	project{"compose.yaml": pinned("${NET}.0/24", fixedAt9+"env_file: secrets.env"), "site.conf": "NET=172.22.1\n", "secrets.env": "DB=app:secret@172.22.1.9\n"}.create(t)
+	project{
+		"compose.yaml": pinned("${NET}.0/24", fixedAt9+"env_file: secrets.env"),
+		"site.conf":    "NET=172.22.1\n",
+		"secrets.env":  "DB=app:secret@172.22.1.9\n",
+	}.create(t)
 	lab.Must(t, os.Symlink("site.conf", ".env"))
 	lab.Must(t, os.Chmod("secrets.env", 0o600))
 	plan, err := fix(t, compose.Version{}, compose.Options{})

@@ -62,7 +62,8 @@ func (s shifter) addresses() (all []netip.Addr) {
 	return all
 }
 
-// at returns the part of the shifter that may touch a setting. Paths, images and volumes' options are left alone: a change there could lose data.
+// at returns the part of the shifter that may touch a setting.
+// Paths, images and volumes' options are left alone: a change there could lose data.
 func (s shifter) at(p path) shifter {
 	only := func(network string) shifter {
 		return slices.DeleteFunc(slices.Clone(s), func(o owner) bool { return o.Network != network })
@@ -72,7 +73,8 @@ func (s shifter) at(p path) shifter {
 		return only(p[1])
 	case p.startsWith("services", "*", "networks", "*"):
 		return only(p[3])
-	case p.startsWith("services", "*", "ports"): // A port is published on an address of the host's, which in a network has only the gateway.
+	case p.startsWith("services", "*", "ports"):
+		// A port is published on an address of the host's, which in a network has only the gateway.
 		gateways := slices.Clone(s)
 		for i := range gateways {
 			gateways[i].fixed = nil
@@ -80,7 +82,9 @@ func (s shifter) at(p path) shifter {
 		return gateways
 	case p.startsWith("configs", "*", "content"), p.startsWith("services", "*", "build", "args"):
 		return s
-	case p.startsWith("services", "*", "*") && slices.Contains([]string{"environment", "dns", "extra_hosts", "command", "entrypoint", "healthcheck", "labels"}, p[2]):
+	case p.startsWith("services", "*", "*") && slices.Contains([]string{
+		"environment", "dns", "extra_hosts", "command", "entrypoint", "healthcheck", "labels",
+	}, p[2]):
 		return s
 	}
 	return nil

@@ -168,7 +168,8 @@ func (p *planner) assignDefaults(f *File, stems map[string]Change) {
 			value = stem.To
 			changes = []Change{stem}
 		}
-		if isPlain := !strings.ContainsAny(value, " \t\r\n#$'\"\\"); len(changes) > 0 && isPlain && source.Variables[name] == "" && p.maySet(name) {
+		if isPlain := !strings.ContainsAny(value, " \t\r\n#$'\"\\"); len(changes) > 0 && isPlain && source.Variables[name] == "" &&
+			p.maySet(name) {
 			f.appendLines(fmt.Sprintf("%s=%s\n", name, value))
 			f.Changes = append(f.Changes, changes...)
 		}

@@ -86,7 +86,8 @@ func (e entry) role() role {
 	return unstated
 }
 
-// unmarshal passes over a field of another type than the one that is meant, since the tools give some names to different things.
+// unmarshal passes over a field of another type than the one that is meant, since the tools give some names
+// to different things.
 func unmarshal[T any](raw []byte, into *T) error {
 	err := json.Unmarshal(raw, into)
 	if _, isOtherType := errors.AsType[*json.UnmarshalTypeError](err); isOtherType {

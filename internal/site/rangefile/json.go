@@ -48,7 +48,8 @@ func readJSON(l *list, content io.Reader) error {
 		}
 	}
 	if j.lastPage.Next != "" || j.lastPage.NextToken != "" || j.lastPage.Count > j.entries {
-		return fmt.Errorf("it is one page of several, with only %d of the entries; export all of them, or append the other pages to this file", j.entries)
+		return fmt.Errorf(
+			"it is one page of several, with only %d of the entries; export all of them, or append the other pages to this file", j.entries)
 	}
 	return nil
 }
@@ -92,7 +93,8 @@ func (j *listing) readArray() error {
 	return err
 }
 
-// readObject reads what follows an opening brace. An object is one entry, or a page that wraps its entries, as NetBox's and AWS's do.
+// readObject reads what follows an opening brace.
+// An object is one entry, or a page that wraps its entries, as NetBox's and AWS's do.
 func (j *listing) readObject() error {
 	wrappers := []string{"results", "vpcs", "subnets"}
 	isPage := false
@@ -165,9 +167,11 @@ func (j *listing) readEntry(raw json.RawMessage) error {
 }
 
 var (
-	errNoNetwork = errors.New("it is no network with a range; give NetBox's prefixes, or what 'aws ec2 describe-vpcs' or 'describe-subnets', " +
+	errNoNetwork = errors.New("it is no network with a range; give NetBox's prefixes, " +
+		"or what 'aws ec2 describe-vpcs' or 'describe-subnets', " +
 		"'az network vnet list' or 'gcloud compute networks subnets list --format=json' prints")
-	errLargeEntry = fmt.Errorf("an entry is larger than the limit of %d MiB; export fewer fields, or check that it is the right file", maxEntry>>20)
+	errLargeEntry = fmt.Errorf("an entry is larger than the limit of %d MiB; export fewer fields, or check that it is the right file",
+		maxEntry>>20)
 )
 
 func (j *listing) addEntry(e entry) error {

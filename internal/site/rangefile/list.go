@@ -50,7 +50,8 @@ func newList(room int) *list {
 	return &list{room: room, index: map[netip.Prefix]int{}, private: host.Private()}
 }
 
-var errTooMany = fmt.Errorf("that is past the limit of %d ranges in all files; leave out those that lie inside wider ones", settings.MaxEntries)
+var errTooMany = fmt.Errorf("that is past the limit of %d ranges in all files; leave out those that lie inside wider ones",
+	settings.MaxEntries)
 
 // add takes the ranges of one entry.
 func (l *list) add(prefixes []netip.Prefix, label string, role role) error {
@@ -129,7 +130,8 @@ func (l *list) dropContainers() {
 func (l *list) file(path string) (settings.RangeFile, error) {
 	l.dropContainers()
 	if len(l.ranges) == 0 && l.tooWide > 0 {
-		return settings.RangeFile{}, fmt.Errorf("%s has only default routes and containers, which would shut everything; list the ranges that are in use", path)
+		return settings.RangeFile{}, fmt.Errorf(
+			"%s has only default routes and containers, which would shut everything; list the ranges that are in use", path)
 	}
 	if len(l.ranges) == 0 {
 		return settings.RangeFile{}, fmt.Errorf("%s has no range; write it again, or remove it", path)

@@ -12,7 +12,8 @@ import (
 
 var quoted = regexp.MustCompile(`"[^"]*"`)
 
-// separatorOf returns the separator that the most lines have. In a tie a comma is the last choice, since words have commas too.
+// separatorOf returns the separator that the most lines have.
+// In a tie a comma is the last choice, since words have commas too.
 func separatorOf(sample string) string {
 	sample = quoted.ReplaceAllString(sample, "")
 	best, most := ",", 0
@@ -45,7 +46,8 @@ type records struct {
 	line int
 }
 
-// next returns the cells of a row, without the spaces around them and the empty ones at its end. After the last it returns io.EOF.
+// next returns the cells of a row, without the spaces around them and the empty ones at its end.
+// After the last it returns io.EOF.
 func (r *records) next() ([]string, error) {
 	record, err := r.nextRecord()
 	if err != nil {

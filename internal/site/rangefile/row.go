@@ -150,12 +150,14 @@ func (r *row) doubt(i int) error {
 	}
 	if i+1 < len(r.mentions) {
 		if next := r.mentions[i+1]; mayBeSpan(m, next) {
-			return fmt.Errorf("it is unclear whether %s and %s have all between them in use; join the two with a hyphen, give each a line of its own, or put \"# \" before a remark",
+			return fmt.Errorf("it is unclear whether %s and %s have all between them in use; "+
+				"join the two with a hyphen, give each a line of its own, or put \"# \" before a remark",
 				m.text, text.Plain(next.text))
 		}
 	}
 	if m.kind == single && r.mayHaveSize(m) {
-		return fmt.Errorf("%s has no prefix length, and a number follows it; write it like 10.20.0.0/16, or with /32 for one address", m.text)
+		return fmt.Errorf("%s has no prefix length, and a number follows it; write it like 10.20.0.0/16, or with /32 for one address",
+			m.text)
 	}
 	return nil
 }

@@ -99,7 +99,8 @@ func mentionsIn(cells []string, i int, c column) []mention {
 func (t *table) readRowWithoutRange(cells []string, leftOut []omission) error {
 	for _, o := range leftOut {
 		if o.kind != single || o.fault != nil {
-			return fmt.Errorf("its only range, %s, is %s, which does not count; move it, rename the column, or start the line with \"# \"", text.Quote(o.text), o.reason)
+			return fmt.Errorf("its only range, %s, is %s, which does not count; move it, rename the column, or start the line with \"# \"",
+				text.Quote(o.text), o.reason)
 		}
 		t.list.leaveOut(o.text, o.reason)
 	}
@@ -132,7 +133,8 @@ func (r *row) preferPrefixColumn(h header) {
 // checkColumns says what is wrong with the table as a whole.
 func (t *table) checkColumns() error {
 	if len(t.rangeColumns) == 0 {
-		return errors.New("no column holds ranges like 10.20.0.0/16; give one range to a line, CSV with a column named prefix, or your tool's JSON (for gcloud, --format=json)")
+		return errors.New("no column holds ranges like 10.20.0.0/16; " +
+			"give one range to a line, CSV with a column named prefix, or your tool's JSON (for gcloud, --format=json)")
 	}
 	var first numberCell
 	for column, cell := range t.numbers {
@@ -141,7 +143,8 @@ func (t *table) checkColumns() error {
 		}
 	}
 	if first.line > 0 {
-		return onLine(first.line, fmt.Errorf("%s is in a column of ranges, and is none; write it like 10.20.0.0/16", text.Quote(first.text)))
+		return onLine(first.line,
+			fmt.Errorf("%s is in a column of ranges, and is none; write it like 10.20.0.0/16", text.Quote(first.text)))
 	}
 	return nil
 }
