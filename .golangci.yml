@@ -18,6 +18,11 @@ linters:
     lll:
       line-length: 160
       tab-width: 4
+  exclusions:
+    rules:
+      - linters: [lll] # A test's sample of a file or a script stays as it would be written.
+        path: _test\.go$
+        source: "`"
 formatters:
   enable:
     - gofmt

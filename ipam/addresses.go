@@ -239,3 +239,32 @@ func (a *Allocator) takenOnLAN(e *entry, addr netip.Addr) string {
 	}
 	return ""
 }
+
+// occupied says why a request cannot have the address that it names, if its lease
+// is the reason.
+func (l lease) occupied(req state.AddressRequest, boot state.Boot) string {
+	// A dockerd that names containers would have named this one. Docker before 29 never
+	// does, and its container must not stay down for a release that was lost.
+	mayBeAuxiliary := l.use == state.UseKept && !l.held || l.use == state.UseUnsure && l.boot.Predates(boot)
+	switch {
+	case l.use == state.UseAuxiliary || mayBeAuxiliary && (req.Endpoint || req.Gateway):
+		return fmt.Sprintf("is already in use in %s as an auxiliary address; choose another, or if no network has it, %s", req.Pool.Subnet,
+			codes.RepairAdvice)
+	case l.held && !mayBeAuxiliary:
+		return fmt.Sprintf("is already in use in %s; choose another, or if no container has it, %s", req.Pool.Subnet, codes.RepairAdvice)
+	}
+	return ""
+}
+
+// nextUse returns the use of an address that passes from this lease to a request.
+func (l lease) nextUse(req state.AddressRequest, mayBeAuxiliary bool) state.Use {
+	switch {
+	case req.Gateway:
+		return state.UseAuxiliary
+	case l.use == state.UseKept || l.use == state.UseUnsure:
+		return state.UseKept
+	case mayBeAuxiliary:
+		return state.UseUnsure
+	}
+	return state.UseContainer
+}

@@ -39,9 +39,9 @@ func ParseForeign(asked ForeignRequest) (pins []Request, _ error) {
 }
 
 // ForeignQuery says what a snapshot must hold for Authorize.
-func (a *Allocator) ForeignQuery(s Policy, pins []Request, automatic *BuiltInRequest) Query {
-	s.Fault = nil // It stops the driver's networks, which others have no part in.
-	query := a.Query(s, pins...)
+func (a *Allocator) ForeignQuery(policy Policy, pins []Request, automatic *BuiltInRequest) Query {
+	policy.Fault = nil // It stops the driver's networks, which others have no part in.
+	query := a.Query(policy, pins...)
 	query.Firewall = slices.ContainsFunc(pins, func(req Request) bool { return !req.pin.Subnet.IsValid() })
 	switch {
 	case automatic == nil:

@@ -1,46 +1,14 @@
 package ipam
 
 import (
-	"cmp"
 	"net/netip"
 	"slices"
-	"strconv"
-	"strings"
 
 	"safe-ipam/internal/cidr"
 	"safe-ipam/ipam/codes"
 	"safe-ipam/ipam/state"
 	"safe-ipam/routes/host"
 )
-
-// A Network is what Judge needs to know of a network and one of its subnets, whether it
-// exists or is only asked for.
-type Network struct {
-	Subnet netip.Prefix
-
-	// Range is where its addresses come from, if it is known.
-	Range netip.Prefix
-	// Driver is the network driver. Where it is not known, the option
-	// network-driver stands in for it.
-	Driver string
-	// Options are the IPAM options.
-	Options map[string]string
-
-	// Bridge is the interface that it asks for by name, and Gateway the address that it gives it.
-	Bridge  string
-	Gateway netip.Addr
-
-	// The rest describes the network as it exists, or the one that it replaces.
-	// Current holds its subnets, and Bridges its interfaces; without Bridges, they
-	// are Docker's bridges on the current subnets.
-	Current []netip.Prefix
-	Bridges []string
-	// Fixed holds the addresses of its containers. If it is nil they are not known,
-	// and a name server inside Current is taken for one.
-	Fixed []netip.Addr
-	// Tolerated holds the obstacles that it was allowed to overlap when it was made.
-	Tolerated []netip.Prefix
-}
 
 // A View is all that a network is judged against.
 type View struct {
@@ -87,164 +55,166 @@ type Conflict struct {
 // Judge returns the conflicts of a network, the gravest first.
 // It is the only judgement of overlap: the driver, check, doctor and the
 // collision log differ in what they know and in their words, and in nothing else.
-func Judge(n Network, v View) (conflicts []Conflict) {
-	subnet := n.Subnet
-	lan := n.OnLAN() || n.joinsBridge(v)
-	allowed := n.mayOverlap(n.Subnet, v.Policy)
-	found := func(code codes.Code, with host.Obstacle, lift Lift) {
-		lifted := lift == LiftUnneeded || lift == LiftOverlap && (allowed || slices.Contains(n.Tolerated, with.Prefix))
-		conflicts = append(conflicts, Conflict{Code: code, Subnet: subnet, With: with, Lift: lift, Lifted: lifted, Overlay: n.IsOverlay()})
+func Judge(n Network, v View) []Conflict {
+	j := &judgement{
+		network:    n,
+		view:       v,
+		onLAN:      n.OnLAN() || n.joinsBridge(v),
+		mayOverlap: n.mayOverlap(n.Subnet, v.Policy),
+	}
+	if j.onLAN { // A network on a LAN can hide nothing from the host.
+		j.judgeGrants()
+		j.judgeUnusable()
+		return j.conflicts
 	}
 
-	// A network on a LAN can hide nothing from the host.
-	var overlapping, inWay []host.Obstacle
-	var slice bool // of a sparse range, and so of the host's own space
-	if !lan {
-		n.Bridges = n.bridges(v)
-		overlapping = host.Overlapping(v.Obstacles, subnet)
-		slice = slices.ContainsFunc(overlapping, func(o host.Obstacle) bool { return o.HasRoomFor(subnet) })
-		inWay = slices.DeleteFunc(slices.Clone(overlapping), func(o host.Obstacle) bool {
-			// Unless this is a slice, the subnet of an address stands for it.
-			return n.owns(o, v) || o.Copy || o.HasRoomFor(subnet) || o.Kind == host.KindAddress && !slice
-		})
+	j.network.Bridges = n.bridges(v)
+	j.overlapping = host.Overlapping(v.Obstacles, n.Subnet)
+	j.isSlice = slices.ContainsFunc(j.overlapping, func(o host.Obstacle) bool { return o.HasRoomFor(n.Subnet) })
+	hidden := j.judgeGateways(slices.DeleteFunc(slices.Clone(j.overlapping), j.spares))
+	j.judgeGrants()
+	if o, excluded := v.Policy.Excluded.Find(n.Subnet); excluded {
+		j.add(codes.ExcludeShadowed, o, LiftLAN)
 	}
-	gatewayLift := LiftLAN
-	if n.IsOverlay() {
-		gatewayLift = LiftOverlap
+	j.judgeUnusable()
+	j.judgeHidden(hidden)
+	j.judgeCaptures()
+	j.judgeHints()
+	j.judgePublicSpace()
+	return j.conflicts
+}
+
+// A judgement collects the conflicts of one network.
+type judgement struct {
+	network           Network
+	view              View
+	onLAN, mayOverlap bool
+
+	// overlapping holds the obstacles that the subnet overlaps, the most telling first.
+	overlapping []host.Obstacle
+	// isSlice says that the subnet is cut from a sparse range, and so from the host's own space.
+	isSlice   bool
+	conflicts []Conflict
+}
+
+func (j *judgement) add(code codes.Code, with host.Obstacle, lift Lift) {
+	isAllowed := j.mayOverlap || slices.Contains(j.network.Tolerated, with.Prefix)
+	j.conflicts = append(j.conflicts, Conflict{
+		Code:    code,
+		Subnet:  j.network.Subnet,
+		With:    with,
+		Lift:    lift,
+		Lifted:  lift == LiftUnneeded || lift == LiftOverlap && isAllowed,
+		Overlay: j.network.IsOverlay(),
+	})
+}
+
+// spares reports whether the subnet overlaps an obstacle without hiding it.
+func (j *judgement) spares(o host.Obstacle) bool {
+	isStoodFor := o.Kind == host.KindAddress && !j.isSlice // The address's subnet is an obstacle too.
+	return j.network.owns(o, j.view) || o.Copy || o.HasRoomFor(j.network.Subnet) || isStoodFor
+}
+
+// judgeGateways takes the gateways, which come first, and returns the other obstacles.
+func (j *judgement) judgeGateways(hidden []host.Obstacle) []host.Obstacle {
+	lift := LiftLAN
+	if j.network.IsOverlay() {
+		lift = LiftOverlap
 	}
-	for ; len(inWay) > 0 && inWay[0].Kind == host.KindGateway; inWay = inWay[1:] {
-		found(codes.GatewaySwallowed, inWay[0], gatewayLift)
+	for len(hidden) > 0 && hidden[0].Kind == host.KindGateway {
+		j.add(codes.GatewaySwallowed, hidden[0], lift)
+		hidden = hidden[1:]
 	}
+	return hidden
+}
+
+func (j *judgement) judgeGrants() {
+	n := j.network
 	// A lost bridge network still shows as an interface. A lost LAN network does
 	// not, and a new one on its subnet would give its addresses out again.
-	if n.OnLAN() && v.GrantsLost {
-		found(codes.StateLost, host.Obstacle{Prefix: subnet}, LiftNone)
+	if n.OnLAN() && j.view.GrantsLost {
+		j.add(codes.StateLost, host.Obstacle{Prefix: n.Subnet}, LiftNone)
 	}
-	for _, g := range v.Grants {
-		switch with := (host.Obstacle{Prefix: g.ID.Subnet}); {
-		case !subnet.Overlaps(with.Prefix) || slices.Contains(n.Current, with.Prefix):
+	for _, g := range j.view.Grants {
+		with := host.Obstacle{Prefix: g.ID.Subnet}
+		switch {
+		case !n.Subnet.Overlaps(with.Prefix) || slices.Contains(n.Current, with.Prefix):
 		case !g.LAN && n.splits(g.ID):
 		case !g.LAN:
-			found(codes.SubnetTaken, with, LiftNone)
-		case !lan:
-			found(codes.SubnetTaken, with, LiftLAN)
+			j.add(codes.SubnetTaken, with, LiftNone)
+		case !j.onLAN:
+			j.add(codes.SubnetTaken, with, LiftLAN)
 		}
 	}
-	if o, excluded := v.Policy.Excluded.Find(subnet); excluded && !lan {
-		found(codes.ExcludeShadowed, o, LiftLAN)
-	}
-	for _, o := range host.Overlapping(unusable(), subnet) {
-		found(codes.SubnetUnusable, o, LiftNone)
-	}
-	if lan {
-		return conflicts
-	}
+}
 
-	codeOf := map[host.Kind]codes.Code{host.KindResolver: codes.ResolverShadowed, host.KindPeer: codes.PeerShadowed}
-	for _, o := range inWay {
-		if o.Kind != host.KindPromised {
-			found(cmp.Or(codeOf[o.Kind], codes.RouteShadowed), o, LiftOverlap)
-		} else if !n.IsOverlay() {
-			found(codes.SubnetTaken, o, LiftLAN)
+func (j *judgement) judgeUnusable() {
+	for _, o := range host.Overlapping(unusable(), j.network.Subnet) {
+		j.add(codes.SubnetUnusable, o, LiftNone)
+	}
+}
+
+func (j *judgement) judgeHidden(hidden []host.Obstacle) {
+	for _, o := range hidden {
+		switch o.Kind {
+		case host.KindPromised:
+			if !j.network.IsOverlay() {
+				j.add(codes.SubnetTaken, o, LiftLAN)
+			}
+		case host.KindResolver:
+			j.add(codes.ResolverShadowed, o, LiftOverlap)
+		case host.KindPeer:
+			j.add(codes.PeerShadowed, o, LiftOverlap)
+		default:
+			j.add(codes.RouteShadowed, o, LiftOverlap)
 		}
 	}
-	for _, c := range v.Captures {
-		if c.Ranges.Overlaps(subnet) && !n.owns(c.By, v) && !n.IsOverlay() {
-			found(codes.PolicyCapture, c.By, LiftUnneeded)
+}
+
+func (j *judgement) judgeCaptures() {
+	n := j.network
+	for _, c := range j.view.Captures {
+		if c.Ranges.Overlaps(n.Subnet) && !n.owns(c.By, j.view) && !n.IsOverlay() {
+			j.add(codes.PolicyCapture, c.By, LiftUnneeded)
 		}
 	}
-	// What the host has now has been judged as it is. An empty bridge with a name of its own
-	// looks like any interface, and so is remembered.
-	remembered := slices.DeleteFunc(slices.Clone(v.Hints), func(h state.Hint) bool {
-		return !h.Prefix.Overlaps(subnet) || h.Link != "" && slices.Contains(n.Bridges, h.Link) ||
-			slices.ContainsFunc(overlapping, func(o host.Obstacle) bool {
-				return o.Prefix == h.Prefix && (!o.Container || o.Kind == host.KindResolver)
-			})
-	})
-	for _, h := range slices.SortedFunc(slices.Values(remembered), lowestFirst) {
-		found(codes.HintShadowed, h.Obstacle(), LiftUnneeded)
+}
+
+func (j *judgement) judgeHints() {
+	var remembered []state.Hint
+	for _, h := range j.view.Hints {
+		if !h.Prefix.Overlaps(j.network.Subnet) {
+			continue
+		}
+		// An empty bridge with a name of its own looks like any interface, and so is remembered.
+		isOwnBridge := h.Link != "" && slices.Contains(j.network.Bridges, h.Link)
+		// What the host has now has been judged as it is.
+		isPresent := slices.ContainsFunc(j.overlapping, func(o host.Obstacle) bool {
+			return o.Prefix == h.Prefix && (!o.Container || o.Kind == host.KindResolver)
+		})
+		if !isOwnBridge && !isPresent {
+			remembered = append(remembered, h)
+		}
 	}
-	if !cidr.SetOf(localSpace(v.Policy)...).Covers(subnet) && !subnet.Addr().IsLinkLocalUnicast() && !slice {
-		found(codes.SubnetPublic, host.Obstacle{Prefix: subnet}, LiftUnneeded)
+	slices.SortFunc(remembered, lowestFirst)
+	for _, h := range remembered {
+		j.add(codes.HintShadowed, h.Obstacle(), LiftUnneeded)
+	}
+}
+
+func (j *judgement) judgePublicSpace() {
+	subnet := j.network.Subnet
+	isLocal := cidr.SetOf(localSpace(j.view.Policy)...).Covers(subnet) || subnet.Addr().IsLinkLocalUnicast() || j.isSlice
+	if !isLocal {
+		j.add(codes.SubnetPublic, host.Obstacle{Prefix: subnet}, LiftUnneeded)
 	} else if subnet.Overlaps(cloudMetadata()) {
-		found(codes.SubnetPublic, host.Obstacle{Prefix: cloudMetadata()}, LiftUnneeded)
+		j.add(codes.SubnetPublic, host.Obstacle{Prefix: cloudMetadata()}, LiftUnneeded)
 	}
-	return conflicts
 }
 
 // cloudMetadata returns the address at which the common clouds tell a machine its credentials.
 func cloudMetadata() netip.Prefix {
 	return netip.MustParsePrefix("169.254.169.254/32")
-}
-
-// joinsBridge reports whether the network takes a bridge of the host's own with the address that it has,
-// and so adds no route.
-func (n Network) joinsBridge(v View) bool {
-	return n.Bridge != "" && slices.Contains(v.Addresses, host.Address{Addr: n.Gateway, Subnet: n.Subnet, Link: n.Bridge})
-}
-
-// isLeasedBy reports whether an obstacle is flannel's own mark of this node's subnet: it gives
-// its interface the subnet's first address, and routes the whole cluster's range there.
-func (n Network) isLeasedBy(o host.Obstacle, v View) bool {
-	first := n.Subnet.Addr()
-	return strings.HasPrefix(o.Link, "flannel") && (o.Prefix == cidr.Single(first) || o.Prefix.Bits() < n.Subnet.Bits()) &&
-		slices.ContainsFunc(v.Addresses, func(own host.Address) bool { return own.Link == o.Link && own.Addr == first })
-}
-
-// splits reports whether the network has an address range of its own, with which the
-// built-in driver lets it overlap another. No address is given twice, and dockerd
-// itself keeps two bridges apart.
-func (n Network) splits(granted state.GrantID) bool {
-	return n.Range.IsValid() && n.Range != n.Subnet && granted != state.GrantID{Subnet: n.Subnet, Range: n.Range}
-}
-
-func (n Network) bridges(v View) []string {
-	bridges := n.Bridges
-	if len(bridges) == 0 && len(n.Current) > 0 && !n.IsOverlay() {
-		for _, o := range v.Obstacles {
-			if o.Container && slices.Contains(n.Current, o.Prefix) {
-				bridges = append(bridges, o.Link)
-			}
-		}
-	}
-	return bridges
-}
-
-// owns reports whether an obstacle is one that the network cannot hide. Such obstacles include
-// its own containers, even if the host uses one as its router or its name server.
-func (n Network) owns(o host.Obstacle, v View) bool {
-	switch {
-	case host.LinkLocal6(o.Prefix.Addr()):
-		return true // Every link has that space to itself.
-	case o.Link != "":
-		return slices.Contains(n.Bridges, o.Link) || n.isLeasedBy(o, v)
-	case o.Kind != host.KindResolver, n.IsOverlay(): // The host cannot reach an overlay's containers.
-		return false
-	case slices.Contains(v.Servers, o.Prefix.Addr()):
-		return true
-	case n.Fixed == nil:
-		return slices.ContainsFunc(n.Current, o.Prefix.Overlaps)
-	}
-	return slices.Contains(n.Fixed, o.Prefix.Addr())
-}
-
-// OnLAN reports whether the network joins an existing LAN, and so adds no route.
-func (n Network) OnLAN() bool {
-	driver := cmp.Or(n.Driver, strings.TrimSpace(n.Options[DriverOption]))
-	return driver == "macvlan" || driver == "ipvlan"
-}
-
-// OverlayDriver stands for the network drivers whose subnets a Swarm's leader gives out.
-const OverlayDriver = "overlay"
-
-// IsOverlay reports whether the network is a Swarm's, and so puts no route on the host.
-func (n Network) IsOverlay() bool {
-	return n.Driver == OverlayDriver
-}
-
-func (n Network) mayOverlap(subnet netip.Prefix, s Policy) bool {
-	allowed, _ := strconv.ParseBool(strings.TrimSpace(n.Options[OverlapOption]))
-	return allowed || cidr.SetOf(s.AllowOverlap...).Covers(subnet)
 }
 
 // unusable returns the space in which no network can work.
@@ -258,8 +228,8 @@ func unusable() []host.Obstacle {
 }
 
 // localSpace returns private space and the pools. Nothing else is remembered.
-func localSpace(s Policy) []netip.Prefix {
-	return append(host.Private(), cidr.Bases(s.Pools)...)
+func localSpace(policy Policy) []netip.Prefix {
+	return append(host.Private(), cidr.Bases(policy.Pools)...)
 }
 
 // isWithNetwork reports whether the conflict is with another of Docker's networks.

@@ -22,20 +22,20 @@ const (
 type hints map[netip.Prefix]state.Hint
 
 // current returns the hints that count now.
-func (hs hints) current(now time.Time, s Policy) []state.Hint {
+func (hs hints) current(now time.Time, policy Policy) []state.Hint {
 	all := slices.AppendSeq(make([]state.Hint, 0, len(hs)), maps.Values(hs))
-	return slices.DeleteFunc(all, func(h state.Hint) bool { return outdated(h, now, s) })
+	return slices.DeleteFunc(all, func(h state.Hint) bool { return outdated(h, now, policy) })
 }
 
 func lowestFirst(h, k state.Hint) int { return h.Prefix.Compare(k.Prefix) }
 
-func outdated(hint state.Hint, now time.Time, s Policy) bool {
-	return now.Sub(hint.Seen) > hintLife || hint.Kind.Ignorable() && s.IgnoreRoutes.Has(hint.Prefix)
+func outdated(hint state.Hint, now time.Time, policy Policy) bool {
+	return now.Sub(hint.Seen) > hintLife || hint.Kind.Ignorable() && policy.IgnoreRoutes.Has(hint.Prefix)
 }
 
 // SampleQuery says what a snapshot must hold for Observe, Networks and Status.
-func (a *Allocator) SampleQuery(s Policy) Query {
-	query := a.Query(s)
+func (a *Allocator) SampleQuery(policy Policy) Query {
+	query := a.Query(policy)
 	query.Subnets, query.Areas = slices.Concat(query.Granted, a.overlaySubnets()), localSpace(query.Policy)
 	for id, e := range a.local.grants {
 		if e.LAN {
@@ -110,10 +110,10 @@ func (l *ledger) isHint(o host.Obstacle, servers []netip.Addr) bool {
 
 // remember returns the change that adds what was seen, and drops what is outdated
 // or has turned out to be Docker's own.
-func (hs hints) remember(seen []state.Hint, now time.Time, s Policy, dockers func(state.Hint) bool) (change state.Change) {
-	areas := cidr.SetOf(localSpace(s)...)
+func (hs hints) remember(seen []state.Hint, now time.Time, policy Policy, dockers func(state.Hint) bool) (change state.Change) {
+	areas := cidr.SetOf(localSpace(policy)...)
 	next := maps.Clone(hs)
-	maps.DeleteFunc(next, func(_ netip.Prefix, hint state.Hint) bool { return outdated(hint, now, s) || dockers(hint) })
+	maps.DeleteFunc(next, func(_ netip.Prefix, hint state.Hint) bool { return outdated(hint, now, policy) || dockers(hint) })
 	for _, hint := range seen {
 		if old, known := next[hint.Prefix]; areas.Overlaps(hint.Prefix) && (!known || now.Sub(old.Seen).Abs() >= day) {
 			hint.Seen = now
@@ -121,7 +121,7 @@ func (hs hints) remember(seen []state.Hint, now time.Time, s Policy, dockers fun
 		}
 	}
 	if len(next) > maxHints {
-		for _, hint := range slices.SortedFunc(maps.Values(next), hs.byWorth(now, s))[maxHints:] {
+		for _, hint := range slices.SortedFunc(maps.Values(next), hs.byWorth(now, policy))[maxHints:] {
 			delete(next, hint.Prefix)
 		}
 	}
@@ -144,8 +144,8 @@ func (hs hints) remember(seen []state.Hint, now time.Time, s Policy, dockers fun
 // host routes cannot push out one VPN; then what is configured before what is only
 // traffic; then the most recent by whole days; then the hints already stored, so that a
 // steady host causes no writes.
-func (hs hints) byWorth(now time.Time, s Policy) func(h, k state.Hint) int {
-	pools := cidr.Neighbourhoods(s.Pools)
+func (hs hints) byWorth(now time.Time, policy Policy) func(h, k state.Hint) int {
+	pools := cidr.Neighbourhoods(policy.Pools)
 	matters := func(h state.Hint) bool { return h.Kind == host.KindInterface || pools.Overlaps(h.Prefix) }
 	length := func(p netip.Prefix) int {
 		if p.Addr().Is6() {
@@ -184,113 +184,6 @@ func (a *Allocator) Networks(subnets []netip.Prefix, snap *Snapshot) (networks [
 		networks = append(networks, Network{Subnet: subnet, Driver: OverlayDriver})
 	}
 	return networks
-}
-
-// history holds what this host's own networks have taught, by kind and range.
-type history map[historyKey]state.HistoryEntry
-
-type historyKey struct {
-	kind   state.HistoryKind
-	prefix netip.Prefix
-}
-
-// maxHistory bounds each kind.
-const maxHistory = 1024
-
-func keyOf(m state.HistoryEntry) historyKey { return historyKey{m.Kind, m.Prefix} }
-
-// counts reports whether an entry still does. What a project's file asks for does
-// not age, however long the project is up or down.
-func counts(m state.HistoryEntry, now time.Time) bool {
-	return m.Kind == state.WasPinned || m.Kind == state.WasFixed || now.Sub(m.Time) <= hintLife
-}
-
-func (h history) has(kind state.HistoryKind, p netip.Prefix, now time.Time) bool {
-	m, ok := h[historyKey{kind, p}]
-	return ok && counts(m, now)
-}
-
-// ranges returns the ranges with an entry of one kind.
-func (h history) ranges(kind state.HistoryKind, now time.Time) (prefixes []netip.Prefix) {
-	for _, m := range h {
-		if m.Kind == kind && counts(m, now) {
-			prefixes = append(prefixes, m.Prefix)
-		}
-	}
-	return prefixes
-}
-
-// add puts entries of one kind in a change, and makes room for them. One that
-// exists is renewed once a day at most.
-func (h history) add(change *state.Change, kind state.HistoryKind, now time.Time, prefixes ...netip.Prefix) {
-	fresh := map[netip.Prefix]bool{}
-	for _, p := range prefixes {
-		if old, known := h[historyKey{kind, p}]; (!known || now.Sub(old.Time).Abs() >= day) && !fresh[p] && len(fresh) < maxHistory {
-			fresh[p] = true
-			change.Put.History = append(change.Put.History, state.HistoryEntry{Kind: kind, Prefix: p, Time: now})
-		}
-	}
-	if len(fresh) == 0 {
-		return
-	}
-	var others []state.HistoryEntry
-	for _, m := range h {
-		if m.Kind == kind && !fresh[m.Prefix] {
-			others = append(others, m)
-		}
-	}
-	if excess := len(others) + len(fresh) - maxHistory; excess > 0 {
-		slices.SortFunc(others, func(m, n state.HistoryEntry) int { return cmp.Or(m.Time.Compare(n.Time), m.Prefix.Compare(n.Prefix)) })
-		change.Delete.History = append(change.Delete.History, others[:excess]...)
-	}
-}
-
-// A dual-stack network has one subnet of each family under the same key.
-type keyName struct {
-	name string
-	v6   bool
-}
-
-// keys holds the subnet that each named network had last.
-type keys map[keyName]state.Key
-
-const maxKeys = 1024
-
-func nameOf(k state.Key) keyName {
-	return keyName{k.Name, k.Subnet.Addr().Is6()}
-}
-
-// lastTime returns the subnet that the request's key had, if it still fits and
-// is clear of avoid.
-func (ks keys) lastTime(req Request, pools []cidr.Pool, avoid []*cidr.Set) (netip.Prefix, bool) {
-	key, ok := ks[keyName{req.key, req.v6}]
-	return key.Subnet, ok && slices.ContainsFunc(pools, func(p cidr.Pool) bool {
-		return cidr.Covers(p.Base, key.Subnet) && key.Subnet.Bits() == cmp.Or(req.bits, key.Subnet.Bits())
-	}) && !slices.ContainsFunc(avoid, func(set *cidr.Set) bool { return set.Overlaps(key.Subnet) })
-}
-
-// awaitingOthers returns the subnets that wait for other keys to come back.
-func (ks keys) awaitingOthers(req Request, granted *cidr.Set) *cidr.Set {
-	own := ks[keyName{req.key, req.v6}].Subnet
-	var subnets []netip.Prefix
-	for _, key := range ks {
-		// Keys that have shared a subnet must not keep each other from it.
-		if key.Subnet != own && !granted.Covers(key.Subnet) {
-			subnets = append(subnets, key.Subnet)
-		}
-	}
-	return cidr.SetOf(subnets...)
-}
-
-// tie returns the change that stores a key, and makes room for it.
-func (ks keys) tie(key state.Key, granted *cidr.Set) (change state.Change) {
-	change.Put.Keys = []state.Key{key}
-	if _, known := ks[nameOf(key)]; !known && len(ks) >= maxKeys {
-		change.Delete.Keys = []state.Key{slices.MinFunc(slices.Collect(maps.Values(ks)), func(k, l state.Key) int {
-			return cmp.Or(compareBools(granted.Overlaps(k.Subnet), granted.Overlaps(l.Subnet)), k.Used.Compare(l.Used))
-		})}
-	}
-	return change
 }
 
 // compareBools orders false before true.

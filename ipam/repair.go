@@ -123,8 +123,10 @@ func (r *repairer) doubt(e *entry) string {
 func (r *repairer) beingMade(e *entry) bool {
 	const patience = 10 * time.Minute
 	c := r.claims[e.ID]
-	return (c == nil || len(c.names) < len(e.Holders)) && slices.ContainsFunc(e.Holders, func(h state.Holder) bool { return h.New }) &&
-		e.Since.After(r.started) && r.now.Sub(e.Since) < patience
+	isUnlisted := c == nil || len(c.names) < len(e.Holders)
+	hasNewHolder := slices.ContainsFunc(e.Holders, func(h state.Holder) bool { return h.New })
+	isRecent := e.Since.After(r.started) && r.now.Sub(e.Since) < patience
+	return isUnlisted && hasNewHolder && isRecent
 }
 
 func (r *repairer) freeGrant(e *entry) {

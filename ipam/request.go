@@ -167,9 +167,10 @@ func (req *Request) setPrefer(value string) error {
 	if err != nil {
 		return fmt.Errorf("option prefer: %w", err)
 	}
-	if len(subnets) == 0 || len(subnets) != strings.Count(value, "/") || len(subnets) > 2 ||
-		len(subnets) == 2 && subnets[0].Addr().Is6() == subnets[1].Addr().Is6() ||
-		slices.ContainsFunc(subnets, func(p netip.Prefix) bool { return p.Addr().IsUnspecified() }) {
+	isOneOfEach := len(subnets) == 1 || len(subnets) == 2 && subnets[0].Addr().Is6() != subnets[1].Addr().Is6()
+	haveLengths := len(subnets) == strings.Count(value, "/")
+	isAnySubnet := func(p netip.Prefix) bool { return p.Addr().IsUnspecified() }
+	if !isOneOfEach || !haveLengths || slices.ContainsFunc(subnets, isAnySubnet) {
 		return fmt.Errorf("option prefer=%s is not one CIDR, or one of each family", text.Quote(value))
 	}
 	for _, p := range subnets {

@@ -16,13 +16,13 @@ import (
 // This file describes the built-in driver's room, for the callers who choose its pools or audit them.
 
 // SpaceAreas returns the areas that a snapshot must account for, to give a Space.
-func SpaceAreas(s Policy) []netip.Prefix {
-	return append(cidr.Neighbourhoods(s.Pools).Prefixes(), host.Summaries()...)
+func SpaceAreas(policy Policy) []netip.Prefix {
+	return append(cidr.Neighbourhoods(policy.Pools).Prefixes(), host.Summaries()...)
 }
 
 // SpaceQuery says what a snapshot must hold for Space.
-func (a *Allocator) SpaceQuery(s Policy) Query {
-	query := a.Query(s)
+func (a *Allocator) SpaceQuery(policy Policy) Query {
+	query := a.Query(policy)
 	query.Areas = SpaceAreas(query.Policy)
 	query.Firewall = true
 	return query

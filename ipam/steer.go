@@ -389,7 +389,9 @@ func pieces(set *cidr.Set, size int, inner []netip.Prefix) (list []netip.Prefix)
 	}
 	var cut func(netip.Prefix)
 	cut = func(p netip.Prefix) {
-		if short := size > 0 && size-p.Bits() <= shortRun; size > 0 && p.Bits() >= size || !short && !around[p] {
+		isBlock := size > 0 && p.Bits() >= size
+		isShort := size > 0 && size-p.Bits() <= shortRun
+		if isBlock || !isShort && !around[p] {
 			list = append(list, p)
 			return
 		}

@@ -34,7 +34,9 @@ func (b *builder) noteTableRoute(route *Route, link int) {
 // captures returns the captures in the order of the rules. The copies in snap are marked.
 func (b *builder) captures(snap *host.Snapshot) (found []host.Capture) {
 	for _, o := range slices.Concat(snap.Waived, snap.Obstacles) {
-		decides := o.Copy && !o.Outranked || o.Ahead != 0 && (o.Container || snap.IgnoreRoutes.Has(o.Prefix))
+		isWinningCopy := o.Copy && !o.Outranked
+		isNoObstacle := o.Container || snap.IgnoreRoutes.Has(o.Prefix)
+		decides := isWinningCopy || o.Ahead != 0 && isNoObstacle
 		if key := (familyTable{o.Prefix.Addr().Is6(), o.Table}); decides && o.Kind == host.KindRoute {
 			b.tableRoutes[key] = append(b.tableRoutes[key], tableRoute{Obstacle: o})
 		}

@@ -266,9 +266,9 @@ func (b *builder) noteOwnRoute(route *Route, link int) {
 // reserve, or gives the subnet of one of the host's addresses, as a router's
 // advertisement does.
 func (b *builder) isSparse(route *Route, link string) bool {
-	return route.Action == Reject ||
-		route.Action == Forward && len(route.Hops) == 1 && !route.Hops[0].Addr.IsValid() && route.Dst.Bits() >= 64 &&
-			slices.ContainsFunc(b.snap.Addresses, func(own host.Address) bool { return own.Link == link && route.Dst.Contains(own.Addr) })
+	isDirect := route.Action == Forward && len(route.Hops) == 1 && !route.Hops[0].Addr.IsValid()
+	liesInside := func(own host.Address) bool { return own.Link == link && route.Dst.Contains(own.Addr) }
+	return route.Action == Reject || isDirect && route.Dst.Bits() >= 64 && slices.ContainsFunc(b.snap.Addresses, liesInside)
 }
 
 func (b *builder) nextHops(route *Route) {

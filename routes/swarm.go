@@ -23,8 +23,11 @@ func FollowsLeader() bool {
 	}
 	// A worker dials a manager, and managers dial each other.
 	dials := slices.ContainsFunc(connections, func(s Socket) bool {
-		return s.Remote != s.Local && !listens[s.LocalPort] &&
-			(s.RemotePort == managerPort || members[s.Remote] && s.RemotePort != gossipPort)
+		isOutgoing := s.Remote != s.Local && !listens[s.LocalPort]
+		mayReachManager := s.RemotePort == managerPort || members[s.Remote] && s.RemotePort != gossipPort
+		return isOutgoing && mayReachManager
 	})
-	return err != nil || listenersErr != nil || dials || listens[gossipPort] && !listens[managerPort]
+	cannotTell := err != nil || listenersErr != nil
+	isWorker := listens[gossipPort] && !listens[managerPort]
+	return cannotTell || dials || isWorker
 }

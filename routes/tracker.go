@@ -173,9 +173,12 @@ func (t *Tracker) dockerBridges(b *builder, granted *subnetIndex, recorded []str
 		// The host may route through a container, so a default route outweighs only the
 		// weak signs. A port that is no container's outweighs all but both strong ones.
 		named, given := HasDockerName(l.Name), hasGrant[l.Name]
-		weak := (containerPort[l.Index] || t.links[l.Index].served || hasFormer[l.Name]) &&
-			!slices.ContainsFunc(b.defaults, func(way host.Obstacle) bool { return way.Link == l.Name && way.Table == host.TableMain })
-		bridges[l.Name] = l.Bridge && (named && given || !otherPort[l.Index] && (named || given || weak))
+		hasServed := containerPort[l.Index] || t.links[l.Index].served || hasFormer[l.Name]
+		isWayOut := func(way host.Obstacle) bool { return way.Link == l.Name && way.Table == host.TableMain }
+		weak := hasServed && !slices.ContainsFunc(b.defaults, isWayOut)
+		isCertain := named && given
+		isLikely := !otherPort[l.Index] && (named || given || weak)
+		bridges[l.Name] = l.Bridge && (isCertain || isLikely)
 	}
 	for _, name := range recorded {
 		bridges[name] = true

@@ -158,7 +158,7 @@ func (p *proxy) changing(driver http.Handler) http.HandlerFunc {
 func (p *proxy) siteAuthorizer(ctx context.Context) (string, error) {
 	engine := p.view.engine()
 	if engine == nil {
-		return "", errors.New("Docker does not answer")
+		return "", errors.New("dockerd does not answer")
 	}
 	info, infoErr := engine.Info(ctx)
 	managed, err := engine.AllPlugins(ctx)

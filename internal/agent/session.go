@@ -33,9 +33,9 @@ func (a *agent) session(ctx context.Context, engine *docker.Client) {
 
 	examine := func(ctx context.Context) (audit.Report, error) {
 		return a.auditor.examine(ctx, healer, audit.Dockerd{
-			Guarded:     a.guard.isActive(),
-			Steered:     a.guard != nil && a.protector.isOn(),
-			Protecting:  a.protector.isOn(),
+			Guarded:      a.guard.isActive(),
+			Steered:      a.guard != nil && a.protector.isOn(),
+			Protecting:   a.protector.isOn(),
 			BuiltInPools: info.Pools(), // A reload may hide them later.
 		})
 	}

@@ -20,11 +20,3 @@ const (
 func (d Deployment) SeesHostFiles() bool {
 	return d != ManagedPlugin && d != ""
 }
-
-// Deployment returns the driver's.
-func (a Activity) Deployment() Deployment {
-	if a.Managed {
-		return ManagedPlugin
-	}
-	return HostProcess
-}

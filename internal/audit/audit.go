@@ -57,9 +57,9 @@ type Report struct {
 	Unsettled bool `json:"-"`
 
 	// The fields below are empty if the agent has made the audit.
-	excluded    *cidr.Set
+	excluded     *cidr.Set
 	builtInPools []cidr.Pool
-	room        ipam.Room
+	room         ipam.Room
 }
 
 // An audit holds all that is known, and what has been found.

@@ -46,7 +46,9 @@ func readTraffic(subnets *cidr.Set) traffic {
 			return kept, nil
 		}
 		return kept, routes.Flows(func(f routes.Flow) {
-			if f.Replied && f.Dst == f.ReplySrc && subnets.Contains(f.Dst) || f.Opening && subnets.Contains(f.Src) {
+			isAnswered := f.Replied && f.Dst == f.ReplySrc && subnets.Contains(f.Dst)
+			isOpening := f.Opening && subnets.Contains(f.Src)
+			if isAnswered || isOpening {
 				f.ID = 0 // One stands for all between the same two ends.
 				kept[f] = true
 			}

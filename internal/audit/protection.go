@@ -130,8 +130,9 @@ func (a *audit) auditProtection() {
 	if next == nil && asked && a.plugin != nil { // The command that set it has told the driver.
 		next = &a.status.Dockerd
 	}
-	if a.docker == nil && (!a.request.Stopped || next == nil) || a.infoErr != nil || a.info.Confinement() != "" ||
-		!a.networks.AreHere(a.snap.Links) {
+	knowsRanges := a.docker != nil || a.request.Stopped && next != nil
+	seesHost := a.infoErr == nil && a.info.Confinement() == "" && a.networks.AreHere(a.snap.Links)
+	if !knowsRanges || !seesHost {
 		return
 	}
 	a.InForce.Docker0 = a.networks.Named("bridge").Prefixes()

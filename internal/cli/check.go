@@ -192,7 +192,11 @@ neither Docker, the plugin nor root.`,
 		Example: `  docker network create --subnet "$(safe-ipam pick --size 22)" backend`,
 		Args:    cobra.NoArgs,
 		RunE: func(cmd *cobra.Command, _ []string) error {
-			if cmd.Flags().Changed("size") && (req.Size < 1 || req.Size > 128 || req.Size > 32 && !req.IPv6) {
+			longest := 32
+			if req.IPv6 {
+				longest = 128
+			}
+			if cmd.Flags().Changed("size") && (req.Size < 1 || req.Size > longest) {
 				return errors.New("--size is a prefix length: from 1 to 32, or to 128 with --ipv6")
 			}
 			advisor, _, err := c.chooser(cmd)

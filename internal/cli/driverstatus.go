@@ -74,7 +74,11 @@ func (c *cli) printDriverStatus(s statusResult) {
 		c.printSection("Range files", clip(fileRows(s.RangeFiles), 0))
 	}
 	if s.Version != "" {
-		c.printSection("Running", [][]string{{"driver", s.Version}, {"agent", map[bool]string{true: "connected", false: "none"}[s.Agent]}})
+		agent := "none"
+		if s.Agent {
+			agent = "connected"
+		}
+		c.printSection("Running", [][]string{{"driver", s.Version}, {"agent", agent}})
 	}
 	if len(s.Skipped) > 0 {
 		c.printf("")

@@ -248,7 +248,8 @@ func (p *Project) pin(n Network, s Subnet, existing docker.Networks) ipam.Pin {
 // owns reports whether an existing network is n. Unless a stack's name is given, it may be any.
 func (p *Project) owns(n Network, e docker.Network) bool {
 	project, key := e.ComposeKey()
-	return e.Name == n.Name || key == n.Key && key != "" && (project == p.Name || !p.named && e.Labels[docker.StackLabel] != "")
+	isProjects := project == p.Name || !p.named && e.Labels[docker.StackLabel] != ""
+	return e.Name == n.Name || isProjects && key != "" && key == n.Key
 }
 
 // Deployed returns the existing networks that are n.

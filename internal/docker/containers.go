@@ -194,8 +194,14 @@ func (c *Client) findChosenMAC(ctx context.Context, ctr container.InspectRespons
 	}
 	const locallyAdministered = 0x02
 	mac := m.Endpoint.MacAddress
-	sure := len(mac) > 0 && (!isUp(ctr.State.Status) || mac[0]&locallyAdministered == 0 ||
-		!m.derivesMAC() && (!c.since(docker28) || bytes.HasPrefix(mac, derivedMAC())))
+	isChosen := func() bool {
+		if !isUp(ctr.State.Status) || mac[0]&locallyAdministered == 0 {
+			return true
+		}
+		mayBeRandom := c.since(docker28) && !bytes.HasPrefix(mac, derivedMAC())
+		return !m.derivesMAC() && !mayBeRandom
+	}
+	sure := len(mac) > 0 && isChosen()
 	if string(ctr.HostConfig.NetworkMode) == m.Key {
 		older, err := get[struct {
 			Config struct{ MacAddress network.HardwareAddr }
@@ -223,8 +229,8 @@ func (m Member) derivesMAC() bool {
 
 // isGoing reports whether a container is past being connected to anything.
 func isGoing(ctr container.InspectResponse) bool {
-	return ctr.State == nil || ctr.Config == nil || ctr.HostConfig == nil || ctr.NetworkSettings == nil || ctr.State.Dead ||
-		ctr.State.Status == container.StateRemoving
+	isPartial := ctr.State == nil || ctr.Config == nil || ctr.HostConfig == nil || ctr.NetworkSettings == nil
+	return isPartial || ctr.State.Dead || ctr.State.Status == container.StateRemoving
 }
 
 func needsOf(ctr container.InspectResponse) Needs {

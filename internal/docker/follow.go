@@ -113,6 +113,8 @@ func filesOf(socket string) daemonFiles {
 func (was daemonFiles) wouldWake() bool {
 	const longestStop = 20 * time.Second
 	now := filesOf(was.socket)
-	return !was.socketTime.IsZero() && !was.pidTime.IsZero() && now.socketTime.Equal(was.socketTime) &&
-		(now.pidTime.IsZero() || now.pidTime.Equal(was.pidTime) && time.Since(was.lost) < longestStop)
+	wasSeen := !was.socketTime.IsZero() && !was.pidTime.IsZero()
+	hasSameSocket := now.socketTime.Equal(was.socketTime)
+	isStopping := now.pidTime.Equal(was.pidTime) && time.Since(was.lost) < longestStop
+	return wasSeen && hasSameSocket && (now.pidTime.IsZero() || isStopping)
 }

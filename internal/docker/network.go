@@ -258,14 +258,15 @@ func (n Network) IsBridge() bool {
 // IsForeignBridge reports whether it is one whose subnets safe-ipam's driver may not judge in words of its own:
 // it names another, Swarm drops the one that it names, or on a Swarm's node it is asked for in Swarm's very words.
 func (n Network) IsForeignBridge() bool {
-	return n.IsBridge() && (!n.Ours() || n.Scope == "swarm" ||
-		n.IPAM.Driver != DriverName && n.IPAM.Options == nil &&
-			slices.ContainsFunc(n.IPAM.Config, func(c IPAMConfig) bool { return c.Gateway.IsValid() }))
+	hasGateway := func(c IPAMConfig) bool { return c.Gateway.IsValid() }
+	looksLikeOverlay := n.IPAM.Driver != DriverName && n.IPAM.Options == nil && slices.ContainsFunc(n.IPAM.Config, hasGateway)
+	return n.IsBridge() && (!n.Ours() || n.Scope == "swarm" || looksLikeOverlay)
 }
 
 // Routes reports whether it gives the host an address of a family, and with it a route.
 func (n Network) Routes(v6 bool) bool {
-	return n.IsBridge() && n.Enabled(v6) && !n.isolated(v6) && (v6 || !n.option(bridgeOption+"inhibit_ipv4", false))
+	isInhibited := !v6 && n.option(bridgeOption+"inhibit_ipv4", false)
+	return n.IsBridge() && n.Enabled(v6) && !n.isolated(v6) && !isInhibited
 }
 
 func (n Network) isolated(v6 bool) bool {
@@ -306,7 +307,7 @@ func (n Network) LikelyNextAddresses() (next []netip.Addr) {
 		for addr := cmp.Or(s.Range, s.Subnet).Masked().Addr().Next(); left > 0 && s.Subnet.Contains(addr); addr = addr.Next() {
 			if !slices.Contains(taken, addr) {
 				next = append(next, addr)
-				left = left - 1
+				left--
 			}
 		}
 	}

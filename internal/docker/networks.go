@@ -73,7 +73,8 @@ func (c *Client) asksForNoGateway(n Network, v6 bool) bool {
 	case n.Driver == "macvlan" || n.Driver == "ipvlan":
 		return c.since(docker29) || n.Internal || strings.HasPrefix(n.Options["ipvlan_mode"], "l3")
 	}
-	return n.Driver == "bridge" && (n.isolated(v6) || !v6 && n.Internal && n.option(bridgeOption+"inhibit_ipv4", false))
+	isInhibited := !v6 && n.option(bridgeOption+"inhibit_ipv4", false)
+	return n.Driver == "bridge" && (n.isolated(v6) || n.Internal && isInhibited)
 }
 
 // addInUse adds an endpoint's addresses, which may also show a subnet that dockerd does not.
@@ -152,8 +153,9 @@ func (l Listing) inspected(ctx context.Context, chosen func(Network) bool) (netw
 	}
 	for _, n := range l.All.Addressed() {
 		// The list has the Swarm's record of a network, which lacks what a node has added.
-		inspect := chosen(n) || n.Scope == "swarm" && !n.Global() ||
-			n.Global() && n.IPAMDriver() != BuiltInDriver && (n.Ingress || n.Enabled(true))
+		isSwarmsLocal := n.Scope == "swarm" && !n.Global()
+		isPluginsOverlay := n.Global() && n.IPAMDriver() != BuiltInDriver
+		inspect := chosen(n) || isSwarmsLocal || isPluginsOverlay && (n.Ingress || n.Enabled(true))
 		if granted := n.granted; inspect {
 			n, err = l.client.InspectNetwork(ctx, n.ID)
 			if errdefs.IsNotFound(err) {

@@ -267,7 +267,7 @@ func extract(archive *tar.Reader) (map[string][]byte, error) {
 		case errors.Is(err, io.EOF) && files["config.json"] != nil:
 			return files, nil
 		case errors.Is(err, io.EOF):
-			return nil, errors.New("Docker's copy of its directory is empty")
+			return nil, errors.New("dockerd's copy of its directory is empty")
 		case err != nil:
 			return nil, err
 		}

@@ -60,7 +60,7 @@ func (c *Client) SwarmRecords(ctx context.Context, networks Networks, drivers []
 				o.Partial = true
 			} else {
 				o.InUse = inUse
-				budget = budget - len(inUse)
+				budget -= len(inUse)
 			}
 			records.Overlays = append(records.Overlays, o)
 		}

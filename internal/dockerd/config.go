@@ -54,7 +54,9 @@ func ReadConfig(flags Flags, path string) Config {
 func NextConfigs(command string) (all []Config) {
 	const snap = "/var/snap/docker/current/config/daemon.json"
 	var args []string
-	for _, flag := range regexp.MustCompile(`(--config-file|--authorization-plugin|--bip|--bridge|--default-address-pool|--default-gateway|--fixed-cidr)[= ]+["']?([^\s"';]+)`).FindAllStringSubmatch(command, -1) {
+	knownFlag := regexp.MustCompile(`(--config-file|--authorization-plugin|--bip|--bridge|` +
+		`--default-address-pool|--default-gateway|--fixed-cidr)[= ]+["']?([^\s"';]+)`)
+	for _, flag := range knownFlag.FindAllStringSubmatch(command, -1) {
 		args = append(args, flag[1:]...)
 	}
 	if command != "" {

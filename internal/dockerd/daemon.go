@@ -45,7 +45,7 @@ type Daemon struct {
 }
 
 // ErrElsewhere means that dockerd is not known to run on this machine.
-var ErrElsewhere = errors.New("Docker's dockerd is not found on this machine")
+var ErrElsewhere = errors.New("dockerd is not found on this machine")
 
 // Find returns dockerd. If none runs, that is the one that would start.
 func Find(s Search) (Daemon, error) {

@@ -18,7 +18,8 @@ func (c Config) RangeFault() error {
 	}
 	for _, pool := range pools {
 		if widest, narrowest := max(pool.Base.Bits(), 1), pool.Base.Addr().BitLen(); pool.Size < widest || pool.Size > narrowest {
-			return fmt.Errorf(`the pool %s cannot be cut into networks of size %d; "size" is their prefix length, as in {"base": "10.80.0.0/16", "size": 24}`, pool.Base, pool.Size)
+			return fmt.Errorf(`the pool %s cannot be cut into networks of size %d; `+
+				`"size" is their prefix length, as in {"base": "10.80.0.0/16", "size": 24}`, pool.Base, pool.Size)
 		}
 	}
 	if fixed := c.given(FixedCIDR); fixed != "" && !c.prefix(FixedCIDR).IsValid() {

@@ -69,7 +69,8 @@ func (c Config) NextRanges() (next state.DockerdRanges) {
 func Tell(advisor api.Advisor, engine docker.Target) (state.DockerdRanges, error) {
 	d, err := Find(Search{Engine: engine})
 	// as from inside a container
-	if unseen := d.PID == 0 && d.File.IsAbsent(); err != nil || d.FileErr != nil || unseen || engine.Elsewhere() != nil {
+	unseen := d.PID == 0 && d.File.IsAbsent()
+	if err != nil || d.FileErr != nil || unseen || engine.Elsewhere() != nil {
 		return state.DockerdRanges{}, nil
 	}
 	next := d.NextRanges()

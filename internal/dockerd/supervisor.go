@@ -34,8 +34,9 @@ var (
 	isManager = regexp.MustCompile(`^(supervisord|runsv|procd|dinit|finit|shepherd|pebble|circusd|PM2.*)$`).MatchString
 	isShell   = regexp.MustCompile(`^(sh|ash|bash|dash|ksh|zsh|busybox)$`).MatchString
 	// isLauncher matches the programs that wait for a child, and then only end.
-	isLauncher = regexp.MustCompile(`^(sudo|su|doas|runuser|nsenter|unshare|setsid|timeout|flock|script|screen|SCREEN|tmux.*|sshd.*|login|tini|docker-init|dumb-init|catatonit)$`).MatchString
-	hasLoop    = regexp.MustCompile(`(?s)\b(while|until)\b.*\bdo\b|\bfor\b.*\bdo\b.*\bdockerd\b.*\bdone\b`).MatchString
+	isLauncher = regexp.MustCompile(`^(sudo|su|doas|runuser|nsenter|unshare|setsid|timeout|flock|` +
+		`script|screen|SCREEN|tmux.*|sshd.*|login|tini|docker-init|dumb-init|catatonit)$`).MatchString
+	hasLoop = regexp.MustCompile(`(?s)\b(while|until)\b.*\bdo\b|\bfor\b.*\bdo\b.*\bdockerd\b.*\bdone\b`).MatchString
 )
 
 // Supervisor finds the supervisor of the running dockerd. It takes root.

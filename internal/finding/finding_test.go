@@ -5,6 +5,7 @@ import (
 	"go/ast"
 	"go/parser"
 	"go/token"
+	"go/types"
 	"io/fs"
 	"net/netip"
 	"path/filepath"
@@ -94,7 +95,7 @@ func TestEachRowGetsItsEvidence(t *testing.T) {
 	verbs := map[string]int{}
 	for node := range ast.Preorder(parse("table.go")) {
 		if spec, ok := node.(*ast.ValueSpec); ok && ast.IsExported(spec.Names[0].Name) {
-			text := spec.Values[0].(*ast.CompositeLit).Elts[textField].(*ast.BasicLit).Value
+			text := types.ExprString(spec.Values[0].(*ast.CompositeLit).Elts[textField])
 			verbs[spec.Names[0].Name] = len(regexp.MustCompile(`%[a-z]`).FindAllString(text, -1))
 		}
 	}

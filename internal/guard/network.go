@@ -137,9 +137,13 @@ func automatic(n docker.Network, existing docker.Networks) *ipam.BuiltInRequest 
 // leavesToDockerd reports whether a refusal is better not made: the request may have a pin that
 // dockerd has not shown, or dockerd will refuse it for another bridge, in words that programs know.
 func leavesToDockerd(v api.Ruling, existing docker.Networks, complete bool) bool {
-	return v.Code == codes.NoBlock && !complete ||
-		(v.Code == codes.RouteShadowed || v.Code == codes.SubnetTaken) &&
-			slices.ContainsFunc(existing.Where(docker.Network.IsBridge).Prefixes(), v.Subnet.Overlaps)
+	switch v.Code {
+	case codes.NoBlock:
+		return !complete
+	case codes.RouteShadowed, codes.SubnetTaken:
+		return slices.ContainsFunc(existing.Where(docker.Network.IsBridge).Prefixes(), v.Subnet.Overlaps)
+	}
+	return false
 }
 
 // left returns the pools less what is avoided. Unknown pools may be anywhere.

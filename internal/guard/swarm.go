@@ -58,7 +58,7 @@ func (g *Guard) beforeInit(c call) string {
 	}
 	verdict, err := inTime(func(ctx context.Context) (api.Ruling, error) {
 		if c.withheld {
-			return api.Ruling{}, errors.New("Docker did not show the request")
+			return api.Ruling{}, errors.New("dockerd did not show the request")
 		}
 		// Programs act on dockerd's own words for a node that is in a Swarm already.
 		if info, err := g.cfg.Engine.Info(ctx); err != nil || info.InSwarm() {

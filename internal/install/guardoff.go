@@ -146,7 +146,7 @@ func withoutProcess(ctx context.Context, d dockerd.Daemon) error {
 		return nil // A call would have systemd start it.
 	}
 	if p := docker.ProbeGuard(ctx, d.Engine); p.State == docker.Guarded || p.State == docker.Blocked {
-		return errors.New("Docker still has the guard, and its dockerd is not found; " +
+		return errors.New("the Engine API still has the guard, and its dockerd is not found; " +
 			"run this on Docker's host, name its pid file with --pidfile, or restart it")
 	}
 	return nil

@@ -148,7 +148,8 @@ func Run(ctx context.Context, opts Options) (r Result, err error) {
 	} else {
 		err = in.install(ctx, driver, agent, &r)
 	}
-	r.Changed = r.Changed || r.Driver.changed() || r.Agent.changed() || r.Guard != nil && r.Guard.changed()
+	guardChanged := r.Guard != nil && r.Guard.changed()
+	r.Changed = r.Changed || r.Driver.changed() || r.Agent.changed() || guardChanged
 	return r, err
 }
 

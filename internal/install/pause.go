@@ -38,13 +38,18 @@ func (in *installer) agentIsGuard(ctx context.Context) bool {
 // guardIsOn reports whether any agent is the guard, or is meant to be.
 func (in *installer) guardIsOn(ctx context.Context) bool {
 	d, found := in.localDaemon()
-	return found && (d.Paused() || d.Guard() != "") || !fallback.Ready() && docker.ProbeGuard(ctx, in.Engine).State == docker.Guarded
+	if found && (d.Paused() || d.Guard() != "") {
+		return true
+	}
+	return !fallback.Ready() && docker.ProbeGuard(ctx, in.Engine).State == docker.Guarded
 }
 
 // mayRemoveAgent refuses while the guard is on.
 func (in *installer) mayRemoveAgent(ctx context.Context) error {
-	if d, found := in.localDaemon(); found && d.Paused() || in.agentIsGuard(ctx) ||
-		in.agentDeployment() == api.Service && in.guardIsOn(ctx) {
+	d, found := in.localDaemon()
+	isPaused := found && d.Paused()
+	serviceIsGuard := in.agentDeployment() == api.Service && in.guardIsOn(ctx)
+	if isPaused || serviceIsGuard || in.agentIsGuard(ctx) {
 		return codes.Refuse(codes.Declined,
 			"the guard is on, and dockerd would not start without the agent; run 'sudo safe-ipam guard off' first")
 	}

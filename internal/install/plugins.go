@@ -220,7 +220,7 @@ func (in *installer) readBinary(ctx context.Context) ([]byte, error) {
 		"s390x":   elf.EM_S390,
 	}
 	if machine, known := machines[arch]; known && machine != program.Machine {
-		return nil, fmt.Errorf("Docker runs on %s, and this binary does not; give one that does with --binary", arch)
+		return nil, fmt.Errorf("dockerd runs on %s, and this binary does not; give one that does with --binary", arch)
 	}
 	return content, nil
 }

@@ -100,15 +100,14 @@ func (f facts) planInstall() Step {
 		return f.planDeferral()
 	}
 	var parts []string
-	for i, o := range []install.Outcome{f.parts.installation.Driver, f.parts.installation.Agent} {
-		if verb := map[install.Action]string{
-			install.Installed: "install",
-			install.Replaced:  "upgrade",
-			install.Enabled:   "enable",
-		}[o.Action]; verb != "" {
-			parts = append(parts, fmt.Sprintf("%s the %s (%s)", verb, []string{"driver", "agent"}[i], o.Name))
+	verbs := map[install.Action]string{install.Installed: "install", install.Replaced: "upgrade", install.Enabled: "enable"}
+	describe := func(part string, o install.Outcome) {
+		if verb := verbs[o.Action]; verb != "" {
+			parts = append(parts, fmt.Sprintf("%s the %s (%s)", verb, part, o.Name))
 		}
 	}
+	describe("driver", f.parts.installation.Driver)
+	describe("agent", f.parts.installation.Agent)
 	for _, name := range f.values.unset() {
 		switch {
 		case name != settings.ProtectHost:
@@ -232,7 +231,8 @@ func (f facts) restartReasons() (reasons restartReasons) {
 	if len(f.config.pending.Pools) > 0 {
 		reasons.live = append(reasons.live, "the new address pools")
 	}
-	if f.wanted.Guard && !f.guard.Active && f.guard.damage != "" && (f.guard.Configured || f.planGuard().State == Todo) {
+	cannotReload := f.wanted.Guard && !f.guard.Active && f.guard.damage != ""
+	if cannotReload && (f.guard.Configured || f.planGuard().State == Todo) {
 		reasons.live = append(reasons.live, "the guard")
 	}
 	if len(f.config.pending.Docker0) > 0 {

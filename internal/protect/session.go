@@ -63,7 +63,7 @@ func (s *session) connect(ctx context.Context) error {
 	} else if target := s.daemon.Engine; !target.IsDefault() || !systemd.Booted() { // There a call would start it.
 		if engine, err := docker.Connect(ctx, target); err == nil {
 			engine.Close()
-			return fmt.Errorf("Docker at %s is not run by root on this host, so its settings cannot be changed; "+
+			return fmt.Errorf("the dockerd at %s is not run by root on this host, so its settings cannot be changed; "+
 				"run this on its host, or see 'safe-ipam install'", target.Host())
 		}
 	}

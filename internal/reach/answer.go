@@ -67,8 +67,11 @@ func (q *inquiry) networkOn(link string) *docker.Network {
 
 // isOnLAN reports whether a network puts its containers on a real LAN, beside the machines that share its subnet.
 func (q *inquiry) isOnLAN(n docker.Network) bool {
-	return ipam.Network{Driver: n.Driver}.OnLAN() ||
-		n.IsBridge() && (routes.JoinsLAN(q.snap, n.Bridge()) || !n.Routes(false) && !n.Routes(true))
+	if !n.IsBridge() {
+		return ipam.Network{Driver: n.Driver}.OnLAN()
+	}
+	isRouted := n.Routes(false) || n.Routes(true)
+	return !isRouted || routes.JoinsLAN(q.snap, n.Bridge())
 }
 
 // isGateway reports whether a target is the host's own address on a network.

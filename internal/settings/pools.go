@@ -55,7 +55,7 @@ func (e poolEntry) parse() (cidr.Pool, error) {
 		return cidr.Pool{}, fmt.Errorf("size %s does not fit %s: use a prefix length from %d to %d",
 			text.Quote(string(e.Size)), base, base.Bits(), base.Addr().BitLen())
 	}
-	return cidr.Pool{base, size}, nil
+	return cidr.Pool{Base: base, Size: size}, nil
 }
 
 // splitPools reads the list form. Commas part both entries and their halves, so

@@ -73,7 +73,8 @@ func TestFormats(t *testing.T) {
 		"netbox-all-pages": {`{"count": 2, "next": "page 2", "results": [{"prefix": "10.20.0.0/16", "description": "Berlin office"}]}
 			{"count": 2, "next": null, "results": [{"prefix": "10.30.0.0/20", "site": {"name": "Lyon"}}]}`, offices},
 		"aws-vpcs": {`{"Vpcs": [{"CidrBlock": "10.20.0.0/16", "VpcId": "vpc-1", "Tags": [{"Key": "Name", "Value": "prod"}, {"Key": "Peer", "Value": "10.0.0.0/8"}],
-			"CidrBlockAssociationSet": [{"CidrBlock": "10.20.0.0/16", "CidrBlockState": {"State": "associated"}}, {"CidrBlock": "10.21.0.0/16", "CidrBlockState": {"State": "associated"}},
+			"CidrBlockAssociationSet": [{"CidrBlock": "10.20.0.0/16", "CidrBlockState": {"State": "associated"}},
+				{"CidrBlock": "10.21.0.0/16", "CidrBlockState": {"State": "associated"}},
 			{"CidrBlock": "10.22.0.0/16", "CidrBlockState": {"State": "disassociated"}}]}]}`, "10.20.0.0/16 prod|10.21.0.0/16 prod"},
 		"aws-subnets": {
 			`{"Subnets": [{"SubnetId": "subnet-1", "VpcId": "vpc-1", "Ipv6CidrBlockAssociationSet": [{"Ipv6CidrBlock": "2001:db8::/64"}]}]}`,

@@ -31,7 +31,9 @@ func ReadSettings(path string, last settings.Raw) (settings.Raw, error) {
 	for _, name := range settings.AllNames() {
 		was, had := last[name]
 		now, has := values[name]
-		if cut := had && !has || name == final && now != was && strings.HasPrefix(was, now); cut && unfinished != "" {
+		isDropped := had && !has
+		isCutShort := name == final && now != was && strings.HasPrefix(was, now)
+		if (isDropped || isCutShort) && unfinished != "" {
 			return last, fmt.Errorf("%s looks half written, since it no longer has all of %s and %s", path, name, unfinished)
 		}
 	}

@@ -79,7 +79,7 @@ func ReadRanges(values settings.Raw, last []settings.RangeFile) (files []setting
 	for path, f := range former {
 		if _, err := os.Stat(path); err == nil {
 			reserved[path] = len(f.Ranges)
-			room = room - len(f.Ranges)
+			room -= len(f.Ranges)
 		}
 	}
 	for _, path := range paths {

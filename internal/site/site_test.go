@@ -59,8 +59,9 @@ func TestSettingsFile(t *testing.T) {
 	last := settings.Raw{settings.Exclude: "10.20.0.0/16,10.30.0.0/16", settings.Mode: "warn"}
 	for content, want := range map[string]string{
 		"\ufeff# site\r\nexport EXCLUDE = \"10.1.0.0/16\" # Berlin\r\nEXCLUDE+=10.2.0.0/16\r\nMODE=Warn\r\n": "map[EXCLUDE:10.1.0.0/16,10.2.0.0/16 MODE:warn]",
-		"EXCLUDE_FROM=my lists, /srv/a.csv\nPOOLS=10.200.0.0/16\n":                                           "map[EXCLUDE_FROM:/etc/safe-ipam/my lists,/srv/a.csv POOLS:base=10.200.0.0/16,size=24]",
-		"EXCLUDE=10.20.0.0/16,10.30.0.0/16\nMODE=enforce":                                                    "MODE:enforce]",
+		"EXCLUDE_FROM=my lists, /srv/a.csv\nPOOLS=10.200.0.0/16\n": "map[EXCLUDE_FROM:/etc/safe-ipam/my lists,/srv/a.csv " +
+			"POOLS:base=10.200.0.0/16,size=24]",
+		"EXCLUDE=10.20.0.0/16,10.30.0.0/16\nMODE=enforce": "MODE:enforce]",
 		"# nothing\n":                       "map[]",
 		"":                                  "is empty or gone",
 		"MODE=warn\nEXCLUDE=10.20.0.0/16":   "half written",

@@ -61,18 +61,38 @@ func unlessNoACL(err error) error {
 
 // admits reports whether a process could connect to a socket that has this access.
 func (a Access) admits(p Peer) bool {
-	const namedUser, ownGroup, namedGroup = 0x02, 0x04, 0x08
-	groupMay := a.mode&0o020 != 0 // With an ACL, that is its mask.
-	admitted := int(p.UID) == a.uid && a.mode&0o200 != 0 || a.mode&0o002 != 0 ||
-		a.acl == "" && groupMay && slices.Contains(p.groups, uint32(a.gid))
-	for entry := range slices.Chunk([]byte(a.acl[min(4, len(a.acl)):]), 8) { // The version comes first.
-		tag := entry[0]
-		writes := entry[2]&0o2 != 0 && groupMay
-		id := binary.LittleEndian.Uint32(entry[4:])
-		admitted = admitted || writes && (tag == namedUser && id == p.UID ||
-			tag == namedGroup && slices.Contains(p.groups, id) || tag == ownGroup && slices.Contains(p.groups, uint32(a.gid)))
+	const ownerWrites, groupWrites, othersWrite = 0o200, 0o020, 0o002
+	switch {
+	case a.mode&othersWrite != 0, a.mode&ownerWrites != 0 && int(p.UID) == a.uid:
+		return true
+	case a.mode&groupWrites == 0: // With an ACL, the group's bits are its mask.
+		return false
+	case a.acl == "":
+		return slices.Contains(p.groups, uint32(a.gid))
 	}
-	return admitted
+	return a.aclAdmits(p)
+}
+
+// aclAdmits reads the ACL as the kernel stores it: a version, and then entries of a tag, the permissions and an id.
+func (a Access) aclAdmits(p Peer) bool {
+	const versionSize, entrySize = 4, 8
+	const namedUser, ownGroup, namedGroup = 0x02, 0x04, 0x08
+	for entry := range slices.Chunk([]byte(a.acl[min(versionSize, len(a.acl)):]), entrySize) {
+		id := binary.LittleEndian.Uint32(entry[4:])
+		var applies bool
+		switch entry[0] {
+		case namedUser:
+			applies = id == p.UID
+		case namedGroup:
+			applies = slices.Contains(p.groups, id)
+		case ownGroup:
+			applies = slices.Contains(p.groups, uint32(a.gid))
+		}
+		if applies && entry[2]&unix.W_OK != 0 {
+			return true
+		}
+	}
+	return false
 }
 
 // A Peer is the process at the other end of a connection, as the kernel saw it.

@@ -51,8 +51,8 @@ func (s Services) AgentRuns(binary []byte) bool {
 	_, enabled := os.Lstat(enabledLink)
 	program, _ := os.ReadFile(Program())
 	running, err := s.agent.program()
-	return enabled == nil && s.agent.active && bytes.Equal(program, binary) &&
-		(errors.Is(err, os.ErrPermission) || bytes.Equal(running, binary))
+	runsBinary := errors.Is(err, os.ErrPermission) || bytes.Equal(running, binary) // Only root can tell.
+	return enabled == nil && s.agent.active && bytes.Equal(program, binary) && runsBinary
 }
 
 // program returns the one that a unit's main process runs.

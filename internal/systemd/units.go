@@ -27,7 +27,8 @@ type status struct {
 	environmentFiles []string
 }
 
-const statusProperties = "LoadState,ActiveState,MainPID,Job,FragmentPath,WatchdogUSec,KillMode,RequiredBy,BoundBy,ConsistsOf,ExecStart,Environment,EnvironmentFiles"
+const statusProperties = "LoadState,ActiveState,MainPID,Job,FragmentPath,WatchdogUSec,KillMode," +
+	"RequiredBy,BoundBy,ConsistsOf,ExecStart,Environment,EnvironmentFiles"
 
 // status asks systemd. Where that does not run, no unit exists.
 func (u Unit) status(ctx context.Context) (status, error) {

@@ -157,9 +157,9 @@ type Meta struct {
 	// tracker's, which the driver adds to every commit; the allocator ignores it. Its key is fixed by format 2.
 	Former []netip.Prefix `json:"haunted,omitempty"`
 	// Led holds the overlays that the Log of LedBoot has, so that their blocks outlast its loss.
-	Led     []GrantID    `json:"led,omitempty"`
-	LedBoot Boot         `json:"led_boot,omitempty"`
-	Dockerd  DockerdRanges `json:"engine,omitzero"`
+	Led     []GrantID     `json:"led,omitempty"`
+	LedBoot Boot          `json:"led_boot,omitempty"`
+	Dockerd DockerdRanges `json:"engine,omitzero"`
 }
 
 // Deleted stands in Meta.SetAside for a state file that was gone.

@@ -313,7 +313,8 @@ func read(tx *bolt.Tx) (_ Records, format int, _ error) {
 	var sum uint64
 	for _, name := range buckets() {
 		b := tx.Bucket([]byte(name))
-		if b == nil && (format < 2 && name == historyBucket || format < 3 && name == overlayBucket || name == fileBucket) {
+		isOptional := format < 2 && name == historyBucket || format < 3 && name == overlayBucket || name == fileBucket
+		if b == nil && isOptional {
 			continue
 		}
 		if b == nil {

@@ -124,7 +124,9 @@ func (p *planner) hasMoved(draft *compose.Project, all bool) bool {
 	return slices.EqualFunc(p.original.Networks, draft.Networks, func(old, now compose.Network) bool {
 		return slices.EqualFunc(old.Written, now.Written, func(was, is compose.Subnet) bool {
 			i := slices.IndexFunc(p.Moves, func(m Move) bool { return m.Network == old.Key && m.From == was.Prefix() })
-			return i >= 0 && is.Prefix() == p.Moves[i].To || is.Subnet == was.Subnet && (i < 0 || !all)
+			hasMoved := i >= 0 && is.Prefix() == p.Moves[i].To
+			mayStay := i < 0 || !all
+			return hasMoved || mayStay && is.Subnet == was.Subnet
 		})
 	})
 }
