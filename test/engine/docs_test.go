@@ -60,7 +60,7 @@ func TestOperationsPage(t *testing.T) {
 	registry, agentDir := d.StartRegistry(), lab.PluginDir(t)
 	plugin, agent := registry+"/safe-ipam:v1-amd64", registry+"/safe-ipam-agent:v1-amd64"
 	publish(d, plugin, lab.PluginDir(t))
-	lab.CopyFile(t, filepath.Join(lab.Root(t), "internal", "setup", "agent.json"), filepath.Join(agentDir, "config.json"))
+	lab.CopyFile(t, filepath.Join(lab.Root(t), "internal", "install", "agent.json"), filepath.Join(agentDir, "config.json"))
 	lab.WriteFile(t, filepath.Join(agentDir, "rootfs", "agent"), "")
 	publish(d, agent, agentDir)
 	follow := func(heading string) string {
