@@ -48,14 +48,14 @@ func under(prefix string) func(string) bool {
 	return func(path string) bool { return path == prefix || strings.HasPrefix(path, prefix+"/") }
 }
 
-// layout returns the row of each family, from the table in the manual. The top row is 0.
+// layout returns the row of each family, from the table in CONTRIBUTING.md. The top row is 0.
 func layout(t *testing.T) map[string]int {
-	manual, err := os.ReadFile("../docs/development.md")
+	page, err := os.ReadFile("../CONTRIBUTING.md")
 	lab.Must(t, err)
-	_, section, _ := strings.Cut(string(manual), "\n## Layout\n")
+	_, section, _ := strings.Cut(string(page), "\n## Layout\n")
 	section, _, _ = strings.Cut(section, "\n#")
 	rows := map[string]int{}
-	for row, line := range regexp.MustCompile("(?m)^\\| (`.*?) \\|").FindAllStringSubmatch(section, -1) {
+	for row, line := range regexp.MustCompile("(?m)^\\| (\\[?`.*?) \\|").FindAllStringSubmatch(section, -1) {
 		for _, name := range regexp.MustCompile("`([a-z-]+)").FindAllStringSubmatch(line[1], -1) {
 			rows[name[1]] = row
 		}
@@ -78,7 +78,7 @@ func TestEachRowImportsOnlyRowsBelow(t *testing.T) {
 	}
 }
 
-// The manual gives the reasons.
+// CONTRIBUTING.md gives the reasons.
 func TestWhatNoPathLeadsTo(t *testing.T) {
 	const logger, netlink = "github.com/sirupsen/logrus", "github.com/vishvananda/netlink"
 	all := packages(t)

@@ -1,5 +1,5 @@
 // Package move gives a bridge network another subnet while its containers run. dockerd
-// cannot change a network, so a move removes it and makes it again. docs/moving.md has the steps.
+// cannot change a network, so a move removes it and makes it again. README.md has the steps.
 package move
 
 import (

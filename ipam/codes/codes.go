@@ -6,7 +6,7 @@ import "slices"
 // A Code names a kind of finding or conflict. Scripts depend on it, so none ever changes.
 type Code string
 
-// The codes. docs/troubleshooting.md, docs/commands.md and docs/choosing.md explain them.
+// The codes. docs/troubleshooting.md, docs/commands.md and docs/settings.md explain them.
 const (
 	PinRefused     Code = "pin-refused"
 	PinsOverlap    Code = "pins-overlap"

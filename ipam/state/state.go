@@ -1,5 +1,5 @@
 // Package state defines the records that outlive the process. The allocator
-// makes them and the store keeps them; docs/state.md gives their format.
+// makes them and the store keeps them; plugin/store/README.md gives their format.
 package state
 
 import (

@@ -18,7 +18,7 @@ import (
 	"safe-ipam/ipam/state"
 )
 
-// version is the format that this release writes. docs/state.md describes it.
+// version is the format that this release writes. README.md describes it.
 const version = 3
 
 // ErrTooNew marks a file of a later format.

@@ -39,10 +39,7 @@ func (b bench) fleetHost(networks int) *lab.Docker {
 func (b bench) agent() {
 	small, large := b.fleetHost(50), b.fleetHost(500)
 	for _, command := range []string{"status", "doctor", "repair"} {
-		run := func(d *lab.Docker) trial {
-			return func() time.Duration { return b.timed(func() error { d.CLI(command).Expect(b, 0); return nil }) }
-		}
-		b.ratio("`"+command+"`, 500 networks over 50", 10, 15, run(large), run(small))
+		b.ratio("`"+command+"`, 500 networks over 50", 10, 15, b.command(large, 0, command), b.command(small, 0, command))
 	}
 	b.row("A scrape, with 500 networks", "", medians(50, b.scrape(large))[0].Seconds()*1000, 50, " ms")
 

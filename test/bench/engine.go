@@ -38,7 +38,7 @@ func (b bench) engine() {
 	}
 	b.ratio("`network connect`"+on+", likewise", 1.05, 300, connect("safe-ipam"), connect("default"))
 
-	// This is what docker compose up does, and its floor is in docs/performance.md.
+	// This is what docker compose up does.
 	connectFirst := func(driver string) trial {
 		return func() time.Duration {
 			_, err := api.NetworkCreate(ctx, "net", client.NetworkCreateOptions{IPAM: &network.IPAM{Driver: driver}})
@@ -50,7 +50,6 @@ func (b bench) engine() {
 		}
 	}
 	b.ratio("The first connect straight after a create"+on+", likewise", 1.1, 200, connectFirst("safe-ipam"), connectFirst("default"))
-
 }
 
 func (b bench) create(api *client.Client, driver string) trial {

@@ -1,5 +1,5 @@
 // Command bench measures safe-ipam against its targets, on private hosts and
-// daemons. Arguments choose sections; docs/performance.md has the method.
+// daemons. Arguments choose sections; README.md has the method.
 package main
 
 import (

@@ -88,6 +88,9 @@ func TestOperationsPage(t *testing.T) {
 	d.Docker("network rm app")
 	follow("Uninstall")
 	lab.Equal(t, "plugins", d.Docker("plugin ls -q"), "")
+
+	typed(d, "PLUGIN="+plugin, snippet(t, "README.md", "Use the driver by name", "sh"))
+	answers(d, snippet(t, "README.md", "Use the driver by name", "console"))
 }
 
 func TestRecipes(t *testing.T) {

@@ -87,7 +87,7 @@ func TestFaultsWithTheGuardOn(t *testing.T)  { tryFaults(t, "on") }
 func TestFaultsWithTheGuardOff(t *testing.T) { tryFaults(t, "off") }
 
 // Each fault is done under a running dockerd, which is then restarted with the fault still there. Under live-restore
-// the containers must come through both. The log has a row of the table in docs/performance.md for each.
+// the containers must come through both. The log has the times for each.
 func tryFaults(t *testing.T, guard string) {
 	vm := boot(t, current)
 	vm.Run(`echo '{"live-restore": true}' >/etc/docker/daemon.json; systemctl reload docker`)
