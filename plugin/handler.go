@@ -1,6 +1,6 @@
 // Package plugin is the IPAM driver. It speaks Docker's protocol on Unix sockets, joins the
 // host's snapshot, the allocator and the store, and logs each decision. The same sockets
-// carry the calls of the command line and the agent, for which it has the client too.
+// carry the calls of the command line and the agent.
 package plugin
 
 import (

@@ -213,7 +213,6 @@ func (d *Driver) requestAddress(r protocol.RequestAddressRequest) (none protocol
 		addr, err = d.overlayAddress(req, log)
 	case state.Node:
 		addr, err = d.nodeAddress(pool, req, log)
-
 	default:
 		addr, err = d.localAddress(req, log)
 	}

@@ -15,11 +15,11 @@ import (
 	"safe-ipam/ipam/state"
 )
 
-// errDamaged marks a file that cannot be trusted, as opposed to one that cannot
-// be reached just now.
 // lockTimeout bounds the wait for bbolt's own lock, which only a process that ignores the directory's can hold.
 const lockTimeout = time.Second
 
+// errDamaged marks a file that cannot be trusted, as opposed to one that cannot
+// be reached just now.
 var errDamaged = errors.New("the file is damaged")
 
 func damaged(cause error) error {

@@ -2,9 +2,6 @@ package main
 
 import (
 	"context"
-	"os"
-	"os/exec"
-	"path/filepath"
 	"strings"
 	"syscall"
 	"time"
@@ -42,16 +39,7 @@ func (b bench) guard() {
 
 // authorizeIdly puts a managed plugin that does nothing in the guard's place.
 func (b bench) authorizeIdly(d *lab.Docker) {
-	dir := lab.TempDir(b)
-	build := exec.Command("go", "build", "-buildvcs=false", "-o", filepath.Join(dir, "rootfs", "idle"), "./test/bench/idle")
-	build.Dir = lab.Root(b)
-	build.Env = append(os.Environ(), "CGO_ENABLED=0")
-	build.Stderr = os.Stderr
-	lab.Must(b, build.Run())
-	lab.WriteFile(b, filepath.Join(dir, "config.json"),
-		`{"entrypoint": ["/idle"], "interface": {"socket": "idle.sock", "types": ["docker.authz/1.0"]}, "network": {"type": "host"}}`)
-	d.Docker("plugin create idle:v1", dir)
-	d.Docker("plugin enable idle:v1")
+	b.enableIdle(d, "idle:v1", "docker.authz/1.0", "authz")
 	lab.WriteFile(b, d.Path(lab.DaemonJSON), `{"authorization-plugins": ["idle:v1"]}`)
 	d.Daemon.Signal(syscall.SIGHUP)
 	lab.Await(b, "the reload", func() bool { return strings.Contains(d.Daemon.Log(), "Reloaded configuration") })
