@@ -169,12 +169,6 @@ func TestNoFloodHidesAnotherSortOfObstacle(t *testing.T) {
 	}
 }
 
-// knowing adds to a builder's query what is known to be Docker's.
-func (b *builder) knowing(known host.Query) *builder {
-	b.kept.query.Granted, b.kept.query.Bridges = known.Granted, known.Bridges
-	return b
-}
-
 func (t *Tracker) classified(b *builder, known host.Query) *host.Snapshot {
 	return t.classify(b.knowing(known))
 }

@@ -1,9 +1,7 @@
 package routes
 
 import (
-	"cmp"
 	"net/netip"
-	"slices"
 
 	"safe-ipam/internal/cidr"
 	"safe-ipam/routes/host"
@@ -16,69 +14,6 @@ import (
 type tableRoute struct {
 	host.Obstacle
 	throw bool
-}
-
-// noteTableRoute keeps a table's default and throw routes. With too many such routes, more
-// looks captured than is, which costs a warning.
-func (b *builder) noteTableRoute(route *Route, link int) {
-	const maxThrows = 4096
-	key := familyTable{route.Dst.Addr().Is6(), route.Table}
-	throw := route.Action == Pass
-	if b.ahead[key] != 0 && (isDefault(route.Dst) || throw && len(b.tableRoutes[key]) < maxThrows) {
-		b.tableRoutes[key] = append(b.tableRoutes[key], tableRoute{
-			host.Obstacle{Prefix: route.Dst, Kind: host.KindRoute, Link: b.linkName(link), Table: route.Table}, throw,
-		})
-	}
-}
-
-// captures returns the captures in the order of the rules. The copies in snap are marked.
-func (b *builder) captures(snap *host.Snapshot) (found []host.Capture) {
-	for _, o := range slices.Concat(snap.Waived, snap.Obstacles) {
-		isWinningCopy := o.Copy && !o.Outranked
-		isNoObstacle := o.Container || snap.IgnoreRoutes.Has(o.Prefix)
-		decides := isWinningCopy || o.Ahead != 0 && isNoObstacle
-		if key := (familyTable{o.Prefix.Addr().Is6(), o.Table}); decides && o.Kind == host.KindRoute {
-			b.tableRoutes[key] = append(b.tableRoutes[key], tableRoute{Obstacle: o})
-		}
-	}
-	for _, tableRoutes := range b.tableRoutes {
-		slices.SortStableFunc(tableRoutes, func(a, b tableRoute) int { return cmp.Compare(b.Prefix.Bits(), a.Prefix.Bits()) })
-	}
-	for _, rules := range b.rules {
-		found = append(found, b.follow(rules)...)
-	}
-	return found
-}
-
-// follow sends all addresses of one family through its rules.
-func (b *builder) follow(rules []Rule) (found []host.Capture) {
-	all := cidr.Widen(rules[0].To, 0)
-	open, jumped := cidr.SetOf(all), map[uint32][]*cidr.Set{}
-	for _, rule := range rules {
-		for _, set := range jumped[rule.Priority] {
-			open.Merge(set)
-		}
-		delete(jumped, rule.Priority)
-		matched := rule.take(open, all)
-		switch {
-		case matched.Empty():
-		case rule.Goto != 0:
-			jumped[rule.Goto] = append(jumped[rule.Goto], matched)
-		case rule.Action == Reject:
-			found = append(found, host.Capture{
-				Ranges: matched,
-				By:     host.Obstacle{Prefix: rule.To, Kind: host.KindRule, Ahead: rule.Priority},
-			})
-		default:
-			if rule.Action == Forward {
-				found = append(found, lookUp(rule, b.tableRoutes[familyTable{all.Addr().Is6(), rule.Table}], matched, open)...)
-			}
-			if !rule.findsBridges() {
-				open.Merge(matched)
-			}
-		}
-	}
-	return found
 }
 
 // take removes from open what the rule matches, and returns it.

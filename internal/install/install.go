@@ -11,7 +11,6 @@ import (
 	"fmt"
 	"path"
 	"slices"
-	"strings"
 	"time"
 
 	"github.com/sethvargo/go-retry"
@@ -19,13 +18,11 @@ import (
 	"safe-ipam/internal/api"
 	"safe-ipam/internal/client"
 	"safe-ipam/internal/docker"
-	"safe-ipam/internal/dockerd"
 	"safe-ipam/internal/settings"
 	"safe-ipam/internal/site"
 	"safe-ipam/internal/socket"
 	"safe-ipam/internal/systemd"
 	"safe-ipam/ipam/codes"
-	"safe-ipam/plugin/store"
 )
 
 // Options say what to install.
@@ -250,72 +247,7 @@ func awaitAgent(ctx context.Context, engineSocket string) error {
 	})
 }
 
-// applySettings puts the given settings in force with no restart, if the driver can be
-// reached. Otherwise it returns the settings that are not in force.
-func (in *installer) applySettings(ctx context.Context, driver spec, r *Result) (stale []settings.Name, _ error) {
-	found, err := in.find(ctx, driver.name)
-	if err != nil || found.current == nil {
-		return nil, errors.Join(err,
-			fmt.Errorf("plugin %s is gone again, as if someone had removed it meanwhile; run this again", driver.name))
-	}
-	if running := in.reach(ctx, *found.current); running != nil {
-		defer running.Close()
-		return nil, in.setLive(ctx, running, r)
-	}
-	if len(in.Settings) == 0 {
-		return nil, nil
-	}
-	c, err := in.read(ctx, driver, *found.current, keepRunning)
-	if err == nil {
-		found, err = in.find(ctx, docker.AgentName)
-	}
-	if err != nil {
-		return nil, err
-	}
-	var stored settings.Stored
-	if _, err := store.EditSettings(c.state, func(s settings.Stored) settings.Stored { stored = s; return s }); err != nil {
-		return nil, err
-	}
-
-	inForce := stored.StartedWith(c.env).StartedWith(cmp.Or(found.current, &docker.Plugin{}).Settings).InForce()
-	for name, value := range in.Settings {
-		if !name.Same(value, inForce[name]) || stored.Lost && name == settings.Exclude {
-			stale = append(stale, name)
-		}
-	}
-	return stale, nil
-}
-
-// reach returns a client of this very plugin, or nil. The sockets here may lead to the
-// driver of another dockerd, or to a host process.
-func (in *installer) reach(ctx context.Context, p docker.Plugin) *client.Client {
-	const callTimeout = 10 * time.Second
-	for _, socket := range []string{in.Socket, api.AgentSocket(in.Engine.Socket())} {
-		driver := client.New(socket).Within(callTimeout)
-		if activity, err := driver.Activity(ctx); err == nil && activity.Installation == idOf(p) {
-			return driver
-		}
-		driver.Close()
-	}
-	return nil
-}
-
-func (in *installer) setLive(ctx context.Context, driver *client.Client, r *Result) error {
-	result, err := driver.Set(ctx, in.Settings.Assignments())
-	if err != nil && (len(in.Settings) > 0 || codes.Of(err) != codes.BadState) { // A bad state is reported below.
-		return err
-	}
-	r.Changed = result.Changed
-	if result.Changed {
-		r.Set = result.Settings
-	}
-	_, _ = dockerd.Tell(driver, in.Engine) // Each command that chooses a block does so again.
-	status, err := client.Call(ctx, driver, api.SampledMethod, api.None{})
-	r.Driver.Problem = cmp.Or(status.Problems()...)
-	return err
-}
-
-// Survey returns what Install would do to the driver and the agent, apart from their settings.
+// Survey returns what Run would do to the driver and the agent, apart from their settings.
 func Survey(ctx context.Context, engine *docker.Client) (r Result, _ error) {
 	in := &installer{Options: Options{Engine: engine.Target}, docker: engine}
 	if err := in.readServices(ctx); err != nil {
@@ -346,55 +278,4 @@ func Survey(ctx context.Context, engine *docker.Client) (r Result, _ error) {
 	}
 	r.Changed = r.Driver.changed() || r.Agent.changed()
 	return r, nil
-}
-
-// Uninstall removes the driver, its state and the agent, unless a network or dockerd still needs them.
-// Docker's own check misses the bare name, and every name after a dockerd restart.
-func Uninstall(ctx context.Context, opts Options) (r Result, err error) {
-	in, end, err := begin(ctx, opts)
-	if err != nil {
-		return r, err
-	}
-	defer end()
-	if err := in.readServices(ctx); err != nil {
-		return r, err
-	}
-	if err := in.mayRemoveAgent(ctx); err != nil {
-		return r, err
-	}
-	networks, err := in.docker.ListNetworks(ctx)
-	if err != nil {
-		return r, err
-	}
-	if users := Users(networks); len(users) > 0 && !opts.KeepDriver {
-		return r, codes.Refuse(codes.Declined, "these networks use safe-ipam, and their containers could not start without it: %s"+
-			". Remove them first, with 'docker network rm' or 'docker compose down'", strings.Join(users, ", "))
-	}
-	r.Agent, err = in.removeAgent(ctx)
-	if err == nil && !opts.KeepDriver { // The service goes first, or it would put the driver back.
-		r.Driver, err = in.uninstall(ctx, docker.PluginName)
-	}
-	r.Changed = r.Driver.changed() || r.Agent.changed()
-	return r, err
-}
-
-// Users returns the names of the networks that need the installed driver.
-func Users(networks docker.Networks) []string {
-	return networks.Where(func(n docker.Network) bool {
-		return n.IPAM.Driver == docker.DriverName || n.IPAM.Driver == docker.PluginName
-	}).Names()
-}
-
-// uninstall deletes a plugin. Its backup goes first, or that would bring it back.
-func (in *installer) uninstall(ctx context.Context, name string) (Outcome, error) {
-	found, err := in.find(ctx, name)
-	if err != nil || found == (installation{}) {
-		return Outcome{Name: name, Action: Absent}, err
-	}
-	for _, p := range []*docker.Plugin{found.backup, found.trial, found.current} {
-		if err := in.docker.Remove(ctx, p); err != nil {
-			return Outcome{Name: name, Action: Removed}, err
-		}
-	}
-	return Outcome{Name: name, Action: Removed}, nil
 }

@@ -83,33 +83,42 @@ type spec struct {
 	binary   []byte
 	// engineSocket is the agent's, as dockerd's own machine names it.
 	engineSocket string
+	// digest tells this build and its config from any other.
+	digest string
 }
 
 func driverSpec(binary []byte) spec {
-	return spec{name: docker.PluginName, settings: settings.Names(), config: safeipam.DriverConfig, binary: binary}
+	s := spec{name: docker.PluginName, settings: settings.Names(), config: safeipam.DriverConfig, binary: binary}
+	return s.withDigest()
 }
 
 func agentSpec(binary []byte, engineSocket string) spec {
-	return spec{name: docker.AgentName, settings: settings.AgentNames(), config: agentConfig, binary: binary, engineSocket: engineSocket}
+	s := spec{name: docker.AgentName, settings: settings.AgentNames(), config: agentConfig, binary: binary, engineSocket: engineSocket}
+	return s.withDigest()
 }
 
 func (s spec) hasState() bool {
 	return s.name == docker.PluginName
 }
 
-func (s spec) digest() string {
-	return fmt.Sprintf("%.12x", sha256.Sum256(slices.Concat(s.binary, s.config, []byte(s.engineSocket))))
+func (s spec) withDigest() spec {
+	hash := sha256.New()
+	hash.Write(s.binary)
+	hash.Write(s.config)
+	hash.Write([]byte(s.engineSocket))
+	s.digest = fmt.Sprintf("%.12x", hash.Sum(nil))
+	return s
 }
 
 func (s spec) isBuildOf(p *docker.Plugin) bool {
-	return p != nil && strings.HasPrefix(idOf(*p), s.digest()+".")
+	return p != nil && strings.HasPrefix(idOf(*p), s.digest+".")
 }
 
 // configWith returns the config.json of a new plugin that has these settings.
 func (s spec) configWith(env settings.Raw) (config managed.Config, _ error) {
 	err := json.Unmarshal(s.config, &config)
 	config.Entrypoint = slices.Concat([]string{launcherFile}, config.Entrypoint[1:],
-		[]string{"--" + IDFlag + "=" + s.digest() + "." + rand.Text()[:8]})
+		[]string{"--" + IDFlag + "=" + s.digest + "." + rand.Text()[:8]})
 	config = withEnv(config, env)
 	for i, variable := range config.Env {
 		if variable.Name == "DOCKER_HOST" {

@@ -3,6 +3,7 @@
 package main
 
 import (
+	"cmp"
 	"errors"
 	"fmt"
 	"os"
@@ -65,8 +66,8 @@ func (b bench) row(work, measured string, result, target float64, unit string) {
 // A trial does one piece of work, and returns how long the part that counts took.
 type trial func() time.Duration
 
-// medians runs the trials in turn, in changing order, so that noise falls on all alike.
-func medians(rounds int, trials ...trial) []time.Duration {
+// inTurn runs the trials in changing order, so that noise falls on all alike. It returns each trial's times, by round.
+func inTurn(rounds int, trials ...trial) [][]time.Duration {
 	times := make([][]time.Duration, len(trials))
 	for round := range rounds {
 		for i := range trials {
@@ -74,10 +75,17 @@ func medians(rounds int, trials ...trial) []time.Duration {
 			times[i] = append(times[i], trials[i]())
 		}
 	}
-	var result []time.Duration
-	for _, all := range times {
-		slices.Sort(all)
-		result = append(result, all[len(all)/2])
+	return times
+}
+
+func median[T cmp.Ordered](values []T) T {
+	return slices.Sorted(slices.Values(values))[len(values)/2]
+}
+
+// medians runs the trials in turn, and returns the median of each.
+func medians(rounds int, trials ...trial) (result []time.Duration) {
+	for _, times := range inTurn(rounds, trials...) {
+		result = append(result, median(times))
 	}
 	return result
 }

@@ -5,6 +5,7 @@ import (
 	"fmt"
 	"math/rand/v2"
 	"net"
+	"slices"
 	"strings"
 	"sync"
 	"syscall"
@@ -42,8 +43,8 @@ func (b bench) protect() {
 	b.rescue(protected, router, on)
 }
 
-// unedited compares the creates of a protected host with those of one that has nothing of safe-ipam's.
-// The second bare host shows the noise.
+// unedited compares the creates of a protected host with those of two that have nothing of safe-ipam's.
+// The difference between the two shows the noise.
 func (b bench) unedited() {
 	var hosts [3]*lab.Docker
 	for i := range hosts {
@@ -66,8 +67,17 @@ func (b bench) unedited() {
 	}
 	on := " on Docker " + bare.Docker("version --format {{.Server.Version}}")
 	compare := func(work string, target float64, rounds int) {
-		m := medians(rounds, creates...)
-		b.row(work, fmt.Sprintf("%s over %s; another bare host, %s", ms(m[0]), ms(m[1]), ms(m[2])), float64(m[0])/float64(m[1]), target, "")
+		// A series takes seconds, and a shared machine drifts by more than the target allows. So each round has its own ratio.
+		times := inTurn(rounds, creates...)
+		var ratios, noise []float64
+		for round := range rounds {
+			ours, first, second := times[0][round].Seconds(), times[1][round].Seconds(), times[2][round].Seconds()
+			ratios = append(ratios, 2*ours/(first+second))
+			noise = append(noise, first/second)
+		}
+		measured := fmt.Sprintf("%s over %s; one bare host over the other, %.3f",
+			ms(median(times[0])), ms(median(slices.Concat(times[1], times[2]))), median(noise))
+		b.row(work, measured, median(ratios), target, "")
 	}
 	compare("An unedited `network create`"+on+", protected host over bare", 1.02, 30)
 
