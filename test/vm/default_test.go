@@ -16,10 +16,10 @@ func TestProtectUnderSystemd(t *testing.T) {
 	lab.Equal(t, "the plugins", vm.Run("docker plugin ls --format {{.Name}}"), lab.PluginName)
 	lab.Equal(t, "a network that names no driver", vm.Run(nextSubnet), "172.19.0.0/24")
 
-	// The service steers, with no more rights than its unit grants.
+	// The service steers around the route and its /16, with no more rights than its unit grants.
 	vm.Run("ip route add 172.19.1.0/24 via " + lab.RouterAddr)
-	vm.Await("steering", "ip route show proto 213 | grep 172.19.1.0/24")
-	lab.Equal(t, "the next network", vm.Run(nextSubnet), "172.19.2.0/24")
+	vm.Await("steering", "ip route show proto 213 | grep ^172.19")
+	lab.Equal(t, "the next network", vm.Run(nextSubnet), "172.20.0.0/24")
 
 	vm.Run("safe-ipam unprotect")
 	lab.Equal(t, "what is left", vm.Run(leftovers), before)
