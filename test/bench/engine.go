@@ -44,7 +44,7 @@ func (b bench) engine() {
 		d.Docker("network create --ipam-driver", driver, "by-"+driver)
 		return func() time.Duration { return connectTo("by-" + driver) }
 	}
-	b.ratio("`network connect`"+on+", likewise", 1.05, 300, connect("safe-ipam"), connect("default"))
+	b.ratio("`network connect`"+on+", plugin over built-in", 1.05, 300, connect("safe-ipam"), connect("default"))
 
 	// This is what docker compose up does.
 	connectFirst := func(driver string) trial {
