@@ -114,7 +114,8 @@ func TestSamplerRecoversFromLostEvents(t *testing.T) {
 func TestSteadyHostCausesNoWrites(t *testing.T) {
 	h := lanHost(t)
 	p := h.Serve()
-	pin(t, p, "198.51.100.0/24")
+	// A subnet that has given out no address is stored with a guess at its gateway, and the next sample drops the guess.
+	address(t, p, pin(t, p, "198.51.100.0/24"))
 	p.AwaitHint(t, "192.168.1.0/24")
 	before := stateFile(t, h)
 
