@@ -45,7 +45,8 @@ func (a *Allocator) Check(req Request, snap *Snapshot) Verdict {
 	verdict.Skipped = snap.Skipped
 	verdict.BadFiles = snap.Policy.BadFiles
 	if verdict.Accepted && slices.ContainsFunc(snap.PresumedLAN(), verdict.Subnet.Overlaps) {
-		verdict.Presumed, verdict.Cause = true, cmp.Or(verdict.Cause, "overlaps "+host.PresumedLANName)
+		verdict.Presumed = true
+		verdict.Cause = cmp.Or(verdict.Cause, "overlaps "+host.PresumedLANName)
 	}
 	return verdict
 }
@@ -62,11 +63,14 @@ func verdictOn(req Request, grant Grant, err error) Verdict {
 	for _, c := range grant.conflicts {
 		switch c.Code {
 		case codes.PolicyCapture:
-			verdict.Captured, verdict.Cause = true, cmp.Or(verdict.Cause, fmt.Sprintf("lies under %s, which captures its traffic", c.With))
+			verdict.Captured = true
+			verdict.Cause = cmp.Or(verdict.Cause, fmt.Sprintf("lies under %s, which captures its traffic", c.With))
 		case codes.HintShadowed:
-			verdict.Hinted, verdict.Cause = true, cmp.Or(verdict.Cause, "overlaps "+c.With.String())
+			verdict.Hinted = true
+			verdict.Cause = cmp.Or(verdict.Cause, "overlaps "+c.With.String())
 		case codes.SubnetPublic:
-			verdict.Public, verdict.Cause = true, cmp.Or(verdict.Cause,
+			verdict.Public = true
+			verdict.Cause = cmp.Or(verdict.Cause,
 				"is not private address space, and hides whoever has those addresses")
 		}
 	}

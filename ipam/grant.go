@@ -178,7 +178,9 @@ func (d decider) pin(n Network, id state.GrantID) (Grant, *refusal) {
 	conflicts := d.judge(n, id.Subnet)
 	if i := slices.IndexFunc(conflicts, func(c Conflict) bool { return !c.Lifted && (!d.Policy.lenient || c.isWithNetwork()) }); i >= 0 {
 		return Grant{}, &refusal{
-			Conflict: conflicts[i], inWay: inWay(conflicts), loss: d.meta.Loss(),
+			Conflict: conflicts[i],
+			inWay:    inWay(conflicts),
+			loss:     d.meta.Loss(),
 			mayBeLAN: !n.OnLAN() && !n.IsOverlay() && d.looksLikeLAN(id, conflicts[i]),
 		}
 	}

@@ -36,7 +36,8 @@ func outdated(hint state.Hint, now time.Time, policy Policy) bool {
 // SampleQuery says what a snapshot must hold for Observe, Networks and Status.
 func (a *Allocator) SampleQuery(policy Policy) Query {
 	query := a.Query(policy)
-	query.Subnets, query.Areas = slices.Concat(query.Granted, a.overlaySubnets()), localSpace(query.Policy)
+	query.Subnets = slices.Concat(query.Granted, a.overlaySubnets())
+	query.Areas = localSpace(query.Policy)
 	for id, e := range a.local.grants {
 		if e.LAN {
 			query.Areas = append(query.Areas, id.Subnet) // for all of its next hops

@@ -57,9 +57,17 @@ func (a *Allocator) Repair(req RepairRequest, snap *Snapshot) ([]repair.Step, er
 			"the plugin was restarted or repaired since this repair began, so nothing was changed; %s again", codes.RepairAdvice)
 	}
 	r := &repairer{
-		Allocator: a, req: req, now: a.clock(), journal: a.repairs[req.Token], snap: snap, own: snap.Own(),
-		claims: map[state.GrantID]*claim{}, parts: map[state.GrantID]*claim{},
-		users: map[netip.Addr][]string{}, unsure: req.Unsure, steps: []repair.Step{},
+		Allocator: a,
+		req:       req,
+		now:       a.clock(),
+		journal:   a.repairs[req.Token],
+		snap:      snap,
+		own:       snap.Own(),
+		claims:    map[state.GrantID]*claim{},
+		parts:     map[state.GrantID]*claim{},
+		users:     map[netip.Addr][]string{},
+		unsure:    req.Unsure,
+		steps:     []repair.Step{},
 	}
 	for _, subnet := range req.Subnets {
 		if err := r.addClaim(subnet); err != nil {
@@ -202,7 +210,8 @@ func (r *repairer) repairGrant(id state.GrantID) bool {
 	assignGateways(holders, r.gateways(record, c, mayFree))
 	if len(r.steps) > before || record.Overlay {
 		record.Overlay = false
-		record.Holders, record.Since = holders, cmp.Or(record.Since, r.now)
+		record.Holders = holders
+		record.Since = cmp.Or(record.Since, r.now)
 		r.change.Put.Grants = append(r.change.Put.Grants, record)
 	}
 	return true
@@ -367,7 +376,8 @@ func (r *repairer) addClaim(s NetworkSubnet) error {
 				Bridges: []string{s.Bridge},
 				Fixed:   s.Addresses(),
 			},
-			inUse: map[netip.Addr]bool{}, fixed: map[netip.Addr]bool{},
+			inUse: map[netip.Addr]bool{},
+			fixed: map[netip.Addr]bool{},
 		}
 		r.claims[id] = c
 		if s.Auxiliary != nil {

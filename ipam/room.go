@@ -68,11 +68,20 @@ func (d decider) space() Space {
 	}
 	near, remembered := d.hintSets(areas)
 	return Space{
-		Pools: pools, Used: within(cidr.SetOf(used...)), Routed: d.wholeRoutes().Prefixes(), Captured: within(d.captured()),
-		Remembered: within(remembered), Near: near.Prefixes(), Presumed: d.PresumedLAN(),
-		Networks: networks, Awaited: append(d.oftenPinned(), d.keys.awaitingOthers(Request{}, &d.local.subnets).Prefixes()...),
-		OnLink:  slices.DeleteFunc(slices.Clone(d.Waived), func(o host.Obstacle) bool { return !o.OnLink }),
-		Uplinks: d.Uplinks, Firewall: d.Firewall, Skipped: d.Skipped, BadFiles: d.Policy.BadFiles,
+		Pools:      pools,
+		Used:       within(cidr.SetOf(used...)),
+		Routed:     d.wholeRoutes().Prefixes(),
+		Captured:   within(d.captured()),
+		Remembered: within(remembered),
+		Near:       near.Prefixes(),
+		Presumed:   d.PresumedLAN(),
+		Networks:   networks,
+		Awaited:    append(d.oftenPinned(), d.keys.awaitingOthers(Request{}, &d.local.subnets).Prefixes()...),
+		OnLink:     slices.DeleteFunc(slices.Clone(d.Waived), func(o host.Obstacle) bool { return !o.OnLink }),
+		Uplinks:    d.Uplinks,
+		Firewall:   d.Firewall,
+		Skipped:    d.Skipped,
+		BadFiles:   d.Policy.BadFiles,
 	}
 }
 

@@ -97,8 +97,14 @@ func (d decider) builtInSpace(builtIn BuiltInRequest) builtInSpace {
 	}
 	s.skipped = cidr.SetOf(skipped...)
 	s.lastResorts = [harms]*cidr.Set{
-		harmless: {}, keptForRestart: {}, inPresumedLAN: presumed, nearUsedRange: near, isRemembered: remembered,
-		awaitsKey: d.keys.awaitingOthers(Request{}, &d.local.subnets), underWholeRoute: d.wholeRoutes(), isCaptured: d.deadSpace(),
+		harmless:        {},
+		keptForRestart:  {},
+		inPresumedLAN:   presumed,
+		nearUsedRange:   near,
+		isRemembered:    remembered,
+		awaitsKey:       d.keys.awaitingOthers(Request{}, &d.local.subnets),
+		underWholeRoute: d.wholeRoutes(),
+		isCaptured:      d.deadSpace(),
 	}
 	if builtIn.Standing {
 		d.keepForRestart(s)

@@ -88,7 +88,9 @@ func (a *activity) read() (api.Activity, <-chan struct{}) {
 	a.mu.Lock()
 	defer a.mu.Unlock()
 	now := a.now
-	now.Refusals, now.WouldRefuse, now.Freed = maps.Clone(now.Refusals), maps.Clone(now.WouldRefuse), slices.Collect(maps.Keys(a.freed))
+	now.Refusals = maps.Clone(now.Refusals)
+	now.WouldRefuse = maps.Clone(now.WouldRefuse)
+	now.Freed = slices.Collect(maps.Keys(a.freed))
 	return now, a.changed
 }
 

@@ -124,7 +124,10 @@ func transact[T any](d *Driver, f func(*ipam.Allocator) (T, error)) (none T, _ e
 
 // do is transact for what cannot be refused.
 func (d *Driver) do(f func(*ipam.Allocator)) error {
-	_, err := transact(d, func(a *ipam.Allocator) (struct{}, error) { f(a); return struct{}{}, nil })
+	_, err := transact(d, func(a *ipam.Allocator) (struct{}, error) {
+		f(a)
+		return struct{}{}, nil
+	})
 	return err
 }
 

@@ -94,7 +94,10 @@ func handle[Request, Response any](h handler, method api.Method[Request, Respons
 		defer h.driver.answering.RUnlock()
 		var response Response
 		if err == nil {
-			err = job.Safely(func() (err error) { response, err = call(request); return err })
+			err = job.Safely(func() (err error) {
+				response, err = call(request)
+				return err
+			})
 		}
 		if h.driver.draining.Load() {
 			w.Header().Set("Connection", "close")

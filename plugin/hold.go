@@ -85,7 +85,10 @@ func hold(ctx context.Context, path, pluginDir, name string, handler http.Handle
 	if err != nil {
 		return err
 	}
-	defer func() { l.Release(); _ = os.Remove(filepath.Dir(own)) }()
+	defer func() {
+		l.Release()
+		_ = os.Remove(filepath.Dir(own))
+	}()
 	server := &http.Server{Handler: handler}
 	server.SetKeepAlivesEnabled(false)
 	go func() { _ = server.Serve(l) }()

@@ -378,9 +378,3 @@ func isDefault(dst netip.Prefix) bool {
 	}
 	return dst.Bits() < 7
 }
-
-// knowing adds to a builder's query what is known to be Docker's.
-func (b *builder) knowing(known host.Query) *builder {
-	b.kept.query.Granted, b.kept.query.Bridges = known.Granted, known.Bridges
-	return b
-}

@@ -169,8 +169,11 @@ func TestNoFloodHidesAnotherSortOfObstacle(t *testing.T) {
 	}
 }
 
+// classified classifies what a builder has read, given what is known to be Docker's.
 func (t *Tracker) classified(b *builder, known host.Query) *host.Snapshot {
-	return t.classify(b.knowing(known))
+	b.kept.query.Granted = known.Granted
+	b.kept.query.Bridges = known.Bridges
+	return t.classify(b)
 }
 
 func (t *Tracker) learnt(b *builder, known host.Query) *host.Snapshot {

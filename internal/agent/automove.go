@@ -143,8 +143,13 @@ func (m *autoMover) permitted() map[task]move.Request {
 
 // finish waits for a move that is under way. One that takes longer is left to the next agent.
 func (m *autoMover) finish() {
+	ended := make(chan struct{})
+	go func() {
+		m.moving.Lock() // The lock is kept, so no other move begins.
+		close(ended)
+	}()
 	select {
-	case <-job.Go(func() (locked bool, _ error) { m.moving.Lock(); return true, nil }):
+	case <-ended:
 	case <-time.After(finishPatience):
 	}
 }

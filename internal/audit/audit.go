@@ -117,7 +117,9 @@ func (s Sources) Run(ctx context.Context, req Request) (Report, error) {
 	if ctx.Err() != nil {
 		return Report{}, errors.New("interrupted")
 	}
-	a.Seen, a.Time, a.DriverProblems = a.networks, time.Now(), a.status.Problems()
+	a.Seen = a.networks
+	a.Time = time.Now()
+	a.DriverProblems = a.status.Problems()
 	report := a.finished()
 	if req.Brief {
 		report.States = report.networkStates()

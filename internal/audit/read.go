@@ -25,7 +25,10 @@ import (
 // This file reads dockerd, the driver and the host. Each takes milliseconds, so they are read side by side.
 
 func (a *audit) read(ctx context.Context) error {
-	asked := job.Go(func() (api.None, error) { a.askPlugin(ctx); return api.None{}, nil })
+	asked := job.Go(func() (api.None, error) {
+		a.askPlugin(ctx)
+		return api.None{}, nil
+	})
 	listing, engineErr := a.askEngine(ctx)
 	if err := (<-asked).Err; err != nil {
 		return err
@@ -106,9 +109,14 @@ func (a *audit) askEngine(ctx context.Context) (listing docker.Listing, err erro
 		}
 		return err
 	})
-	calls.Go(func() (err error) { a.installed, err = a.docker.Plugins(ctx); return err })
+	calls.Go(func() (err error) {
+		a.installed, err = a.docker.Plugins(ctx)
+		return err
+	})
 	if a.info, a.infoErr = a.docker.Info(ctx); a.infoErr == nil {
-		a.builtInPools, a.InSwarm, a.SwarmPools = a.info.Pools(), a.info.InSwarm(), a.info.SwarmPools()
+		a.builtInPools = a.info.Pools()
+		a.InSwarm = a.info.InSwarm()
+		a.SwarmPools = a.info.SwarmPools()
 	}
 	err = calls.Wait()
 	return listing, err
@@ -184,7 +192,8 @@ func (a *audit) readHost(networks docker.Networks) (err error) {
 func (a *audit) noteHost() {
 	a.snap.BuiltInPools = cidr.Bases(a.builtInPools)
 	a.room = ipam.RoomIn(a.builtInPools, a.snap, a.status.Hints, a.networks.BuiltIn().Prefixes(), routes.ReadFirewall)
-	a.Skipped, a.excluded = append(a.Skipped, a.snap.Skipped...), a.settings.Excluded.Set()
+	a.Skipped = append(a.Skipped, a.snap.Skipped...)
+	a.excluded = a.settings.Excluded.Set()
 	if why := a.snap.Firewall.Unreadable; why != "" {
 		a.Skipped = append(a.Skipped, "whether the firewall covers "+host.BenchmarkRange().String()+": "+why)
 	}

@@ -18,7 +18,9 @@ func (c *cli) explainAddresses(ctx context.Context, addresses []string) error {
 		return err
 	}
 	result, err := reach.Explain(ctx, reach.Options{
-		Engine: c.target, Stopped: c.isStopped(), Settings: func() (settings.Settings, bool) { return c.driverSettings(ctx) },
+		Engine:   c.target,
+		Stopped:  c.isStopped(),
+		Settings: func() (settings.Settings, bool) { return c.driverSettings(ctx) },
 	}, targets)
 	if err != nil {
 		return err

@@ -147,7 +147,10 @@ const dockerPluginName = metadata.NamePrefix + "ipam"
 // with its own arguments, global flags included.
 func (c *cli) underDocker(root *cobra.Command) *cobra.Command {
 	docker := &cobra.Command{
-		Use: "docker", TraverseChildren: true, SilenceErrors: true, SilenceUsage: true,
+		Use:               "docker",
+		TraverseChildren:  true,
+		SilenceErrors:     true,
+		SilenceUsage:      true,
 		CompletionOptions: cobra.CompletionOptions{DisableDefaultCmd: true},
 	}
 	docker.Flags().AddFlagSet(c.target.Flags)
@@ -161,7 +164,10 @@ func (c *cli) underDocker(root *cobra.Command) *cobra.Command {
 		Hidden: true,
 		RunE: func(*cobra.Command, []string) error {
 			return json.NewEncoder(c.stdout).Encode(metadata.Metadata{
-				SchemaVersion: "0.1.0", Vendor: "safe-ipam", Version: c.build.Version, ShortDescription: root.Short,
+				SchemaVersion:    "0.1.0",
+				Vendor:           "safe-ipam",
+				Version:          c.build.Version,
+				ShortDescription: root.Short,
 			})
 		},
 	})

@@ -285,8 +285,10 @@ audit made now. To have them served, set METRICS=HOST:PORT.`,
 			}
 			c.noteEach("could not examine ", result.Skipped...)
 			return metrics.Source{
-				Version: c.build.Version, Commit: c.build.Commit, Driver: client.New(c.socket),
-				Latest: func() (audit.Report, bool) { return result, result.Complete },
+				Version: c.build.Version,
+				Commit:  c.build.Commit,
+				Driver:  client.New(c.socket),
+				Latest:  func() (audit.Report, bool) { return result, result.Complete },
 			}.Write(c.stdout)
 		}),
 	}

@@ -71,7 +71,8 @@ The agent is granted the Engine API, which is as good as root. The driver is not
 		StringArrayVar(&fromMake, "from-make", nil, "for the Makefile: a variable on its command line, whose value is in the environment")
 	cmd.Flags().BoolVar(&fromPackage, "from-package", false,
 		"for the .deb and the .rpm: upgrade the service and its driver, and install nothing new")
-	_, _ = cmd.Flags().MarkHidden("from-make"), cmd.Flags().MarkHidden("from-package")
+	_ = cmd.Flags().MarkHidden("from-make")
+	_ = cmd.Flags().MarkHidden("from-package")
 	for _, name := range settings.AllNames() {
 		addSetting(cmd, name, "")
 	}

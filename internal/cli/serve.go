@@ -54,7 +54,8 @@ is refused with the reason.`,
 				cfg.Deployment = api.ManagedPlugin
 			}
 			if cfg.Installation != "" && cfg.Deployment == api.ManagedPlugin {
-				cfg.Inherited, cfg.Former = install.InheritedDir, install.FormerSocket(cfg.Alias)
+				cfg.Inherited = install.InheritedDir
+				cfg.Former = install.FormerSocket(cfg.Alias)
 			}
 			group, ctx := errgroup.WithContext(cmd.Context())
 			if cfg.Installation != "" {

@@ -64,7 +64,8 @@ func (c *checker) fitsWithout(pin ipam.Pin, inWay docker.Networks) (bool, error)
 		return false, nil
 	}
 	theirs := inWay.Occupied()
-	pin.Replaces, pin.Bridges = slices.Concat(pin.Replaces, theirs.Replaces), slices.Concat(pin.Bridges, theirs.Bridges)
+	pin.Replaces = slices.Concat(pin.Replaces, theirs.Replaces)
+	pin.Bridges = slices.Concat(pin.Bridges, theirs.Bridges)
 	verdicts, err := c.site.Advisor.Check([]ipam.Pin{pin})
 	return err == nil && verdicts[0].Accepted, err
 }

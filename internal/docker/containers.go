@@ -296,7 +296,8 @@ func (m Member) Has(addr netip.Addr) bool {
 // Shifted returns a copy whose fixed address is shifted.
 func (m Member) Shifted(s cidr.Shift) Member {
 	if config := m.Endpoint.IPAMConfig.Copy(); config != nil {
-		config.IPv4Address, config.IPv6Address = s.Addr(config.IPv4Address), s.Addr(config.IPv6Address)
+		config.IPv4Address = s.Addr(config.IPv4Address)
+		config.IPv6Address = s.Addr(config.IPv6Address)
 		m.Endpoint.IPAMConfig = config
 	}
 	return m
@@ -382,7 +383,11 @@ func (m Member) isOn(n Network, ctr container.InspectResponse) bool {
 func (m Member) request(n Network) *network.EndpointSettings {
 	was := m.Endpoint
 	request := &network.EndpointSettings{
-		IPAMConfig: was.IPAMConfig, Links: was.Links, Aliases: was.Aliases, DriverOpts: was.DriverOpts, GwPriority: was.GwPriority,
+		IPAMConfig: was.IPAMConfig,
+		Links:      was.Links,
+		Aliases:    was.Aliases,
+		DriverOpts: was.DriverOpts,
+		GwPriority: was.GwPriority,
 	}
 	if was.NetworkID != "" {
 		request.NetworkID = n.ID // dockerd does not fill it in for a stopped container, and Compose compares it.

@@ -172,7 +172,10 @@ func (n Network) ComposeKey() (project, key string) {
 // for an overlay, since a stack file can hold no option.
 func (n Network) PinOptions() map[string]string {
 	options := map[string]string{}
-	isTrue := func(value string) bool { on, _ := strconv.ParseBool(strings.TrimSpace(value)); return on }
+	isTrue := func(value string) bool {
+		on, _ := strconv.ParseBool(strings.TrimSpace(value))
+		return on
+	}
 	if isTrue(n.IPAM.Options[ipam.OverlapOption]) || isTrue(n.Labels[ipam.OverlapLabel]) && (!n.Ours() || n.IsOverlay()) {
 		options[ipam.OverlapOption] = "true"
 	}
@@ -290,7 +293,10 @@ func (n Network) Shifted(s cidr.Shift) Network {
 		if c.Subnet.Masked() != s.From {
 			continue
 		}
-		c.Subnet, c.IPRange, c.Gateway, c.AuxAddress = s.To, s.Prefix(c.IPRange), s.Addr(c.Gateway), maps.Clone(c.AuxAddress)
+		c.Subnet = s.To
+		c.IPRange = s.Prefix(c.IPRange)
+		c.Gateway = s.Addr(c.Gateway)
+		c.AuxAddress = maps.Clone(c.AuxAddress)
 		for name, addr := range c.AuxAddress {
 			c.AuxAddress[name] = s.Addr(addr)
 		}
@@ -318,7 +324,9 @@ func (n Network) LikelyNextAddresses() (next []netip.Addr) {
 func (n Network) Trial(name string, other Network) Network {
 	options := map[string]string{}
 	maps.Copy(options, n.Options)
-	n.Name, n.Options, n.Labels = name, options, maps.Clone(n.Labels)
+	n.Name = name
+	n.Options = options
+	n.Labels = maps.Clone(n.Labels)
 	n.Internal = true // A container that joins it keeps its default route, and so its published ports.
 	n.IPAM.Config = slices.DeleteFunc(slices.Clone(n.IPAM.Config), func(c IPAMConfig) bool {
 		return slices.ContainsFunc(other.Prefixes(), c.Subnet.Overlaps)

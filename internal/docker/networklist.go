@@ -26,7 +26,9 @@ func Bridges(addresses []host.Address) (networks Networks) {
 			// The docker command takes the start of an id, which is in the bridge's name.
 			name := strings.NewReplacer("br-", "", "docker0", "bridge").Replace(own.Link)
 			networks = append(networks, Network{
-				Name: name, Driver: "bridge", Options: map[string]string{bridgeOption + "name": own.Link},
+				Name:    name,
+				Driver:  "bridge",
+				Options: map[string]string{bridgeOption + "name": own.Link},
 				Subnets: []ipam.NetworkSubnet{{Network: name, Bridge: own.Link, Subnet: own.Subnet, Gateway: own.Addr}},
 			})
 		}

@@ -55,12 +55,18 @@ func (c *Client) complete(n *Network) {
 	for _, config := range n.Configs() {
 		auxiliary := slices.AppendSeq([]netip.Addr{}, maps.Values(config.AuxAddress))
 		n.Subnets = append(n.Subnets, ipam.NetworkSubnet{
-			Network: n.Name, Bridge: n.Bridge(), LAN: n.IPAM.Options[ipam.DriverOption] != "", Overlay: n.Global(), Options: n.IPAM.Options,
+			Network:   n.Name,
+			Bridge:    n.Bridge(),
+			LAN:       n.IPAM.Options[ipam.DriverOption] != "",
+			Overlay:   n.Global(),
+			Options:   n.IPAM.Options,
 			Subnet:    config.Subnet,
 			Range:     config.IPRange,
 			Gateway:   config.Gateway,
 			NoGateway: c.asksForNoGateway(*n, config.Subnet.Addr().Is6()),
-			Auxiliary: auxiliary, InUse: slices.Clone(auxiliary), Fixed: slices.Clone(auxiliary),
+			Auxiliary: auxiliary,
+			InUse:     slices.Clone(auxiliary),
+			Fixed:     slices.Clone(auxiliary),
 		})
 	}
 }
@@ -227,10 +233,12 @@ func (n Network) With(endpoints []Endpoint) Network {
 	for i := range n.Subnets {
 		s := &n.Subnets[i]
 		for _, e := range endpoints {
-			s.InUse, s.Fixed = slices.Concat(s.InUse, e.Addresses), slices.Concat(s.Fixed, e.Fixed)
+			s.InUse = slices.Concat(s.InUse, e.Addresses)
+			s.Fixed = slices.Concat(s.Fixed, e.Fixed)
 		}
 		outside := func(addr netip.Addr) bool { return !s.Subnet.Contains(addr) }
-		s.InUse, s.Fixed = slices.DeleteFunc(s.InUse, outside), slices.DeleteFunc(s.Fixed, outside)
+		s.InUse = slices.DeleteFunc(s.InUse, outside)
+		s.Fixed = slices.DeleteFunc(s.Fixed, outside)
 	}
 	return n
 }
@@ -267,8 +275,12 @@ func (c *Client) attachments(ctx context.Context, on Networks) (map[string][]att
 // CreateNetwork creates a network, and returns its id.
 func (c *Client) CreateNetwork(ctx context.Context, n Network) (string, error) {
 	options := client.NetworkCreateOptions{
-		Driver: n.Driver, IPAM: &network.IPAM{Driver: n.IPAM.Driver, Options: n.IPAM.Options},
-		Internal: n.Internal, Attachable: n.Attachable, Options: n.Options, Labels: n.Labels,
+		Driver:     n.Driver,
+		IPAM:       &network.IPAM{Driver: n.IPAM.Driver, Options: n.IPAM.Options},
+		Internal:   n.Internal,
+		Attachable: n.Attachable,
+		Options:    n.Options,
+		Labels:     n.Labels,
 	}
 	for _, config := range n.IPAM.Config {
 		options.IPAM.Config = append(options.IPAM.Config, network.IPAMConfig(config))

@@ -237,7 +237,9 @@ func (c *Client) createReader(ctx context.Context, p Plugin) (id string, _ error
 		Name:   readerName,
 		Config: &container.Config{Image: readerName, Cmd: []string{"none"}},
 		HostConfig: &container.HostConfig{NetworkMode: "none", Mounts: []mount.Mount{{
-			Type: mount.TypeBind, Source: path.Join(info.DockerRootDir, "plugins", p.ID), Target: "/plugin",
+			Type:        mount.TypeBind,
+			Source:      path.Join(info.DockerRootDir, "plugins", p.ID),
+			Target:      "/plugin",
 			BindOptions: &mount.BindOptions{NonRecursive: true},
 		}}},
 	})

@@ -96,12 +96,16 @@ const defaultStopTimeout = 10
 func containerOf(ctr container.InspectResponse) Container {
 	state, config := ctr.State, ctr.HostConfig
 	c := Container{
-		ID: ctr.ID, Name: strings.TrimPrefix(ctr.Name, "/"),
-		Running: state.Running, Paused: state.Paused, ExitCode: state.ExitCode,
+		ID:       ctr.ID,
+		Name:     strings.TrimPrefix(ctr.Name, "/"),
+		Running:  state.Running,
+		Paused:   state.Paused,
+		ExitCode: state.ExitCode,
 		AwaitsHealth: state.Running && !state.Paused && !state.Restarting && state.Health != nil &&
 			state.Health.Status == container.Starting,
-		AutoRemove: config.AutoRemove, Task: ctr.Config.Labels["com.docker.swarm.task.id"] != "",
-		Needs: needsOf(ctr),
+		AutoRemove: config.AutoRemove,
+		Task:       ctr.Config.Labels["com.docker.swarm.task.id"] != "",
+		Needs:      needsOf(ctr),
 	}
 	c.EndsWithClient = ctr.Config.StdinOnce && !ctr.Config.Tty
 	c.StopTimeout = time.Duration(*cmp.Or(ctr.Config.StopTimeout, new(defaultStopTimeout))) * time.Second

@@ -86,7 +86,9 @@ func (e Edit) undoEntries(now json.RawMessage) json.RawMessage {
 // same reports whether two values mean the same, however they are spelt.
 func same(a, b json.RawMessage) bool {
 	var first, second any
-	_, _ = json.Unmarshal(a, &first), json.Unmarshal(b, &second) // One that is absent stays nil.
+	// A value that is absent stays nil.
+	_ = json.Unmarshal(a, &first)
+	_ = json.Unmarshal(b, &second)
 	return reflect.DeepEqual(first, second)
 }
 

@@ -122,7 +122,8 @@ func spaceOf(m hujson.ObjectMember) string {
 func (s style) layOut(value json.RawMessage) hujson.ValueTrimmed {
 	breaks := strings.NewReplacer("\n", s.lineStart)
 	if s.lineStart == "" {
-		s.indent, breaks = "", strings.NewReplacer(",\n", ","+s.space, "\n", "", `": `, `":`+s.space)
+		s.indent = ""
+		breaks = strings.NewReplacer(",\n", ","+s.space, "\n", "", `": `, `":`+s.space)
 	}
 	var indented bytes.Buffer
 	_ = json.Indent(&indented, value, "", s.indent) // The value is valid.

@@ -262,7 +262,7 @@ func Survey(ctx context.Context, engine *docker.Client) (r Result, _ error) {
 		if err != nil {
 			return r, err
 		}
-		*outcome = (Outcome{Name: s.name, Action: s.plan(found, false)})
+		*outcome = Outcome{Name: s.name, Action: s.plan(found, false)}
 		if outcome.Action == Unchanged && (found.backup != nil || found.trial != nil) {
 			outcome.Action = Replaced // An upgrade was killed at its end.
 		}

@@ -39,7 +39,11 @@ func (in *installer) applySettings(ctx context.Context, driver spec, r *Result) 
 		return nil, err
 	}
 	var stored settings.Stored
-	if _, err := store.EditSettings(c.state, func(s settings.Stored) settings.Stored { stored = s; return s }); err != nil {
+	onlyRead := func(s settings.Stored) settings.Stored {
+		stored = s
+		return s
+	}
+	if _, err := store.EditSettings(c.state, onlyRead); err != nil {
 		return nil, err
 	}
 

@@ -52,7 +52,8 @@ func (in *installer) try(ctx context.Context, s spec, old docker.Plugin) error {
 	config.Entrypoint = []string{launcherFile, "serve", "--socket=" + docker.SocketOf("trial")}
 	config.PropagatedMount = ""
 	files := s.program()
-	files[predecessorFile], files[trialFile] = []byte(old.ID), []byte(config.Mounts[0].Destination+"/"+docker.DriverName+".sock")
+	files[predecessorFile] = []byte(old.ID)
+	files[trialFile] = []byte(config.Mounts[0].Destination + "/" + docker.DriverName + ".sock")
 
 	// dockerd may still be creating or enabling the trial of a run that was killed.
 	found, err := retry.DoValue(ctx, afterKilledRun(), func(ctx context.Context) (installation, error) {

@@ -148,7 +148,10 @@ func Go[T any](f func() (T, error)) <-chan Result[T] {
 	done := make(chan Result[T], 1)
 	go func() {
 		var r Result[T]
-		r.Err = Safely(func() (err error) { r.Value, err = f(); return err })
+		r.Err = Safely(func() (err error) {
+			r.Value, err = f()
+			return err
+		})
 		done <- r
 	}()
 	return done

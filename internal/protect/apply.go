@@ -38,7 +38,11 @@ func Plan(ctx context.Context, opts Options) (Result, error) {
 func begin(ctx context.Context, opts Options, command string) (_ *session, end func(), _ error) {
 	unlock, err := socket.Lock{Name: "safe-ipam-protect"}.Take(ctx, func() { opts.Progress("waiting for another run to end") })
 	s := &session{Options: opts, command: command}
-	return s, func() { s.close(); unlock() }, err
+	end = func() {
+		s.close()
+		unlock()
+	}
+	return s, end, err
 }
 
 // Apply does what is missing, as far as a plan that was confirmed has shown it.
@@ -179,7 +183,7 @@ func (s *session) writeRanges() error {
 	if s.daemon.File.EditsTo(now.File) != nil { // The file is replaced and only its sync has failed, so the record must keep the edits.
 		return err
 	}
-	_ = s.tellDriver(s.daemon.NextRanges()) // Each command that chooses a block does so again.
+	s.tryToTellDriver(s.daemon.NextRanges())
 	return errors.Join(err, s.save(func(r *record) { *r = before }))
 }
 
@@ -189,6 +193,11 @@ func (s *session) tellDriver(next state.DockerdRanges) error {
 		return nil
 	}
 	return s.driver.NoteDockerdRanges(next)
+}
+
+// tryToTellDriver is tellDriver where a failure does no harm, since each command that chooses a block tells the driver again.
+func (s *session) tryToTellDriver(next state.DockerdRanges) {
+	_ = s.tellDriver(next)
 }
 
 func (s *session) turnGuardOn(ctx context.Context) error {
@@ -229,7 +238,7 @@ func (s *session) conclude(ctx context.Context) error {
 			return err
 		}
 	}
-	_ = s.tellDriver(s.daemon.NextRanges()) // Each command that chooses a block does so again.
+	s.tryToTellDriver(s.daemon.NextRanges())
 	for deadline := time.Now().Add(agentPatience); !s.isSettled() && time.Now().Before(deadline); {
 		job.Sleep(ctx, pollInterval)
 		if err := s.review(ctx); err != nil {

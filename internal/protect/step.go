@@ -125,7 +125,9 @@ func (s Step) covers(other Step) bool {
 
 // leftUndone returns the step as pending, with the cause.
 func (s Step) leftUndone(cause string) Step {
-	s.State, s.Detail, s.Effects = Pending, fmt.Sprintf("%s, so this is left undone: %s", cause, s.Detail), nil
+	s.State = Pending
+	s.Detail = fmt.Sprintf("%s, so this is left undone: %s", cause, s.Detail)
+	s.Effects = nil
 	return s
 }
 

@@ -88,7 +88,8 @@ func (s *session) surveyFiles() error {
 	if err != nil {
 		return err
 	}
-	s.values.applied, s.values.target = s.wanted.Settings.Over(filed), s.values.loaded.Stored.Filed(filed).InForce()
+	s.values.applied = s.wanted.Settings.Over(filed)
+	s.values.target = s.values.loaded.Stored.Filed(filed).InForce()
 	maps.Copy(s.values.target, s.values.applied)
 	s.values.files = settings.Files{Ranges: site.ReadRanges(s.values.target, s.values.loaded.Files.Ranges)}
 	return site.Problem(s.values.files)
@@ -118,7 +119,9 @@ func (s *session) surveyRanges(ctx context.Context) error {
 		SwarmPools:       s.report.SwarmPools,
 		Version:          s.daemon.Version(ctx),
 		NamesDockerRange: func() bool { return references.Find(ctx, s.engine, s.report.Seen).MayNameDockerRange() },
-		Steered:          true, Written: s.record.former(s.daemon.Config).Written, Rechoose: givenPools,
+		Steered:          true,
+		Written:          s.record.former(s.daemon.Config).Written,
+		Rechoose:         givenPools,
 	}
 	s.config.next = s.daemon.NextRanges()
 	s.config.presumesLAN = slices.ContainsFunc(snap.PresumedLAN(), host.LowerLANRange().Overlaps)
@@ -174,7 +177,8 @@ func (s *session) surveyDockerd(ctx context.Context) (err error) {
 	if err != nil {
 		return err
 	}
-	s.guard.canSupervise, s.guard.damage = install.CanSupervise(services, s.daemon), s.asItRuns().ReloadDamage(ctx)
+	s.guard.canSupervise = install.CanSupervise(services, s.daemon)
+	s.guard.damage = s.asItRuns().ReloadDamage(ctx)
 	s.guard.Guard, err = install.GuardStatus(ctx, s.Daemon)
 	return err
 }
@@ -185,9 +189,12 @@ func (s *session) surveyRestart(ctx context.Context, reasons restartReasons) (er
 		return nil
 	}
 	f := restartFacts{
-		unstarted: s.restart.unstarted,
-		version:   s.daemon.Version(ctx), replaced: s.daemon.IsReplaced(), staleSockets: s.daemon.OwnSockets(),
-		leavesRunning: s.info.LiveRestoreEnabled, restores: s.daemon.IsOn(dockerd.LiveRestore) && !s.record.LiveRestore,
+		unstarted:     s.restart.unstarted,
+		version:       s.daemon.Version(ctx),
+		replaced:      s.daemon.IsReplaced(),
+		staleSockets:  s.daemon.OwnSockets(),
+		leavesRunning: s.info.LiveRestoreEnabled,
+		restores:      s.daemon.IsOn(dockerd.LiveRestore) && !s.record.LiveRestore,
 	}
 	f.service, err = systemd.ServiceOf(ctx, s.daemon.PID)
 	if err == nil && f.service.Unit == "" {

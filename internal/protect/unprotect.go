@@ -140,7 +140,7 @@ func (u *undoer) undoRanges() error {
 	if err := u.record.undo(u.daemon.Config, u.record.Edits); err != nil {
 		return err
 	}
-	_ = u.tellDriver(dockerd.ReadConfig(u.daemon.Flags, u.daemon.Path).NextRanges()) // Each command that chooses a block does so again.
+	u.tryToTellDriver(dockerd.ReadConfig(u.daemon.Flags, u.daemon.Path).NextRanges())
 	return nil
 }
 

@@ -80,7 +80,8 @@ func (l List) WithoutLANs(addresses []host.Address, networks docker.Networks) Li
 
 // lans returns the subnets of the host's own interfaces.
 func lans(addresses []host.Address, networks docker.Networks) *cidr.Set {
-	bridges, subnets := networks.Occupied().Bridges, &cidr.Set{}
+	bridges := networks.Occupied().Bridges
+	subnets := &cidr.Set{}
 	for _, a := range addresses {
 		if !a.Container && !slices.Contains(bridges, a.Link) {
 			subnets.Add(a.Subnet)

@@ -78,7 +78,8 @@ func Parse(raw Raw) (s Settings) {
 
 // With returns the settings with the ranges of these files, and of no others.
 func (s Settings) With(files Files) Settings {
-	s.Files, s.Excluded = files, newExclusions(s.Exclude, files.Ranges, s.ExcludeExcept)
+	s.Files = files
+	s.Excluded = newExclusions(s.Exclude, files.Ranges, s.ExcludeExcept)
 	return s
 }
 
@@ -97,9 +98,12 @@ func (s Settings) Plus(given Given) Settings {
 	more := Parse(given.Lists)
 	pools, _ := Pools.entries(given.Lists[Pools])
 	s.Pools = union(more.Pools[len(more.Pools)-len(pools):], s.Pools) // The defaults are not given.
-	s.ExcludeFrom, s.ExcludeExcept = union(s.ExcludeFrom, more.ExcludeFrom), union(s.ExcludeExcept, more.ExcludeExcept)
-	s.Exclude, s.AllowOverlap = union(s.Exclude, more.Exclude), union(s.AllowOverlap, more.AllowOverlap)
-	s.IgnoreRoutes, s.Err = cidr.ListOf(union(s.IgnoreRoutes, more.IgnoreRoutes)), cmp.Or(s.Err, more.Err)
+	s.ExcludeFrom = union(s.ExcludeFrom, more.ExcludeFrom)
+	s.ExcludeExcept = union(s.ExcludeExcept, more.ExcludeExcept)
+	s.Exclude = union(s.Exclude, more.Exclude)
+	s.AllowOverlap = union(s.AllowOverlap, more.AllowOverlap)
+	s.IgnoreRoutes = cidr.ListOf(union(s.IgnoreRoutes, more.IgnoreRoutes))
+	s.Err = cmp.Or(s.Err, more.Err)
 	if len(more.Exclude)+len(more.ExcludeExcept)+len(given.Files) > 0 { // The sort is slow with long lists.
 		s.Excluded = newExclusions(s.Exclude, slices.Concat(s.Files.Ranges, given.Files), s.ExcludeExcept)
 	}

@@ -123,8 +123,12 @@ func (t Table) Set(ranges []netip.Prefix, dockerdRuns bool) (failure error) {
 
 func route(r routes.SteeringRoute) *netlink.Route {
 	return &netlink.Route{
-		Dst: netipx.PrefixIPNet(r.Dst), LinkIndex: r.Link, Priority: int(r.Metric),
-		Scope: netlink.SCOPE_LINK, Tos: routes.SteeringTOS, Protocol: routes.SteeringProtocol,
+		Dst:       netipx.PrefixIPNet(r.Dst),
+		LinkIndex: r.Link,
+		Priority:  int(r.Metric),
+		Scope:     netlink.SCOPE_LINK,
+		Tos:       routes.SteeringTOS,
+		Protocol:  routes.SteeringProtocol,
 	}
 }
 

@@ -122,7 +122,10 @@ func restartAgent(ctx context.Context) error {
 }
 
 func (a Agent) write() (changed bool, failure error) {
-	note := func(did bool, err error) { changed, failure = changed || did, errors.Join(failure, err) }
+	note := func(did bool, err error) {
+		changed = changed || did
+		failure = errors.Join(failure, err)
+	}
 	packaged, _ := os.ReadFile(packagedProgram)
 	if _, err := os.Stat(packagedUnit); err == nil && bytes.Equal(packaged, a.Binary) {
 		note(removeLocalCopy())

@@ -62,7 +62,8 @@ func fit(widths []int, columns []Column, room int) []int {
 		room -= width
 	}
 	for ; room < 0; room++ {
-		narrowed, most := slices.Index(widths, slices.Max(widths)), 0
+		narrowed := slices.Index(widths, slices.Max(widths))
+		most := 0
 		for i, column := range columns {
 			if spare := widths[i] - column.YieldsTo; column.YieldsTo > 0 && spare > most {
 				narrowed, most = i, spare

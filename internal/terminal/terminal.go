@@ -31,7 +31,11 @@ const (
 
 func (s Style) colours() pretty.Colors {
 	return [...]pretty.Colors{
-		Strong: {pretty.Bold}, Faint: {pretty.Faint}, Good: {pretty.FgGreen}, Caution: {pretty.FgYellow}, Bad: {pretty.FgRed, pretty.Bold},
+		Strong:  {pretty.Bold},
+		Faint:   {pretty.Faint},
+		Good:    {pretty.FgGreen},
+		Caution: {pretty.FgYellow},
+		Bad:     {pretty.FgRed, pretty.Bold},
 	}[s]
 }
 

@@ -104,8 +104,14 @@ const (
 
 func newRequest(senderMAC mac, sender, target netip.Addr) packet {
 	return packet{
-		HardwareType: unix.ARPHRD_ETHER, ProtocolType: unix.ETH_P_IP, HardwareSize: 6, ProtocolSize: 4,
-		Operation: request, SenderMAC: senderMAC, SenderIP: sender.As4(), TargetIP: target.As4(),
+		HardwareType: unix.ARPHRD_ETHER,
+		ProtocolType: unix.ETH_P_IP,
+		HardwareSize: 6,
+		ProtocolSize: 4,
+		Operation:    request,
+		SenderMAC:    senderMAC,
+		SenderIP:     sender.As4(),
+		TargetIP:     target.As4(),
 	}
 }
 

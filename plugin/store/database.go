@@ -63,7 +63,11 @@ func (d *database) commit(write func(*writer), sync bool) error {
 
 func (d *database) update(change func(*bolt.Tx) error) error {
 	var txid int
-	if err := d.db.Update(func(tx *bolt.Tx) error { txid = tx.ID(); return change(tx) }); err != nil {
+	err := d.db.Update(func(tx *bolt.Tx) error {
+		txid = tx.ID()
+		return change(tx)
+	})
+	if err != nil {
 		return err
 	}
 	return mirrorMeta(d.file, d.db.Info().PageSize, txid)

@@ -107,7 +107,8 @@ func (s *Store) open() (Records, error) {
 		journal.Settings = &settings.Stored{Lost: true}
 	}
 	if errors.Is(err, errDamaged) || err != nil && !errors.Is(journalErr, fs.ErrNotExist) {
-		s.Damage, records.Meta = err, &state.Meta{SetAside: s.state.setAside()}
+		s.Damage = err
+		records.Meta = &state.Meta{SetAside: s.state.setAside()}
 		if errors.Is(journalErr, fs.ErrNotExist) && journal.Settings == nil {
 			journal.Settings = &settings.Stored{Lost: true}
 		}

@@ -105,8 +105,12 @@ func (p *planner) movesUnder(s stem, shift cidr.Shift) (moves []Move) {
 // So it tries outside Docker's pools, and then in the last of them, as long as that keeps the same private range.
 func (p *planner) pick(n compose.Network, from netip.Prefix, size int, avoid []netip.Prefix) (ipam.Verdict, error) {
 	choice := move.Choice{
-		Advisor: p.host.Advisor, From: from, Size: size, BuiltIn: !n.Ours(), Avoid: avoid,
-		Check: func(subnet netip.Prefix) (ipam.Verdict, error) { return p.host.Judge(p.original, n, subnet) },
+		Advisor: p.host.Advisor,
+		From:    from,
+		Size:    size,
+		BuiltIn: !n.Ours(),
+		Avoid:   avoid,
+		Check:   func(subnet netip.Prefix) (ipam.Verdict, error) { return p.host.Judge(p.original, n, subnet) },
 	}
 	anywhere, err := choice.Pick()
 	private := host.PrivateRangeOf(anywhere.Subnet)

@@ -56,7 +56,8 @@ func (p *planner) stemOf(n compose.Network, pin netip.Prefix) (_ stem, found boo
 
 // movedTo returns the stem's value for a new subnet. In IPv6 it may get more parts, for which the "::" after it has room.
 func (s stem) movedTo(to netip.Prefix) string {
-	separator, parts := ".", strings.Split(to.Addr().String(), ".")
+	separator := "."
+	parts := strings.Split(to.Addr().String(), ".")
 	count := s.covers.Bits() / 8
 	if to.Addr().Is6() {
 		separator = ":"
