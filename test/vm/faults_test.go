@@ -154,7 +154,8 @@ func TestALapseIsLoggedAndFound(t *testing.T) {
 	vm.Run("safe-ipam guard on; for i in 1 2 3; do systemctl daemon-reload; done; safe-ipam doctor")
 	lab.Omits(t, vm.Run("journalctl -u safe-ipam-agent"), "Watchdog timeout")
 	vm.Run("systemctl stop safe-ipam-agent; docker network create --subnet 10.72.0.0/25 unjudged")
-	lab.Equal(t, "lines in the log", strings.Count(vm.Run("journalctl -t safe-ipam"), "the guard is away"), 1)
+	lapses := func() int { return strings.Count(vm.Run("journalctl -t safe-ipam"), "the guard is away") }
+	lab.Equal(t, "lines in the log", lapses(), 1)
 	vm.Try("safe-ipam doctor").Expect(t, 1, "[guard-inactive]", "pass unjudged", "sudo safe-ipam guard on")
 	vm.Run("safe-ipam guard on\n" + isGuarded)
 	vm.Try("safe-ipam doctor").Expect(t, 1, "note [guard-lapsed]", "[exclude-shadowed]: network unjudged")
@@ -165,6 +166,7 @@ for i in $(seq 40); do curl -sf --unix-socket /run/docker.sock http://docker/_pi
 [ "$(cat /run/ping*)" = "$(printf 'OK%.0s' $(seq 40))" ]
 printf '{"Name": "large", "Labels": {"x": "%s"}}' "$(head -c 500000 /dev/zero | tr '\0' x)" |
 	curl -sf --unix-socket /run/docker.sock -H 'Content-Type: application/json' --data-binary @- http://docker/volumes/create >/dev/null`)
+	lab.Equal(t, "lines in the log, once many calls have begun a second lapse together", lapses(), 2)
 
 	// With the fallback in the guard's place, the probe cannot tell on from off.
 	vm.Run("safe-ipam guard off; docker ps; " + restartDocker)
