@@ -55,7 +55,9 @@ func Link(socket string) error {
 // Serve is the fallback. It calls began for the first call of each lapse.
 func Serve(l net.Listener, began func()) error {
 	server := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		if !Lapsing() {
+		// Only one of many calls at once can create the file.
+		if created, err := os.OpenFile(lapse, os.O_CREATE|os.O_EXCL, 0o644); err == nil {
+			_ = created.Close()
 			began()
 		}
 		_ = os.WriteFile(lapse, nil, 0o644)
