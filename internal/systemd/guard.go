@@ -40,7 +40,7 @@ func Supervise(ctx context.Context) (changed bool, _ error) {
 			return changed, err
 		}
 	}
-	link, err := Unit(linkUnit).status(ctx)
+	link, err := awaitLink(ctx)
 	if err != nil || !changed && link.active && fallback.Ready() {
 		return changed, err
 	}
@@ -56,6 +56,16 @@ func Supervise(ctx context.Context) (changed bool, _ error) {
 		return true, err
 	}
 	return true, do(ctx, "start", linkUnit)
+}
+
+// awaitLink returns the status of the link's unit, once any start that the agent's own start has queued is over.
+func awaitLink(ctx context.Context) (status, error) {
+	link, err := Unit(linkUnit).status(ctx)
+	if err != nil || !link.queued {
+		return link, err
+	}
+	_ = do(ctx, "start", linkUnit) // The status shows a failure.
+	return Unit(linkUnit).status(ctx)
 }
 
 // Unsupervise undoes Supervise, once dockerd does without the guard.
