@@ -92,6 +92,15 @@ func TestDockerInDockerRecipe(t *testing.T) {
 	awaitGuard()
 	d.CLI("doctor").Expect(t, 0, "note [guard-lapsed]")
 
+	// A lapse is logged even if no file can record it. The agent cannot make its socket either.
+	lapses := func() int { return strings.Count(wrap.Log(), "the guard is away") }
+	before := lapses()
+	d.Run("sh", "-ec", `mount --bind -o ro /run/docker-guard /run/docker-guard; pkill -KILL -f '^safe-ipam agent'`)
+	d.Docker("ps")
+	lab.Await(t, "a line for the unrecorded lapse", func() bool { return lapses() > before })
+	d.Run("umount", "/run/docker-guard")
+	awaitGuard()
+
 	lab.Equal(t, "exit status", wrap.Stop(syscall.SIGTERM), 0)
 	lab.Contains(t, wrap.Log(), "Daemon shutdown complete")
 	lab.Omits(t, h.Run("ls", "/run/docker/plugins"), "safe-ipam")

@@ -168,6 +168,11 @@ printf '{"Name": "large", "Labels": {"x": "%s"}}' "$(head -c 500000 /dev/zero | 
 	curl -sf --unix-socket /run/docker.sock -H 'Content-Type: application/json' --data-binary @- http://docker/volumes/create >/dev/null`)
 	lab.Equal(t, "lines in the log, once many calls have begun a second lapse together", lapses(), 2)
 
+	// A lapse is logged even if no file can record it.
+	vm.Run("rm /run/docker-guard/lapse; mount --bind -o ro /run/docker-guard /run/docker-guard; docker ps")
+	lab.Await(t, "a line for the unrecorded lapse", func() bool { return lapses() > 2 })
+	vm.Run("umount /run/docker-guard")
+
 	// With the fallback in the guard's place, the probe cannot tell on from off.
 	vm.Run("safe-ipam guard off; docker ps; " + restartDocker)
 	vm.Run("docker network rm unjudged; safe-ipam uninstall")

@@ -11,6 +11,7 @@ package fallback
 import (
 	"errors"
 	"io"
+	"io/fs"
 	"net"
 	"net/http"
 	"os"
@@ -55,17 +56,28 @@ func Link(socket string) error {
 // Serve is the fallback. It calls began for the first call of each lapse.
 func Serve(l net.Listener, began func()) error {
 	server := &http.Server{Handler: http.HandlerFunc(func(w http.ResponseWriter, r *http.Request) {
-		// Only one of many calls at once can create the file.
-		if created, err := os.OpenFile(lapse, os.O_CREATE|os.O_EXCL, 0o644); err == nil {
-			_ = created.Close()
+		if first := recordCall(); first {
 			began()
 		}
-		_ = os.WriteFile(lapse, nil, 0o644)
 		_, _ = io.Copy(io.Discard, r.Body)
 		_, _ = io.WriteString(w, `{"Allow": true, "Implements": ["authz"]}`)
 	})}
 	server.SetKeepAlivesEnabled(false) // A connection that dockerd kept would go on past the guard's return.
 	return server.Serve(l)
+}
+
+// recordCall touches the lapse's file, and reports whether the call is the first of its lapse.
+// Only one of many calls at once can create the file. If none can, each counts as the first.
+func recordCall() (first bool) {
+	created, err := os.OpenFile(lapse, os.O_CREATE|os.O_EXCL, 0o644)
+	if errors.Is(err, fs.ErrExist) {
+		_ = os.WriteFile(lapse, nil, 0o644)
+		return false
+	}
+	if err == nil {
+		_ = created.Close()
+	}
+	return true
 }
 
 // Ready reports whether there is a fallback.
