@@ -172,6 +172,7 @@ func (r *run) complete(ctx context.Context, begun bool) error {
 		var err error
 		if moved, err = r.settle(ctx); err != nil {
 			r.result.Outcome = Stuck
+			_ = r.resumeRestarts(ctx) // The record stays, so the next run tries again.
 			return fmt.Errorf("%w; the move could be neither finished nor undone, so mend that and run 'safe-ipam move %s'", err,
 				text.ShellWord(before.Name))
 		}
@@ -210,9 +211,13 @@ func (r *run) noteTaken(ctx context.Context, l layout) {
 	}
 }
 
-// tidy removes the record.
+// tidy ends a move. The record goes last, since it leads to all else that may be left.
 func (r *run) tidy(ctx context.Context) {
-	if err := withRetries(ctx, func() error { return r.removeRecord(ctx) }); err != nil {
+	err := r.resumeRestarts(ctx)
+	if err == nil {
+		err = withRetries(ctx, func() error { return r.removeRecord(ctx) })
+	}
+	if err != nil {
 		r.result.Notes = append(r.result.Notes, fmt.Sprintf("the record of the move may be left (%v); 'safe-ipam doctor' tells", err))
 	}
 }
@@ -327,15 +332,21 @@ func (r *run) attach(ctx context.Context, l layout) error {
 		r.result.Offline = time.Since(r.cut).Round(precision).Seconds()
 	}
 	stoppedErr := each(width, stopped, attach)
-	startErr := r.startFailed(ctx, l)
-	return cmp.Or(fixedErr, runningErr, stoppedErr, startErr)
+	return cmp.Or(fixedErr, runningErr, stoppedErr)
 }
 
-// startFailed starts the containers whose restart fell in the gap. dockerd does not try the containers again.
-func (r *run) startFailed(ctx context.Context, l layout) error {
-	failed, err := r.docker.FailedStarts(ctx, []string{l.Name})
+// resumeRestarts starts the containers whose restart has failed, since dockerd does not try them again. A restart
+// fails while the network is gone, and for as long as a container's settings name a trial that is gone.
+func (r *run) resumeRestarts(ctx context.Context) error {
+	trialErr := withRetries(ctx, func() error { return r.forgetTrial(ctx) })
+	startErr := withRetries(ctx, func() error { return r.startFailed(ctx) })
+	return cmp.Or(trialErr, startErr)
+}
+
+func (r *run) startFailed(ctx context.Context) error {
+	failed, err := r.docker.FailedStarts(ctx, []string{r.Network.Name})
 	for _, c := range failed {
-		if !slices.ContainsFunc(l.members, func(m docker.Member) bool { return m.ID == c.ID && m.Running }) {
+		if !slices.ContainsFunc(r.Members, func(m docker.Member) bool { return m.ID == c.ID && m.Running }) {
 			continue
 		}
 		if err := r.docker.Start(ctx, c.ID); err != nil {
@@ -346,14 +357,7 @@ func (r *run) startFailed(ctx context.Context, l layout) error {
 	return err
 }
 
-// removeRecord removes the move's own networks. The record goes last, since it leads to the other.
 func (r *run) removeRecord(ctx context.Context) error {
-	if err := r.removeTrial(ctx); err != nil {
-		return err
-	}
-	if err := each(1, r.Members, func(m docker.Member) error { return r.docker.Forget(ctx, r.trialName(), m) }); err != nil {
-		return err
-	}
 	all, err := r.docker.ListNetworks(ctx)
 	for _, n := range all.Named(r.name()) { // Docker 20.10 may have several of one name.
 		if err := r.docker.RemoveNetwork(ctx, n); err != nil {

@@ -83,3 +83,11 @@ func (r *run) removeTrial(ctx context.Context) error {
 	}
 	return err
 }
+
+// forgetTrial removes the trial, also from the settings of each container that has exited while it was on the trial.
+func (r *run) forgetTrial(ctx context.Context) error {
+	if err := r.removeTrial(ctx); err != nil {
+		return err
+	}
+	return each(1, r.Members, func(m docker.Member) error { return r.docker.Forget(ctx, r.trialName(), m) })
+}

@@ -294,6 +294,40 @@ func TestMoveDisconnectsNoContainerIfOneCannotBeConnected(t *testing.T) {
 	s.whole("after the refusal")
 }
 
+// Between restarts a container cannot leave the trial network, and its restart fails once that network is gone.
+// The test stops and starts the container itself, since dockerd's own restart would come at no certain step.
+func TestMoveStartsAContainerThatExitedOnTheTrial(t *testing.T) {
+	t.Parallel()
+	for _, outcome := range []string{"ok", "refused"} {
+		t.Run(outcome, func(t *testing.T) {
+			s := newSaboteur(t, "default")
+			s.Docker.Docker("update --restart always web")
+			web, db := s.Docker.Docker("inspect --format {{.Id}} web"), s.Docker.Docker("inspect --format {{.Id}} db")
+			exited := false
+			var restart lab.Result
+			said := s.wait(s.start(func(_ *lab.Process, w http.ResponseWriter, r *http.Request, engine http.Handler) {
+				switch {
+				case !exited && strings.HasSuffix(r.URL.Path, "/disconnect") && strings.Contains(bodyOf(r), web):
+					exited = true
+					s.Docker.Docker("stop web")
+					fail(w)
+				case outcome == "refused" && strings.HasSuffix(r.URL.Path, "/connect") && strings.Contains(bodyOf(r), db):
+					fail(w)
+				case restart.Status == 0 && r.Method == http.MethodDelete:
+					engine.ServeHTTP(w, r)
+					restart = s.TryDocker("start web")
+				default:
+					engine.ServeHTTP(w, r)
+				}
+			}))
+			restart.Expect(t, 1, "not found")
+			lab.Contains(t, said, outcome+": network app:")
+			lab.Equal(t, "its state after "+said, s.Docker.Docker("inspect --format {{.State.Status}} web"), "running")
+			lab.Equal(t, "by alias", s.Reaches("db", "www"), true)
+		})
+	}
+}
+
 // Before Docker 23, two calls at once can deadlock dockerd.
 func TestMoveTakesOneContainerAtATimeOnAnOldEngine(t *testing.T) {
 	d, _ := bareDocker(t)
