@@ -45,7 +45,7 @@ func (r *run) try(ctx context.Context, now docker.Network, successor layout) (er
 			return err
 		}
 	}
-	return r.docker.RemoveNetwork(ctx, trial)
+	return r.removeTrial(ctx)
 }
 
 // tryMembers has each container of a network join the trial for a moment.
@@ -56,17 +56,19 @@ func (r *run) tryMembers(ctx context.Context, now, trial docker.Network) error {
 	}
 	r.say("checking that %s can be connected", text.Count(len(connected), "container"))
 	return each(r.docker.EndpointsAtOnce(), connected, func(m docker.Member) error {
-		switch attached, err := r.docker.AttachIfUp(ctx, trial, m); {
-		case err != nil:
+		attached, err := r.docker.AttachIfUp(ctx, trial, m)
+		if err != nil {
 			return unconnectable{m, err}
-		case attached:
-			return r.docker.Detach(ctx, trial, m)
+		}
+		if attached {
+			// This fails for a container that has just exited, which has passed all the same. removeTrial finds any that stays.
+			_ = r.docker.Detach(ctx, trial, m)
 		}
 		return nil
 	})
 }
 
-// removeTrial removes one that has failed, or whose move was killed. Docker 20.10 may have several of one name.
+// removeTrial removes the trial, and disconnects the containers that are still on it. Docker 20.10 may have several of one name.
 func (r *run) removeTrial(ctx context.Context) error {
 	all, err := r.docker.ListNetworks(ctx)
 	for _, trial := range all.Named(r.trialName()) {

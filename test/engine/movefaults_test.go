@@ -322,6 +322,7 @@ func TestMoveStartsAContainerThatExitedOnTheTrial(t *testing.T) {
 			}))
 			restart.Expect(t, 1, "not found")
 			lab.Contains(t, said, outcome+": network app:")
+			lab.Equal(t, "the first trial has passed", strings.Count(said, "checking that") == 1, outcome == "ok")
 			lab.Equal(t, "its state after "+said, s.Docker.Docker("inspect --format {{.State.Status}} web"), "running")
 			lab.Equal(t, "by alias", s.Reaches("db", "www"), true)
 		})
